@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.22)
+project(hostverbs VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "An RDMA device in user space")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+option(BUILD_TESTING "Build the tests, examples and benchmark" ON)
+option(HOSTVERBS_WERROR "Treat warnings as errors" OFF)
+set(HOSTVERBS_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined or thread")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
+                    -Wno-missing-field-initializers $<$<BOOL:${HOSTVERBS_WERROR}>:-Werror>)
+if(HOSTVERBS_SANITIZE)
+  add_compile_options(-fsanitize=${HOSTVERBS_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${HOSTVERBS_SANITIZE})
+endif()
+
+# The build tree has the layout of an installation, so the command finds its libraries in both.
+set(HOSTVERBS_PRIVATE_DIR lib/hostverbs)
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
+include_directories(SYSTEM ${VERBS_INCLUDE_DIR})
+
+include(cmake/Layer.cmake)
+add_subdirectory(src)
+
+if(BUILD_TESTING)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,3 @@
+hostverbs_layer(os SOURCES address.cpp settings.cpp)
+
+add_subdirectory(cli)

@@ -1,0 +1,128 @@
+#include "os/address.hpp"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <limits>
+#include <memory>
+#include <sstream>
+
+namespace hv::os {
+namespace {
+
+constexpr std::array<uint8_t, 12> kV4Prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+
+Address from_v4(in_addr v4) {
+  Address address;
+  std::ranges::copy(kV4Prefix, address.bytes.begin());
+  std::memcpy(&address.bytes[kV4Prefix.size()], &v4, sizeof v4);
+  return address;
+}
+
+// The interface of the IPv4 default route with the lowest metric, or 0.
+unsigned default_interface() {
+  std::ifstream routes("/proc/net/route");
+  unsigned best = 0;
+  auto best_metric = std::numeric_limits<uint64_t>::max();
+  for (std::string line; std::getline(routes, line);) {
+    std::string name;
+    std::string unused;
+    std::string mask;
+    uint64_t metric = 0;
+    std::istringstream fields(line);
+    fields >> name >> unused >> unused >> unused >> unused >> unused >> metric >> mask;
+    if (fields && mask == "00000000" && metric < best_metric) {
+      best = if_nametoindex(name.c_str());
+      best_metric = metric;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+std::optional<Address> Address::parse(std::string_view text) {
+  const std::string terminated(text);
+  if (in_addr v4{}; inet_pton(AF_INET, terminated.c_str(), &v4) == 1) return from_v4(v4);
+  if (Address v6; inet_pton(AF_INET6, terminated.c_str(), v6.bytes.data()) == 1) return v6;
+  return std::nullopt;
+}
+
+std::optional<Address> Address::from(const sockaddr* address) {
+  if (address == nullptr) return std::nullopt;
+  if (address->sa_family == AF_INET) {
+    return from_v4(reinterpret_cast<const sockaddr_in*>(address)->sin_addr);
+  }
+  if (address->sa_family != AF_INET6) return std::nullopt;
+  Address v6;
+  std::memcpy(v6.bytes.data(), &reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr, 16);
+  return v6;
+}
+
+Address Address::loopback() { return from_v4({htonl(INADDR_LOOPBACK)}); }
+
+bool Address::is_v4() const {
+  return std::equal(kV4Prefix.begin(), kV4Prefix.end(), bytes.begin());
+}
+
+bool Address::is_loopback() const {
+  return is_v4() ? bytes[12] == IN_LOOPBACKNET
+                 : std::memcmp(bytes.data(), &in6addr_loopback, 16) == 0;
+}
+
+bool Address::is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
+
+bool Address::is_multicast() const {
+  return is_v4() ? (bytes[12] & 0xf0) == 0xe0 : bytes[0] == 0xff;
+}
+
+bool Address::is_unspecified() const { return *this == Address{} || *this == from_v4({}); }
+
+std::string Address::text() const {
+  std::array<char, INET6_ADDRSTRLEN> buffer{};
+  return is_v4() ? inet_ntop(AF_INET, &bytes[12], buffer.data(), buffer.size())
+                 : inet_ntop(AF_INET6, bytes.data(), buffer.data(), buffer.size());
+}
+
+std::vector<InterfaceAddress> host_addresses() {
+  std::vector<InterfaceAddress> found;
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) == 0) {
+    const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
+    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+      const auto address = Address::from(entry->ifa_addr);
+      if (address && (entry->ifa_flags & IFF_UP) != 0) {
+        found.push_back({*address, if_nametoindex(entry->ifa_name)});
+      }
+    }
+  }
+  // The local link needs no interface, so this address works even where loopback is down.
+  if (std::ranges::count(found, Address::loopback(), &InterfaceAddress::address) == 0) {
+    found.push_back({Address::loopback(), if_nametoindex("lo")});
+  }
+
+  const unsigned routed = default_interface();
+  auto first = std::ranges::find_if(found, [&](const InterfaceAddress& entry) {
+    return routed != 0 && entry.interface == routed && entry.address.is_v4();
+  });
+  if (first == found.end()) {
+    first = std::ranges::find(found, Address::loopback(), &InterfaceAddress::address);
+  }
+  std::rotate(found.begin(), first, first + 1);
+  return found;
+}
+
+std::optional<InterfaceAddress> find_address(const std::vector<InterfaceAddress>& addresses,
+                                             const Address& address) {
+  const Address wanted = address.is_v4() && address.is_loopback() ? Address::loopback() : address;
+  const auto found = std::ranges::find(addresses, wanted, &InterfaceAddress::address);
+  if (found == addresses.end()) return std::nullopt;
+  return InterfaceAddress{address, found->interface};
+}
+
+}  // namespace hv::os

@@ -1,0 +1,73 @@
+#include "os/settings.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cstdlib>
+
+namespace hv::os {
+namespace {
+
+std::string normalized(std::string_view value) {
+  constexpr std::string_view kSpaces = " \t\r\n";
+  const size_t first = value.find_first_not_of(kSpaces);
+  if (first == std::string_view::npos) return {};
+  std::string text(value.substr(first, value.find_last_not_of(kSpaces) - first + 1));
+  for (char& letter : text) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return text;
+}
+
+void parse_address(Settings& settings, const std::string& value) {
+  const auto address = Address::parse(value);
+  if (!address) throw BadSetting(fmt::format("{:?} is not an IPv4 or IPv6 address", value));
+  const auto addresses = host_addresses();
+  settings.address = find_address(addresses, *address);
+  if (settings.address) return;
+
+  std::vector<std::string> known;
+  known.reserve(addresses.size());
+  for (const auto& entry : addresses) known.push_back(entry.address.text());
+  throw BadSetting(fmt::format("{} is not an address of this host, which has {}", value,
+                               fmt::join(known, ", ")));
+}
+
+void parse_memory(Settings& settings, const std::string& value) {
+  if (value != "map" && value != "copy") {
+    throw BadSetting(fmt::format("{:?} is neither map nor copy", value));
+  }
+  settings.move_pages = value == "map";
+}
+
+constexpr std::array kSettings{
+    Setting{"--address", "HOSTVERBS_ADDRESS", "ADDR",
+            "Make this IP address of the host the device's only GID (default: all of them)",
+            parse_address},
+    Setting{"--memory", "HOSTVERBS_MEMORY", "map|copy",
+            "map: peers map registered pages (default, fastest). copy: pages stay where they are, "
+            "and peers reach them by system calls",
+            parse_memory},
+};
+
+}  // namespace
+
+void Setting::apply(Settings& settings, std::string_view value) const {
+  if (const std::string text = normalized(value); !text.empty()) parse(settings, text);
+}
+
+std::span<const Setting> all_settings() { return kSettings; }
+
+Settings Settings::from_environment() {
+  Settings settings;
+  for (const Setting& setting : kSettings) {
+    try {
+      if (const char* value = secure_getenv(setting.variable)) setting.apply(settings, value);
+    } catch (const BadSetting& error) {
+      throw BadSetting(fmt::format("{}: {}", setting.variable, error.what()));
+    }
+  }
+  return settings;
+}
+
+}  // namespace hv::os

@@ -1,0 +1,10 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_subdirectory(support)
+add_subdirectory(unit)
+add_subdirectory(model)
+add_subdirectory(verbs)
+add_subdirectory(promises)
+add_subdirectory(cli)
+add_subdirectory(clients)
