@@ -1,0 +1,21 @@
+if(NOT TARGET ibverbs)
+  return()
+endif()
+
+add_library(test_support STATIC buffer.cpp endpoint.cpp main.cpp objects.cpp peer.cpp process.cpp)
+target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(test_support PUBLIC ibverbs GTest::gtest Threads::Threads)
+
+# hostverbs_test(NAME SOURCES...) builds a test program and registers each of its tests twice: as it
+# is, and as TEST.copy with HOSTVERBS_MEMORY=copy. Each gets a process to itself, since the
+# library reads its settings once and treats a process without threads specially.
+function(hostverbs_test name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test_support)
+  # Optimising GoogleTest's macros costs far more time than it saves.
+  target_compile_options(${name} PRIVATE -O0)
+  set(common DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+             PROPERTIES TIMEOUT 120 LABELS ${name})
+  gtest_discover_tests(${name} ${common} ENVIRONMENT HOSTVERBS_MEMORY=map)
+  gtest_discover_tests(${name} TEST_SUFFIX .copy ${common} ENVIRONMENT HOSTVERBS_MEMORY=copy)
+endfunction()

@@ -1,0 +1,25 @@
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstdlib>
+
+#include "support/buffer.hpp"
+#include "support/failure.hpp"
+
+// Some tests open the device in the child of a process that has threads.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
+  return "die_after_fork=0:atexit_sleep_ms=0";
+}
+
+void hv::test::add_failure(const std::string& message) { ADD_FAILURE() << message; }
+
+int main(int argc, char** argv) {
+  // No test may send anything beyond this host.
+  setenv("HOSTVERBS_ADDRESS", "127.0.0.1", 1);
+
+  std::array<uint8_t, 3 << 20> stack;
+  hv::test::Buffer::lend_stack(stack);
+
+  testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+}
