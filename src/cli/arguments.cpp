@@ -1,0 +1,163 @@
+#include "arguments.hpp"
+
+#include <fmt/format.h>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
+#include <array>
+#include <sstream>
+#include <string_view>
+
+#include "failure.hpp"
+#include "os/settings.hpp"
+
+namespace hv::cli {
+namespace {
+
+using Action = Arguments::Action;
+
+struct Subcommand {
+  Action action;
+  const char* name;
+  const char* operands;
+  const char* summary;
+  const char* details;
+};
+
+constexpr std::array kSubcommands{
+    Subcommand{Action::kRun, "run", " [--] CMD [ARG]...", "Run a program with the device",
+               "CMD's children inherit the device. The exit status is CMD's, or 127 if CMD is\n"
+               "not found, 126 if it cannot be run, and 125 if the libraries cannot be loaded."},
+    Subcommand{Action::kEnv, "env", "", "Print shell exports with the same effect as run",
+               "To give the device to every program that this shell starts:\n"
+               "  eval \"$(hostverbs env)\""},
+    Subcommand{Action::kDoctor, "doctor", "",
+               "Show which fast paths work here, and how to get the rest",
+               "The exit status is 1 if the device cannot work here, and 0 if it can."},
+};
+
+constexpr const char* kExample =
+    "Example, in two terminals:\n"
+    "  hostverbs run -- ib_write_lat\n"
+    "  hostverbs run -- ib_write_lat 127.0.0.1\n\n"
+    "'hostverbs COMMAND --help' lists a command's options.";
+
+constexpr size_t kHelpColumn = 24;
+constexpr size_t kHelpWidth = 80;
+
+// CLI11 indents an option's help, but does not fold it.
+std::string folded(const std::string& text) {
+  std::istringstream words(text);
+  std::string result;
+  size_t line_start = 0;
+  for (std::string word; words >> word; result += word) {
+    if (result.empty()) continue;
+    const bool full = kHelpColumn + result.size() - line_start + word.size() >= kHelpWidth;
+    result += full ? '\n' : ' ';
+    if (full) line_start = result.size();
+  }
+  return result;
+}
+
+class Formatter : public CLI::Formatter {
+ public:
+  Formatter() { column_width(kHelpColumn); }
+
+  std::string make_usage(const CLI::App* app, std::string /*name*/) const override {
+    for (const Subcommand& entry : kSubcommands) {
+      if (app->get_name() != entry.name) continue;
+      return fmt::format("Usage: hostverbs {} [OPTION]...{}\n", entry.name, entry.operands);
+    }
+    return "Usage: hostverbs COMMAND [OPTION]...\n";
+  }
+};
+
+void add_setting(CLI::App& app, const os::Setting& setting, Variables& given) {
+  const auto accept = [&setting, &given](const std::string& value) {
+    try {
+      os::Settings unused;
+      setting.apply(unused, value);
+    } catch (const os::BadSetting& error) {
+      throw Failure(Exit::kUsage, fmt::format("{}: {}", setting.option, error.what()));
+    }
+    given[setting.variable] = value;
+  };
+  const std::string help = folded(fmt::format("{} [{}]", setting.help, setting.variable));
+  app.add_option_function<std::string>(setting.option, accept, help)
+      ->type_name(setting.value_name)
+      ->take_last();
+}
+
+[[noreturn]] void refuse(const CLI::App& app, std::string_view problem) {
+  const std::string name = app.get_parent() != nullptr ? " " + app.get_name() : "";
+  throw Failure(Exit::kUsage, fmt::format("{}; see 'hostverbs{} --help'", problem, name));
+}
+
+// CLI11 says "--memory: 1 required map|copy missing".
+std::string reworded(const CLI::ParseError& error) {
+  const std::string text = error.what();
+  return text.ends_with(" missing") ? text.substr(0, text.find(':')) + " needs a value" : text;
+}
+
+// Words that `app` did not recognise, of which the first must not look like an option.
+std::vector<std::string> operands_of(const CLI::App& app) {
+  std::vector<std::string> words = app.remaining();
+  if (!words.empty() && words[0].starts_with('-')) {
+    refuse(app, fmt::format("unknown option {:?}", words[0]));
+  }
+  return words;
+}
+
+const CLI::App& chosen_subcommand(const CLI::App& app) {
+  if (const auto words = operands_of(app); !words.empty()) {
+    refuse(app, fmt::format("unknown command {:?}", words[0]));
+  }
+  if (app.get_subcommands().empty()) refuse(app, "missing command");
+  return *app.get_subcommands().front();
+}
+
+}  // namespace
+
+Arguments parse_arguments(std::span<char*> argv) {
+  Arguments arguments;
+  CLI::App app("hostverbs: an RDMA device in user space, for unmodified verbs programs",
+               "hostverbs");
+  app.formatter(std::make_shared<Formatter>());
+  app.set_version_flag("--version", "hostverbs " HOSTVERBS_VERSION, "Print the version and exit");
+  app.footer(kExample)->require_subcommand(0, 1)->prefix_command();
+  for (const Subcommand& entry : kSubcommands) {
+    CLI::App* subcommand = app.add_subcommand(entry.name, entry.summary);
+    subcommand->group("Commands")->footer(entry.details);
+    subcommand->callback([&] { arguments.action = entry.action; });
+    for (const os::Setting& setting : os::all_settings()) {
+      add_setting(*subcommand, setting, arguments.settings);
+    }
+  }
+
+  // The program's words are taken from argv, as CLI11 gives meanings to some, such as "[a,b]".
+  const auto separator = std::ranges::find(argv, std::string_view("--"));
+  try {
+    app.parse(static_cast<int>(separator - argv.begin()), argv.data());
+  } catch (const CLI::Success& answer) {
+    app.exit(answer);
+    return {};
+  } catch (const CLI::ParseError& error) {
+    refuse(app.get_subcommands().empty() ? app : *app.get_subcommands().front(), reworded(error));
+  }
+
+  const CLI::App& subcommand = chosen_subcommand(app);
+  auto first = separator - std::ssize(operands_of(subcommand));
+  if (first == separator && separator != argv.end()) ++first;
+  arguments.command = {first, argv.end()};
+
+  if (arguments.action == Action::kRun) {
+    if (arguments.command.empty()) refuse(subcommand, "missing the program to run");
+  } else if (!arguments.command.empty()) {
+    refuse(subcommand, fmt::format("unexpected argument {:?}", std::string_view(*first)));
+  }
+  return arguments;
+}
+
+}  // namespace hv::cli

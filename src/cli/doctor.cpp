@@ -1,0 +1,153 @@
+#include "doctor.hpp"
+
+#include <fmt/format.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <iostream>
+#include <vector>
+
+#include "probes.hpp"
+
+namespace hv::cli {
+namespace {
+
+// A process maps its own control area, and that of each peer. Registered pages follow the area in
+// the same sparse file.
+constexpr uint64_t kControlArea = uint64_t{4} << 30;
+
+// In order of gravity.
+enum class Grade { kOk, kLimited, kFailed };
+
+struct Finding {
+  Grade grade;
+  const char* subject;
+  std::string seen;
+  std::vector<std::string> advice;
+};
+
+Finding judge(const char* subject, const Problem& problem, const char* benefit, Grade otherwise,
+              std::vector<std::string> advice) {
+  if (!problem) return {Grade::kOk, subject, benefit};
+  return {otherwise, subject, *problem, std::move(advice)};
+}
+
+std::optional<uint64_t> soft_limit(decltype(RLIMIT_AS) resource) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return std::nullopt;
+  return limit.rlim_cur;
+}
+
+Finding memfd() {
+  return judge("memfd", probe_memfd(), "processes can share queues", Grade::kFailed,
+               {"Queues live in a memfd. Allow memfd_create in the sandbox's seccomp profile."});
+}
+
+Finding abstract_sockets() {
+  return judge("abstract sockets", probe_abstract_sockets(),
+               "processes in this network namespace can find each other", Grade::kFailed,
+               {"Processes find each other by abstract Unix socket names.",
+                "Allow AF_UNIX sockets in the sandbox's seccomp, AppArmor or SELinux policy."});
+}
+
+Finding file_size_limit() {
+  const auto limit = soft_limit(RLIMIT_FSIZE);
+  if (!limit) return {Grade::kOk, "file size limit", "none"};
+  return {probe_file_size(kControlArea) ? Grade::kFailed : Grade::kLimited,
+          "file size limit",
+          fmt::format("{} MiB", *limit >> 20),
+          {fmt::format("Each process has a sparse memfd: {} GiB for queues, then registered pages.",
+                       kControlArea >> 30),
+           "Only the pages in use take memory. Lift the limit with: ulimit -f unlimited"}};
+}
+
+Finding address_space_limit() {
+  const auto limit = soft_limit(RLIMIT_AS);
+  if (!limit) return {Grade::kOk, "address space limit", "none"};
+  return {probe_address_space(2 * kControlArea) ? Grade::kFailed : Grade::kLimited,
+          "address space limit",
+          fmt::format("{} MiB", *limit >> 20),
+          {fmt::format("A process reserves {} GiB of addresses for itself, and for each peer.",
+                       kControlArea >> 30),
+           "Only the pages in use take memory. Lift the limit with: ulimit -v unlimited"}};
+}
+
+Finding write_protection() {
+  return judge("userfaultfd", probe_write_protection(),
+               "programs with several threads get mapped pages too", Grade::kLimited,
+               {"Memory that is registered while a second thread exists costs a system call per",
+                "operation. Register it before starting threads, or use Linux 5.11 or later and",
+                "allow userfaultfd in the sandbox's seccomp profile (Docker's default does not)."});
+}
+
+Finding sibling_access() {
+  return judge("process_vm_readv", probe_sibling_access(),
+               "peers can reach memory that is not mapped", Grade::kLimited,
+               {"Peers cannot reach partial pages, stacks, or any memory under --memory=copy.",
+                "Allow process_vm_readv and process_vm_writev in the sandbox's seccomp profile",
+                "(in Docker: --cap-add SYS_PTRACE), and keep Yama's ptrace_scope below 2."});
+}
+
+Finding yama() {
+  int scope = 0;
+  if (!(std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> scope)) {
+    return {Grade::kOk, "Yama", "not in this kernel"};
+  }
+  const std::string seen = fmt::format("ptrace_scope is {}", scope);
+  if (scope == 0) return {Grade::kOk, "Yama", seen};
+  if (scope == 1) {
+    return {Grade::kOk, "Yama", seen + "; programs on the device let their user trace them"};
+  }
+  return {Grade::kLimited,
+          "Yama",
+          seen,
+          {"This denies process_vm_readv to ordinary users.",
+           scope == 2 ? "Lower it with: sudo sysctl kernel.yama.ptrace_scope=1"
+                      : "Set kernel.yama.ptrace_scope=1 in /etc/sysctl.d, and reboot."}};
+}
+
+Finding device() {
+  return judge("device", probe_device(), "the library loads and the device opens", Grade::kFailed,
+               {"Mend any failure above first. Otherwise, install hostverbs again."});
+}
+
+Finding first_gid(const os::Settings& settings) {
+  const auto entry = settings.address ? *settings.address : os::host_addresses().front();
+  const char* origin = entry.address.is_loopback() ? "there is no IPv4 default route"
+                                                   : "the default route's address";
+  return {Grade::kOk, "GID 0",
+          fmt::format("{} ({})", entry.address.text(), settings.address ? "as chosen" : origin)};
+}
+
+}  // namespace
+
+bool doctor(const os::Settings& settings) {
+  constexpr std::array kLabels{"ok", "limited", "FAILED"};
+  constexpr std::array kVerdicts{
+      "The device works here, with every fast path.",
+      "The device works here, within the limits above.",
+      "The device cannot work here until the failures above are mended."};
+  const std::array findings{memfd(),
+                            abstract_sockets(),
+                            file_size_limit(),
+                            address_space_limit(),
+                            write_protection(),
+                            sibling_access(),
+                            yama(),
+                            device(),
+                            first_gid(settings)};
+
+  Grade worst = Grade::kOk;
+  for (const Finding& finding : findings) {
+    std::cout << fmt::format("{:<9}{:<21}{}\n", kLabels[static_cast<size_t>(finding.grade)],
+                             finding.subject, finding.seen);
+    for (const std::string& line : finding.advice) std::cout << fmt::format("{:<11}{}\n", "", line);
+    worst = std::max(worst, finding.grade);
+  }
+  std::cout << '\n' << kVerdicts[static_cast<size_t>(worst)] << '\n';
+  return worst != Grade::kFailed;
+}
+
+}  // namespace hv::cli

@@ -1,0 +1,50 @@
+#include "libraries.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "failure.hpp"
+
+namespace hv::cli {
+namespace {
+
+// LD_PRELOAD has no quoting: the loader splits it at the first two of these, and expands the rest.
+constexpr std::array kUnquotable{" ", ":", "${", "$LIB", "$ORIGIN", "$PLATFORM"};
+
+std::filesystem::path installation_root() {
+  std::error_code error;
+  const auto executable = std::filesystem::read_symlink("/proc/self/exe", error);
+  if (error) {
+    throw Failure(Exit::kInternal,
+                  fmt::format("cannot read /proc/self/exe: {}; mount /proc", error.message()));
+  }
+  return executable.parent_path().parent_path();
+}
+
+}  // namespace
+
+std::vector<std::filesystem::path> find_libraries() {
+  const auto root = installation_root();
+  for (const std::string_view text : kUnquotable) {
+    if (root.native().find(text) == std::string::npos) continue;
+    throw Failure(Exit::kInternal,
+                  fmt::format("cannot preload from {:?}, as LD_PRELOAD cannot hold {:?}; move that "
+                              "folder to a path without it",
+                              root.native(), text));
+  }
+
+  std::vector<std::filesystem::path> paths;
+  for (const std::string_view name : kLibraryNames) {
+    const auto& path = paths.emplace_back(root / HOSTVERBS_PRIVATE_DIR / name);
+    if (access(path.c_str(), R_OK) == 0) continue;
+    const char* reason = std::strerror(errno);
+    throw Failure(Exit::kInternal, fmt::format("cannot read {:?}: {}; keep bin/ and {}/ together",
+                                               path.native(), reason, HOSTVERBS_PRIVATE_DIR));
+  }
+  return paths;
+}
+
+}  // namespace hv::cli

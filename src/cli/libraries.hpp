@@ -1,0 +1,22 @@
+// The libraries that make up the device, and where they are.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+namespace hv::cli {
+
+// What is preloaded, in order. A name without a version is an empty library that depends on the
+// real one, and keeps dlopen of that name from finding the system's.
+inline constexpr std::array kLibraryNames{
+    std::string_view("libibverbs.so.1"),
+    std::string_view("libibverbs.so"),
+};
+
+// Their absolute paths, found from this executable's. Throws Failure if the loader could not
+// preload one, since it would only warn, and run the program without the device.
+std::vector<std::filesystem::path> find_libraries();
+
+}  // namespace hv::cli

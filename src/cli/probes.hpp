@@ -1,0 +1,22 @@
+// Trials of what the device asks of the kernel. Each runs in a child process, so that a sandbox
+// which kills the caller is an answer too, and so that nothing is left behind.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace hv::cli {
+
+// What went wrong, or nothing if the trial passed.
+using Problem = std::optional<std::string>;
+
+Problem probe_memfd();
+Problem probe_file_size(uint64_t bytes);
+Problem probe_address_space(uint64_t bytes);
+Problem probe_abstract_sockets();
+Problem probe_write_protection();
+Problem probe_sibling_access();
+Problem probe_device();
+
+}  // namespace hv::cli

@@ -1,0 +1,76 @@
+# shellcheck shell=bash
+# hostverbs doctor. strace stands in for a sandbox, by making chosen system calls fail.
+# shellcheck source=tests/cli/harness.sh
+source "$(dirname "$0")/harness.sh"
+
+export HOSTVERBS_ADDRESS=127.0.0.1
+
+# doctor_with INJECTION: CALLS:error=NAME or CALLS:signal=NAME, as strace has them.
+doctor_with() { strace -f -o /dev/null -e "inject=$1" hostverbs doctor; }
+
+# doctor_under OPTION VALUE: with that ulimit.
+doctor_under() (ulimit "$1" "$2" && hostverbs doctor)
+
+test_working_machine() {
+  exits 0 hostverbs doctor --address 127.0.0.2
+  for subject in memfd "abstract sockets" process_vm_readv device; do output_has "^ok +$subject "; done
+  output_has "^ok +GID 0 +127\.0\.0\.2 "
+  output_has "^The device works here"
+}
+
+test_no_memfd() {
+  exits 1 doctor_with memfd_create:error=ENOSYS
+  output_has "^FAILED +memfd +memfd_create: Function not implemented"
+  output_has "^The device cannot work here"
+}
+
+test_no_abstract_sockets() {
+  exits 1 doctor_with listen:error=EACCES
+  output_has "^FAILED +abstract sockets +listen: Permission denied"
+}
+
+test_no_userfaultfd() {
+  exits 0 doctor_with userfaultfd:error=EPERM
+  output_has "^limited +userfaultfd +userfaultfd: Operation not permitted"
+  output_has "allow userfaultfd"
+  output_has "within the limits above"
+}
+
+test_no_process_vm_writev() {
+  exits 0 doctor_with process_vm_writev:error=EPERM
+  output_has "^limited +process_vm_readv +process_vm_writev: Operation not permitted"
+  output_has "SYS_PTRACE"
+}
+
+test_sandbox_that_kills() {
+  exits 0 doctor_with process_vm_writev:signal=KILL
+  output_has "^limited +process_vm_readv +killed by SIGKILL"
+}
+
+test_small_file_size_limit() {
+  exits 1 doctor_under -f 1024
+  output_has "^FAILED +file size limit +1 MiB"
+  output_has "ulimit -f unlimited"
+}
+
+test_small_address_space_limit() {
+  skip_if_sanitized
+  exits 1 doctor_under -v $((1 << 20))
+  output_has "^FAILED +address space limit +1024 MiB"
+  output_has "ulimit -v unlimited"
+}
+
+test_large_address_space_limit() {
+  skip_if_sanitized
+  exits 0 doctor_under -v $((1 << 30))
+  output_has "^limited +address space limit +1048576 MiB"
+}
+
+test_damaged_library() {
+  copy_tree tree
+  echo damaged >tree/lib/hostverbs/libibverbs.so.1
+  exits 1 tree/bin/hostverbs doctor
+  output_has "^FAILED +device .*libibverbs\.so\.1"
+}
+
+"test_$1"
