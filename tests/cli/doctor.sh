@@ -13,7 +13,9 @@ doctor_under() (ulimit "$1" "$2" && hostverbs doctor)
 
 test_working_machine() {
   exits 0 hostverbs doctor --address 127.0.0.2
-  for subject in memfd "abstract sockets" process_vm_readv device; do output_has "^ok +$subject "; done
+  for subject in memfd "abstract sockets" process_vm_readv device; do
+    output_has "^ok +$subject "
+  done
   output_has "^ok +GID 0 +127\.0\.0\.2 "
   output_has "^The device works here"
 }

@@ -1,0 +1,87 @@
+# The distribution's own programs, unmodified, between two processes.
+
+# script_test(NAME SCRIPT ARGUMENT...) adds clients.NAME. Both sides spin, so it takes two CPUs.
+function(script_test name script)
+  add_test(NAME clients.${name} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
+  set_tests_properties(clients.${name} PROPERTIES
+    LABELS clients PROCESSORS 2 TIMEOUT 300 SKIP_RETURN_CODE 77
+    ENVIRONMENT BUILD_DIR=${PROJECT_BINARY_DIR})
+endfunction()
+
+# client_test(NAME EXPECT pattern CLIENT command [SERVER command] [ENV NAME=VALUE...] [SLOW])
+# client.sh explains the arguments. Sanitizer runs leave out SLOW tests.
+function(client_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG SLOW "EXPECT;CLIENT;SERVER" ENV)
+  script_test(${name} client.sh "${ARG_EXPECT}" "${ARG_CLIENT}" "${ARG_SERVER}")
+  set_property(TEST clients.${name} APPEND PROPERTY ENVIRONMENT ${ARG_ENV})
+  if(ARG_SLOW)
+    set_property(TEST clients.${name} APPEND PROPERTY LABELS slow)
+  endif()
+endfunction()
+
+# pair_test(NAME PATTERN COMMAND ...) is for programs whose client differs by the server's address.
+function(pair_test name pattern command)
+  client_test(${name} EXPECT "${pattern}" SERVER "${command}" CLIENT "${command} 127.0.0.1" ${ARGN})
+endfunction()
+
+set(copying ENV HOSTVERBS_MEMORY=copy)
+
+# rdma-core's examples
+
+client_test(ibv_devinfo EXPECT "GID.* 0.*::ffff:127.0.0.1, RoCE v2" CLIENT "ibv_devinfo -v")
+
+# More exchanges than the 500 receives that are posted at first. -c checks the data.
+foreach(type rc uc ud srq)
+  set(program ibv_${type}_pingpong)
+  set(command "${program} -p {port} -g 0 -n 600 -c")
+  pair_test(${program}.polling "^600 iters in" "${command}")
+  pair_test(${program}.events "^600 iters in" "${command} -e")
+  pair_test(${program}.copying "^600 iters in" "${command}" ${copying})
+endforeach()
+pair_test(ibv_rc_pingpong.new_send "^600 iters in" "ibv_rc_pingpong -p {port} -g 0 -n 600 -c -N")
+pair_test(ibv_rc_pingpong.no_options "^1000 iters in" ibv_rc_pingpong ENV PORT=18515)
+
+# perftest
+
+# perftest_test(PROGRAM VARIANT BYTES OPTIONS ...) expects a row of results for that size.
+function(perftest_test program variant bytes options)
+  pair_test(${program}.${variant} "^ *${bytes} +[0-9]+ "
+    "${program} -F -p {port} ${options}" ${ARGN})
+endfunction()
+
+foreach(verb send write read atomic)
+  if(verb STREQUAL atomic)
+    set(small 8)
+    set(large 8)
+  else()
+    set(small 2)
+    set(large 65536)
+    perftest_test(ib_${verb}_lat all_sizes 8388608 "-a -n 20" SLOW)
+    perftest_test(ib_${verb}_bw all_sizes 8388608 "-a -n 20" SLOW)
+  endif()
+  perftest_test(ib_${verb}_lat default ${small} "-n 600")
+  perftest_test(ib_${verb}_lat copying ${small} "-n 600" ${copying})
+  perftest_test(ib_${verb}_bw default ${large} "-n 1000")
+  perftest_test(ib_${verb}_bw copying ${large} "-n 1000" ${copying})
+  perftest_test(ib_${verb}_bw bidirectional ${large} "-n 1000 -b")
+  perftest_test(ib_${verb}_bw many_qps ${large} "-n 200 -q 16")
+endforeach()
+
+perftest_test(ib_send_lat srq 2 "-n 600 --use-srq")
+perftest_test(ib_send_bw srq 65536 "-n 1000 --use-srq")
+perftest_test(ib_send_bw srq_many_qps 65536 "-n 200 -q 16 --use-srq")
+perftest_test(ib_send_lat events 2 "-n 600 -e")
+perftest_test(ib_send_bw events 65536 "-n 1000 -e")
+perftest_test(ib_send_lat uc 2 "-n 600 -c UC")
+perftest_test(ib_send_lat ud 2 "-n 600 -c UD")
+perftest_test(ib_write_bw uc 65536 "-n 1000 -c UC")
+perftest_test(ib_atomic_bw compare_and_swap 8 "-n 1000 -A CMP_AND_SWAP")
+
+# No system call per operation, in the benchmark's rows. A sanitizer's runtime makes its own.
+
+if(NOT HOSTVERBS_SANITIZE)
+  script_test(syscalls.write_lat syscalls.sh none ib_write_lat -s 8)
+  script_test(syscalls.send_lat syscalls.sh none ib_send_lat -s 8)
+  script_test(syscalls.write_bw syscalls.sh none ib_write_bw -s 65536)
+  script_test(syscalls.seen_when_copying syscalls.sh each env HOSTVERBS_MEMORY=copy ib_write_bw)
+endif()
