@@ -1,3 +1,5 @@
-hostverbs_layer(os SOURCES address.cpp settings.cpp)
+hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp mapping.cpp maps.cpp segment.cpp
+                           settings.cpp thread.cpp unix_socket.cpp)
+hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp send_queue.cpp USES os)
 
 add_subdirectory(cli)

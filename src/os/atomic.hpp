@@ -1,0 +1,36 @@
+// Fields that other threads and processes read while they change.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+
+namespace hv::os {
+
+// Processors fetch lines in pairs, so fields with different writers stand this far apart.
+constexpr size_t kApart = 128;
+
+// An atomic that orders nothing. Each read is one load, so a value that was bounded stays bounded.
+template <class T>
+class Relaxed {
+ public:
+  constexpr Relaxed(T value = {}) : value_(value) {}
+  operator T() const { return value_.load(std::memory_order_relaxed); }
+  Relaxed& operator=(T value) {
+    value_.store(value, std::memory_order_relaxed);
+    return *this;
+  }
+
+ private:
+  std::atomic<T> value_;
+};
+
+inline void prefetch_for_write(const void* line) {
+#ifdef __x86_64__
+  // The builtin becomes a read prefetch unless the whole build assumes this instruction.
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(line)));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
+}  // namespace hv::os

@@ -1,0 +1,115 @@
+#include "os/event_loop.hpp"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#include <array>
+#include <future>
+
+#include "os/fault.hpp"
+#include "os/thread.hpp"
+
+namespace hv::os {
+namespace {
+
+constexpr uint64_t kStopId = 0;
+
+void add(const Fd& epoll, int fd, uint64_t id) {
+  epoll_event event{.events = EPOLLIN, .data = {.u64 = id}};
+  checked(epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event), "epoll_ctl");
+}
+
+}  // namespace
+
+EventLoop::Watch::Watch(EventLoop& loop, int fd, Handler handler) : loop_(loop), fd_(fd) {
+  const std::lock_guard lock(loop.handlers_mutex_);
+  id_ = ++loop.last_id_;
+  loop.handlers_.emplace(id_, std::make_shared<Handler>(std::move(handler)));
+  try {
+    add(loop.epoll_, fd, id_);
+  } catch (const Refusal&) {
+    loop.handlers_.erase(id_);
+    throw;
+  }
+}
+
+EventLoop::Watch::~Watch() {
+  const std::lock_guard lock(loop_.handlers_mutex_);
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
+  loop_.handlers_.erase(id_);
+}
+
+EventLoop::Timer::Timer(EventLoop& loop, Handler handler)
+    : fd_(Fd::uninherited(
+          checked(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), "timerfd_create"))),
+      watch_(loop, fd_.get(), [this, expired = std::move(handler)] {
+        uint64_t expirations = 0;
+        if (read(fd_.get(), &expirations, sizeof expirations) > 0) expired();
+      }) {}
+
+void EventLoop::Timer::set(Instant when) {
+  // Zero would stop the timer, which is what kNever means.
+  const int64_t time = when == kNever ? 0 : std::max<int64_t>(when.time_since_epoch().count(), 1);
+  const itimerspec setting{.it_value = {time / 1'000'000'000, time % 1'000'000'000}};
+  timerfd_settime(fd_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
+}
+
+EventLoop::EventLoop(std::mutex& control, RobustMutex& alive)
+    : control_(control),
+      epoll_(Fd::uninherited(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"))),
+      stop_(Fd::uninherited(checked(eventfd(0, EFD_CLOEXEC), "eventfd"))) {
+  add(epoll_, stop_.get(), kStopId);
+  std::promise<pid_t> started;
+  std::future<pid_t> id = started.get_future();
+  const NoSignals inherited_by_the_thread;
+  thread_ = std::thread([this, &alive, report = std::move(started)]() mutable {
+    pthread_setname_np(pthread_self(), "hostverbs");
+    const std::unique_lock held(alive, std::try_to_lock);
+    report.set_value(gettid());
+    run();
+  });
+  thread_id_ = id.get();
+}
+
+void EventLoop::stop() {
+  if (!thread_.joinable()) return;
+  eventfd_write(stop_.get(), 1);
+  thread_.join();
+}
+
+void EventLoop::run() {
+  // Between handlers the thread touches only its stack, so pages can move while `control_` is held.
+  const int epoll = epoll_.get();
+  std::array<epoll_event, 32> events{};
+  for (;;) {
+    const int count = epoll_wait(epoll, events.data(), events.size(), -1);
+    if (count < 0 && errno != EINTR) return;
+    for (int i = 0; i < count; ++i) {
+      if (events[i].data.u64 == kStopId) return;
+      dispatch(events[i].data.u64);
+    }
+  }
+}
+
+void EventLoop::dispatch(uint64_t id) {
+  std::unique_lock control(control_);
+  try {
+    std::shared_ptr<Handler> handler;
+    {
+      const std::lock_guard lock(handlers_mutex_);
+      const auto found = handlers_.find(id);
+      if (found == handlers_.end()) return;
+      handler = found->second;
+    }
+    (*handler)();
+    return;
+  } catch (const std::exception&) {
+    // Out of memory or descriptors. What is still readable gets another try, but not in a spin.
+  }
+  control.unlock();
+  std::this_thread::sleep_for(std::chrono::milliseconds(10));
+}
+
+}  // namespace hv::os

@@ -1,0 +1,67 @@
+// The one background thread. It sleeps in epoll, with all signals blocked.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+
+#include "os/clock.hpp"
+#include "os/fd.hpp"
+#include "os/robust_mutex.hpp"
+
+namespace hv::os {
+
+class EventLoop {
+ public:
+  using Handler = std::function<void()>;
+
+  // Calls a handler while a descriptor is readable. Any thread may make one. Destroy it before the
+  // descriptor, and either under the loop's `control` mutex or after stop().
+  class Watch {
+   public:
+    Watch(EventLoop& loop, int fd, Handler handler);
+    ~Watch();
+    Watch(const Watch&) = delete;
+    Watch& operator=(const Watch&) = delete;
+
+   private:
+    EventLoop& loop_;
+    int fd_;
+    uint64_t id_;
+  };
+
+  class Timer {
+   public:
+    Timer(EventLoop& loop, Handler handler);
+    // Replaces the time set before. Any thread may call it.
+    void set(Instant when);
+
+   private:
+    Fd fd_;
+    Watch watch_;
+  };
+
+  // Handlers run under `control`. The thread holds `alive` from before this returns until stop().
+  EventLoop(std::mutex& control, RobustMutex& alive);
+  ~EventLoop() { stop(); }
+
+  void stop();
+  [[nodiscard]] pid_t thread_id() const { return thread_id_; }
+
+ private:
+  void run();
+  void dispatch(uint64_t id);
+
+  std::mutex& control_;
+  Fd epoll_;
+  Fd stop_;
+  std::mutex handlers_mutex_;
+  std::unordered_map<uint64_t, std::shared_ptr<Handler>> handlers_;
+  uint64_t last_id_ = 0;
+  pid_t thread_id_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace hv::os

@@ -1,0 +1,96 @@
+// A queue of events behind a descriptor that is readable just when one waits.
+#pragma once
+
+#include <sys/eventfd.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include "os/fault.hpp"
+#include "os/fd.hpp"
+#include "os/thread.hpp"
+
+namespace hv::os {
+
+// What a queue knows of one object's events. Guarded by that queue.
+struct EventSource {
+  unsigned queued = 0;
+  int unacknowledged = 0;  // Negative if the program acknowledges more than it got, as some do.
+  bool closed = false;
+};
+
+template <class Event>
+class EventQueue {
+ public:
+  [[nodiscard]] int fd() const { return fd_.get(); }
+
+  void push(EventSource& source, const Event& event) noexcept {
+    const NoCancel no_cancel;
+    const std::lock_guard lock(mutex_);
+    if (source.closed) return;
+    try {
+      events_.emplace_back(&source, event);
+    } catch (const std::bad_alloc&) {
+      return;  // The kernel, too, drops an event for which it has no memory.
+    }
+    ++source.queued;
+    eventfd_write(fd(), 1);
+  }
+
+  // Waits as read() does: it is a cancellation point, heeds O_NONBLOCK, and sets errno on failure.
+  std::optional<Event> pop() {
+    for (;;) {
+      eventfd_t token = 0;
+      if (read(fd(), &token, sizeof token) < 0) return std::nullopt;
+      const std::lock_guard lock(mutex_);
+      if (stale_tokens_ > 0) {
+        --stale_tokens_;
+      } else if (!events_.empty()) {
+        const auto [source, event] = events_.front();
+        events_.pop_front();
+        --source->queued;
+        ++source->unacknowledged;
+        return event;
+      }
+    }
+  }
+
+  void acknowledge(EventSource& source, unsigned count) {
+    const std::lock_guard lock(mutex_);
+    source.unacknowledged = static_cast<int>(static_cast<unsigned>(source.unacknowledged) - count);
+    if (source.closed) acknowledged_.notify_all();
+  }
+
+  // Drops the source's queued events, and any that come later.
+  void close(EventSource& source) {
+    const std::lock_guard lock(mutex_);
+    source.closed = true;
+    if (source.queued == 0) return;
+    std::erase_if(events_, [&](const auto& entry) { return entry.first == &source; });
+    for (; source.queued > 0; --source.queued) {
+      // O_NONBLOCK is the program's to set. A token that is missing here is in a reader's hands.
+      eventfd_t token = 0;
+      const iovec into{&token, sizeof token};
+      if (preadv2(fd(), &into, 1, -1, RWF_NOWAIT) < 0) ++stale_tokens_;
+    }
+  }
+
+  // For a closed source.
+  void await_acknowledgements(EventSource& source) {
+    std::unique_lock lock(mutex_);
+    acknowledged_.wait(lock, [&] { return source.unacknowledged <= 0; });
+  }
+
+ private:
+  Fd fd_{checked(eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC), "eventfd")};
+  std::mutex mutex_;
+  std::condition_variable acknowledged_;
+  std::deque<std::pair<EventSource*, Event>> events_;
+  unsigned stale_tokens_ = 0;
+};
+
+}  // namespace hv::os

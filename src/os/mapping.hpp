@@ -1,0 +1,74 @@
+// Ranges of addresses, and owned mappings.
+#pragma once
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+namespace hv::os {
+
+inline uintptr_t page_size() { return getpagesize(); }
+inline uintptr_t page_floor(uintptr_t address) { return address & ~(page_size() - 1); }
+inline uintptr_t page_ceiling(uintptr_t address) { return page_floor(address + page_size() - 1); }
+
+struct Range {
+  uintptr_t begin = 0;
+  uintptr_t end = 0;
+
+  [[nodiscard]] size_t size() const { return end > begin ? end - begin : 0; }
+  [[nodiscard]] bool empty() const { return end <= begin; }
+  [[nodiscard]] void* data() const { return reinterpret_cast<void*>(begin); }
+  [[nodiscard]] bool contains(uintptr_t address) const { return address >= begin && address < end; }
+  [[nodiscard]] Range whole_pages() const { return {page_ceiling(begin), page_floor(end)}; }
+  Range operator&(const Range& other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+  bool operator==(const Range&) const = default;
+};
+
+// Memory of our own, which a forked child does not get and a core dump leaves out.
+class Mapping {
+ public:
+  Mapping() = default;
+  // Both return an empty Mapping, with errno set, on failure.
+  static Mapping shared(int fd, uint64_t offset, size_t size);
+  static Mapping zeroed(size_t size);
+
+  Mapping(Mapping&& other) noexcept : range_(std::exchange(other.range_, {})) {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(range_, other.range_);
+    return *this;
+  }
+  ~Mapping();
+
+  [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(range_.data()); }
+  explicit operator bool() const { return !range_.empty(); }
+
+ private:
+  Mapping(int flags, int fd, uint64_t offset, size_t size);
+  Range range_;
+};
+
+// These go round libc, and so round the shim and the memory hooks of libraries such as UCX, which
+// would take a page that we move for one that the program has freed. They give -1 on failure.
+namespace raw {
+
+inline intptr_t map(Range range, int protection, int flags, int fd = -1, uint64_t offset = 0) {
+  return syscall(SYS_mmap, range.begin, range.size(), protection, flags, fd, offset);
+}
+inline intptr_t move(Range range, uintptr_t to) {
+  return syscall(SYS_mremap, range.begin, range.size(), range.size(), MREMAP_MAYMOVE | MREMAP_FIXED,
+                 to);
+}
+inline intptr_t unmap(Range range) { return syscall(SYS_munmap, range.begin, range.size()); }
+inline intptr_t advise(Range range, int advice) {
+  return syscall(SYS_madvise, range.begin, range.size(), advice);
+}
+
+}  // namespace raw
+}  // namespace hv::os

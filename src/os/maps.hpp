@@ -1,0 +1,69 @@
+// Reads this process's mappings, without allocating: the shim calls it from inside allocators.
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "os/fd.hpp"
+#include "os/mapping.hpp"
+
+namespace hv::os {
+
+struct Vma {
+  Range range;
+  int protection = 0;
+  bool shared = false;
+  dev_t device = 0;
+  ino_t inode = 0;
+  uint64_t offset = 0;
+
+  [[nodiscard]] bool anonymous() const { return !shared && inode == 0; }
+  // The part that lies in `bounds`.
+  [[nodiscard]] Vma within(Range bounds) const {
+    Vma part = *this;
+    part.range = range & bounds;
+    part.offset += part.range.begin - range.begin;
+    return part;
+  }
+};
+
+class Maps {
+ public:
+  // Linux 6.11 answers a query for one address. Older kernels only list everything as text.
+  enum class Method { kQuery, kText };
+  explicit Maps(Method method = Method::kQuery);
+
+  // False, with errno set, if the mappings cannot be read.
+  explicit operator bool() const { return static_cast<bool>(fd_); }
+
+  // The first mapping that ends after `address`. Addresses may only grow from call to call.
+  std::optional<Vma> next(uintptr_t address);
+
+  // Calls `visit` with the part of each mapping that lies in `range`, in order.
+  template <class Visit>
+  void for_each(Range range, Visit visit) {
+    while (!range.empty()) {
+      const std::optional<Vma> vma = next(range.begin);
+      if (!vma || vma->range.begin >= range.end) return;
+      visit(vma->within(range));
+      range.begin = vma->range.end;
+    }
+  }
+
+ private:
+  std::optional<Vma> query(uintptr_t address);
+  std::optional<Vma> read_line();
+
+  Fd fd_;
+  Method method_;
+  std::optional<Vma> last_;
+  std::array<char, 2048> buffer_;
+  std::string_view unread_;
+};
+
+constexpr Range kAllAddresses{0, ~uintptr_t{0}};
+
+}  // namespace hv::os

@@ -1,0 +1,100 @@
+#include "os/segment.hpp"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include <bit>
+#include <cstring>
+
+#include "os/atomic.hpp"
+#include "os/fault.hpp"
+
+namespace hv::os {
+namespace {
+
+constexpr uint64_t kOffsets = uint64_t{1} << 32;
+
+Fd create_file() {
+  // Growing a file past the limit would raise SIGXFSZ.
+  rlimit limit{};
+  checked(getrlimit(RLIMIT_FSIZE, &limit), "getrlimit");
+  require_at_most("the file size limit (ulimit -f)", kSegmentSize, limit.rlim_cur, EFBIG);
+
+  Fd fd = Fd::uninherited(
+      checked(memfd_create("hostverbs", MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create"));
+  checked(ftruncate(fd.get(), kSegmentSize), "ftruncate");
+  checked(fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL), "F_ADD_SEALS");
+  return fd;
+}
+
+}  // namespace
+
+Mapping map_segment(int fd) {
+  // A file that could shrink would turn a later access into SIGBUS.
+  struct stat file {};
+  checked(fstat(fd, &file), "fstat");
+  const int seals = checked(fcntl(fd, F_GET_SEALS), "F_GET_SEALS");
+  const auto size = static_cast<uint64_t>(file.st_size);
+  if (size < kSegmentSize || !(seals & F_SEAL_SHRINK)) {
+    refuse(EPROTO, {Reason::kBadValue, "segment size", size, kSegmentSize});
+  }
+  Mapping mapping = Mapping::shared(fd, 0, kOffsets + kLongestArray);
+  if (!mapping) refuse(errno, {Reason::kSystemCall, "mmap of 4 GiB of addresses"});
+  return mapping;
+}
+
+bool punch_hole(int fd, uint64_t offset, uint64_t size) {
+  return fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size) == 0;
+}
+
+Segment::Segment(size_t reserved)
+    : fd_(create_file()), mapping_(map_segment(fd_.get())), unused_(reserved) {}
+
+uint32_t Segment::allocate(unsigned order) {
+  SizeClass& blocks = classes_.at(order);
+  if (!blocks.free.empty()) {
+    const uint32_t offset = blocks.free.back();
+    blocks.free.pop_back();
+    return offset;
+  }
+  const uint64_t size = uint64_t{1} << order;
+  const uint64_t alignment = std::min<uint64_t>(size, page_size());
+  const uint64_t offset = (unused_ + alignment - 1) & ~(alignment - 1);
+  require_at_most("bytes of queues", offset + size, kOffsets, ENOMEM);
+  // Room for every block of the class, so that releasing one cannot fail.
+  blocks.free.reserve(std::bit_ceil(++blocks.made));
+  unused_ = offset + size;
+  return static_cast<uint32_t>(offset);
+}
+
+void Segment::release(uint32_t offset, unsigned order) {
+  const size_t size = size_t{1} << order;
+  if (size <= 4 * page_size() || !punch_hole(fd(), offset, size)) {
+    std::memset(view().at<std::byte>(offset), 0, size);
+  }
+  classes_.at(order).free.push_back(offset);
+}
+
+Segment::Block::Block(Segment& segment, size_t size)
+    : segment_(&segment),
+      order_(static_cast<unsigned>(std::bit_width(std::max(size, kApart) - 1))),
+      offset_(segment.allocate(order_)) {}
+
+Segment::Block::Block(Block&& other) noexcept
+    : segment_(std::exchange(other.segment_, nullptr)),
+      order_(other.order_),
+      offset_(other.offset_) {}
+
+Segment::Block& Segment::Block::operator=(Block&& other) noexcept {
+  std::swap(segment_, other.segment_);
+  std::swap(order_, other.order_);
+  std::swap(offset_, other.offset_);
+  return *this;
+}
+
+Segment::Block::~Block() {
+  if (segment_) segment_->release(offset_, order_);
+}
+
+}  // namespace hv::os

@@ -1,0 +1,82 @@
+// The memfd that a process shares with its peers. Its first 4 GiB hold tables and queues, which
+// refer to each other by 32-bit offsets. The rest holds the pages of registered memory.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "os/fd.hpp"
+#include "os/mapping.hpp"
+
+namespace hv::os {
+
+constexpr uint64_t kSegmentSize = uint64_t{1} << 62;
+// No array in the segment is longer, even by a damaged index. The mapping extends this far past
+// the last offset, which is what bounds every offset read from shared memory.
+constexpr size_t kLongestArray = size_t{128} << 20;
+
+class SegmentView {
+ public:
+  explicit SegmentView(const Mapping& mapping) : base_(mapping.data()) {}
+
+  template <class T>
+  [[nodiscard]] T* at(uint32_t offset) const {
+    return reinterpret_cast<T*>(base_ + (offset & ~uint32_t{alignof(T) - 1}));
+  }
+
+ private:
+  std::byte* base_;
+};
+
+// Maps the tables and queues of a segment, after checking that `fd` is one.
+Mapping map_segment(int fd);
+
+// Gives a range of the segment back to the system. It then reads as zeros.
+bool punch_hole(int fd, uint64_t offset, uint64_t size);
+
+// Our own segment. Not thread-safe.
+class Segment {
+ public:
+  // Zeroed memory, aligned to os::kApart at least.
+  class Block {
+   public:
+    Block(Segment& segment, size_t size);
+    Block(Block&& other) noexcept;
+    Block& operator=(Block&& other) noexcept;
+    ~Block();
+
+    [[nodiscard]] uint32_t offset() const { return offset_; }
+    template <class T>
+    [[nodiscard]] T* as() const {
+      return segment_->view().at<T>(offset_);
+    }
+
+   private:
+    Segment* segment_;
+    unsigned order_;
+    uint32_t offset_ = 0;
+  };
+
+  // The first `reserved` bytes are the caller's.
+  explicit Segment(size_t reserved);
+
+  [[nodiscard]] int fd() const { return fd_.get(); }
+  [[nodiscard]] SegmentView view() const { return SegmentView(mapping_); }
+
+ private:
+  struct SizeClass {
+    std::vector<uint32_t> free;
+    size_t made = 0;
+  };
+
+  uint32_t allocate(unsigned order);
+  void release(uint32_t offset, unsigned order);
+
+  Fd fd_;
+  Mapping mapping_;
+  uint64_t unused_;
+  std::array<SizeClass, 32> classes_;
+};
+
+}  // namespace hv::os

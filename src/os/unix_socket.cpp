@@ -1,0 +1,101 @@
+#include "os/unix_socket.hpp"
+
+#include <poll.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstddef>
+#include <cstring>
+
+#include "os/thread.hpp"
+
+namespace hv::os {
+namespace {
+
+constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+template <class Attach>
+Fd named_socket(std::string_view name, Attach attach) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  // The leading zero byte makes the name abstract.
+  const size_t length = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
+  Fd fd = Fd::uninherited(socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0));
+  if (!fd || attach(fd.get(), reinterpret_cast<const sockaddr*>(&address), size) != 0) return {};
+  return fd;
+}
+
+struct alignas(cmsghdr) OneDescriptor {
+  std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
+};
+
+}  // namespace
+
+Fd listen_on(std::string_view name) {
+  Fd fd = named_socket(name, bind);
+  if (!fd || listen(fd.get(), INT_MAX) != 0) return {};
+  return fd;
+}
+
+Fd connect_to(std::string_view name) {
+  const NoCancel no_cancel;
+  return named_socket(name, connect);
+}
+
+Fd accept_from(const Fd& listener) {
+  return Fd::uninherited(accept4(listener.get(), nullptr, nullptr, kFlags));
+}
+
+ucred credentials(const Fd& socket) {
+  ucred who{0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
+  socklen_t size = sizeof who;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &who, &size);
+  return who;
+}
+
+bool hung_up(const Fd& socket) {
+  const NoCancel no_cancel;
+  pollfd watched{.fd = socket.get()};
+  return poll(&watched, 1, 0) > 0;
+}
+
+bool send_message(const Fd& socket, std::span<const std::byte> message, int passed) {
+  const NoCancel no_cancel;
+  iovec data{const_cast<std::byte*>(message.data()), message.size()};
+  msghdr header{.msg_iov = &data, .msg_iovlen = 1};
+  OneDescriptor control;
+  if (passed >= 0) {
+    header.msg_control = control.bytes.data();
+    header.msg_controllen = control.bytes.size();
+    cmsghdr* rights = CMSG_FIRSTHDR(&header);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    rights->cmsg_len = CMSG_LEN(sizeof passed);
+    std::memcpy(CMSG_DATA(rights), &passed, sizeof passed);
+  }
+  return sendmsg(socket.get(), &header, MSG_NOSIGNAL) >= 0;
+}
+
+ssize_t receive_message(const Fd& socket, std::span<std::byte> message, Fd* passed) {
+  iovec data{message.data(), message.size()};
+  msghdr header{.msg_iov = &data, .msg_iovlen = 1};
+  OneDescriptor control;
+  if (passed) {
+    header.msg_control = control.bytes.data();
+    header.msg_controllen = CMSG_LEN(sizeof(int));  // The padding would admit a second one.
+  }
+  ssize_t size = recvmsg(socket.get(), &header, MSG_CMSG_CLOEXEC);
+  // A peer that left without reading our messages is reported once, ahead of what it had sent.
+  if (size < 0 && errno == ECONNRESET) size = recvmsg(socket.get(), &header, MSG_CMSG_CLOEXEC);
+  const cmsghdr* rights = size >= 0 ? CMSG_FIRSTHDR(&header) : nullptr;
+  if (passed && rights && rights->cmsg_type == SCM_RIGHTS) {
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+    *passed = Fd::uninherited(fd);
+  }
+  return size;
+}
+
+}  // namespace hv::os

@@ -1,0 +1,31 @@
+// Message sockets with abstract names, by which the processes of one host find each other. A name
+// is free again the moment that its owner dies. No call blocks, and a forked child keeps none.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <span>
+#include <string_view>
+
+#include "os/fd.hpp"
+
+namespace hv::os {
+
+// These three return an empty Fd, with errno set, on failure.
+Fd listen_on(std::string_view name);
+Fd connect_to(std::string_view name);
+Fd accept_from(const Fd& listener);
+
+// Who made the other end. A failure gives ids that nobody has.
+ucred credentials(const Fd& socket);
+
+// True once the other end is closed.
+bool hung_up(const Fd& socket);
+
+// False, with errno set, if the message was not sent. `passed` is a descriptor to go with it.
+bool send_message(const Fd& socket, std::span<const std::byte> message, int passed = -1);
+
+// The size of the message, 0 at the end, or -1 with errno set.
+ssize_t receive_message(const Fd& socket, std::span<std::byte> message, Fd* passed = nullptr);
+
+}  // namespace hv::os

@@ -1,0 +1,92 @@
+#include "queue/completion_ring.hpp"
+
+#include <bit>
+
+namespace hv::queue {
+namespace {
+
+// So many producers can be stopped in mid-entry without holding up the others.
+constexpr uint32_t kMaxParked = 256;
+
+}  // namespace
+
+CompletionRing::Storage::Storage(os::Segment& segment, uint32_t entries)
+    : order(static_cast<unsigned>(std::bit_width(entries - 1))),
+      header(segment, sizeof(InboxHeader)),
+      slots(segment, sizeof(Slot) << order),
+      completions(std::make_unique_for_overwrite<Completion[]>(size_t{2} << order)) {}
+
+CompletionRing::CompletionRing(Storage storage, uint32_t cq, bool has_channel)
+    : storage_(std::move(storage)), cq_(cq), has_channel_(has_channel) {
+  parked_.reserve(kMaxParked);
+  open_inbox();
+}
+
+void CompletionRing::open_inbox() {
+  header_ = storage_.header.as<InboxHeader>();
+  header_->slots = storage_.slots.offset();
+  header_->order = storage_.order;
+  header_->cq = cq_;
+  header_->has_channel = has_channel_;
+  slots_ = storage_.slots.as<Slot>();
+  mask_ = (uint32_t{1} << storage_.order) - 1;
+  // Zeroed slots show lap 0, so we start in lap 1.
+  header_->tail = head_ = size();
+  lazy_limit_ = 0;
+  publish_limit();
+}
+
+bool CompletionRing::park(uint64_t claim) {
+  // Relaxed: a later claim is only a hint that waiting here would hold somebody up, and producers
+  // learn of the flag through the limit.
+  const uint64_t later = slot(head_ + 1).claim.load(std::memory_order_relaxed);
+  if (Claim::position(later) != head_ + 1 || parked_.size() == kMaxParked) return false;
+  slot(head_).claim.fetch_or(Claim::kParked, std::memory_order_relaxed);
+  parked_.push_back(claim);
+  return true;
+}
+
+void CompletionRing::release_parked(uint64_t claim) {
+  // Pairs with the acquire in Inbox::claim(): the slot has been read.
+  slot(Claim::position(claim)).claim.fetch_and(~Claim::kParked, std::memory_order_release);
+}
+
+void CompletionRing::forget(Token token) {
+  std::erase_if(parked_, [&](uint64_t claim) {
+    if (Claim::token(claim) != token) return false;
+    release_parked(claim);
+    return true;
+  });
+  // Its other unfinished claims are ahead of us. Relaxed: their writer is dead.
+  for (uint64_t position = head_; position < head_ + size(); ++position) {
+    const uint64_t claim = slot(position).claim.load(std::memory_order_relaxed);
+    if (Claim::position(claim) != position) break;
+    if (Claim::token(claim) == token && !is_ready(position)) {
+      slot(position).claim.fetch_or(Claim::kVoid, std::memory_order_relaxed);
+    }
+  }
+}
+
+void CompletionRing::arm(Arm arm) {
+  header_->armed = ++arm_serial_ * 4 + static_cast<uint32_t>(arm);
+  // Pairs with the fence in Inbox::notify().
+  if (arm != Arm::kNo) std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+void CompletionRing::close(bool closed) {
+  // Pairs with Inbox::closed(): a producer sees this, or the caller sees its visit.
+  header_->closed.store(closed, std::memory_order_seq_cst);
+}
+
+void CompletionRing::resize(Storage& storage) {
+  const uint32_t kept = count();
+  for (uint32_t i = 0; i < kept; ++i) storage.completions[i] = at(front_ + i);
+  front_ = 0;
+  back_ = kept;
+  idle_at_ = 0;
+  parked_.clear();
+  std::swap(storage_, storage);
+  open_inbox();
+}
+
+}  // namespace hv::queue

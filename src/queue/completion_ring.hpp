@@ -1,0 +1,178 @@
+// A completion ring with no spare entry, as its owner sees it.
+//
+// Peers write to the inbox (inbox.hpp). The owner's own completions stay off those lines, in a
+// private queue, to which absorb() also moves the inbox's entries. That queue is the one order in
+// which completions are polled, and the ring's size bounds both parts together.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "queue/inbox.hpp"
+
+namespace hv::queue {
+
+struct Completion {
+  uint64_t wr_id;
+  uint32_t send_count;  // For a send: how many of its QP's requests polling it retires.
+  bool receive;
+  Report report;
+};
+
+// The caller serializes all calls but idle().
+class CompletionRing {
+ public:
+  static constexpr size_t kAll = SIZE_MAX;
+
+  // What a ring of one size needs. It is apart so that resizing can allocate before it locks.
+  struct Storage {
+    // Rounds `entries` up to a power of two.
+    Storage(os::Segment& segment, uint32_t entries);
+
+    unsigned order;
+    os::Segment::Block header;
+    os::Segment::Block slots;
+    // Twice the size: a producer that races with push() for the last place gets one too.
+    std::unique_ptr<Completion[]> completions;
+  };
+
+  CompletionRing(Storage storage, uint32_t cq, bool has_channel);
+
+  [[nodiscard]] uint32_t offset() const { return storage_.header.offset(); }
+  [[nodiscard]] uint32_t size() const { return mask_ + 1; }
+  [[nodiscard]] uint32_t count() const { return back_ - front_; }
+  [[nodiscard]] bool overrun() const { return header_->overrun; }
+
+  // True if there is nothing to poll. It takes no lock, so a polling thread starves no poster.
+  [[nodiscard]] bool idle() const {
+    const uint64_t head = idle_at_;
+    return head != 0 && Claim::position(slot(head).claim.load(std::memory_order_relaxed)) < head;
+  }
+
+  // Adds one of the owner's completions. False if that overruns the ring.
+  bool push(const Completion& completion) {
+    // Positions are claimed in order, so this one is taken only if the inbox fills the rest.
+    const uint64_t last = head_ + size() - count() - 1;
+    if (count() >= size() || overrun() ||
+        Claim::position(slot(last).claim.load(std::memory_order_relaxed)) == last) [[unlikely]] {
+      header_->overrun = 1;
+      return false;
+    }
+    at(back_++) = completion;
+    publish_limit();
+    return true;
+  }
+
+  // Moves up to `most` entries out of the inbox. `accept(slot, completion)` makes the completion
+  // of one, or returns false to drop it.
+  template <class Accept>
+  void absorb(size_t most, Accept accept) {
+    const auto take = [&](const Slot& entry) {
+      if (count() < 2 * size() && accept(entry, at(back_))) ++back_;
+    };
+    for (const uint64_t end = head_ + size(); head_ < end && most > 0; ++head_) {
+      const bool ready = is_ready(head_);
+      // A producer finishes a parked entry before it claims its next, so those go first. The
+      // position that one left void counts against the limit until it is passed, so read on.
+      if (!parked_.empty() && unpark(take)) [[unlikely]]
+        most = kAll;
+      if (ready) {
+        take(slot(head_));
+        --most;
+      } else if (!pass_over_head()) {
+        break;
+      }
+    }
+    publish_limit();
+  }
+
+  // Hands the oldest completions, up to `most`, to `deliver`.
+  template <class Deliver>
+  size_t pop(size_t most, Deliver deliver) {
+    const size_t popped = std::min<size_t>(most, count());
+    for (size_t i = 0; i < popped; ++i) deliver(at(front_++));
+    if (count() == 0) front_ = back_ = 0;  // Keeps to the lines that are in the cache.
+    publish_limit();
+    return popped;
+  }
+
+  // Removes the absorbed completions that `unwanted` picks, and keeps the others in order.
+  template <class Unwanted>
+  void purge(Unwanted unwanted) {
+    uint32_t kept = front_;
+    for (uint32_t i = front_; i != back_; ++i) {
+      if (!unwanted(at(i))) at(kept++) = at(i);
+    }
+    back_ = kept;
+    publish_limit();
+  }
+
+  // Frees the slots that a dead producer had claimed. Absorb everything before and after.
+  void forget(Token token);
+
+  // Asks producers for the doorbell. Absorb afterwards: an entry may have just missed it.
+  void arm(Arm arm);
+
+  // Tells producers to wait, or to go on.
+  void close(bool closed);
+  // Swaps in other storage. The ring is closed, has no producer, and is absorbed; count() fits.
+  void resize(Storage& storage);
+
+ private:
+  [[nodiscard]] Slot& slot(uint64_t position) const { return slots_[position & mask_]; }
+  Completion& at(uint32_t index) { return storage_.completions[index & (2 * size() - 1)]; }
+
+  [[nodiscard]] bool is_ready(uint64_t position) const {
+    // Pairs with the release in Inbox::publish().
+    return slot(position).ready_lap.load(std::memory_order_acquire) ==
+           static_cast<uint32_t>(position >> storage_.order);
+  }
+
+  bool pass_over_head() {
+    // Pairs with the release in Inbox::claim().
+    const uint64_t claim = slot(head_).claim.load(std::memory_order_acquire);
+    return Claim::position(claim) == head_ && ((claim & Claim::kVoid) || park(claim));
+  }
+
+  template <class Take>
+  bool unpark(Take take) {
+    const auto finished = [&](uint64_t claim) {
+      if (!is_ready(Claim::position(claim))) return false;
+      take(slot(Claim::position(claim)));
+      release_parked(claim);
+      return true;
+    };
+    return std::erase_if(parked_, finished) > 0;
+  }
+
+  void publish_limit() {
+    // Releases pair with Inbox::has_room().
+    const uint64_t limit = head_ + size() - count();
+    if (limit < lazy_limit_ || limit - lazy_limit_ > size() / 2) {
+      lazy_limit_ = limit - std::min<uint64_t>(limit, size() / 4);
+      header_->lazy_limit.store(lazy_limit_, std::memory_order_release);
+    }
+    header_->limit.store(limit, std::memory_order_release);
+    idle_at_ = count() == 0 && parked_.empty() ? head_ : 0;
+  }
+
+  void open_inbox();
+  bool park(uint64_t claim);
+  void release_parked(uint64_t claim);
+
+  Storage storage_;
+  InboxHeader* header_ = nullptr;
+  os::Relaxed<Slot*> slots_;
+  os::Relaxed<uint32_t> mask_;
+  os::Relaxed<uint64_t> idle_at_;  // The head while nothing else waits, or 0.
+  uint64_t head_ = 0;
+  uint64_t lazy_limit_ = 0;
+  uint32_t front_ = 0;
+  uint32_t back_ = 0;
+  std::vector<uint64_t> parked_;  // Claims, oldest first.
+  uint32_t arm_serial_ = 0;
+  uint32_t cq_;
+  bool has_channel_;
+};
+
+}  // namespace hv::queue

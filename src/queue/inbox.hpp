@@ -1,0 +1,165 @@
+// The shared half of a completion ring: the slots into which peers write receive completions.
+//
+// A position only grows. Its low bits name a slot, and the rest, the lap, is the slot's owner bit
+// made wider: a slot is full while it shows the reader's lap, so no slot is kept spare. A producer
+// claims a position, fills the slot, and marks it ready. It may stop or die in between, so nobody
+// ever waits for it: the owner parks the slot and reads on, and later laps leave it void.
+// tests/model checks this protocol.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <span>
+
+#include "os/atomic.hpp"
+#include "os/fault.hpp"
+#include "os/segment.hpp"
+
+namespace hv::queue {
+
+// Names one peer to the owner of a queue, which gave it the number.
+using Token = uint32_t;
+constexpr Token kTokens = 1 << 12;
+
+constexpr unsigned kMaxCqOrder = 20;
+constexpr size_t kMaxCarried = 32;
+
+// The fields of a completion that do not come from the work request.
+struct Report {
+  // Beside the two IBV_WC_ flags that we use.
+  static constexpr uint8_t kSolicited = 0x20;
+  static constexpr uint8_t kCarried = 0x40;
+  static constexpr uint8_t kIpv4 = 0x80;
+
+  uint32_t byte_len;
+  uint32_t imm_data;
+  uint32_t src_qp;
+  uint16_t qp_index;
+  uint16_t descriptor;
+  uint8_t status;
+  uint8_t opcode;
+  uint8_t flags;
+  Reason reason;
+};
+
+// A position, who claimed it, and the slot's flags.
+struct Claim {
+  static constexpr uint64_t kParked = 1;  // A late producer may still write to the slot.
+  static constexpr uint64_t kVoid = 2;    // The position was passed over, and has no entry.
+
+  static uint64_t of(uint64_t position, Token token) { return position << 14 | token << 2; }
+  static uint64_t position(uint64_t claim) { return claim >> 14; }
+  static Token token(uint64_t claim) { return (claim >> 2) % kTokens; }
+};
+
+// A small message costs this one cache line.
+struct alignas(64) Slot {
+  std::atomic<uint64_t> claim;
+  std::atomic<uint32_t> ready_lap;
+  Report report;
+  std::array<std::byte, kMaxCarried> payload;
+};
+static_assert(sizeof(Slot) == 64 && (sizeof(Slot) << kMaxCqOrder) <= os::kLongestArray);
+
+enum class Arm : uint32_t { kNo, kSolicited, kAny };
+
+struct InboxHeader {
+  alignas(os::kApart) os::Relaxed<uint32_t> slots;
+  os::Relaxed<uint32_t> order;
+  os::Relaxed<uint32_t> cq;
+  os::Relaxed<uint8_t> has_channel;
+  os::Relaxed<uint8_t> overrun;
+  std::atomic<uint8_t> closed;  // While the CQ is resized.
+  // Never above `limit`, and seldom written, so that producers keep this line in their caches.
+  std::atomic<uint64_t> lazy_limit;
+
+  // The first position that would overrun the CQ.
+  alignas(os::kApart) std::atomic<uint64_t> limit;
+  // Where producers start to look. It may lag.
+  alignas(os::kApart) os::Relaxed<uint64_t> tail;
+  // A serial number and an Arm; and the last such word for which the doorbell was rung.
+  alignas(os::kApart) os::Relaxed<uint32_t> armed;
+  os::Relaxed<uint32_t> rung;
+};
+
+// A producer's view.
+class Inbox {
+ public:
+  Inbox(os::SegmentView segment, uint32_t offset)
+      : header_(*segment.at<InboxHeader>(offset)),
+        slots_(segment.at<Slot>(header_.slots)),
+        order_(std::min<uint32_t>(header_.order, kMaxCqOrder)) {}
+
+  [[nodiscard]] uint32_t cq() const { return header_.cq; }
+  // Pairs with the store in CompletionRing::close(), through the caller's visit.
+  [[nodiscard]] bool closed() const { return header_.closed.load(std::memory_order_seq_cst); }
+
+  struct Place {
+    Slot* slot = nullptr;
+    uint32_t lap = 0;
+  };
+
+  // Gives no slot if the CQ has overrun.
+  Place claim(Token token) {
+    const uint64_t size = uint64_t{1} << order_;
+    uint64_t position = header_.tail;
+    // A guess that is right for a lone producer. Reading first would cost a second transfer.
+    uint64_t seen = Claim::of(position - size, token);
+    for (unsigned tries = 0; tries < kMaxTries && has_room(position); ++tries) {
+      Slot& slot = slots_[position & (size - 1)];
+      const bool parked = seen & Claim::kParked;
+      const uint64_t mine =
+          Claim::of(position, token) | (parked ? Claim::kParked | Claim::kVoid : 0);
+      // Acquire pairs with the owner's unparking. Release shows the owner our earlier entries.
+      if (slot.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) {
+        header_.tail = position + 1;
+        if (!parked) return {&slot, static_cast<uint32_t>(position >> order_)};
+        seen = mine;
+      }
+      if (Claim::position(seen) >= position) {
+        position = Claim::position(seen) + 1;
+        seen = Claim::of(position - size, token);
+      }
+    }
+    header_.overrun = 1;
+    return {};
+  }
+
+  static void publish(Place place) {
+    // Pairs with the acquire in CompletionRing::is_ready().
+    place.slot->ready_lap.store(place.lap, std::memory_order_release);
+  }
+
+  // After publish(): calls `ring` if the owner wants to hear of the entry.
+  template <class Ring>
+  void notify(bool solicited, Ring ring) {
+    if (!header_.has_channel) return;
+    // Pairs with the fence in CompletionRing::arm(): it sees the entry, or we see it armed.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    const uint32_t armed = header_.armed;
+    if (!wakes(static_cast<Arm>(armed % 4), solicited) || header_.rung == armed) return;
+    ring();
+    header_.rung = armed;  // Only now, or our death would silence the other producers.
+  }
+
+  static bool wakes(Arm arm, bool solicited) {
+    return arm == Arm::kAny || (arm == Arm::kSolicited && solicited);
+  }
+
+ private:
+  // Each failed try is another producer's success, so only damaged memory gets this far.
+  static constexpr unsigned kMaxTries = 1U << 24;
+
+  [[nodiscard]] bool has_room(uint64_t position) const {
+    // Both pair with the releases in CompletionRing::publish_limit(): the slot has been read.
+    return !header_.overrun && (position < header_.lazy_limit.load(std::memory_order_acquire) ||
+                                position < header_.limit.load(std::memory_order_acquire));
+  }
+
+  InboxHeader& header_;
+  Slot* slots_;
+  unsigned order_;
+};
+
+}  // namespace hv::queue

@@ -1,0 +1,159 @@
+// Pre-linked receives: the shared half of a receive queue or an SRQ.
+//
+// Descriptors form one list: from the cursor the posted ones, then the free ones, then a spare. A
+// descriptor is linked to the next before it can be posted, so posting is one store, and a peer
+// may follow the link at any moment. Each post has a ticket, which counts up and tells this use of
+// a descriptor from any other. tests/model checks this protocol.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "queue/inbox.hpp"
+
+namespace hv::queue {
+
+constexpr uint32_t kMaxSge = 32;
+constexpr uint32_t kMaxDepth = 1 << 15;
+
+struct SharedSge {
+  os::Relaxed<uint64_t> addr;
+  os::Relaxed<uint32_t> length;
+  os::Relaxed<uint32_t> lkey;
+};
+
+// Its SGEs follow it.
+struct Descriptor {
+  static constexpr uint64_t kTaken = 1;
+
+  // A state is a ticket; and, once taken, by whom and for which QP.
+  static uint64_t posted(uint64_t ticket) { return ticket << 28 | 2; }
+  static uint64_t taken(uint64_t ticket, Token token, uint32_t qp_index) {
+    return posted(ticket) | qp_index << 14 | token << 2 | kTaken;
+  }
+  static bool has_ticket(uint64_t state, uint64_t ticket) {
+    return (state & ~uint64_t{0xffffffd}) == posted(ticket);
+  }
+  static Token token(uint64_t state) { return (state >> 2) % kTokens; }
+  static uint32_t qp_index(uint64_t state) { return (state >> 14) % (1 << 14); }
+
+  // Whole cache lines, so that posting one does not disturb the reader of another.
+  static constexpr size_t stride(uint32_t max_sge) {
+    return (sizeof(Descriptor) + max_sge * sizeof(SharedSge) + 63) / 64 * 64;
+  }
+  SharedSge* sges() { return reinterpret_cast<SharedSge*>(this + 1); }
+
+  std::atomic<uint64_t> state;
+  os::Relaxed<uint16_t> next;
+  os::Relaxed<uint16_t> num_sge;
+};
+static_assert((Descriptor::stride(kMaxSge) << 16) <= os::kLongestArray);
+
+struct ReceiveHeader {
+  alignas(os::kApart) os::Relaxed<uint32_t> descriptors;
+  os::Relaxed<uint32_t> max_sge;
+  os::Relaxed<uint32_t> pd;
+  os::Relaxed<uint32_t> srq;        // Its handle, or 0.
+  os::Relaxed<uint32_t> srq_limit;  // 0 while not armed.
+  os::Relaxed<uint8_t> below_limit;
+  os::Relaxed<uint8_t> exclusive;  // Only one QP ever takes from it.
+  os::Relaxed<uint8_t> wanted;     // A requester sleeps until something is posted.
+
+  // The ticket and index of the next descriptor to take.
+  alignas(os::kApart) std::atomic<uint64_t> cursor;
+  alignas(os::kApart) os::Relaxed<uint64_t> next_ticket;
+};
+
+// A posted receive, copied out of shared memory.
+struct Receive {
+  uint64_t cursor;
+  uint32_t num_sge;
+  std::array<ibv_sge, kMaxSge> sges;
+
+  [[nodiscard]] uint16_t index() const { return static_cast<uint16_t>(cursor); }
+  [[nodiscard]] uint64_t ticket() const { return cursor >> 16; }
+};
+
+// A consumer's view.
+class ReceiveList {
+ public:
+  // Each failed try is another consumer's success, so only damaged memory gets this far.
+  static constexpr unsigned kMaxTries = 1U << 20;
+
+  ReceiveList(os::SegmentView segment, uint32_t offset)
+      : header_(*segment.at<ReceiveHeader>(offset)),
+        descriptors_(reinterpret_cast<std::byte*>(segment.at<Descriptor>(header_.descriptors))),
+        max_sge_(std::min<uint32_t>(header_.max_sge, kMaxSge)) {}
+
+  [[nodiscard]] ReceiveHeader& header() const { return header_; }
+  [[nodiscard]] Descriptor& at(uint16_t index) const {
+    return *reinterpret_cast<Descriptor*>(descriptors_ + index * Descriptor::stride(max_sge_));
+  }
+
+  // Reads the oldest posted receive, if there is one. What it read counts only if take() succeeds.
+  bool peek(Receive& receive) const {
+    for (unsigned tries = 0; tries < kMaxTries; ++tries) {
+      // Pairs with the release in advance(): no descriptor then looks older than the cursor.
+      receive.cursor = header_.cursor.load(std::memory_order_acquire);
+      Descriptor& descriptor = at(receive.index());
+      // Pairs with the release in ReceiveQueue::post().
+      const uint64_t state = descriptor.state.load(std::memory_order_acquire);
+      if (state == Descriptor::posted(receive.ticket())) [[likely]] {
+        receive.num_sge = std::min<uint32_t>(descriptor.num_sge, max_sge_);
+        for (uint32_t i = 0; i < receive.num_sge; ++i) {
+          const SharedSge& sge = descriptor.sges()[i];
+          receive.sges[i] = {sge.addr, sge.length, sge.lkey};
+        }
+        return true;
+      }
+      if (Descriptor::has_ticket(state, receive.ticket())) {
+        advance(receive);  // Its taker has not got that far, and may never.
+      } else if (header_.cursor.load(std::memory_order_relaxed) == receive.cursor) {
+        break;
+      }
+    }
+    return false;
+  }
+
+  // False if another consumer was faster.
+  [[nodiscard]] bool take(const Receive& receive, Token token, uint32_t qp_index) const {
+    Descriptor& descriptor = at(receive.index());
+    const uint16_t next = descriptor.next;
+    if (header_.exclusive) {
+      // Relaxed: the one consumer orders its own calls, and the owner reads this only at a flush.
+      header_.cursor.store((receive.ticket() + 1) << 16 | next, std::memory_order_relaxed);
+    } else {
+      uint64_t posted = Descriptor::posted(receive.ticket());
+      const uint64_t taken = Descriptor::taken(receive.ticket(), token, qp_index);
+      // Release keeps the reads of peek() before it.
+      if (!descriptor.state.compare_exchange_strong(posted, taken, std::memory_order_acq_rel)) {
+        return false;
+      }
+      advance(receive);
+    }
+    __builtin_prefetch(&at(next));
+    return true;
+  }
+
+  // After take(): true if the owner should hear that the SRQ has fallen below its limit.
+  [[nodiscard]] bool crossed_limit(const Receive& taken) const {
+    const uint32_t limit = header_.srq_limit;
+    if (limit == 0 || header_.next_ticket - taken.ticket() - 1 >= limit) return false;
+    header_.below_limit = 1;
+    return true;
+  }
+
+ private:
+  void advance(const Receive& from) const {
+    // If the descriptor has been reused, its link is stale, but then the cursor has moved too.
+    uint64_t expected = from.cursor;
+    const uint64_t next = (from.ticket() + 1) << 16 | at(from.index()).next;
+    // Pairs with the acquire in peek().
+    header_.cursor.compare_exchange_strong(expected, next, std::memory_order_acq_rel);
+  }
+
+  ReceiveHeader& header_;
+  std::byte* descriptors_;
+  uint32_t max_sge_;
+};
+
+}  // namespace hv::queue

@@ -1,0 +1,128 @@
+// A receive queue or an SRQ, as its owner sees it. Peers take from it through receive_list.hpp.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "queue/receive_list.hpp"
+
+namespace hv::queue {
+
+// The caller serializes all calls.
+class ReceiveQueue {
+ public:
+  // What the owner keeps of a descriptor, where no peer can change it.
+  struct Shadow {
+    enum class State : uint8_t { kFree, kPosted, kCompleted };
+
+    uint64_t wr_id = 0;
+    ibv_sge first_sge{};
+    // The links of the free list; and of the posted descriptors, oldest first.
+    uint16_t next = 0;
+    uint16_t previous = 0;
+    State state = State::kFree;
+  };
+
+  struct Shape {
+    uint32_t depth;
+    uint32_t max_sge;
+    uint32_t pd;
+    uint32_t srq;
+    bool exclusive;
+  };
+
+  ReceiveQueue(os::Segment& segment, const Shape& shape);
+
+  [[nodiscard]] uint32_t offset() const { return header_.offset(); }
+  [[nodiscard]] const Shape& shape() const { return shape_; }
+  [[nodiscard]] ReceiveHeader& header() const { return list_.header(); }
+
+  // Why post() would not take the request.
+  [[nodiscard]] Fault check(const ibv_recv_wr& wr) const {
+    const auto sges = static_cast<uint32_t>(wr.num_sge);
+    if (sges > shape_.max_sge) return {Reason::kPastLimit, "num_sge", sges, shape_.max_sge};
+    if (free_ == spare_) return {Reason::kQueueFull, "receives", shape_.depth + 1, shape_.depth};
+    return {};
+  }
+
+  void post(const ibv_recv_wr& wr) {
+    const uint16_t index = free_;
+    Shadow& shadow = shadows_[index];
+    free_ = shadow.next;
+    shadow.wr_id = wr.wr_id;
+    shadow.first_sge = wr.num_sge > 0 ? wr.sg_list[0] : ibv_sge{};
+    shadow.state = Shadow::State::kPosted;
+    shadow.next = anchor();
+    shadow.previous = shadows_[anchor()].previous;
+    shadows_[shadow.previous].next = shadows_[anchor()].previous = index;
+
+    Descriptor& descriptor = list_.at(index);
+    descriptor.num_sge = static_cast<uint16_t>(wr.num_sge);
+    for (int i = 0; i < wr.num_sge; ++i) {
+      SharedSge& sge = descriptor.sges()[i];
+      sge.addr = wr.sg_list[i].addr;
+      sge.length = wr.sg_list[i].length;
+      sge.lkey = wr.sg_list[i].lkey;
+    }
+    header().next_ticket = next_ticket_ + 1;
+    // The one store that publishes. Pairs with the acquire in ReceiveList::peek().
+    descriptor.state.store(Descriptor::posted(next_ticket_++), std::memory_order_release);
+    // A peer has read that line last. Fetching it now keeps the wait out of the next post.
+    os::prefetch_for_write(&list_.at(free_));
+  }
+
+  // True, once, if a requester has asked to be woken by a post.
+  bool take_wanted() {
+    if (!header().wanted) return false;
+    header().wanted = 0;
+    return true;
+  }
+
+  // Notes that a descriptor has a completion. Null if `index` names none that is posted.
+  const Shadow* complete(uint16_t index) {
+    if (index >= anchor() || shadows_[index].state != Shadow::State::kPosted) return nullptr;
+    Shadow& shadow = shadows_[index];
+    shadows_[shadow.previous].next = shadow.next;
+    shadows_[shadow.next].previous = shadow.previous;
+    shadow.state = Shadow::State::kCompleted;
+    return &shadow;
+  }
+
+  // Returns a completed descriptor, in any order. It becomes the spare, behind the old one, so the
+  // free list is never without a link.
+  void release(uint16_t index) {
+    shadows_[index].state = Shadow::State::kFree;
+    list_.at(spare_).next = shadows_[spare_].next = index;
+    spare_ = index;
+  }
+
+  // Completes every posted descriptor, oldest first. No consumer may be at work.
+  template <class Withdrawn>
+  void withdraw(Withdrawn withdrawn) {
+    while (shadows_[anchor()].next != anchor()) {
+      const uint16_t index = shadows_[anchor()].next;
+      withdrawn(index, complete(index)->wr_id);
+    }
+    // Relaxed: consumers learn of it through the QP's state.
+    header().cursor.store(next_ticket_ << 16 | free_, std::memory_order_relaxed);
+  }
+
+  // Posts anew what was taken and will never complete. `lost` picks those by token and QP index.
+  void repost(const std::function<bool(Token, uint32_t)>& lost);
+
+ private:
+  // The shadow that closes the ring of posted ones.
+  [[nodiscard]] uint16_t anchor() const { return static_cast<uint16_t>(shape_.depth + 1); }
+  ReceiveList describe(os::SegmentView segment);
+
+  Shape shape_;
+  os::Segment::Block header_;
+  os::Segment::Block descriptors_;
+  ReceiveList list_;
+  std::vector<Shadow> shadows_;
+  uint64_t next_ticket_ = 0;
+  uint16_t free_ = 0;
+  uint16_t spare_;
+};
+
+}  // namespace hv::queue

@@ -1,0 +1,35 @@
+#include "queue/send_queue.hpp"
+
+#include <algorithm>
+
+namespace hv::queue {
+
+RequestStore::RequestStore(const ibv_qp_cap& cap)
+    : stride_(sizeof(Entry) +
+              sizeof(ibv_sge) * std::max<size_t>(cap.max_send_sge, 2 + cap.max_inline_data / 16)),
+      bytes_(std::make_unique_for_overwrite<std::byte[]>(stride_ * cap.max_send_wr)) {}
+
+void RequestStore::store(uint32_t index, const ibv_send_wr& wr, bool datagram) {
+  Entry& stored = entry(index);
+  stored.wr = wr;
+  stored.wr.next = nullptr;
+  stored.wr.sg_list = sges(index);
+  if (datagram) {
+    stored.address = *static_cast<const AddressVector*>(wr.wr.ud.ah);
+    stored.wr.wr.ud.ah = &stored.address;
+  }
+  if (!is_inline(wr)) {
+    std::copy_n(wr.sg_list, wr.num_sge, sges(index));
+    return;
+  }
+  std::byte* end = inline_data(index);
+  for (int i = 0; i < wr.num_sge; ++i) {
+    end = std::copy_n(reinterpret_cast<const std::byte*>(wr.sg_list[i].addr), wr.sg_list[i].length,
+                      end);
+  }
+  *sges(index) = {.addr = reinterpret_cast<uintptr_t>(inline_data(index)),
+                  .length = static_cast<uint32_t>(end - inline_data(index))};
+  stored.wr.num_sge = 1;
+}
+
+}  // namespace hv::queue
