@@ -116,9 +116,9 @@ void Process::send_job(Job job, const void* captures, size_t size) {
 
 void Process::await_result(void* result, size_t size) {
   // Longer than the child's own deadlines, whose messages say more.
-  const auto limit = std::chrono::milliseconds(2 * kDeadline);
+  constexpr int kLimit = std::chrono::milliseconds(2 * kDeadline).count();
   pollfd entry{.fd = socket_, .events = POLLIN};
-  if (TEMP_FAILURE_RETRY(poll(&entry, 1, limit.count())) != 1) {
+  if (TEMP_FAILURE_RETRY(poll(&entry, 1, kLimit)) != 1) {
     throw std::runtime_error("the child does not answer");
   }
   Reply reply{};
@@ -141,6 +141,10 @@ int Process::reap() {
 
 void Process::stop() {
   require(pid_ != 0 && ::kill(pid_, SIGSTOP) == 0, "stopping the child");
+  await_stop();
+}
+
+void Process::await_stop() {
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(pid_, &status, WUNTRACED));
   if (WIFSTOPPED(status)) return;
@@ -155,9 +159,13 @@ void Process::resume() {
 void Process::kill() {
   if (pid_ == 0) return;
   ::kill(pid_, SIGKILL);
+  await_kill();
+}
+
+void Process::await_kill() {
   const int status = reap();
   if (!WIFSIGNALED(status) || WTERMSIG(status) != SIGKILL) {
-    add_failure("the child had already died, with wait status " + std::to_string(status));
+    add_failure("the child died with wait status " + std::to_string(status));
   }
 }
 

@@ -77,6 +77,9 @@ class Process {
   void stop();
   void kill();
   void resume();
+  // For a child that sends itself SIGSTOP or SIGKILL.
+  void await_stop();
+  void await_kill();
   // Lets the child destroy what it keeps, and expects it to exit with status 0.
   void finish();
 

@@ -1,0 +1,28 @@
+if(NOT TARGET ibverbs)
+  return()
+endif()
+
+hostverbs_test(verbs_tests
+  # The five queue mechanisms.
+  selective_signaling_test.cpp
+  direct_push_test.cpp
+  prelinked_receives_test.cpp
+  completion_ring_test.cpp
+  separate_receive_cq_test.cpp
+  # The rest of the interface.
+  concurrency_test.cpp
+  device_test.cpp
+  errors_test.cpp
+  events_test.cpp
+  extended_test.cpp
+  qp_state_test.cpp
+  region_test.cpp
+  transfer_test.cpp
+  unreliable_test.cpp
+  ../support/process_test.cpp)
+
+find_library(SYSTEM_IBVERBS libibverbs.so.1 REQUIRED)
+add_test(NAME Symbols.MatchRdmaCore
+         COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOURS=$<TARGET_FILE:ibverbs>
+                 -DTHEIRS=${SYSTEM_IBVERBS} "-DWRAPPERS=madvise|mremap|msync"
+                 -P ${CMAKE_CURRENT_SOURCE_DIR}/compare_symbols.cmake)
