@@ -1,0 +1,11 @@
+if(NOT TARGET ibverbs)
+  return()
+endif()
+
+hostverbs_test(promise_tests
+  footprint_test.cpp
+  interruption_test.cpp
+  isolation_test.cpp
+  ordering_test.cpp
+  proc.cpp
+  registration_test.cpp)
