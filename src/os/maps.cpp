@@ -42,6 +42,12 @@ std::optional<Vma> Maps::next(uintptr_t address) {
   return last_;
 }
 
+void Maps::rewind() {
+  if (method_ == Method::kText) lseek(fd_.get(), 0, SEEK_SET);
+  last_.reset();
+  unread_ = {};
+}
+
 std::optional<Vma> Maps::query(uintptr_t address) {
   Query answer{.query_addr = address};
   if (ioctl(fd_.get(), kProcmapQuery, &answer) != 0) return std::nullopt;

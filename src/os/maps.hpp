@@ -39,8 +39,9 @@ class Maps {
   // False, with errno set, if the mappings cannot be read.
   explicit operator bool() const { return static_cast<bool>(fd_); }
 
-  // The first mapping that ends after `address`. Addresses may only grow from call to call.
+  // The first mapping that ends after `address`. Until rewind(), addresses may only grow.
   std::optional<Vma> next(uintptr_t address);
+  void rewind();
 
   // Calls `visit` with the part of each mapping that lies in `range`, in order.
   template <class Visit>

@@ -1,0 +1,79 @@
+// Registered memory: its keys, which of its pages are moved, and whether payloads may be carried.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+
+#include "memory/arena.hpp"
+#include "os/number_pool.hpp"
+
+namespace hv::memory {
+
+constexpr uint32_t kRemoteAccess =
+    IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+
+struct Registration {
+  os::Range range;
+  uint64_t iova;
+  uint32_t pd;
+  uint32_t access;
+};
+
+// All of a process's regions. The caller holds the control mutex, here and for Region.
+class Regions {
+ public:
+  // `scatter(cq)` puts the payloads that a CQ's entries carry into their buffers.
+  Regions(int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pages,
+          std::function<void(uint32_t)> scatter);
+
+  // Lets direct writes into the region with this key go ahead.
+  void stop_carrying(uint32_t lkey);
+
+ private:
+  friend class Region;
+
+  // What a range offers for peers to map: pages to move, or a span that is there already.
+  struct Survey {
+    os::Range movable;
+    uint64_t span = 0;
+    size_t span_bytes = 0;
+  };
+
+  [[nodiscard]] Survey survey(const Registration& wanted) const;
+  void stop_carrying(KeyEntry& entry);
+
+  KeyTable& keys_;
+  bool move_pages_;
+  std::function<void(uint32_t)> scatter_;
+  os::NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
+  Coverage coverage_;
+  // Regions that may carry, by their end. They overlap no other region.
+  std::map<uintptr_t, std::pair<os::Range, KeyEntry*>> carriers_;
+  Arena arena_;
+};
+
+class Region {
+ public:
+  Region(Regions& regions, const Registration& wanted);
+  // Revoke it first, and wait for the visits that had begun.
+  ~Region();
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  void revoke();
+
+  [[nodiscard]] const Registration& registration() const { return registration_; }
+  [[nodiscard]] uint32_t lkey() const { return lkey_; }
+  [[nodiscard]] uint32_t rkey() const { return rkey_; }
+
+ private:
+  Regions& regions_;
+  Registration registration_;
+  os::PooledNumber index_;
+  KeyEntry& entry_;
+  uint32_t lkey_ = 0;
+  uint32_t rkey_ = 0;
+};
+
+}  // namespace hv::memory
