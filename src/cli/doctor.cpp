@@ -9,13 +9,13 @@
 #include <iostream>
 #include <vector>
 
+#include "os/segment.hpp"
 #include "probes.hpp"
 
 namespace hv::cli {
 namespace {
 
-// A process maps its own control area, and that of each peer. Registered pages follow the area in
-// the same sparse file.
+// A process maps the tables and queues of its own segment, and those of each peer.
 constexpr uint64_t kControlArea = uint64_t{4} << 30;
 
 // In order of gravity.
@@ -54,12 +54,11 @@ Finding abstract_sockets() {
 
 Finding file_size_limit() {
   const auto limit = soft_limit(RLIMIT_FSIZE);
-  if (!limit) return {Grade::kOk, "file size limit", "none"};
-  return {probe_file_size(kControlArea) ? Grade::kFailed : Grade::kLimited,
+  if (!limit || *limit >= os::kSegmentSize) return {Grade::kOk, "file size limit", "none"};
+  return {Grade::kFailed,
           "file size limit",
           fmt::format("{} MiB", *limit >> 20),
-          {fmt::format("Each process has a sparse memfd: {} GiB for queues, then registered pages.",
-                       kControlArea >> 30),
+          {"Each process keeps its queues and registered pages in one huge sparse memfd.",
            "Only the pages in use take memory. Lift the limit with: ulimit -f unlimited"}};
 }
 
@@ -72,6 +71,13 @@ Finding address_space_limit() {
           {fmt::format("A process reserves {} GiB of addresses for itself, and for each peer.",
                        kControlArea >> 30),
            "Only the pages in use take memory. Lift the limit with: ulimit -v unlimited"}};
+}
+
+Finding page_map() {
+  return judge("page map", probe_page_map(), "registered memory can be mapped by peers",
+               Grade::kLimited,
+               {"Operations on private memory cost a system call each, as under --memory=copy.",
+                "Use a kernel with CONFIG_PROC_PAGE_MONITOR, and let the sandbox read the file."});
 }
 
 Finding write_protection() {
@@ -129,15 +135,10 @@ bool doctor(const os::Settings& settings) {
       "The device works here, with every fast path.",
       "The device works here, within the limits above.",
       "The device cannot work here until the failures above are mended."};
-  const std::array findings{memfd(),
-                            abstract_sockets(),
-                            file_size_limit(),
-                            address_space_limit(),
-                            write_protection(),
-                            sibling_access(),
-                            yama(),
-                            device(),
-                            first_gid(settings)};
+  const std::array findings{
+      memfd(),    abstract_sockets(), file_size_limit(), address_space_limit(),
+      page_map(), write_protection(), sibling_access(),  yama(),
+      device(),   first_gid(settings)};
 
   Grade worst = Grade::kOk;
   for (const Finding& finding : findings) {

@@ -11,7 +11,6 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
-#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -21,9 +20,11 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <random>
 #include <system_error>
 
 #include "libraries.hpp"
+#include "os/unix_socket.hpp"
 
 namespace hv::cli {
 namespace {
@@ -41,7 +42,7 @@ void* map(size_t size, int protection, int flags, int fd = -1) {
   return address;
 }
 
-// A trial throws to fail. It releases nothing, as its process ends with it.
+// A trial throws to fail. It need release nothing, as its process ends with it.
 Problem in_child(const std::function<void()>& trial) {
   const auto unmap = [](char* address) { munmap(address, kMessageSize); };
   const std::unique_ptr<char, decltype(unmap)> message(
@@ -67,14 +68,6 @@ Problem in_child(const std::function<void()>& trial) {
   if (WIFSIGNALED(status)) return fmt::format("killed by SIG{}", sigabbrev_np(WTERMSIG(status)));
   if (WEXITSTATUS(status) != 0) return message.get();
   return std::nullopt;
-}
-
-int create_memfd(uint64_t bytes) {
-  const int fd = memfd_create("hostverbs-doctor", MFD_CLOEXEC);
-  require(fd >= 0, "memfd_create");
-  std::signal(SIGXFSZ, SIG_IGN);
-  require(ftruncate(fd, static_cast<off_t>(bytes)) == 0, "ftruncate");
-  return fd;
 }
 
 // Starts a process that lets anyone trace it, as the library does, and that lives until this one
@@ -105,11 +98,12 @@ Function* find_symbol(void* library, const char* name) {
 }  // namespace
 
 Problem probe_memfd() {
-  return in_child([] { map(1, PROT_READ | PROT_WRITE, MAP_SHARED, create_memfd(0)); });
-}
-
-Problem probe_file_size(uint64_t bytes) {
-  return in_child([bytes] { create_memfd(bytes); });
+  return in_child([] {
+    const int fd = memfd_create("hostverbs-doctor", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    require(fd >= 0, "memfd_create");
+    require(fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) == 0, "F_ADD_SEALS");
+    map(1, PROT_READ | PROT_WRITE, MAP_SHARED, fd);
+  });
 }
 
 Problem probe_address_space(uint64_t bytes) {
@@ -118,22 +112,21 @@ Problem probe_address_space(uint64_t bytes) {
 
 Problem probe_abstract_sockets() {
   return in_child([] {
-    const int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-    const int caller = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-    require(listener >= 0 && caller >= 0, "socket");
+    const std::string name = fmt::format("hostverbs-doctor/{:x}", std::random_device()());
+    const os::Fd listener = os::listen_on(name);
+    require(static_cast<bool>(listener), "listen");
+    const os::Fd caller = os::connect_to(name);
+    require(static_cast<bool>(caller), "connect");
+    require(os::credentials(caller).uid == geteuid(), "SO_PEERCRED");
+  });
+}
 
-    // Given only the family, the kernel picks a free abstract name.
-    sockaddr_un name{.sun_family = AF_UNIX};
-    auto* address = reinterpret_cast<sockaddr*>(&name);
-    socklen_t length = sizeof name;
-    require(bind(listener, address, sizeof name.sun_family) == 0, "bind");
-    require(listen(listener, 1) == 0, "listen");
-    require(getsockname(listener, address, &length) == 0, "getsockname");
-    require(connect(caller, address, length) == 0, "connect");
-
-    ucred peer{};
-    length = sizeof peer;
-    require(getsockopt(caller, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0, "SO_PEERCRED");
+Problem probe_page_map() {
+  return in_child([] {
+    constexpr const char* kPath = "/proc/thread-self/pagemap";
+    const os::Fd file(open(kPath, O_RDONLY));
+    uint64_t entry = 0;
+    require(file && read(file.get(), &entry, sizeof entry) > 0, kPath);
   });
 }
 

@@ -12,9 +12,9 @@ namespace hv::cli {
 using Problem = std::optional<std::string>;
 
 Problem probe_memfd();
-Problem probe_file_size(uint64_t bytes);
 Problem probe_address_space(uint64_t bytes);
 Problem probe_abstract_sockets();
+Problem probe_page_map();
 Problem probe_write_protection();
 Problem probe_sibling_access();
 Problem probe_device();

@@ -31,6 +31,12 @@ test_no_abstract_sockets() {
   output_has "^FAILED +abstract sockets +listen: Permission denied"
 }
 
+test_no_page_map() {
+  exits 0 strace -f -o /dev/null -P /proc/thread-self/pagemap -e inject=openat:error=ENOENT \
+    hostverbs doctor
+  output_has "^limited +page map +/proc/thread-self/pagemap: No such file"
+}
+
 test_no_userfaultfd() {
   exits 0 doctor_with userfaultfd:error=EPERM
   output_has "^limited +userfaultfd +userfaultfd: Operation not permitted"
@@ -49,7 +55,7 @@ test_sandbox_that_kills() {
   output_has "^limited +process_vm_readv +killed by SIGKILL"
 }
 
-test_small_file_size_limit() {
+test_file_size_limit() {
   exits 1 doctor_under -f 1024
   output_has "^FAILED +file size limit +1 MiB"
   output_has "ulimit -f unlimited"
