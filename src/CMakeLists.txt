@@ -3,5 +3,9 @@ hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp mapping.cpp maps.cp
 hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp send_queue.cpp USES os)
 hostverbs_layer(memory SOURCES arena.cpp coverage.cpp invisible.cpp page_mover.cpp reach.cpp
                                regions.cpp USES os)
+hostverbs_layer(device SOURCES context.cpp cq.cpp device.cpp pd.cpp port.cpp qp.cpp
+                               qp_attributes.cpp qp_post.cpp request_builder.cpp srq.cpp waiters.cpp
+                       USES queue memory)
+target_compile_definitions(hv_device PRIVATE HOSTVERBS_VERSION="${PROJECT_VERSION}")
 
 add_subdirectory(cli)

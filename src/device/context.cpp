@@ -1,0 +1,43 @@
+#include "device/context.hpp"
+
+namespace hv::device {
+
+Object::Object(Context& context) : owner_(context), device_(context.device) {}
+
+void Object::await_acknowledgements() { owner_.events.await_acknowledgements(async_events); }
+
+Context::Context(Device& opened) : ContextHandle{}, device(opened) {
+  verbs.sz = sizeof(ContextHandle);
+  verbs.context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+  verbs.context.cmd_fd = -1;
+  verbs.context.async_fd = events.fd();
+  verbs.context.num_comp_vectors = kCompVectors;
+}
+
+Context::~Context() {
+  // As the kernel does, with no wait for acknowledgements. An object is nearly always newer than
+  // those that it uses, so a second pass is rare.
+  while (!objects_.empty()) {
+    for (auto place = objects_.begin(); place != objects_.end();) {
+      Object& object = **place++;
+      if (object.users_ > 0) continue;
+      object.retire();
+      const std::lock_guard lock(device.control);
+      events.close(object.async_events);
+      objects_.erase(object.place_);
+    }
+  }
+}
+
+void Context::destroy(Object& object) {
+  std::unique_lock lock(device.control);
+  if (object.users_ > 0) refuse(EBUSY, {Reason::kInUse, "objects that use it", object.users_});
+  lock.unlock();
+  events.close(object.async_events);
+  object.retire();
+  object.await_acknowledgements();
+  lock.lock();
+  objects_.erase(object.place_);
+}
+
+}  // namespace hv::device

@@ -1,0 +1,127 @@
+// An open device, which owns the objects that were made through it.
+#pragma once
+
+#include <list>
+
+#include "device/device.hpp"
+#include "os/event_queue.hpp"
+
+namespace hv::device {
+
+class Context;
+
+// Constructors and destructors run under the control mutex.
+class Object {
+ public:
+  explicit Object(Context& context);
+  virtual ~Object() = default;
+  Object(const Object&) = delete;
+  Object& operator=(const Object&) = delete;
+
+  [[nodiscard]] Context& owner() const { return owner_; }
+  [[nodiscard]] Device& device() const { return device_; }
+
+  os::EventSource async_events;
+
+ protected:
+  // Takes the object out of use before it is destroyed. It has no lock, and may wait for peers.
+  virtual void retire() {}
+  virtual void await_acknowledgements();
+
+ private:
+  friend class Context;
+  template <class T>
+  friend class Hold;
+
+  Context& owner_;
+  Device& device_;
+  unsigned users_ = 0;
+  std::list<std::unique_ptr<Object>>::iterator place_;
+};
+
+// One object's use of another, which cannot be destroyed meanwhile. May be null.
+template <class T>
+class Hold {
+ public:
+  Hold(const Context& user, T* held) : held_(held) {
+    if (!held) return;
+    if (&held->owner() != &user) refuse(EINVAL, {Reason::kForeignObject, "context"});
+    ++held->users_;
+  }
+  ~Hold() {
+    if (held_) --held_->users_;
+  }
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+
+  void swap(Hold& other) noexcept { std::swap(held_, other.held_); }
+  operator T*() const { return held_; }
+  T* operator->() const { return held_; }
+
+ private:
+  T* held_;
+};
+
+// An entry in one of the device's tables.
+template <class T>
+class Listing {
+ public:
+  Listing(std::map<uint32_t, T*>& table, uint32_t name, T* object)
+      : table_(table), entry_(table.emplace(name, object).first) {}
+  ~Listing() { table_.erase(entry_); }
+  Listing(const Listing&) = delete;
+  Listing& operator=(const Listing&) = delete;
+
+ private:
+  std::map<uint32_t, T*>& table_;
+  typename std::map<uint32_t, T*>::iterator entry_;
+};
+
+// Programs find the slots of verbs_context from its end, and newer headers have more of them.
+struct ContextHandle {
+  static constexpr size_t kSize = 696;  // As in rdma-core 65.
+
+  std::array<std::byte, std::max(kSize, sizeof(verbs_context) + 8) - sizeof(verbs_context)> newer;
+  verbs_context verbs;
+};
+
+class Context : public ContextHandle {
+ public:
+  // How many forks lie between the first process and this one.
+  static inline os::Relaxed<unsigned> generation;
+
+  explicit Context(Device& opened);
+  ~Context();
+
+  static Context& of(ibv_context* context) {
+    constexpr size_t kOffset = offsetof(ContextHandle, verbs) + offsetof(verbs_context, context);
+    return *static_cast<Context*>(
+        reinterpret_cast<ContextHandle*>(reinterpret_cast<std::byte*>(context) - kOffset));
+  }
+  ibv_context* handle() { return &verbs.context; }
+
+  // True in a forked child, where all that the context refers to is gone.
+  [[nodiscard]] bool inherited() const { return born_ != generation; }
+
+  template <class T, class... Arguments>
+  T& make(Arguments&&... arguments) {
+    std::list<std::unique_ptr<Object>> node(1);
+    const std::lock_guard lock(device.control);
+    node.front() = std::make_unique<T>(*this, std::forward<Arguments>(arguments)...);
+    Object& made = *node.front();
+    made.place_ = node.begin();
+    objects_.splice(objects_.begin(), node);
+    return static_cast<T&>(made);
+  }
+
+  void destroy(Object& object);
+
+  Device& device;
+  os::EventQueue<ibv_async_event> events;
+
+ private:
+  unsigned born_ = generation;
+  std::list<std::unique_ptr<Object>> objects_;  // Newest first.
+};
+
+}  // namespace hv::device

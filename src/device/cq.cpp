@@ -1,0 +1,202 @@
+#include "device/cq.hpp"
+
+#include "device/qp.hpp"
+
+namespace hv::device {
+namespace {
+
+using queue::Arm;
+using queue::Completion;
+using queue::CompletionRing;
+using queue::Report;
+
+CompletionRing::Storage storage_for(Device& device, int64_t entries) {
+  if (entries < 1) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), 1});
+  require_at_most("cqe", entries, kMaxCqe);
+  return {device.segment, static_cast<uint32_t>(entries)};
+}
+
+}  // namespace
+
+Cq::Cq(Context& opened, int64_t entries, void* user_context, Channel* events, int64_t vector)
+    : ibv_cq_ex{opened.handle(), events, user_context},
+      Object(opened),
+      channel_(opened, events),
+      number_(device().cq_handles),
+      ring_(storage_for(device(), entries), number_, events != nullptr),
+      listing_(device().cqs, number_, this) {
+  require_at_most("comp_vector", vector, kCompVectors - 1);
+  handle = number_;
+  cqe = static_cast<int>(ring_.size());
+}
+
+void Cq::retire() {
+  if (channel_) channel_->events.close(channel_events_);
+}
+
+void Cq::await_acknowledgements() {
+  if (channel_) channel_->events.await_acknowledgements(channel_events_);
+  Object::await_acknowledgements();
+}
+
+void Cq::acknowledge(unsigned events) {
+  if (channel_) channel_->events.acknowledge(channel_events_, events);
+}
+
+int Cq::poll(int most, ibv_wc* wcs) {
+  device().waiters.try_one();
+  if (ring_.idle() || most <= 0) return 0;
+
+  const std::lock_guard held(lock);
+  ring_.absorb(most, [&](const queue::Slot& slot, Completion& completion) {
+    return accept(slot, completion, true);
+  });
+  return static_cast<int>(ring_.pop(most, [&](const Completion& completion) {
+    const Report& report = completion.report;
+    Qp& qp = *device().qp_entry(report.qp_index).qp;
+    qp.retire_request(completion);
+    *wcs++ = {.wr_id = completion.wr_id,
+              .status = static_cast<ibv_wc_status>(report.status),
+              .opcode = static_cast<ibv_wc_opcode>(report.opcode),
+              .vendor_err = static_cast<uint32_t>(report.reason),
+              .byte_len = report.byte_len,
+              .imm_data = report.imm_data,
+              .qp_num = qp.number(),
+              .src_qp = report.src_qp,
+              .wc_flags = report.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM},
+              // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.
+              .sl = static_cast<uint8_t>(report.flags & Report::kIpv4 ? 2 : 0)};
+  }));
+}
+
+bool Cq::accept(const queue::Slot& slot, Completion& completion, bool polling) {
+  Report& report = completion.report = slot.report;
+  const QpEntry& entry = device().qp_entry(report.qp_index);
+  if (entry.recv_cq != this) [[unlikely]]
+    return false;
+  const bool known = entry.qp->with_receives([&](queue::ReceiveQueue& receives) {
+    const queue::ReceiveQueue::Shadow* shadow = receives.complete(report.descriptor);
+    if (!shadow) [[unlikely]]
+      return false;
+    completion.wr_id = shadow->wr_id;
+    if (report.flags & Report::kCarried) {
+      scatter(slot, shadow->first_sge, receives.shape().pd, report, polling);
+    }
+    return true;
+  });
+  completion.receive = true;
+  if (known && armed()) [[unlikely]]
+    notify(report);
+  return known;
+}
+
+void Cq::scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, Report& report,
+                 bool polling) {
+  const size_t length = std::min<size_t>({report.byte_len, sge.length, queue::kMaxCarried});
+  memory::Extent to{};
+  // A deregistration takes our lock before it ends.
+  const Fault fault = device().shared.keys.resolve(sge.lkey, {false, pd, IBV_ACCESS_LOCAL_WRITE},
+                                                   sge.addr, length, to);
+  if (fault) [[unlikely]] {
+    report.status = IBV_WC_LOC_PROT_ERR;
+    report.reason = fault.reason;
+    return;
+  }
+  // A program that no longer polls may have freed the buffer, which an adapter would survive.
+  const int error = polling ? -1 : device().own_memory.write(to, slot.payload.data(), length);
+  if (error != 0 && error != EFAULT) {
+    std::memcpy(reinterpret_cast<void*>(to.address), slot.payload.data(), length);
+  }
+}
+
+void Cq::absorb() {
+  ring_.absorb(CompletionRing::kAll, [&](const queue::Slot& slot, Completion& completion) {
+    return accept(slot, completion, false);
+  });
+}
+
+void Cq::purge(Qp& qp) {
+  absorb();
+  ring_.purge([&](const Completion& completion) {
+    if (index_of(completion.report.qp_index) != index_of(qp.number())) return false;
+    qp.retire_request(completion);
+    return true;
+  });
+}
+
+void Cq::notify(const Report& report) {
+  if (!queue::Inbox::wakes(armed_, report.status != 0 || (report.flags & Report::kSolicited)))
+    return;
+  ring_.arm(armed_ = Arm::kNo);
+  channel_->events.push(channel_events_, this);
+}
+
+void Cq::arm(bool solicited_only) {
+  if (!channel_) return;
+  {
+    const std::lock_guard held(lock);
+    absorb();  // What came before the call raises no event.
+    ring_.arm(armed_ = std::max(armed_, solicited_only ? Arm::kSolicited : Arm::kAny));
+    absorb();
+  }
+  device().waiters.try_one();
+}
+
+void Cq::note_overrun() {
+  if (!std::exchange(overrun_noted_, true)) device().later({Notice::Kind::kCq, handle});
+}
+
+bool Cq::attend() {
+  const std::lock_guard held(lock);
+  if (armed()) absorb();
+  if (armed()) {
+    // The doorbell was for an entry from before the arming, and producers now think it rung.
+    ring_.arm(armed_);
+    absorb();
+  }
+  overrun_noted_ = false;
+  if (ring_.overrun() && !std::exchange(overrun_raised_, true)) {
+    owner().events.push(async_events, {{.cq = base()}, IBV_EVENT_CQ_ERR});
+  }
+  return !ring_.overrun();
+}
+
+void Cq::forget(queue::Token token) {
+  const std::lock_guard held(lock);
+  absorb();
+  ring_.forget(token);
+  absorb();
+}
+
+void Cq::resize(int64_t entries) {
+  const std::lock_guard one_at_a_time(resizing_);
+  std::unique_lock control(device().control);
+  CompletionRing::Storage storage = storage_for(device(), entries);
+  const uint32_t size = 1U << storage.order;
+  const auto await_producers = [&] {
+    control.unlock();
+    device().link().await_visitors(Revoked::everything());
+    control.lock();
+  };
+  ring_.close(true);
+  await_producers();
+
+  std::unique_lock held(lock);
+  absorb();
+  const uint32_t count = ring_.count();
+  const bool fits = count <= entries && !ring_.overrun();
+  if (fits) {
+    ring_.resize(storage);
+    ring_.arm(armed_);
+    cqe = static_cast<int>(size);
+    for (const auto& [qpn, qp] : device().qps) qp->follow_inbox(*this);
+  } else {
+    ring_.close(false);
+  }
+  held.unlock();
+  device().link().wake_requesters();
+  if (!fits) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), count});
+  await_producers();  // Some may still be finding the old ring closed.
+}
+
+}  // namespace hv::device

@@ -1,0 +1,101 @@
+#include "device/device.hpp"
+
+#include "device/qp.hpp"
+
+namespace hv::device {
+namespace {
+
+Shared& lay_out(const os::Segment& segment) {
+  Shared& shared = *segment.view().at<Shared>(0);
+  std::construct_at(&shared.locks);
+  return shared;
+}
+
+template <class T>
+T* find(const std::map<uint32_t, T*>& table, uint32_t name) {
+  const auto found = table.find(name);
+  return found == table.end() ? nullptr : found->second;
+}
+
+}  // namespace
+
+Device::Device(const os::Settings& settings)
+    : port(settings),
+      segment(sizeof(Shared)),
+      shared(lay_out(segment)),
+      loop(control, shared.locks.alive),
+      own_memory(loop.thread_id(), segment.fd(), shared.spans),
+      regions(segment.fd(), shared.keys, shared.spans, settings.move_pages,
+              [this](uint32_t handle) {
+                if (Cq* cq = find(cqs, handle)) {
+                  const std::lock_guard lock(cq->lock);
+                  cq->absorb();
+                }
+              }),
+      waiters(loop),
+      qp_table_(os::Mapping::zeroed(sizeof(QpEntry) * kMaxQp)),
+      chores_timer_(loop, [this] { do_chores(); }) {
+  if (!qp_table_) refuse(errno, {Reason::kSystemCall, "mmap"});
+}
+
+void Device::later(Notice notice, os::Duration delay) {
+  const std::lock_guard lock(chores_lock_);
+  if (chores_.count < chores_.notices.size()) {
+    chores_.notices[chores_.count++] = notice;
+  } else {
+    chores_.notices.back() = {Notice::Kind::kEverything};
+  }
+  const os::Instant due = os::Clock::now() + delay;
+  if (due < chores_.due) chores_timer_.set(chores_.due = due);
+}
+
+void Device::do_chores() {
+  std::unique_lock lock(chores_lock_);
+  const Chores chores = std::exchange(chores_, {});
+  lock.unlock();
+  for (const Notice& notice : std::span(chores.notices).first(chores.count)) attend(notice);
+}
+
+void Device::attend(Notice notice) {
+  switch (notice.kind) {
+    case Notice::Kind::kEverything:
+      for (const auto& [handle, cq] : cqs) attend_cq(*cq);
+      for (const auto& [handle, srq] : srqs) srq->attend();
+      for (const auto& [qpn, qp] : qps) qp->attend();
+      waiters.try_all();
+      break;
+    case Notice::Kind::kCq:
+      if (Cq* cq = find(cqs, notice.name)) attend_cq(*cq);
+      break;
+    case Notice::Kind::kQp:
+      if (Qp* qp = find(qps, notice.name)) qp->attend();
+      break;
+    case Notice::Kind::kSrq:
+      if (Srq* srq = find(srqs, notice.name)) srq->attend();
+      break;
+    case Notice::Kind::kDrain:
+      regions.stop_carrying(notice.name);
+      link_->wake_requesters();
+      break;
+    case Notice::Kind::kRetry:
+      waiters.try_all();
+      break;
+  }
+}
+
+void Device::attend_cq(Cq& cq) {
+  if (cq.attend()) return;
+  for (const auto& [qpn, qp] : qps) qp->lose(cq);
+}
+
+void Device::forget_peer(queue::Token token) {
+  for (const auto& [handle, cq] : cqs) cq->forget(token);
+  for (const auto& [handle, srq] : srqs) {
+    srq->repost([&](queue::Token taker, uint32_t) { return taker == token; });
+  }
+  for (const auto& [qpn, qp] : qps) qp->forget(token);
+  // It may have died just before it would have told us of something.
+  attend({Notice::Kind::kEverything});
+}
+
+}  // namespace hv::device

@@ -1,0 +1,84 @@
+// What all of a process's contexts share: the segment, the tables and the background thread.
+//
+// Locks, in the order in which they are taken: a QP's `modifying`, `control`, CQs by address, an
+// SRQ, the waiters. Only the first is ever held while we wait for another process.
+#pragma once
+
+#include <map>
+
+#include "device/link.hpp"
+#include "device/port.hpp"
+#include "device/shared.hpp"
+#include "device/waiters.hpp"
+#include "memory/reach.hpp"
+#include "memory/regions.hpp"
+
+namespace hv::device {
+
+class Cq;
+class Srq;
+
+// Finds the QP of a completion. An entry changes only under the lock of the CQ that it names.
+struct QpEntry {
+  os::Relaxed<Cq*> recv_cq;
+  Qp* qp;
+};
+
+class Device {
+ public:
+  explicit Device(const os::Settings& settings);
+  ~Device() { loop.stop(); }
+
+  // The link outlives every context, and stops `loop` before it goes.
+  void attach(Link& link) { link_ = &link; }
+  [[nodiscard]] Link& link() const { return *link_; }
+
+  [[nodiscard]] QpEntry& qp_entry(uint32_t qpn) const {
+    return reinterpret_cast<QpEntry*>(qp_table_.data())[index_of(qpn)];
+  }
+
+  // Has the background thread attend to something. The caller may hold any lock.
+  void later(Notice notice, os::Duration delay = {});
+
+  // These two are for the background thread.
+  void attend(Notice notice);
+  // Clears up what a peer that has died left half done.
+  void forget_peer(queue::Token token);
+
+  // Guards all that the data path does not use.
+  std::mutex control;
+  const Port port;
+  os::Segment segment;
+  Shared& shared;
+  os::EventLoop loop;
+  memory::Reach own_memory;
+  memory::Regions regions;
+  Waiters waiters;
+
+  os::NumberPool pd_handles{"max_pd", 1, kMaxPd};
+  os::NumberPool ah_handles{"max_ah", 1, kMaxAh};
+  os::NumberPool cq_handles{"max_cq", 1, kMaxCq};
+  os::NumberPool srq_handles{"max_srq", 1, kMaxSrq};
+  os::NumberPool qp_indexes{"max_qp", 0, kMaxQp - 1};
+  std::map<uint32_t, Cq*> cqs;
+  std::map<uint32_t, Srq*> srqs;
+  std::map<uint32_t, Qp*> qps;
+
+ private:
+  struct Chores {
+    std::array<Notice, 256> notices;
+    size_t count = 0;
+    os::Instant due = os::kNever;
+  };
+
+  void do_chores();
+  void attend_cq(Cq& cq);
+
+  Link* link_ = nullptr;
+  os::Mapping qp_table_;
+  os::SpinLock chores_lock_;
+  Chores chores_;
+  os::EventLoop::Timer chores_timer_;
+};
+
+}  // namespace hv::device

@@ -1,0 +1,34 @@
+// The device's limits, as ibv_query_device reports them.
+#pragma once
+
+#include "memory/keys.hpp"
+#include "queue/receive_list.hpp"
+
+namespace hv::device {
+
+// A QP number is a block, which one process holds, and an index in it.
+constexpr unsigned kQpIndexBits = 14;
+constexpr uint32_t kMaxQp = 1 << kQpIndexBits;
+constexpr uint32_t kQpnMask = (1 << 24) - 1;
+constexpr uint32_t kPsnMask = (1 << 24) - 1;
+constexpr uint32_t block_of(uint32_t qpn) { return (qpn & kQpnMask) >> kQpIndexBits; }
+constexpr uint16_t index_of(uint32_t qpn) { return qpn % kMaxQp; }
+
+constexpr uint32_t kMaxCq = 1 << 16;
+constexpr uint32_t kMaxCqe = 1 << queue::kMaxCqOrder;
+constexpr uint32_t kMaxSrq = 1 << 16;
+constexpr uint32_t kMaxPd = 1 << 20;
+constexpr uint32_t kMaxAh = 1 << 20;
+constexpr uint32_t kMaxInline = 1024;
+constexpr uint32_t kMaxRdAtomic = 16;
+constexpr uint32_t kMaxMessage = 1U << 31;
+constexpr uint64_t kMaxRegionSize = uint64_t{1} << 47;
+constexpr uint32_t kCompVectors = 1;
+
+constexpr uint8_t kPort = 1;
+constexpr uint32_t kGids = 32;
+constexpr ibv_mtu kPortMtu = IBV_MTU_4096;
+constexpr unsigned mtu_bits(unsigned mtu) { return 7 + mtu % 8; }
+constexpr uint32_t mtu_bytes(unsigned mtu) { return 1U << mtu_bits(mtu); }
+
+}  // namespace hv::device

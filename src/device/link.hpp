@@ -1,0 +1,80 @@
+// What the device asks of a link, and what a link may tell the device.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "device/visits.hpp"
+#include "os/clock.hpp"
+
+namespace hv::device {
+
+class Qp;
+
+// What became of one try of a request.
+struct Outcome {
+  enum class Kind : uint8_t {
+    kDone,
+    kFailed,
+    kNotReady,    // No receive is posted. Counts against rnr_retry.
+    kUnanswered,  // Hardware would get no reply. Counts against retry_cnt.
+    kBusy,        // Something is in the way for a moment.
+  };
+
+  static Outcome failed(ibv_wc_status status, const Fault& fault) {
+    return {Kind::kFailed, static_cast<uint8_t>(status), 0, fault};
+  }
+  static Outcome not_ready(uint8_t rnr_timer) {
+    return {Kind::kNotReady, IBV_WC_RNR_RETRY_EXC_ERR, rnr_timer, {Reason::kNoReceive, "receives"}};
+  }
+  static Outcome unanswered(const Fault& fault) {
+    return {Kind::kUnanswered, IBV_WC_RETRY_EXC_ERR, 0, fault};
+  }
+  static Outcome busy() { return {Kind::kBusy}; }
+
+  [[nodiscard]] bool done() const { return kind == Kind::kDone; }
+
+  Kind kind = Kind::kDone;
+  uint8_t status = IBV_WC_SUCCESS;  // At once, or when the retries run out.
+  uint8_t rnr_timer = 0;
+  Fault fault;
+};
+
+// Carries one QP's requests. The caller holds the lock of the QP's send CQ, so nothing here waits.
+class Path {
+ public:
+  virtual ~Path() = default;
+  // `asleep` says that the program may not poll, and so will not try again by itself.
+  virtual Outcome execute(const ibv_send_wr& wr, bool asleep) = 0;
+  // Lets go of a peer that has died.
+  virtual void drop_dead_peer() = 0;
+};
+
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // The block of QP numbers that this process holds.
+  [[nodiscard]] virtual uint32_t block() const = 0;
+
+  // `neighbour` is the QP's peer, if it has one on this host.
+  virtual std::unique_ptr<Path> open_path(Qp& qp, std::optional<uint32_t> neighbour) = 0;
+  // Tells requesters that sleep on us to try again.
+  virtual void wake_requesters() = 0;
+
+  // These two wait for other processes, so the program's threads call them with no lock.
+  // Gets to know the owner of a QP, if that is quick, so that the first request need not wait.
+  virtual void introduce(uint32_t qpn) = 0;
+  // True once no requester uses what was revoked. False at the deadline.
+  virtual bool await_visitors(const Revoked& revoked, os::Instant deadline = os::kNever) = 0;
+};
+
+// Asks the background thread to look at something. It is only a hint: the state is in the segment.
+struct Notice {
+  enum class Kind : uint32_t { kEverything, kCq, kQp, kSrq, kDrain, kRetry };
+
+  Kind kind;
+  uint32_t name = 0;  // A handle, a QP number or an lkey.
+};
+
+}  // namespace hv::device

@@ -1,0 +1,176 @@
+#include "device/port.hpp"
+
+#include <endian.h>
+#include <netinet/ip.h>
+#include <unistd.h>
+
+#include <bit>
+#include <functional>
+#include <numeric>
+
+namespace hv::device {
+namespace {
+
+struct Ipv4Grh {
+  std::array<uint8_t, kGrhSize - sizeof(iphdr)> unused;
+  iphdr ip;
+};
+
+uint16_t checksum(const iphdr& header) {
+  const auto words = std::bit_cast<std::array<uint16_t, sizeof header / 2>>(header);
+  uint32_t sum = std::accumulate(words.begin(), words.end(), 0U);
+  sum = (sum & 0xffff) + (sum >> 16);
+  return static_cast<uint16_t>(~(sum + (sum >> 16)));
+}
+
+uint32_t ipv4_of(const os::Address& address) {
+  return std::bit_cast<std::array<uint32_t, 4>>(address.bytes)[3];
+}
+
+os::Address address_of(uint32_t ipv4) {
+  return std::bit_cast<os::Address>(std::array<uint32_t, 4>{0, 0, htobe32(0xffff), ipv4});
+}
+
+}  // namespace
+
+__be64 node_guid() {
+  // A locally administered EUI-64, the same for all processes of a host.
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), name.size() - 1);
+  return htobe64(uint64_t{0x02} << 56 | std::hash<std::string_view>{}(name.data()) >> 8);
+}
+
+ibv_device_attr device_attributes() {
+  return {
+      .fw_ver = HOSTVERBS_VERSION,
+      .node_guid = node_guid(),
+      .sys_image_guid = node_guid(),
+      .max_mr_size = kMaxRegionSize,
+      .page_size_cap = ~(os::page_size() - 1),
+      .max_qp = kMaxQp,
+      .max_qp_wr = queue::kMaxDepth,
+      .device_cap_flags =
+          IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN,
+      .max_sge = queue::kMaxSge,
+      .max_sge_rd = queue::kMaxSge,
+      .max_cq = kMaxCq,
+      .max_cqe = kMaxCqe,
+      .max_mr = memory::kMaxRegions,
+      .max_pd = kMaxPd,
+      .max_qp_rd_atom = kMaxRdAtomic,
+      .max_res_rd_atom = kMaxRdAtomic * kMaxQp,
+      .max_qp_init_rd_atom = kMaxRdAtomic,
+      .atomic_cap = IBV_ATOMIC_HCA,
+      .max_ah = kMaxAh,
+      .max_srq = kMaxSrq,
+      .max_srq_wr = queue::kMaxDepth,
+      .max_srq_sge = queue::kMaxSge,
+      .max_pkeys = 1,
+      .phys_port_cnt = 1,
+  };
+}
+
+ibv_port_attr port_attributes() {
+  return {
+      .state = IBV_PORT_ACTIVE,
+      .max_mtu = kPortMtu,
+      .active_mtu = kPortMtu,
+      .gid_tbl_len = kGids,
+      .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+      .max_msg_sz = kMaxMessage,
+      .pkey_tbl_len = 1,
+      .max_vl_num = 1,
+      .active_width = 2,   // Four lanes
+      .active_speed = 32,  // of 25 Gb/s. Programs only rank devices by it.
+      .phys_state = 5,     // Link up.
+      .link_layer = IBV_LINK_LAYER_ETHERNET,
+  };
+}
+
+void check_port(uint32_t port) {
+  if (port != kPort) refuse(EINVAL, {Reason::kBadValue, "port_num", port, kPort});
+}
+
+Port::Port(const os::Settings& settings)
+    : host_(os::host_addresses()),
+      gids_(settings.address ? std::vector{*settings.address} : host_) {
+  gids_.resize(std::min<size_t>(gids_.size(), kGids));
+}
+
+bool Port::on_this_host(const os::Address& address) const {
+  // The second look finds an address that the host got after we started.
+  return os::find_address(host_, address) || os::find_address(os::host_addresses(), address);
+}
+
+queue::AddressVector Port::resolve(const ibv_ah_attr& attr) const {
+  check_port(attr.port_num);
+  require_at_most("sl", attr.sl, 15);
+  queue::AddressVector address{};
+  address.source = address.destination = gids_.front().address;
+  address.on_this_host = true;
+  if (!attr.is_global) return address;
+
+  require_at_most("sgid_index", attr.grh.sgid_index, gids_.size() - 1);
+  address.source = gids_[attr.grh.sgid_index].address;
+  address.destination = std::bit_cast<os::Address>(attr.grh.dgid);
+  address.flow_label = attr.grh.flow_label & 0xfffff;
+  address.hop_limit = attr.grh.hop_limit;
+  address.traffic_class = attr.grh.traffic_class;
+  address.on_this_host = on_this_host(address.destination);
+  return address;
+}
+
+ibv_ah_attr Port::reply_address(const ibv_wc& wc, const ibv_grh& grh) const {
+  if (!(wc.wc_flags & IBV_WC_GRH)) {
+    refuse(EINVAL, {Reason::kBadValue, "wc_flags", wc.wc_flags, IBV_WC_GRH});
+  }
+  ibv_ah_attr attr{.grh = {.hop_limit = 0xff}, .is_global = 1, .port_num = kPort};
+  os::Address ours;
+  if (const uint32_t first = be32toh(grh.version_tclass_flow); first >> 28 == 6) {
+    ours = std::bit_cast<os::Address>(grh.dgid);
+    attr.grh.dgid = grh.sgid;
+    attr.grh.flow_label = first & 0xfffff;
+    attr.grh.traffic_class = static_cast<uint8_t>(first >> 20);
+  } else {
+    const iphdr ip = std::bit_cast<Ipv4Grh>(grh).ip;
+    if (ip.version != 4) refuse(EINVAL, {Reason::kBadValue, "IP version in grh", ip.version, 4});
+    ours = address_of(ip.daddr);
+    attr.grh.dgid = std::bit_cast<ibv_gid>(address_of(ip.saddr));
+    attr.grh.traffic_class = ip.tos;
+  }
+  // A datagram to a group, or to another address of the host, is answered from GID 0.
+  const auto gid = std::ranges::find(gids_, ours, &os::InterfaceAddress::address);
+  attr.grh.sgid_index = gid == gids_.end() ? 0 : static_cast<uint8_t>(gid - gids_.begin());
+  return attr;
+}
+
+std::array<std::byte, kGrhSize> datagram_header(const queue::AddressVector& address,
+                                                uint32_t length, bool immediate) {
+  constexpr uint32_t kUdpBthDethIcrc = 8 + 12 + 8 + 4;
+  const auto udp_length =
+      static_cast<uint16_t>(kUdpBthDethIcrc + (immediate ? 4 : 0) + (length + 3) / 4 * 4);
+  using Bytes = std::array<std::byte, kGrhSize>;
+  if (!address.destination.is_v4() || !address.source.is_v4()) {
+    return std::bit_cast<Bytes>(ibv_grh{
+        .version_tclass_flow = htobe32(6U << 28 | address.traffic_class << 20 | address.flow_label),
+        .paylen = htobe16(udp_length),
+        .next_hdr = IPPROTO_UDP,
+        .hop_limit = address.hop_limit,
+        .sgid = std::bit_cast<ibv_gid>(address.source),
+        .dgid = std::bit_cast<ibv_gid>(address.destination)});
+  }
+  Ipv4Grh grh{};
+  grh.ip.version = 4;
+  grh.ip.ihl = sizeof(iphdr) / 4;
+  grh.ip.tos = address.traffic_class;
+  grh.ip.tot_len = htobe16(static_cast<uint16_t>(sizeof(iphdr) + udp_length));
+  grh.ip.frag_off = htobe16(IP_DF);
+  grh.ip.ttl = address.hop_limit;
+  grh.ip.protocol = IPPROTO_UDP;
+  grh.ip.saddr = ipv4_of(address.source);
+  grh.ip.daddr = ipv4_of(address.destination);
+  grh.ip.check = checksum(grh.ip);
+  return std::bit_cast<Bytes>(grh);
+}
+
+}  // namespace hv::device

@@ -1,0 +1,40 @@
+// The device's one port: its attributes, its GIDs, and the addresses that it can name.
+#pragma once
+
+#include "device/limits.hpp"
+#include "os/settings.hpp"
+#include "queue/send_queue.hpp"
+
+namespace hv::device {
+
+constexpr size_t kGrhSize = sizeof(ibv_grh);
+constexpr uint16_t kDefaultPkey = 0xffff;
+
+__be64 node_guid();
+ibv_device_attr device_attributes();
+ibv_port_attr port_attributes();
+void check_port(uint32_t port);
+
+class Port {
+ public:
+  explicit Port(const os::Settings& settings);
+
+  [[nodiscard]] std::span<const os::InterfaceAddress> gids() const { return gids_; }
+  [[nodiscard]] bool on_this_host(const os::Address& address) const;
+
+  // Refuses what hardware would. Without a GRH the result means this host.
+  [[nodiscard]] queue::AddressVector resolve(const ibv_ah_attr& attr) const;
+
+  // The address of the sender of a datagram.
+  [[nodiscard]] ibv_ah_attr reply_address(const ibv_wc& wc, const ibv_grh& grh) const;
+
+ private:
+  std::vector<os::InterfaceAddress> host_;
+  std::vector<os::InterfaceAddress> gids_;
+};
+
+// The 40 bytes in front of a received datagram: an IPv6 header, or 20 zeros and an IPv4 header.
+std::array<std::byte, kGrhSize> datagram_header(const queue::AddressVector& address,
+                                                uint32_t length, bool immediate);
+
+}  // namespace hv::device

@@ -1,0 +1,269 @@
+#include "device/qp.hpp"
+
+#include "device/qp_attributes.hpp"
+#include "device/request_builder.hpp"
+
+namespace hv::device {
+namespace {
+
+ibv_qp_cap grant(ibv_qp_init_attr_ex& init) {
+  require_supported(
+      "comp_mask", init.comp_mask,
+      IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+  if (init.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) {
+    require_supported("create_flags", init.create_flags, 0);
+  }
+  if (init.qp_type != IBV_QPT_RC && init.qp_type != IBV_QPT_UC && init.qp_type != IBV_QPT_UD) {
+    refuse(EOPNOTSUPP, {Reason::kUnsupported, "qp_type", init.qp_type});
+  }
+  if (!(init.comp_mask & IBV_QP_INIT_ATTR_PD) || !init.pd)
+    refuse(EINVAL, {Reason::kBadValue, "pd"});
+  if (!init.send_cq) refuse(EINVAL, {Reason::kBadValue, "send_cq"});
+  if (!init.recv_cq) refuse(EINVAL, {Reason::kBadValue, "recv_cq"});
+
+  ibv_qp_cap cap = init.cap;
+  require_at_most("max_send_wr", cap.max_send_wr, queue::kMaxDepth);
+  require_at_most("max_send_sge", cap.max_send_sge, queue::kMaxSge);
+  require_at_most("max_inline_data", cap.max_inline_data, kMaxInline);
+  cap.max_send_sge = std::max(cap.max_send_sge, 1U);
+  if (init.srq) {
+    cap.max_recv_wr = cap.max_recv_sge = 0;
+  } else {
+    check_receive_limits(cap.max_recv_wr, cap.max_recv_sge);
+    cap.max_recv_sge = std::max(cap.max_recv_sge, 1U);
+  }
+  return cap;
+}
+
+}  // namespace
+
+// A QP's sends and receives may complete on different CQs.
+class Qp::BothLocks {
+ public:
+  explicit BothLocks(const Qp& qp)
+      : first_(std::min<Cq*>(qp.send_cq_, qp.recv_cq_, std::less())->lock) {
+    Cq* second = std::max<Cq*>(qp.send_cq_, qp.recv_cq_, std::less());
+    if (qp.send_cq_ != qp.recv_cq_) second_ = std::unique_lock(second->lock);
+  }
+
+ private:
+  std::lock_guard<os::SpinLock> first_;
+  std::unique_lock<os::SpinLock> second_;
+};
+
+Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
+    : QpHandle{},
+      Object(opened),
+      type_(init.qp_type),
+      cap_(grant(init)),
+      signal_all_(init.sq_sig_all != 0),
+      pd_(opened, static_cast<Pd*>(init.pd)),
+      send_cq_(opened, &Cq::of(init.send_cq)),
+      recv_cq_(opened, &Cq::of(init.recv_cq)),
+      srq_(opened, static_cast<Srq*>(init.srq)),
+      index_(device().qp_indexes),
+      qpn_(device().link().block() << kQpIndexBits | index_),
+      pd_number_(pd_->handle),
+      record_(device().shared.qps[index_]),
+      sends_(cap_, type_ == IBV_QPT_UD, record_.sends),
+      listing_(device().qps, qpn_, this) {
+  if (!srq_) {
+    receives_.emplace(device().segment,
+                      queue::ReceiveQueue::Shape{.depth = cap_.max_recv_wr,
+                                                 .max_sge = cap_.max_recv_sge,
+                                                 .pd = pd_number_,
+                                                 .exclusive = type_ != IBV_QPT_UD});
+  }
+  if (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
+    builder_ = std::make_unique<RequestBuilder>(*this, init.send_ops_flags);
+  }
+  ex.qp_base = {.context = opened.handle(),
+                .qp_context = init.qp_context,
+                .pd = init.pd,
+                .send_cq = init.send_cq,
+                .recv_cq = init.recv_cq,
+                .srq = init.srq,
+                .handle = qpn_,
+                .qp_num = qpn_,
+                .state = IBV_QPS_RESET,
+                .qp_type = type_};
+  init.cap = attr_.cap = cap_;
+
+  const BothLocks locks(*this);
+  record_.type = type_;
+  record_.pd = pd_number_;
+  record_.receives = srq_ ? srq_->receives.offset() : receives_->offset();
+  follow_inbox(*recv_cq_);
+  device().qp_entry(qpn_).qp = this;
+  device().qp_entry(qpn_).recv_cq = recv_cq_;
+}
+
+Qp::~Qp() {
+  const BothLocks locks(*this);
+  device().qp_entry(qpn_).recv_cq = nullptr;
+  record_.type = 0;
+}
+
+void Qp::retire() {
+  const std::lock_guard one_at_a_time(modifying_);
+  retired_ = true;
+  revoke(IBV_QPS_RESET);
+}
+
+void Qp::follow_inbox(const Cq& cq) {
+  // Pairs with the load in a requester's visit: it finds the new ring, or a resize waits for it.
+  if (&cq == recv_cq_) record_.inbox.store(cq.inbox(), std::memory_order_seq_cst);
+}
+
+void Qp::raise(ibv_event_type event) { owner().events.push(async_events, {{.qp = base()}, event}); }
+
+void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init) {
+  const std::lock_guard one_at_a_time(modifying_);
+  const std::lock_guard held(send_lock());
+  attr = attr_;
+  base()->state = attr.qp_state = attr.cur_qp_state = record_.load_state();
+  if (type_ != IBV_QPT_UD && attr.qp_state != IBV_QPS_RESET) attr.rq_psn = record_.expected_psn;
+  init = {base()->qp_context, base()->send_cq, base()->recv_cq, base()->srq, cap_, type_,
+          signal_all_};
+}
+
+void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
+  const std::lock_guard one_at_a_time(modifying_);
+  if (retired_) refuse(EINVAL, {Reason::kWrongState, "a QP that is being destroyed"});
+  std::unique_lock held(send_lock());
+  ibv_qp_attr now = attr_;
+  held.unlock();
+  now.qp_state = record_.load_state();
+  const ibv_qp_attr next = modified(now, type_, wanted, mask);
+
+  if (next.qp_state == IBV_QPS_RESET || next.qp_state == IBV_QPS_ERR) {
+    revoke(next.qp_state);
+  } else {
+    change_state(now.qp_state, next, mask);
+    if ((mask & IBV_QP_AV) && peer_on_this_host_) device().link().introduce(next.dest_qp_num);
+    if ((mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) && wanted.en_sqd_async_notify) {
+      raise(IBV_EVENT_SQ_DRAINED);  // No request is ever half done.
+    }
+  }
+  base()->state = next.qp_state;
+}
+
+void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask) {
+  const bool local =
+      mask & IBV_QP_AV ? device().port.resolve(next.ah_attr).on_this_host : peer_on_this_host_;
+  const std::lock_guard control(device().control);
+  std::unique_ptr<Path> path;
+  if (next.qp_state == IBV_QPS_RTR) {
+    const bool has_neighbour = local && type_ != IBV_QPT_UD;
+    path = device().link().open_path(
+        *this, has_neighbour ? std::optional(next.dest_qp_num) : std::nullopt);
+  }
+
+  const BothLocks locks(*this);
+  if (path) path_ = std::move(path);
+  peer_on_this_host_ = local;
+  const uint32_t sq_psn = mask & IBV_QP_SQ_PSN ? next.sq_psn : attr_.sq_psn;  // Sends move it on.
+  attr_ = next;
+  attr_.sq_psn = sq_psn;
+  record_.access = next.qp_access_flags;
+  record_.qkey = next.qkey;
+  record_.dest_qpn = next.dest_qp_num;
+  record_.mtu = static_cast<uint8_t>(type_ == IBV_QPT_UD ? kPortMtu : next.path_mtu);
+  record_.min_rnr_timer = next.min_rnr_timer;
+  record_.max_dest_rd_atomic = next.max_dest_rd_atomic;
+  if (mask & IBV_QP_RQ_PSN) record_.expected_psn = next.rq_psn;
+  // Publishes the above to QpRecord::load_state(). If the QP has just failed, it stays so.
+  uint32_t expected = from;
+  record_.state.compare_exchange_strong(expected, next.qp_state);
+
+  ring_doorbell(false);
+  if (next.qp_state == IBV_QPS_RTR) device().link().wake_requesters();
+}
+
+void Qp::revoke(ibv_qp_state state) {
+  std::unique_lock control(device().control);
+  {
+    const BothLocks locks(*this);
+    // Pairs with QpRecord::load_state(): a requester sees this, or we see its visit.
+    record_.state.store(state, std::memory_order_seq_cst);
+    if (state == IBV_QPS_RESET) {
+      sends_.clear();
+      send_cq_->purge(*this);  // Polling these now would retire requests that are gone.
+    }
+    ring_doorbell(false);
+  }
+  control.unlock();
+  device().link().await_visitors(Revoked::qp(qpn_));
+  control.lock();
+
+  const BothLocks locks(*this);
+  if (state == IBV_QPS_ERR) return settle_error();
+  recv_cq_->purge(*this);
+  if (srq_) {
+    srq_->repost([&](queue::Token, uint32_t index) { return index == index_; });
+  } else {
+    receives_->withdraw([&](uint16_t index, uint64_t) { receives_->release(index); });
+  }
+  sends_.clear();
+  path_.reset();
+  attr_ = {.cap = cap_};
+  peer_on_this_host_ = true;
+  flushing_ = established_raised_ = false;
+  settle_delay_ = {};
+  record_.established = 0;
+  record_.event = 0;
+}
+
+void Qp::settle_error() {
+  if (std::exchange(flushing_, true)) return;
+  if (const uint8_t event = record_.event; event != 0 && event <= IBV_EVENT_QP_ACCESS_ERR + 1) {
+    raise(static_cast<ibv_event_type>(event - 1));
+  }
+  recv_cq_->absorb();  // What has arrived goes before the flushes.
+  ring_doorbell(false);
+  if (srq_) return raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+  flush_receives();
+}
+
+void Qp::flush_receives() {
+  receives_->withdraw([&](uint16_t index, uint64_t wr_id) {
+    const queue::Report report{.qp_index = index_of(qpn_),
+                               .descriptor = index,
+                               .status = IBV_WC_WR_FLUSH_ERR,
+                               .opcode = IBV_WC_RECV};
+    if (!recv_cq_->complete({.wr_id = wr_id, .receive = true, .report = report})) {
+      receives_->release(index);
+    }
+  });
+}
+
+void Qp::attend() {
+  const ibv_qp_state state = record_.load_state();
+  if (state == IBV_QPS_RESET) return;
+  if (record_.established && !std::exchange(established_raised_, true)) raise(IBV_EVENT_COMM_EST);
+  if (state != IBV_QPS_ERR || flushing_) return;
+
+  // This thread serves everybody, so it cannot wait for a requester that may be stopped.
+  using std::chrono::microseconds;
+  if (!device().link().await_visitors(Revoked::qp(qpn_), os::Clock::now() + microseconds(20))) {
+    settle_delay_ =
+        std::clamp<os::Duration>(2 * settle_delay_, microseconds(50), microseconds(250'000));
+    return device().later({Notice::Kind::kQp, qpn_}, settle_delay_);
+  }
+  const BothLocks locks(*this);
+  settle_error();
+}
+
+void Qp::lose(const Cq& overrun) {
+  if (&overrun != send_cq_ && &overrun != recv_cq_) return;
+  record_.fail(IBV_EVENT_QP_FATAL);
+  attend();
+}
+
+void Qp::forget(queue::Token token) {
+  const BothLocks locks(*this);
+  if (path_) path_->drop_dead_peer();
+  if (receives_) receives_->repost([&](queue::Token taker, uint32_t) { return taker == token; });
+}
+
+}  // namespace hv::device

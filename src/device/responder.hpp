@@ -1,0 +1,119 @@
+// The responder's rules: which requests a QP takes, and how it answers the others. They read only
+// the target's segment, so they serve whoever plays its adapter.
+#pragma once
+
+#include <optional>
+
+#include "device/link.hpp"
+#include "device/shared.hpp"
+
+namespace hv::device {
+
+// What the headers of a request's packets would say.
+struct Request {
+  ibv_qp_type type;
+  ibv_wr_opcode opcode;
+  uint32_t source_qpn;
+  uint32_t psn;
+  uint32_t qkey;
+  uint32_t length;
+  uint8_t mtu;
+};
+
+// A request that a QP rejects.
+struct Nak {
+  Fault fault;
+  ibv_wc_status for_requester = IBV_WC_SUCCESS;
+  // The responder learns of it by an event, or else by the status of the receive that was used up.
+  std::optional<ibv_event_type> event;
+  ibv_wc_status for_receive = IBV_WC_SUCCESS;
+};
+
+inline Nak access_error(const Fault& fault) {
+  return {fault, IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR};
+}
+
+inline Nak receive_error(const Fault& fault) {
+  if (fault.reason == Reason::kReceiveTooShort) {
+    return {fault, IBV_WC_REM_INV_REQ_ERR, std::nullopt, IBV_WC_LOC_LEN_ERR};
+  }
+  return {fault, IBV_WC_REM_OP_ERR, std::nullopt, IBV_WC_LOC_PROT_ERR};
+}
+
+constexpr bool is_atomic(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+}
+
+// The flag that both the QP and the region must have; 0 for a send.
+constexpr uint32_t access_needed(ibv_wr_opcode opcode) {
+  if (opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM) return 0;
+  if (opcode == IBV_WR_RDMA_READ) return IBV_ACCESS_REMOTE_READ;
+  return is_atomic(opcode) ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_WRITE;
+}
+
+inline uint32_t psn_after(const Request& request) {
+  const uint32_t packets =
+      request.length == 0 ? 1 : ((request.length - 1) >> mtu_bits(request.mtu)) + 1;
+  return (request.psn + packets) & kPsnMask;
+}
+
+// Why the QP, which is in `state`, ignores the request without any answer.
+inline Fault ignores(const QpRecord& qp, ibv_qp_state state, const Request& request) {
+  if (!QpRecord::can_receive(state)) [[unlikely]] {
+    return qp.type == 0 ? Fault{Reason::kPeerMissing, "dest_qp_num"}
+                        : Fault{Reason::kPeerNotReady, "qp_state", state, IBV_QPS_RTR};
+  }
+  if (qp.type != request.type) [[unlikely]]
+    return {Reason::kPeerMismatch, "qp_type", request.type, qp.type};
+  if (request.type == IBV_QPT_UD) {
+    if (qp.qkey != request.qkey) return {Reason::kQkeyMismatch, "qkey", request.qkey, qp.qkey};
+    return {};
+  }
+  if (qp.dest_qpn != request.source_qpn) [[unlikely]]
+    return {Reason::kPeerMismatch, "dest_qp_num", request.source_qpn, qp.dest_qpn};
+  // UC takes the first packet of a message at any PSN.
+  if (request.type == IBV_QPT_RC && qp.expected_psn != request.psn) [[unlikely]]
+    return {Reason::kPsnMismatch, "sq_psn", request.psn, qp.expected_psn};
+  return {};
+}
+
+// Why the QP calls the request invalid, whatever its keys.
+inline Fault finds_invalid(const QpRecord& qp, const Request& request) {
+  const uint32_t needed = access_needed(request.opcode);
+  if (needed & ~qp.access) [[unlikely]]
+    return {Reason::kQpAccess, "qp_access_flags", needed, qp.access};
+  if ((needed & ~IBV_ACCESS_REMOTE_WRITE) && qp.max_dest_rd_atomic == 0) [[unlikely]]
+    return {Reason::kPastLimit, "max_dest_rd_atomic", 1, 0};
+  // Every packet but a message's last must be exactly as long as the MTU.
+  const uint8_t mtu = qp.mtu;
+  if (request.mtu != mtu && request.length > mtu_bytes(std::min(request.mtu, mtu))) [[unlikely]]
+    return {Reason::kMtuMismatch, "path_mtu", mtu_bytes(request.mtu), mtu_bytes(mtu)};
+  return {};
+}
+
+inline Nak invalid_request(const Fault& fault) {
+  const bool misaligned = fault.reason == Reason::kMisaligned;
+  return {fault, IBV_WC_REM_INV_REQ_ERR,
+          misaligned ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR};
+}
+
+inline Fault check_alignment(uint64_t address) {
+  return address % 8 == 0 ? Fault{} : Fault{Reason::kMisaligned, "remote_addr", address, 8};
+}
+
+inline Fault check_room(const queue::Receive& receive, uint64_t length) {
+  uint64_t room = 0;
+  for (uint32_t i = 0; i < receive.num_sge; ++i) room += receive.sges[i].length;
+  return length <= room ? Fault{} : Fault{Reason::kReceiveTooShort, "length", length, room};
+}
+
+// How long an RNR NAK with this code asks the requester to wait.
+constexpr os::Duration rnr_delay(uint8_t code) {
+  const unsigned step = code % 32 == 0 ? 32 : code % 32;
+  return std::chrono::microseconds(step == 1 ? 10 : (step % 2 ? 30 : 20) << (step / 2 - 1));
+}
+static_assert(rnr_delay(12) == std::chrono::microseconds(640) &&
+              rnr_delay(31) == std::chrono::microseconds(491'520) &&
+              rnr_delay(0) == std::chrono::microseconds(655'360));
+
+}  // namespace hv::device

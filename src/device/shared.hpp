@@ -1,0 +1,69 @@
+// The start of a process's segment: everything that a peer needs to play this process's adapter.
+#pragma once
+
+#include <optional>
+
+#include "device/visits.hpp"
+#include "os/robust_mutex.hpp"
+#include "queue/send_queue.hpp"
+
+namespace hv::device {
+
+// Changes with any structure in the segment. Processes with different layouts do not talk.
+constexpr uint32_t kLayoutVersion = 1;
+
+struct QpRecord {
+  [[nodiscard]] ibv_qp_state load_state() const {
+    // Pairs with the owner's changes, and follows a Visit.
+    return static_cast<ibv_qp_state>(state.load(std::memory_order_seq_cst) % 8);
+  }
+
+  static bool can_receive(uint32_t now) { return now >= IBV_QPS_RTR && now <= IBV_QPS_SQE; }
+
+  // Moves a QP that can receive to the error state. The owner raises `event`, if any, when it next
+  // attends to the QP.
+  void fail(std::optional<ibv_event_type> raised) {
+    uint32_t now = load_state();
+    if (can_receive(now) && raised) event = static_cast<uint8_t>(*raised + 1);
+    while (can_receive(now) && !state.compare_exchange_weak(now, IBV_QPS_ERR)) {
+    }
+  }
+
+  // The owner writes these, seldom. All zeros is a QP in RESET, or none.
+  alignas(os::kApart) std::atomic<uint32_t> state;
+  os::Relaxed<uint32_t> type;
+  os::Relaxed<uint32_t> pd;
+  os::Relaxed<uint32_t> access;
+  os::Relaxed<uint32_t> qkey;
+  os::Relaxed<uint32_t> dest_qpn;
+  os::Relaxed<uint32_t> receives;  // A queue::ReceiveHeader.
+  std::atomic<uint32_t> inbox;     // A queue::InboxHeader.
+  os::Relaxed<uint8_t> mtu;
+  os::Relaxed<uint8_t> min_rnr_timer;
+  os::Relaxed<uint8_t> max_dest_rd_atomic;
+
+  // The requester writes these.
+  alignas(os::kApart) os::Relaxed<uint32_t> expected_psn;
+  os::Relaxed<uint8_t> established;  // A request arrived in RTR.
+  os::Relaxed<uint8_t> event;        // An ibv_event_type plus one, or 0.
+
+  alignas(os::kApart) queue::SendCounters sends;
+};
+
+// Only `locks` is ever constructed. The rest starts as the file's zeros, and costs nothing until it
+// is used.
+struct Shared {
+  struct Locks {
+    os::RobustMutex alive;  // Held by the background thread.
+    std::array<os::RobustMutex, 64> atomics;
+  } locks;
+
+  alignas(os::kApart) os::Relaxed<uint8_t> wants_wake;  // A send here sleeps on some peer.
+  std::atomic<uint8_t> missed_notice;                   // A peer found our socket full.
+  VisitTable visits;
+  memory::SpanTable spans;
+  std::array<QpRecord, kMaxQp> qps;
+  memory::KeyTable keys;
+};
+
+}  // namespace hv::device

@@ -1,0 +1,68 @@
+#include "device/srq.hpp"
+
+namespace hv::device {
+namespace {
+
+queue::ReceiveQueue::Shape grant(ibv_srq_attr& attr, uint32_t pd, uint32_t handle) {
+  check_receive_limits(attr.max_wr, attr.max_sge);
+  if (attr.max_wr == 0) refuse(EINVAL, {Reason::kBadValue, "max_wr", 0, 1});
+  attr.max_sge = std::max(attr.max_sge, 1U);
+  return {.depth = attr.max_wr, .max_sge = attr.max_sge, .pd = pd, .srq = handle};
+}
+
+}  // namespace
+
+void check_receive_limits(uint32_t max_wr, uint32_t max_sge) {
+  require_at_most("depth of the receive queue", max_wr, queue::kMaxDepth);
+  require_at_most("SGEs of a receive", max_sge, queue::kMaxSge);
+}
+
+Srq::Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context)
+    : ibv_srq{opened.handle(), user_context, &domain},
+      Object(opened),
+      pd_(opened, &domain),
+      number_(device().srq_handles),
+      listing_(device().srqs, number_, this),
+      receives(device().segment, grant(attr, domain.handle, number_)) {
+  handle = number_;
+}
+
+int Srq::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  std::unique_lock held(lock);
+  const int error = post_receives(receives, wr, bad_wr);
+  const bool wanted = receives.take_wanted();
+  held.unlock();
+  if (wanted) device().link().wake_requesters();
+  device().waiters.try_one();
+  return error;
+}
+
+void Srq::modify(const ibv_srq_attr& attr, int mask) {
+  require_supported("srq_attr_mask", mask, IBV_SRQ_LIMIT);
+  if (!(mask & IBV_SRQ_LIMIT)) return;
+  require_at_most("srq_limit", attr.srq_limit, receives.shape().depth);
+  const std::lock_guard control(device().control);
+  attend();  // What the old limit was owed.
+  receives.header().below_limit = 0;
+  receives.header().srq_limit = attr.srq_limit;
+}
+
+ibv_srq_attr Srq::query() const {
+  const queue::ReceiveHeader& header = receives.header();
+  return {receives.shape().depth, receives.shape().max_sge,
+          header.below_limit ? 0 : static_cast<uint32_t>(header.srq_limit)};
+}
+
+void Srq::attend() {
+  queue::ReceiveHeader& header = receives.header();
+  if (!header.below_limit || header.srq_limit == 0) return;
+  header.srq_limit = 0;
+  owner().events.push(async_events, {{.srq = this}, IBV_EVENT_SRQ_LIMIT_REACHED});
+}
+
+void Srq::repost(const std::function<bool(queue::Token, uint32_t)>& lost) {
+  const std::lock_guard held(lock);
+  receives.repost(lost);
+}
+
+}  // namespace hv::device

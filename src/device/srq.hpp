@@ -1,0 +1,48 @@
+// A shared receive queue.
+#pragma once
+
+#include "device/observer.hpp"
+#include "device/pd.hpp"
+#include "queue/receive_queue.hpp"
+
+namespace hv::device {
+
+// Posts a list to a receive queue of either kind, under its lock.
+inline int post_receives(queue::ReceiveQueue& receives, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  for (; wr; wr = wr->next) {
+    if (const Fault fault = receives.check(*wr)) [[unlikely]] {
+      *bad_wr = wr;
+      return refused(fault.reason == Reason::kQueueFull ? ENOMEM : EINVAL, fault);
+    }
+    receives.post(*wr);
+  }
+  return 0;
+}
+
+// Refuses a receive queue that the device cannot make.
+void check_receive_limits(uint32_t max_wr, uint32_t max_sge);
+
+class Srq : public ibv_srq, public Object {
+ public:
+  // Writes what it grants back to `attr`.
+  Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context);
+
+  int post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
+  void modify(const ibv_srq_attr& attr, int mask);
+  [[nodiscard]] ibv_srq_attr query() const;
+
+  // Raises the limit event if it is due.
+  void attend();
+  void repost(const std::function<bool(queue::Token, uint32_t)>& lost);
+
+ private:
+  Hold<Pd> pd_;
+  os::PooledNumber number_;
+  Listing<Srq> listing_;
+
+ public:
+  os::SpinLock lock;
+  queue::ReceiveQueue receives;
+};
+
+}  // namespace hv::device
