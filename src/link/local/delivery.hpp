@@ -1,0 +1,81 @@
+// Plays the target's adapter for one request: applies its rules, copies the bytes, and writes its
+// completion. The process that does this may be stopped or killed between any two steps.
+#pragma once
+
+#include "device/responder.hpp"
+#include "link/local/buffers.hpp"
+#include "link/local/peer.hpp"
+
+namespace hv::local {
+
+// Holds back a direct write into a region that carries payloads. `ask` reaches the region's owner.
+template <class Ask>
+bool clear_to_write(memory::KeyEntry& entry, bool asleep, Ask ask) {
+  const memory::Direct direct = memory::may_write(entry);
+  if (direct == memory::Direct::kNow) [[likely]]
+    return true;
+  // Whoever asked first may have died before it did, so the timer's tries ask again.
+  if (direct == memory::Direct::kAskOwner || asleep) {
+    ask(device::Notice{device::Notice::Kind::kDrain, entry.lkey});
+  }
+  return false;
+}
+
+class Delivery {
+ public:
+  struct Order {
+    const ibv_send_wr& wr;
+    const device::Request& request;
+    uint32_t qpn;
+    Buffers& buffers;
+    uint32_t header_length;  // How much of the buffers is a datagram's header.
+    uint8_t flags;           // For the receive's queue::Report.
+    bool asleep;
+  };
+
+  Delivery(device::Shared& own, Peer& peer, device::Visit& visit, const Order& order)
+      : own_(own),
+        peer_(peer),
+        side_(peer.side()),
+        visit_(visit),
+        order_(order),
+        qp_(side_.shared.qps[device::index_of(order.qpn)]) {}
+
+  device::Outcome run();
+
+ private:
+  // What a send will do with a receive.
+  struct Plan {
+    Fault fault;
+    bool carried = false;
+    bool held_back = false;
+    memory::Extent first;
+  };
+
+  device::Outcome send();
+  device::Outcome write_with_immediate();
+  device::Outcome read_or_write();
+  device::Outcome atomic();
+
+  Plan plan(const queue::Receive& receive, uint32_t pd, uint32_t cq, uint32_t length);
+  Fault scatter(const queue::Receive& receive, uint32_t pd, memory::Extent first, uint32_t length);
+  Fault resolve(const ibv_sge& sge, uint32_t pd, uint32_t length, memory::Extent& extent);
+  Fault resolve_remote(uint32_t rkey, uint64_t address, memory::Extent& extent);
+  Fault copy(memory::Extent extent, uint32_t length);
+
+  [[nodiscard]] queue::Inbox inbox() const;
+  bool peek(const queue::ReceiveList& list, queue::Receive& receive);
+  bool take(const queue::ReceiveList& list, const queue::Receive& receive);
+  device::Outcome complete(queue::Inbox& ring, const queue::Receive& receive,
+                           const device::Nak& nak, bool carried);
+  device::Outcome reject(const device::Nak& nak);
+
+  device::Shared& own_;
+  Peer& peer_;
+  Peer::Side& side_;
+  device::Visit& visit_;
+  const Order& order_;
+  device::QpRecord& qp_;
+};
+
+}  // namespace hv::local

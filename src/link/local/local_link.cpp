@@ -1,0 +1,153 @@
+#include "link/local/local_link.hpp"
+
+#include <fmt/format.h>
+#include <sys/prctl.h>
+
+#include "link/local/local_path.hpp"
+#include "os/random.hpp"
+#include "os/unix_socket.hpp"
+
+namespace hv::local {
+namespace {
+
+// The first block has QPs 0 and 1, and the last the multicast QP.
+constexpr uint32_t kBlocks = device::block_of(device::kQpnMask) - 1;
+
+// How long connecting a QP waits for its peer to answer. One that runs takes microseconds.
+constexpr os::Duration kIntroduction = std::chrono::milliseconds(500);
+
+// No user id in the name: QP numbers are unique on a host, whoever has them.
+std::string name_of(uint32_t block) { return fmt::format("hostverbs/qp/{}", block); }
+
+}  // namespace
+
+LocalLink::Connection::Connection(LocalLink& link, os::Fd socket)
+    : token(link.tokens_),
+      peer(std::make_shared<Peer>(link.device_, std::move(socket), token)),
+      watch(link.device_.loop, peer->fd(), [&link, name = uint32_t{token}] { link.hear(name); }) {}
+
+LocalLink::LocalLink(device::Device& device) : device_(device), listener_(claim_block()) {
+  // Under Yama only an ancestor could otherwise use process_vm_writev on us. Without it this fails.
+  prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+  const std::lock_guard control(device.control);
+  device.attach(*this);
+  accepting_.emplace(device.loop, listener_.get(), [this] {
+    os::Fd socket = os::accept_from(listener_);
+    if (!socket && errno != EAGAIN) refuse(errno, {Reason::kSystemCall, "accept"});
+    const std::lock_guard lock(mutex_);
+    try {
+      if (socket) add(std::move(socket));
+    } catch (const Refusal&) {
+      // Another user, or one that has left already. It finds the socket closed.
+    }
+  });
+}
+
+os::Fd LocalLink::claim_block() {
+  // From a random start, so that a dead process's numbers are not soon seen again.
+  const uint64_t start = os::random_bits() % kBlocks;
+  for (uint32_t i = 0; i < kBlocks; ++i) {
+    block_ = static_cast<uint32_t>(1 + (start + i) % kBlocks);
+    if (os::Fd listener = os::listen_on(name_of(block_))) return listener;
+    if (errno != EADDRINUSE) refuse(errno, {Reason::kSystemCall, "binding a Unix socket"});
+  }
+  refuse(ENOMEM, {Reason::kPastLimit, "processes with the device open", kBlocks + 1, kBlocks});
+}
+
+std::shared_ptr<Peer> LocalLink::add(os::Fd socket) {
+  auto connection = std::make_unique<Connection>(*this, std::move(socket));
+  const queue::Token token = connection->token;
+  return connections_.emplace(token, std::move(connection)).first->second->peer;
+}
+
+std::shared_ptr<Peer> LocalLink::find(uint32_t block, Fault& why) {
+  const std::lock_guard lock(mutex_);
+  if (const auto known = by_block_.find(block); known != by_block_.end()) return known->second;
+  why = {Reason::kPeerMissing, "dest_qp_num"};
+  try {
+    if (os::Fd socket = os::connect_to(name_of(block)))
+      return by_block_[block] = add(std::move(socket));
+    if (errno != ECONNREFUSED) why = {Reason::kSystemCall, "connect", static_cast<uint64_t>(errno)};
+  } catch (const Refusal& refusal) {
+    why = refusal.fault;
+  } catch (const std::bad_alloc&) {
+    why = {Reason::kSystemCall, "malloc"};
+  }
+  by_block_.erase(block);
+  return nullptr;
+}
+
+void LocalLink::hear(queue::Token token) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Peer> peer = connections_.at(token)->peer;
+  lock.unlock();
+  const bool was_ready = peer->state() == Peer::State::kReady;
+  if (!peer->hear()) {
+    peer->close();
+    lock.lock();
+    std::erase_if(by_block_, [&](const auto& entry) { return entry.second == peer; });
+    lock.unlock();
+    // Its token stays taken until nothing in our queues bears it.
+    if (peer->state() != Peer::State::kGreeting) device_.forget_peer(token);
+    lock.lock();
+    connections_.erase(token);
+  } else if (!was_ready) {
+    lock.lock();
+    if (peer->state() != Peer::State::kGreeting) by_block_.try_emplace(peer->side().block, peer);
+  }
+  if (!was_ready) greeted_.notify_all();
+}
+
+void LocalLink::introduce(uint32_t qpn) {
+  std::unique_lock lock(mutex_);
+  const auto known = by_block_.find(device::block_of(qpn));
+  if (known == by_block_.end()) return;
+  const std::shared_ptr<Peer> peer = known->second;
+  greeted_.wait_until(lock, peer->since() + kIntroduction,
+                      [&] { return peer->closed() || peer->state() == Peer::State::kReady; });
+}
+
+std::unique_ptr<device::Path> LocalLink::open_path(device::Qp& qp,
+                                                   std::optional<uint32_t> neighbour) {
+  return std::make_unique<LocalPath>(*this, qp, neighbour);
+}
+
+std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
+  const std::lock_guard lock(mutex_);
+  for (auto entry = connections_.upper_bound(token); entry != connections_.end(); ++entry) {
+    token = entry->first;
+    if (entry->second->peer->state() != Peer::State::kGreeting) return entry->second->peer;
+  }
+  return nullptr;
+}
+
+void LocalLink::wake_requesters() {
+  queue::Token token = 0;
+  while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
+    if (!peer->side().shared.wants_wake) continue;
+    peer->side().shared.wants_wake = 0;
+    peer->notify({device::Notice::Kind::kRetry});
+  }
+}
+
+bool LocalLink::await_visitors(const device::Revoked& revoked, os::Instant deadline) {
+  const auto await = [&](const device::VisitTable& visits, const Peer* peer) {
+    return visits.await(revoked, block_, !peer, [&](const auto& done) {
+      for (os::Backoff backoff; !done(); backoff.pause()) {
+        if (backoff.spinning()) continue;
+        if (peer && peer->gone()) break;
+        if (os::Clock::now() >= deadline) return false;
+      }
+      return true;
+    });
+  };
+  // A peer that is mapped after this loop has passed it sees the revocation.
+  queue::Token token = 0;
+  while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
+    if (peer->side().block != block_ && !await(peer->side().shared.visits, peer.get()))
+      return false;
+  }
+  return await(device_.shared.visits, nullptr);
+}
+
+}  // namespace hv::local

@@ -1,0 +1,54 @@
+// The link between the processes of one host: who they are, and which of them we know.
+#pragma once
+
+#include <condition_variable>
+#include <map>
+
+#include "link/local/peer.hpp"
+
+namespace hv::local {
+
+class LocalLink final : public device::Link {
+ public:
+  // Claims a block of QP numbers, and attaches itself to the device.
+  explicit LocalLink(device::Device& device);
+  ~LocalLink() override { device_.loop.stop(); }
+
+  [[nodiscard]] uint32_t block() const override { return block_; }
+  std::unique_ptr<device::Path> open_path(device::Qp& qp,
+                                          std::optional<uint32_t> neighbour) override;
+  void wake_requesters() override;
+  void introduce(uint32_t qpn) override;
+  bool await_visitors(const device::Revoked& revoked, os::Instant deadline) override;
+
+  // The holder of a block, to which it connects if need be. Null, with `why` set, if there is none.
+  std::shared_ptr<Peer> find(uint32_t block, Fault& why);
+
+ private:
+  struct Connection {
+    Connection(LocalLink& link, os::Fd socket);
+
+    os::PooledNumber token;
+    std::shared_ptr<Peer> peer;
+    os::EventLoop::Watch watch;
+  };
+
+  os::Fd claim_block();
+  std::shared_ptr<Peer> add(os::Fd socket);
+  void hear(queue::Token token);
+  // The mapped peer whose token follows `token`, which it advances.
+  std::shared_ptr<Peer> next_mapped(queue::Token& token);
+
+  device::Device& device_;
+  uint32_t block_ = 0;
+  os::Fd listener_;
+
+  std::mutex mutex_;  // Comes after all of the device's locks.
+  std::condition_variable greeted_;
+  os::NumberPool tokens_{"peers", 1, queue::kTokens - 1};
+  std::map<queue::Token, std::unique_ptr<Connection>> connections_;
+  std::map<uint32_t, std::shared_ptr<Peer>> by_block_;
+  std::optional<os::EventLoop::Watch> accepting_;
+};
+
+}  // namespace hv::local

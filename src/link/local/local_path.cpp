@@ -1,0 +1,131 @@
+#include "link/local/local_path.hpp"
+
+namespace hv::local {
+namespace {
+
+using device::Outcome;
+
+// A peer that has not answered our Hello by then counts as one that does not answer requests.
+constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
+
+Outcome dead_peer() {
+  return Outcome::failed(IBV_WC_RETRY_EXC_ERR, {Reason::kPeerDead, "dest_qp_num"});
+}
+
+Outcome no_route() { return Outcome::unanswered({Reason::kNoRoute, "dgid"}); }
+
+}  // namespace
+
+LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> neighbour)
+    : link_(link), qp_(qp), own_(qp.device().shared) {
+  if (neighbour) find_peer(device::block_of(*neighbour));
+}
+
+Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
+  ibv_qp_attr& attr = qp_.attributes();
+  const bool datagram = qp_.type() == IBV_QPT_UD;
+  const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & device::kQpnMask : attr.dest_qp_num;
+  // Showing the right key from the start saves a fence, and the last one is a good guess.
+  const bool one_sided = device::access_needed(wr.opcode) != 0 && !device::is_atomic(wr.opcode);
+  device::Visit visit(own_.visits, visit_record_, qpn, one_sided ? wr.wr.rdma.rkey : last_key_);
+
+  Buffers buffers;
+  device::Request request{.type = qp_.type(),
+                          .opcode = wr.opcode,
+                          .source_qpn = qp_.number(),
+                          .psn = attr.sq_psn,
+                          .mtu = static_cast<uint8_t>(datagram ? device::kPortMtu : attr.path_mtu)};
+  if (const Outcome checked = gather(wr, asleep, buffers, request.length); !checked.done())
+      [[unlikely]]
+    return checked;
+  if (datagram) {
+    // A Q_Key with its top bit set stands for the QP's own.
+    request.qkey = wr.wr.ud.remote_qkey >> 31 ? attr.qkey : wr.wr.ud.remote_qkey;
+  }
+
+  const Delivery::Order order{wr, request, qpn, buffers, 0, 0, asleep};
+  Outcome outcome = datagram                  ? send_datagram(visit, order)
+                    : qp_.peer_on_this_host() ? deliver(visit, order)
+                                              : no_route();
+  if (!one_sided) last_key_ = visit.key();
+  if (!outcome.done()) [[unlikely]] {
+    if (outcome.kind != Outcome::Kind::kNotReady) own_.wants_wake = 1;
+    if (qp_.type() == IBV_QPT_RC || outcome.kind == Outcome::Kind::kBusy) return outcome;
+    device::failed(qp_.number(), wr.wr_id, IBV_WC_SUCCESS, outcome.fault);  // Nobody answers these.
+  }
+  attr.sq_psn = device::psn_after(request);
+  return {};
+}
+
+Outcome LocalPath::gather(const ibv_send_wr& wr, bool asleep, Buffers& buffers, uint32_t& length) {
+  const uint64_t total = queue::total_length(wr);
+  const bool atomic = device::is_atomic(wr.opcode);
+  const uint64_t most = atomic                     ? 8
+                        : qp_.type() == IBV_QPT_UD ? device::mtu_bytes(device::kPortMtu)
+                                                   : device::kMaxMessage;
+  if (total > most || (atomic && total != most)) [[unlikely]]
+    return Outcome::failed(IBV_WC_LOC_LEN_ERR, {Reason::kBadLength, "length", total, most});
+  length = static_cast<uint32_t>(total);
+
+  const bool fetches = atomic || wr.opcode == IBV_WR_RDMA_READ;
+  const memory::Use use{false, qp_.pd_number(),
+                        memory::KeyEntry::kLive | (fetches ? IBV_ACCESS_LOCAL_WRITE : 0)};
+  for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) {
+    if (sge.length == 0) continue;
+    memory::Extent extent{.address = sge.addr};
+    if (!queue::is_inline(wr)) {
+      if (const Fault fault = own_.keys.resolve(sge.lkey, use, sge.addr, sge.length, extent))
+          [[unlikely]]
+        return Outcome::failed(IBV_WC_LOC_PROT_ERR, fault);
+    }
+    if (fetches && !clear_to_write(*extent.entry, asleep, [&](device::Notice drain) {
+          qp_.device().later(drain);
+        })) [[unlikely]] {
+      return Outcome::busy();
+    }
+    buffers.add(extent.address, sge.length);
+  }
+  return {};
+}
+
+Outcome LocalPath::send_datagram(device::Visit& visit, Delivery::Order order) {
+  const auto& address = *static_cast<const queue::AddressVector*>(order.wr.wr.ud.ah);
+  if (!address.on_this_host) return no_route();
+  auto header = device::datagram_header(address, order.request.length,
+                                        order.wr.opcode == IBV_WR_SEND_WITH_IMM);
+  order.buffers.add_front(header);
+  order.header_length = header.size();
+  order.flags = IBV_WC_GRH | (header[0] == std::byte{0} ? queue::Report::kIpv4 : 0);
+  return deliver(visit, order);
+}
+
+Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
+  const uint32_t block = device::block_of(order.qpn);
+  if (!peer_ || peer_block_ != block || peer_->state() != Peer::State::kReady || !peer_->alive())
+      [[unlikely]] {
+    if (const Outcome found = find_peer(block); !found.done()) return found;
+  }
+  return Delivery(own_, *peer_, visit, order).run();
+}
+
+Outcome LocalPath::find_peer(uint32_t block) {
+  drop_dead_peer();
+  if (peer_died_) return dead_peer();
+  if (!peer_ || peer_block_ != block) {
+    Fault why;
+    peer_block_ = block;
+    peer_ = link_.find(block, why);
+    if (!peer_) return Outcome::unanswered(why);
+  }
+  if (peer_->state() == Peer::State::kReady) return peer_->alive() ? Outcome{} : dead_peer();
+  if (os::Clock::now() < peer_->since() + kGreetingTime) return Outcome::busy();
+  return Outcome::unanswered({Reason::kPeerNotReady, "a process that does not answer"});
+}
+
+void LocalPath::drop_dead_peer() {
+  if (!peer_ || !peer_->closed()) return;
+  peer_died_ = peer_->state() == Peer::State::kReady && qp_.type() != IBV_QPT_UD;
+  peer_.reset();
+}
+
+}  // namespace hv::local

@@ -1,0 +1,33 @@
+// The requester's half of a request on the local link: its own buffers, its PSN, and its peer.
+#pragma once
+
+#include "device/qp.hpp"
+#include "link/local/delivery.hpp"
+#include "link/local/local_link.hpp"
+
+namespace hv::local {
+
+class LocalPath final : public device::Path {
+ public:
+  LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> neighbour);
+
+  device::Outcome execute(const ibv_send_wr& wr, bool asleep) override;
+  void drop_dead_peer() override;
+
+ private:
+  device::Outcome gather(const ibv_send_wr& wr, bool asleep, Buffers& buffers, uint32_t& length);
+  device::Outcome deliver(device::Visit& visit, const Delivery::Order& order);
+  device::Outcome send_datagram(device::Visit& visit, Delivery::Order order);
+  device::Outcome find_peer(uint32_t block);
+
+  LocalLink& link_;
+  device::Qp& qp_;
+  device::Shared& own_;
+  std::shared_ptr<Peer> peer_;
+  uint32_t peer_block_ = 0;
+  bool peer_died_ = false;  // Only for a connected QP, which can never have another.
+  uint32_t visit_record_ = 0;
+  uint32_t last_key_ = 0;
+};
+
+}  // namespace hv::local

@@ -1,0 +1,65 @@
+// Another process on this host, or this one, at the far end of a socket.
+//
+// Each side sends a Hello with its segment, and says Ready once it has mapped the other's. A side
+// sends requests only after it hears Ready, since from then on its visits are heeded.
+#pragma once
+
+#include <optional>
+
+#include "device/device.hpp"
+
+namespace hv::local {
+
+class Peer {
+ public:
+  enum class State { kGreeting, kMapped, kReady };
+
+  // The peer's side of things, known from its Hello.
+  struct Side {
+    Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, pid_t thread,
+         queue::Token ours);
+
+    const uint32_t block;
+    const queue::Token token;  // Our name in its queues.
+    const os::Fd fd;
+    const os::Mapping mapping;  // Empty if the peer is this process.
+    const os::SegmentView segment;
+    device::Shared& shared;
+    memory::Reach memory;
+  };
+
+  // Refuses a process of another user. `token` is the peer's name in our queues.
+  Peer(device::Device& device, os::Fd socket, queue::Token token);
+
+  [[nodiscard]] int fd() const { return socket_.get(); }
+  [[nodiscard]] os::Instant since() const { return since_; }
+  // Pairs with the stores in hear(), which follow the making of side().
+  [[nodiscard]] State state() const { return state_.load(std::memory_order_seq_cst); }
+  [[nodiscard]] Side& side() { return *side_; }
+
+  // For a peer past kGreeting. It makes no system call.
+  [[nodiscard]] bool alive() const { return !closed_ && side_->shared.locks.alive.held(); }
+  [[nodiscard]] bool closed() const { return closed_; }
+  // Stronger than not alive: none of its threads will touch our memory again.
+  [[nodiscard]] bool gone() const;
+
+  // Never waits. If the socket is full, the peer looks at everything instead.
+  void notify(device::Notice notice);
+
+  // For the background thread: handles what has arrived. False at the end.
+  bool hear();
+  void close();
+
+ private:
+  bool hear_hello();
+
+  device::Device& device_;
+  os::Fd socket_;
+  pid_t pid_;
+  const os::Instant since_ = os::Clock::now();
+  std::atomic<State> state_{State::kGreeting};
+  os::Relaxed<bool> closed_;
+  std::unique_ptr<Side> side_;
+};
+
+}  // namespace hv::local
