@@ -1,0 +1,156 @@
+// Completion queues and their channels, and asynchronous events.
+#include "device/cq.hpp"
+
+#include "abi/entry.hpp"
+#include "device/qp.hpp"
+
+namespace hv::abi {
+namespace {
+
+using device::Channel;
+using device::Cq;
+
+int poll_cq(ibv_cq* cq, int most, ibv_wc* wcs) {
+  if (inherited(cq->context)) [[unlikely]]
+    return -refuse_inherited();
+  return Cq::of(cq).poll(most, wcs);
+}
+
+int req_notify_cq(ibv_cq* cq, int solicited_only) {
+  if (inherited(cq->context)) return refuse_inherited();
+  Cq::of(cq).arm(solicited_only != 0);
+  return 0;
+}
+
+int next_poll(ibv_cq_ex* handle) {
+  Cq& cq = *static_cast<Cq*>(handle);
+  if (cq.poll(1, &cq.current) == 0) return ENOENT;
+  cq.status = cq.current.status;
+  cq.wr_id = cq.current.wr_id;
+  return 0;
+}
+
+void end_poll(ibv_cq_ex* cq) { static_cast<Cq*>(cq)->reading.unlock(); }
+
+int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) {
+  if (inherited(cq->context)) return refuse_inherited();
+  if (attr && attr->comp_mask != 0) {
+    return device::refused(EINVAL, {Reason::kBadValue, "comp_mask", attr->comp_mask});
+  }
+  static_cast<Cq*>(cq)->reading.lock();
+  const int error = next_poll(cq);
+  if (error != 0) end_poll(cq);
+  return error;
+}
+
+template <auto Field, class Result>
+Result read_field(ibv_cq_ex* cq) {
+  return static_cast<Cq*>(cq)->current.*Field;
+}
+
+ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attr) {
+  return pointer([&]() -> ibv_cq_ex* {
+    require_supported("wc_flags", attr->wc_flags, IBV_WC_STANDARD_FLAGS);
+    require_supported("comp_mask", attr->comp_mask, IBV_CQ_INIT_ATTR_MASK_FLAGS);
+    if (attr->comp_mask != 0) {
+      require_supported("flags", attr->flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED);
+    }
+    Cq& cq = usable(context).make<Cq>(attr->cqe, attr->cq_context,
+                                      static_cast<Channel*>(attr->channel), attr->comp_vector);
+    cq.start_poll = start_poll;
+    cq.next_poll = next_poll;
+    cq.end_poll = end_poll;
+    cq.read_opcode = read_field<&ibv_wc::opcode>;
+    cq.read_vendor_err = read_field<&ibv_wc::vendor_err>;
+    cq.read_byte_len = read_field<&ibv_wc::byte_len>;
+    cq.read_imm_data = read_field<&ibv_wc::imm_data>;
+    cq.read_qp_num = read_field<&ibv_wc::qp_num>;
+    cq.read_src_qp = read_field<&ibv_wc::src_qp>;
+    cq.read_wc_flags = read_field<&ibv_wc::wc_flags>;
+    cq.read_slid = read_field<&ibv_wc::slid>;
+    cq.read_sl = read_field<&ibv_wc::sl>;
+    cq.read_dlid_path_bits = read_field<&ibv_wc::dlid_path_bits>;
+    return &cq;
+  });
+}
+
+device::Object* subject_of(const ibv_async_event& event) {
+  switch (event.event_type) {
+    case IBV_EVENT_CQ_ERR:
+      return &Cq::of(event.element.cq);
+    case IBV_EVENT_SRQ_LIMIT_REACHED:
+      return static_cast<device::Srq*>(event.element.srq);
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+    case IBV_EVENT_COMM_EST:
+    case IBV_EVENT_SQ_DRAINED:
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+      return &device::Qp::of(event.element.qp);
+    default:
+      return nullptr;
+  }
+}
+
+}  // namespace
+
+void add_cq_slots(verbs_context& verbs) {
+  verbs.context.ops.poll_cq = poll_cq;
+  verbs.context.ops.req_notify_cq = req_notify_cq;
+  verbs.create_cq_ex = create_cq_ex;
+}
+
+HV_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
+  return pointer([&]() -> ibv_comp_channel* { return &usable(context).make<Channel>(); });
+}
+
+HV_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+  return destroy(*static_cast<Channel*>(channel));
+}
+
+HV_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user_context,
+                                ibv_comp_channel* channel, int vector) {
+  return pointer([&] {
+    return usable(context)
+        .make<Cq>(entries, user_context, static_cast<Channel*>(channel), vector)
+        .base();
+  });
+}
+
+HV_EXPORT int ibv_resize_cq(ibv_cq* cq, int entries) {
+  return status([&] { usable(Cq::of(cq)).resize(entries); });
+}
+
+HV_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy(Cq::of(cq)); }
+
+// The two calls that wait are cancellation points, so no frame of theirs may be noexcept.
+
+HV_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** user_context) {
+  if (inherited(channel->context)) return refuse_inherited(), -1;
+  const std::optional<Cq*> event = static_cast<Channel*>(channel)->events.pop();
+  if (!event) return -1;
+  *cq = (*event)->base();
+  *user_context = (*event)->cq_context;
+  return 0;
+}
+
+HV_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* into) {
+  if (inherited(context)) return refuse_inherited(), -1;
+  const std::optional<ibv_async_event> event = device::Context::of(context).events.pop();
+  if (!event) return -1;
+  *into = *event;
+  return 0;
+}
+
+HV_EXPORT void ibv_ack_cq_events(ibv_cq* cq, unsigned count) {
+  if (!inherited(cq->context)) Cq::of(cq).acknowledge(count);
+}
+
+HV_EXPORT void ibv_ack_async_event(ibv_async_event* event) {
+  device::Object* subject = subject_of(*event);
+  if (subject && !subject->owner().inherited()) {
+    subject->owner().events.acknowledge(subject->async_events, 1);
+  }
+}
+
+}  // namespace hv::abi

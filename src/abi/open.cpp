@@ -1,0 +1,122 @@
+// Finding, opening and closing the device, and what a fork does to it.
+#include <fmt/format.h>
+
+#include <cstring>
+
+#include "abi/entry.hpp"
+#include "link/local/local_link.hpp"
+#include "memory/invisible.hpp"
+#include "os/complain.hpp"
+
+namespace hv::abi {
+namespace {
+
+// Vendor libraries look right behind an ibv_device for a pointer that marks it as theirs.
+struct {
+  ibv_device device{.node_type = IBV_NODE_CA,
+                    .transport_type = IBV_TRANSPORT_IB,
+                    .name = "hostverbs0",
+                    .dev_name = "uverbs0",
+                    .dev_path = "/sys/class/infiniband_verbs/uverbs0",
+                    .ibdev_path = "/sys/class/infiniband/hostverbs0"};
+  std::array<void*, 16> zeros{};
+} the_device;
+
+struct Running {
+  device::Device device{os::Settings::from_environment()};
+  local::LocalLink link{device};
+};
+
+// Has no destructor: at exit other threads may still be using the device.
+struct Process {
+  std::mutex mutex;
+  Running* running = nullptr;  // While a context is open.
+  size_t contexts = 0;
+} process;
+
+Running* start() {
+  try {
+    return new Running;
+  } catch (const os::BadSetting& bad) {
+    os::complain("bad setting", bad.what());
+    refuse(EINVAL, {Reason::kBadValue, "a HOSTVERBS_ variable"});
+  } catch (const Refusal& refusal) {
+    os::complain(
+        "cannot open the device",
+        fmt::format("{}: {}", refusal.fault.subject, strerrordesc_np(refusal.error)).c_str());
+    throw;
+  }
+}
+
+void stop_if_unused() {
+  if (process.contexts == 0) delete std::exchange(process.running, nullptr);
+}
+
+// The child abandons its parent's objects, whose locks and containers may be in any state.
+void after_fork_in_child() {
+  memory::after_fork_in_child();
+  os::close_uninherited();
+  device::Context::generation = device::Context::generation + 1;
+  std::construct_at(&process);
+}
+
+// Early, so that ours is the last handler before a fork and the first after it: the others then
+// find their memory as it should be.
+[[gnu::constructor]] void watch_forks() {
+  pthread_atfork(memory::before_fork, memory::after_fork_in_parent, after_fork_in_child);
+}
+
+}  // namespace
+
+HV_EXPORT ibv_device** ibv_get_device_list(int* count) {
+  return pointer([&] {
+    auto** list = new ibv_device* [2] { &the_device.device, nullptr };
+    if (count) *count = 1;
+    return list;
+  });
+}
+
+HV_EXPORT void ibv_free_device_list(ibv_device** list) { delete[] list; }
+HV_EXPORT const char* ibv_get_device_name(ibv_device* found) { return found->name; }
+HV_EXPORT __be64 ibv_get_device_guid(ibv_device*) { return device::node_guid(); }
+// The kernel has no index for us, and this keeps programs from asking it about another device.
+HV_EXPORT int ibv_get_device_index(ibv_device*) { return -1; }
+
+HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
+  return pointer([&] {
+    if (found != &the_device.device) refuse(ENODEV, {Reason::kBadValue, "device"});
+    const std::lock_guard lock(process.mutex);
+    if (!process.running) process.running = start();
+    device::Context* context = nullptr;
+    try {
+      context = new device::Context(process.running->device);
+    } catch (const std::exception&) {
+      stop_if_unused();
+      throw;
+    }
+    ++process.contexts;
+    context->verbs.context.device = found;
+    add_device_slots(context->verbs);
+    add_cq_slots(context->verbs);
+    add_qp_slots(context->verbs);
+    return context->handle();
+  });
+}
+
+HV_EXPORT int ibv_close_device(ibv_context* context) {
+  if (inherited(context)) return 0;  // As with hardware, this means nothing to the parent.
+  return zero_or_minus_one([&] {
+    delete &device::Context::of(context);
+    const std::lock_guard lock(process.mutex);
+    --process.contexts;
+    stop_if_unused();
+  });
+}
+
+// A fork needs no preparation here.
+HV_EXPORT int ibv_fork_init() { return 0; }
+HV_EXPORT ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
+HV_EXPORT int ibv_dontfork_range(void*, size_t) { return 0; }
+HV_EXPORT int ibv_dofork_range(void*, size_t) { return 0; }
+
+}  // namespace hv::abi

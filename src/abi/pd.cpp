@@ -1,0 +1,84 @@
+// Protection domains, regions and address handles.
+#include "device/pd.hpp"
+
+#include "abi/entry.hpp"
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+namespace hv::abi {
+
+using device::Ah;
+using device::Mr;
+using device::Pd;
+
+HV_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {
+  return pointer([&]() -> ibv_pd* { return &usable(context).make<Pd>(); });
+}
+
+HV_EXPORT int ibv_dealloc_pd(ibv_pd* pd) { return destroy(*static_cast<Pd*>(pd)); }
+
+HV_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length, uint64_t iova,
+                                   unsigned access) {
+  return pointer([&]() -> ibv_mr* {
+    return &usable(pd->context)
+                .make<Mr>(Mr::Wanted{static_cast<Pd*>(pd), address, length, iova, access});
+  });
+}
+
+HV_EXPORT ibv_mr* ibv_reg_mr_iova(ibv_pd* pd, void* address, size_t length, uint64_t iova,
+                                  int access) {
+  return ibv_reg_mr_iova2(pd, address, length, iova, access);
+}
+
+HV_EXPORT ibv_mr* ibv_reg_mr(ibv_pd* pd, void* address, size_t length, int access) {
+  return ibv_reg_mr_iova2(pd, address, length, reinterpret_cast<uintptr_t>(address), access);
+}
+
+HV_EXPORT int ibv_rereg_mr(ibv_mr* handle, int flags, ibv_pd* pd, void* address, size_t length,
+                           int access) {
+  const int error = status([&] {
+    Mr& mr = usable(*static_cast<Mr*>(handle));
+    if (flags == 0 || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED)) {
+      refuse(EINVAL, {Reason::kBadValue, "flags", static_cast<uint32_t>(flags),
+                      IBV_REREG_MR_FLAGS_SUPPORTED});
+    }
+    Mr::Wanted wanted = mr.wanted();
+    if (flags & IBV_REREG_MR_CHANGE_TRANSLATION) {
+      if (!address || length == 0) refuse(EINVAL, {Reason::kBadValue, "addr or length"});
+      wanted = {wanted.pd, address, length, reinterpret_cast<uintptr_t>(address), wanted.access};
+    }
+    if (flags & IBV_REREG_MR_CHANGE_PD) wanted.pd = static_cast<Pd*>(pd);
+    if (!wanted.pd) refuse(EINVAL, {Reason::kBadValue, "pd"});
+    if (flags & IBV_REREG_MR_CHANGE_ACCESS) wanted.access = access;
+    mr.register_again(wanted);
+  });
+  return error == 0 ? 0 : IBV_REREG_MR_ERR_INPUT;  // The code that leaves the old region valid.
+}
+
+HV_EXPORT int ibv_dereg_mr(ibv_mr* mr) { return destroy(*static_cast<Mr*>(mr)); }
+
+HV_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
+  return pointer(
+      [&]() -> ibv_ah* { return &usable(pd->context).make<Ah>(*static_cast<Pd*>(pd), *attr); });
+}
+
+HV_EXPORT int ibv_init_ah_from_wc(ibv_context* context, uint8_t port, ibv_wc* wc, ibv_grh* grh,
+                                  ibv_ah_attr* attr) {
+  return zero_or_minus_one([&] {
+    device::check_port(port);
+    ibv_grh aligned{};  // The header is wherever the program's buffer begins.
+    if (grh) std::memcpy(&aligned, static_cast<void*>(grh), sizeof aligned);
+    *attr = usable(context).device.port.reply_address(*wc, aligned);
+  });
+}
+
+HV_EXPORT ibv_ah* ibv_create_ah_from_wc(ibv_pd* pd, ibv_wc* wc, ibv_grh* grh, uint8_t port) {
+  ibv_ah_attr attr{};
+  return ibv_init_ah_from_wc(pd->context, port, wc, grh, &attr) == 0 ? ibv_create_ah(pd, &attr)
+                                                                     : nullptr;
+}
+
+HV_EXPORT int ibv_destroy_ah(ibv_ah* ah) { return destroy(*static_cast<Ah*>(ah)); }
+
+}  // namespace hv::abi

@@ -1,0 +1,117 @@
+// Questions about the device and its port.
+#include <cstring>
+
+#include "abi/entry.hpp"
+
+#undef ibv_query_port
+
+namespace hv::abi {
+namespace {
+
+// The caller's header may be older or newer than ours, so its size rules.
+template <class T>
+void copy_out(void* to, size_t size, const T& value) {
+  std::memset(to, 0, size);
+  std::memcpy(to, &value, std::min(size, sizeof value));
+}
+
+int query_port(ibv_context*, uint8_t port, ibv_port_attr* attr, size_t size) {
+  return status([&] {
+    device::check_port(port);
+    copy_out(attr, size, device::port_attributes());
+  });
+}
+
+int query_device_ex(ibv_context*, const ibv_query_device_ex_input* input, ibv_device_attr_ex* attr,
+                    size_t size) {
+  return status([&] {
+    if (input) require_at_most("comp_mask", input->comp_mask, 0);
+    ibv_device_attr_ex all{.orig_attr = device::device_attributes(), .phys_port_cnt_ex = 1};
+    all.device_cap_flags_ex = all.orig_attr.device_cap_flags;
+    copy_out(attr, size, all);
+  });
+}
+
+// Nothing for an index that is in the table but unused.
+std::optional<ibv_gid_entry> gid_entry(ibv_context* context, uint32_t port, uint32_t index) {
+  device::check_port(port);
+  require_at_most("GID index", index, device::kGids - 1);
+  const auto gids = device::Context::of(context).device.port.gids();
+  if (index >= gids.size()) return std::nullopt;
+  return ibv_gid_entry{std::bit_cast<ibv_gid>(gids[index].address), index, port,
+                       IBV_GID_TYPE_ROCE_V2, gids[index].interface};
+}
+
+}  // namespace
+
+void add_device_slots(verbs_context& verbs) {
+  verbs.query_port = query_port;
+  verbs.query_device_ex = query_device_ex;
+}
+
+HV_EXPORT int ibv_query_device(ibv_context*, ibv_device_attr* attr) {
+  *attr = device::device_attributes();
+  return 0;
+}
+
+HV_EXPORT int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* attr) {
+  // Programs that call this one have the struct as it was before port_cap_flags2.
+  return query_port(context, port, reinterpret_cast<ibv_port_attr*>(attr),
+                    offsetof(ibv_port_attr, port_cap_flags2));
+}
+
+HV_EXPORT int ibv_query_gid(ibv_context* context, uint8_t port, int index, ibv_gid* gid) {
+  return zero_or_minus_one(
+      [&] { *gid = gid_entry(context, port, index).value_or(ibv_gid_entry{}).gid; });
+}
+
+HV_EXPORT int ibv_query_gid_type(ibv_context* context, uint8_t port, unsigned index, int* type) {
+  // This private call numbers RoCEv2 as 1.
+  return zero_or_minus_one([&] { *type = gid_entry(context, port, index) ? 1 : 0; });
+}
+
+HV_EXPORT int _ibv_query_gid_ex(ibv_context* context, uint32_t port, uint32_t index,
+                                ibv_gid_entry* entry, uint32_t flags, size_t entry_size) {
+  return status([&] {
+    require_at_most("flags", flags, 0);
+    const std::optional<ibv_gid_entry> found = gid_entry(context, port, index);
+    if (!found) refuse(ENODATA, {Reason::kBadValue, "unused GID index", index});
+    copy_out(entry, entry_size, *found);
+  });
+}
+
+HV_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, size_t room,
+                                       uint32_t flags, size_t entry_size) {
+  const size_t count = device::Context::of(context).device.port.gids().size();
+  const int error = status([&] {
+    require_at_most("flags", flags, 0);
+    require_at_most("GIDs for max_entries", count, room);
+    for (uint32_t i = 0; i < count; ++i) {
+      copy_out(reinterpret_cast<std::byte*>(entries) + i * entry_size, entry_size,
+               gid_entry(context, device::kPort, i).value_or(ibv_gid_entry{}));
+    }
+  });
+  return error != 0 ? -error : static_cast<ssize_t>(count);
+}
+
+HV_EXPORT int ibv_query_pkey(ibv_context*, uint8_t port, int index, __be16* pkey) {
+  return zero_or_minus_one([&] {
+    device::check_port(port);
+    require_at_most("P_Key index", index, 0);
+    *pkey = device::kDefaultPkey;
+  });
+}
+
+HV_EXPORT int ibv_get_pkey_index(ibv_context*, uint8_t port, __be16 pkey) {
+  return zero_or_minus_one([&] {
+    device::check_port(port);
+    if (pkey != device::kDefaultPkey) {
+      refuse(ENOENT, {Reason::kBadValue, "pkey", pkey, device::kDefaultPkey});
+    }
+  });
+}
+
+// Only a message's last bytes are ordered.
+HV_EXPORT int ibv_query_qp_data_in_order(ibv_qp*, ibv_wr_opcode, uint32_t) { return 0; }
+
+}  // namespace hv::abi
