@@ -22,6 +22,8 @@ if(HOSTVERBS_SANITIZE)
   add_compile_options(-fsanitize=${HOSTVERBS_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${HOSTVERBS_SANITIZE})
+  # GCC warns that TSan does not model fences. Ours order stores against loads, and guard no data.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
 
 # The build tree has the layout of an installation, so the command finds its libraries in both.

@@ -70,5 +70,6 @@ inline int unsupported(const char* what) {
 void add_device_slots(verbs_context& verbs);
 void add_cq_slots(verbs_context& verbs);
 void add_qp_slots(verbs_context& verbs);
+void add_lacking_slots(verbs_context& verbs);
 
 }  // namespace hv::abi

@@ -65,11 +65,6 @@ HV_EXPORT int ibv_query_gid(ibv_context* context, uint8_t port, int index, ibv_g
       [&] { *gid = gid_entry(context, port, index).value_or(ibv_gid_entry{}).gid; });
 }
 
-HV_EXPORT int ibv_query_gid_type(ibv_context* context, uint8_t port, unsigned index, int* type) {
-  // This private call numbers RoCEv2 as 1.
-  return zero_or_minus_one([&] { *type = gid_entry(context, port, index) ? 1 : 0; });
-}
-
 HV_EXPORT int _ibv_query_gid_ex(ibv_context* context, uint32_t port, uint32_t index,
                                 ibv_gid_entry* entry, uint32_t flags, size_t entry_size) {
   return status([&] {

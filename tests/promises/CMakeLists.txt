@@ -1,7 +1,3 @@
-if(NOT TARGET ibverbs)
-  return()
-endif()
-
 hostverbs_test(promise_tests
   footprint_test.cpp
   interruption_test.cpp

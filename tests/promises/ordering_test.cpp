@@ -176,7 +176,7 @@ void expect_atomicity(Memory memory) {
        {0, zero_based->rkey}}};
   join(local, target);
   local.aim_at(*small);
-  for (size_t i = 0; i < peers.size(); ++i) join(peers[i], target, 0, target.add_qp());
+  for (Peer& peer : peers) join(peer, target, 0, target.add_qp());
   for (size_t i = 0; i < peers.size(); ++i) {
     peers[i].launch([way = ways[i], i, count = ready.get()](Endpoint& e) {
       std::tie(e.links[0].remote.address, e.links[0].remote.rkey) = way;

@@ -1,7 +1,3 @@
-if(NOT TARGET ibverbs)
-  return()
-endif()
-
 add_library(test_support STATIC buffer.cpp endpoint.cpp main.cpp objects.cpp peer.cpp process.cpp)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(test_support PUBLIC ibverbs GTest::gtest Threads::Threads)

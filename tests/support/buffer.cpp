@@ -68,7 +68,8 @@ Buffer::Buffer(size_t size, Memory memory) : memory_(memory) {
       bytes_ = {map(size, MAP_PRIVATE | MAP_ANONYMOUS, -1), size};
       break;
     case Memory::kHeap:
-      bytes_ = {static_cast<uint8_t*>(calloc(size + kHeapSkew, 1)) + kHeapSkew, size};
+      bytes_ = {static_cast<uint8_t*>(calloc(size + kHeapSkew, 1)), size + kHeapSkew};
+      bytes_ = bytes_.subspan(kHeapSkew);
       break;
     case Memory::kStack:
       if (size > lent_stack.size()) throw std::length_error("too large for the stack");

@@ -1,7 +1,3 @@
-if(NOT TARGET ibverbs)
-  return()
-endif()
-
 hostverbs_test(verbs_tests
   # The five queue mechanisms.
   selective_signaling_test.cpp

@@ -1,0 +1,33 @@
+# private_library(TARGET SONAME SOURCES...) makes a library that the command preloads. It lives in
+# other people's processes, so it brings its own C++ runtime, hides it, and is never unloaded.
+function(private_library target soname)
+  add_library(${target} SHARED ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    PREFIX "" SUFFIX "" OUTPUT_NAME ${soname} BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${HOSTVERBS_PRIVATE_DIR})
+  target_link_options(${target} PRIVATE LINKER:-z,nodelete,-z,now,--gc-sections,--exclude-libs,ALL)
+  if(NOT HOSTVERBS_SANITIZE)
+    target_link_options(${target} PRIVATE -static-libstdc++ LINKER:-z,defs)
+  endif()
+  install(TARGETS ${target} LIBRARY DESTINATION ${HOSTVERBS_PRIVATE_DIR})
+endfunction()
+
+# alias_library(TARGET SONAME) makes an empty library that needs TARGET. Preloaded, it answers a
+# dlopen of the name without a number, which would otherwise find the system's library.
+function(alias_library target soname)
+  file(CONFIGURE OUTPUT empty.c CONTENT "")
+  private_library(${target}_alias ${soname} ${CMAKE_CURRENT_BINARY_DIR}/empty.c)
+  target_link_libraries(${target}_alias PRIVATE -Wl,--no-as-needed ${target} -Wl,--as-needed)
+endfunction()
+
+include(vendor.cmake)
+
+private_library(ibverbs libibverbs.so.1
+  buffer.cpp cq.cpp kernel.cpp lacking.cpp names.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
+  ../shim/libc.cpp)
+target_include_directories(ibverbs PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(ibverbs PRIVATE hv_link)
+target_link_options(ibverbs PRIVATE
+  LINKER:-Bsymbolic-functions,--version-script=${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)
+set_property(TARGET ibverbs PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)
+alias_library(ibverbs libibverbs.so)

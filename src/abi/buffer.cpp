@@ -1,0 +1,42 @@
+// Buffers that the device allocates for a program. rdma-core 44 has no declarations for these.
+#include "abi/entry.hpp"
+#include "os/mapping.hpp"
+
+#undef ibv_reg_mr
+
+struct ibv_buf {
+  ibv_pd* pd;
+  size_t size;
+  std::unique_ptr<void, void (*)(void*)> bytes;
+};
+
+namespace hv::abi {
+
+HV_EXPORT void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** handle) {
+  return pointer([&] {
+    if (size == 0) refuse(EINVAL, {Reason::kBadValue, "size", 0, 1});
+    require_at_most("size", size, device::kMaxRegionSize, ENOMEM);
+    const size_t page = os::page_size();
+    ibv_buf made{pd, size, {std::aligned_alloc(page, (size + page - 1) / page * page), std::free}};
+    if (!made.bytes) throw std::bad_alloc();
+    *handle = new ibv_buf(std::move(made));
+    return (*handle)->bytes.get();
+  });
+}
+
+HV_EXPORT void ibv_free_buf(ibv_buf* buffer) { delete buffer; }
+
+HV_EXPORT ibv_mr* ibv_reg_buf_mr(ibv_pd* pd, ibv_buf* buffer, void* address, size_t length,
+                                 int access) {
+  const int error = status([&] {
+    if (pd != buffer->pd) refuse(EINVAL, {Reason::kOtherPd, "buf", buffer->pd->handle, pd->handle});
+    const size_t start =
+        reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(buffer->bytes.get());
+    if (start > buffer->size || length > buffer->size - start) {
+      refuse(EINVAL, {Reason::kOutOfRange, "buf", start + length, buffer->size});
+    }
+  });
+  return error == 0 ? ibv_reg_mr(pd, address, length, access) : nullptr;
+}
+
+}  // namespace hv::abi
