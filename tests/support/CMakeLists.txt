@@ -1,6 +1,7 @@
 add_library(test_support STATIC buffer.cpp endpoint.cpp main.cpp objects.cpp peer.cpp process.cpp)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(test_support PUBLIC ibverbs GTest::gtest Threads::Threads)
+target_compile_options(test_support PRIVATE -O0)
 
 # hostverbs_test(NAME SOURCES...) builds a test program and registers each of its tests twice: as it
 # is, and as TEST.copy with HOSTVERBS_MEMORY=copy. Each gets a process to itself, since the

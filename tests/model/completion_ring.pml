@@ -1,0 +1,272 @@
+// The completion ring of src/queue/inbox.hpp and completion_ring.*, with two producers.
+//
+// Names are those of the C++. A step has at most one access that races with another process, and
+// memory is sequentially consistent. Spin tries every schedule, so also those in which a producer
+// takes no further step: no assertion may count on one. An overrun only makes producers stop, so it
+// needs no flag here. The owner may also find producer 0 dead at any point.
+//
+// Variables are cleared after use, which keeps the number of states down.
+
+#ifndef SIZE
+#define SIZE 2
+#endif
+// How many entries each producer and the owner add.
+#ifndef ENTRIES_0
+#define ENTRIES_0 2
+#endif
+#ifndef ENTRIES_1
+#define ENTRIES_1 2
+#endif
+#ifndef PUSHES
+#define PUSHES 0
+#endif
+
+// Whether producer 0 may die.
+#ifndef KILLS
+#define KILLS 1
+#endif
+
+#define ALL 255
+#define slot(at) slots[(at) % SIZE]
+#define claimed(at) (slot(at).position == (at))
+#define is_ready(at) (slot(at).ready_lap == (at) / SIZE)
+#define entry_of(producer, serial) (2 * (serial) + (producer))
+
+typedef Slot {
+  byte position;  // These four are the claim word.
+  byte token;
+  bool parked;
+  bool voided;
+  byte ready_lap;
+  byte entry;  // 0 once read, so that overwriting shows.
+}
+
+// Shared memory.
+Slot slots[SIZE];
+byte tail = SIZE;
+byte limit = 2 * SIZE;
+byte lazy_limit = 2 * SIZE - SIZE / 4;
+
+// The owner's. Of its private queue only the length matters here.
+byte head = SIZE;
+byte count;
+byte parked[SIZE];
+byte parked_token[SIZE];
+byte parked_count;
+
+// Only for the checks.
+bool dead;
+byte published[2];
+byte absorbed[2];
+byte held;     // Claimed or pushed, and not yet polled.
+byte freeing;  // Polled or forgotten by a call that has not yet raised the limit.
+byte pushes;
+bool has_parked;
+
+// A parked entry stops counting once its void is passed, and a claim can race with push() for the
+// last place. Each lets one more entry in, for which the private queue has room.
+#define CAPACITY (SIZE + has_parked + (pushes > 0))
+
+// Producers
+
+inline guess() {
+  seen_position = position - SIZE; seen_token = token; seen_parked = false; seen_voided = false
+}
+
+// Where the C++ gives up, this may also look again.
+inline has_room() {
+  if
+  :: position < lazy_limit
+  :: else ->
+     do
+     :: position < limit -> break
+     :: d_step { position >= limit -> assert(held + freeing >= SIZE) }  // No overrun is early.
+     od
+  fi
+}
+
+inline claim() {
+  atomic { position = tail; guess() };
+  do
+  :: has_room();
+     if
+     :: d_step {  // The compare-and-swap.
+          slot(position).position == seen_position && slot(position).token == seen_token &&
+          slot(position).parked == seen_parked && slot(position).voided == seen_voided ->
+#ifdef REUSE_PARKED_SLOTS
+          seen_parked = false;
+#endif
+          slot(position).position = position; slot(position).token = token;
+          slot(position).parked = seen_parked; slot(position).voided = seen_parked;
+          held = held + !seen_parked;
+          assert(seen_parked || held <= CAPACITY)
+        };
+        atomic {
+          tail = position + 1;
+          if
+          :: seen_parked -> position++; guess()
+          :: else -> guess(); break
+          fi
+        }
+     :: atomic {
+          else ->
+          seen_position = slot(position).position; seen_token = slot(position).token;
+          seen_parked = slot(position).parked; seen_voided = slot(position).voided;
+          if
+          :: seen_position >= position -> position = seen_position + 1; guess()
+          :: else
+          fi
+        }
+     fi
+  od
+}
+
+// Process 1 is producer 0.
+proctype Producer(byte me; byte entries) provided (_pid != 1 || !dead) {
+  byte token = me + 1;
+  byte position, seen_position, seen_token;
+  bool seen_parked, seen_voided;
+
+  do
+  :: claim();
+     atomic {
+       assert(slot(position).entry == 0);  // Nothing is overwritten.
+       slot(position).entry = entry_of(me, published[me] + 1)
+     };
+     atomic {  // publish()
+       slot(position).ready_lap = position / SIZE;
+       published[me]++;
+       position = SIZE; guess();
+       if :: published[me] == entries -> goto end :: else fi
+     }
+  od;
+end:
+}
+
+// The owner
+
+#define new_limit (head + SIZE - count)
+#define lazy_is_off (new_limit < lazy_limit || new_limit - lazy_limit > SIZE / 2)
+
+inline publish_limit() {
+  if
+  :: d_step { lazy_is_off -> lazy_limit = new_limit - SIZE / 4 };
+     d_step { limit = new_limit; freeing = 0 }
+  :: d_step { !lazy_is_off -> limit = new_limit; freeing = 0 }
+  fi
+}
+
+inline take(at) {
+  producer = slot(at).entry % 2;
+  absorbed[producer]++;
+  // Whole, once, and in its producer's order.
+  assert(slot(at).entry == entry_of(producer, absorbed[producer]));
+  assert(absorbed[producer] <= published[producer] && count < 2 * SIZE);
+  slot(at).entry = 0; producer = 0;
+  count++
+}
+
+inline erase_parked() {
+  parked_count--;
+  for (j : i .. parked_count - 1) {
+    parked[j] = parked[j + 1]; parked_token[j] = parked_token[j + 1]
+  };
+  parked[parked_count] = 0; parked_token[parked_count] = 0; j = 0
+}
+
+inline next_position() {
+  head++; i = 0; ready = false; looked = false
+}
+
+inline begin_absorb(wanted) {
+  most = wanted; last = head + SIZE; due[0] = published[0]; due[1] = published[1]
+}
+
+inline end_absorb() {
+  // Nothing that was published is lost, or held up by a producer that has stopped.
+  assert(most == 0 || (absorbed[0] >= due[0] && absorbed[1] >= due[1]));
+  most = 0; last = 0; i = 0; looked = false; due[0] = 0; due[1] = 0
+}
+
+#define unparking (looked && i < parked_count)
+#define at_head (looked && i == parked_count)
+
+// One turn of the C++ loop is several turns of this one.
+inline absorb() {
+  do
+  :: d_step { !looked && head < last && most > 0 -> ready = is_ready(head); looked = true }
+  :: atomic { !looked && (head == last || most == 0) -> end_absorb(); break }
+  // unpark()
+  :: d_step { unparking && !is_ready(parked[i]) -> i++ }
+  :: unparking && is_ready(parked[i]) ->
+     d_step { take(parked[i]); slot(parked[i]).parked = false; erase_parked(); most = ALL }
+  :: d_step { at_head && ready -> take(head); most = most - (most != ALL); next_position() }
+  // pass_over_head() and park()
+  :: atomic { at_head && !ready && !claimed(head) -> end_absorb(); break }
+  :: d_step { at_head && !ready && claimed(head) && slot(head).voided -> next_position() }
+  :: at_head && !ready && claimed(head) && !slot(head).voided ->
+     atomic { if :: !claimed(head + 1) -> end_absorb(); break :: else fi };
+     d_step {
+       slot(head).parked = true;
+       parked[parked_count] = head; parked_token[parked_count] = slot(head).token;
+       parked_count++; has_parked = true;
+       next_position()
+     }
+  od;
+  publish_limit()
+}
+
+inline push() {
+  if
+  :: d_step { count >= SIZE || claimed(new_limit - 1) -> assert(held >= SIZE) }
+  :: atomic { else -> assert(held < CAPACITY); count++; held++; pushes++ };
+     publish_limit()
+  fi
+}
+
+// Frees what producer 0, whose token is 1, had claimed.
+inline forget() {
+  do
+  :: atomic { i == parked_count -> i = head; break }
+  :: d_step { i < parked_count && parked_token[i] != 1 -> i++ }
+  :: d_step {
+       i < parked_count && parked_token[i] == 1 ->
+       slot(parked[i]).parked = false; slot(parked[i]).entry = 0; held--; freeing++;
+       erase_parked()
+     }
+  od;
+  do
+  :: i < head + SIZE && claimed(i) ->
+     d_step {
+       // Its claim and its lap no longer change, so reading them is no step.
+       if
+       :: slot(i).token == 1 && !is_ready(i) && !slot(i).voided ->
+          slot(i).voided = true; slot(i).entry = 0; held--; freeing++
+       :: else
+       fi;
+       i++
+     }
+  :: atomic { else -> i = 0; break }
+  od
+}
+
+#define idle (count == 0 && parked_count == 0 && slot(head).position < head)
+
+// The calls are those of Cq::poll(), absorb(), complete() and forget().
+active proctype Owner() {
+  byte most, last, i, j, producer, due[2];
+  bool looked, ready;
+
+  atomic { run Producer(0, ENTRIES_0); run Producer(1, ENTRIES_1) };
+  do
+  :: d_step { idle -> assert(absorbed[0] == published[0] && absorbed[1] == published[1]) }
+  :: d_step { !idle -> begin_absorb(1) };
+     absorb();
+     d_step { freeing = (count > 0); count = count - freeing; held = held - freeing };
+     publish_limit()
+  :: d_step { begin_absorb(ALL) }; absorb()
+  :: pushes < PUSHES -> push()
+  :: d_step { KILLS && !dead -> dead = true; begin_absorb(ALL) };
+     absorb(); forget(); atomic { begin_absorb(ALL) }; absorb()
+  od
+}

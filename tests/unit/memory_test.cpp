@@ -1,0 +1,274 @@
+// The bookkeeping of registered memory, and what it needs of the system layer.
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <set>
+
+#include "memory/coverage.hpp"
+#include "memory/keys.hpp"
+#include "memory/reach.hpp"
+#include "os/maps.hpp"
+#include "os/number_pool.hpp"
+#include "property.hpp"
+
+namespace hv::test {
+namespace {
+
+using os::Range;
+
+constexpr uint32_t kPages = 16;
+
+// Not empty. Its ends are on page boundaries, or just beside them.
+Range any_range(Choices& choices) {
+  const auto address = [&] {
+    const uint32_t number = choices.below(3 * kPages);
+    return (1 + number / 3) * os::page_size() + number % 3 - 1;
+  };
+  const uintptr_t one = address();
+  const uintptr_t other = address();
+  return {std::min(one, other), std::max(one, other) + (one == other)};
+}
+
+bool any_touches(const std::vector<Range>& ranges, Range range) {
+  return std::ranges::any_of(ranges, [&](Range other) { return !(range & other).empty(); });
+}
+
+size_t longest_free_run(const std::vector<Range>& ranges, Range range) {
+  size_t longest = 0;
+  size_t run = 0;
+  const Range pages = range.whole_pages();
+  for (uintptr_t page = pages.begin; page < pages.end; page += os::page_size()) {
+    run = any_touches(ranges, {page, page + os::page_size()}) ? 0 : run + os::page_size();
+    longest = std::max(longest, run);
+  }
+  return longest;
+}
+
+TEST(Coverage, AgreesWithAListOfRanges) {
+  check_property([](Choices& choices) {
+    memory::Coverage coverage;
+    std::vector<Range> ranges;
+    while (choices.left()) {
+      // The more there are, the likelier one goes, so that gaps remain.
+      if (const uint32_t index = choices.below(5); index < ranges.size()) {
+        coverage.remove(ranges[index]);
+        ranges.erase(ranges.begin() + index);
+      } else {
+        coverage.add(ranges.emplace_back(any_range(choices)));
+      }
+      const Range asked = any_range(choices);
+      require_equal(coverage.touches(asked), any_touches(ranges, asked));
+      const Range found = coverage.longest_free_pages(asked);
+      require_equal(found.size(), longest_free_run(ranges, asked));
+      require(found.empty() || (found & asked).whole_pages() == found);
+      require(!any_touches(ranges, found));
+    }
+  });
+}
+
+TEST(CopyInOrder, CopiesJustTheBytesAtAnyAlignment) {
+  check_property([](Choices& choices) {
+    alignas(8) std::array<uint8_t, 64> from{};
+    std::iota(from.begin(), from.end(), 1);
+    while (choices.left()) {
+      const uint8_t* source = from.data() + choices.below(8);
+      const uint32_t offset = choices.below(16);
+      const uint32_t length = choices.below(40);
+      alignas(8) std::array<uint8_t, 64> to{};
+      std::array<uint8_t, 64> expected{};
+      std::copy_n(source, length, expected.data() + offset);
+      memory::copy_in_order(reinterpret_cast<std::byte*>(to.data() + offset),
+                            reinterpret_cast<const std::byte*>(source), length);
+      require(to == expected);
+    }
+  });
+}
+
+// A table whose last entry in use is one live region.
+class OneRegion {
+ public:
+  static constexpr uint32_t kIndex = 5;
+  static constexpr uint32_t kPd = 7;
+  static constexpr uint64_t kAddress = 0x10000;
+  static constexpr uint32_t kAccess = memory::KeyEntry::kLive | IBV_ACCESS_REMOTE_READ;
+
+  OneRegion(uint64_t iova, uint64_t length) {
+    keys.factor = 3;
+    keys.inverse = 0xaaaaab;
+    keys.addend = 0xfffffa;  // The scrambled index wraps.
+    keys.used = kIndex + 1;
+    entry.lkey = keys.key(kIndex, 1);
+    entry.rkey = keys.key(kIndex, 2);
+    entry.pd = kPd;
+    entry.iova = iova;
+    entry.address = kAddress;
+    entry.length = length;
+    entry.access = kAccess;
+  }
+
+  Reason resolve(uint32_t key, memory::Use use, uint64_t iova = 0, uint64_t length = 1) {
+    return keys.resolve(key, use, iova, length, extent).reason;
+  }
+
+  os::Mapping table = os::Mapping::zeroed(sizeof(memory::KeyTable));
+  memory::KeyTable& keys = *reinterpret_cast<memory::KeyTable*>(table.data());
+  memory::KeyEntry& entry = keys.entries[kIndex];
+  memory::Extent extent{};
+};
+
+constexpr memory::Use kRead{true, OneRegion::kPd, OneRegion::kAccess};
+
+TEST(KeyTable, ResolvesOnlyBytesInsideTheRegion) {
+  check_property([](Choices& choices) {
+    // Near the places where sums wrap.
+    const auto number = [&] {
+      constexpr std::array<uint64_t, 4> kEdges{0, 8, uint64_t{1} << 32, uint64_t{1} << 63};
+      const uint64_t edge = kEdges[choices.below(kEdges.size())];
+      return edge + choices.below(9) - 4;
+    };
+    const uint64_t first = number();
+    const uint64_t size = std::min(number(), ~first);
+    OneRegion region(first, size);
+    while (choices.left()) {
+      const uint64_t iova = number() + (choices.one_in(2) ? first : 0);
+      const uint64_t length = number();
+      const bool inside = iova >= first && __uint128_t{iova} + length <= first + size;
+      const Reason reason = region.resolve(region.entry.rkey, kRead, iova, length);
+      require(reason == (inside ? Reason::kNone : Reason::kOutOfRange));
+      if (inside) require_equal(region.extent.address, OneRegion::kAddress + (iova - first));
+    }
+  });
+}
+
+TEST(KeyTable, SaysWhyAKeyDoesNotServe) {
+  OneRegion region(0, 1);
+  const uint32_t rkey = region.entry.rkey;
+  const uint32_t lkey = region.entry.lkey;
+  EXPECT_EQ(region.resolve(rkey, kRead), Reason::kNone);
+  EXPECT_EQ(region.resolve(lkey, kRead), Reason::kUnknownKey);
+  EXPECT_EQ(region.resolve(rkey, {true, kRead.pd + 1, kRead.access}), Reason::kOtherPd);
+  EXPECT_EQ(region.resolve(rkey, {true, kRead.pd, IBV_ACCESS_REMOTE_WRITE}), Reason::kRegionAccess);
+  for (unsigned bit = 0; bit < 32; ++bit) {
+    EXPECT_EQ(region.resolve(rkey ^ (1U << bit), kRead), Reason::kUnknownKey) << bit;
+  }
+
+  // Once deregistration has begun, only the owner's scattering gets through.
+  region.entry.access &= ~memory::KeyEntry::kLive;
+  EXPECT_EQ(region.resolve(rkey, kRead), Reason::kUnknownKey);
+  EXPECT_EQ(region.resolve(lkey, {false, kRead.pd, 0}), Reason::kNone);
+
+  // A damaged count does not lead past the table.
+  region.keys.used = UINT32_MAX;
+  EXPECT_EQ(region.keys.find(region.keys.key(memory::kMaxRegions, 0)), nullptr);
+}
+
+TEST(NumberPool, HandsOutEachNumberOnceAndTheLongestRestedFirst) {
+  check_property([](Choices& choices) {
+    const uint32_t first = choices.below(100);
+    const uint32_t count = 1 + choices.below(8);
+    os::NumberPool pool("numbers", first, first + count - 1);
+    std::deque<uint32_t> available(count);
+    std::iota(available.begin(), available.end(), first);
+    std::vector<uint32_t> taken;
+    while (choices.left()) {
+      if (const uint32_t index = choices.below(2 * count); index < taken.size()) {
+        pool.give_back(available.emplace_back(taken[index]));
+        taken.erase(taken.begin() + index);
+        continue;
+      }
+      try {
+        taken.push_back(pool.take());
+        require_equal(taken.back(), available.at(0));
+        available.pop_front();
+      } catch (const Refusal& refusal) {
+        require(available.empty() && refusal.error == ENOMEM);
+      }
+    }
+  });
+}
+
+TEST(NumberPool, ReusesANumberLateButDoesNotGrowForEver) {
+  os::NumberPool pool("numbers", 1, 1 << 20);
+  std::vector<uint32_t> numbers(10'000);
+  for (uint32_t& number : numbers) number = os::PooledNumber(pool);
+  EXPECT_EQ(std::set(numbers.begin(), numbers.begin() + 1000).size(), 1000U);
+  EXPECT_LT(std::ranges::max(numbers), 2000U);
+}
+
+// Pages of many kinds, in a range of addresses that nothing else changes.
+class Patchwork {
+ public:
+  // Enough that their text is longer than the reader's buffer.
+  static constexpr uint32_t kPatches = 64;
+
+  Patchwork() {
+    const Range anywhere{0, kPatches * os::page_size()};
+    range.begin = os::raw::map(anywhere, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS);
+    range.end = range.begin + anywhere.size();
+  }
+  ~Patchwork() { os::raw::unmap(range); }
+  Patchwork(const Patchwork&) = delete;
+  Patchwork& operator=(const Patchwork&) = delete;
+
+  [[nodiscard]] Range page(uint32_t index) const {
+    return {range.begin + index * os::page_size(), range.begin + (index + 1) * os::page_size()};
+  }
+
+  // Gives what Maps should say of the page, but for the numbers of its file.
+  os::Vma patch(uint32_t index, Choices& choices) {
+    const uint32_t kind = choices.below(3);
+    const os::Vma vma{.range = page(index),
+                      .protection = static_cast<int>(choices.below(4)),
+                      .shared = kind == 2,
+                      .inode = kind > 0,
+                      .offset = kind > 0 ? choices.below(3) * os::page_size() : 0};
+    const int flags = (vma.shared ? MAP_SHARED : MAP_PRIVATE) | (kind > 0 ? 0 : MAP_ANONYMOUS);
+    require(os::raw::map(vma.range, vma.protection, flags | MAP_FIXED, file_.get(), vma.offset) >
+            0);
+    return vma;
+  }
+
+  Range range;
+
+ private:
+  // The name makes a line longer than the part that is parsed.
+  os::Fd file_{memfd_create(std::string(200, 'n').c_str(), MFD_CLOEXEC)};
+};
+
+// Before Linux 6.11 the first method falls back on the second, and only the last check tells.
+TEST(Maps, GivesTheSameAnswersByBothMethods) {
+  check_property([](Choices& choices) {
+    Patchwork pages;
+    const uint32_t hole = 1 + choices.below(Patchwork::kPatches - 2);
+    std::vector<os::Vma> patches;
+    patches.reserve(Patchwork::kPatches);
+    for (uint32_t i = 0; i < Patchwork::kPatches; ++i) patches.push_back(pages.patch(i, choices));
+    os::Maps query(os::Maps::Method::kQuery);
+    os::Maps text(os::Maps::Method::kText);
+    require(query && text);
+    os::raw::unmap(pages.page(hole));
+
+    for (const uint32_t stride : {1U, 1 + hole}) {
+      for (uint32_t i = 0; i < Patchwork::kPatches; i += stride) {
+        const os::Vma& made = patches[i + (i == hole)];
+        const uintptr_t address = pages.page(i).begin + i;
+        const os::Vma one = query.next(address).value_or(os::Vma{});
+        const os::Vma other = text.next(address).value_or(os::Vma{});
+        // The outermost may merge with neighbours, which come and go.
+        require((one.range & pages.range) == (other.range & pages.range));
+        require(one.protection == other.protection && one.shared == other.shared &&
+                one.device == other.device && one.inode == other.inode &&
+                one.offset == other.offset);
+        const os::Vma part = other.within(made.range);
+        require(part.range == made.range && part.protection == made.protection &&
+                part.shared == made.shared && part.anonymous() == made.anonymous() &&
+                (part.anonymous() || part.offset == made.offset));
+      }
+      query.rewind();
+      text.rewind();
+    }
+  });
+}
+
+}  // namespace
+}  // namespace hv::test
