@@ -1,3 +1,10 @@
+# The data path crosses files, and is fast only as one piece of code.
+if(CMAKE_BUILD_TYPE MATCHES ^Rel)
+  set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
+# Merging neighbouring fields into vectors makes loads wait for the narrower stores before them.
+add_compile_options(-fno-tree-slp-vectorize)
+
 hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp mapping.cpp maps.cpp segment.cpp
                            settings.cpp thread.cpp unix_socket.cpp)
 hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp send_queue.cpp USES os)

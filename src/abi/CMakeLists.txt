@@ -25,6 +25,8 @@ include(vendor.cmake)
 private_library(ibverbs libibverbs.so.1
   buffer.cpp cq.cpp kernel.cpp lacking.cpp names.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
   ../shim/libc.cpp)
+# Its assembly names its functions, which the link-time optimizer would not notice.
+set_source_files_properties(vendor.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)
 target_include_directories(ibverbs PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(ibverbs PRIVATE hv_link)
 target_link_options(ibverbs PRIVATE

@@ -10,6 +10,8 @@ using queue::Completion;
 using queue::CompletionRing;
 using queue::Report;
 
+constexpr os::Duration kLongestClosure = std::chrono::milliseconds(2);
+
 CompletionRing::Storage storage_for(Device& device, int64_t entries) {
   if (entries < 1) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), 1});
   require_at_most("cqe", entries, kMaxCqe);
@@ -43,13 +45,10 @@ void Cq::acknowledge(unsigned events) {
   if (channel_) channel_->events.acknowledge(channel_events_, events);
 }
 
-int Cq::poll(int most, ibv_wc* wcs) {
-  device().waiters.try_one();
-  if (ring_.idle() || most <= 0) return 0;
-
+[[gnu::flatten, gnu::noinline]] int Cq::take(int most, ibv_wc* wcs) {
   const std::lock_guard held(lock);
   ring_.absorb(most, [&](const queue::Slot& slot, Completion& completion) {
-    return accept(slot, completion, true);
+    return accept(slot, completion, Payload::kWrite);
   });
   return static_cast<int>(ring_.pop(most, [&](const Completion& completion) {
     const Report& report = completion.report;
@@ -69,7 +68,7 @@ int Cq::poll(int most, ibv_wc* wcs) {
   }));
 }
 
-bool Cq::accept(const queue::Slot& slot, Completion& completion, bool polling) {
+bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload payload) {
   Report& report = completion.report = slot.report;
   const QpEntry& entry = device().qp_entry(report.qp_index);
   if (entry.recv_cq != this) [[unlikely]]
@@ -79,8 +78,8 @@ bool Cq::accept(const queue::Slot& slot, Completion& completion, bool polling) {
     if (!shadow) [[unlikely]]
       return false;
     completion.wr_id = shadow->wr_id;
-    if (report.flags & Report::kCarried) {
-      scatter(slot, shadow->first_sge, receives.shape().pd, report, polling);
+    if ((report.flags & Report::kCarried) && payload != Payload::kDrop) {
+      scatter(slot, shadow->first_sge, receives.shape().pd, report, payload == Payload::kWrite);
     }
     return true;
   });
@@ -111,12 +110,16 @@ void Cq::scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, Repor
 
 void Cq::absorb() {
   ring_.absorb(CompletionRing::kAll, [&](const queue::Slot& slot, Completion& completion) {
-    return accept(slot, completion, false);
+    return accept(slot, completion, Payload::kWriteIfMapped);
   });
 }
 
 void Cq::purge(Qp& qp) {
-  absorb();
+  // Its payloads are dropped with their completions: the program may have freed the buffers.
+  ring_.absorb(CompletionRing::kAll, [&](const queue::Slot& slot, Completion& completion) {
+    const bool dropped = index_of(slot.report.qp_index) == index_of(qp.number());
+    return accept(slot, completion, dropped ? Payload::kDrop : Payload::kWriteIfMapped);
+  });
   ring_.purge([&](const Completion& completion) {
     if (index_of(completion.report.qp_index) != index_of(qp.number())) return false;
     qp.retire_request(completion);
@@ -124,7 +127,7 @@ void Cq::purge(Qp& qp) {
   });
 }
 
-void Cq::notify(const Report& report) {
+[[gnu::noinline]] void Cq::notify(const Report& report) {
   if (!queue::Inbox::wakes(armed_, report.status != 0 || (report.flags & Report::kSolicited)))
     return;
   ring_.arm(armed_ = Arm::kNo);
@@ -168,18 +171,34 @@ void Cq::forget(queue::Token token) {
   absorb();
 }
 
+bool Cq::await_producers(os::Instant deadline) {
+  std::vector<uint32_t> receivers;
+  {
+    const std::lock_guard control(device().control);
+    for (const auto& [qpn, qp] : device().qps) {
+      if (device().qp_entry(qpn).recv_cq == this) receivers.push_back(qpn);
+    }
+  }
+  return std::ranges::all_of(receivers, [&](uint32_t qpn) {
+    return device().link().await_visitors(Revoked::qp(qpn), deadline);
+  });
+}
+
 void Cq::resize(int64_t entries) {
   const std::lock_guard one_at_a_time(resizing_);
   std::unique_lock control(device().control);
   CompletionRing::Storage storage = storage_for(device(), entries);
   const uint32_t size = 1U << storage.order;
-  const auto await_producers = [&] {
-    control.unlock();
-    device().link().await_visitors(Revoked::everything());
-    control.lock();
-  };
-  ring_.close(true);
-  await_producers();
+  {
+    const Unlocked meanwhile(control);
+    // A producer that has stopped is awaited with the ring open, so that it holds up no other.
+    for (ring_.close(true); !await_producers(os::Clock::now() + kLongestClosure);
+         ring_.close(true)) {
+      ring_.close(false);
+      device().link().wake_requesters();
+      await_producers();
+    }
+  }
 
   std::unique_lock held(lock);
   absorb();
@@ -196,6 +215,7 @@ void Cq::resize(int64_t entries) {
   held.unlock();
   device().link().wake_requesters();
   if (!fits) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), count});
+  const Unlocked meanwhile(control);
   await_producers();  // Some may still be finding the old ring closed.
 }
 

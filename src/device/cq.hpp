@@ -24,7 +24,10 @@ class Cq : public ibv_cq_ex, public Object {
   static Cq& of(ibv_cq* cq) { return *static_cast<Cq*>(reinterpret_cast<ibv_cq_ex*>(cq)); }
   ibv_cq* base() { return ibv_cq_ex_to_cq(this); }
 
-  int poll(int most, ibv_wc* wcs);
+  int poll(int most, ibv_wc* wcs) {
+    device().waiters.try_one();
+    return ring_.idle() || most <= 0 ? 0 : take(most, wcs);
+  }
   void arm(bool solicited_only);
   void acknowledge(unsigned events);
   void resize(int64_t entries);
@@ -62,10 +65,14 @@ class Cq : public ibv_cq_ex, public Object {
   ibv_wc current{};
 
  private:
+  enum class Payload { kWrite, kWriteIfMapped, kDrop };
+
   void retire() override;
   void await_acknowledgements() override;
 
-  bool accept(const queue::Slot& slot, queue::Completion& completion, bool polling);
+  int take(int most, ibv_wc* wcs);
+  bool accept(const queue::Slot& slot, queue::Completion& completion, Payload payload);
+  bool await_producers(os::Instant deadline = os::kNever);
   void scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, queue::Report& report,
                bool polling);
   void notify(const queue::Report& report);

@@ -38,7 +38,7 @@ Device::Device(const os::Settings& settings)
   if (!qp_table_) refuse(errno, {Reason::kSystemCall, "mmap"});
 }
 
-void Device::later(Notice notice, os::Duration delay) {
+[[gnu::noinline]] void Device::later(Notice notice, os::Duration delay) {
   const std::lock_guard lock(chores_lock_);
   if (chores_.count < chores_.notices.size()) {
     chores_.notices[chores_.count++] = notice;

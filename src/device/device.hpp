@@ -24,6 +24,18 @@ struct QpEntry {
   Qp* qp;
 };
 
+// Gives up the control mutex for a while, as one must to wait for another process.
+class Unlocked {
+ public:
+  explicit Unlocked(std::unique_lock<std::mutex>& control) : control_(control) { control.unlock(); }
+  ~Unlocked() { control_.lock(); }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+
+ private:
+  std::unique_lock<std::mutex>& control_;
+};
+
 class Device {
  public:
   explicit Device(const os::Settings& settings);

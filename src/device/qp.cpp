@@ -118,7 +118,6 @@ void Qp::follow_inbox(const Cq& cq) {
 void Qp::raise(ibv_event_type event) { owner().events.push(async_events, {{.qp = base()}, event}); }
 
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init) {
-  const std::lock_guard one_at_a_time(modifying_);
   const std::lock_guard held(send_lock());
   attr = attr_;
   base()->state = attr.qp_state = attr.cur_qp_state = record_.load_state();
@@ -145,6 +144,7 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
       raise(IBV_EVENT_SQ_DRAINED);  // No request is ever half done.
     }
   }
+  held.lock();
   base()->state = next.qp_state;
 }
 
@@ -192,9 +192,10 @@ void Qp::revoke(ibv_qp_state state) {
     }
     ring_doorbell(false);
   }
-  control.unlock();
-  device().link().await_visitors(Revoked::qp(qpn_));
-  control.lock();
+  {
+    const Unlocked meanwhile(control);
+    device().link().await_visitors(Revoked::qp(qpn_));
+  }
 
   const BothLocks locks(*this);
   if (state == IBV_QPS_ERR) return settle_error();
@@ -225,7 +226,7 @@ void Qp::settle_error() {
   flush_receives();
 }
 
-void Qp::flush_receives() {
+[[gnu::noinline]] void Qp::flush_receives() {
   receives_->withdraw([&](uint16_t index, uint64_t wr_id) {
     const queue::Report report{.qp_index = index_of(qpn_),
                                .descriptor = index,

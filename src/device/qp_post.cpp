@@ -39,7 +39,7 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   return 0;
 }
 
-int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+[[gnu::flatten]] int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   const std::lock_guard held(send_lock());
   if (sends_.waiting()) [[unlikely]]
     ring_doorbell(false);
@@ -70,7 +70,7 @@ void Qp::submit(const ibv_send_wr& wr) {
   });
 }
 
-void Qp::ring_doorbell(bool asleep) {
+[[gnu::noinline]] void Qp::ring_doorbell(bool asleep) {
   sends_.ring([&](const ibv_send_wr& request, uint32_t count) {
     if (!run(request, count, asleep || send_cq_->armed())) return false;
     stall_ = {};
@@ -96,7 +96,8 @@ bool Qp::run(const ibv_send_wr& wr, uint32_t count, bool asleep) {
   return true;
 }
 
-bool Qp::wait_or_fail(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome) {
+[[gnu::noinline]] bool Qp::wait_or_fail(const ibv_send_wr& wr, uint32_t count,
+                                        const Outcome& outcome) {
   if (outcome.kind != Outcome::Kind::kFailed) {
     const os::Instant now = os::Clock::now();
     const bool fresh = outcome.kind != stall_.kind;
@@ -132,7 +133,7 @@ void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Re
                                  .reason = reason}});
 }
 
-int Qp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+[[gnu::flatten]] int Qp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   std::unique_lock held(recv_cq_->lock);
   if (srq_ || record_.load_state() == IBV_QPS_RESET) [[unlikely]] {
     *bad_wr = wr;

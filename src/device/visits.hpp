@@ -14,11 +14,10 @@ namespace hv::device {
 
 // What an owner has taken back.
 struct Revoked {
-  enum class Kind { kQp, kRegion, kEverything };
+  enum class Kind { kQp, kRegion };
 
   static Revoked qp(uint32_t qpn) { return {Kind::kQp, qpn}; }
   static Revoked region(uint32_t key) { return {Kind::kRegion, key}; }
-  static Revoked everything() { return {Kind::kEverything}; }
 
   Kind kind;
   uint32_t name = 0;
@@ -41,11 +40,9 @@ struct VisitTable {
     const auto concerns = [&](uint64_t word) {
       if (qpn(word) == 0) return false;
       if (revoked.kind == Revoked::Kind::kQp) return qpn(word) == revoked.name;
-      if (own && revoked.kind == Revoked::Kind::kRegion) return true;
       // A region's two keys differ only in their tags.
-      return block_of(qpn(word)) == block &&
-             (revoked.kind == Revoked::Kind::kEverything ||
-              static_cast<uint32_t>(word) >> 8 == revoked.name >> 8);
+      return own || (block_of(qpn(word)) == block &&
+                     static_cast<uint32_t>(word) >> 8 == revoked.name >> 8);
     };
     // These loads pair with the stores in Visit, and follow the caller's seq_cst revocation.
     const uint32_t records_used = std::min(used.load(std::memory_order_seq_cst), kRecords);

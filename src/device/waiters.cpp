@@ -32,7 +32,7 @@ void Waiters::remove(Seat& seat) {
   count_ = waiting_.size();
 }
 
-void Waiters::try_next(bool asleep) {
+[[gnu::noinline]] void Waiters::try_next(bool asleep) {
   std::unique_lock list(lock_);
   if (waiting_.empty()) return;
   Qp& qp = *waiting_.front();

@@ -85,34 +85,41 @@ uint64_t Arena::move_in(os::Range pages) {
 }
 
 void Arena::release(os::Range range, const Coverage& regions) noexcept {
+  const os::Range touched{os::page_floor(range.begin), os::page_ceiling(range.end)};
   for (uint32_t index = 1; index < used_; ++index) {
     const Record& record = records_[index];
-    if (record.id != 0 && !(record.pages & range).empty() && !regions.touches(record.pages)) {
-      move_out(index);
+    if (record.id == 0 || (record.pages & range).empty()) continue;
+    const Writer writer;
+    // Only the kernel knows what the program has unmapped, split or moved meanwhile.
+    os::Maps maps;
+    if (!maps) return;  // Out of descriptors. The pages work as they are, and the shim still knows.
+    if (!regions.touches(record.pages)) {
+      free_span(index, maps);
+      continue;
     }
+    // These are the program's again, so it could be unmapping them when the span's end comes.
+    regions.for_each_free_pages(record.pages & touched, [&](os::Range pages) {
+      maps.for_each(pages, [&](const os::Vma& vma) { restore(index, vma); });
+    });
   }
 }
 
-void Arena::move_out(uint32_t index) {
-  const Writer writer;
+void Arena::restore(uint32_t index, const os::Vma& vma) {
+  if (holds(vma) && vma.offset / kOffsetsPerIndex == index) {
+    records_[index].mapped_privately |= move_back(vma, fd_) == Restored::kOnSegment;
+  }
+}
+
+void Arena::free_span(uint32_t index, os::Maps& maps) {
   Record& record = records_[index];
-  bool spent = false;
-  const auto restore = [&](const os::Vma& vma) {
-    if (holds(vma) && vma.offset / kOffsetsPerIndex == index) {
-      spent |= move_back(vma, fd_) == Restored::kOnSegment;
-    }
-  };
-  // Only the kernel knows what the program has unmapped, split or moved meanwhile.
-  os::Maps maps;
-  if (!maps) return;  // Out of descriptors. The pages work as they are, and the shim still knows.
   const std::optional<os::Vma> vma = maps.next(record.pages.begin);
   if (vma && vma->range == record.pages && span_at(*vma).id == record.id) {
-    restore(*vma);
+    restore(index, *vma);
   } else {
     maps.rewind();
-    maps.for_each(os::kAllAddresses, restore);
+    maps.for_each(os::kAllAddresses, [&](const os::Vma& part) { restore(index, part); });
   }
-  if (spent) {
+  if (std::exchange(record.mapped_privately, false)) {
     ++record.spent;
   } else {
     os::punch_hole(fd_, offset_of(index), kStride);

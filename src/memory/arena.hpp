@@ -19,7 +19,7 @@ class Arena {
 
   // Moves `pages`, which are private and in no region. Returns the span's id, or 0.
   uint64_t move_in(os::Range pages);
-  // Moves back each span that `range` touches and `regions` no longer do.
+  // Moves back the pages that `range` touches and `regions` no longer do.
   void release(os::Range range, const Coverage& regions) noexcept;
 
   struct Found {
@@ -60,11 +60,13 @@ class Arena {
   struct Record {
     uint64_t id;  // 0 while free.
     os::Range pages;
-    uint32_t spent;  // How many strides of its offsets private mappings still refer to.
+    uint32_t spent;         // How many strides of its offsets private mappings still refer to.
+    bool mapped_privately;  // The present stride will be such a one.
   };
 
   [[nodiscard]] uint64_t offset_of(uint32_t index) const;
-  void move_out(uint32_t index);
+  void restore(uint32_t index, const os::Vma& vma);
+  void free_span(uint32_t index, os::Maps& maps);
 
   int fd_;
   dev_t device_ = 0;

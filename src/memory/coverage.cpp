@@ -34,17 +34,24 @@ bool Coverage::touches(os::Range range) const {
   return false;
 }
 
-os::Range Coverage::longest_free_pages(os::Range range) const {
-  os::Range longest;
+os::Range Coverage::first_free_pages(os::Range range) const {
   uint32_t depth = depth_at(range.begin);
   for (auto edge = edges_.upper_bound(range.begin); !range.empty(); ++edge) {
     const bool last = edge == edges_.end() || edge->first >= range.end;
     const os::Range pages = os::Range{range.begin, last ? range.end : edge->first}.whole_pages();
-    if (depth == 0 && pages.size() > longest.size()) longest = pages;
+    if (depth == 0 && !pages.empty()) return pages;
     if (last) break;
     depth = edge->second.depth;
     range.begin = edge->first;
   }
+  return {};
+}
+
+os::Range Coverage::longest_free_pages(os::Range range) const {
+  os::Range longest;
+  for_each_free_pages(range, [&](os::Range pages) {
+    if (pages.size() > longest.size()) longest = pages;
+  });
   return longest;
 }
 

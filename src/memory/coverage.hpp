@@ -14,7 +14,14 @@ class Coverage {
   void remove(os::Range range) noexcept;
 
   [[nodiscard]] bool touches(os::Range range) const;
-  // The longest run of whole pages in `range` of which no byte is covered.
+
+  // Calls `visit` with each run of whole pages in `range` of which no byte is covered.
+  template <class Visit>
+  void for_each_free_pages(os::Range range, Visit visit) const {
+    for (os::Range pages; !(pages = first_free_pages(range)).empty(); range.begin = pages.end) {
+      visit(pages);
+    }
+  }
   [[nodiscard]] os::Range longest_free_pages(os::Range range) const;
 
  private:
@@ -24,6 +31,7 @@ class Coverage {
   };
 
   [[nodiscard]] uint32_t depth_at(uintptr_t address) const;
+  [[nodiscard]] os::Range first_free_pages(os::Range range) const;
 
   std::map<uintptr_t, Edge> edges_;
 };

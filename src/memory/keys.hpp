@@ -121,25 +121,22 @@ inline bool may_carry(KeyEntry& entry, uint32_t cq) {
   return word == carrying;
 }
 
-enum class Direct { kNow, kAskOwner, kAskedAlready };
-
 // A carried payload must never overwrite a later message, so the first direct write into a region
 // that carries waits until its owner has scattered them all. From then on nothing is carried.
-inline Direct may_write(KeyEntry& entry) {
+// On false, ask the owner to do so, each time: whoever asked before may have died or stopped first.
+inline bool may_write(KeyEntry& entry) {
   // Acquire pairs with the release in Regions::stop_carrying(): the scattering is over.
   uint32_t word = entry.carrier.load(std::memory_order_acquire);
   if (carrier_state(word) == Carrier::kDirect) [[likely]]
-    return Direct::kNow;
+    return true;
   if (carrier_state(word) == Carrier::kUnused &&
       entry.carrier.compare_exchange_strong(word, carrier_word(Carrier::kDirect, 0))) {
-    return Direct::kNow;
+    return true;
   }
-  if (carrier_state(word) == Carrier::kCarrying &&
-      entry.carrier.compare_exchange_strong(word,
-                                            carrier_word(Carrier::kDraining, carrier_cq(word)))) {
-    return Direct::kAskOwner;
+  if (carrier_state(word) == Carrier::kCarrying) {
+    entry.carrier.compare_exchange_strong(word, carrier_word(Carrier::kDraining, carrier_cq(word)));
   }
-  return carrier_state(word) == Carrier::kDirect ? Direct::kNow : Direct::kAskedAlready;
+  return carrier_state(word) == Carrier::kDirect;
 }
 
 }  // namespace hv::memory

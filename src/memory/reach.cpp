@@ -28,7 +28,7 @@ Reach::~Reach() {
   }
 }
 
-const Reach::Window& Reach::open_window(uint64_t span) {
+[[gnu::noinline]] const Reach::Window& Reach::open_window(uint64_t span) {
   const auto index = static_cast<uint32_t>(span % kMaxSpans);
   Window& view = windows()[index];
   const std::lock_guard lock(opening_);
@@ -57,7 +57,8 @@ const Reach::Window& Reach::open_window(uint64_t span) {
   return view;
 }
 
-int Reach::transfer(bool write, const Extent& remote, std::byte* local, size_t length) {
+[[gnu::noinline]] int Reach::transfer(bool write, const Extent& remote, std::byte* local,
+                                      size_t length) {
   // Inline data is not registered, so another thread may be moving its page, which would fail the
   // system call.
   std::array<std::byte, 1024> bounce;
@@ -78,6 +79,18 @@ int Reach::transfer(bool write, const Extent& remote, std::byte* local, size_t l
 }
 
 int Reach::system_copy(bool write, uint64_t remote, std::byte* local, size_t length) const {
+#ifndef __x86_64__
+  // Elsewhere the kernel's stores to two pieces may be seen in either order.
+  if (write && length > 8) {
+    if (const int error = system_copy_pieces(write, remote, local, length - 8)) return error;
+    std::atomic_thread_fence(std::memory_order_release);  // Pairs with the polling program's.
+    return system_copy_pieces(write, remote + length - 8, local + length - 8, 8);
+  }
+#endif
+  return system_copy_pieces(write, remote, local, length);
+}
+
+int Reach::system_copy_pieces(bool write, uint64_t remote, std::byte* local, size_t length) const {
   // One call moves under 2 GiB, and stops at the first page that is missing.
   while (length > 0) {
     // The kernel's copy has no order within one piece, so the last bytes are a piece of their own.

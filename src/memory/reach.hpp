@@ -80,6 +80,7 @@ class Reach {
   const Window& open_window(uint64_t span);
   int transfer(bool write, const Extent& remote, std::byte* local, size_t length);
   int system_copy(bool write, uint64_t remote, std::byte* local, size_t length) const;
+  int system_copy_pieces(bool write, uint64_t remote, std::byte* local, size_t length) const;
 
   pid_t process_;
   int segment_fd_;

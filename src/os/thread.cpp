@@ -8,7 +8,7 @@
 
 namespace hv::os {
 
-void Backoff::pause() {
+[[gnu::noinline]] void Backoff::pause() {
   constexpr unsigned kYields = 20;
   constexpr unsigned kDoublings = 9;
   if (spinning()) {

@@ -58,7 +58,11 @@ class CompletionRing {
       header_->overrun = 1;
       return false;
     }
-    at(back_++) = completion;
+    Completion& added = at(back_++);
+    added.wr_id = completion.wr_id;
+    added.send_count = completion.send_count;
+    added.receive = completion.receive;
+    added.report.assign(completion.report);
     publish_limit();
     return true;
   }

@@ -32,6 +32,19 @@ struct Report {
   static constexpr uint8_t kCarried = 0x40;
   static constexpr uint8_t kIpv4 = 0x80;
 
+  // Field by field. A plain copy of a fresh report is wide loads, which wait for its narrow stores.
+  void assign(const Report& from) {
+    byte_len = from.byte_len;
+    imm_data = from.imm_data;
+    src_qp = from.src_qp;
+    qp_index = from.qp_index;
+    descriptor = from.descriptor;
+    status = from.status;
+    opcode = from.opcode;
+    flags = from.flags;
+    reason = from.reason;
+  }
+
   uint32_t byte_len;
   uint32_t imm_data;
   uint32_t src_qp;

@@ -9,7 +9,7 @@ RequestStore::RequestStore(const ibv_qp_cap& cap)
               sizeof(ibv_sge) * std::max<size_t>(cap.max_send_sge, 2 + cap.max_inline_data / 16)),
       bytes_(std::make_unique_for_overwrite<std::byte[]>(stride_ * cap.max_send_wr)) {}
 
-void RequestStore::store(uint32_t index, const ibv_send_wr& wr, bool datagram) {
+[[gnu::noinline]] void RequestStore::store(uint32_t index, const ibv_send_wr& wr, bool datagram) {
   Entry& stored = entry(index);
   stored.wr = wr;
   stored.wr.next = nullptr;

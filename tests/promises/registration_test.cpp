@@ -69,9 +69,16 @@ TEST(Registration, KeepsTheContentsAndTheNeighbours) {
   }
 }
 
+// The kernel maps a stack only as far as it has been used.
+[[gnu::noinline]] void grow_stack() {
+  std::array<uint8_t, 16 * kPage> deep;
+  fill(deep, 0);
+}
+
 TEST(Registration, WorksOnTheStackThatIsInUse) {
   Exposed exposed;
   std::array<uint8_t, 4 * kPage> local{};
+  grow_stack();
   // The range reaches far below this frame, over those of the calls that register it.
   const auto mr = register_memory(exposed.self.pd, {local.data() - 8 * kPage, 12 * kPage});
   exposed.peer([region = *mr](Endpoint& e) { e.aim_at(region); });

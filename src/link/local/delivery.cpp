@@ -14,7 +14,7 @@ using memory::Extent;
 using memory::KeyEntry;
 using queue::Report;
 
-[[gnu::cold]] Fault copy_fault(int error, uint64_t address) {
+[[gnu::cold, gnu::noinline]] Fault copy_fault(int error, uint64_t address) {
   if (error == EFAULT) return {Reason::kUnmapped, "registered address", address};
   if (error == ESRCH) return {Reason::kPeerDead, "dest_qp_num"};
   os::complain("cannot reach a peer's memory with process_vm_writev (see `hostverbs doctor`)",
@@ -200,10 +200,9 @@ Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, uint32
     if (i == 0 && part == length && length <= queue::kMaxCarried &&
         memory::may_carry(*extent.entry, cq)) {
       result.carried = true;
-    } else if (!clear_to_write(*extent.entry, order_.asleep, [&](Notice drain) {
-                 own_.wants_wake = 1;
-                 peer_.notify(drain);
-               })) {
+    } else if (!memory::may_write(*extent.entry)) {
+      own_.wants_wake = 1;
+      peer_.notify({Notice::Kind::kDrain, extent.entry->lkey});
       result.held_back = true;
     }
     left -= part;
@@ -277,7 +276,7 @@ Outcome Delivery::complete(queue::Inbox& ring, const queue::Receive& receive, co
     peer_.notify({Notice::Kind::kCq, ring.cq()});
     return Outcome::failed(IBV_WC_REM_OP_ERR, {Reason::kCqOverrun, "the receiver's CQ"});
   }
-  place.slot->report = report;
+  place.slot->report.assign(report);
   place.slot->payload = payload;
   queue::Inbox::publish(place);
   ring.notify(solicited, [&] { peer_.notify({Notice::Kind::kCq, ring.cq()}); });

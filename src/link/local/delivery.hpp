@@ -8,19 +8,6 @@
 
 namespace hv::local {
 
-// Holds back a direct write into a region that carries payloads. `ask` reaches the region's owner.
-template <class Ask>
-bool clear_to_write(memory::KeyEntry& entry, bool asleep, Ask ask) {
-  const memory::Direct direct = memory::may_write(entry);
-  if (direct == memory::Direct::kNow) [[likely]]
-    return true;
-  // Whoever asked first may have died before it did, so the timer's tries ask again.
-  if (direct == memory::Direct::kAskOwner || asleep) {
-    ask(device::Notice{device::Notice::Kind::kDrain, entry.lkey});
-  }
-  return false;
-}
-
 class Delivery {
  public:
   struct Order {

@@ -121,7 +121,7 @@ std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
   return nullptr;
 }
 
-void LocalLink::wake_requesters() {
+[[gnu::noinline]] void LocalLink::wake_requesters() {
   queue::Token token = 0;
   while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
     if (!peer->side().shared.wants_wake) continue;

@@ -21,7 +21,7 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
   if (neighbour) find_peer(device::block_of(*neighbour));
 }
 
-Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
+[[gnu::flatten]] Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
   ibv_qp_attr& attr = qp_.attributes();
   const bool datagram = qp_.type() == IBV_QPT_UD;
   const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & device::kQpnMask : attr.dest_qp_num;
@@ -35,8 +35,7 @@ Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
                           .source_qpn = qp_.number(),
                           .psn = attr.sq_psn,
                           .mtu = static_cast<uint8_t>(datagram ? device::kPortMtu : attr.path_mtu)};
-  if (const Outcome checked = gather(wr, asleep, buffers, request.length); !checked.done())
-      [[unlikely]]
+  if (const Outcome checked = gather(wr, buffers, request.length); !checked.done()) [[unlikely]]
     return checked;
   if (datagram) {
     // A Q_Key with its top bit set stands for the QP's own.
@@ -57,7 +56,7 @@ Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
   return {};
 }
 
-Outcome LocalPath::gather(const ibv_send_wr& wr, bool asleep, Buffers& buffers, uint32_t& length) {
+Outcome LocalPath::gather(const ibv_send_wr& wr, Buffers& buffers, uint32_t& length) {
   const uint64_t total = queue::total_length(wr);
   const bool atomic = device::is_atomic(wr.opcode);
   const uint64_t most = atomic                     ? 8
@@ -78,9 +77,8 @@ Outcome LocalPath::gather(const ibv_send_wr& wr, bool asleep, Buffers& buffers, 
           [[unlikely]]
         return Outcome::failed(IBV_WC_LOC_PROT_ERR, fault);
     }
-    if (fetches && !clear_to_write(*extent.entry, asleep, [&](device::Notice drain) {
-          qp_.device().later(drain);
-        })) [[unlikely]] {
+    if (fetches && !memory::may_write(*extent.entry)) [[unlikely]] {
+      qp_.device().later({device::Notice::Kind::kDrain, sge.lkey});
       return Outcome::busy();
     }
     buffers.add(extent.address, sge.length);
@@ -108,7 +106,7 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
   return Delivery(own_, *peer_, visit, order).run();
 }
 
-Outcome LocalPath::find_peer(uint32_t block) {
+[[gnu::noinline]] Outcome LocalPath::find_peer(uint32_t block) {
   drop_dead_peer();
   if (peer_died_) return dead_peer();
   if (!peer_ || peer_block_ != block) {

@@ -15,7 +15,7 @@ class LocalPath final : public device::Path {
   void drop_dead_peer() override;
 
  private:
-  device::Outcome gather(const ibv_send_wr& wr, bool asleep, Buffers& buffers, uint32_t& length);
+  device::Outcome gather(const ibv_send_wr& wr, Buffers& buffers, uint32_t& length);
   device::Outcome deliver(device::Visit& visit, const Delivery::Order& order);
   device::Outcome send_datagram(device::Visit& visit, Delivery::Order order);
   device::Outcome find_peer(uint32_t block);

@@ -94,7 +94,7 @@ bool Peer::gone() const {
   return closed_ || os::hung_up(socket_) || (!alive() && kill(pid_, 0) != 0 && errno == ESRCH);
 }
 
-void Peer::notify(Notice notice) {
+[[gnu::noinline]] void Peer::notify(Notice notice) {
   if (send(socket_, notice)) return;
   // If the second try fails too, the peer has yet to read on, and then finds the flag.
   side_->shared.missed_notice.store(1, std::memory_order_seq_cst);
