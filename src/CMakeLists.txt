@@ -16,7 +16,7 @@ hostverbs_layer(device SOURCES context.cpp cq.cpp device.cpp pd.cpp port.cpp qp.
                        USES queue memory)
 target_compile_definitions(hv_device PRIVATE HOSTVERBS_VERSION="${PROJECT_VERSION}")
 hostverbs_layer(link SOURCES local/delivery.cpp local/local_link.cpp local/local_path.cpp
-                             local/peer.cpp USES device)
+                             local/peer.cpp local/shortcut.cpp USES device)
 
 add_subdirectory(abi)
 add_subdirectory(cli)

@@ -175,6 +175,7 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
   // Publishes the above to QpRecord::load_state(). If the QP has just failed, it stays so.
   uint32_t expected = from;
   record_.state.compare_exchange_strong(expected, next.qp_state);
+  device().shared.advance_epoch();
 
   ring_doorbell(false);
   if (next.qp_state == IBV_QPS_RTR) device().link().wake_requesters();

@@ -18,6 +18,9 @@ struct QpRecord {
     return static_cast<ibv_qp_state>(state.load(std::memory_order_seq_cst) % 8);
   }
 
+  // Pairs with the store in Qp::follow_inbox().
+  [[nodiscard]] uint32_t load_inbox() const { return inbox.load(std::memory_order_seq_cst); }
+
   static bool can_receive(uint32_t now) { return now >= IBV_QPS_RTR && now <= IBV_QPS_SQE; }
 
   // Moves a QP that can receive to the error state. The owner raises `event`, if any, when it next
@@ -53,6 +56,10 @@ struct QpRecord {
 // Only `locks` is ever constructed. The rest starts as the file's zeros, and costs nothing until it
 // is used.
 struct Shared {
+  // These two pair: a requester sees the new epoch and the change, or the owner sees its visit.
+  [[nodiscard]] uint64_t load_epoch() const { return epoch.load(std::memory_order_seq_cst); }
+  void advance_epoch() { epoch.fetch_add(1, std::memory_order_seq_cst); }
+
   struct Locks {
     os::RobustMutex alive;  // Held by the background thread.
     std::array<os::RobustMutex, 64> atomics;
@@ -60,6 +67,8 @@ struct Shared {
 
   alignas(os::kApart) os::Relaxed<uint8_t> wants_wake;  // A send here sleeps on some peer.
   std::atomic<uint8_t> missed_notice;                   // A peer found our socket full.
+  // Advances after a QP is modified or anything is revoked, and ends what requesters remember.
+  alignas(os::kApart) std::atomic<uint64_t> epoch;
   VisitTable visits;
   memory::SpanTable spans;
   std::array<QpRecord, kMaxQp> qps;

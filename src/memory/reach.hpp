@@ -39,6 +39,9 @@ class Reach {
   Reach(const Reach&) = delete;
   Reach& operator=(const Reach&) = delete;
 
+  // Which of the owner's pages we map through a span.
+  os::Range pages(uint64_t span) { return window(span).pages; }
+
   // Our address of the bytes, or null unless all are mapped.
   std::byte* mapped(const Extent& extent, size_t length) {
     const Window& view = window(extent.span);

@@ -271,6 +271,25 @@ TEST(StoppedRequester, DelaysQpErrorUntilItResumes) {
 }
 TEST(StoppedRequester, DelaysQpErrorUntilItDies) { revoke_under_a_stopped_requester(false, true); }
 
+TEST(StoppedRequester, DoesNotLetAResizeHoldUpOtherConnections) {
+  constexpr uint32_t kLength = 4 << 20;
+  Peer client({.bytes = kLength});
+  Server server;
+  server.admit(client);
+  const Buffer file(kLength, Memory::kSharedFile);
+  const auto mr = register_memory(server.self.pd, file.all());
+  client.launch([target = *mr](Endpoint& e) {
+    e.aim_at(target);
+    signal_myself_in(SIGSTOP, 50'000);
+    e.post({.op = kWrite, .length = kLength});
+  });
+  client.await_stop();
+  const std::jthread resizer([&] { EXPECT_EQ(ibv_resize_cq(server.self.cq, 4096), 0); });
+  std::this_thread::sleep_for(kGlance);
+  server.serve_the_neighbour();
+  client.kill();
+}
+
 TEST(StoppedRequester, DelaysNothingWhileItIsIdle) {
   auto [peer, self] = Pair();
   EXPECT_EQ(peer.execute({.op = kWrite}), IBV_WC_SUCCESS);

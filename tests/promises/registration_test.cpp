@@ -86,6 +86,30 @@ TEST(Registration, WorksOnTheStackThatIsInUse) {
   EXPECT_TRUE(holds(local, 2));
 }
 
+TEST(Registration, GivesBackAtOnceThePagesThatNoRegionCovers) {
+  const Endpoint self;
+  const Buffer pages(kSize);
+  fill(pages.all(), 1);
+  auto whole = register_memory(self.pd, pages.all());
+  const auto small = register_memory(self.pd, pages.part(4 * kPage + 100, 64));
+  whole.reset();
+  for (const size_t page : {0, 3, 5, 15}) {
+    EXPECT_FALSE(is_memfd(mapping_at(pages.data() + page * kPage).name)) << page;
+  }
+  EXPECT_TRUE(holds(pages.all(), 1));
+}
+
+TEST(Registration, DestroyingAQpLeavesItsUnpolledBuffersAlone) {
+  auto [peer, self] = Pair({.mr_access = IBV_ACCESS_LOCAL_WRITE});
+  self.receive({});
+  peer.fill(0, 16, 1);
+  ASSERT_EQ(peer.execute({.length = 16}), IBV_WC_SUCCESS);
+  fill(self.buffer.all(), 2);
+  self.links[0].qp.reset();
+  self.mr.reset();
+  EXPECT_TRUE(holds(self.buffer.all(), 2));
+}
+
 TEST(Registration, KeepsProtections) {
   const Endpoint self;
   const Buffer pages(kSize);

@@ -13,6 +13,7 @@ hostverbs_test(verbs_tests
   extended_test.cpp
   qp_state_test.cpp
   region_test.cpp
+  repeated_requests_test.cpp
   transfer_test.cpp
   unreliable_test.cpp
   ../support/process_test.cpp)

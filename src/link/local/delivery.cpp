@@ -95,7 +95,7 @@ Outcome Delivery::write_with_immediate() {
           resolve_remote(order_.wr.wr.rdma.rkey, order_.wr.wr.rdma.remote_addr, extent)) {
     return reject(device::access_error(fault));
   }
-  queue::Inbox ring = inbox();
+  queue::Inbox ring(side_.segment, qp_.load_inbox());
   if (ring.closed()) return Outcome::busy();
   const queue::ReceiveList list(side_.segment, qp_.receives);
   queue::Receive receive;
@@ -103,7 +103,7 @@ Outcome Delivery::write_with_immediate() {
   do {
     if (++tries > list.kMaxTries || !peek(list, receive))
       return Outcome::not_ready(qp_.min_rnr_timer);
-  } while (!take(list, receive));
+  } while (!take_receive(peer_, list, receive, order_.qpn));
 
   Nak nak;
   if (const Fault fault = copy(extent, order_.request.length)) {
@@ -159,11 +159,6 @@ Outcome Delivery::atomic() {
   return {};
 }
 
-queue::Inbox Delivery::inbox() const {
-  // Pairs with the store in Qp::follow_inbox().
-  return {side_.segment, qp_.inbox.load(std::memory_order_seq_cst)};
-}
-
 bool Delivery::peek(const queue::ReceiveList& list, queue::Receive& receive) {
   if (list.peek(receive)) [[likely]]
     return true;
@@ -175,17 +170,9 @@ bool Delivery::peek(const queue::ReceiveList& list, queue::Receive& receive) {
   return list.peek(receive);
 }
 
-bool Delivery::take(const queue::ReceiveList& list, const queue::Receive& receive) {
-  if (!list.take(receive, side_.token, device::index_of(order_.qpn))) return false;
-  if (list.crossed_limit(receive)) [[unlikely]]
-    peer_.notify({Notice::Kind::kSrq, list.header().srq});
-  return true;
-}
-
 Fault Delivery::resolve(const ibv_sge& sge, uint32_t pd, uint32_t length, Extent& extent) {
   visit_.use(sge.lkey);
-  return side_.shared.keys.resolve(sge.lkey, {false, pd, IBV_ACCESS_LOCAL_WRITE | KeyEntry::kLive},
-                                   sge.addr, length, extent);
+  return resolve_receive(side_.shared, pd, {sge.addr, length, sge.lkey}, extent);
 }
 
 Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, uint32_t cq,
@@ -225,7 +212,7 @@ Fault Delivery::scatter(const queue::Receive& receive, uint32_t pd, Extent first
 }
 
 Outcome Delivery::send() {
-  queue::Inbox ring = inbox();
+  queue::Inbox ring(side_.segment, qp_.load_inbox());
   if (ring.closed()) [[unlikely]]
     return Outcome::busy();
   const queue::ReceiveList list(side_.segment, qp_.receives);
@@ -237,7 +224,7 @@ Outcome Delivery::send() {
     Plan planned = plan(receive, pd, ring.cq(), length);
     if (planned.held_back && !planned.fault) [[unlikely]]
       return Outcome::busy();
-    if (!take(list, receive)) [[unlikely]]
+    if (!take_receive(peer_, list, receive, order_.qpn)) [[unlikely]]
       continue;
     if (!planned.fault && !planned.carried)
       planned.fault = scatter(receive, pd, planned.first, length);
@@ -249,38 +236,17 @@ Outcome Delivery::send() {
 
 Outcome Delivery::complete(queue::Inbox& ring, const queue::Receive& receive, const Nak& nak,
                            bool carried) {
-  const ibv_send_wr& wr = order_.wr;
-  const bool written = wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-  const bool immediate = written || wr.opcode == IBV_WR_SEND_WITH_IMM;
-  const bool solicited = (wr.send_flags & IBV_SEND_SOLICITED) || nak.fault;
-  const Report report{
-      .byte_len = order_.header_length + order_.request.length,
-      .imm_data = immediate ? wr.imm_data : 0,
-      .src_qp = order_.request.source_qpn,
-      .qp_index = device::index_of(order_.qpn),
-      .descriptor = receive.index(),
-      .status = static_cast<uint8_t>(nak.for_receive),
-      .opcode = static_cast<uint8_t>(written ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV),
-      .flags = static_cast<uint8_t>(order_.flags | (immediate ? IBV_WC_WITH_IMM : 0) |
-                                    (solicited ? Report::kSolicited : 0) |
-                                    (carried ? Report::kCarried : 0)),
-      .reason = nak.fault.reason};
-  // The owner polls the slot's line, so all is made ready first and then written in one burst.
-  std::array<std::byte, queue::kMaxCarried> payload{};
+  Report report = receive_report(order_.wr, order_.request.source_qpn, order_.qpn, receive,
+                                 order_.header_length + order_.request.length);
+  report.status = static_cast<uint8_t>(nak.for_receive);
+  report.reason = nak.fault.reason;
+  report.flags |= static_cast<uint8_t>(order_.flags | (nak.fault ? Report::kSolicited : 0) |
+                                       (carried ? Report::kCarried : 0));
+  Payload payload{};
   if (carried) order_.buffers.copy_to(payload.data(), report.byte_len);
   // Whoever polls a failed receive finds the QP failed. Its flushes wait for the end of our visit.
   const Outcome outcome = nak.fault ? reject(nak) : Outcome{};
-
-  const queue::Inbox::Place place = ring.claim(side_.token);
-  if (!place.slot) [[unlikely]] {
-    peer_.notify({Notice::Kind::kCq, ring.cq()});
-    return Outcome::failed(IBV_WC_REM_OP_ERR, {Reason::kCqOverrun, "the receiver's CQ"});
-  }
-  place.slot->report.assign(report);
-  place.slot->payload = payload;
-  queue::Inbox::publish(place);
-  ring.notify(solicited, [&] { peer_.notify({Notice::Kind::kCq, ring.cq()}); });
-  return outcome;
+  return complete_receive(peer_, ring, report, payload) ? outcome : receiver_overrun();
 }
 
 }  // namespace hv::local

@@ -4,7 +4,7 @@
 
 #include "device/responder.hpp"
 #include "link/local/buffers.hpp"
-#include "link/local/peer.hpp"
+#include "link/local/receiving.hpp"
 
 namespace hv::local {
 
@@ -50,9 +50,7 @@ class Delivery {
   Fault resolve_remote(uint32_t rkey, uint64_t address, memory::Extent& extent);
   Fault copy(memory::Extent extent, uint32_t length);
 
-  [[nodiscard]] queue::Inbox inbox() const;
   bool peek(const queue::ReceiveList& list, queue::Receive& receive);
-  bool take(const queue::ReceiveList& list, const queue::Receive& receive);
   device::Outcome complete(queue::Inbox& ring, const queue::Receive& receive,
                            const device::Nak& nak, bool carried);
   device::Outcome reject(const device::Nak& nak);

@@ -131,6 +131,7 @@ std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
 }
 
 bool LocalLink::await_visitors(const device::Revoked& revoked, os::Instant deadline) {
+  device_.shared.advance_epoch();
   const auto await = [&](const device::VisitTable& visits, const Peer* peer) {
     return visits.await(revoked, block_, !peer, [&](const auto& done) {
       for (os::Backoff backoff; !done(); backoff.pause()) {

@@ -22,6 +22,26 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
 }
 
 [[gnu::flatten]] Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
+  if (shortcut_ && shortcut_->allows(wr)) [[likely]] {
+    ibv_qp_attr& attr = qp_.attributes();
+    const device::Request request{.source_qpn = qp_.number(),
+                                  .psn = attr.sq_psn,
+                                  .length = wr.sg_list->length,
+                                  .mtu = static_cast<uint8_t>(attr.path_mtu)};
+    device::Visit visit(own_.visits, visit_record_, attr.dest_qp_num, shortcut_->key_for(wr));
+    const Shortcut::Result result = shortcut_->run(wr, request, visit);
+    if (result == Shortcut::Result::kCqOverrun && qp_.type() == IBV_QPT_RC) [[unlikely]]
+      return receiver_overrun();
+    if (result != Shortcut::Result::kDeclined) [[likely]] {
+      attr.sq_psn = device::psn_after(request);
+      return {};
+    }
+  }
+  return check_and_execute(wr, asleep);
+}
+
+[[gnu::flatten, gnu::noinline]] Outcome LocalPath::check_and_execute(const ibv_send_wr& wr,
+                                                                     bool asleep) {
   ibv_qp_attr& attr = qp_.attributes();
   const bool datagram = qp_.type() == IBV_QPT_UD;
   const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & device::kQpnMask : attr.dest_qp_num;
@@ -103,7 +123,17 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
       [[unlikely]] {
     if (const Outcome found = find_peer(block); !found.done()) return found;
   }
-  return Delivery(own_, *peer_, visit, order).run();
+  const device::Shared& target = peer_->side().shared;
+  const uint64_t epochs = Shortcut::epochs(own_, target);
+  const Outcome outcome = Delivery(own_, *peer_, visit, order).run();
+  if (outcome.done() && qp_.type() != IBV_QPT_UD && Shortcut::suits(order.wr) &&
+      target.qps[device::index_of(order.qpn)].mtu == order.request.mtu) {
+    if (!shortcut_ || !shortcut_->dates_from(epochs)) {
+      shortcut_.emplace(own_, qp_.pd_number(), *peer_, order.qpn, epochs);
+    }
+    shortcut_->allow(order.wr.opcode);
+  }
+  return outcome;
 }
 
 [[gnu::noinline]] Outcome LocalPath::find_peer(uint32_t block) {
@@ -123,6 +153,7 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
 void LocalPath::drop_dead_peer() {
   if (!peer_ || !peer_->closed()) return;
   peer_died_ = peer_->state() == Peer::State::kReady && qp_.type() != IBV_QPT_UD;
+  shortcut_.reset();
   peer_.reset();
 }
 

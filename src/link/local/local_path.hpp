@@ -4,6 +4,7 @@
 #include "device/qp.hpp"
 #include "link/local/delivery.hpp"
 #include "link/local/local_link.hpp"
+#include "link/local/shortcut.hpp"
 
 namespace hv::local {
 
@@ -15,6 +16,7 @@ class LocalPath final : public device::Path {
   void drop_dead_peer() override;
 
  private:
+  device::Outcome check_and_execute(const ibv_send_wr& wr, bool asleep);
   device::Outcome gather(const ibv_send_wr& wr, Buffers& buffers, uint32_t& length);
   device::Outcome deliver(device::Visit& visit, const Delivery::Order& order);
   device::Outcome send_datagram(device::Visit& visit, Delivery::Order order);
@@ -24,6 +26,7 @@ class LocalPath final : public device::Path {
   device::Qp& qp_;
   device::Shared& own_;
   std::shared_ptr<Peer> peer_;
+  std::optional<Shortcut> shortcut_;
   uint32_t peer_block_ = 0;
   bool peer_died_ = false;  // Only for a connected QP, which can never have another.
   uint32_t visit_record_ = 0;
