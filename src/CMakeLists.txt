@@ -17,6 +17,8 @@ hostverbs_layer(device SOURCES context.cpp cq.cpp device.cpp pd.cpp port.cpp qp.
 target_compile_definitions(hv_device PRIVATE HOSTVERBS_VERSION="${PROJECT_VERSION}")
 hostverbs_layer(link SOURCES local/delivery.cpp local/local_link.cpp local/local_path.cpp
                              local/peer.cpp local/shortcut.cpp USES device)
+hostverbs_layer(cm SOURCES connection.cpp id.cpp id_connect.cpp manager.cpp message.cpp ports.cpp
+                   USES device)
 
 add_subdirectory(abi)
 add_subdirectory(cli)

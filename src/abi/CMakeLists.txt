@@ -23,13 +23,22 @@ endfunction()
 include(vendor.cmake)
 
 private_library(ibverbs libibverbs.so.1
-  buffer.cpp cq.cpp kernel.cpp lacking.cpp names.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
-  ../shim/libc.cpp)
+  buffer.cpp cm_connect.cpp cm_events.cpp cm_qp.cpp cq.cpp kernel.cpp lacking.cpp multicast.cpp
+  names.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp ../shim/libc.cpp)
 # Its assembly names its functions, which the link-time optimizer would not notice.
 set_source_files_properties(vendor.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)
 target_include_directories(ibverbs PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(ibverbs PRIVATE hv_link)
+target_link_libraries(ibverbs PRIVATE hv_link hv_cm)
 target_link_options(ibverbs PRIVATE
   LINKER:-Bsymbolic-functions,--version-script=${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)
 set_property(TARGET ibverbs PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)
 alias_library(ibverbs libibverbs.so)
+
+include(rdmacm.cmake)
+
+private_library(rdmacm librdmacm.so.1 rdmacm.cpp)
+target_include_directories(rdmacm PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(rdmacm PUBLIC ibverbs)
+target_link_options(rdmacm PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/librdmacm.map)
+set_property(TARGET rdmacm PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/librdmacm.map)
+alias_library(rdmacm librdmacm.so)

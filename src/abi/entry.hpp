@@ -66,6 +66,11 @@ inline int unsupported(const char* what) {
   return errno = device::refused(EOPNOTSUPP, {Reason::kUnsupported, what});
 }
 
+inline ibv_qp_init_attr_ex extend(const ibv_qp_init_attr& init, ibv_pd* pd) {
+  return {init.qp_context, init.send_cq,    init.recv_cq,        init.srq, init.cap,
+          init.qp_type,    init.sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
+}
+
 // Each file fills in the slots through which the header's inline functions reach it.
 void add_device_slots(verbs_context& verbs);
 void add_cq_slots(verbs_context& verbs);

@@ -9,8 +9,6 @@ namespace hv::abi {
   intptr_t lacks_##verb() { return unsupported(#verb), (result); }
 
 // These return the error.
-HV_LACKS(ibv_attach_mcast, EOPNOTSUPP)
-HV_LACKS(ibv_detach_mcast, EOPNOTSUPP)
 HV_LACKS(ibv_query_ece, EOPNOTSUPP)
 HV_LACKS(ibv_set_ece, EOPNOTSUPP)
 HV_LACKS(ibv_query_port_speed, EOPNOTSUPP)

@@ -59,8 +59,13 @@ HV_EXPORT int ibv_rereg_mr(ibv_mr* handle, int flags, ibv_pd* pd, void* address,
 HV_EXPORT int ibv_dereg_mr(ibv_mr* mr) { return destroy(*static_cast<Mr*>(mr)); }
 
 HV_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
-  return pointer(
-      [&]() -> ibv_ah* { return &usable(pd->context).make<Ah>(*static_cast<Pd*>(pd), *attr); });
+  return pointer([&]() -> ibv_ah* {
+    device::Context& context = usable(pd->context);
+    if (attr->is_global && std::bit_cast<os::Address>(attr->grh.dgid).is_multicast()) {
+      context.device.link().join_multicast();
+    }
+    return &context.make<Ah>(*static_cast<Pd*>(pd), *attr);
+  });
 }
 
 HV_EXPORT int ibv_init_ah_from_wc(ibv_context* context, uint8_t port, ibv_wc* wc, ibv_grh* grh,

@@ -42,9 +42,7 @@ void add_qp_slots(verbs_context& verbs) {
 }
 
 HV_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* init) {
-  ibv_qp_init_attr_ex extended{init->qp_context, init->send_cq,       init->recv_cq,
-                               init->srq,        init->cap,           init->qp_type,
-                               init->sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
+  ibv_qp_init_attr_ex extended = extend(*init, pd);
   ibv_qp* qp = create_qp_ex(pd->context, &extended);
   init->cap = extended.cap;
   return qp;

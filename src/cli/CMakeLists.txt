@@ -3,6 +3,7 @@ find_package(CLI11 REQUIRED)
 add_executable(hostverbs arguments.cpp doctor.cpp environment.cpp libraries.cpp main.cpp probes.cpp)
 target_link_libraries(hostverbs PRIVATE hv_os CLI11::CLI11 ${CMAKE_DL_LIBS})
 set_target_properties(hostverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+add_dependencies(hostverbs ibverbs_alias rdmacm_alias)
 install(TARGETS hostverbs RUNTIME DESTINATION bin)
 
 # The parser is most of the command's compile time, and none of its run time.

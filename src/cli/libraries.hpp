@@ -13,6 +13,8 @@ namespace hv::cli {
 inline constexpr std::array kLibraryNames{
     std::string_view("libibverbs.so.1"),
     std::string_view("libibverbs.so"),
+    std::string_view("librdmacm.so.1"),
+    std::string_view("librdmacm.so"),
 };
 
 // Their absolute paths, found from this executable's. Throws Failure if the loader could not

@@ -66,6 +66,7 @@ class Device {
   memory::Reach own_memory;
   memory::Regions regions;
   Waiters waiters;
+  Management* management = nullptr;
 
   os::NumberPool pd_handles{"max_pd", 1, kMaxPd};
   os::NumberPool ah_handles{"max_ah", 1, kMaxAh};

@@ -10,6 +10,7 @@ namespace hv::device {
 constexpr unsigned kQpIndexBits = 14;
 constexpr uint32_t kMaxQp = 1 << kQpIndexBits;
 constexpr uint32_t kQpnMask = (1 << 24) - 1;
+constexpr uint32_t kMulticastQpn = kQpnMask;
 constexpr uint32_t kPsnMask = (1 << 24) - 1;
 constexpr uint32_t block_of(uint32_t qpn) { return (qpn & kQpnMask) >> kQpIndexBits; }
 constexpr uint16_t index_of(uint32_t qpn) { return qpn % kMaxQp; }
@@ -19,6 +20,7 @@ constexpr uint32_t kMaxCqe = 1 << queue::kMaxCqOrder;
 constexpr uint32_t kMaxSrq = 1 << 16;
 constexpr uint32_t kMaxPd = 1 << 20;
 constexpr uint32_t kMaxAh = 1 << 20;
+constexpr uint32_t kMaxAttachments = 1024;
 constexpr uint32_t kMaxInline = 1024;
 constexpr uint32_t kMaxRdAtomic = 16;
 constexpr uint32_t kMaxMessage = 1U << 31;

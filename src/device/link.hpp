@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "device/management.hpp"
 #include "device/visits.hpp"
 #include "os/clock.hpp"
 
@@ -62,9 +63,16 @@ class Link {
   // Tells requesters that sleep on us to try again.
   virtual void wake_requesters() = 0;
 
-  // These two wait for other processes, so the program's threads call them with no lock.
+  // Connects to the holder of a block, whose end Management then hears of. False if there is none.
+  virtual bool reach(uint32_t block) = 0;
+  // May lose the datagram.
+  virtual void send_mad(const Correspondent& receiver, const Mad& mad) = 0;
+
+  // These wait for other processes, so the program's threads call them with no lock.
   // Gets to know the owner of a QP, if that is quick, so that the first request need not wait.
   virtual void introduce(uint32_t qpn) = 0;
+  // Gets to know all processes of the host that use multicast, now and later.
+  virtual void join_multicast() = 0;
   // True once no requester uses what was revoked. False at the deadline.
   virtual bool await_visitors(const Revoked& revoked, os::Instant deadline = os::kNever) = 0;
 };

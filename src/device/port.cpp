@@ -23,14 +23,6 @@ uint16_t checksum(const iphdr& header) {
   return static_cast<uint16_t>(~(sum + (sum >> 16)));
 }
 
-uint32_t ipv4_of(const os::Address& address) {
-  return std::bit_cast<std::array<uint32_t, 4>>(address.bytes)[3];
-}
-
-os::Address address_of(uint32_t ipv4) {
-  return std::bit_cast<os::Address>(std::array<uint32_t, 4>{0, 0, htobe32(0xffff), ipv4});
-}
-
 }  // namespace
 
 __be64 node_guid() {
@@ -61,6 +53,9 @@ ibv_device_attr device_attributes() {
       .max_res_rd_atom = kMaxRdAtomic * kMaxQp,
       .max_qp_init_rd_atom = kMaxRdAtomic,
       .atomic_cap = IBV_ATOMIC_HCA,
+      .max_mcast_grp = kMaxAttachments,
+      .max_mcast_qp_attach = kMaxAttachments,
+      .max_total_mcast_qp_attach = kMaxAttachments,
       .max_ah = kMaxAh,
       .max_srq = kMaxSrq,
       .max_srq_wr = queue::kMaxDepth,
@@ -102,6 +97,24 @@ bool Port::on_this_host(const os::Address& address) const {
   return os::find_address(host_, address) || os::find_address(os::host_addresses(), address);
 }
 
+std::optional<uint8_t> Port::gid_index(const os::Address& address) const {
+  const auto index = [&](const os::Address& wanted) -> std::optional<uint8_t> {
+    const auto gid = std::ranges::find(gids_, wanted, &os::InterfaceAddress::address);
+    return gid == gids_.end() ? std::nullopt : std::optional<uint8_t>(gid - gids_.begin());
+  };
+  const std::optional<uint8_t> exact = index(address);
+  return exact || !address.is_loopback() ? exact : index(address.loopback_of_family());
+}
+
+std::optional<os::Address> Port::source_for(const os::Address& destination) const {
+  if (gid_index(destination)) return destination;
+  if (!destination.is_multicast() && !on_this_host(destination)) return std::nullopt;
+  for (const os::InterfaceAddress& gid : gids_) {
+    if (gid.address.is_v4() == destination.is_v4()) return gid.address;
+  }
+  return std::nullopt;
+}
+
 queue::AddressVector Port::resolve(const ibv_ah_attr& attr) const {
   check_port(attr.port_num);
   require_at_most("sl", attr.sl, 15);
@@ -116,7 +129,7 @@ queue::AddressVector Port::resolve(const ibv_ah_attr& attr) const {
   address.flow_label = attr.grh.flow_label & 0xfffff;
   address.hop_limit = attr.grh.hop_limit;
   address.traffic_class = attr.grh.traffic_class;
-  address.on_this_host = on_this_host(address.destination);
+  address.on_this_host = address.destination.is_multicast() || on_this_host(address.destination);
   return address;
 }
 
@@ -134,13 +147,12 @@ ibv_ah_attr Port::reply_address(const ibv_wc& wc, const ibv_grh& grh) const {
   } else {
     const iphdr ip = std::bit_cast<Ipv4Grh>(grh).ip;
     if (ip.version != 4) refuse(EINVAL, {Reason::kBadValue, "IP version in grh", ip.version, 4});
-    ours = address_of(ip.daddr);
-    attr.grh.dgid = std::bit_cast<ibv_gid>(address_of(ip.saddr));
+    ours = os::Address::from_v4(ip.daddr);
+    attr.grh.dgid = std::bit_cast<ibv_gid>(os::Address::from_v4(ip.saddr));
     attr.grh.traffic_class = ip.tos;
   }
   // A datagram to a group, or to another address of the host, is answered from GID 0.
-  const auto gid = std::ranges::find(gids_, ours, &os::InterfaceAddress::address);
-  attr.grh.sgid_index = gid == gids_.end() ? 0 : static_cast<uint8_t>(gid - gids_.begin());
+  attr.grh.sgid_index = gid_index(ours).value_or(0);
   return attr;
 }
 
@@ -167,8 +179,8 @@ std::array<std::byte, kGrhSize> datagram_header(const queue::AddressVector& addr
   grh.ip.frag_off = htobe16(IP_DF);
   grh.ip.ttl = address.hop_limit;
   grh.ip.protocol = IPPROTO_UDP;
-  grh.ip.saddr = ipv4_of(address.source);
-  grh.ip.daddr = ipv4_of(address.destination);
+  grh.ip.saddr = address.source.v4();
+  grh.ip.daddr = address.destination.v4();
   grh.ip.check = checksum(grh.ip);
   return std::bit_cast<Bytes>(grh);
 }

@@ -21,6 +21,10 @@ class Port {
 
   [[nodiscard]] std::span<const os::InterfaceAddress> gids() const { return gids_; }
   [[nodiscard]] bool on_this_host(const os::Address& address) const;
+  // GID 127.0.0.1 stands for all of 127.0.0.0/8.
+  [[nodiscard]] std::optional<uint8_t> gid_index(const os::Address& address) const;
+  // The GID from which to reach an address, if there is a way.
+  [[nodiscard]] std::optional<os::Address> source_for(const os::Address& destination) const;
 
   // Refuses what hardware would. Without a GRH the result means this host.
   [[nodiscard]] queue::AddressVector resolve(const ibv_ah_attr& attr) const;

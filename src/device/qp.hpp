@@ -37,6 +37,9 @@ class Qp : public QpHandle, public Object {
   int post_all(const ibv_send_wr* list);
   int post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
 
+  // Its multicast groups. Guarded by the control mutex.
+  std::map<os::Address, Object*> attachments;
+
   // For the background thread.
   void attend();
   void lose(const Cq& overrun);

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "device/multicast.hpp"
 #include "device/visits.hpp"
 #include "os/robust_mutex.hpp"
 #include "queue/send_queue.hpp"
@@ -70,6 +71,7 @@ struct Shared {
   // Advances after a QP is modified or anything is revoked, and ends what requesters remember.
   alignas(os::kApart) std::atomic<uint64_t> epoch;
   VisitTable visits;
+  GroupTable groups;
   memory::SpanTable spans;
   std::array<QpRecord, kMaxQp> qps;
   memory::KeyTable keys;

@@ -87,6 +87,11 @@ class Visit {
 
   [[nodiscard]] uint32_t key() const { return static_cast<uint32_t>(word_); }
 
+  void turn_to(uint32_t qpn) {
+    word_ = VisitTable::count(word_) << 56 | uint64_t{qpn} << 32 | key();
+    record_->store(word_, std::memory_order_seq_cst);  // Pairs with VisitTable::await().
+  }
+
   // Turns to another key, and gives up the one before.
   void use(uint32_t wanted) {
     if (wanted == key()) [[likely]]

@@ -41,6 +41,8 @@ bool Arena::ever_used() { return used_once; }
 
 void Arena::forget_parent() {
   current = nullptr;
+  // Other threads may have held it too, so it starts anew.
+  pthread_rwlock_unlock(&arena_lock);
   pthread_rwlock_init(&arena_lock, nullptr);
 }
 

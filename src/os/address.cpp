@@ -6,6 +6,7 @@
 #include <netinet/in.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <fstream>
 #include <limits>
@@ -16,13 +17,6 @@ namespace hv::os {
 namespace {
 
 constexpr std::array<uint8_t, 12> kV4Prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
-
-Address from_v4(in_addr v4) {
-  Address address;
-  std::ranges::copy(kV4Prefix, address.bytes.begin());
-  std::memcpy(&address.bytes[kV4Prefix.size()], &v4, sizeof v4);
-  return address;
-}
 
 // The interface of the IPv4 default route with the lowest metric, or 0.
 unsigned default_interface() {
@@ -48,7 +42,7 @@ unsigned default_interface() {
 
 std::optional<Address> Address::parse(std::string_view text) {
   const std::string terminated(text);
-  if (in_addr v4{}; inet_pton(AF_INET, terminated.c_str(), &v4) == 1) return from_v4(v4);
+  if (in_addr v4{}; inet_pton(AF_INET, terminated.c_str(), &v4) == 1) return from_v4(v4.s_addr);
   if (Address v6; inet_pton(AF_INET6, terminated.c_str(), v6.bytes.data()) == 1) return v6;
   return std::nullopt;
 }
@@ -56,7 +50,7 @@ std::optional<Address> Address::parse(std::string_view text) {
 std::optional<Address> Address::from(const sockaddr* address) {
   if (address == nullptr) return std::nullopt;
   if (address->sa_family == AF_INET) {
-    return from_v4(reinterpret_cast<const sockaddr_in*>(address)->sin_addr);
+    return from_v4(reinterpret_cast<const sockaddr_in*>(address)->sin_addr.s_addr);
   }
   if (address->sa_family != AF_INET6) return std::nullopt;
   Address v6;
@@ -64,7 +58,44 @@ std::optional<Address> Address::from(const sockaddr* address) {
   return v6;
 }
 
-Address Address::loopback() { return from_v4({htonl(INADDR_LOOPBACK)}); }
+Address Address::from_v4(uint32_t network_order) {
+  Address address;
+  std::ranges::copy(kV4Prefix, address.bytes.begin());
+  std::memcpy(&address.bytes[kV4Prefix.size()], &network_order, sizeof network_order);
+  return address;
+}
+
+uint32_t Address::v4() const { return std::bit_cast<std::array<uint32_t, 4>>(bytes)[3]; }
+
+Address Address::loopback() { return from_v4(htonl(INADDR_LOOPBACK)); }
+
+Address Address::loopback_of_family() const {
+  return is_v4() ? loopback() : std::bit_cast<Address>(in6addr_loopback);
+}
+
+sockaddr_storage Address::with_port(uint16_t port, int family) const {
+  const sockaddr_in four{AF_INET, 0, {v4()}};
+  const sockaddr_in6 six{AF_INET6, 0, 0, std::bit_cast<in6_addr>(bytes)};
+  return os::with_port(is_v4() && family != AF_INET6 ? reinterpret_cast<const sockaddr*>(&four)
+                                                     : reinterpret_cast<const sockaddr*>(&six),
+                       port);
+}
+
+// Both families have the port at one offset.
+uint16_t port_of(const sockaddr* address) {
+  uint16_t port = 0;
+  std::memcpy(&port, reinterpret_cast<const char*>(address) + offsetof(sockaddr_in, sin_port), 2);
+  return ntohs(port);
+}
+
+sockaddr_storage with_port(const sockaddr* address, uint16_t port) {
+  sockaddr_storage copy{};
+  std::memcpy(&copy, address,
+              address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+  port = htons(port);
+  std::memcpy(reinterpret_cast<char*>(&copy) + offsetof(sockaddr_in, sin_port), &port, 2);
+  return copy;
+}
 
 bool Address::is_v4() const {
   return std::equal(kV4Prefix.begin(), kV4Prefix.end(), bytes.begin());
@@ -81,7 +112,7 @@ bool Address::is_multicast() const {
   return is_v4() ? (bytes[12] & 0xf0) == 0xe0 : bytes[0] == 0xff;
 }
 
-bool Address::is_unspecified() const { return *this == Address{} || *this == from_v4({}); }
+bool Address::is_unspecified() const { return *this == Address{} || *this == from_v4(0); }
 
 std::string Address::text() const {
   std::array<char, INET6_ADDRSTRLEN> buffer{};

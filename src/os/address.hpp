@@ -18,7 +18,15 @@ struct Address {
 
   static std::optional<Address> parse(std::string_view text);
   static std::optional<Address> from(const sockaddr* address);
+  static Address from_v4(uint32_t network_order);
   static Address loopback();
+
+  [[nodiscard]] uint32_t v4() const;
+  // Of the same family.
+  [[nodiscard]] Address wildcard() const { return is_v4() ? from_v4(0) : Address(); }
+  [[nodiscard]] Address loopback_of_family() const;
+  // With AF_INET6, an IPv4 address keeps its mapped form.
+  [[nodiscard]] sockaddr_storage with_port(uint16_t port, int family = AF_UNSPEC) const;
 
   [[nodiscard]] bool is_v4() const;
   [[nodiscard]] bool is_loopback() const;
@@ -27,8 +35,12 @@ struct Address {
   [[nodiscard]] bool is_unspecified() const;
   [[nodiscard]] std::string text() const;
 
-  bool operator==(const Address&) const = default;
+  auto operator<=>(const Address&) const = default;
 };
+
+// These two are for AF_INET and AF_INET6.
+uint16_t port_of(const sockaddr* address);
+sockaddr_storage with_port(const sockaddr* address, uint16_t port);
 
 struct InterfaceAddress {
   Address address;

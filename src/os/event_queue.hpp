@@ -9,6 +9,7 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "os/fault.hpp"
 #include "os/fd.hpp"
@@ -68,6 +69,28 @@ class EventQueue {
   // Drops the source's queued events, and any that come later.
   void close(EventSource& source) {
     const std::lock_guard lock(mutex_);
+    drop(source);
+  }
+
+  // Likewise, but returns them.
+  std::vector<Event> withdraw(EventSource& source) {
+    const std::lock_guard lock(mutex_);
+    std::vector<Event> withdrawn;
+    for (auto entry = events_.begin(); withdrawn.size() < source.queued; ++entry) {
+      if (entry->first == &source) withdrawn.push_back(entry->second);
+    }
+    drop(source);
+    return withdrawn;
+  }
+
+  // For a closed source.
+  void await_acknowledgements(EventSource& source) {
+    std::unique_lock lock(mutex_);
+    acknowledged_.wait(lock, [&] { return source.unacknowledged <= 0; });
+  }
+
+ private:
+  void drop(EventSource& source) {
     source.closed = true;
     if (source.queued == 0) return;
     std::erase_if(events_, [&](const auto& entry) { return entry.first == &source; });
@@ -79,13 +102,6 @@ class EventQueue {
     }
   }
 
-  // For a closed source.
-  void await_acknowledgements(EventSource& source) {
-    std::unique_lock lock(mutex_);
-    acknowledged_.wait(lock, [&] { return source.unacknowledged <= 0; });
-  }
-
- private:
   Fd fd_{checked(eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC), "eventfd")};
   std::mutex mutex_;
   std::condition_variable acknowledged_;

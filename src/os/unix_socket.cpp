@@ -16,14 +16,24 @@ namespace {
 
 constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-template <class Attach>
-Fd named_socket(std::string_view name, Attach attach) {
+struct Name {
+  explicit Name(std::string_view name) {
+    // The leading zero byte makes the name abstract.
+    const size_t length = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+    size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
+  }
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
   sockaddr_un address{.sun_family = AF_UNIX};
-  // The leading zero byte makes the name abstract.
-  const size_t length = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
-  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-  Fd fd = Fd::uninherited(socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0));
-  if (!fd || attach(fd.get(), reinterpret_cast<const sockaddr*>(&address), size) != 0) return {};
+  socklen_t size;
+};
+
+template <class Attach>
+Fd named_socket(int type, std::string_view text, Attach attach) {
+  const NoCancel no_cancel;
+  const Name name(text);
+  Fd fd = Fd::uninherited(socket(AF_UNIX, type | kFlags, 0));
+  if (!fd || (!text.empty() && attach(fd.get(), name.get(), name.size) != 0)) return {};
   return fd;
 }
 
@@ -34,14 +44,23 @@ struct alignas(cmsghdr) OneDescriptor {
 }  // namespace
 
 Fd listen_on(std::string_view name) {
-  Fd fd = named_socket(name, bind);
+  Fd fd = named_socket(SOCK_SEQPACKET, name, bind);
   if (!fd || listen(fd.get(), INT_MAX) != 0) return {};
   return fd;
 }
 
-Fd connect_to(std::string_view name) {
+Fd connect_to(std::string_view name) { return named_socket(SOCK_SEQPACKET, name, connect); }
+
+Fd datagram_socket(std::string_view name) { return named_socket(SOCK_DGRAM, name, bind); }
+
+bool is_bound(std::string_view name) {
+  return static_cast<bool>(named_socket(SOCK_DGRAM, name, connect));
+}
+
+bool send_datagram(const Fd& socket, std::string_view name, std::span<const std::byte> message) {
   const NoCancel no_cancel;
-  return named_socket(name, connect);
+  const Name to(name);
+  return sendto(socket.get(), message.data(), message.size(), MSG_NOSIGNAL, to.get(), to.size) >= 0;
 }
 
 Fd accept_from(const Fd& listener) {

@@ -16,6 +16,13 @@ Fd listen_on(std::string_view name);
 Fd connect_to(std::string_view name);
 Fd accept_from(const Fd& listener);
 
+// A socket for datagrams, bound if there is a name. Empty, with errno set, on failure.
+Fd datagram_socket(std::string_view name = {});
+// True if such a socket has the name. Its owner does not notice.
+bool is_bound(std::string_view name);
+// False, with errno set, on failure: ECONNREFUSED if nobody has the name.
+bool send_datagram(const Fd& socket, std::string_view name, std::span<const std::byte> message);
+
 // Who made the other end. A failure gives ids that nobody has.
 ucred credentials(const Fd& socket);
 

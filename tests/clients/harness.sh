@@ -7,6 +7,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/lib/pair.sh"
 export LC_ALL=C
 # These programs leak, and a sanitized build would blame the library that they share a process with.
 export LSAN_OPTIONS=detect_leaks=0
+# They also cancel threads, which ASan's own sigaltstack call does not survive.
+export ASAN_OPTIONS=use_sigaltstack=0
 
 # The build folder may be closed to other users, so each test has its own copy of the product.
 scratch=$(mktemp -d /tmp/hostverbs-test.XXXXXX)

@@ -127,7 +127,7 @@ TEST(Registration, KeepsProtections) {
 }
 
 // Adds one to the first word of each page. The race with the library's copy is the point.
-[[gnu::no_sanitize("thread")]] void count_in_each_page(uint8_t* start, size_t size) {
+__attribute__((no_sanitize("thread"))) void count_in_each_page(uint8_t* start, size_t size) {
   for (size_t offset = 0; offset < size; offset += kPage) {
     auto* counter = reinterpret_cast<volatile uint64_t*>(start + offset);
     *counter = *counter + 1;

@@ -11,6 +11,11 @@ extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
   return "die_after_fork=0:atexit_sleep_ms=0";
 }
 
+// ASan misses the unwinding of a cancelled thread, and then trips over its own sigaltstack call.
+extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
+  return "use_sigaltstack=0";
+}
+
 void hv::test::add_failure(const std::string& message) { ADD_FAILURE() << message; }
 
 int main(int argc, char** argv) {

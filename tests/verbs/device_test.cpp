@@ -125,12 +125,8 @@ TEST(Device, WhatIsNotOfferedIsNeitherAdvertisedNorAccepted) {
   ibv_xrcd_init_attr xrcd{};
   EXPECT_EQ(error_of(ibv_open_xrcd(self.context, &xrcd)), EOPNOTSUPP);
 
-  EXPECT_EQ(device.orig_attr.max_mcast_grp, 0);
-  const ibv_gid group{.raw = {0xff, 0x01}};
-  EXPECT_EQ(ibv_attach_mcast(self.qp(), &group, 0), EOPNOTSUPP);
-
   EXPECT_EQ(device.odp_caps.general_caps, 0U);
-  EXPECT_EQ(refusal(ibv_reg_mr(self.pd, self.buffer.data(), kPage, IBV_ACCESS_ON_DEMAND)),
+  EXPECT_EQ(refusal(ibv_reg_mr(self.pd, self.buffer.data(), kPage, unsigned{IBV_ACCESS_ON_DEMAND})),
             EOPNOTSUPP);
 
   EXPECT_EQ(device.max_dm_size, 0U);

@@ -50,7 +50,8 @@ TEST_F(Repeated, WriteNoticesADeregisteredSource) {
 TEST_F(Repeated, WriteNoticesThatTheQpWithdrewAccess) {
   repeat({.op = kWrite});
   peer([](Endpoint& e) {
-    EXPECT_EQ(Transition({.qp_access_flags = 0}, IBV_QP_ACCESS_FLAGS).apply(e.qp()), 0);
+    Transition withdraw{{.qp_access_flags = 0}, IBV_QP_ACCESS_FLAGS};
+    EXPECT_EQ(withdraw.apply(e.qp()), 0);
   });
   EXPECT_EQ(self.execute({.op = kWrite}), IBV_WC_REM_INV_REQ_ERR);
 }

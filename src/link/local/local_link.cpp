@@ -38,7 +38,7 @@ LocalLink::LocalLink(device::Device& device) : device_(device), listener_(claim_
     try {
       if (socket) add(std::move(socket));
     } catch (const Refusal&) {
-      // Another user, or one that has left already. It finds the socket closed.
+      // Another user, who finds the socket closed.
     }
   });
 }
@@ -54,8 +54,9 @@ os::Fd LocalLink::claim_block() {
   refuse(ENOMEM, {Reason::kPastLimit, "processes with the device open", kBlocks + 1, kBlocks});
 }
 
-std::shared_ptr<Peer> LocalLink::add(os::Fd socket) {
+std::shared_ptr<Peer> LocalLink::add(os::Fd socket, uint32_t block) {
   auto connection = std::make_unique<Connection>(*this, std::move(socket));
+  connection->block = block;
   const queue::Token token = connection->token;
   return connections_.emplace(token, std::move(connection)).first->second->peer;
 }
@@ -66,7 +67,7 @@ std::shared_ptr<Peer> LocalLink::find(uint32_t block, Fault& why) {
   why = {Reason::kPeerMissing, "dest_qp_num"};
   try {
     if (os::Fd socket = os::connect_to(name_of(block)))
-      return by_block_[block] = add(std::move(socket));
+      return by_block_[block] = add(std::move(socket), block);
     if (errno != ECONNREFUSED) why = {Reason::kSystemCall, "connect", static_cast<uint64_t>(errno)};
   } catch (const Refusal& refusal) {
     why = refusal.fault;
@@ -90,12 +91,50 @@ void LocalLink::hear(queue::Token token) {
     // Its token stays taken until nothing in our queues bears it.
     if (peer->state() != Peer::State::kGreeting) device_.forget_peer(token);
     lock.lock();
-    connections_.erase(token);
+    const uint32_t block = connections_.extract(token).mapped()->block;
+    // Two processes that connect to each other at once have two sockets.
+    const bool last = std::ranges::none_of(
+        connections_, [&](const auto& other) { return other.second->block == block; });
+    lock.unlock();
+    if (last && block != 0 && device_.management) device_.management->lose(block);
   } else if (!was_ready) {
     lock.lock();
-    if (peer->state() != Peer::State::kGreeting) by_block_.try_emplace(peer->side().block, peer);
+    if (peer->state() != Peer::State::kGreeting) {
+      by_block_.try_emplace(connections_.at(token)->block = peer->side().block, peer);
+    }
   }
   if (!was_ready) greeted_.notify_all();
+}
+
+bool LocalLink::reach(uint32_t block) {
+  Fault why;
+  return find(block, why) != nullptr;
+}
+
+void LocalLink::send_mad(const device::Correspondent& receiver, const device::Mad& mad) {
+  Fault why;
+  if (const std::shared_ptr<Peer> peer = find(receiver.block, why)) peer->send_mad(mad);
+}
+
+void LocalLink::join_multicast() {
+  const std::lock_guard once(joining_);
+  if (multicast_name_) return;
+  const auto name = [](uint32_t block) { return fmt::format("hostverbs/multicast/{}", block); };
+  // Binding comes before looking, so of two processes at least one sees the other.
+  multicast_name_ = os::datagram_socket(name(block_));
+  if (!multicast_name_) refuse(errno, {Reason::kSystemCall, "binding a Unix socket"});
+  for (uint32_t block = 1; block <= kBlocks; ++block) {
+    if (os::is_bound(name(block)) && reach(block)) introduce(block << device::kQpIndexBits);
+  }
+}
+
+uint32_t LocalLink::next_member(const os::Address& group, uint32_t after) {
+  uint32_t lowest = device::kMulticastQpn;
+  queue::Token token = 0;
+  while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
+    lowest = std::min(lowest, peer->side().shared.groups.next(group, after));
+  }
+  return lowest;
 }
 
 void LocalLink::introduce(uint32_t qpn) {

@@ -18,11 +18,16 @@ class LocalLink final : public device::Link {
   std::unique_ptr<device::Path> open_path(device::Qp& qp,
                                           std::optional<uint32_t> neighbour) override;
   void wake_requesters() override;
+  bool reach(uint32_t block) override;
+  void send_mad(const device::Correspondent& receiver, const device::Mad& mad) override;
+  void join_multicast() override;
   void introduce(uint32_t qpn) override;
   bool await_visitors(const device::Revoked& revoked, os::Instant deadline) override;
 
   // The holder of a block, to which it connects if need be. Null, with `why` set, if there is none.
   std::shared_ptr<Peer> find(uint32_t block, Fault& why);
+  // The lowest QP number above `after` that is attached to a group, or kMulticastQpn.
+  uint32_t next_member(const os::Address& group, uint32_t after);
 
  private:
   struct Connection {
@@ -31,10 +36,11 @@ class LocalLink final : public device::Link {
     os::PooledNumber token;
     std::shared_ptr<Peer> peer;
     os::EventLoop::Watch watch;
+    uint32_t block = 0;  // Once it is known.
   };
 
   os::Fd claim_block();
-  std::shared_ptr<Peer> add(os::Fd socket);
+  std::shared_ptr<Peer> add(os::Fd socket, uint32_t block = 0);
   void hear(queue::Token token);
   // The mapped peer whose token follows `token`, which it advances.
   std::shared_ptr<Peer> next_mapped(queue::Token& token);
@@ -42,6 +48,8 @@ class LocalLink final : public device::Link {
   device::Device& device_;
   uint32_t block_ = 0;
   os::Fd listener_;
+  std::mutex joining_;
+  os::Fd multicast_name_;
 
   std::mutex mutex_;  // Comes after all of the device's locks.
   std::condition_variable greeted_;

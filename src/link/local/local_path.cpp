@@ -106,7 +106,7 @@ Outcome LocalPath::gather(const ibv_send_wr& wr, Buffers& buffers, uint32_t& len
   return {};
 }
 
-Outcome LocalPath::send_datagram(device::Visit& visit, Delivery::Order order) {
+[[gnu::noinline]] Outcome LocalPath::send_datagram(device::Visit& visit, Delivery::Order order) {
   const auto& address = *static_cast<const queue::AddressVector*>(order.wr.wr.ud.ah);
   if (!address.on_this_host) return no_route();
   auto header = device::datagram_header(address, order.request.length,
@@ -114,7 +114,20 @@ Outcome LocalPath::send_datagram(device::Visit& visit, Delivery::Order order) {
   order.buffers.add_front(header);
   order.header_length = header.size();
   order.flags = IBV_WC_GRH | (header[0] == std::byte{0} ? queue::Report::kIpv4 : 0);
-  return deliver(visit, order);
+  if (!address.destination.is_multicast()) return deliver(visit, order);
+  if (order.qpn != device::kMulticastQpn) return no_route();
+
+  // In the order of their numbers, so that a send that has to wait goes on where it was.
+  for (uint32_t qpn; (qpn = link_.next_member(address.destination, served_)) != order.qpn;
+       served_ = qpn) {
+    Buffers buffers = order.buffers;
+    visit.turn_to(qpn);
+    const Outcome outcome = deliver(visit, {order.wr, order.request, qpn, buffers,
+                                            order.header_length, order.flags, order.asleep});
+    if (outcome.kind == Outcome::Kind::kBusy) return outcome;
+  }
+  served_ = 0;
+  return {};
 }
 
 Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {

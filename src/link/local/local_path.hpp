@@ -29,6 +29,7 @@ class LocalPath final : public device::Path {
   std::optional<Shortcut> shortcut_;
   uint32_t peer_block_ = 0;
   bool peer_died_ = false;  // Only for a connected QP, which can never have another.
+  uint32_t served_ = 0;     // The last member that has the multicast in hand.
   uint32_t visit_record_ = 0;
   uint32_t last_key_ = 0;
 };

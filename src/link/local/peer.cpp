@@ -46,7 +46,10 @@ Peer::Peer(device::Device& device, os::Fd socket, queue::Token token)
   pid_ = who.pid;
   const Hello hello{device::kLayoutVersion, device.link().block(), token, getpid(),
                     device.loop.thread_id()};
-  if (!send(socket_, hello, device.segment.fd())) refuse(errno, {Reason::kSystemCall, "sendmsg"});
+  // One that has left already may have sent a last message.
+  if (!send(socket_, hello, device.segment.fd()) && errno != EPIPE && errno != ECONNRESET) {
+    refuse(errno, {Reason::kSystemCall, "sendmsg"});
+  }
 }
 
 bool Peer::hear_hello() {
@@ -63,19 +66,26 @@ bool Peer::hear_hello() {
     return false;
   }
   state_.store(State::kMapped, std::memory_order_seq_cst);  // Pairs with state().
-  return send(socket_, Notice{Notice::Kind::kRetry});       // The first notice means Ready.
+  // The first notice means Ready. A peer that has left may have sent more, which is still wanted.
+  return send(socket_, Notice{Notice::Kind::kRetry}) || errno == EPIPE || errno == ECONNRESET;
 }
 
 bool Peer::hear() {
   if (state() == State::kGreeting) return hear_hello();
   // A batch at a time, so that a chatty peer starves no other.
   for (int i = 0; i < 64; ++i) {
-    Notice notice{};
-    const ssize_t size = receive(socket_, notice);
+    device::Mad message;
+    const ssize_t size = receive(socket_, message);
     if (size < 0 && errno == EAGAIN) break;
     if (size <= 0) return false;
-    state_.store(State::kReady, std::memory_order_seq_cst);  // Pairs with state().
-    device_.attend(notice);
+    if (size == sizeof(Notice)) {
+      Notice notice{};
+      std::memcpy(static_cast<void*>(&notice), message.data(), sizeof notice);
+      state_.store(State::kReady, std::memory_order_seq_cst);  // Pairs with state().
+      device_.attend(notice);
+    } else if (size == sizeof message && device_.management) {
+      device_.management->receive({side_->block}, message);
+    }
   }
   // Pairs with the store in notify().
   if (device_.shared.missed_notice.exchange(0, std::memory_order_seq_cst)) {
@@ -83,6 +93,8 @@ bool Peer::hear() {
   }
   return true;
 }
+
+void Peer::send_mad(const device::Mad& mad) { send(socket_, mad); }
 
 void Peer::close() {
   closed_ = true;

@@ -45,6 +45,7 @@ class Peer {
 
   // Never waits. If the socket is full, the peer looks at everything instead.
   void notify(device::Notice notice);
+  void send_mad(const device::Mad& mad);
 
   // For the background thread: handles what has arrived. False at the end.
   bool hear();

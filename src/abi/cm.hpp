@@ -1,0 +1,52 @@
+// What librdmacm's entry points share. They live here, beside the device and its thread, under the
+// prefix hv_; librdmacm.so.1 only jumps to them.
+#pragma once
+
+#include "abi/entry.hpp"
+#include "cm/id.hpp"
+
+namespace hv::abi {
+
+// Starts the manager on first use. It keeps the device open for the rest of the process's life.
+cm::Manager& manager();
+
+inline cm::Id& usable(rdma_cm_id* handle) {
+  if (!handle) refuse(EINVAL, {Reason::kBadValue, "id"});
+  auto& id = *static_cast<cm::Id*>(handle);
+  if (id.born != device::Context::generation) refuse(EINVAL, {Reason::kParentsObject, "id"});
+  return id;
+}
+
+template <class Work>
+auto locked(cm::Id& id, Work work) {
+  const std::lock_guard control(id.manager.device.control);
+  return work();
+}
+
+// Runs `work(id)` under the control mutex. Gives 0, or -1 with errno.
+template <class Work>
+int with_id(rdma_cm_id* handle, Work work) {
+  return zero_or_minus_one([&] {
+    cm::Id& id = usable(handle);
+    locked(id, [&] { work(id); });
+  });
+}
+
+// For a synchronous id, waits for the event that ends the call before. A cancellation point.
+int complete(rdma_cm_id* handle);
+
+// These take the id's QP, if it has one, to a state. They return an errno.
+int connect_qp(cm::Id& id, const rdma_conn_param* depths);
+int fail_qp(cm::Id& id);
+
+int create_id(rdma_event_channel* channel, rdma_cm_id** made, void* context, int space, int type);
+
+HV_EXPORT int hv_rdma_destroy_id(rdma_cm_id* handle);
+HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** fetched);
+HV_EXPORT int hv_rdma_ack_cm_event(rdma_cm_event* handle);
+HV_EXPORT int hv_rdma_bind_addr(rdma_cm_id* handle, sockaddr* address);
+HV_EXPORT int hv_rdma_resolve_addr(rdma_cm_id* handle, sockaddr* source, sockaddr* destination,
+                                   int timeout);
+HV_EXPORT int hv_rdma_resolve_route(rdma_cm_id* handle, int timeout);
+
+}  // namespace hv::abi

@@ -1,0 +1,253 @@
+// librdmacm: channels, the life of an id, and fetching events.
+#include <fcntl.h>
+
+#include "abi/cm.hpp"
+
+namespace hv::abi {
+namespace {
+
+using cm::Channel;
+using cm::Event;
+using cm::Id;
+
+// Has no destructor, like the device.
+struct Process {
+  std::mutex mutex;
+  cm::Manager* manager = nullptr;
+  // Programs commonly destroy a channel while their event thread is on its way back to wait on it.
+  // So the last few stay in memory, and that thread waits on, as if it had been a moment earlier.
+  std::array<Channel*, 16> destroyed{};
+  size_t destroyed_count = 0;
+} process;
+
+[[gnu::constructor]] void watch_forks() {
+  pthread_atfork(nullptr, nullptr, [] { std::construct_at(&process); });
+}
+
+std::unique_ptr<Channel> make_channel() {
+  manager();
+  return std::make_unique<Channel>(device::Context::generation);
+}
+
+Channel& usable(rdma_event_channel* handle) {
+  if (!handle) refuse(EINVAL, {Reason::kBadValue, "channel"});
+  auto& channel = *static_cast<Channel*>(handle);
+  if (channel.born != device::Context::generation) {
+    refuse(EINVAL, {Reason::kParentsObject, "channel"});
+  }
+  return channel;
+}
+
+void acknowledge_last(Id& id) {
+  if (id.event) hv_rdma_ack_cm_event(std::exchange(id.event, nullptr));
+}
+
+void claim_request(Event& event) {
+  auto& listener = *static_cast<Id*>(event.listen_id);
+  auto& child = *static_cast<Id*>(event.id);
+  locked(listener, [&] {
+    if (listener.own_channel) child.own_channel = std::make_unique<Channel>(listener.born);
+    listener.hand_over(
+        child, child.own_channel ? *child.own_channel : *static_cast<Channel*>(listener.channel));
+  });
+}
+
+// Does what fetching an event sets off. False if the program is not to see it.
+bool act_on(Event& event) {
+  auto& id = *static_cast<Id*>(event.id);
+  switch (event.event) {
+    case RDMA_CM_EVENT_CONNECT_REQUEST:
+      return status([&] { claim_request(event); }) == 0;
+    case RDMA_CM_EVENT_CONNECT_RESPONSE:
+      if (!id.qp) return true;
+      if (const int error = connect_qp(id, nullptr)) {
+        fail_qp(id);
+        with_id(&id, [](Id& failed) {
+          failed.failed_to_connect = true;
+          failed.reject(nullptr, 0, cm::kConsumerReject);
+        });
+        event.event = RDMA_CM_EVENT_CONNECT_ERROR;
+        event.status = -error;
+        return true;
+      }
+      // If the peer has given up meanwhile, the next event says so.
+      with_id(&id, [](Id& ready) { ready.establish(); });
+      event.event = RDMA_CM_EVENT_ESTABLISHED;
+      return true;
+    case RDMA_CM_EVENT_REJECTED:
+      fail_qp(id);
+      [[fallthrough]];
+    case RDMA_CM_EVENT_DISCONNECTED:
+      return !locked(id, [&] { return id.failed_to_connect; });
+    case RDMA_CM_EVENT_MULTICAST_JOIN: {
+      const ibv_gid& gid = event.param.ud.ah_attr.grh.dgid;
+      const auto [joined, receives] = locked(id, [&] {
+        const Id::Group* group = id.group(std::bit_cast<os::Address>(gid));
+        return std::pair(group != nullptr, group && !group->send_only);
+      });
+      if (id.qp && receives) event.status = -ibv_attach_mcast(id.qp, &gid, 0);
+      if (event.status != 0) event.event = RDMA_CM_EVENT_MULTICAST_ERROR;
+      return joined;
+    }
+    default:
+      return true;
+  }
+}
+
+}  // namespace
+
+cm::Manager& manager() {
+  const std::lock_guard lock(process.mutex);
+  if (process.manager) return *process.manager;
+  const std::unique_ptr<ibv_device*[]> devices(ibv_get_device_list(nullptr));
+  std::unique_ptr<ibv_context, int (*)(ibv_context*)> context(
+      devices ? ibv_open_device(devices[0]) : nullptr, ibv_close_device);
+  ibv_pd* pd = context ? ibv_alloc_pd(context.get()) : nullptr;
+  if (!pd) refuse(errno, {Reason::kSystemCall, "opening the device"});
+  device::Device& device = device::Context::of(context.get()).device;
+  const std::lock_guard control(device.control);
+  process.manager = new cm::Manager(device, context.get(), pd);
+  std::ignore = context.release();
+  return *process.manager;
+}
+
+HV_EXPORT ibv_context** hv_rdma_get_devices(int* count) {
+  if (count) *count = 0;
+  return pointer([&] {
+    ibv_context* context = manager().context;
+    auto** list = new ibv_context* [2] { context, nullptr };
+    if (count) *count = 1;
+    return list;
+  });
+}
+
+HV_EXPORT void hv_rdma_free_devices(ibv_context** list) { delete[] list; }
+
+HV_EXPORT rdma_event_channel* hv_rdma_create_event_channel() {
+  return pointer([]() -> rdma_event_channel* { return make_channel().release(); });
+}
+
+HV_EXPORT void hv_rdma_destroy_event_channel(rdma_event_channel* handle) {
+  status([&] {
+    Channel& channel = usable(handle);
+    const std::lock_guard lock(process.mutex);
+    channel.was_blocking = !(fcntl(channel.fd, F_GETFL) & O_NONBLOCK);
+    channel.queue.reset();
+    delete std::exchange(process.destroyed[process.destroyed_count++ % process.destroyed.size()],
+                         &channel);
+  });
+}
+
+int create_id(rdma_event_channel* channel, rdma_cm_id** made, void* context, int space, int type) {
+  return zero_or_minus_one([&] {
+    if (!made) refuse(EINVAL, {Reason::kBadValue, "id"});
+    if (space == RDMA_PS_TCP) {
+      type = IBV_QPT_RC;
+    } else if (space == RDMA_PS_UDP || space == RDMA_PS_IPOIB) {
+      type = IBV_QPT_UD;
+    } else if (space != RDMA_PS_IB || type < IBV_QPT_RC || type > IBV_QPT_UD) {
+      refuse(EINVAL, {Reason::kBadValue, "port space", static_cast<uint32_t>(space), RDMA_PS_TCP});
+    }
+    std::unique_ptr<Channel> own = channel ? nullptr : make_channel();
+    auto* id = new Id(manager(), own ? *own : usable(channel), context,
+                      static_cast<rdma_port_space>(space), static_cast<ibv_qp_type>(type));
+    id->own_channel = std::move(own);
+    *made = id;
+  });
+}
+
+HV_EXPORT int hv_rdma_create_id(rdma_event_channel* channel, rdma_cm_id** made, void* context,
+                                int space) {
+  return create_id(channel, made, context, space, IBV_QPT_RC);
+}
+
+HV_EXPORT int hv_rdma_destroy_id(rdma_cm_id* handle) {
+  return zero_or_minus_one([&] {
+    Id& id = usable(handle);
+    acknowledge_last(id);
+    const std::shared_ptr<cm::Seat> seat = locked(id, [&] { return id.close(); });
+    seat->queue->await_acknowledgements(seat->source);
+    const std::lock_guard control(id.manager.device.control);
+    delete &id;
+  });
+}
+
+HV_EXPORT int hv_rdma_migrate_id(rdma_cm_id* handle, rdma_event_channel* channel) {
+  return zero_or_minus_one([&] {
+    Id& id = usable(handle);
+    if (id.own_channel && !channel) refuse(EINVAL, {Reason::kBadValue, "channel"});
+    if (channel == id.channel) return;
+    std::unique_ptr<Channel> own = channel ? nullptr : make_channel();
+    Channel& next = own ? *own : usable(channel);
+    if (id.own_channel) acknowledge_last(id);
+    const std::shared_ptr<cm::Seat> old = locked(id, [&] {
+      id.own_channel.swap(own);
+      return id.migrate(next);
+    });
+    old->queue->await_acknowledgements(old->source);
+  });
+}
+
+// A cancellation point, so no frame of its wait may be noexcept.
+HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** fetched) {
+  std::shared_ptr<cm::EventQueue> queue;
+  std::unique_ptr<Event> event;
+  bool waits = false;
+  const int error = status([&] {
+    if (!fetched) refuse(EINVAL, {Reason::kBadValue, "event"});
+    const std::lock_guard lock(process.mutex);
+    queue = usable(handle).queue;
+    waits = usable(handle).was_blocking;
+    event = std::make_unique<Event>();
+  });
+  if (error != 0) return -1;
+  if (!queue) return waits ? pause() : (errno = EBADF, -1);
+  while (std::optional<Event> popped = queue->pop()) {
+    const os::NoCancel no_cancel;
+    *event = std::move(*popped);
+    if (act_on(*event)) {
+      if (event->param.conn.private_data_len > 0) {
+        event->param.conn.private_data = event->private_data.data();
+      }
+      *fetched = event.release();
+      return 0;
+    }
+    queue->acknowledge(event->seat->source, 1);
+  }
+  return -1;
+}
+
+HV_EXPORT int hv_rdma_ack_cm_event(rdma_cm_event* handle) {
+  return zero_or_minus_one([&] {
+    if (!handle) refuse(EINVAL, {Reason::kBadValue, "event"});
+    if (static_cast<Event*>(handle)->seat->born != device::Context::generation) return;
+    const std::unique_ptr<Event> event(static_cast<Event*>(handle));
+    event->seat->queue->acknowledge(event->seat->source, 1);
+  });
+}
+
+int complete(rdma_cm_id* handle) {
+  auto& id = *static_cast<Id*>(handle);
+  if (!id.own_channel) return 0;
+  acknowledge_last(id);
+  if (hv_rdma_get_cm_event(id.channel, &id.event) != 0) return -1;
+  if (id.event->status == 0) return 0;
+  // A REJ's reason, or a SIDR REP's status, is no errno.
+  errno = id.event->status > 0 ? ECONNREFUSED : -id.event->status;
+  return -1;
+}
+
+HV_EXPORT int hv_rdma_write_cm_event(rdma_cm_id* handle, int type, int event_status,
+                                     uint64_t argument) {
+  constexpr int kUserEvent = 18;  // Since rdma-core 60.
+  return with_id(handle, [&](Id& id) {
+    if (type != kUserEvent) {
+      refuse(EINVAL, {Reason::kBadValue, "event", static_cast<uint32_t>(type), kUserEvent});
+    }
+    Event event{{.event = std::bit_cast<rdma_cm_event_type>(type), .status = event_status}};
+    event.param.conn.private_data = reinterpret_cast<void*>(argument);  // Where `arg` lies.
+    id.post(event);
+  });
+}
+
+}  // namespace hv::abi

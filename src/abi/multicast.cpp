@@ -1,0 +1,59 @@
+// Attaching UD QPs to multicast groups.
+#include "abi/entry.hpp"
+#include "device/qp.hpp"
+
+namespace hv::abi {
+namespace {
+
+using device::Qp;
+
+// Holds its QP, which therefore cannot be destroyed while it is attached.
+class Attachment : public device::Object {
+ public:
+  Attachment(device::Context& opened, Qp& qp, const os::Address& group)
+      : Object(opened), qp_(opened, &qp), group_(group) {
+    if (qp.attachments.contains(group)) refuse(EEXIST, {Reason::kInUse, "gid"});
+    entry_ = &device().shared.groups.add(group, qp.number());
+    qp.attachments.emplace(group, this);
+  }
+  ~Attachment() override {
+    entry_->qpn.store(0, std::memory_order_relaxed);  // Relaxed: it publishes nothing.
+    qp_->attachments.erase(group_);
+  }
+
+ private:
+  device::Hold<Qp> qp_;
+  os::Address group_;
+  device::GroupTable::Entry* entry_;
+};
+
+device::Object* attachment(Qp& qp, const ibv_gid& gid) {
+  const std::lock_guard control(qp.device().control);
+  const auto found = qp.attachments.find(std::bit_cast<os::Address>(gid));
+  return found == qp.attachments.end() ? nullptr : found->second;
+}
+
+}  // namespace
+
+HV_EXPORT int ibv_attach_mcast(ibv_qp* handle, const ibv_gid* gid, uint16_t) {
+  return status([&] {
+    Qp& qp = usable(Qp::of(handle));
+    const auto group = std::bit_cast<os::Address>(*gid);
+    if (qp.type() != IBV_QPT_UD)
+      refuse(EINVAL, {Reason::kBadValue, "qp_type", qp.type(), IBV_QPT_UD});
+    if (!group.is_multicast()) refuse(EINVAL, {Reason::kBadValue, "a multicast GID"});
+    qp.device().link().join_multicast();
+    if (!attachment(qp, *gid)) qp.owner().make<Attachment>(qp, group);
+  });
+}
+
+HV_EXPORT int ibv_detach_mcast(ibv_qp* handle, const ibv_gid* gid, uint16_t) {
+  return status([&] {
+    Qp& qp = usable(Qp::of(handle));
+    device::Object* attached = attachment(qp, *gid);
+    if (!attached) refuse(EINVAL, {Reason::kBadValue, "a group that the QP is not attached to"});
+    qp.owner().destroy(*attached);
+  });
+}
+
+}  // namespace hv::abi

@@ -1,0 +1,39 @@
+// An event channel, and the events in it.
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include <array>
+#include <memory>
+
+#include "os/event_queue.hpp"
+
+namespace hv::cm {
+
+class Id;
+struct Seat;
+
+struct Event : rdma_cm_event {
+  std::shared_ptr<Seat> seat;  // Where it is acknowledged.
+  std::array<uint8_t, 224> private_data{};
+};
+
+using EventQueue = os::EventQueue<Event>;
+
+// An id's place in one channel. Migration gives it a new one, so each is guarded by one queue.
+struct Seat {
+  std::shared_ptr<EventQueue> queue;
+  unsigned born;
+  os::EventSource source;
+};
+
+struct Channel : rdma_event_channel {
+  explicit Channel(unsigned generation) : born(generation) { fd = queue->fd(); }
+
+  // Shared, since a thread may still wait on a channel that another destroys.
+  std::shared_ptr<EventQueue> queue = std::make_shared<EventQueue>();
+  unsigned born;
+  bool was_blocking = false;  // For one that is destroyed.
+};
+
+}  // namespace hv::cm

@@ -1,0 +1,93 @@
+// One end of a connection, or of a SIDR lookup: the CM's state machine. It does no I/O and reads no
+// clock. Messages may be lost, repeated and reordered.
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include "cm/message.hpp"
+#include "os/clock.hpp"
+
+namespace hv::cm {
+
+class Connection {
+ public:
+  enum class State {
+    kIdle,
+    kRequested,  // The active side, until the REP;
+    kAnswered,   // and until its user has readied the QP.
+    kAsked,      // The passive side, until its user decides;
+    kAccepted,   // and until the RTU.
+    kEstablished,
+    kDisconnecting,
+    kTimewait,  // Over, but still answering repeats.
+    kClosed,
+  };
+
+  class Output {
+   public:
+    virtual ~Output() = default;
+    virtual void send(const Message& message) = 0;
+    // `cause` is the peer's message, if there was one.
+    virtual void report(rdma_cm_event_type event, int status, const Message* cause) = 0;
+  };
+
+  // `pause` is how soon an unanswered message is first repeated. It doubles from there.
+  Connection(Output& output, uint32_t id, os::Duration pause)
+      : output_(output), id_(id), first_pause_(pause) {}
+
+  [[nodiscard]] State state() const { return state_; }
+  [[nodiscard]] uint32_t id() const { return id_; }
+  [[nodiscard]] uint32_t peer_id() const { return peer_id_; }
+  // When to call expire().
+  [[nodiscard]] os::Instant due() const { return std::min(repeat_at_, deadline_); }
+
+  // The user's calls, which are false in the wrong state. They fill in the messages' ids.
+  bool connect(const Message& request, os::Instant now);
+  bool accept(const Message& reply, os::Instant now);
+  bool reject(Message refusal, os::Instant now);
+  bool establish();
+  // The passive QP has had a packet, which is as good as the RTU.
+  bool notify(os::Instant now);
+  bool disconnect(os::Instant now);
+  // The user has destroyed its id, so the peer is told whatever ends the connection.
+  void abandon(os::Instant now);
+
+  void receive(const Message& message, os::Instant now);
+  void expire(os::Instant now);
+  // The peer's process is known to be gone, or never to have been there.
+  void lose_peer(os::Instant now);
+
+  // The answer to a message that belongs to no connection or listener, if it needs one.
+  static std::optional<Message> answer_stray(const Message& message);
+  static Message refusal_of(const Message& request, Verdict verdict);
+
+ private:
+  void receive_request(const Message& request);
+  void receive_reply(const Message& reply, os::Instant now);
+  void receive_dreq(const Message& dreq, os::Instant now);
+  void become_established(const Message* cause, os::Instant now);
+
+  void send(Message message);
+  void send_until_answered(State next, const Message& message, os::Instant now);
+  void send_refusal(Verdict verdict);
+  void rest(State next);
+  void end(os::Instant now);
+
+  Output& output_;
+  const uint32_t id_;
+  const os::Duration first_pause_;
+  State state_ = State::kIdle;
+  bool lookup_ = false;
+  bool disconnect_wanted_ = false;
+  bool was_established_ = false;
+  uint32_t peer_id_ = 0;
+  uint32_t peer_qpn_ = 0;
+  uint64_t transaction_ = 0;
+  std::optional<Message> last_;  // What a repeat sends again.
+  os::Duration patience_{};      // How long an answer may take, with all retries.
+  os::Duration pause_{};
+  os::Instant repeat_at_ = os::kNever;
+  os::Instant deadline_ = os::kNever;
+};
+
+}  // namespace hv::cm

@@ -1,0 +1,253 @@
+#include "cm/id.hpp"
+
+#include <bit>
+#include <cstring>
+
+#include "os/random.hpp"
+
+namespace hv::cm {
+namespace {
+
+constexpr size_t kMaxBacklog = 1024;
+constexpr uint8_t kPacketLifetime = 16;  // As in Linux. A QP's timeout is twice this: 0.54 s.
+constexpr uint8_t kHopLimit = 64;
+
+os::Address address_in(const sockaddr* address) {
+  if (!address) refuse(EINVAL, {Reason::kBadValue, "addr"});
+  const std::optional<os::Address> found = os::Address::from(address);
+  if (found) return *found;
+  refuse(address->sa_family == AF_IB ? EAFNOSUPPORT : EINVAL,
+         {Reason::kBadValue, "sa_family", address->sa_family, AF_INET});
+}
+
+template <class Value>
+Value option_value(const void* value, size_t size) {
+  if (!value || size != sizeof(Value)) {
+    refuse(EINVAL, {Reason::kBadValue, "optlen", size, sizeof(Value)});
+  }
+  Value copy;
+  std::memcpy(&copy, value, size);
+  return copy;
+}
+
+}  // namespace
+
+Id::Id(Manager& owner, Channel& events, void* user_context, rdma_port_space space, ibv_qp_type type)
+    : rdma_cm_id{.channel = &events, .context = user_context, .ps = space, .qp_type = type},
+      manager(owner),
+      born(events.born),
+      seat_(std::make_shared<Seat>(Seat{events.queue, events.born})) {}
+
+Id::Id(Id& listener)
+    : rdma_cm_id{.ps = listener.ps, .qp_type = listener.qp_type},
+      manager(listener.manager),
+      born(listener.born),
+      tos_(listener.tos_),
+      ack_timeout_(listener.ack_timeout_),
+      listener_(&listener) {}
+
+Id::~Id() {
+  if (!call_) return;
+  call_->id = nullptr;
+  try {
+    manager.advance(*call_, [](Connection& connection, os::Instant now) {
+      connection.abandon(now);
+      return true;
+    });
+  } catch (const std::bad_alloc&) {
+    // The message has gone once, and cannot be repeated.
+  }
+}
+
+void Id::require_stage(Stage stage) const {
+  if (stage_ == stage) return;
+  refuse(EINVAL, {Reason::kWrongState, "the id's stage", static_cast<uint64_t>(stage_),
+                  static_cast<uint64_t>(stage)});
+}
+
+void Id::set_option(int level, int name, const void* value, size_t size) {
+  if (level != RDMA_OPTION_ID) refuse(ENOSYS, {Reason::kUnsupported, "level", uint32_t(level)});
+  if (name == RDMA_OPTION_ID_TOS) {
+    tos_ = option_value<uint8_t>(value, size);
+  } else if (name == RDMA_OPTION_ID_REUSEADDR) {
+    const bool reuse = option_value<int>(value, size) != 0;
+    if (!reuse || stage_ == Stage::kListening) require_stage(Stage::kIdle);
+    reuse_address_ = reuse;
+  } else if (name == RDMA_OPTION_ID_AFONLY) {
+    const bool only = option_value<int>(value, size) != 0;
+    if (stage_ != Stage::kBound) require_stage(Stage::kIdle);
+    one_family_ = only;
+  } else if (name == RDMA_OPTION_ID_ACK_TIMEOUT) {
+    const auto timeout = option_value<uint8_t>(value, size);
+    if (datagram()) refuse(EINVAL, {Reason::kBadValue, "qp_type", qp_type, IBV_QPT_RC});
+    require_at_most("ACK timeout", timeout, 31);
+    ack_timeout_ = timeout;
+  } else {
+    refuse(ENOSYS, {Reason::kUnsupported, "optname", static_cast<uint32_t>(name)});
+  }
+}
+
+void Id::attach(const os::Address& ours) {
+  verbs = manager.context;
+  port_num = device::kPort;
+  if (!pd) pd = manager.pd;
+  gid_index_ = manager.device.port.gid_index(ours).value_or(0);
+  route.addr.addr.ibaddr.sgid = std::bit_cast<ibv_gid>(ours);
+  route.addr.addr.ibaddr.pkey = device::kDefaultPkey;
+}
+
+void Id::bind(const sockaddr* address) {
+  const os::Address wanted = address_in(address);
+  require_stage(Stage::kIdle);
+  const device::Port& port = manager.device.port;
+  if (!wanted.is_unspecified() && !port.gid_index(wanted)) {
+    refuse(port.on_this_host(wanted) ? ENODEV : EADDRNOTAVAIL, {Reason::kNoRoute, "addr"});
+  }
+  const bool both = wanted == os::Address() && !one_family_;
+  claim_ = manager.ports.claim({static_cast<uint16_t>(ps), os::port_of(address), wanted, both},
+                               reuse_address_);
+  route.addr.src_storage = os::with_port(address, claim_->service.port);
+  if (!wanted.is_unspecified()) attach(wanted);
+  stage_ = Stage::kBound;
+}
+
+void Id::listen(int backlog) {
+  if (stage_ == Stage::kIdle) {
+    const sockaddr_storage any = os::Address::from_v4(0).with_port(0);
+    bind(reinterpret_cast<const sockaddr*>(&any));
+  }
+  require_stage(Stage::kBound);
+  if (claim_.use_count() > 1) refuse(EADDRINUSE, {Reason::kInUse, "port", claim_->service.port});
+  claim_->listener = this;
+  backlog_ = backlog > 0 ? std::min<size_t>(backlog, kMaxBacklog) : kMaxBacklog;
+  stage_ = Stage::kListening;
+}
+
+void Id::resolve_address(const sockaddr* source, const sockaddr* destination) {
+  os::Address theirs = address_in(destination);
+  const device::Port& port = manager.device.port;
+  if (stage_ != Stage::kIdle) {
+    require_stage(Stage::kBound);
+    source = &route.addr.src_addr;
+  }
+  if (source && source->sa_family == AF_UNSPEC) source = nullptr;
+  os::Address ours = source ? address_in(source) : theirs.wildcard();
+  if (source && source->sa_family != destination->sa_family) {
+    refuse(EINVAL, {Reason::kBadValue, "sa_family", destination->sa_family, source->sa_family});
+  }
+  // Without a port it needs no name of its own. Binding also refuses a foreign address.
+  if (stage_ == Stage::kIdle && source &&
+      (os::port_of(source) != 0 || (!ours.is_unspecified() && !port.gid_index(ours)))) {
+    bind(source);
+  }
+
+  route.addr.dst_storage = os::with_port(destination, os::port_of(destination));
+  if (theirs.is_unspecified()) {
+    theirs = ours.is_unspecified() ? theirs.loopback_of_family() : ours;
+    route.addr.dst_storage = theirs.with_port(os::port_of(destination), destination->sa_family);
+  }
+  const std::optional<os::Address> routed = port.source_for(theirs);
+  if (!routed) return post({{.event = RDMA_CM_EVENT_ADDR_ERROR, .status = -EHOSTUNREACH}});
+  if (ours.is_unspecified()) ours = *routed;
+
+  if (!claim_) source_ = manager.ports.claim_source(static_cast<uint16_t>(ps));
+  route.addr.src_storage =
+      ours.with_port(claim_ ? claim_->service.port : source_->port(), destination->sa_family);
+  attach(ours);
+  route.addr.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(theirs);
+  stage_ = Stage::kAddressResolved;
+  post({{.event = RDMA_CM_EVENT_ADDR_RESOLVED}});
+}
+
+void Id::set_path(ibv_mtu mtu, uint32_t flow_label) {
+  constexpr uint8_t kExactly = 2;
+  path_ = {.dgid = route.addr.addr.ibaddr.dgid,
+           .sgid = route.addr.addr.ibaddr.sgid,
+           .flow_label = htobe32(flow_label),
+           .hop_limit = kHopLimit,
+           .traffic_class = tos_,
+           .reversible = 1,
+           .numb_path = 1,
+           .pkey = device::kDefaultPkey,
+           .mtu_selector = kExactly,
+           .mtu = static_cast<uint8_t>(mtu),
+           .rate_selector = kExactly,
+           .rate = IBV_RATE_100_GBPS,
+           .packet_life_time_selector = kExactly,
+           .packet_life_time = kPacketLifetime};
+  route.path_rec = &path_;
+  route.num_paths = 1;
+  stage_ = Stage::kRouteResolved;
+}
+
+void Id::resolve_route() {
+  require_stage(Stage::kAddressResolved);
+  set_path(device::kPortMtu, os::random_bits() % (1 << 20));
+  post({{.event = RDMA_CM_EVENT_ROUTE_RESOLVED}});
+}
+
+ibv_ah_attr Id::path_to(const os::Address& destination) const {
+  return {.grh = {.dgid = std::bit_cast<ibv_gid>(destination),
+                  .flow_label = be32toh(path_.flow_label),
+                  .sgid_index = gid_index_,
+                  .hop_limit = kHopLimit,
+                  .traffic_class = tos_},
+          .is_global = 1,
+          .port_num = device::kPort};
+}
+
+const Id::Group* Id::group(const os::Address& address) const {
+  const auto found = std::ranges::find(groups_, address, &Group::address);
+  return found == groups_.end() ? nullptr : &*found;
+}
+
+void Id::join(const sockaddr* address, bool send_only, void* user_context) {
+  const os::Address wanted = address_in(address);
+  if (!verbs || !datagram()) refuse(EINVAL, {Reason::kWrongState, "an id that is bound, for UD"});
+  if (!wanted.is_multicast()) refuse(EINVAL, {Reason::kBadValue, "a multicast address"});
+  if (group(wanted)) refuse(EADDRINUSE, {Reason::kInUse, "multicast group"});
+  groups_.push_back({wanted, send_only});
+  Event joined{{.event = RDMA_CM_EVENT_MULTICAST_JOIN}};
+  joined.param.ud = {user_context, 0, path_to(wanted), device::kMulticastQpn, RDMA_UDP_QKEY};
+  post(joined);
+}
+
+Id::Group Id::leave(const sockaddr* address) {
+  const Group* found = group(address_in(address));
+  if (!found) refuse(EADDRNOTAVAIL, {Reason::kBadValue, "a group that was not joined"});
+  const Group left = *found;
+  groups_.erase(groups_.begin() + (found - groups_.data()));
+  return left;
+}
+
+void Id::post(Event made) {
+  if (!made.id) made.id = this;
+  if (listener_) return held_.push_back(made);
+  made.seat = seat_;
+  seat_->queue->push(seat_->source, made);
+}
+
+std::shared_ptr<Seat> Id::migrate(Channel& events) {
+  std::shared_ptr<Seat> old =
+      std::exchange(seat_, std::make_shared<Seat>(Seat{events.queue, events.born}));
+  channel = &events;
+  for (const Event& queued : old->queue->withdraw(old->source)) post(queued);
+  return old;
+}
+
+std::shared_ptr<Seat> Id::close() {
+  if (claim_ && claim_->listener == this) claim_->listener = nullptr;
+  seat_->queue->close(seat_->source);
+  return seat_;
+}
+
+void Id::hand_over(Id& child, Channel& events) {
+  child.seat_ = std::make_shared<Seat>(Seat{events.queue, events.born});
+  child.channel = &events;
+  child.context = context;
+  child.listener_ = nullptr;
+  std::ignore = unclaimed_.extract(&child).mapped().release();
+  for (const Event& waiting : std::exchange(child.held_, {})) child.post(waiting);
+}
+
+}  // namespace hv::cm

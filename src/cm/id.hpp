@@ -1,0 +1,116 @@
+// An rdma_cm_id. id.cpp has its addresses and events, and id_connect.cpp its connection. The caller
+// holds the control mutex.
+#pragma once
+
+#include "cm/channel.hpp"
+#include "cm/manager.hpp"
+
+namespace hv::cm {
+
+class Id : public rdma_cm_id {
+ public:
+  struct Group {
+    os::Address address;
+    bool send_only;
+  };
+
+  Id(Manager& owner, Channel& events, void* user_context, rdma_port_space space, ibv_qp_type type);
+  // Call close() first.
+  ~Id();
+  Id(const Id&) = delete;
+  Id& operator=(const Id&) = delete;
+
+  void set_option(int level, int name, const void* value, size_t size);
+  void bind(const sockaddr* address);
+  void listen(int backlog);
+  void require_listening() const { require_stage(Stage::kListening); }
+  void resolve_address(const sockaddr* source, const sockaddr* destination);
+  void resolve_route();
+  void join(const sockaddr* address, bool send_only, void* user_context);
+  Group leave(const sockaddr* address);
+  [[nodiscard]] const Group* group(const os::Address& address) const;
+
+  // The read depths in these two are final, and within the device's limits.
+  void connect(const rdma_conn_param& parameters);
+  void check_accept(const rdma_conn_param& parameters) const;
+  void accept(const rdma_conn_param& parameters);
+  void reject(const void* data, size_t size, Verdict verdict);
+  void establish();
+  void notify(ibv_event_type arrived);
+  void disconnect();
+  // What accept() would use in place of RDMA_MAX_RESP_RES and RDMA_MAX_INIT_DEPTH.
+  [[nodiscard]] rdma_conn_param offer() const;
+  // Fills in what takes a QP to `attr.qp_state`, and returns the mask.
+  int qp_attributes(ibv_qp_attr& attr) const;
+
+  // Sends its queued and later events elsewhere. Returns the old seat, to await acknowledgements.
+  std::shared_ptr<Seat> migrate(Channel& events);
+  // Likewise, for an id that is to be destroyed.
+  std::shared_ptr<Seat> close();
+  // The program has fetched the request that made `child`, and now owns it.
+  void hand_over(Id& child, Channel& events);
+  void post(Event made);
+
+  // For the manager.
+  void report(rdma_cm_event_type type, int status, const Message* cause);
+  [[nodiscard]] std::optional<Verdict> objection_to(const Message& request) const;
+  [[nodiscard]] bool backlog_is_full() const { return unclaimed_.size() >= backlog_; }
+  Id& spawn(Manager::Call& call, const Message& request);
+
+  // For the entry points.
+  Manager& manager;
+  unsigned born = 0;
+  std::unique_ptr<Channel> own_channel;  // Makes the id synchronous.
+  std::optional<ibv_qp_init_attr> qp_for_requests;
+  bool failed_to_connect = false;
+
+ private:
+  enum class Stage { kIdle, kBound, kListening, kAddressResolved, kRouteResolved };
+
+  // What the two ends have agreed for the QPs, as this end sees it.
+  struct Terms {
+    uint32_t peer_qpn = 0;
+    uint32_t send_psn = 0;
+    uint32_t receive_psn = 0;
+    uint8_t responder_resources = 0;
+    uint8_t initiator_depth = 0;
+    uint8_t retry_count = 0;
+    uint8_t rnr_retry_count = 0;
+    bool known = false;
+  };
+
+  // A request's new id, which the program has yet to see.
+  explicit Id(Id& listener);
+
+  void require_stage(Stage stage) const;
+  [[noreturn]] void refuse_state() const;
+  void attach(const os::Address& ours);
+  void set_path(ibv_mtu mtu, uint32_t flow_label);
+  [[nodiscard]] ibv_ah_attr path_to(const os::Address& destination) const;
+  [[nodiscard]] bool datagram() const { return qp_type == IBV_QPT_UD; }
+  void agree(const Message& peer);
+  template <class Step>
+  void advance(Step step);
+
+  Stage stage_ = Stage::kIdle;
+  std::shared_ptr<Seat> seat_;
+  std::shared_ptr<Ports::Claim> claim_;
+  std::unique_ptr<Ports::Source> source_;
+  Manager::Call* call_ = nullptr;
+  uint8_t gid_index_ = 0;
+  ibv_sa_path_rec path_{};
+  Terms terms_;
+  std::vector<Group> groups_;
+
+  uint8_t tos_ = 0;
+  std::optional<uint8_t> ack_timeout_;
+  bool reuse_address_ = false;
+  bool one_family_ = false;
+
+  size_t backlog_ = 0;
+  std::map<Id*, std::unique_ptr<Id>> unclaimed_;
+  Id* listener_ = nullptr;   // While unclaimed;
+  std::vector<Event> held_;  // and its events meanwhile.
+};
+
+}  // namespace hv::cm

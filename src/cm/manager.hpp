@@ -1,0 +1,72 @@
+// A process's connection manager. It gives each Connection its messages and its time, and carries
+// what that sends. The caller holds the control mutex.
+#pragma once
+
+#include <set>
+
+#include "cm/connection.hpp"
+#include "cm/ports.hpp"
+#include "device/device.hpp"
+
+namespace hv::cm {
+
+class Manager final : public device::Management {
+ public:
+  // A connection with its route. It outlives its id, to finish with the peer.
+  struct Call final : Connection::Output {
+    Call(Manager& owner, uint32_t number, const device::Correspondent& other);
+    void send(const Message& message) override;
+    void report(rdma_cm_event_type event, int status, const Message* cause) override;
+
+    Manager& manager;
+    device::Correspondent peer;
+    Connection connection;
+    Id* id = nullptr;
+    os::Instant scheduled = os::kNever;
+    bool passive = false;
+    bool undeliverable = false;
+  };
+
+  // `opened` is the context, and `domain` the PD, that all ids share.
+  Manager(device::Device& attached, ibv_context* opened, ibv_pd* domain);
+
+  Call& open(Id& id, const device::Correspondent& peer);
+
+  // Every use of a connection goes through here, which may destroy a call that has no id.
+  template <class Step>
+  bool advance(Call& call, Step step) {
+    const bool allowed = step(call.connection, os::Clock::now());
+    settle(call);
+    return allowed;
+  }
+
+  void receive(const device::Correspondent& sender, const Mad& mad) override;
+  void lose(uint32_t block) override;
+
+  device::Device& device;
+  ibv_context* const context;
+  ibv_pd* const pd;
+  Ports ports;
+
+ private:
+  // Names a passive call by its peer: the block, or else the address; and the peer's id.
+  using Caller = std::tuple<uint32_t, std::array<uint8_t, 16>, uint32_t>;
+  static Caller caller(const device::Correspondent& peer, uint32_t id);
+
+  Call& add(const device::Correspondent& peer);
+  Call* find(const device::Correspondent& sender, const Message& message);
+  void hand(Call& call, const Message& message);
+  void arrive(Id* listener, const device::Correspondent& sender, const Mad& mad);
+  void answer(const device::Correspondent& sender, const std::optional<Message>& message);
+  void settle(Call& call);
+  void expire();
+
+  std::map<uint32_t, std::unique_ptr<Call>> calls_;
+  std::map<Caller, Call*> by_caller_;
+  std::set<std::pair<os::Instant, Call*>> schedule_;
+  os::Instant timer_due_ = os::kNever;
+  os::EventLoop::Timer timer_;
+  uint32_t serial_;
+};
+
+}  // namespace hv::cm

@@ -1,0 +1,151 @@
+#include "cm/ports.hpp"
+
+#include <fmt/format.h>
+
+#include <bit>
+
+#include "os/random.hpp"
+#include "os/unix_socket.hpp"
+
+namespace hv::cm {
+namespace {
+
+// Binding port 0 draws from the first range, and source ports from the rest.
+constexpr unsigned kFirstEphemeral = 32768;
+constexpr unsigned kFirstSource = 40960;
+constexpr unsigned kRunLength = 32;
+constexpr unsigned kRuns = (65536 - kFirstSource) / kRunLength;
+
+struct Envelope {
+  device::Correspondent sender;
+  device::Mad mad;
+};
+
+std::string name_of(const Service& service) {
+  return fmt::format("hostverbs/port/{:x}/{}/{}", service.space, service.port,
+                     service.both_families ? "*" : service.address.text());
+}
+
+// The other bindings of the port that take requests for the service's address, narrowest first.
+std::vector<Service> wider_than(Service service) {
+  if (service.both_families) return {};
+  std::vector<Service> wider;
+  if (!service.address.is_unspecified()) {
+    wider.push_back({service.space, service.port, service.address.wildcard()});
+  }
+  wider.push_back({service.space, service.port, {}, true});
+  return wider;
+}
+
+std::vector<Service> narrower_than(Service service) {
+  if (!service.address.is_unspecified()) return {};
+  std::vector<Service> narrower;
+  const auto add = [&](const os::Address& address) {
+    if (service.both_families || address.is_v4() == service.address.is_v4()) {
+      narrower.push_back({service.space, service.port, address});
+    }
+  };
+  for (const os::InterfaceAddress& entry : os::host_addresses()) add(entry.address);
+  if (service.both_families) {
+    add({});
+    add(os::Address::from_v4(0));
+  }
+  return narrower;
+}
+
+os::Fd bind_unless_taken(const std::string& name) {
+  os::Fd socket = os::datagram_socket(name);
+  if (!socket && errno != EADDRINUSE) refuse(errno, {Reason::kSystemCall, "binding a Unix socket"});
+  return socket;
+}
+
+}  // namespace
+
+Ports::Ports(os::EventLoop& loop, Arrival arrival)
+    : loop_(loop), arrival_(std::move(arrival)), sender_(os::datagram_socket()) {
+  if (!sender_) refuse(errno, {Reason::kSystemCall, "socket"});
+}
+
+std::shared_ptr<Ports::Claim> Ports::try_claim(const Service& wanted, bool reusable) {
+  os::Fd socket = bind_unless_taken(name_of(wanted));
+  if (!socket) return nullptr;
+  // Binding comes before looking, so of two rivals at least one sees the other.
+  const auto taken = [&](const Service& other) { return os::is_bound(name_of(other)); };
+  if (std::ranges::any_of(wider_than(wanted), taken) ||
+      std::ranges::any_of(narrower_than(wanted), taken)) {
+    return nullptr;
+  }
+  auto made = std::make_shared<Claim>();
+  made->service = wanted;
+  made->reusable = reusable;
+  made->socket = std::move(socket);
+  made->watch.emplace(loop_, made->socket.get(), [this, claim = made.get()] { hear(*claim); });
+  if (reusable) reusable_[name_of(wanted)] = made;
+  return made;
+}
+
+std::shared_ptr<Ports::Claim> Ports::claim(Service wanted, bool reusable) {
+  std::erase_if(reusable_, [](const auto& entry) { return entry.second.expired(); });
+  if (wanted.port != 0) {
+    if (const auto shared = reusable_.find(name_of(wanted));
+        reusable && shared != reusable_.end()) {
+      if (auto held = shared->second.lock(); !held->listener) return held;
+    }
+    if (auto made = try_claim(wanted, reusable)) return made;
+    refuse(EADDRINUSE, {Reason::kInUse, "port", wanted.port});
+  }
+  constexpr unsigned kCount = kFirstSource - kFirstEphemeral;
+  const uint64_t start = os::random_bits() % kCount;
+  for (unsigned i = 0; i < kCount; ++i) {
+    wanted.port = static_cast<uint16_t>(kFirstEphemeral + (start + i) % kCount);
+    if (auto made = try_claim(wanted, reusable)) return made;
+  }
+  refuse(EADDRNOTAVAIL, {Reason::kPastLimit, "ephemeral ports", kCount + 1, kCount});
+}
+
+std::unique_ptr<Ports::Source> Ports::claim_source(uint16_t space) {
+  // In turn, so that a server does not soon see one port twice.
+  const auto take = [&](std::shared_ptr<Run> run) {
+    const unsigned start = turn_++ % kRunLength;
+    const unsigned index = start + std::countr_one(std::rotr(run->taken, static_cast<int>(start)));
+    return std::make_unique<Source>(std::move(run), index % kRunLength);
+  };
+  std::erase_if(runs_, [](const auto& run) { return run.expired(); });
+  for (auto held = runs_.rbegin(); held != runs_.rend(); ++held) {
+    if (auto run = held->lock(); run->space == space && run->taken != UINT32_MAX) return take(run);
+  }
+  const uint64_t start = os::random_bits() % kRuns;
+  for (unsigned i = 0; i < kRuns; ++i) {
+    const auto first = static_cast<uint16_t>(kFirstSource + (start + i) % kRuns * kRunLength);
+    if (os::Fd socket = bind_unless_taken(fmt::format("hostverbs/ports/{:x}/{}", space, first))) {
+      auto run = std::make_shared<Run>(Run{space, first, std::move(socket)});
+      runs_.push_back(run);
+      return take(run);
+    }
+  }
+  refuse(EADDRNOTAVAIL,
+         {Reason::kPastLimit, "source ports", kRuns * kRunLength + 1, kRuns * kRunLength});
+}
+
+bool Ports::deliver(const Service& service, const device::Correspondent& sender,
+                    const device::Mad& mad) {
+  const Envelope envelope{sender, mad};
+  const auto taken_by = [&](const Service& holder) {
+    return os::send_datagram(sender_, name_of(holder), std::as_bytes(std::span(&envelope, 1))) ||
+           errno != ECONNREFUSED;
+  };
+  return taken_by(service) || std::ranges::any_of(wider_than(service), taken_by);
+}
+
+void Ports::hear(const Claim& claim) {
+  // A batch at a time, so that a busy port starves no other.
+  for (int i = 0; i < 64; ++i) {
+    Envelope envelope;
+    const ssize_t size =
+        os::receive_message(claim.socket, std::as_writable_bytes(std::span(&envelope, 1)));
+    if (size < 0) return;
+    if (size == sizeof envelope) arrival_(claim.listener, envelope.sender, envelope.mad);
+  }
+}
+
+}  // namespace hv::cm

@@ -1,0 +1,84 @@
+// The CM's ports, which have nothing to do with TCP's or UDP's. A process holds one by binding an
+// abstract socket name, so it is free the moment that its owner dies. Requests reach the owner
+// through that socket. The caller holds the control mutex.
+#pragma once
+
+#include <map>
+
+#include "device/management.hpp"
+#include "os/event_loop.hpp"
+
+namespace hv::cm {
+
+class Id;
+
+// An address and port in one port space. An unspecified address is a wildcard of its family.
+struct Service {
+  uint16_t space = 0;
+  uint16_t port = 0;
+  os::Address address;
+  bool both_families = false;  // For the IPv6 wildcard.
+};
+
+class Ports {
+ public:
+  // A bound port. Ids that ask to reuse addresses share one.
+  struct Claim {
+    Service service;
+    bool reusable = false;
+    Id* listener = nullptr;
+    os::Fd socket;
+    std::optional<os::EventLoop::Watch> watch;
+  };
+
+  // A port for the active side, on which nothing can listen.
+  class Source;
+
+  using Arrival =
+      std::function<void(Id* listener, const device::Correspondent&, const device::Mad&)>;
+  Ports(os::EventLoop& loop, Arrival arrival);
+
+  // Port 0 stands for any free one.
+  std::shared_ptr<Claim> claim(Service wanted, bool reusable);
+  std::unique_ptr<Source> claim_source(uint16_t space);
+
+  // Hands a request to the holder of its port, or loses it if that is busy. False if there is none.
+  bool deliver(const Service& service, const device::Correspondent& sender, const device::Mad& mad);
+
+ private:
+  // Source ports are claimed in runs, so that many connections take few descriptors.
+  struct Run {
+    uint16_t space;
+    uint16_t first;
+    os::Fd socket;
+    uint32_t taken = 0;  // One bit for each port.
+  };
+
+  std::shared_ptr<Claim> try_claim(const Service& wanted, bool reusable);
+  void hear(const Claim& claim);
+
+  os::EventLoop& loop_;
+  Arrival arrival_;
+  os::Fd sender_;
+  std::map<std::string, std::weak_ptr<Claim>> reusable_;
+  std::vector<std::weak_ptr<Run>> runs_;
+  uint32_t turn_ = 0;
+};
+
+class Ports::Source {
+ public:
+  Source(std::shared_ptr<Run> run, unsigned index) : run_(std::move(run)), index_(index) {
+    run_->taken |= 1U << index;
+  }
+  ~Source() { run_->taken &= ~(1U << index_); }
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+
+  [[nodiscard]] uint16_t port() const { return static_cast<uint16_t>(run_->first + index_); }
+
+ private:
+  std::shared_ptr<Run> run_;
+  unsigned index_;
+};
+
+}  // namespace hv::cm
