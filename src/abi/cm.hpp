@@ -32,7 +32,7 @@ int with_id(rdma_cm_id* handle, Work work) {
   });
 }
 
-// For a synchronous id, waits for the event that ends the call before. A cancellation point.
+// Waits for the event that ends a synchronous id's call. A cancellation point.
 int complete(rdma_cm_id* handle);
 
 // These take the id's QP, if it has one, to a state. They return an errno.

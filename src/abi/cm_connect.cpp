@@ -6,9 +6,23 @@ namespace {
 
 using cm::Id;
 
+// Runs `work(id)`, and waits for the event that follows if the id is synchronous. Any other id may
+// be gone by then, as the thread that fetches the event is free to destroy it.
 template <class Work>
 int start_and_complete(rdma_cm_id* handle, Work work) {
-  return with_id(handle, work) == 0 ? complete(handle) : -1;
+  bool synchronous = false;
+  const int error = status([&] {
+    Id& id = usable(handle);
+    synchronous = id.own_channel != nullptr;
+    work(id);
+  });
+  if (error != 0) return -1;
+  return synchronous ? complete(handle) : 0;
+}
+
+template <class Work>
+int start_locked(rdma_cm_id* handle, Work work) {
+  return start_and_complete(handle, [&](Id& id) { locked(id, [&] { work(id); }); });
 }
 
 // The program's parameters, with the defaults and the QP's own filled in.
@@ -55,25 +69,22 @@ HV_EXPORT int hv_rdma_listen(rdma_cm_id* handle, int backlog) {
 // Neither has anything to wait for, so the time-outs go unused.
 HV_EXPORT int hv_rdma_resolve_addr(rdma_cm_id* handle, sockaddr* source, sockaddr* destination,
                                    int) {
-  return start_and_complete(handle, [&](Id& id) { id.resolve_address(source, destination); });
+  return start_locked(handle, [&](Id& id) { id.resolve_address(source, destination); });
 }
 
 HV_EXPORT int hv_rdma_resolve_route(rdma_cm_id* handle, int) {
-  return start_and_complete(handle, [&](Id& id) { id.resolve_route(); });
+  return start_locked(handle, [&](Id& id) { id.resolve_route(); });
 }
 
 HV_EXPORT int hv_rdma_connect(rdma_cm_id* handle, rdma_conn_param* given) {
-  const int error = status([&] {
-    Id& id = usable(handle);
+  return start_and_complete(handle, [&](Id& id) {
     const rdma_conn_param parameters = completed(id, given);
     locked(id, [&] { id.connect(parameters); });
   });
-  return error == 0 ? complete(handle) : -1;
 }
 
 HV_EXPORT int hv_rdma_accept(rdma_cm_id* handle, rdma_conn_param* given) {
-  const int error = status([&] {
-    Id& id = usable(handle);
+  const auto accept = [&](Id& id) {
     const rdma_conn_param parameters = completed(id, given);
     // So that a call that is refused can be made again.
     locked(id, [&] { id.check_accept(parameters); });
@@ -81,14 +92,14 @@ HV_EXPORT int hv_rdma_accept(rdma_cm_id* handle, rdma_conn_param* given) {
       refuse(failure, {Reason::kWrongState, "the id's QP"});
     }
     locked(id, [&] { id.accept(parameters); });
-  });
-  if (error != 0) return -1;
-  if (handle->qp_type != IBV_QPT_UD) return complete(handle);
+  };
+  if (!handle || handle->qp_type != IBV_QPT_UD) return start_and_complete(handle, accept);
   // No event follows a lookup's answer.
-  if (static_cast<Id*>(handle)->own_channel && handle->event) {
-    hv_rdma_ack_cm_event(std::exchange(handle->event, nullptr));
-  }
-  return 0;
+  return zero_or_minus_one([&] {
+    Id& id = usable(handle);
+    accept(id);
+    if (id.own_channel && id.event) hv_rdma_ack_cm_event(std::exchange(id.event, nullptr));
+  });
 }
 
 HV_EXPORT int hv_rdma_reject(rdma_cm_id* handle, const void* data, uint8_t size) {
@@ -111,21 +122,19 @@ HV_EXPORT int hv_rdma_notify(rdma_cm_id* handle, ibv_event_type event) {
 }
 
 HV_EXPORT int hv_rdma_disconnect(rdma_cm_id* handle) {
-  const int error = status([&] {
-    Id& id = usable(handle);
+  return start_and_complete(handle, [&](Id& id) {
     if (const int failure = fail_qp(id)) refuse(failure, {Reason::kWrongState, "the id's QP"});
     locked(id, [&] { id.disconnect(); });
   });
-  return error == 0 ? complete(handle) : -1;
 }
 
 HV_EXPORT int hv_rdma_join_multicast(rdma_cm_id* handle, sockaddr* address, void* context) {
-  return start_and_complete(handle, [&](Id& id) { id.join(address, false, context); });
+  return start_locked(handle, [&](Id& id) { id.join(address, false, context); });
 }
 
 HV_EXPORT int hv_rdma_join_multicast_ex(rdma_cm_id* handle, rdma_cm_join_mc_attr_ex* attr,
                                         void* context) {
-  return start_and_complete(handle, [&](Id& id) {
+  return start_locked(handle, [&](Id& id) {
     constexpr uint32_t kBoth = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
     require_supported("comp_mask", attr->comp_mask, kBoth);
     if (attr->comp_mask != kBoth) {

@@ -42,14 +42,17 @@ void acknowledge_last(Id& id) {
   if (id.event) hv_rdma_ack_cm_event(std::exchange(id.event, nullptr));
 }
 
-void claim_request(Event& event) {
+// Without a descriptor or memory for the new id, it refuses the request.
+bool claim_request(Event& event) {
   auto& listener = *static_cast<Id*>(event.listen_id);
   auto& child = *static_cast<Id*>(event.id);
-  locked(listener, [&] {
+  const int result = with_id(&listener, [&](Id&) {
     if (listener.own_channel) child.own_channel = std::make_unique<Channel>(listener.born);
     listener.hand_over(
         child, child.own_channel ? *child.own_channel : *static_cast<Channel*>(listener.channel));
   });
+  if (result != 0) with_id(&listener, [&](Id&) { listener.discard(child); });
+  return result == 0;
 }
 
 // Does what fetching an event sets off. False if the program is not to see it.
@@ -57,7 +60,7 @@ bool act_on(Event& event) {
   auto& id = *static_cast<Id*>(event.id);
   switch (event.event) {
     case RDMA_CM_EVENT_CONNECT_REQUEST:
-      return status([&] { claim_request(event); }) == 0;
+      return claim_request(event);
     case RDMA_CM_EVENT_CONNECT_RESPONSE:
       if (!id.qp) return true;
       if (const int error = connect_qp(id, nullptr)) {
@@ -228,7 +231,6 @@ HV_EXPORT int hv_rdma_ack_cm_event(rdma_cm_event* handle) {
 
 int complete(rdma_cm_id* handle) {
   auto& id = *static_cast<Id*>(handle);
-  if (!id.own_channel) return 0;
   acknowledge_last(id);
   if (hv_rdma_get_cm_event(id.channel, &id.event) != 0) return -1;
   if (id.event->status == 0) return 0;

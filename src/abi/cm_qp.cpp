@@ -116,7 +116,16 @@ HV_EXPORT int hv_rdma_create_qp(rdma_cm_id* handle, ibv_pd* pd, ibv_qp_init_attr
 }
 
 HV_EXPORT void hv_rdma_destroy_qp(rdma_cm_id* id) {
-  if (id->qp) ibv_destroy_qp(std::exchange(id->qp, nullptr));
+  if (id->qp) {
+    // A program need not leave its groups, but an attached QP cannot be destroyed.
+    std::vector<Id::Group> groups;
+    with_id(id, [&](Id& member) { groups = member.groups(); });
+    for (const Id::Group& group : groups) {
+      const auto gid = std::bit_cast<ibv_gid>(group.address);
+      if (!group.send_only) ibv_detach_mcast(id->qp, &gid, 0);
+    }
+    ibv_destroy_qp(std::exchange(id->qp, nullptr));
+  }
   destroy_cqs(*id);
 }
 

@@ -42,6 +42,7 @@ Id::Id(Id& listener)
     : rdma_cm_id{.ps = listener.ps, .qp_type = listener.qp_type},
       manager(listener.manager),
       born(listener.born),
+      asked_through_(listener.claim_),
       tos_(listener.tos_),
       ack_timeout_(listener.ack_timeout_),
       listener_(&listener) {}
@@ -119,6 +120,7 @@ void Id::listen(int backlog) {
   require_stage(Stage::kBound);
   if (claim_.use_count() > 1) refuse(EADDRINUSE, {Reason::kInUse, "port", claim_->service.port});
   claim_->listener = this;
+  claim_->listener_expected_by = {};
   backlog_ = backlog > 0 ? std::min<size_t>(backlog, kMaxBacklog) : kMaxBacklog;
   stage_ = Stage::kListening;
 }

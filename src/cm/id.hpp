@@ -29,6 +29,7 @@ class Id : public rdma_cm_id {
   void join(const sockaddr* address, bool send_only, void* user_context);
   Group leave(const sockaddr* address);
   [[nodiscard]] const Group* group(const os::Address& address) const;
+  [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
 
   // The read depths in these two are final, and within the device's limits.
   void connect(const rdma_conn_param& parameters);
@@ -49,6 +50,7 @@ class Id : public rdma_cm_id {
   std::shared_ptr<Seat> close();
   // The program has fetched the request that made `child`, and now owns it.
   void hand_over(Id& child, Channel& events);
+  void discard(Id& child) { unclaimed_.erase(&child); }
   void post(Event made);
 
   // For the manager.
@@ -95,6 +97,9 @@ class Id : public rdma_cm_id {
   Stage stage_ = Stage::kIdle;
   std::shared_ptr<Seat> seat_;
   std::shared_ptr<Ports::Claim> claim_;
+  // The listener's, until the peer has our answer. Its repeats come through the port, and it would
+  // take a port that is gone for our death.
+  std::shared_ptr<Ports::Claim> asked_through_;
   std::unique_ptr<Ports::Source> source_;
   Manager::Call* call_ = nullptr;
   uint8_t gid_index_ = 0;

@@ -146,6 +146,7 @@ void Id::accept(const rdma_conn_param& parameters) {
     describe_qp(reply, parameters, terms_.receive_psn);
   }
   advance([&](Connection& connection, os::Instant now) { return connection.accept(reply, now); });
+  if (datagram()) asked_through_.reset();
   terms_.responder_resources = parameters.responder_resources;
   terms_.initiator_depth = parameters.initiator_depth;
 }
@@ -154,6 +155,7 @@ void Id::reject(const void* data, size_t size, Verdict verdict) {
   Message refusal = with_user_data(datagram() ? Kind::kSidrRep : Kind::kRej, data, size);
   refusal.verdict = datagram() ? kSidrRejected : verdict;
   advance([&](Connection& connection, os::Instant now) { return connection.reject(refusal, now); });
+  asked_through_.reset();
 }
 
 void Id::establish() {
@@ -198,7 +200,10 @@ void Id::report(rdma_cm_event_type type, int status, const Message* cause) {
       made.param.conn.private_data_len = static_cast<uint8_t>(size);  // `ud` begins alike.
     }
   }
-  if (type != RDMA_CM_EVENT_CONNECT_REQUEST) return post(made);
+  if (type != RDMA_CM_EVENT_CONNECT_REQUEST) {
+    asked_through_.reset();
+    return post(made);
+  }
   made.listen_id = listener_;
   listener_->post(made);
 }

@@ -15,6 +15,7 @@ constexpr unsigned kFirstEphemeral = 32768;
 constexpr unsigned kFirstSource = 40960;
 constexpr unsigned kRunLength = 32;
 constexpr unsigned kRuns = (65536 - kFirstSource) / kRunLength;
+constexpr os::Duration kTimeToListen = std::chrono::milliseconds(400);
 
 struct Envelope {
   device::Correspondent sender;
@@ -78,8 +79,11 @@ std::shared_ptr<Ports::Claim> Ports::try_claim(const Service& wanted, bool reusa
   auto made = std::make_shared<Claim>();
   made->service = wanted;
   made->reusable = reusable;
+  made->listener_expected_by = os::Clock::now() + kTimeToListen;
   made->socket = std::move(socket);
-  made->watch.emplace(loop_, made->socket.get(), [this, claim = made.get()] { hear(*claim); });
+  // What arrives may make the last holder let go.
+  made->watch.emplace(loop_, made->socket.get(),
+                      [this, claim = std::weak_ptr(made)] { hear(*claim.lock()); });
   if (reusable) reusable_[name_of(wanted)] = made;
   return made;
 }
@@ -144,7 +148,8 @@ void Ports::hear(const Claim& claim) {
     const ssize_t size =
         os::receive_message(claim.socket, std::as_writable_bytes(std::span(&envelope, 1)));
     if (size < 0) return;
-    if (size == sizeof envelope) arrival_(claim.listener, envelope.sender, envelope.mad);
+    if (size != sizeof envelope || os::Clock::now() < claim.listener_expected_by) continue;
+    arrival_(claim.listener, envelope.sender, envelope.mad);
   }
 }
 

@@ -27,6 +27,9 @@ class Ports {
     Service service;
     bool reusable = false;
     Id* listener = nullptr;
+    // Programs announce a port between binding and listening, and their clients are fast here. So
+    // a request that comes before this time is dropped, to be repeated, and not rejected.
+    os::Instant listener_expected_by;
     os::Fd socket;
     std::optional<os::EventLoop::Watch> watch;
   };
