@@ -1,0 +1,290 @@
+// The CM's codec against Linux's packets, and its state machine on a simulated network.
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <map>
+#include <random>
+
+#include "cm/connection.hpp"
+#include "support/capture.hpp"
+
+namespace hv::cm {
+namespace {
+
+using namespace std::chrono_literals;
+using State = Connection::State;
+
+// Also checks that each one encodes to the very bytes that Linux sent.
+std::vector<Message> messages_in(const char* capture) {
+  constexpr size_t kBthAndDeth = 20;
+  constexpr size_t kIcrc = 4;
+  std::vector<Message> messages;
+  for (const test::Packet& packet : test::read_capture(capture)) {
+    const std::span<const std::byte> payload = test::udp_payload(packet);
+    if (payload.size() != kBthAndDeth + sizeof(Mad) + kIcrc) continue;
+    const std::span<const std::byte> mad = payload.subspan(kBthAndDeth, sizeof(Mad));
+    const std::optional<Message> message = decode(mad);
+    if (!message) throw std::runtime_error("a message does not decode");
+    EXPECT_TRUE(std::ranges::equal(encode(*message), mad)) << "message " << messages.size();
+    messages.push_back(*message);
+  }
+  return messages;
+}
+
+void expect_ip_header(const Message& request, const char* source, const char* destination) {
+  const IpHeader header = IpHeader::of(request).value_or(IpHeader{});
+  EXPECT_EQ(header.source.text(), source);
+  EXPECT_EQ(header.destination.text(), destination);
+  Message again;
+  header.write_to(again);
+  EXPECT_TRUE(again.private_data == request.private_data);
+}
+
+TEST(CmCodec, ReadsAConnectionOfLinux) {
+  const std::vector<Message> seen = messages_in("cm-connect");
+  ASSERT_EQ(seen.size(), 5U);
+  const Message& req = seen[0];
+  EXPECT_EQ(req.kind, Kind::kReq);
+  EXPECT_EQ(req.service_id, service_id(RDMA_PS_TCP, 7174));
+  EXPECT_EQ(req.qpn, 0x29U);
+  EXPECT_EQ(req.psn, 0x26485bU);
+  EXPECT_EQ(req.flow_label, 0x1e33U);
+  EXPECT_EQ(req.mtu, IBV_MTU_1024);
+  EXPECT_EQ(req.responder_resources, 1);
+  EXPECT_EQ(req.retry_count, 7);
+  EXPECT_EQ(req.ack_timeout, 19);
+  EXPECT_EQ(req.sender_gid.text(), "192.168.77.3");
+  expect_ip_header(req, "192.168.77.3", "192.168.77.2");
+
+  const Message& rep = seen[1];
+  EXPECT_EQ(rep.kind, Kind::kRep);
+  EXPECT_EQ(rep.remote_id, req.local_id);
+  EXPECT_EQ(rep.qpn, 0x28U);
+  EXPECT_EQ(rep.psn, 0x4f99a4U);
+  EXPECT_EQ(rep.rnr_retry_count, 7);
+  EXPECT_EQ(seen[2].kind, Kind::kRtu);
+  EXPECT_EQ(seen[3].kind, Kind::kDreq);
+  EXPECT_EQ(seen[3].qpn, rep.qpn);
+  EXPECT_TRUE(Connection::answer_stray(seen[3]) == seen[4]);
+}
+
+TEST(CmCodec, ReadsAConnectionOverIpv6) {
+  const std::vector<Message> seen = messages_in("cm-connect-ipv6");
+  ASSERT_EQ(seen.size(), 5U);
+  EXPECT_EQ(seen[0].receiver_gid.text(), "fd77::2");
+  expect_ip_header(seen[0], "fd77::3", "fd77::2");
+}
+
+TEST(CmCodec, RefusesAsLinuxDoesWhenNobodyListens) {
+  const std::vector<Message> seen = messages_in("cm-reject");
+  ASSERT_EQ(seen.size(), 2U);
+  EXPECT_EQ(seen[1].verdict, kInvalidServiceId);
+  EXPECT_TRUE(Connection::answer_stray(seen[0]) == seen[1]);
+}
+
+TEST(CmCodec, ReadsALookupOfLinux) {
+  const std::vector<Message> seen = messages_in("cm-sidr");
+  ASSERT_EQ(seen.size(), 2U);
+  EXPECT_EQ(seen[0].service_id, service_id(RDMA_PS_UDP, 7174));
+  expect_ip_header(seen[0], "192.168.77.3", "192.168.77.2");
+  EXPECT_EQ(seen[1].remote_id, seen[0].local_id);
+  EXPECT_EQ(seen[1].qpn, 0x29U);
+  EXPECT_EQ(seen[1].qkey, uint32_t{RDMA_UDP_QKEY});
+}
+
+TEST(CmCodec, RefusesWhatIsNoMessageOfTheCm) {
+  const Mad good = encode({});
+  ASSERT_TRUE(decode(good));
+  EXPECT_FALSE(decode(std::span(good).first(good.size() - 1)));
+  // The versions, the class, the method and the attribute.
+  for (const size_t offset : {0, 1, 2, 3, 16, 17}) {
+    Mad bad = good;
+    bad[offset] ^= std::byte{0x40};
+    EXPECT_FALSE(decode(bad)) << offset;
+  }
+  EXPECT_FALSE(IpHeader::of({}));
+}
+
+struct Conditions {
+  unsigned loss = 0;     // Per cent, as are repeats.
+  unsigned repeats = 0;  // Each copy is delayed on its own, which also reorders them.
+  os::Duration delay{};
+  bool lookup = false;
+  bool fickle = false;  // The users also reject, disconnect and give up.
+};
+
+// Two ends, their users, and the network between them.
+class Simulation {
+ public:
+  struct End final : Connection::Output {
+    End(Simulation& owner, uint32_t id) : simulation(owner), connection(*this, id, 8ms) {}
+    void send(const Message& message) override { simulation.carry(*this, message); }
+    void report(rdma_cm_event_type event, int status, const Message* /*cause*/) override {
+      simulation.tell(*this, event, status);
+    }
+    [[nodiscard]] bool established() const { return connection.state() == State::kEstablished; }
+
+    Simulation& simulation;
+    Connection connection;
+    bool agreed = false;  // Its user has accepted, or established.
+    bool left = false;    // Its user has ended the connection, or refused it.
+    bool told_established = false;
+    bool told_over = false;
+    bool timed_out = false;
+    bool left_before_rtu = false;
+  };
+
+  Simulation(uint32_t seed, const Conditions& conditions) : random_(seed), given_(conditions) {
+    active.connection.connect({.kind = given_.lookup ? Kind::kSidrReq : Kind::kReq}, now_);
+    if (given_.fickle) plan_to_leave(active);
+  }
+
+  // Until nothing is in flight, planned or due.
+  void run() {
+    for (int steps = 0; steps < 100'000; ++steps) {
+      const os::Instant planned = plans_.empty() ? os::kNever : plans_.begin()->first;
+      const os::Instant next =
+          std::min({planned, active.connection.due(), passive.connection.due()});
+      if (next == os::kNever) return;
+      now_ = next;
+      if (next == planned) plans_.extract(plans_.begin()).mapped()();
+      active.connection.expire(now_);
+      passive.connection.expire(now_);
+    }
+    FAIL() << "it never ends";
+  }
+
+  void disconnect(End& end) { end.left |= end.connection.disconnect(now_); }
+
+  End active{*this, 1};
+  End passive{*this, 2};
+
+ private:
+  End& other(const End& end) { return &end == &active ? passive : active; }
+  bool chance(unsigned per_cent) { return random_() % 100 < per_cent; }
+
+  void plan(os::Duration within, std::function<void()> step) {
+    plans_.emplace(now_ + within * static_cast<int64_t>(random_() % 1024) / 1024, std::move(step));
+  }
+
+  // From microseconds to a minute, so that it falls on every side of the timers.
+  os::Duration thinking() { return given_.fickle ? 1us * (1 << random_() % 27) : 100ms; }
+
+  void carry(End& from, const Message& message) {
+    do {
+      if (chance(given_.loss)) continue;
+      plan(given_.delay, [this, &to = other(from), mad = encode(message)] {
+        const Message arrived = decode(mad).value_or(Message{});
+        const State state = to.connection.state();
+        if (state != State::kClosed && (state != State::kIdle || is_request(arrived.kind))) {
+          to.connection.receive(arrived, now_);
+        } else if (const std::optional<Message> answer = Connection::answer_stray(arrived)) {
+          carry(to, *answer);
+        }
+      });
+    } while (chance(given_.repeats));
+  }
+
+  void plan_to_leave(End& end) {
+    if (chance(60)) return;
+    plan(thinking(), [this, &end] {
+      if (chance(50) && end.agreed) return disconnect(end);
+      end.left = true;
+      end.left_before_rtu = end.connection.state() == State::kAccepted;
+      end.connection.abandon(now_);
+    });
+  }
+
+  void decide(End& end) {
+    const Kind refusal = given_.lookup ? Kind::kSidrRep : Kind::kRej;
+    if (given_.fickle && chance(15)) {
+      end.left |= end.connection.reject({.kind = refusal, .verdict = kSidrRejected}, now_);
+    } else if (&end == &active) {
+      end.agreed = end.connection.establish();
+    } else {
+      end.agreed =
+          end.connection.accept({.kind = given_.lookup ? Kind::kSidrRep : Kind::kRep}, now_);
+    }
+  }
+
+  void tell(End& end, rdma_cm_event_type event, int status) {
+    if (event == RDMA_CM_EVENT_TIMEWAIT_EXIT) return;
+    const End& peer = other(end);
+    EXPECT_FALSE(end.told_over) << "event " << event << " after the last";
+    if (event == RDMA_CM_EVENT_CONNECT_REQUEST || event == RDMA_CM_EVENT_CONNECT_RESPONSE) {
+      EXPECT_FALSE(end.agreed) << "asked twice";
+      plan(thinking(), [this, &end] { decide(end); });
+      if (given_.fickle) plan_to_leave(end);
+    } else if (event == RDMA_CM_EVENT_ESTABLISHED) {
+      EXPECT_TRUE(peer.agreed);
+      EXPECT_FALSE(std::exchange(end.told_established, true));
+    } else {
+      end.told_over = true;
+      end.timed_out = status == -ETIMEDOUT;
+      // A lookup's server forgets its answer, so a late repeat may find nobody.
+      EXPECT_TRUE(end.timed_out || end.left || peer.left || peer.timed_out || given_.lookup)
+          << "event " << event << " without a cause";
+    }
+  }
+
+  std::mt19937 random_;
+  Conditions given_;
+  os::Instant now_;
+  std::multimap<os::Instant, std::function<void()>> plans_;
+};
+
+TEST(CmSimulation, RepeatsAndReorderingNeverBreakAConnection) {
+  for (uint32_t seed = 0; seed < 500 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Simulation simulation(seed, {.loss = seed % 2 * 20, .repeats = 40, .delay = 200ms});
+    simulation.run();
+    EXPECT_TRUE(simulation.active.established() && simulation.passive.established());
+    simulation.disconnect(seed % 4 < 2 ? simulation.active : simulation.passive);
+    simulation.run();
+    for (const Simulation::End* end : {&simulation.active, &simulation.passive}) {
+      EXPECT_TRUE(end->told_over && !end->timed_out);
+    }
+  }
+}
+
+TEST(CmSimulation, BothSidesAgreeOrOneTimesOut) {
+  int established = 0;
+  int closed = 0;
+  int timed_out = 0;
+  for (uint32_t seed = 0; seed < 5000 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    constexpr std::array<unsigned, 7> kLosses{0, 10, 30, 50, 70, 95, 100};
+    const bool lookup = seed % 5 == 0;
+    Simulation simulation(seed, {.loss = kLosses[seed % 7],
+                                 .repeats = seed % 3 * 20,
+                                 .delay = 10us * (1 << seed % 19),
+                                 .lookup = lookup,
+                                 .fickle = true});
+    Simulation::End& active = simulation.active;
+    Simulation::End& passive = simulation.passive;
+    simulation.run();
+    if (active.timed_out || passive.timed_out) {
+      ++timed_out;
+    } else if (!passive.left_before_rtu) {
+      // Nothing acknowledges a REJ. If that one is lost, the client finds out when it next speaks.
+      EXPECT_EQ(active.established(), passive.established());
+      ++(active.established() ? established : closed);
+    }
+
+    for (Simulation::End* end : {&active, &passive}) {
+      if (end->established()) simulation.disconnect(*end);
+    }
+    simulation.run();
+    for (const Simulation::End* end : {&active, &passive}) {
+      const State state = end->connection.state();
+      if (state == State::kIdle) continue;
+      EXPECT_EQ(state, State::kClosed);
+      EXPECT_TRUE(end->told_over || end->left ||
+                  (lookup && (end->agreed || end->told_established)));
+    }
+  }
+  EXPECT_GT(std::min({established, closed, timed_out}), 300);
+}
+
+}  // namespace
+}  // namespace hv::cm
