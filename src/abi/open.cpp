@@ -24,7 +24,7 @@ struct {
 
 struct Running {
   device::Device device{os::Settings::from_environment()};
-  local::LocalLink link{device};
+  link::LocalLink link{device};
 };
 
 // Has no destructor: at exit other threads may still be using the device.

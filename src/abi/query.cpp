@@ -27,7 +27,8 @@ int query_device_ex(ibv_context*, const ibv_query_device_ex_input* input, ibv_de
   return status([&] {
     if (input) require_at_most("comp_mask", input->comp_mask, 0);
     ibv_device_attr_ex all{.orig_attr = device::device_attributes(), .phys_port_cnt_ex = 1};
-    all.device_cap_flags_ex = all.orig_attr.device_cap_flags;
+    all.device_cap_flags_ex = all.orig_attr.device_cap_flags | newer::kDeviceFlushGlobal |
+                              newer::kDeviceFlushPersistent | newer::kDeviceAtomicWrite;
     copy_out(attr, size, all);
   });
 }

@@ -1,27 +1,56 @@
 // Which requests each type of QP sends.
 #pragma once
 
-#include <infiniband/verbs.h>
-
 #include <array>
+
+#include "os/newer_verbs.hpp"
 
 namespace hv::device {
 
-// One bit for each ibv_wr_opcode, which is also that opcode's IBV_QP_EX_WITH_ flag.
+// One bit for each ibv_wr_opcode.
 constexpr uint64_t opcodes_of(ibv_qp_type type) {
-  constexpr uint64_t kSends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
-  constexpr uint64_t kWrites = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
-  constexpr uint64_t kFetches = IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP |
-                                IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
-  return kSends | (type != IBV_QPT_UD ? kWrites : 0) | (type == IBV_QPT_RC ? kFetches : 0);
+  constexpr uint64_t kSends = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
+  constexpr uint64_t kWrites = 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM;
+  constexpr uint64_t kAnswered = 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_ATOMIC_CMP_AND_SWP |
+                                 1 << IBV_WR_ATOMIC_FETCH_AND_ADD | 1 << newer::kWrFlush |
+                                 1 << IBV_WR_ATOMIC_WRITE;
+  return kSends | (type != IBV_QPT_UD ? kWrites : 0) | (type == IBV_QPT_RC ? kAnswered : 0);
 }
-static_assert(IBV_QP_EX_WITH_SEND == 1 << IBV_WR_SEND &&
-              IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD == 1 << IBV_WR_ATOMIC_FETCH_AND_ADD);
 
-// By ibv_wr_opcode.
-constexpr std::array<uint8_t, 7> kCompletionOpcodes{
-    IBV_WC_RDMA_WRITE, IBV_WC_RDMA_WRITE, IBV_WC_SEND,      IBV_WC_SEND,
-    IBV_WC_RDMA_READ,  IBV_WC_COMP_SWAP,  IBV_WC_FETCH_ADD,
-};
+// The IBV_QP_EX_WITH_ flags of a set of opcodes. The older ones have the same bits.
+constexpr uint64_t send_ops_flags_of(uint64_t opcodes) {
+  return opcodes % (1 << IBV_WR_DRIVER1) | opcodes >> newer::kWrFlush << 11;
+}
+static_assert(send_ops_flags_of(1 << IBV_WR_SEND) == IBV_QP_EX_WITH_SEND &&
+              send_ops_flags_of(1 << newer::kWrFlush) == newer::kQpExWithFlush &&
+              send_ops_flags_of(1 << IBV_WR_ATOMIC_WRITE) == IBV_QP_EX_WITH_ATOMIC_WRITE);
+
+constexpr uint8_t completion_opcode(ibv_wr_opcode opcode) {
+  constexpr std::array<uint8_t, 7> kOlder{IBV_WC_RDMA_WRITE, IBV_WC_RDMA_WRITE, IBV_WC_SEND,
+                                          IBV_WC_SEND,       IBV_WC_RDMA_READ,  IBV_WC_COMP_SWAP,
+                                          IBV_WC_FETCH_ADD};
+  if (opcode < kOlder.size()) [[likely]]
+    return kOlder[opcode];
+  return opcode == newer::kWrFlush ? newer::kWcFlush : IBV_WC_ATOMIC_WRITE;
+}
+
+constexpr bool is_send(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
+}
+
+constexpr bool is_write(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+}
+
+constexpr bool has_immediate(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+}
+
+constexpr bool is_atomic(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+}
+
+// These get a response of their own, and count against the read depths.
+constexpr bool is_answered(ibv_wr_opcode opcode) { return opcode >= IBV_WR_RDMA_READ; }
 
 }  // namespace hv::device

@@ -1,5 +1,6 @@
 #include "device/qp.hpp"
 
+#include "device/flush.hpp"
 #include "device/qp_attributes.hpp"
 #include "device/request_builder.hpp"
 
@@ -239,10 +240,25 @@ void Qp::settle_error() {
   });
 }
 
+void Qp::serve_flush() {
+  // Acquire and release pair with those in Delivery::flush().
+  const uint32_t asked = record_.flushes_asked.load(std::memory_order_acquire);
+  if (asked == record_.flushes_made.load(std::memory_order_relaxed)) return;
+  const Flush flush{record_.flush_key, record_.flush_address, record_.flush_length,
+                    newer::kFlushPersistent, record_.flush_level};
+  // The control mutex keeps the region as a visit would.
+  os::Range bytes;
+  const bool allowed = !flush.resolve(device().shared, pd_number_, bytes).fault;
+  record_.flush_error = allowed ? static_cast<int32_t>(make_durable(bytes).fault.seen) : EFAULT;
+  record_.flushes_made.store(asked, std::memory_order_release);
+  device().link().wake_requesters();
+}
+
 void Qp::attend() {
   const ibv_qp_state state = record_.load_state();
   if (state == IBV_QPS_RESET) return;
   if (record_.established && !std::exchange(established_raised_, true)) raise(IBV_EVENT_COMM_EST);
+  if (QpRecord::can_receive(state)) serve_flush();
   if (state != IBV_QPS_ERR || flushing_) return;
 
   // This thread serves everybody, so it cannot wait for a requester that may be stopped.

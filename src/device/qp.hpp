@@ -80,6 +80,7 @@ class Qp : public QpHandle, public Object {
   void revoke(ibv_qp_state state);
   void settle_error();
   void flush_receives();
+  void serve_flush();
   void raise(ibv_event_type event);
 
   [[nodiscard]] int check_send(const ibv_send_wr& wr, uint32_t ahead) const;

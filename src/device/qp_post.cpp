@@ -1,5 +1,5 @@
 // Posting, and what becomes of a send: its completion, its retries, or the QP's failure.
-#include "device/opcodes.hpp"
+#include "device/flush.hpp"
 #include "device/qp.hpp"
 #include "device/responder.hpp"
 
@@ -30,9 +30,14 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   const auto opcode = std::bit_cast<uint32_t>(wr.opcode);
   if (opcode >= 64 || !(opcodes_of(type_) >> opcode & 1)) [[unlikely]]
     return refused(EINVAL, {Reason::kBadValue, "opcode", opcode, opcodes_of(type_)});
-  if (queue::is_inline(wr) && queue::total_length(wr) > cap_.max_inline_data) [[unlikely]] {
+  if (queue::is_inline(wr) &&
+      queue::total_length(wr) > (wr.opcode == IBV_WR_ATOMIC_WRITE ? 8 : cap_.max_inline_data))
+      [[unlikely]] {
     return refused(ENOMEM, {Reason::kPastLimit, "inline bytes", queue::total_length(wr),
                             cap_.max_inline_data});
+  }
+  if (wr.opcode == newer::kWrFlush) [[unlikely]] {
+    if (const Fault fault = Flush::of(wr).malformed()) return refused(EINVAL, fault);
   }
   if (type_ == IBV_QPT_UD && !wr.wr.ud.ah) [[unlikely]]
     return refused(EINVAL, {Reason::kBadValue, "ah"});
@@ -121,16 +126,15 @@ bool Qp::run(const ibv_send_wr& wr, uint32_t count, bool asleep) {
 }
 
 void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Reason reason) {
-  const bool immediate =
-      wr.opcode == IBV_WR_SEND_WITH_IMM || wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-  send_cq_->complete({.wr_id = wr.wr_id,
-                      .send_count = count,
-                      .report = {.byte_len = static_cast<uint32_t>(queue::total_length(wr)),
-                                 .qp_index = index_of(qpn_),
-                                 .status = status,
-                                 .opcode = kCompletionOpcodes[wr.opcode],
-                                 .flags = static_cast<uint8_t>(immediate ? IBV_WC_WITH_IMM : 0),
-                                 .reason = reason}});
+  send_cq_->complete(
+      {.wr_id = wr.wr_id,
+       .send_count = count,
+       .report = {.byte_len = static_cast<uint32_t>(queue::total_length(wr)),
+                  .qp_index = index_of(qpn_),
+                  .status = status,
+                  .opcode = completion_opcode(wr.opcode),
+                  .flags = static_cast<uint8_t>(has_immediate(wr.opcode) ? IBV_WC_WITH_IMM : 0),
+                  .reason = reason}});
 }
 
 [[gnu::flatten]] int Qp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {

@@ -1,12 +1,12 @@
 #include "device/request_builder.hpp"
 
-#include "device/opcodes.hpp"
+#include "device/flush.hpp"
 
 namespace hv::device {
 
 RequestBuilder::RequestBuilder(Qp& qp, uint64_t send_ops_flags)
     : qp_(qp), opcodes_(send_ops_flags), store_(qp.cap()) {
-  require_supported("send_ops_flags", send_ops_flags, opcodes_of(qp.type()));
+  require_supported("send_ops_flags", send_ops_flags, send_ops_flags_of(opcodes_of(qp.type())));
   ibv_qp_ex& ex = qp.ex;
   ex.wr_start = [](ibv_qp_ex* q) { of(q).start(); };
   ex.wr_complete = [](ibv_qp_ex* q) { return of(q).complete(); };
@@ -29,6 +29,14 @@ RequestBuilder::RequestBuilder(Qp& qp, uint64_t send_ops_flags)
   };
   ex.wr_atomic_fetch_add = [](ibv_qp_ex* q, uint32_t rkey, uint64_t address, uint64_t add) {
     of(q).add(IBV_WR_ATOMIC_FETCH_AND_ADD).wr.atomic = {address, add, 0, rkey};
+  };
+  ex.wr_atomic_write = [](ibv_qp_ex* q, uint32_t rkey, uint64_t address, const void* value) {
+    of(q).add_rdma(IBV_WR_ATOMIC_WRITE, rkey, address, 0);
+    of(q).keep_inline({{{const_cast<void*>(value), 8}}}, 8);
+  };
+  newer::wr_flush(&ex) = [](ibv_qp_ex* q, uint32_t rkey, uint64_t address, size_t length,
+                            uint8_t placement, uint8_t level) {
+    Flush{rkey, address, length, placement, level}.put_in(of(q).add(newer::kWrFlush));
   };
 
   ex.wr_set_ud_addr = [](ibv_qp_ex* q, ibv_ah* ah, uint32_t qpn, uint32_t qkey) {
@@ -68,7 +76,8 @@ void RequestBuilder::fail(int error, const Fault& fault) {
 
 ibv_send_wr& RequestBuilder::add(ibv_wr_opcode opcode) {
   const uint32_t depth = qp_.cap().max_send_wr;
-  if (!(opcodes_ >> opcode & 1)) fail(EINVAL, {Reason::kBadValue, "opcode", opcode, opcodes_});
+  if (!(opcodes_ & send_ops_flags_of(1 << opcode)))
+    fail(EINVAL, {Reason::kBadValue, "opcode", opcode, opcodes_});
   if (count_ == depth) fail(ENOMEM, {Reason::kQueueFull, "sends", depth + 1, depth});
   if (error_ != 0) return discarded_;
 
@@ -102,7 +111,11 @@ void RequestBuilder::set_inline(std::span<const ibv_data_buf> buffers) {
   if (last_ == &discarded_ || last_->opcode >= IBV_WR_RDMA_READ) {
     return fail(EINVAL, {Reason::kBadValue, "inline data without a send or write"});
   }
-  const uint32_t most = qp_.cap().max_inline_data;
+  keep_inline(buffers, qp_.cap().max_inline_data);
+}
+
+void RequestBuilder::keep_inline(std::span<const ibv_data_buf> buffers, uint32_t most) {
+  if (last_ == &discarded_) return;
   std::byte* data = store_.inline_data(count_ - 1);
   size_t length = 0;
   for (const ibv_data_buf& buffer : buffers) {

@@ -19,6 +19,7 @@ class RequestBuilder {
   void add_rdma(ibv_wr_opcode opcode, uint32_t rkey, uint64_t address, __be32 immediate);
   void set_sges(std::span<const ibv_sge> sges);
   void set_inline(std::span<const ibv_data_buf> buffers);
+  void keep_inline(std::span<const ibv_data_buf> buffers, uint32_t most);
   void fail(int error, const Fault& fault);
 
   Qp& qp_;

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "device/link.hpp"
+#include "device/opcodes.hpp"
 #include "device/shared.hpp"
 
 namespace hv::device {
@@ -40,21 +41,19 @@ inline Nak receive_error(const Fault& fault) {
   return {fault, IBV_WC_REM_OP_ERR, std::nullopt, IBV_WC_LOC_PROT_ERR};
 }
 
-constexpr bool is_atomic(ibv_wr_opcode opcode) {
-  return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
-}
-
-// The flag that both the QP and the region must have; 0 for a send.
+// The flag that both the QP and the region must have; 0 for a send or a flush.
 constexpr uint32_t access_needed(ibv_wr_opcode opcode) {
-  if (opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM) return 0;
+  if (is_send(opcode) || opcode == newer::kWrFlush) return 0;
   if (opcode == IBV_WR_RDMA_READ) return IBV_ACCESS_REMOTE_READ;
   return is_atomic(opcode) ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_WRITE;
 }
 
+constexpr uint32_t packets_of(uint32_t length, uint8_t mtu) {
+  return length == 0 ? 1 : ((length - 1) >> mtu_bits(mtu)) + 1;
+}
+
 inline uint32_t psn_after(const Request& request) {
-  const uint32_t packets =
-      request.length == 0 ? 1 : ((request.length - 1) >> mtu_bits(request.mtu)) + 1;
-  return (request.psn + packets) & kPsnMask;
+  return (request.psn + packets_of(request.length, request.mtu)) & kPsnMask;
 }
 
 // Why the QP, which is in `state`, ignores the request without any answer.
@@ -82,7 +81,7 @@ inline Fault finds_invalid(const QpRecord& qp, const Request& request) {
   const uint32_t needed = access_needed(request.opcode);
   if (needed & ~qp.access) [[unlikely]]
     return {Reason::kQpAccess, "qp_access_flags", needed, qp.access};
-  if ((needed & ~IBV_ACCESS_REMOTE_WRITE) && qp.max_dest_rd_atomic == 0) [[unlikely]]
+  if (is_answered(request.opcode) && qp.max_dest_rd_atomic == 0) [[unlikely]]
     return {Reason::kPastLimit, "max_dest_rd_atomic", 1, 0};
   // Every packet but a message's last must be exactly as long as the MTU.
   const uint8_t mtu = qp.mtu;

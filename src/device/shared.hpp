@@ -50,6 +50,14 @@ struct QpRecord {
   alignas(os::kApart) os::Relaxed<uint32_t> expected_psn;
   os::Relaxed<uint8_t> established;  // A request arrived in RTR.
   os::Relaxed<uint8_t> event;        // An ibv_event_type plus one, or 0.
+  // A persistent flush, for the owner to make. It is pending while the two counts differ.
+  os::Relaxed<uint32_t> flush_key;
+  os::Relaxed<uint64_t> flush_address;
+  os::Relaxed<uint64_t> flush_length;
+  os::Relaxed<uint8_t> flush_level;
+  std::atomic<uint32_t> flushes_asked;
+  std::atomic<uint32_t> flushes_made;
+  os::Relaxed<int32_t> flush_error;
 
   alignas(os::kApart) queue::SendCounters sends;
 };

@@ -57,6 +57,9 @@ Regions::Survey Regions::survey(const Registration& wanted) const {
       refuse(EFAULT, {Reason::kRegionAccess, "page protection",
                       static_cast<uint64_t>(vma->protection), static_cast<uint64_t>(needed)});
     }
+    if ((wanted.access & newer::kAccessFlushPersistent) && !os::maps_named_file(*vma)) {
+      refuse(EINVAL, {Reason::kRegionAccess, "memory that is no shared mapping of a file", at});
+    }
     const os::Range part = vma->range & wanted.range;
     at = part.end;
     if (!reached) continue;

@@ -6,12 +6,14 @@
 #include <optional>
 
 #include "memory/arena.hpp"
+#include "os/newer_verbs.hpp"
 #include "os/number_pool.hpp"
 
 namespace hv::memory {
 
-constexpr uint32_t kRemoteAccess =
-    IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+constexpr uint32_t kRemoteAccess = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
+                                   IBV_ACCESS_REMOTE_ATOMIC | newer::kAccessFlushGlobal |
+                                   newer::kAccessFlushPersistent;
 
 struct Registration {
   os::Range range;

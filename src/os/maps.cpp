@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <sys/sysmacros.h>
 
 #include <cerrno>
@@ -24,6 +25,13 @@ constexpr unsigned long kProcmapQuery = _IOWR('f', 17, Query);
 constexpr uint64_t kVmaShared = 0x08;  // The three bits below it equal PROT_READ, WRITE and EXEC.
 
 }  // namespace
+
+bool maps_named_file(const Vma& vma) {
+  // Those three all live on the kernel's own tmpfs, whose device a memfd shows.
+  const Fd sample(memfd_create("hostverbs", MFD_CLOEXEC));
+  struct stat internal {};
+  return vma.shared && fstat(sample.get(), &internal) == 0 && vma.device != internal.st_dev;
+}
 
 // "self" has no mappings once the main thread has exited.
 Maps::Maps(Method method)

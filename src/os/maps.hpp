@@ -65,6 +65,10 @@ class Maps {
   std::string_view unread_;
 };
 
+// True for a shared mapping of a file on a mounted file system, unlike anonymous shared memory, a
+// memfd or System V's.
+bool maps_named_file(const Vma& vma);
+
 constexpr Range kAllAddresses{0, ~uintptr_t{0}};
 
 }  // namespace hv::os

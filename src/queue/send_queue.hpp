@@ -28,7 +28,8 @@ inline uint64_t total_length(const ibv_send_wr& wr) {
 
 // The flag means nothing on a request that has no data to send.
 inline bool is_inline(const ibv_send_wr& wr) {
-  return (wr.send_flags & IBV_SEND_INLINE) && wr.opcode < IBV_WR_RDMA_READ;
+  return (wr.send_flags & IBV_SEND_INLINE) &&
+         (wr.opcode < IBV_WR_RDMA_READ || wr.opcode == IBV_WR_ATOMIC_WRITE);
 }
 
 // Room for requests that outlive the call that made them.

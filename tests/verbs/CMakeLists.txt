@@ -11,6 +11,7 @@ hostverbs_test(verbs_tests
   errors_test.cpp
   events_test.cpp
   extended_test.cpp
+  flush_test.cpp
   qp_state_test.cpp
   region_test.cpp
   repeated_requests_test.cpp

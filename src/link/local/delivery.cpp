@@ -2,9 +2,11 @@
 
 #include <cstring>
 
+#include "device/flush.hpp"
+#include "link/atomics.hpp"
 #include "os/complain.hpp"
 
-namespace hv::local {
+namespace hv::link {
 namespace {
 
 using device::Nak;
@@ -22,11 +24,6 @@ using queue::Report;
   return {Reason::kMemoryDenied, "process_vm_writev", static_cast<uint64_t>(error)};
 }
 
-uint64_t atomic_result(const ibv_send_wr& wr, uint64_t before) {
-  if (wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) return before + wr.wr.atomic.compare_add;
-  return before == wr.wr.atomic.compare_add ? wr.wr.atomic.swap : before;
-}
-
 }  // namespace
 
 Outcome Delivery::run() {
@@ -34,19 +31,17 @@ Outcome Delivery::run() {
   const ibv_qp_state state = qp_.load_state();
   if (const Fault fault = device::ignores(qp_, state, request)) [[unlikely]]
     return Outcome::unanswered(fault);
-  if (state == IBV_QPS_RTR && request.type != IBV_QPT_UD && !qp_.established) [[unlikely]] {
-    qp_.established = 1;
-    peer_.notify({Notice::Kind::kQp, order_.qpn});
-  }
+  note_arrival(peer_, qp_, state, order_.qpn);
   if (const Fault fault = device::finds_invalid(qp_, request)) [[unlikely]]
     return reject(device::invalid_request(fault));
 
   const ibv_wr_opcode opcode = request.opcode;
   const Outcome outcome = opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_READ
                               ? read_or_write()
+                          : device::is_send(opcode)              ? send()
                           : opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? write_with_immediate()
-                          : device::is_atomic(opcode)            ? atomic()
-                                                                 : send();
+                          : opcode == newer::kWrFlush            ? flush()
+                                                                 : atomic();
   if (outcome.done() && request.type != IBV_QPT_UD) qp_.expected_psn = device::psn_after(request);
   return outcome;
 }
@@ -54,11 +49,7 @@ Outcome Delivery::run() {
 Outcome Delivery::reject(const Nak& nak) {
   if (nak.fault.reason == Reason::kPeerDead)
     return Outcome::failed(IBV_WC_RETRY_EXC_ERR, nak.fault);
-  // UC and UD drop a bad packet, unless it has used up a receive.
-  if (order_.request.type == IBV_QPT_RC || nak.for_receive != IBV_WC_SUCCESS) {
-    qp_.fail(nak.event);
-    peer_.notify({Notice::Kind::kQp, order_.qpn});
-  }
+  note_rejection(peer_, qp_, nak, order_.qpn);
   return Outcome::failed(nak.for_requester, nak.fault);
 }
 
@@ -114,49 +105,52 @@ Outcome Delivery::write_with_immediate() {
 
 Outcome Delivery::atomic() {
   const ibv_send_wr& wr = order_.wr;
-  if (const Fault fault = device::check_alignment(wr.wr.atomic.remote_addr)) {
+  const bool writes = wr.opcode == IBV_WR_ATOMIC_WRITE;
+  const uint64_t address = writes ? wr.wr.rdma.remote_addr : wr.wr.atomic.remote_addr;
+  if (const Fault fault = device::check_alignment(address)) {
     return reject(device::invalid_request(fault));
   }
   Extent extent{};
-  if (const Fault fault = resolve_remote(wr.wr.atomic.rkey, wr.wr.atomic.remote_addr, extent)) {
+  if (const Fault fault =
+          resolve_remote(writes ? wr.wr.rdma.rkey : wr.wr.atomic.rkey, address, extent)) {
     return reject(device::access_error(fault));
   }
-  // Another requester may reach the same word by a read and a write, so all take this lock.
-  auto& locks = side_.shared.locks.atomics;
-  os::RobustMutex& mutex = locks[extent.address / 8 % locks.size()];
-  if (!mutex.same_kind(own_.locks.alive)) {
+  Atomic atomic{wr.opcode, wr.wr.atomic.compare_add, wr.wr.atomic.swap};
+  if (writes) order_.buffers.copy_to(reinterpret_cast<std::byte*>(&atomic.swap), 8);
+  uint64_t before = 0;
+  const int error = execute_atomic(own_, side_.shared, side_.memory, extent, atomic, before);
+  if (error == EBUSY) return Outcome::busy();
+  if (error == EINVAL) {
     return Outcome::failed(IBV_WC_REM_OP_ERR, {Reason::kBadValue, "a peer's atomic lock"});
   }
-  for (os::Backoff backoff; !mutex.try_lock(); backoff.pause()) {
-    if (!backoff.spinning()) return Outcome::busy();
-  }
-  std::unique_lock held(mutex, std::adopt_lock);
-
-  uint64_t before = 0;
-  const auto bytes = [](uint64_t& word) { return reinterpret_cast<std::byte*>(&word); };
-  int error = 0;
-  if (std::byte* place = side_.memory.mapped(extent, 8); place && extent.address % 8 == 0) {
-    // Also atomic against the target's own processor, which costs nothing more.
-    const std::atomic_ref word(*reinterpret_cast<uint64_t*>(place));
-    before = wr.wr.atomic.compare_add;
-    if (wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
-      before = word.fetch_add(before);
-    } else {
-      word.compare_exchange_strong(before, wr.wr.atomic.swap);
-    }
-  } else if (error = side_.memory.read(extent, bytes(before), 8); error == 0) {
-    uint64_t after = atomic_result(wr, before);
-    if (after != before) error = side_.memory.write(extent, bytes(after), 8);
-  }
-  held.unlock();
   if (error != 0) return reject(device::access_error(copy_fault(error, extent.address)));
-
-  const std::byte* result = bytes(before);
-  order_.buffers.consume(8, [&](std::byte* data, size_t size) {
-    memory::copy_in_order(data, std::exchange(result, result + size), size);
-    return 0;
-  });
+  if (!writes) order_.buffers.copy_from(reinterpret_cast<std::byte*>(&before), 8);
   return {};
+}
+
+[[gnu::noinline]] Outcome Delivery::flush() {
+  const auto flush = device::Flush::of(order_.wr);
+  visit_.use(flush.rkey);
+  os::Range bytes;
+  if (const Nak nak = flush.resolve(side_.shared, qp_.pd, bytes); nak.fault) return reject(nak);
+  if (!flush.persistent()) return {};  // Our writes are visible as they are made.
+
+  // Acquire and release pair with those in Qp::serve_flush().
+  const uint32_t asked = qp_.flushes_asked.load(std::memory_order_relaxed);
+  if (!std::exchange(order_.flush_asked, true)) {
+    qp_.flush_key = flush.rkey;
+    qp_.flush_address = flush.address;
+    qp_.flush_length = flush.length;
+    qp_.flush_level = flush.level;
+    qp_.flushes_asked.store(asked + 1, std::memory_order_release);
+    own_.wants_wake = 1;
+    peer_.notify({Notice::Kind::kQp, order_.qpn});
+    return Outcome::busy();
+  }
+  if (qp_.flushes_made.load(std::memory_order_acquire) != asked) return Outcome::busy();
+  order_.flush_asked = false;
+  const int error = qp_.flush_error;
+  return error == 0 ? Outcome{} : reject(device::sync_error(error));
 }
 
 bool Delivery::peek(const queue::ReceiveList& list, queue::Receive& receive) {
@@ -238,10 +232,8 @@ Outcome Delivery::complete(queue::Inbox& ring, const queue::Receive& receive, co
                            bool carried) {
   Report report = receive_report(order_.wr, order_.request.source_qpn, order_.qpn, receive,
                                  order_.header_length + order_.request.length);
-  report.status = static_cast<uint8_t>(nak.for_receive);
-  report.reason = nak.fault.reason;
-  report.flags |= static_cast<uint8_t>(order_.flags | (nak.fault ? Report::kSolicited : 0) |
-                                       (carried ? Report::kCarried : 0));
+  report.flags |= static_cast<uint8_t>(order_.flags | (carried ? Report::kCarried : 0));
+  if (nak.fault) mark_failed(report, nak);
   Payload payload{};
   if (carried) order_.buffers.copy_to(payload.data(), report.byte_len);
   // Whoever polls a failed receive finds the QP failed. Its flushes wait for the end of our visit.
@@ -249,4 +241,4 @@ Outcome Delivery::complete(queue::Inbox& ring, const queue::Receive& receive, co
   return complete_receive(peer_, ring, report, payload) ? outcome : receiver_overrun();
 }
 
-}  // namespace hv::local
+}  // namespace hv::link

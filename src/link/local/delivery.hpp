@@ -3,10 +3,11 @@
 #pragma once
 
 #include "device/responder.hpp"
-#include "link/local/buffers.hpp"
-#include "link/local/receiving.hpp"
+#include "link/buffers.hpp"
+#include "link/local/peer.hpp"
+#include "link/receiving.hpp"
 
-namespace hv::local {
+namespace hv::link {
 
 class Delivery {
  public:
@@ -18,6 +19,7 @@ class Delivery {
     uint32_t header_length;  // How much of the buffers is a datagram's header.
     uint8_t flags;           // For the receive's queue::Report.
     bool asleep;
+    bool& flush_asked;  // The target has yet to answer this request.
   };
 
   Delivery(device::Shared& own, Peer& peer, device::Visit& visit, const Order& order)
@@ -43,6 +45,7 @@ class Delivery {
   device::Outcome write_with_immediate();
   device::Outcome read_or_write();
   device::Outcome atomic();
+  device::Outcome flush();
 
   Plan plan(const queue::Receive& receive, uint32_t pd, uint32_t cq, uint32_t length);
   Fault scatter(const queue::Receive& receive, uint32_t pd, memory::Extent first, uint32_t length);
@@ -63,4 +66,4 @@ class Delivery {
   device::QpRecord& qp_;
 };
 
-}  // namespace hv::local
+}  // namespace hv::link

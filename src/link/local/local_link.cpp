@@ -7,7 +7,7 @@
 #include "os/random.hpp"
 #include "os/unix_socket.hpp"
 
-namespace hv::local {
+namespace hv::link {
 namespace {
 
 // The first block has QPs 0 and 1, and the last the multicast QP.
@@ -190,4 +190,4 @@ bool LocalLink::await_visitors(const device::Revoked& revoked, os::Instant deadl
   return await(device_.shared.visits, nullptr);
 }
 
-}  // namespace hv::local
+}  // namespace hv::link

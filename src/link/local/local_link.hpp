@@ -6,7 +6,7 @@
 
 #include "link/local/peer.hpp"
 
-namespace hv::local {
+namespace hv::link {
 
 class LocalLink final : public device::Link {
  public:
@@ -59,4 +59,4 @@ class LocalLink final : public device::Link {
   std::optional<os::EventLoop::Watch> accepting_;
 };
 
-}  // namespace hv::local
+}  // namespace hv::link

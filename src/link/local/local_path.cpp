@@ -1,6 +1,6 @@
 #include "link/local/local_path.hpp"
 
-namespace hv::local {
+namespace hv::link {
 namespace {
 
 using device::Outcome;
@@ -46,7 +46,7 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
   const bool datagram = qp_.type() == IBV_QPT_UD;
   const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & device::kQpnMask : attr.dest_qp_num;
   // Showing the right key from the start saves a fence, and the last one is a good guess.
-  const bool one_sided = device::access_needed(wr.opcode) != 0 && !device::is_atomic(wr.opcode);
+  const bool one_sided = device::is_write(wr.opcode) || wr.opcode == IBV_WR_RDMA_READ;
   device::Visit visit(own_.visits, visit_record_, qpn, one_sided ? wr.wr.rdma.rkey : last_key_);
 
   Buffers buffers;
@@ -55,14 +55,15 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
                           .source_qpn = qp_.number(),
                           .psn = attr.sq_psn,
                           .mtu = static_cast<uint8_t>(datagram ? device::kPortMtu : attr.path_mtu)};
-  if (const Outcome checked = gather(wr, buffers, request.length); !checked.done()) [[unlikely]]
+  if (const Outcome checked = gather(qp_, wr, buffers, request.length); !checked.done())
+      [[unlikely]]
     return checked;
   if (datagram) {
     // A Q_Key with its top bit set stands for the QP's own.
     request.qkey = wr.wr.ud.remote_qkey >> 31 ? attr.qkey : wr.wr.ud.remote_qkey;
   }
 
-  const Delivery::Order order{wr, request, qpn, buffers, 0, 0, asleep};
+  const Delivery::Order order{wr, request, qpn, buffers, 0, 0, asleep, flush_asked_};
   Outcome outcome = datagram                  ? send_datagram(visit, order)
                     : qp_.peer_on_this_host() ? deliver(visit, order)
                                               : no_route();
@@ -73,36 +74,6 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
     device::failed(qp_.number(), wr.wr_id, IBV_WC_SUCCESS, outcome.fault);  // Nobody answers these.
   }
   attr.sq_psn = device::psn_after(request);
-  return {};
-}
-
-Outcome LocalPath::gather(const ibv_send_wr& wr, Buffers& buffers, uint32_t& length) {
-  const uint64_t total = queue::total_length(wr);
-  const bool atomic = device::is_atomic(wr.opcode);
-  const uint64_t most = atomic                     ? 8
-                        : qp_.type() == IBV_QPT_UD ? device::mtu_bytes(device::kPortMtu)
-                                                   : device::kMaxMessage;
-  if (total > most || (atomic && total != most)) [[unlikely]]
-    return Outcome::failed(IBV_WC_LOC_LEN_ERR, {Reason::kBadLength, "length", total, most});
-  length = static_cast<uint32_t>(total);
-
-  const bool fetches = atomic || wr.opcode == IBV_WR_RDMA_READ;
-  const memory::Use use{false, qp_.pd_number(),
-                        memory::KeyEntry::kLive | (fetches ? IBV_ACCESS_LOCAL_WRITE : 0)};
-  for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) {
-    if (sge.length == 0) continue;
-    memory::Extent extent{.address = sge.addr};
-    if (!queue::is_inline(wr)) {
-      if (const Fault fault = own_.keys.resolve(sge.lkey, use, sge.addr, sge.length, extent))
-          [[unlikely]]
-        return Outcome::failed(IBV_WC_LOC_PROT_ERR, fault);
-    }
-    if (fetches && !memory::may_write(*extent.entry)) [[unlikely]] {
-      qp_.device().later({device::Notice::Kind::kDrain, sge.lkey});
-      return Outcome::busy();
-    }
-    buffers.add(extent.address, sge.length);
-  }
   return {};
 }
 
@@ -122,8 +93,9 @@ Outcome LocalPath::gather(const ibv_send_wr& wr, Buffers& buffers, uint32_t& len
        served_ = qpn) {
     Buffers buffers = order.buffers;
     visit.turn_to(qpn);
-    const Outcome outcome = deliver(visit, {order.wr, order.request, qpn, buffers,
-                                            order.header_length, order.flags, order.asleep});
+    const Outcome outcome =
+        deliver(visit, {order.wr, order.request, qpn, buffers, order.header_length, order.flags,
+                        order.asleep, flush_asked_});
     if (outcome.kind == Outcome::Kind::kBusy) return outcome;
   }
   served_ = 0;
@@ -170,4 +142,4 @@ void LocalPath::drop_dead_peer() {
   peer_.reset();
 }
 
-}  // namespace hv::local
+}  // namespace hv::link

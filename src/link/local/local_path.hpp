@@ -6,7 +6,7 @@
 #include "link/local/local_link.hpp"
 #include "link/local/shortcut.hpp"
 
-namespace hv::local {
+namespace hv::link {
 
 class LocalPath final : public device::Path {
  public:
@@ -17,7 +17,6 @@ class LocalPath final : public device::Path {
 
  private:
   device::Outcome check_and_execute(const ibv_send_wr& wr, bool asleep);
-  device::Outcome gather(const ibv_send_wr& wr, Buffers& buffers, uint32_t& length);
   device::Outcome deliver(device::Visit& visit, const Delivery::Order& order);
   device::Outcome send_datagram(device::Visit& visit, Delivery::Order order);
   device::Outcome find_peer(uint32_t block);
@@ -29,9 +28,10 @@ class LocalPath final : public device::Path {
   std::optional<Shortcut> shortcut_;
   uint32_t peer_block_ = 0;
   bool peer_died_ = false;  // Only for a connected QP, which can never have another.
-  uint32_t served_ = 0;     // The last member that has the multicast in hand.
+  bool flush_asked_ = false;
+  uint32_t served_ = 0;  // The last member that has the multicast in hand.
   uint32_t visit_record_ = 0;
   uint32_t last_key_ = 0;
 };
 
-}  // namespace hv::local
+}  // namespace hv::link

@@ -4,7 +4,7 @@
 
 #include "os/unix_socket.hpp"
 
-namespace hv::local {
+namespace hv::link {
 namespace {
 
 using device::Notice;
@@ -113,4 +113,4 @@ bool Peer::gone() const {
   send(socket_, notice);
 }
 
-}  // namespace hv::local
+}  // namespace hv::link

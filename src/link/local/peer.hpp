@@ -8,7 +8,7 @@
 
 #include "device/device.hpp"
 
-namespace hv::local {
+namespace hv::link {
 
 class Peer {
  public:
@@ -35,6 +35,7 @@ class Peer {
   [[nodiscard]] os::Instant since() const { return since_; }
   // Pairs with the stores in hear(), which follow the making of side().
   [[nodiscard]] State state() const { return state_.load(std::memory_order_seq_cst); }
+  [[nodiscard]] queue::Token token() const { return side_->token; }
   [[nodiscard]] Side& side() { return *side_; }
 
   // For a peer past kGreeting. It makes no system call.
@@ -63,4 +64,4 @@ class Peer {
   std::unique_ptr<Side> side_;
 };
 
-}  // namespace hv::local
+}  // namespace hv::link

@@ -1,6 +1,6 @@
 #include "link/local/shortcut.hpp"
 
-namespace hv::local {
+namespace hv::link {
 
 using memory::Extent;
 using memory::KeyEntry;
@@ -51,4 +51,4 @@ Shortcut::Grant Shortcut::mapped_part(const Extent& extent, const ibv_sge& sge) 
   return receive_.has(to);
 }
 
-}  // namespace hv::local
+}  // namespace hv::link

@@ -5,9 +5,10 @@
 #pragma once
 
 #include "device/responder.hpp"
-#include "link/local/receiving.hpp"
+#include "link/local/peer.hpp"
+#include "link/receiving.hpp"
 
-namespace hv::local {
+namespace hv::link {
 
 class Shortcut {
  public:
@@ -129,4 +130,4 @@ class Shortcut {
   memory::KeyEntry* carrier_ = nullptr;  // The region of receive_, if it carries payloads.
 };
 
-}  // namespace hv::local
+}  // namespace hv::link

@@ -1,9 +1,10 @@
-// The steps of using up one of the target's receives, for Delivery and Shortcut alike.
+// The steps of using up one of a target's receives, for whoever plays its adapter. An `Owner` is
+// that player's view of the target's process: it has token() and notify(Notice).
 #pragma once
 
-#include "link/local/peer.hpp"
+#include "device/responder.hpp"
 
-namespace hv::local {
+namespace hv::link {
 
 using Payload = std::array<std::byte, queue::kMaxCarried>;
 
@@ -15,11 +16,12 @@ inline Fault resolve_receive(device::Shared& target, uint32_t pd, const ibv_sge&
 }
 
 // False if another requester was faster.
-inline bool take_receive(Peer& peer, const queue::ReceiveList& list, const queue::Receive& receive,
-                         uint32_t qpn) {
-  if (!list.take(receive, peer.side().token, device::index_of(qpn))) return false;
+template <class Owner>
+bool take_receive(Owner& owner, const queue::ReceiveList& list, const queue::Receive& receive,
+                  uint32_t qpn) {
+  if (!list.take(receive, owner.token(), device::index_of(qpn))) return false;
   if (list.crossed_limit(receive)) [[unlikely]]
-    peer.notify({device::Notice::Kind::kSrq, list.header().srq});
+    owner.notify({device::Notice::Kind::kSrq, list.header().srq});
   return true;
 }
 
@@ -27,7 +29,7 @@ inline bool take_receive(Peer& peer, const queue::ReceiveList& list, const queue
 inline queue::Report receive_report(const ibv_send_wr& wr, uint32_t source_qpn, uint32_t qpn,
                                     const queue::Receive& receive, uint32_t length) {
   const bool written = wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-  const bool immediate = written || wr.opcode == IBV_WR_SEND_WITH_IMM;
+  const bool immediate = device::has_immediate(wr.opcode);
   const bool solicited = wr.send_flags & IBV_SEND_SOLICITED;
   return {.byte_len = length,
           .imm_data = immediate ? wr.imm_data : 0,
@@ -39,12 +41,19 @@ inline queue::Report receive_report(const ibv_send_wr& wr, uint32_t source_qpn, 
                                         (solicited ? queue::Report::kSolicited : 0))};
 }
 
+inline void mark_failed(queue::Report& report, const device::Nak& nak) {
+  report.status = static_cast<uint8_t>(nak.for_receive);
+  report.reason = nak.fault.reason;
+  report.flags |= queue::Report::kSolicited;
+}
+
 // The owner polls the slot's line, so all is made ready first and then written in one burst. False
 // if the CQ has overrun.
-inline bool complete_receive(Peer& peer, queue::Inbox& ring, const queue::Report& report,
-                             const Payload& payload) {
-  const auto ring_doorbell = [&] { peer.notify({device::Notice::Kind::kCq, ring.cq()}); };
-  const queue::Inbox::Place place = ring.claim(peer.side().token);
+template <class Owner>
+bool complete_receive(Owner& owner, queue::Inbox& ring, const queue::Report& report,
+                      const Payload& payload) {
+  const auto ring_doorbell = [&] { owner.notify({device::Notice::Kind::kCq, ring.cq()}); };
+  const queue::Inbox::Place place = ring.claim(owner.token());
   if (!place.slot) [[unlikely]] {
     ring_doorbell();
     return false;
@@ -60,4 +69,22 @@ inline device::Outcome receiver_overrun() {
   return device::Outcome::failed(IBV_WC_REM_OP_ERR, {Reason::kCqOverrun, "the receiver's CQ"});
 }
 
-}  // namespace hv::local
+// What a request that is about to be served, or rejected, does to the QP itself.
+
+template <class Owner>
+void note_arrival(Owner& owner, device::QpRecord& qp, ibv_qp_state state, uint32_t qpn) {
+  if (state == IBV_QPS_RTR && qp.type != IBV_QPT_UD && !qp.established) [[unlikely]] {
+    qp.established = 1;
+    owner.notify({device::Notice::Kind::kQp, qpn});
+  }
+}
+
+template <class Owner>
+void note_rejection(Owner& owner, device::QpRecord& qp, const device::Nak& nak, uint32_t qpn) {
+  // UC and UD drop a bad packet, unless it has used up a receive.
+  if (qp.type != IBV_QPT_RC && nak.for_receive == IBV_WC_SUCCESS) return;
+  qp.fail(nak.event);
+  owner.notify({device::Notice::Kind::kQp, qpn});
+}
+
+}  // namespace hv::link

@@ -1,0 +1,49 @@
+#include "device/flush.hpp"
+
+#include <sys/mman.h>
+
+namespace hv::device {
+
+Fault Flush::malformed() const {
+  constexpr uint8_t kBoth = newer::kFlushGlobal | newer::kFlushPersistent;
+  if (placement == 0 || placement > kBoth) return {Reason::kBadValue, "type", placement, kBoth};
+  if (level > newer::kFlushRegion) return {Reason::kBadValue, "level", level, newer::kFlushRegion};
+  if (level == newer::kFlushRange && length > UINT32_MAX) {
+    return {Reason::kBadLength, "len", length, UINT32_MAX};
+  }
+  return {};
+}
+
+Nak Flush::resolve(Shared& target, uint32_t pd, os::Range& bytes) const {
+  if (const Fault fault = malformed()) return invalid_request(fault);
+  const uint32_t access = memory::KeyEntry::kLive |
+                          (placement & newer::kFlushGlobal ? newer::kAccessFlushGlobal : 0) |
+                          (persistent() ? newer::kAccessFlushPersistent : 0);
+  uint64_t start = address;
+  uint64_t size = length;
+  if (const memory::KeyEntry* region = target.keys.find(rkey);
+      region && level == newer::kFlushRegion) {
+    start = region->iova;
+    size = region->length;
+  }
+  memory::Extent extent{};
+  if (const Fault fault = target.keys.resolve(rkey, {true, pd, access}, start, size, extent)) {
+    return access_error(fault);
+  }
+  bytes = {extent.address, extent.address + size};
+  return {};
+}
+
+Nak sync_error(int error) {
+  const Fault fault{Reason::kSystemCall, "msync", static_cast<uint64_t>(error)};
+  return {fault, IBV_WC_REM_OP_ERR, IBV_EVENT_QP_FATAL};
+}
+
+Nak make_durable(os::Range bytes) {
+  if (bytes.empty()) return {};
+  const os::NoCancel no_cancel;
+  const os::Range pages{os::page_floor(bytes.begin), bytes.end};
+  return msync(pages.data(), pages.size(), MS_SYNC) == 0 ? Nak{} : sync_error(errno);
+}
+
+}  // namespace hv::device

@@ -1,0 +1,36 @@
+// RDMA FLUSH: its rules, and the sync that only a region's owner can make.
+#pragma once
+
+#include "device/responder.hpp"
+
+namespace hv::device {
+
+struct Flush {
+  // ibv_send_wr has no fields for a flush, so it borrows those of an atomic.
+  static Flush of(const ibv_send_wr& wr) {
+    const auto& fields = wr.wr.atomic;
+    return {fields.rkey, fields.remote_addr, fields.compare_add, static_cast<uint8_t>(fields.swap),
+            static_cast<uint8_t>(fields.swap >> 8)};
+  }
+  void put_in(ibv_send_wr& wr) const {
+    wr.wr.atomic = {address, length, uint64_t{level} << 8 | placement, rkey};
+  }
+
+  [[nodiscard]] bool persistent() const { return placement & newer::kFlushPersistent; }
+  // The requester checks this when it posts, and a packet's receiver again.
+  [[nodiscard]] Fault malformed() const;
+  // The caller's visit shows the key. `bytes` are the owner's addresses.
+  Nak resolve(Shared& target, uint32_t pd, os::Range& bytes) const;
+
+  uint32_t rkey;
+  uint64_t address;
+  uint64_t length;
+  uint8_t placement;
+  uint8_t level;
+};
+
+// For the owner. Returns once the bytes are on their file's storage.
+Nak make_durable(os::Range bytes);
+Nak sync_error(int error);
+
+}  // namespace hv::device

@@ -1,0 +1,99 @@
+// The requester's own end of a request.
+#pragma once
+
+#include <span>
+
+#include "device/opcodes.hpp"
+#include "device/qp.hpp"
+
+namespace hv::link {
+
+// Checked pieces of this process's memory, which are used up from the front.
+class Buffers {
+ public:
+  void add(uintptr_t address, size_t length) {
+    pieces_[end_++] = {reinterpret_cast<std::byte*>(address), length};
+  }
+  // There is room for one such header.
+  void add_front(std::span<std::byte> header) {
+    pieces_[--begin_] = {header.data(), header.size()};
+  }
+
+  // Calls `use(data, size)` on the next `length` bytes, piece by piece, until it gives an error.
+  template <class Use>
+  int consume(size_t length, Use use) {
+    while (length > 0 && begin_ != end_) {
+      Piece& piece = pieces_[begin_];
+      const size_t size = std::min(length, piece.size);
+      if (const int error = use(piece.data, size)) return error;
+      length -= size;
+      piece = {piece.data + size, piece.size - size};
+      if (piece.size == 0) ++begin_;
+    }
+    return 0;
+  }
+
+  void copy_to(std::byte* to, size_t length) {
+    consume(length, [&](const std::byte* data, size_t size) {
+      to = std::copy_n(data, size, to);
+      return 0;
+    });
+  }
+
+  void copy_from(const std::byte* from, size_t length) {
+    consume(length, [&](std::byte* data, size_t size) {
+      memory::copy_in_order(data, std::exchange(from, from + size), size);
+      return 0;
+    });
+  }
+
+  void skip(size_t length) {
+    consume(length, [](std::byte*, size_t) { return 0; });
+  }
+
+ private:
+  // Not a span, whose constructor would clear the whole array for each request.
+  struct Piece {
+    std::byte* data;
+    size_t size;
+  };
+
+  uint32_t begin_ = 1;
+  uint32_t end_ = 1;
+  std::array<Piece, 1 + queue::kMaxSge> pieces_;
+};
+
+// Checks a request's length and lkeys, under the caller's visit.
+inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
+                              uint32_t& length) {
+  const uint64_t total = queue::total_length(wr);
+  const bool atomic = device::is_atomic(wr.opcode) || wr.opcode == IBV_WR_ATOMIC_WRITE;
+  const uint64_t most = atomic                         ? 8
+                        : wr.opcode == newer::kWrFlush ? 0
+                        : qp.type() == IBV_QPT_UD      ? device::mtu_bytes(device::kPortMtu)
+                                                       : device::kMaxMessage;
+  if (total > most || (atomic && total != most)) [[unlikely]]
+    return device::Outcome::failed(IBV_WC_LOC_LEN_ERR, {Reason::kBadLength, "length", total, most});
+  length = static_cast<uint32_t>(total);
+
+  const bool fetches = device::is_atomic(wr.opcode) || wr.opcode == IBV_WR_RDMA_READ;
+  const memory::Use use{false, qp.pd_number(),
+                        memory::KeyEntry::kLive | (fetches ? IBV_ACCESS_LOCAL_WRITE : 0)};
+  for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) {
+    if (sge.length == 0) continue;
+    memory::Extent extent{.address = sge.addr};
+    if (!queue::is_inline(wr)) {
+      if (const Fault fault = qp.device().shared.keys.resolve(sge.lkey, use, sge.addr, sge.length,
+                                                              extent)) [[unlikely]]
+        return device::Outcome::failed(IBV_WC_LOC_PROT_ERR, fault);
+    }
+    if (fetches && !memory::may_write(*extent.entry)) [[unlikely]] {
+      qp.device().later({device::Notice::Kind::kDrain, sge.lkey});
+      return device::Outcome::busy();
+    }
+    buffers.add(extent.address, sge.length);
+  }
+  return {};
+}
+
+}  // namespace hv::link
