@@ -15,8 +15,13 @@ hostverbs_layer(device SOURCES context.cpp cq.cpp device.cpp flush.cpp pd.cpp po
                                qp_attributes.cpp qp_post.cpp request_builder.cpp srq.cpp waiters.cpp
                        USES queue memory)
 target_compile_definitions(hv_device PRIVATE HOSTVERBS_VERSION="${PROJECT_VERSION}")
-hostverbs_layer(link SOURCES local/delivery.cpp local/local_link.cpp local/local_path.cpp
-                             local/peer.cpp local/shortcut.cpp USES device)
+hostverbs_layer(link SOURCES links.cpp
+  local/delivery.cpp local/local_link.cpp local/local_path.cpp local/peer.cpp local/shortcut.cpp
+  roce/capture.cpp roce/gate.cpp roce/icrc.cpp roce/outbox.cpp roce/packet.cpp roce/requester.cpp
+  roce/responder.cpp roce/steering.cpp roce/target.cpp roce/transport.cpp roce/wire.cpp
+  roce/wire_receive.cpp USES device)
+find_library(ISAL_LIBRARY isal REQUIRED)
+target_link_libraries(hv_link PRIVATE ${ISAL_LIBRARY})
 hostverbs_layer(cm SOURCES connection.cpp id.cpp id_connect.cpp manager.cpp message.cpp ports.cpp
                    USES device)
 

@@ -10,7 +10,8 @@ fi
 BUILD_DIR=$(realpath -m "${BUILD_DIR:-$source_dir/build}")
 
 # Debian's names. Each list includes the one before it.
-build_packages=(g++ cmake ninja-build libibverbs-dev librdmacm-dev libfmt-dev libcli11-dev)
+build_packages=(g++ cmake ninja-build libibverbs-dev librdmacm-dev libfmt-dev libcli11-dev
+  libisal-dev)
 demo_packages=("${build_packages[@]}" perftest)
 # shellcheck disable=SC2034 # Read by the scripts that source this file.
 test_packages=("${demo_packages[@]}" libgtest-dev libgmock-dev librapidcheck-dev spin

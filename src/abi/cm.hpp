@@ -7,7 +7,7 @@
 
 namespace hv::abi {
 
-// Starts the manager on first use. It keeps the device open for the rest of the process's life.
+// Its first use opens the device for the rest of the process's life.
 cm::Manager& manager();
 
 inline cm::Id& usable(rdma_cm_id* handle) {

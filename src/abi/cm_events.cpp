@@ -109,8 +109,9 @@ cm::Manager& manager() {
   if (!pd) refuse(errno, {Reason::kSystemCall, "opening the device"});
   device::Device& device = device::Context::of(context.get()).device;
   const std::lock_guard control(device.control);
-  process.manager = new cm::Manager(device, context.get(), pd);
-  std::ignore = context.release();
+  process.manager = static_cast<cm::Manager*>(device.management);
+  process.manager->pd = pd;
+  process.manager->context = context.release();
   return *process.manager;
 }
 

@@ -4,7 +4,8 @@
 #include <cstring>
 
 #include "abi/entry.hpp"
-#include "link/local/local_link.hpp"
+#include "cm/manager.hpp"
+#include "link/links.hpp"
 #include "memory/invisible.hpp"
 #include "os/complain.hpp"
 
@@ -23,8 +24,12 @@ struct {
 } the_device;
 
 struct Running {
-  device::Device device{os::Settings::from_environment()};
-  link::LocalLink link{device};
+  ~Running() { device.loop.stop(); }
+
+  const os::Settings settings = os::Settings::from_environment();
+  device::Device device{settings};
+  link::Links links{device, settings};
+  cm::Manager manager{device};
 };
 
 // Has no destructor: at exit other threads may still be using the device.
@@ -49,7 +54,20 @@ Running* start() {
 }
 
 void stop_if_unused() {
-  if (process.contexts == 0) delete std::exchange(process.running, nullptr);
+  if (process.contexts > 0) return;
+  std::this_thread::sleep_until(process.running->links.wind_down());
+  delete std::exchange(process.running, nullptr);
+}
+
+// No kernel finishes with our peers on the wire for us.
+[[gnu::destructor]] void at_exit() {
+  const std::unique_lock lock(process.mutex, std::try_to_lock);
+  if (!lock || !process.running) return;
+  status([] {
+    const os::Instant until = process.running->links.wind_down();
+    process.running->manager.say_goodbye();
+    std::this_thread::sleep_until(until);
+  });
 }
 
 // The child abandons its parent's objects, whose locks and containers may be in any state.

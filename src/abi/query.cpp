@@ -15,10 +15,10 @@ void copy_out(void* to, size_t size, const T& value) {
   std::memcpy(to, &value, std::min(size, sizeof value));
 }
 
-int query_port(ibv_context*, uint8_t port, ibv_port_attr* attr, size_t size) {
+int query_port(ibv_context* context, uint8_t port, ibv_port_attr* attr, size_t size) {
   return status([&] {
     device::check_port(port);
-    copy_out(attr, size, device::port_attributes());
+    copy_out(attr, size, device::Context::of(context).device.port.attributes());
   });
 }
 

@@ -7,6 +7,7 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <sstream>
 #include <string_view>
 
@@ -82,9 +83,16 @@ void add_setting(CLI::App& app, const os::Setting& setting, Variables& given) {
     } catch (const os::BadSetting& error) {
       throw Failure(Exit::kUsage, fmt::format("{}: {}", setting.option, error.what()));
     }
-    given[setting.variable] = value;
+    // The program may change its directory.
+    given[setting.variable] =
+        setting.is_path && !value.empty() ? std::filesystem::absolute(value).string() : value;
   };
   const std::string help = folded(fmt::format("{} [{}]", setting.help, setting.variable));
+  if (!setting.value_name) {
+    app.add_flag_function(
+        setting.option, [accept](int64_t on) { accept(on > 0 ? "1" : "0"); }, help);
+    return;
+  }
   app.add_option_function<std::string>(setting.option, accept, help)
       ->type_name(setting.value_name)
       ->take_last();

@@ -1,4 +1,5 @@
 // The hostverbs command.
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 #include "doctor.hpp"
 #include "environment.hpp"
 #include "failure.hpp"
+#include "os/fd.hpp"
 #include "os/settings.hpp"
 
 namespace hv::cli {
@@ -28,6 +30,14 @@ namespace {
                 fmt::format("cannot run {:?}: {}", name, std::strerror(error)));
 }
 
+// The processes append to it.
+void start_capture(const std::string& path) {
+  const os::Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  if (file) return;
+  throw Failure(Exit::kUsage,
+                fmt::format("--pcap: cannot write {:?}: {}", path, std::strerror(errno)));
+}
+
 int perform(const Arguments& arguments) {
   using Action = Arguments::Action;
   if (arguments.action == Action::kNone) return 0;
@@ -39,6 +49,8 @@ int perform(const Arguments& arguments) {
     return doctor(settings) ? 0 : static_cast<int>(Exit::kUnusable);
   }
 
+  if (arguments.settings.contains("HOSTVERBS_PCAP") && !settings.pcap.empty())
+    start_capture(settings.pcap);
   if (arguments.action == Action::kEnv) {
     std::cout << shell_exports(loader_variables()) + shell_exports(arguments.settings);
     return 0;

@@ -119,6 +119,8 @@ void Id::listen(int backlog) {
   }
   require_stage(Stage::kBound);
   if (claim_.use_count() > 1) refuse(EADDRINUSE, {Reason::kInUse, "port", claim_->service.port});
+  wire_ports_ =
+      manager.device.link().hold_ports(claim_->service.address, claim_->service.both_families);
   claim_->listener = this;
   claim_->listener_expected_by = {};
   backlog_ = backlog > 0 ? std::min<size_t>(backlog, kMaxBacklog) : kMaxBacklog;
@@ -184,7 +186,8 @@ void Id::set_path(ibv_mtu mtu, uint32_t flow_label) {
 
 void Id::resolve_route() {
   require_stage(Stage::kAddressResolved);
-  set_path(device::kPortMtu, os::random_bits() % (1 << 20));
+  set_path(manager.device.port.mtu_at(std::bit_cast<os::Address>(route.addr.addr.ibaddr.sgid)),
+           os::random_bits() % (1 << 20));
   post({{.event = RDMA_CM_EVENT_ROUTE_RESOLVED}});
 }
 

@@ -101,6 +101,7 @@ class Id : public rdma_cm_id {
   // take a port that is gone for our death.
   std::shared_ptr<Ports::Claim> asked_through_;
   std::unique_ptr<Ports::Source> source_;
+  device::PortHold wire_ports_;
   Manager::Call* call_ = nullptr;
   uint8_t gid_index_ = 0;
   ibv_sa_path_rec path_{};

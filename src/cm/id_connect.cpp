@@ -69,7 +69,8 @@ void Id::connect(const rdma_conn_param& parameters) {
     request.traffic_class = tos_;
     request.hop_limit = path_.hop_limit;
   }
-  call_ = &manager.open(*this, {0, ours, theirs});
+  const bool by_wire = manager.device.link().uses_wire(theirs);
+  call_ = &manager.open(*this, {by_wire ? device::Correspondent::kAnotherHost : 0, ours, theirs});
   advance(
       [&](Connection& connection, os::Instant now) { return connection.connect(request, now); });
 }
@@ -83,7 +84,7 @@ std::optional<Verdict> Id::objection_to(const Message& request) const {
   }
   if (datagram()) return std::nullopt;
   if (request.transport != (qp_type == IBV_QPT_UC)) return kInvalidTransport;
-  if (request.mtu < IBV_MTU_256 || request.mtu > device::kPortMtu) return kInvalidMtu;
+  if (request.mtu < IBV_MTU_256 || request.mtu > device::kLargestMtu) return kInvalidMtu;
   return std::nullopt;
 }
 
@@ -98,7 +99,7 @@ Id& Id::spawn(Manager::Call& call, const Message& request) {
   child.attach(call.peer.ours);
   addresses.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(call.peer.theirs);
   if (child.tos_ == 0) child.tos_ = request.traffic_class;
-  child.set_path(datagram() ? device::kPortMtu : static_cast<ibv_mtu>(request.mtu),
+  child.set_path(datagram() ? manager.device.port.mtu() : static_cast<ibv_mtu>(request.mtu),
                  request.flow_label);
   if (!datagram()) {
     if (!child.ack_timeout_) child.ack_timeout_ = request.ack_timeout;

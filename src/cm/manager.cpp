@@ -9,45 +9,55 @@ namespace {
 using namespace std::chrono_literals;
 using device::Correspondent;
 
-// A communication id is the process's block and a serial number, so it is unique on the host.
-constexpr unsigned kSerialBits = 22;
+constexpr unsigned kSerialBits = device::MadLayout::kSerialBits;
 // Calls that are over, or not yet accepted, count too, so this bounds what peers can make us hold.
 constexpr size_t kMaxCalls = 1 << 18;
 constexpr os::Duration kFirstPause = 8ms;
+constexpr os::Duration kFirstPauseOfAHost = 100ms;
+constexpr os::Duration kLongestGoodbye = 350ms;  // Time for three DREQs.
+
+Service service_of(const Message& request, const os::Address& address) {
+  return {static_cast<uint16_t>(request.service_id >> 16),
+          static_cast<uint16_t>(request.service_id), address};
+}
 
 }  // namespace
 
 Manager::Call::Call(Manager& owner, uint32_t number, const Correspondent& other)
-    : manager(owner), peer(other), connection(*this, number, kFirstPause) {}
+    : manager(owner),
+      peer(other),
+      connection(*this, number,
+                 other.by_wire() && !owner.device.port.had_address(other.theirs)
+                     ? kFirstPauseOfAHost
+                     : kFirstPause),
+      port(other.by_wire() ? owner.device.link().hold_port(other.ours) : nullptr) {}
 
 void Manager::Call::send(const Message& message) {
   device::Link& link = manager.device.link();
-  if (is_request(message.kind) && peer.block == 0) {
-    const Service service{static_cast<uint16_t>(message.service_id >> 16),
-                          static_cast<uint16_t>(message.service_id), peer.theirs};
-    undeliverable |=
-        !manager.ports.deliver(service, {link.block(), peer.theirs, peer.ours}, encode(message));
-  } else if (peer.block != 0) {
-    link.send_mad(peer, encode(message));
-  }
+  if (peer.block != 0) return link.send_mad(peer, encode(message));
+  // Until the first answer we know only the port.
+  if (is_request(message.kind)) service = service_of(message, peer.theirs);
+  const bool taken =
+      manager.ports.deliver(service, {link.block(), peer.theirs, peer.ours}, encode(message));
+  // If the last one was taken, its answer may be waiting, so that gets one more pause.
+  undeliverable |= !std::exchange(delivered, taken) && !taken;
 }
 
 void Manager::Call::report(rdma_cm_event_type event, int status, const Message* cause) {
-  if (id) id->report(event, status, cause);
+  if (id && !silent) id->report(event, status, cause);
 }
 
-Manager::Manager(device::Device& attached, ibv_context* opened, ibv_pd* domain)
+Manager::Manager(device::Device& attached)
     : device(attached),
-      context(opened),
-      pd(domain),
       ports(device.loop, std::bind_front(&Manager::arrive, this)),
       timer_(device.loop, [this] { expire(); }),
       serial_(static_cast<uint32_t>(os::random_bits())) {
+  const std::lock_guard control(device.control);
   device.management = this;
 }
 
 Manager::Caller Manager::caller(const Correspondent& peer, uint32_t id) {
-  return {peer.block, peer.block == 0 ? peer.theirs.bytes : os::Address().bytes, id};
+  return {peer.block, peer.by_wire() ? peer.theirs.bytes : os::Address().bytes, id};
 }
 
 Manager::Call& Manager::add(const Correspondent& peer) {
@@ -111,33 +121,77 @@ Manager::Call* Manager::find(const Correspondent& sender, const Message& message
   if (found == calls_.end()) return nullptr;
   Call& call = *found->second;
   // The first answer tells who holds the port.
-  if (call.peer.block == 0) call.peer.block = sender.block;
-  return call.peer.block == sender.block ? &call : nullptr;
+  if (call.peer.block == 0 && !sender.by_wire()) call.peer.block = sender.block;
+  return caller(call.peer, 0) == caller(sender, 0) ? &call : nullptr;
 }
 
 void Manager::receive(const Correspondent& sender, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
   if (!message) return;
   if (Call* call = find(sender, *message)) return hand(*call, *message);
+  // Any process that shares the wire's port may get a request, and passes it on.
+  if (is_request(message->kind) && sender.by_wire() &&
+      ports.deliver(service_of(*message, sender.ours), sender, mad)) {
+    return;
+  }
   answer(sender, Connection::answer_stray(*message));
+}
+
+void Manager::bounce(const Correspondent& receiver, const Mad& mad) {
+  const std::optional<Message> message = decode(mad);
+  const auto found = message ? calls_.find(message->local_id) : calls_.end();
+  if (found == calls_.end() || caller(found->second->peer, 0) != caller(receiver, 0)) return;
+  found->second->undeliverable = true;
+  settle(*found->second);
+}
+
+void Manager::say_goodbye() {
+  for (const os::Instant end = os::Clock::now() + kLongestGoodbye; os::Clock::now() < end;
+       std::this_thread::sleep_for(1ms)) {
+    // The code that a signal handler's exit interrupted may never let go.
+    const std::unique_lock control(device.control, std::try_to_lock);
+    if (!control) continue;
+    bool waiting = false;
+    for (auto next = calls_.begin(); next != calls_.end();) {
+      Call& call = *next++->second;
+      if (!call.peer.by_wire()) continue;
+      call.silent = true;
+      call.connection.abandon(os::Clock::now());
+      waiting |= call.connection.state() == Connection::State::kDisconnecting;
+      settle(call);
+    }
+    if (!waiting) return;
+  }
 }
 
 void Manager::arrive(Id* listener, const Correspondent& sender, const Mad& mad) {
   const std::optional<Message> request = decode(mad);
-  if (!request || !is_request(request->kind)) return;
+  if (!request || request->remote_id != 0) return;
   if (Call* call = find(sender, *request)) return hand(*call, *request);
+  if (!is_request(request->kind)) return;
   const std::optional<Verdict> objection =
-      listener ? listener->objection_to(*request) : kInvalidServiceId;
-  if (objection) return answer(sender, Connection::refusal_of(*request, *objection));
+      listener && (!sender.by_wire() || device.port.gid_index(sender.ours))
+          ? listener->objection_to(*request)
+          : kInvalidServiceId;
+  if (objection) {
+    const device::PortHold port = sender.by_wire() ? device.link().hold_port(sender.ours) : nullptr;
+    return answer(sender, Connection::refusal_of(*request, *objection));
+  }
   // The peer repeats its request, so dropping one loses nothing. Reaching it shows us its death.
   if (!listener || listener->backlog_is_full() || calls_.size() >= kMaxCalls ||
       !device.link().reach(sender.block)) {
     return;
   }
   Call& call = add(sender);
+  try {
+    by_caller_.emplace(caller(sender, request->local_id), &call);
+    call.id = &listener->spawn(call, *request);
+  } catch (const std::exception&) {
+    by_caller_.erase(caller(sender, request->local_id));
+    calls_.erase(call.connection.id());
+    throw;
+  }
   call.passive = true;
-  by_caller_.emplace(caller(sender, request->local_id), &call);
-  call.id = &listener->spawn(call, *request);
   hand(call, *request);
 }
 

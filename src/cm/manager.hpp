@@ -21,14 +21,17 @@ class Manager final : public device::Management {
     Manager& manager;
     device::Correspondent peer;
     Connection connection;
+    device::PortHold port;
+    Service service;
     Id* id = nullptr;
     os::Instant scheduled = os::kNever;
     bool passive = false;
+    bool silent = false;  // The process is exiting, so its threads are best left waiting.
     bool undeliverable = false;
+    bool delivered = false;
   };
 
-  // `opened` is the context, and `domain` the PD, that all ids share.
-  Manager(device::Device& attached, ibv_context* opened, ibv_pd* domain);
+  explicit Manager(device::Device& attached);
 
   Call& open(Id& id, const device::Correspondent& peer);
 
@@ -41,11 +44,16 @@ class Manager final : public device::Management {
   }
 
   void receive(const device::Correspondent& sender, const Mad& mad) override;
+  void bounce(const device::Correspondent& receiver, const Mad& mad) override;
   void lose(uint32_t block) override;
 
+  // At exit, with no lock: no kernel will tell other hosts that our connections have ended.
+  void say_goodbye();
+
   device::Device& device;
-  ibv_context* const context;
-  ibv_pd* const pd;
+  // What all ids share, once there is one.
+  ibv_context* context = nullptr;
+  ibv_pd* pd = nullptr;
   Ports ports;
 
  private:

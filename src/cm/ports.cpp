@@ -62,10 +62,7 @@ os::Fd bind_unless_taken(const std::string& name) {
 
 }  // namespace
 
-Ports::Ports(os::EventLoop& loop, Arrival arrival)
-    : loop_(loop), arrival_(std::move(arrival)), sender_(os::datagram_socket()) {
-  if (!sender_) refuse(errno, {Reason::kSystemCall, "socket"});
-}
+Ports::Ports(os::EventLoop& loop, Arrival arrival) : loop_(loop), arrival_(std::move(arrival)) {}
 
 std::shared_ptr<Ports::Claim> Ports::try_claim(const Service& wanted, bool reusable) {
   os::Fd socket = bind_unless_taken(name_of(wanted));
@@ -133,6 +130,7 @@ std::unique_ptr<Ports::Source> Ports::claim_source(uint16_t space) {
 
 bool Ports::deliver(const Service& service, const device::Correspondent& sender,
                     const device::Mad& mad) {
+  if (!sender_) sender_ = os::datagram_socket();
   const Envelope envelope{sender, mad};
   const auto taken_by = [&](const Service& holder) {
     return os::send_datagram(sender_, name_of(holder), std::as_bytes(std::span(&envelope, 1))) ||

@@ -101,10 +101,11 @@ void Cq::scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, Repor
     report.reason = fault.reason;
     return;
   }
-  // A program that no longer polls may have freed the buffer, which an adapter would survive.
-  const int error = polling ? -1 : device().own_memory.write(to, slot.payload.data(), length);
-  if (error != 0 && error != EFAULT) {
+  if (polling) {
     std::memcpy(reinterpret_cast<void*>(to.address), slot.payload.data(), length);
+  } else {
+    // A program that no longer polls may have freed the buffer, which an adapter would survive.
+    device().own_memory.write(to, slot.payload.data(), length);
   }
 }
 
@@ -139,10 +140,11 @@ void Cq::arm(bool solicited_only) {
   {
     const std::lock_guard held(lock);
     absorb();  // What came before the call raises no event.
-    ring_.arm(armed_ = std::max(armed_, solicited_only ? Arm::kSolicited : Arm::kAny));
+    ring_.arm(armed_ = std::max<Arm>(armed_, solicited_only ? Arm::kSolicited : Arm::kAny));
     absorb();
   }
   device().waiters.try_one();
+  if (Poller* poller = device().poller) poller->expect_sleep();
 }
 
 void Cq::note_overrun() {

@@ -26,6 +26,8 @@ class Cq : public ibv_cq_ex, public Object {
 
   int poll(int most, ibv_wc* wcs) {
     device().waiters.try_one();
+    if (Poller* poller = device().poller; poller && ring_.idle()) [[unlikely]]
+      poller->poll(!armed());
     return ring_.idle() || most <= 0 ? 0 : take(most, wcs);
   }
   void arm(bool solicited_only);
@@ -81,7 +83,7 @@ class Cq : public ibv_cq_ex, public Object {
   Hold<Channel> channel_;
   os::PooledNumber number_;
   queue::CompletionRing ring_;
-  queue::Arm armed_ = queue::Arm::kNo;
+  os::Relaxed<queue::Arm> armed_;
   bool overrun_noted_ = false;
   bool overrun_raised_ = false;
   os::EventSource channel_events_;

@@ -24,7 +24,7 @@ Device::Device(const os::Settings& settings)
       segment(sizeof(Shared)),
       shared(lay_out(segment)),
       loop(control, shared.locks.alive),
-      own_memory(loop.thread_id(), segment.fd(), shared.spans),
+      own_memory(loop.thread_id(), segment.fd(), shared.spans, true),
       regions(segment.fd(), shared.keys, shared.spans, settings.move_pages,
               [this](uint32_t handle) {
                 if (Cq* cq = find(cqs, handle)) {

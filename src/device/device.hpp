@@ -67,6 +67,7 @@ class Device {
   memory::Regions regions;
   Waiters waiters;
   Management* management = nullptr;
+  os::Relaxed<Poller*> poller;  // While a link wants idle pollers to work for it.
 
   os::NumberPool pd_handles{"max_pd", 1, kMaxPd};
   os::NumberPool ah_handles{"max_ah", 1, kMaxAh};

@@ -28,8 +28,9 @@ constexpr uint64_t kMaxRegionSize = uint64_t{1} << 47;
 constexpr uint32_t kCompVectors = 1;
 
 constexpr uint8_t kPort = 1;
+constexpr uint16_t kDefaultPkey = 0xffff;
 constexpr uint32_t kGids = 32;
-constexpr ibv_mtu kPortMtu = IBV_MTU_4096;
+constexpr ibv_mtu kLargestMtu = IBV_MTU_4096;
 constexpr unsigned mtu_bits(unsigned mtu) { return 7 + mtu % 8; }
 constexpr uint32_t mtu_bytes(unsigned mtu) { return 1U << mtu_bits(mtu); }
 

@@ -20,6 +20,8 @@ struct Outcome {
     kNotReady,    // No receive is posted. Counts against rnr_retry.
     kUnanswered,  // Hardware would get no reply. Counts against retry_cnt.
     kBusy,        // Something is in the way for a moment.
+    kPending,     // The path has taken it on, and calls Qp::finish_oldest().
+    kApart,       // The peer shares no memory with us. Only between the links.
   };
 
   static Outcome failed(ibv_wc_status status, const Fault& fault) {
@@ -31,6 +33,7 @@ struct Outcome {
   static Outcome unanswered(const Fault& fault) {
     return {Kind::kUnanswered, IBV_WC_RETRY_EXC_ERR, 0, fault};
   }
+  static Outcome pending() { return {Kind::kPending}; }
   static Outcome busy() { return {Kind::kBusy}; }
 
   [[nodiscard]] bool done() const { return kind == Kind::kDone; }
@@ -47,9 +50,25 @@ class Path {
   virtual ~Path() = default;
   // `asleep` says that the program may not poll, and so will not try again by itself.
   virtual Outcome execute(const ibv_send_wr& wr, bool asleep) = 0;
+  // Goes on with the requests that are pending, and those behind them.
+  virtual void push() {}
+  // True while a request is under way.
+  [[nodiscard]] virtual bool has_begun() const { return false; }
   // Lets go of a peer that has died.
-  virtual void drop_dead_peer() = 0;
+  virtual void drop_dead_peer() {}
 };
+
+// For the program's threads, which hold no lock.
+class Poller {
+ public:
+  virtual ~Poller() = default;
+  // A CQ was found empty. `awake` says that it is not armed.
+  virtual void poll(bool awake) = 0;
+  virtual void expect_sleep() = 0;
+};
+
+// Keeps the wire's port open. Release it under the control mutex.
+using PortHold = std::shared_ptr<void>;
 
 class Link {
  public:
@@ -58,8 +77,13 @@ class Link {
   // The block of QP numbers that this process holds.
   [[nodiscard]] virtual uint32_t block() const = 0;
 
-  // `neighbour` is the QP's peer, if it has one on this host.
-  virtual std::unique_ptr<Path> open_path(Qp& qp, std::optional<uint32_t> neighbour) = 0;
+  [[nodiscard]] virtual bool uses_wire(const os::Address& destination) const = 0;
+
+  // For a QP that is entering RTR. Destroy the result under the control mutex alone.
+  virtual std::unique_ptr<Path> open_path(Qp& qp, const ibv_qp_attr& attr) = 0;
+  virtual PortHold hold_port(const os::Address& ours) = 0;
+  // At the addresses where other hosts could reach a listener. It leaves out what is taken.
+  virtual PortHold hold_ports(const os::Address& listening, bool both_families) = 0;
   // Tells requesters that sleep on us to try again.
   virtual void wake_requesters() = 0;
 
@@ -71,6 +95,8 @@ class Link {
   // These wait for other processes, so the program's threads call them with no lock.
   // Gets to know the owner of a QP, if that is quick, so that the first request need not wait.
   virtual void introduce(uint32_t qpn) = 0;
+  // Likewise, lets ports that have just been opened get ready.
+  virtual void await_ports() = 0;
   // Gets to know all processes of the host that use multicast, now and later.
   virtual void join_multicast() = 0;
   // True once no requester uses what was revoked. False at the deadline.

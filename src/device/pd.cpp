@@ -74,6 +74,7 @@ Ah::Ah(Context& opened, Pd& domain, const ibv_ah_attr& attr)
       pd_(opened, &domain),
       number_(device().ah_handles) {
   if (!attr.is_global) refuse(EINVAL, {Reason::kBadValue, "is_global", 0, 1});
+  by_wire = device().link().uses_wire(destination);
   context = opened.handle();
   pd = &domain;
   handle = number_;

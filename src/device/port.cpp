@@ -6,7 +6,6 @@
 
 #include <bit>
 #include <functional>
-#include <numeric>
 
 namespace hv::device {
 namespace {
@@ -15,13 +14,6 @@ struct Ipv4Grh {
   std::array<uint8_t, kGrhSize - sizeof(iphdr)> unused;
   iphdr ip;
 };
-
-uint16_t checksum(const iphdr& header) {
-  const auto words = std::bit_cast<std::array<uint16_t, sizeof header / 2>>(header);
-  uint32_t sum = std::accumulate(words.begin(), words.end(), 0U);
-  sum = (sum & 0xffff) + (sum >> 16);
-  return static_cast<uint16_t>(~(sum + (sum >> 16)));
-}
 
 }  // namespace
 
@@ -65,11 +57,11 @@ ibv_device_attr device_attributes() {
   };
 }
 
-ibv_port_attr port_attributes() {
+ibv_port_attr Port::attributes() const {
   return {
       .state = IBV_PORT_ACTIVE,
-      .max_mtu = kPortMtu,
-      .active_mtu = kPortMtu,
+      .max_mtu = kLargestMtu,
+      .active_mtu = mtu_,
       .gid_tbl_len = kGids,
       .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
       .max_msg_sz = kMaxMessage,
@@ -88,13 +80,36 @@ void check_port(uint32_t port) {
 
 Port::Port(const os::Settings& settings)
     : host_(os::host_addresses()),
-      gids_(settings.address ? std::vector{*settings.address} : host_) {
+      gids_(settings.address ? std::vector{*settings.address} : host_),
+      mtu_(mtu_at(gids_.front().address)) {
   gids_.resize(std::min<size_t>(gids_.size(), kGids));
+}
+
+os::InterfaceAddress Port::interface_of(const os::Address& ours) const {
+  return os::find_address(host_, ours).value_or(os::InterfaceAddress{ours});
+}
+
+ibv_mtu Port::mtu_at(const os::Address& ours) const {
+  constexpr unsigned kHeaders = 96;  // As Linux counts them.
+  const unsigned room = os::interface_mtu(interface_of(ours).interface);
+  unsigned mtu = kLargestMtu;
+  while (room != 0 && mtu > IBV_MTU_256 && mtu_bytes(mtu) + kHeaders > room) --mtu;
+  return static_cast<ibv_mtu>(mtu);
+}
+
+void Port::check_path(const queue::AddressVector& address, ibv_mtu mtu) const {
+  if (address.source.is_v4() != address.destination.is_v4()) {
+    refuse(EINVAL, {Reason::kNoRoute, "sgid_index and dgid of different IP versions"});
+  }
+  if (const ibv_mtu most = mtu_at(address.source);
+      mtu > most && !had_address(address.destination)) {
+    refuse(EINVAL, {Reason::kMtuMismatch, "path_mtu", mtu_bytes(mtu), mtu_bytes(most)});
+  }
 }
 
 bool Port::on_this_host(const os::Address& address) const {
   // The second look finds an address that the host got after we started.
-  return os::find_address(host_, address) || os::find_address(os::host_addresses(), address);
+  return had_address(address) || os::find_address(os::host_addresses(), address);
 }
 
 std::optional<uint8_t> Port::gid_index(const os::Address& address) const {
@@ -108,9 +123,13 @@ std::optional<uint8_t> Port::gid_index(const os::Address& address) const {
 
 std::optional<os::Address> Port::source_for(const os::Address& destination) const {
   if (gid_index(destination)) return destination;
-  if (!destination.is_multicast() && !on_this_host(destination)) return std::nullopt;
-  for (const os::InterfaceAddress& gid : gids_) {
-    if (gid.address.is_v4() == destination.is_v4()) return gid.address;
+  const bool here = destination.is_multicast() || on_this_host(destination);
+  if (!here) {
+    const std::optional<os::Address> routed = os::routed_source(destination);
+    if (!routed || gid_index(*routed)) return routed;
+  }
+  for (const auto& [address, interface] : gids_) {
+    if (address.is_v4() == destination.is_v4() && (here || !address.is_loopback())) return address;
   }
   return std::nullopt;
 }
@@ -120,7 +139,6 @@ queue::AddressVector Port::resolve(const ibv_ah_attr& attr) const {
   require_at_most("sl", attr.sl, 15);
   queue::AddressVector address{};
   address.source = address.destination = gids_.front().address;
-  address.on_this_host = true;
   if (!attr.is_global) return address;
 
   require_at_most("sgid_index", attr.grh.sgid_index, gids_.size() - 1);
@@ -129,7 +147,6 @@ queue::AddressVector Port::resolve(const ibv_ah_attr& attr) const {
   address.flow_label = attr.grh.flow_label & 0xfffff;
   address.hop_limit = attr.grh.hop_limit;
   address.traffic_class = attr.grh.traffic_class;
-  address.on_this_host = address.destination.is_multicast() || on_this_host(address.destination);
   return address;
 }
 
@@ -181,7 +198,7 @@ std::array<std::byte, kGrhSize> datagram_header(const queue::AddressVector& addr
   grh.ip.protocol = IPPROTO_UDP;
   grh.ip.saddr = address.source.v4();
   grh.ip.daddr = address.destination.v4();
-  grh.ip.check = checksum(grh.ip);
+  grh.ip.check = os::ipv4_checksum(std::as_bytes(std::span(&grh.ip, 1)));
   return std::bit_cast<Bytes>(grh);
 }
 

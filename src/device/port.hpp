@@ -8,11 +8,9 @@
 namespace hv::device {
 
 constexpr size_t kGrhSize = sizeof(ibv_grh);
-constexpr uint16_t kDefaultPkey = 0xffff;
 
 __be64 node_guid();
 ibv_device_attr device_attributes();
-ibv_port_attr port_attributes();
 void check_port(uint32_t port);
 
 class Port {
@@ -20,6 +18,18 @@ class Port {
   explicit Port(const os::Settings& settings);
 
   [[nodiscard]] std::span<const os::InterfaceAddress> gids() const { return gids_; }
+  [[nodiscard]] ibv_port_attr attributes() const;
+  // That of GID 0's interface; and of another's.
+  [[nodiscard]] ibv_mtu mtu() const { return mtu_; }
+  [[nodiscard]] ibv_mtu mtu_at(const os::Address& ours) const;
+  [[nodiscard]] os::InterfaceAddress interface_of(const os::Address& ours) const;
+  // Refuses a path that no packet could take.
+  void check_path(const queue::AddressVector& address, ibv_mtu mtu) const;
+
+  // When the device was opened; and now.
+  [[nodiscard]] bool had_address(const os::Address& address) const {
+    return os::find_address(host_, address).has_value();
+  }
   [[nodiscard]] bool on_this_host(const os::Address& address) const;
   // GID 127.0.0.1 stands for all of 127.0.0.0/8.
   [[nodiscard]] std::optional<uint8_t> gid_index(const os::Address& address) const;
@@ -35,6 +45,7 @@ class Port {
  private:
   std::vector<os::InterfaceAddress> host_;
   std::vector<os::InterfaceAddress> gids_;
+  ibv_mtu mtu_;
 };
 
 // The 40 bytes in front of a received datagram: an IPv6 header, or 20 zeros and an IPv4 header.

@@ -122,6 +122,7 @@ void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init) {
   const std::lock_guard held(send_lock());
   attr = attr_;
   base()->state = attr.qp_state = attr.cur_qp_state = record_.load_state();
+  attr.sq_draining = attr.qp_state == IBV_QPS_SQD && path_->has_begun();
   if (type_ != IBV_QPT_UD && attr.qp_state != IBV_QPS_RESET) attr.rq_psn = record_.expected_psn;
   init = {base()->qp_context, base()->send_cq, base()->recv_cq, base()->srq, cap_, type_,
           signal_all_};
@@ -139,37 +140,39 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
   if (next.qp_state == IBV_QPS_RESET || next.qp_state == IBV_QPS_ERR) {
     revoke(next.qp_state);
   } else {
-    change_state(now.qp_state, next, mask);
-    if ((mask & IBV_QP_AV) && peer_on_this_host_) device().link().introduce(next.dest_qp_num);
-    if ((mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) && wanted.en_sqd_async_notify) {
-      raise(IBV_EVENT_SQ_DRAINED);  // No request is ever half done.
+    const bool connects = type_ != IBV_QPT_UD && (mask & IBV_QP_AV);
+    const os::Address peer =
+        connects ? device().port.resolve(next.ah_attr).destination : os::Address();
+    if (connects && now.qp_state == IBV_QPS_SQD &&
+        peer != device().port.resolve(now.ah_attr).destination) {
+      refuse(EOPNOTSUPP, {Reason::kUnsupported, "another dgid for a connected QP"});
     }
+    if (connects && !device().link().uses_wire(peer)) device().link().introduce(next.dest_qp_num);
+    change_state(now.qp_state, next, mask);
+    if (next.qp_state == IBV_QPS_RTR) device().link().await_ports();
   }
   held.lock();
   base()->state = next.qp_state;
+  if (next.qp_state != now.qp_state) {
+    drain_wanted_ = (mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) && wanted.en_sqd_async_notify;
+  }
+  note_drained();
 }
 
 void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask) {
-  const bool local =
-      mask & IBV_QP_AV ? device().port.resolve(next.ah_attr).on_this_host : peer_on_this_host_;
   const std::lock_guard control(device().control);
   std::unique_ptr<Path> path;
-  if (next.qp_state == IBV_QPS_RTR) {
-    const bool has_neighbour = local && type_ != IBV_QPT_UD;
-    path = device().link().open_path(
-        *this, has_neighbour ? std::optional(next.dest_qp_num) : std::nullopt);
-  }
+  if (next.qp_state == IBV_QPS_RTR) path = device().link().open_path(*this, next);
 
   const BothLocks locks(*this);
   if (path) path_ = std::move(path);
-  peer_on_this_host_ = local;
   const uint32_t sq_psn = mask & IBV_QP_SQ_PSN ? next.sq_psn : attr_.sq_psn;  // Sends move it on.
   attr_ = next;
   attr_.sq_psn = sq_psn;
   record_.access = next.qp_access_flags;
   record_.qkey = next.qkey;
   record_.dest_qpn = next.dest_qp_num;
-  record_.mtu = static_cast<uint8_t>(type_ == IBV_QPT_UD ? kPortMtu : next.path_mtu);
+  record_.mtu = static_cast<uint8_t>(type_ == IBV_QPT_UD ? kLargestMtu : next.path_mtu);
   record_.min_rnr_timer = next.min_rnr_timer;
   record_.max_dest_rd_atomic = next.max_dest_rd_atomic;
   if (mask & IBV_QP_RQ_PSN) record_.expected_psn = next.rq_psn;
@@ -199,6 +202,7 @@ void Qp::revoke(ibv_qp_state state) {
     device().link().await_visitors(Revoked::qp(qpn_));
   }
 
+  std::unique_ptr<Path> old_path;  // It goes after the locks.
   const BothLocks locks(*this);
   if (state == IBV_QPS_ERR) return settle_error();
   recv_cq_->purge(*this);
@@ -208,9 +212,8 @@ void Qp::revoke(ibv_qp_state state) {
     receives_->withdraw([&](uint16_t index, uint64_t) { receives_->release(index); });
   }
   sends_.clear();
-  path_.reset();
+  old_path = std::move(path_);
   attr_ = {.cap = cap_};
-  peer_on_this_host_ = true;
   flushing_ = established_raised_ = false;
   settle_delay_ = {};
   record_.established = 0;

@@ -26,6 +26,8 @@ class Qp : public QpHandle, public Object {
   [[nodiscard]] ibv_qp_type type() const { return type_; }
   [[nodiscard]] uint32_t pd_number() const { return pd_number_; }
   [[nodiscard]] const ibv_qp_cap& cap() const { return cap_; }
+  [[nodiscard]] ibv_qp_state state() const { return record_.load_state(); }
+  [[nodiscard]] Cq& recv_cq() const { return *recv_cq_; }
   // Null unless the QP was made for the ibv_wr_ calls.
   [[nodiscard]] RequestBuilder* builder() const { return builder_.get(); }
 
@@ -49,7 +51,9 @@ class Qp : public QpHandle, public Object {
   [[nodiscard]] os::SpinLock& send_lock() const { return send_cq_->lock; }
   void ring_doorbell(bool asleep);
   ibv_qp_attr& attributes() { return attr_; }
-  [[nodiscard]] bool peer_on_this_host() const { return peer_on_this_host_; }
+  // For a path that has several requests under way. The outcome is kDone or kFailed.
+  const ibv_send_wr* unfinished(uint32_t n) { return sends_.waiting(n); }
+  void finish_oldest(const Outcome& outcome);
 
   // For a CQ of this QP, under its lock.
   void follow_inbox(const Cq& cq);
@@ -86,6 +90,13 @@ class Qp : public QpHandle, public Object {
   [[nodiscard]] int check_send(const ibv_send_wr& wr, uint32_t ahead) const;
   void submit(const ibv_send_wr& wr);
   bool run(const ibv_send_wr& wr, uint32_t count, bool asleep);
+  void run_waiting(bool asleep);
+  void push() {
+    if (sends_.waiting()) [[unlikely]]
+      path_->push();
+  }
+  void note_drained();
+  bool conclude(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome);
   bool wait_or_fail(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome);
   void complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Reason reason);
 
@@ -105,12 +116,12 @@ class Qp : public QpHandle, public Object {
   queue::SendQueue sends_;
   std::unique_ptr<Path> path_;
   Stall stall_;
+  bool drain_wanted_ = false;
   Waiters::Seat seat_{*this};
   // Guarded by the receive CQ's lock.
   std::optional<queue::ReceiveQueue> receives_;
   // Changed under both.
   ibv_qp_attr attr_{};
-  bool peer_on_this_host_ = true;
   bool flushing_ = false;  // In the error state, and no requester is at work here any more.
 
   // Guarded by the control mutex.

@@ -87,8 +87,8 @@ ibv_qp_attr modified(const ibv_qp_attr& now, ibv_qp_type type, const ibv_qp_attr
   if (mask & IBV_QP_PORT) check_port(next.port_num = wanted.port_num);
   if (mask & IBV_QP_PATH_MTU) {
     const uint32_t mtu = raw(wanted.path_mtu);
-    if (mtu < IBV_MTU_256 || mtu > kPortMtu) {
-      refuse(EINVAL, {Reason::kMtuMismatch, "path_mtu", mtu, kPortMtu});
+    if (mtu < IBV_MTU_256 || mtu > kLargestMtu) {
+      refuse(EINVAL, {Reason::kMtuMismatch, "path_mtu", mtu, kLargestMtu});
     }
     next.path_mtu = wanted.path_mtu;
   }

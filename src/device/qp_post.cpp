@@ -4,21 +4,6 @@
 #include "device/responder.hpp"
 
 namespace hv::device {
-namespace {
-
-// When the requester gives up on a request that has just begun to meet `outcome`.
-os::Instant deadline_for(const Outcome& outcome, const ibv_qp_attr& attr, os::Instant now) {
-  constexpr uint8_t kRetryForever = 7;
-  if (outcome.kind == Outcome::Kind::kNotReady && attr.rnr_retry != kRetryForever) {
-    return now + attr.rnr_retry * rnr_delay(outcome.rnr_timer);
-  }
-  if (outcome.kind == Outcome::Kind::kUnanswered && attr.timeout != 0) {
-    return now + (attr.retry_cnt + 1) * os::Duration(int64_t{4096} << attr.timeout);
-  }
-  return os::kNever;
-}
-
-}  // namespace
 
 int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   if (const ibv_qp_state state = record_.load_state(); state < IBV_QPS_RTS) [[unlikely]]
@@ -47,25 +32,28 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
 [[gnu::flatten]] int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   const std::lock_guard held(send_lock());
   if (sends_.waiting()) [[unlikely]]
-    ring_doorbell(false);
+    run_waiting(false);
+  int error = 0;
   for (; wr; wr = wr->next) {
-    if (const int error = check_send(*wr, 0)) [[unlikely]] {
+    if ((error = check_send(*wr, 0))) [[unlikely]] {
       *bad_wr = wr;
-      return error;
+      break;
     }
     submit(*wr);
   }
-  return 0;
+  push();
+  return error;
 }
 
 int Qp::post_all(const ibv_send_wr* list) {
   const std::lock_guard held(send_lock());
-  if (sends_.waiting()) ring_doorbell(false);
+  if (sends_.waiting()) run_waiting(false);
   uint32_t ahead = 0;
   for (const ibv_send_wr* wr = list; wr; wr = wr->next) {
     if (const int error = check_send(*wr, ahead++)) return error;
   }
   for (const ibv_send_wr* wr = list; wr; wr = wr->next) submit(*wr);
+  push();
   return 0;
 }
 
@@ -75,7 +63,27 @@ void Qp::submit(const ibv_send_wr& wr) {
   });
 }
 
-[[gnu::noinline]] void Qp::ring_doorbell(bool asleep) {
+void Qp::ring_doorbell(bool asleep) {
+  run_waiting(asleep);
+  push();
+}
+
+void Qp::finish_oldest(const Outcome& outcome) {
+  bool first = true;
+  sends_.ring([&](const ibv_send_wr& wr, uint32_t count) {
+    return std::exchange(first, false) && conclude(wr, count, outcome);
+  });
+  if (!outcome.done()) run_waiting(false);
+  note_drained();
+}
+
+void Qp::note_drained() {
+  if (!drain_wanted_ || path_->has_begun()) return;
+  drain_wanted_ = false;
+  raise(IBV_EVENT_SQ_DRAINED);
+}
+
+[[gnu::noinline]] void Qp::run_waiting(bool asleep) {
   sends_.ring([&](const ibv_send_wr& request, uint32_t count) {
     if (!run(request, count, asleep || send_cq_->armed())) return false;
     stall_ = {};
@@ -92,7 +100,10 @@ bool Qp::run(const ibv_send_wr& wr, uint32_t count, bool asleep) {
     complete_send(wr, count, IBV_WC_WR_FLUSH_ERR, Reason::kNone);
     return true;
   }
-  const Outcome outcome = path_->execute(wr, asleep);
+  return conclude(wr, count, path_->execute(wr, asleep));
+}
+
+bool Qp::conclude(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome) {
   if (!outcome.done()) [[unlikely]]
     return wait_or_fail(wr, count, outcome);
   if (signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED)) {
@@ -103,6 +114,7 @@ bool Qp::run(const ibv_send_wr& wr, uint32_t count, bool asleep) {
 
 [[gnu::noinline]] bool Qp::wait_or_fail(const ibv_send_wr& wr, uint32_t count,
                                         const Outcome& outcome) {
+  if (outcome.kind == Outcome::Kind::kPending) return false;
   if (outcome.kind != Outcome::Kind::kFailed) {
     const os::Instant now = os::Clock::now();
     const bool fresh = outcome.kind != stall_.kind;

@@ -115,4 +115,22 @@ static_assert(rnr_delay(12) == std::chrono::microseconds(640) &&
               rnr_delay(31) == std::chrono::microseconds(491'520) &&
               rnr_delay(0) == std::chrono::microseconds(655'360));
 
+// How long hardware waits before each retry; and with no timeout, so long that repeats cost
+// nothing.
+constexpr os::Duration ack_timeout(const ibv_qp_attr& attr) {
+  return os::Duration(int64_t{4096} << (attr.timeout == 0 ? 31 : attr.timeout));
+}
+
+// When the requester gives up on a request that has just begun to meet `outcome`.
+inline os::Instant deadline_for(const Outcome& outcome, const ibv_qp_attr& attr, os::Instant now) {
+  constexpr uint8_t kRetryForever = 7;
+  if (outcome.kind == Outcome::Kind::kNotReady && attr.rnr_retry != kRetryForever) {
+    return now + attr.rnr_retry * rnr_delay(outcome.rnr_timer);
+  }
+  if (outcome.kind == Outcome::Kind::kUnanswered && attr.timeout != 0) {
+    return now + (attr.retry_cnt + 1) * ack_timeout(attr);
+  }
+  return os::kNever;
+}
+
 }  // namespace hv::device

@@ -62,6 +62,15 @@ struct QpRecord {
   alignas(os::kApart) queue::SendCounters sends;
 };
 
+// Packets that have arrived: for us; and dropped, by cause.
+struct WireCounters {
+  os::Relaxed<uint64_t> received;
+  os::Relaxed<uint64_t> malformed;
+  os::Relaxed<uint64_t> corrupt;
+  os::Relaxed<uint64_t> foreign;  // For no QP that takes it from that sender.
+  os::Relaxed<uint64_t> overflow;
+};
+
 // Only `locks` is ever constructed. The rest starts as the file's zeros, and costs nothing until it
 // is used.
 struct Shared {
@@ -79,6 +88,7 @@ struct Shared {
   // Advances after a QP is modified or anything is revoked, and ends what requesters remember.
   alignas(os::kApart) std::atomic<uint64_t> epoch;
   VisitTable visits;
+  alignas(os::kApart) WireCounters wire;
   GroupTable groups;
   memory::SpanTable spans;
   std::array<QpRecord, kMaxQp> qps;

@@ -63,6 +63,11 @@ class Buffers {
   std::array<Piece, 1 + queue::kMaxSge> pieces_;
 };
 
+// A Q_Key with its top bit set stands for the QP's own.
+inline uint32_t qkey_of(const ibv_send_wr& wr, const ibv_qp_attr& attr) {
+  return wr.wr.ud.remote_qkey >> 31 ? attr.qkey : wr.wr.ud.remote_qkey;
+}
+
 // Checks a request's length and lkeys, under the caller's visit.
 inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
                               uint32_t& length) {
@@ -70,7 +75,7 @@ inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& bu
   const bool atomic = device::is_atomic(wr.opcode) || wr.opcode == IBV_WR_ATOMIC_WRITE;
   const uint64_t most = atomic                         ? 8
                         : wr.opcode == newer::kWrFlush ? 0
-                        : qp.type() == IBV_QPT_UD      ? device::mtu_bytes(device::kPortMtu)
+                        : qp.type() == IBV_QPT_UD      ? device::mtu_bytes(qp.device().port.mtu())
                                                        : device::kMaxMessage;
   if (total > most || (atomic && total != most)) [[unlikely]]
     return device::Outcome::failed(IBV_WC_LOC_LEN_ERR, {Reason::kBadLength, "length", total, most});

@@ -15,6 +15,16 @@ inline Fault resolve_receive(device::Shared& target, uint32_t pd, const ibv_sge&
   return target.keys.resolve(sge.lkey, use, sge.addr, sge.length, extent);
 }
 
+// Shows the key in the visit first. Hardware does not look at the key of an empty request.
+inline Fault resolve_remote(device::Shared& target, const device::QpRecord& qp,
+                            device::Visit& visit, ibv_wr_opcode opcode, const ibv_sge& bytes,
+                            memory::Extent& extent) {
+  if (bytes.length == 0) return {};
+  visit.use(bytes.lkey);
+  const memory::Use use{true, qp.pd, device::access_needed(opcode) | memory::KeyEntry::kLive};
+  return target.keys.resolve(bytes.lkey, use, bytes.addr, bytes.length, extent);
+}
+
 // False if another requester was faster.
 template <class Owner>
 bool take_receive(Owner& owner, const queue::ReceiveList& list, const queue::Receive& receive,
@@ -39,6 +49,10 @@ inline queue::Report receive_report(const ibv_send_wr& wr, uint32_t source_qpn, 
           .opcode = static_cast<uint8_t>(written ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV),
           .flags = static_cast<uint8_t>((immediate ? IBV_WC_WITH_IMM : 0) |
                                         (solicited ? queue::Report::kSolicited : 0))};
+}
+
+inline uint8_t datagram_flags(const os::Address& destination) {
+  return IBV_WC_GRH | (destination.is_v4() ? queue::Report::kIpv4 : 0);
 }
 
 inline void mark_failed(queue::Report& report, const device::Nak& nak) {

@@ -13,8 +13,9 @@ std::atomic<unsigned> open_windows;  // Relaxed: only a count.
 
 }  // namespace
 
-Reach::Reach(pid_t process, int segment_fd, const SpanTable& spans)
+Reach::Reach(pid_t process, int segment_fd, const SpanTable& spans, bool own)
     : process_(process),
+      own_(own),
       segment_fd_(segment_fd),
       spans_(spans),
       table_(os::Mapping::zeroed(sizeof(Window) * kMaxSpans)) {
@@ -99,6 +100,12 @@ int Reach::system_copy_pieces(bool write, uint64_t remote, std::byte* local, siz
     const iovec theirs{reinterpret_cast<void*>(remote), length};
     const ssize_t done = (write ? process_vm_writev : process_vm_readv)(
         process_, ours.data(), tail ? 2 : 1, &theirs, 1, 0);
+    if (done < 0 && errno != EFAULT && own_) {
+      // A sandbox refuses the call, which served only to survive memory that has been unmapped.
+      auto* place = reinterpret_cast<std::byte*>(remote);
+      copy_in_order(write ? place : local, write ? local : place, length);
+      return 0;
+    }
     if (done <= 0) return done < 0 ? errno : EFAULT;
     remote += done;
     local += done;

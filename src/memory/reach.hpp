@@ -34,7 +34,7 @@ inline void copy_in_order(std::byte* to, const std::byte* from, size_t length) {
 // Thread-safe. The caller's visit keeps an extent's region registered. Results are errno values.
 class Reach {
  public:
-  Reach(pid_t process, int segment_fd, const SpanTable& spans);
+  Reach(pid_t process, int segment_fd, const SpanTable& spans, bool own = false);
   ~Reach();
   Reach(const Reach&) = delete;
   Reach& operator=(const Reach&) = delete;
@@ -86,6 +86,7 @@ class Reach {
   int system_copy_pieces(bool write, uint64_t remote, std::byte* local, size_t length) const;
 
   pid_t process_;
+  bool own_;
   int segment_fd_;
   const SpanTable& spans_;
   os::Mapping table_;

@@ -4,6 +4,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
+#include <sys/ioctl.h>
 
 #include <algorithm>
 #include <bit>
@@ -12,6 +13,8 @@
 #include <limits>
 #include <memory>
 #include <sstream>
+
+#include "os/fd.hpp"
 
 namespace hv::os {
 namespace {
@@ -154,6 +157,36 @@ std::optional<InterfaceAddress> find_address(const std::vector<InterfaceAddress>
   const auto found = std::ranges::find(addresses, wanted, &InterfaceAddress::address);
   if (found == addresses.end()) return std::nullopt;
   return InterfaceAddress{address, found->interface};
+}
+
+std::optional<Address> routed_source(const Address& destination) {
+  sockaddr_storage name = destination.with_port(1);
+  auto* generic = reinterpret_cast<sockaddr*>(&name);
+  socklen_t size = sizeof name;
+  const Fd probe(socket(name.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (connect(probe.get(), generic, size) != 0 || getsockname(probe.get(), generic, &size) != 0) {
+    return std::nullopt;
+  }
+  return Address::from(generic);
+}
+
+unsigned interface_mtu(unsigned interface) {
+  ifreq request{};
+  const Fd any(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  return if_indextoname(interface, request.ifr_name) && ioctl(any.get(), SIOCGIFMTU, &request) == 0
+             ? request.ifr_mtu
+             : 0;
+}
+
+uint16_t ipv4_checksum(std::span<const std::byte> header) {
+  uint32_t sum = 0;
+  for (size_t at = 0; at < header.size(); at += 2) {
+    uint16_t word = 0;
+    std::memcpy(&word, &header[at], sizeof word);
+    sum += word;
+  }
+  sum = (sum & 0xffff) + (sum >> 16);
+  return static_cast<uint16_t>(~(sum + (sum >> 16)));
 }
 
 }  // namespace hv::os

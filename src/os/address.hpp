@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -54,5 +55,13 @@ std::vector<InterfaceAddress> host_addresses();
 // The entry for `address` among `addresses`. All of 127.0.0.0/8 counts as the loopback interface's.
 std::optional<InterfaceAddress> find_address(const std::vector<InterfaceAddress>& addresses,
                                              const Address& address);
+
+// The address that the routing table would send from. It sends nothing.
+std::optional<Address> routed_source(const Address& destination);
+// 0 if it cannot be found.
+unsigned interface_mtu(unsigned interface);
+
+// For an IPv4 header whose checksum is zero; in the header's byte order.
+uint16_t ipv4_checksum(std::span<const std::byte> header);
 
 }  // namespace hv::os

@@ -41,6 +41,16 @@ EventLoop::Watch::~Watch() {
   loop_.handlers_.erase(id_);
 }
 
+void EventLoop::Watch::suspend() {
+  epoll_event none{.data = {.u64 = id_}};
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_MOD, fd_, &none);
+}
+
+void EventLoop::Watch::resume() {
+  epoll_event input{.events = EPOLLIN, .data = {.u64 = id_}};
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_MOD, fd_, &input);
+}
+
 EventLoop::Timer::Timer(EventLoop& loop, Handler handler)
     : fd_(Fd::uninherited(
           checked(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), "timerfd_create"))),

@@ -26,6 +26,10 @@ class EventLoop {
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
 
+    // In between, only an error on the descriptor calls the handler. Any thread may call them.
+    void suspend();
+    void resume();
+
    private:
     EventLoop& loop_;
     int fd_;

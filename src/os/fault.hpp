@@ -41,6 +41,8 @@ enum class Reason : uint8_t {
   kPeerMismatch,
   kPsnMismatch,
   kQkeyMismatch,
+  kNoAnswer,
+  kNak,
 };
 
 struct Fault {

@@ -40,6 +40,13 @@ void parse_memory(Settings& settings, const std::string& value) {
   settings.move_pages = value == "map";
 }
 
+void parse_wire(Settings& settings, const std::string& value) {
+  settings.wire = value == "1" || value == "yes" || value == "true" || value == "on";
+  if (!settings.wire && value != "0" && value != "no" && value != "false" && value != "off") {
+    throw BadSetting(fmt::format("{:?} is neither 1 nor 0", value));
+  }
+}
+
 constexpr std::array kSettings{
     Setting{"--address", "HOSTVERBS_ADDRESS", "ADDR",
             "Make this IP address of the host the device's only GID (default: all of them)",
@@ -48,12 +55,19 @@ constexpr std::array kSettings{
             "map: peers map registered pages (default, fastest). copy: pages stay where they are, "
             "and peers reach them by system calls",
             parse_memory},
+    Setting{"--wire", "HOSTVERBS_WIRE", nullptr,
+            "Send RoCEv2 packets even to peers on this host, which need this option too",
+            parse_wire},
+    Setting{"--pcap", "HOSTVERBS_PCAP", "FILE",
+            "Record the packets of all processes in FILE, for Wireshark. Implies --wire",
+            [](Settings& settings, const std::string& path) { settings.pcap = path; }, true},
 };
 
 }  // namespace
 
 void Setting::apply(Settings& settings, std::string_view value) const {
-  if (const std::string text = normalized(value); !text.empty()) parse(settings, text);
+  if (const std::string text = is_path ? std::string(value) : normalized(value); !text.empty())
+    parse(settings, text);
 }
 
 std::span<const Setting> all_settings() { return kSettings; }

@@ -14,6 +14,8 @@ namespace hv::os {
 struct Settings {
   std::optional<InterfaceAddress> address;
   bool move_pages = true;
+  bool wire = false;
+  std::string pcap;
 
   // Throws BadSetting with a message that names the variable.
   static Settings from_environment();
@@ -27,12 +29,13 @@ class BadSetting : public std::runtime_error {
 struct Setting {
   const char* option;
   const char* variable;
-  const char* value_name;
+  const char* value_name;  // Null for a flag, which sets its variable to 1.
   const char* help;
   void (*parse)(Settings&, const std::string&);
+  bool is_path = false;
 
-  // Ignores surrounding spaces and letter case; an empty value leaves the default.
-  // Throws BadSetting.
+  // Ignores surrounding spaces and letter case, except in a path. An empty value leaves the
+  // default. Throws BadSetting.
   void apply(Settings& settings, std::string_view value) const;
 };
 

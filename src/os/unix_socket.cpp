@@ -97,6 +97,15 @@ bool send_message(const Fd& socket, std::span<const std::byte> message, int pass
   return sendmsg(socket.get(), &header, MSG_NOSIGNAL) >= 0;
 }
 
+bool send_message(const Fd& socket, std::span<const std::byte> head,
+                  std::span<const std::byte> body) {
+  const NoCancel no_cancel;
+  std::array<iovec, 2> parts{{{const_cast<std::byte*>(head.data()), head.size()},
+                              {const_cast<std::byte*>(body.data()), body.size()}}};
+  const msghdr header{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+  return sendmsg(socket.get(), &header, MSG_NOSIGNAL) >= 0;
+}
+
 ssize_t receive_message(const Fd& socket, std::span<std::byte> message, Fd* passed) {
   iovec data{message.data(), message.size()};
   msghdr header{.msg_iov = &data, .msg_iovlen = 1};

@@ -32,6 +32,10 @@ bool hung_up(const Fd& socket);
 // False, with errno set, if the message was not sent. `passed` is a descriptor to go with it.
 bool send_message(const Fd& socket, std::span<const std::byte> message, int passed = -1);
 
+// One message in two parts.
+bool send_message(const Fd& socket, std::span<const std::byte> head,
+                  std::span<const std::byte> body);
+
 // The size of the message, 0 at the end, or -1 with errno set.
 ssize_t receive_message(const Fd& socket, std::span<std::byte> message, Fd* passed = nullptr);
 

@@ -17,7 +17,7 @@ struct AddressVector : ibv_ah {
   uint32_t flow_label;
   uint8_t hop_limit;
   uint8_t traffic_class;
-  bool on_this_host;
+  bool by_wire;
 };
 
 inline uint64_t total_length(const ibv_send_wr& wr) {
@@ -98,6 +98,11 @@ class SendQueue {
       ++finished_;
       oldest_ = (oldest_ + 1) % depth_;
     }
+  }
+
+  // For a link that has several requests under way: the nth that waits, or null.
+  [[nodiscard]] const ibv_send_wr* waiting(uint32_t n) {
+    return n < posted_ - finished_ ? &store_.request((oldest_ + n) % depth_) : nullptr;
   }
 
   void clear() {

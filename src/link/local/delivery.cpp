@@ -55,10 +55,8 @@ Outcome Delivery::reject(const Nak& nak) {
 
 Fault Delivery::resolve_remote(uint32_t rkey, uint64_t address, Extent& extent) {
   const device::Request& request = order_.request;
-  if (request.length == 0) return {};  // Hardware does not look at the key of an empty request.
-  visit_.use(rkey);
-  const uint32_t access = device::access_needed(request.opcode) | KeyEntry::kLive;
-  return side_.shared.keys.resolve(rkey, {true, qp_.pd, access}, address, request.length, extent);
+  return link::resolve_remote(side_.shared, qp_, visit_, request.opcode,
+                              {address, request.length, rkey}, extent);
 }
 
 Fault Delivery::copy(Extent extent, uint32_t length) {

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <sys/prctl.h>
 
-#include "link/local/local_path.hpp"
 #include "os/random.hpp"
 #include "os/unix_socket.hpp"
 
@@ -16,6 +15,8 @@ constexpr uint32_t kBlocks = device::block_of(device::kQpnMask) - 1;
 // How long connecting a QP waits for its peer to answer. One that runs takes microseconds.
 constexpr os::Duration kIntroduction = std::chrono::milliseconds(500);
 
+constexpr size_t kLongestLetter = sizeof(Letter) + Letter::kLongestBody;
+
 // No user id in the name: QP numbers are unique on a host, whoever has them.
 std::string name_of(uint32_t block) { return fmt::format("hostverbs/qp/{}", block); }
 
@@ -26,19 +27,25 @@ LocalLink::Connection::Connection(LocalLink& link, os::Fd socket)
       peer(std::make_shared<Peer>(link.device_, std::move(socket), token)),
       watch(link.device_.loop, peer->fd(), [&link, name = uint32_t{token}] { link.hear(name); }) {}
 
-LocalLink::LocalLink(device::Device& device) : device_(device), listener_(claim_block()) {
+LocalLink::LocalLink(device::Device& device, Peer::Reader reader)
+    : device_(device),
+      reader_(std::move(reader)),
+      letter_(os::Mapping::zeroed(kLongestLetter)),
+      listener_(claim_block()) {
+  if (!letter_) refuse(errno, {Reason::kSystemCall, "mmap"});
   // Under Yama only an ancestor could otherwise use process_vm_writev on us. Without it this fails.
   prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
-  const std::lock_guard control(device.control);
-  device.attach(*this);
-  accepting_.emplace(device.loop, listener_.get(), [this] {
+}
+
+void LocalLink::listen() {
+  accepting_.emplace(device_.loop, listener_.get(), [this] {
     os::Fd socket = os::accept_from(listener_);
     if (!socket && errno != EAGAIN) refuse(errno, {Reason::kSystemCall, "accept"});
     const std::lock_guard lock(mutex_);
     try {
       if (socket) add(std::move(socket));
     } catch (const Refusal&) {
-      // Another user, who finds the socket closed.
+      // Too many peers. This one finds the socket closed.
     }
   });
 }
@@ -82,14 +89,14 @@ void LocalLink::hear(queue::Token token) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Peer> peer = connections_.at(token)->peer;
   lock.unlock();
-  const bool was_ready = peer->state() == Peer::State::kReady;
-  if (!peer->hear()) {
+  const bool was_ready = peer->state() >= Peer::State::kReady;
+  if (!peer->hear({letter_.data(), kLongestLetter}, reader_)) {
     peer->close();
     lock.lock();
     std::erase_if(by_block_, [&](const auto& entry) { return entry.second == peer; });
     lock.unlock();
     // Its token stays taken until nothing in our queues bears it.
-    if (peer->state() != Peer::State::kGreeting) device_.forget_peer(token);
+    if (peer->mapped()) device_.forget_peer(token);
     lock.lock();
     const uint32_t block = connections_.extract(token).mapped()->block;
     // Two processes that connect to each other at once have two sockets.
@@ -99,9 +106,10 @@ void LocalLink::hear(queue::Token token) {
     if (last && block != 0 && device_.management) device_.management->lose(block);
   } else if (!was_ready) {
     lock.lock();
-    if (peer->state() != Peer::State::kGreeting) {
-      by_block_.try_emplace(connections_.at(token)->block = peer->side().block, peer);
-    }
+    // Another user could claim any block, so for that we connect to the name ourselves.
+    uint32_t& block = connections_.at(token)->block;
+    if (block == 0) block = peer->block();
+    if (block != 0 && peer->trusted()) by_block_.try_emplace(block, peer);
   }
   if (!was_ready) greeted_.notify_all();
 }
@@ -111,9 +119,16 @@ bool LocalLink::reach(uint32_t block) {
   return find(block, why) != nullptr;
 }
 
-void LocalLink::send_mad(const device::Correspondent& receiver, const device::Mad& mad) {
+bool LocalLink::post(uint32_t block, const Letter& letter, std::span<const std::byte> body) {
   Fault why;
-  if (const std::shared_ptr<Peer> peer = find(receiver.block, why)) peer->send_mad(mad);
+  const std::shared_ptr<Peer> peer = find(block, why);
+  return peer && peer->post(letter, body);
+}
+
+bool LocalLink::keeps_apart(uint32_t block) {
+  Fault why;
+  const std::shared_ptr<Peer> peer = find(block, why);
+  return peer && (!peer->trusted() || peer->state() == Peer::State::kApart);
 }
 
 void LocalLink::join_multicast() {
@@ -124,7 +139,7 @@ void LocalLink::join_multicast() {
   multicast_name_ = os::datagram_socket(name(block_));
   if (!multicast_name_) refuse(errno, {Reason::kSystemCall, "binding a Unix socket"});
   for (uint32_t block = 1; block <= kBlocks; ++block) {
-    if (os::is_bound(name(block)) && reach(block)) introduce(block << device::kQpIndexBits);
+    if (os::is_bound(name(block))) introduce(block << device::kQpIndexBits);
   }
 }
 
@@ -138,24 +153,19 @@ uint32_t LocalLink::next_member(const os::Address& group, uint32_t after) {
 }
 
 void LocalLink::introduce(uint32_t qpn) {
+  Fault why;
+  const std::shared_ptr<Peer> peer = find(device::block_of(qpn), why);
+  if (!peer) return;
   std::unique_lock lock(mutex_);
-  const auto known = by_block_.find(device::block_of(qpn));
-  if (known == by_block_.end()) return;
-  const std::shared_ptr<Peer> peer = known->second;
   greeted_.wait_until(lock, peer->since() + kIntroduction,
-                      [&] { return peer->closed() || peer->state() == Peer::State::kReady; });
-}
-
-std::unique_ptr<device::Path> LocalLink::open_path(device::Qp& qp,
-                                                   std::optional<uint32_t> neighbour) {
-  return std::make_unique<LocalPath>(*this, qp, neighbour);
+                      [&] { return peer->closed() || peer->state() >= Peer::State::kReady; });
 }
 
 std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
   const std::lock_guard lock(mutex_);
   for (auto entry = connections_.upper_bound(token); entry != connections_.end(); ++entry) {
     token = entry->first;
-    if (entry->second->peer->state() != Peer::State::kGreeting) return entry->second->peer;
+    if (entry->second->peer->mapped()) return entry->second->peer;
   }
   return nullptr;
 }
@@ -170,7 +180,6 @@ std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
 }
 
 bool LocalLink::await_visitors(const device::Revoked& revoked, os::Instant deadline) {
-  device_.shared.advance_epoch();
   const auto await = [&](const device::VisitTable& visits, const Peer* peer) {
     return visits.await(revoked, block_, !peer, [&](const auto& done) {
       for (os::Backoff backoff; !done(); backoff.pause()) {

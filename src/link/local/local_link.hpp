@@ -8,21 +8,23 @@
 
 namespace hv::link {
 
-class LocalLink final : public device::Link {
+// The calls that it shares with device::Link are explained there.
+class LocalLink final : public PostOffice {
  public:
-  // Claims a block of QP numbers, and attaches itself to the device.
-  explicit LocalLink(device::Device& device);
-  ~LocalLink() override { device_.loop.stop(); }
+  // Claims a block of QP numbers. `reader` gets the letters that come.
+  LocalLink(device::Device& device, Peer::Reader reader);
+  // Once the device has its link.
+  void listen();
 
-  [[nodiscard]] uint32_t block() const override { return block_; }
-  std::unique_ptr<device::Path> open_path(device::Qp& qp,
-                                          std::optional<uint32_t> neighbour) override;
-  void wake_requesters() override;
-  bool reach(uint32_t block) override;
-  void send_mad(const device::Correspondent& receiver, const device::Mad& mad) override;
-  void join_multicast() override;
-  void introduce(uint32_t qpn) override;
-  bool await_visitors(const device::Revoked& revoked, os::Instant deadline) override;
+  [[nodiscard]] uint32_t block() const { return block_; }
+  void wake_requesters();
+  bool reach(uint32_t block);
+  bool post(uint32_t block, const Letter& letter, std::span<const std::byte> body) override;
+  void join_multicast();
+  void introduce(uint32_t qpn);
+  bool await_visitors(const device::Revoked& revoked, os::Instant deadline);
+  // True if the holder of the block is known to share no memory with us.
+  bool keeps_apart(uint32_t block);
 
   // The holder of a block, to which it connects if need be. Null, with `why` set, if there is none.
   std::shared_ptr<Peer> find(uint32_t block, Fault& why);
@@ -46,6 +48,8 @@ class LocalLink final : public device::Link {
   std::shared_ptr<Peer> next_mapped(queue::Token& token);
 
   device::Device& device_;
+  Peer::Reader reader_;
+  os::Mapping letter_;
   uint32_t block_ = 0;
   os::Fd listener_;
   std::mutex joining_;

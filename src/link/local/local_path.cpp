@@ -12,8 +12,6 @@ Outcome dead_peer() {
   return Outcome::failed(IBV_WC_RETRY_EXC_ERR, {Reason::kPeerDead, "dest_qp_num"});
 }
 
-Outcome no_route() { return Outcome::unanswered({Reason::kNoRoute, "dgid"}); }
-
 }  // namespace
 
 LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> neighbour)
@@ -50,27 +48,25 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
   device::Visit visit(own_.visits, visit_record_, qpn, one_sided ? wr.wr.rdma.rkey : last_key_);
 
   Buffers buffers;
-  device::Request request{.type = qp_.type(),
-                          .opcode = wr.opcode,
-                          .source_qpn = qp_.number(),
-                          .psn = attr.sq_psn,
-                          .mtu = static_cast<uint8_t>(datagram ? device::kPortMtu : attr.path_mtu)};
+  device::Request request{
+      .type = qp_.type(),
+      .opcode = wr.opcode,
+      .source_qpn = qp_.number(),
+      .psn = attr.sq_psn,
+      .mtu = static_cast<uint8_t>(datagram ? device::kLargestMtu : attr.path_mtu)};
   if (const Outcome checked = gather(qp_, wr, buffers, request.length); !checked.done())
       [[unlikely]]
     return checked;
-  if (datagram) {
-    // A Q_Key with its top bit set stands for the QP's own.
-    request.qkey = wr.wr.ud.remote_qkey >> 31 ? attr.qkey : wr.wr.ud.remote_qkey;
-  }
+  if (datagram) request.qkey = qkey_of(wr, attr);
 
   const Delivery::Order order{wr, request, qpn, buffers, 0, 0, asleep, flush_asked_};
-  Outcome outcome = datagram                  ? send_datagram(visit, order)
-                    : qp_.peer_on_this_host() ? deliver(visit, order)
-                                              : no_route();
+  Outcome outcome = datagram ? send_datagram(visit, order) : deliver(visit, order);
   if (!one_sided) last_key_ = visit.key();
   if (!outcome.done()) [[unlikely]] {
     if (outcome.kind != Outcome::Kind::kNotReady) own_.wants_wake = 1;
-    if (qp_.type() == IBV_QPT_RC || outcome.kind == Outcome::Kind::kBusy) return outcome;
+    if (qp_.type() == IBV_QPT_RC || outcome.kind == Outcome::Kind::kBusy ||
+        outcome.kind == Outcome::Kind::kApart)
+      return outcome;
     device::failed(qp_.number(), wr.wr_id, IBV_WC_SUCCESS, outcome.fault);  // Nobody answers these.
   }
   attr.sq_psn = device::psn_after(request);
@@ -79,14 +75,14 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
 
 [[gnu::noinline]] Outcome LocalPath::send_datagram(device::Visit& visit, Delivery::Order order) {
   const auto& address = *static_cast<const queue::AddressVector*>(order.wr.wr.ud.ah);
-  if (!address.on_this_host) return no_route();
   auto header = device::datagram_header(address, order.request.length,
                                         order.wr.opcode == IBV_WR_SEND_WITH_IMM);
   order.buffers.add_front(header);
   order.header_length = header.size();
-  order.flags = IBV_WC_GRH | (header[0] == std::byte{0} ? queue::Report::kIpv4 : 0);
+  order.flags = datagram_flags(header[0] == std::byte{0} ? address.destination : os::Address());
   if (!address.destination.is_multicast()) return deliver(visit, order);
-  if (order.qpn != device::kMulticastQpn) return no_route();
+  if (order.qpn != device::kMulticastQpn)
+    return Outcome::unanswered({Reason::kNoRoute, "remote_qpn"});
 
   // In the order of their numbers, so that a send that has to wait goes on where it was.
   for (uint32_t qpn; (qpn = link_.next_member(address.destination, served_)) != order.qpn;
@@ -131,6 +127,11 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
     if (!peer_) return Outcome::unanswered(why);
   }
   if (peer_->state() == Peer::State::kReady) return peer_->alive() ? Outcome{} : dead_peer();
+  if (peer_->state() == Peer::State::kApart) {
+    // A connected QP gets here only if the peer did not answer while it was being connected.
+    return qp_.type() == IBV_QPT_UD ? Outcome{Outcome::Kind::kApart}
+                                    : Outcome::unanswered({Reason::kMemoryDenied, "dest_qp_num"});
+  }
   if (os::Clock::now() < peer_->since() + kGreetingTime) return Outcome::busy();
   return Outcome::unanswered({Reason::kPeerNotReady, "a process that does not answer"});
 }

@@ -1,5 +1,7 @@
 #include "link/local/peer.hpp"
 
+#include <sys/uio.h>
+
 #include <csignal>
 
 #include "os/unix_socket.hpp"
@@ -15,7 +17,19 @@ struct Hello {
   queue::Token token;  // For the receiver to use.
   pid_t pid;
   pid_t thread;
+  uint64_t sample;  // An address that can be read.
 };
+
+constexpr int kSocketBuffer = 1 << 20;  // For packets. The kernel grants what it may.
+
+// A sandbox, Yama, or another pid namespace may forbid it. A peer that has died does not count.
+bool may_copy_from(pid_t process, uint64_t address) {
+  std::byte byte{};
+  const iovec ours{&byte, 1};
+  const iovec theirs{reinterpret_cast<void*>(address), 1};
+  return process != 0 && (process_vm_readv(process, &ours, 1, &theirs, 1, 0) == 1 ||
+                          errno == ESRCH || errno == EFAULT);
+}
 
 template <class Message>
 bool send(const os::Fd& socket, const Message& message, int passed = -1) {
@@ -42,12 +56,18 @@ Peer::Side::Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, 
 Peer::Peer(device::Device& device, os::Fd socket, queue::Token token)
     : device_(device), socket_(std::move(socket)) {
   const ucred who = os::credentials(socket_);
-  if (who.uid != geteuid()) refuse(EACCES, {Reason::kMemoryDenied, "uid", who.uid, geteuid()});
+  trusted_ = who.uid == geteuid();
+  setsockopt(fd(), SOL_SOCKET, SO_SNDBUF, &kSocketBuffer, sizeof kSocketBuffer);
   pid_ = who.pid;
-  const Hello hello{device::kLayoutVersion, device.link().block(), token, getpid(),
-                    device.loop.thread_id()};
+  const Hello hello{device::kLayoutVersion,
+                    device.link().block(),
+                    token,
+                    getpid(),
+                    device.loop.thread_id(),
+                    trusted_ ? reinterpret_cast<uintptr_t>(&device.shared) : 0};
   // One that has left already may have sent a last message.
-  if (!send(socket_, hello, device.segment.fd()) && errno != EPIPE && errno != ECONNRESET) {
+  if (!send(socket_, hello, trusted_ ? device.segment.fd() : -1) && errno != EPIPE &&
+      errno != ECONNRESET) {
     refuse(errno, {Reason::kSystemCall, "sendmsg"});
   }
 }
@@ -57,34 +77,48 @@ bool Peer::hear_hello() {
   os::Fd segment;
   const ssize_t size = receive(socket_, hello, &segment);
   if (size < 0 && errno == EAGAIN) return true;
-  if (size != sizeof hello || hello.layout != device::kLayoutVersion || !segment) return false;
-  try {
-    // Its background thread outlives its main thread, but that id holds only in one namespace.
-    side_ = std::make_unique<Side>(device_, std::move(segment), hello.block,
-                                   hello.pid == pid_ ? hello.thread : pid_, hello.token);
-  } catch (const std::exception&) {
+  if (size != sizeof hello || hello.layout != device::kLayoutVersion || hello.block == 0 ||
+      hello.block > device::block_of(device::kQpnMask)) {
     return false;
   }
-  state_.store(State::kMapped, std::memory_order_seq_cst);  // Pairs with state().
+  block_ = hello.block;
+  // Its background thread outlives its main thread, but that id holds only in one namespace.
+  const pid_t process = hello.pid == pid_ ? hello.thread : pid_;
+  try {
+    if (trusted_ && segment && may_copy_from(process, hello.sample)) {
+      side_ = std::make_unique<Side>(device_, std::move(segment), block_, process, hello.token);
+    }
+  } catch (const std::exception&) {
+    // Out of address space. Packets need none.
+  }
+  state_.store(side_ ? State::kMapped : State::kApart,
+               std::memory_order_seq_cst);  // Pairs with state().
   // The first notice means Ready. A peer that has left may have sent more, which is still wanted.
-  return send(socket_, Notice{Notice::Kind::kRetry}) || errno == EPIPE || errno == ECONNRESET;
+  return send(socket_, Notice{Notice::Kind::kRetry, side_ != nullptr}) || errno == EPIPE ||
+         errno == ECONNRESET;
 }
 
-bool Peer::hear() {
+bool Peer::hear(std::span<std::byte> buffer, const Reader& reader) {
   if (state() == State::kGreeting) return hear_hello();
   // A batch at a time, so that a chatty peer starves no other.
   for (int i = 0; i < 64; ++i) {
-    device::Mad message;
-    const ssize_t size = receive(socket_, message);
+    const ssize_t size = os::receive_message(socket_, buffer);
     if (size < 0 && errno == EAGAIN) break;
     if (size <= 0) return false;
-    if (size == sizeof(Notice)) {
-      Notice notice{};
-      std::memcpy(static_cast<void*>(&notice), message.data(), sizeof notice);
-      state_.store(State::kReady, std::memory_order_seq_cst);  // Pairs with state().
+    if (size >= ssize_t{sizeof(Letter)}) {
+      Letter letter;
+      std::memcpy(static_cast<void*>(&letter), buffer.data(), sizeof letter);
+      reader(block_, trusted_, letter, buffer.subspan(sizeof letter, size - sizeof letter));
+      continue;
+    }
+    Notice notice{};
+    std::memcpy(static_cast<void*>(&notice), buffer.data(), sizeof notice);
+    if (!std::exchange(heard_ready_, true)) {
+      // Pairs with state().
+      state_.store(side_ && notice.name ? State::kReady : State::kApart, std::memory_order_seq_cst);
+      device_.attend({Notice::Kind::kRetry});
+    } else if (trusted_) {
       device_.attend(notice);
-    } else if (size == sizeof message && device_.management) {
-      device_.management->receive({side_->block}, message);
     }
   }
   // Pairs with the store in notify().
@@ -94,7 +128,9 @@ bool Peer::hear() {
   return true;
 }
 
-void Peer::send_mad(const device::Mad& mad) { send(socket_, mad); }
+bool Peer::post(const Letter& letter, std::span<const std::byte> body) {
+  return os::send_message(socket_, std::as_bytes(std::span(&letter, 1)), body);
+}
 
 void Peer::close() {
   closed_ = true;

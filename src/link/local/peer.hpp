@@ -1,18 +1,20 @@
 // Another process on this host, or this one, at the far end of a socket.
 //
 // Each side sends a Hello with its segment, and says Ready once it has mapped the other's. A side
-// sends requests only after it hears Ready, since from then on its visits are heeded.
+// sends requests only after it hears Ready, since from then on its visits are heeded. If either
+// may not touch the other's memory, they stay apart, and exchange only letters.
 #pragma once
 
 #include <optional>
 
 #include "device/device.hpp"
+#include "link/letter.hpp"
 
 namespace hv::link {
 
 class Peer {
  public:
-  enum class State { kGreeting, kMapped, kReady };
+  enum class State { kGreeting, kMapped, kReady, kApart };
 
   // The peer's side of things, known from its Hello.
   struct Side {
@@ -28,7 +30,7 @@ class Peer {
     memory::Reach memory;
   };
 
-  // Refuses a process of another user. `token` is the peer's name in our queues.
+  // `token` is the peer's name in our queues.
   Peer(device::Device& device, os::Fd socket, queue::Token token);
 
   [[nodiscard]] int fd() const { return socket_.get(); }
@@ -37,8 +39,15 @@ class Peer {
   [[nodiscard]] State state() const { return state_.load(std::memory_order_seq_cst); }
   [[nodiscard]] queue::Token token() const { return side_->token; }
   [[nodiscard]] Side& side() { return *side_; }
+  [[nodiscard]] bool mapped() const {
+    return state() == State::kMapped || state() == State::kReady;
+  }
+  // It is of our user.
+  [[nodiscard]] bool trusted() const { return trusted_; }
+  // What its Hello claims.
+  [[nodiscard]] uint32_t block() const { return block_; }
 
-  // For a peer past kGreeting. It makes no system call.
+  // For a peer that is mapped. It makes no system call.
   [[nodiscard]] bool alive() const { return !closed_ && side_->shared.locks.alive.held(); }
   [[nodiscard]] bool closed() const { return closed_; }
   // Stronger than not alive: none of its threads will touch our memory again.
@@ -46,10 +55,12 @@ class Peer {
 
   // Never waits. If the socket is full, the peer looks at everything instead.
   void notify(device::Notice notice);
-  void send_mad(const device::Mad& mad);
+  bool post(const Letter& letter, std::span<const std::byte> body);
 
   // For the background thread: handles what has arrived. False at the end.
-  bool hear();
+  using Reader =
+      std::function<void(uint32_t block, bool trusted, const Letter&, std::span<const std::byte>)>;
+  bool hear(std::span<std::byte> buffer, const Reader& reader);
   void close();
 
  private:
@@ -58,6 +69,9 @@ class Peer {
   device::Device& device_;
   os::Fd socket_;
   pid_t pid_;
+  bool trusted_;
+  bool heard_ready_ = false;
+  uint32_t block_ = 0;
   const os::Instant since_ = os::Clock::now();
   std::atomic<State> state_{State::kGreeting};
   os::Relaxed<bool> closed_;

@@ -1,0 +1,55 @@
+// Collects packets, so that many leave with one system call.
+#pragma once
+
+#include "link/letter.hpp"
+#include "link/roce/capture.hpp"
+#include "os/spin_lock.hpp"
+
+namespace hv::roce {
+
+// The way to a peer.
+struct Route {
+  Gate* gate = nullptr;  // Or else by letter, to the holder of the block.
+  Flow flow;
+  uint32_t block = 0;  // A batch goes whole to one socket, so it never has two.
+  uint8_t traffic_class = 0;
+
+  [[nodiscard]] bool leads_back(const Batch& batch) const {
+    return gate ? batch.block == 0 && batch.flow.source == flow.destination &&
+                      batch.flow.destination == flow.source
+                : batch.block == block;
+  }
+  bool operator==(const Route&) const = default;
+};
+
+class Outbox {
+ public:
+  Outbox(link::PostOffice& post, const Capture& capture);
+
+  // Returns where the payload goes. Without commit() the packet is forgotten.
+  std::byte* begin(const Route& route, const Packet& header, size_t payload);
+  void commit();
+  void add(const Route& route, const Packet& header) { begin(route, header, 0), commit(); }
+  // True if a packet for this route would cost no further system call.
+  [[nodiscard]] bool has_room(const Route& route, size_t size) const;
+  // False if anything has been lost at once since the last call.
+  bool flush();
+  [[nodiscard]] bool has_lost() const { return lost_; }
+
+  os::SpinLock lock;  // Comes after all others.
+
+ private:
+  void send();
+
+  link::PostOffice& post_;
+  const Capture& capture_;
+  os::Mapping buffer_;
+  Route route_;
+  size_t size_ = 0;
+  size_t segment_ = 0;
+  size_t pending_ = 0;
+  uint16_t count_ = 0;
+  bool lost_ = false;
+};
+
+}  // namespace hv::roce

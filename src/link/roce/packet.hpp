@@ -1,0 +1,74 @@
+// RoCEv2 packets: what is inside the UDP payload.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "device/responder.hpp"
+
+namespace hv::roce {
+
+constexpr uint16_t kUdpPort = 4791;
+constexpr size_t kIcrcSize = 4;
+constexpr size_t kLongestPacket = 12 + 28 + 4096 + kIcrcSize;
+
+using Bytes = std::span<const std::byte>;
+
+// An AETH's syndrome. That of an RNR NAK has the timer in its low bits.
+enum Syndrome : uint8_t {
+  kAck = 0x1f,  // With no limit on credits.
+  kRnrNak = 0x20,
+  kSequenceNak = 0x60,
+  kInvalidRequestNak,
+  kAccessNak,
+  kOperationNak,
+};
+
+// The fields of all headers. Those that a packet lacks are zero.
+struct Packet {
+  enum class Kind : uint8_t { kRequest, kUnknownRequest, kResponse, kAtomicResponse, kAck };
+
+  [[nodiscard]] bool is_request() const { return kind <= Kind::kUnknownRequest; }
+
+  Kind kind = Kind::kRequest;
+  ibv_qp_type type = IBV_QPT_RC;
+  ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;  // Only a last packet shows an immediate.
+  bool first = true;
+  bool last = true;
+  bool solicited = false;
+  bool wants_ack = false;
+  uint32_t qpn = 0;
+  uint32_t psn = 0;
+  uint32_t qkey = 0;
+  uint32_t source_qpn = 0;
+  uint64_t address = 0;
+  uint32_t rkey = 0;
+  uint32_t length = 0;    // Of the whole write, read or flush.
+  uint64_t swap_add = 0;  // In an atomic's response, the value before.
+  uint64_t compare = 0;
+  __be32 immediate = 0;
+  uint8_t placement = 0;
+  uint8_t level = 0;
+  uint8_t syndrome = 0;
+  uint32_t msn = 0;
+  Bytes payload;
+};
+
+// The first packet of a request, but for its PSN and its data.
+Packet request_header(const ibv_send_wr& wr, ibv_qp_type type, uint32_t length);
+// Makes it the header of one of `count` packets.
+Packet segment_of(Packet header, uint32_t index, uint32_t count);
+
+// With padding and ICRC.
+size_t packet_size(const Packet& packet, size_t payload);
+// Writes the headers and the padding, and returns where the payload goes.
+std::byte* encode(const Packet& packet, size_t payload, std::byte* to);
+// Nothing for a packet that is malformed, or of another partition or transport. Ignores the ICRC.
+std::optional<Packet> decode(Bytes bytes);
+
+// How far `psn` is ahead of `from`; negative if it is behind.
+constexpr int32_t psn_distance(uint32_t psn, uint32_t from) {
+  return static_cast<int32_t>((psn - from) << 8) >> 8;
+}
+
+}  // namespace hv::roce

@@ -1,0 +1,213 @@
+#include "link/roce/target.hpp"
+
+#include <cstring>
+
+#include "device/flush.hpp"
+#include "link/atomics.hpp"
+#include "link/receiving.hpp"
+
+namespace hv::roce {
+namespace {
+
+using device::Nak;
+using device::Notice;
+using device::Outcome;
+using memory::Extent;
+
+Fault unmapped(const Extent& extent) {
+  return {Reason::kUnmapped, "registered address", extent.address};
+}
+
+}  // namespace
+
+Target::Target(device::Qp& qp, const ibv_qp_attr& attr)
+    : qp_(qp),
+      own_(qp.device().shared),
+      record_(own_.qps[device::index_of(qp.number())]),
+      segment_(qp.device().segment.view()),
+      peer_qpn_(attr.dest_qp_num),
+      responder_(
+          *this, qp.type(),
+          static_cast<uint8_t>(qp.type() == IBV_QPT_UD ? device::kLargestMtu : attr.path_mtu),
+          attr.rq_psn) {}
+
+device::Request Target::request_of(const Packet& packet) const {
+  // The responder itself sees to PSNs and packet sizes, and no packet names a connected sender.
+  return {.type = packet.type,
+          .opcode = packet.opcode,
+          .source_qpn = peer_qpn_,
+          .psn = record_.expected_psn,
+          .qkey = packet.qkey,
+          .mtu = record_.mtu};
+}
+
+bool Target::receive(const Packet& packet, const Flow& flow, const Route& route, Outbox& outbox) {
+  device::Visit visit(own_.visits, visit_record_, qp_.number(), last_key_);
+  const ibv_qp_state state = record_.load_state();
+  if (device::ignores(record_, state, request_of(packet))) return false;
+  link::note_arrival(*this, record_, state, qp_.number());
+  Turn turn{packet, flow, route, outbox, visit};
+  turn_ = &turn;
+  responder_.receive(packet);
+  turn_ = nullptr;
+  record_.expected_psn = responder_.expected_psn();
+  last_key_ = visit.key();
+  return true;
+}
+
+void Target::notify(Notice notice) {
+  // Waking a sleeper need not wait for the background thread, unless the CQ has overrun.
+  if (notice.kind != Notice::Kind::kCq || !qp_.recv_cq().attend()) qp_.device().later(notice);
+}
+
+Outcome Target::reject(const Nak& nak) {
+  link::note_rejection(*this, record_, nak, qp_.number());
+  device::failed(qp_.number(), 0, nak.for_receive, nak.fault);
+  return Outcome::failed(nak.for_requester, nak.fault);
+}
+
+Fault Target::resolve(ibv_wr_opcode opcode, uint32_t rkey, uint64_t address, uint64_t length,
+                      Extent& extent) {
+  return link::resolve_remote(own_, record_, turn_->visit, opcode,
+                              {address, static_cast<uint32_t>(length), rkey}, extent);
+}
+
+Outcome Target::admit(const Packet& first) {
+  if (const Fault fault = device::finds_invalid(record_, request_of(first))) {
+    return reject(device::invalid_request(fault));
+  }
+  if (!device::is_write(first.opcode) && first.opcode != IBV_WR_RDMA_READ) return {};
+  // The whole range, so that a request that fails has changed nothing.
+  Extent extent{};
+  const Fault fault = resolve(first.opcode, first.rkey, first.address, first.length, extent);
+  return fault ? reject(device::access_error(fault)) : Outcome{};
+}
+
+Outcome Target::take_receive() {
+  if (inbox().closed()) return Outcome::busy();
+  const queue::ReceiveList list(segment_, record_.receives);
+  for (unsigned tries = 0; !holds_receive_; ++tries) {
+    if (tries == list.kMaxTries || !list.peek(receive_)) {
+      return Outcome::not_ready(record_.min_rnr_timer);
+    }
+    holds_receive_ = link::take_receive(*this, list, receive_, qp_.number());
+  }
+  return {};
+}
+
+Outcome Target::fill_receive(uint32_t offset, Bytes bytes) {
+  const bool datagram = qp_.type() == IBV_QPT_UD;
+  if (datagram) offset = device::kGrhSize;
+  if (const Fault fault = device::check_room(receive_, uint64_t{offset} + bytes.size())) {
+    return finish_receive(turn_->packet, 0, device::receive_error(fault));
+  }
+  if (datagram) {
+    queue::AddressVector address{};
+    address.source = turn_->flow.source;
+    address.destination = turn_->flow.destination;
+    address.hop_limit = 64;
+    const auto header = device::datagram_header(address, static_cast<uint32_t>(bytes.size()),
+                                                device::has_immediate(turn_->packet.opcode));
+    if (const Outcome outcome = scatter(0, header); !outcome.done()) return outcome;
+  }
+  return scatter(offset, bytes);
+}
+
+Outcome Target::scatter(uint32_t offset, Bytes bytes) {
+  const uint32_t pd = queue::ReceiveList(segment_, record_.receives).header().pd;
+  for (const ibv_sge& sge : std::span(receive_.sges).first(receive_.num_sge)) {
+    const uint32_t skipped = std::min(offset, sge.length);
+    offset -= skipped;
+    const auto size = static_cast<uint32_t>(std::min<size_t>(sge.length - skipped, bytes.size()));
+    if (size == 0) continue;
+    Extent extent{};
+    turn_->visit.use(sge.lkey);
+    Fault fault = link::resolve_receive(own_, pd, {sge.addr + skipped, size, sge.lkey}, extent);
+    if (!fault && !memory::may_write(*extent.entry)) {
+      notify({Notice::Kind::kDrain, sge.lkey});
+      return Outcome::busy();
+    }
+    if (!fault && qp_.device().own_memory.write(extent, bytes.data(), size) != 0) {
+      fault = unmapped(extent);
+    }
+    if (fault) return finish_receive(turn_->packet, 0, device::receive_error(fault));
+    bytes = bytes.subspan(size);
+  }
+  return {};
+}
+
+Outcome Target::complete(const Packet& last, uint32_t length) {
+  return finish_receive(last, length, {});
+}
+
+Outcome Target::finish_receive(const Packet& last, uint32_t length, const Nak& nak) {
+  const bool datagram = qp_.type() == IBV_QPT_UD;
+  const ibv_send_wr wr{.opcode = last.opcode,
+                       .send_flags = last.solicited ? unsigned{IBV_SEND_SOLICITED} : 0,
+                       .imm_data = last.immediate};
+  queue::Report report = link::receive_report(wr, datagram ? last.source_qpn : peer_qpn_,
+                                              qp_.number(), receive_, length);
+  if (datagram) {
+    report.byte_len += device::kGrhSize;
+    report.flags |= link::datagram_flags(turn_->flow.destination);
+  }
+  if (nak.fault) link::mark_failed(report, nak);
+  const Outcome outcome = nak.fault ? reject(nak) : Outcome{};
+  holds_receive_ = false;
+  queue::Inbox ring = inbox();
+  return link::complete_receive(*this, ring, report, {}) ? outcome : link::receiver_overrun();
+}
+
+Outcome Target::write(uint32_t rkey, uint64_t address, Bytes bytes) {
+  if (bytes.empty()) return {};
+  Extent extent{};
+  Fault fault = resolve(IBV_WR_RDMA_WRITE, rkey, address, bytes.size(), extent);
+  if (!fault && qp_.device().own_memory.write(extent, bytes.data(), bytes.size()) != 0) {
+    fault = unmapped(extent);
+  }
+  return fault ? reject(device::access_error(fault)) : Outcome{};
+}
+
+Outcome Target::execute(const Packet& packet, uint64_t& before) {
+  if (packet.opcode == newer::kWrFlush) {
+    const device::Flush flush{packet.rkey, packet.address, packet.length, packet.placement,
+                              packet.level};
+    turn_->visit.use(flush.rkey);
+    os::Range bytes;
+    Nak nak = flush.resolve(own_, record_.pd, bytes);
+    if (!nak.fault && flush.persistent()) nak = device::make_durable(bytes);
+    return nak.fault ? reject(nak) : Outcome{};
+  }
+  if (const Fault fault = device::check_alignment(packet.address)) {
+    return reject(device::invalid_request(fault));
+  }
+  Extent extent{};
+  if (const Fault fault = resolve(packet.opcode, packet.rkey, packet.address, 8, extent)) {
+    return reject(device::access_error(fault));
+  }
+  const bool adds = packet.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+  link::Atomic atomic{packet.opcode, adds ? packet.swap_add : packet.compare, packet.swap_add};
+  if (packet.opcode == IBV_WR_ATOMIC_WRITE) std::memcpy(&atomic.swap, packet.payload.data(), 8);
+  const int error = execute_atomic(own_, own_, qp_.device().own_memory, extent, atomic, before);
+  if (error == EBUSY) return Outcome::busy();
+  return error == 0 ? Outcome{} : reject(device::access_error(unmapped(extent)));
+}
+
+Outcome Target::transmit(const Packet& header, uint32_t rkey, uint64_t address, uint32_t size) {
+  Packet addressed = header;
+  addressed.qpn = peer_qpn_;
+  Outbox& outbox = turn_->outbox;
+  std::byte* payload = outbox.begin(turn_->route, addressed, size);
+  if (size > 0) {
+    Extent extent{};
+    Fault fault = resolve(IBV_WR_RDMA_READ, rkey, address, size, extent);
+    if (!fault && qp_.device().own_memory.read(extent, payload, size) != 0)
+      fault = unmapped(extent);
+    if (fault) return reject(device::access_error(fault));
+  }
+  outbox.commit();
+  // The rest of a read would only follow a gap.
+  return outbox.has_lost() ? Outcome::busy() : Outcome{};
+}
+
+}  // namespace hv::roce

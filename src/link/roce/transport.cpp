@@ -1,0 +1,169 @@
+#include "link/roce/transport.hpp"
+
+#include "link/buffers.hpp"
+#include "link/roce/wire.hpp"
+
+namespace hv::roce {
+namespace {
+
+using namespace std::chrono_literals;
+using device::Outcome;
+
+// Long enough for several of our own repeats, and for one of an adapter's with the usual timeout.
+constexpr os::Duration kLinger = 100ms;
+constexpr size_t kAckSize = 20;
+
+}  // namespace
+
+Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const Route& route,
+                     std::vector<std::shared_ptr<Gate>> gates)
+    : wire_(wire),
+      qp_(qp),
+      route_(route),
+      peer_qpn_(attr.dest_qp_num),
+      gates_(std::move(gates)),
+      // Within a host an ACK is lost only if its receiver's socket is full of others.
+      linger_(qp.type() == IBV_QPT_RC && !qp.device().port.on_this_host(route.flow.destination)
+                  ? kLinger
+                  : 0ms),
+      requester_(*this, qp.attributes()),
+      target_(qp, attr) {
+  wire.add(*this);
+}
+
+Transport::~Transport() { wire_.remove(*this); }
+
+template <class Step>
+void Transport::drive(Outbox& outbox, Step step) {
+  const auto sends = [&] { return qp_.state() == IBV_QPS_RTS || qp_.state() == IBV_QPS_SQD; };
+  if (!sends()) return;
+  const os::Instant now = os::Clock::now();
+  const device::Visit visit(qp_.device().shared.visits, visit_record_, qp_.number(), 0);
+  outbox_ = &outbox;
+  step(now);
+  if (sends()) requester_.push(now, qp_.state() == IBV_QPS_RTS);
+  outbox_ = nullptr;
+  wire_.schedule(*this, requester_.due());
+}
+
+Outcome Transport::execute(const ibv_send_wr& wr, bool) {
+  if (qp_.type() == IBV_QPT_RC) return Outcome::pending();
+  return send_unreliable(wr, route_, {.qpn = peer_qpn_});
+}
+
+void Transport::push() {
+  if (qp_.type() != IBV_QPT_RC) return;
+  const Wire::Lease outbox(wire_);
+  drive(*outbox, [](os::Instant) {});
+  // In a ping-pong the ACK then costs no system call of its own.
+  if (outbox->has_room(route_, kAckSize)) add_ack(*outbox);
+}
+
+void Transport::expire(os::Instant now) {
+  const std::lock_guard held(qp_.send_lock());
+  const Wire::Lease outbox(wire_);
+  drive(*outbox, [&](os::Instant) { requester_.expire(now); });
+}
+
+void Transport::finish_oldest(const Outcome& outcome) {
+  // The requester has done all the waiting.
+  qp_.finish_oldest(
+      outcome.done() ? outcome
+                     : Outcome::failed(static_cast<ibv_wc_status>(outcome.status), outcome.fault));
+}
+
+Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
+                            uint32_t size) {
+  link::Buffers buffers;
+  uint32_t length = 0;
+  if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
+  buffers.skip(offset);
+  buffers.copy_to(outbox_->begin(route_, header, size), size);
+  outbox_->commit();
+  return {};
+}
+
+Outcome Transport::place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) {
+  link::Buffers buffers;
+  uint32_t length = 0;
+  if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
+  buffers.skip(offset);
+  buffers.copy_from(bytes.data(), bytes.size());
+  return {};
+}
+
+Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
+  const auto& address = *static_cast<const queue::AddressVector*>(wr.wr.ud.ah);
+  const uint32_t qpn = wr.wr.ud.remote_qpn & device::kQpnMask;
+  const auto gate = std::ranges::find(gates_, address.source, &Gate::address);
+  if (by_udp && gate == gates_.end()) {
+    device::failed(qp_.number(), wr.wr_id, IBV_WC_SUCCESS, {Reason::kNoRoute, "sgid_index"});
+    return {};
+  }
+  const Route route{by_udp ? gate->get() : nullptr,
+                    {address.source, address.destination},
+                    device::block_of(qpn),
+                    address.traffic_class};
+  return send_unreliable(wr, route, {.qpn = qpn, .qkey = link::qkey_of(wr, qp_.attributes())});
+}
+
+Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Packet to) {
+  const device::Visit visit(qp_.device().shared.visits, visit_record_, qp_.number(), 0);
+  link::Buffers buffers;
+  uint32_t length = 0;
+  if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
+  ibv_qp_attr& attr = qp_.attributes();
+  const auto mtu =
+      static_cast<uint8_t>(qp_.type() == IBV_QPT_UD ? device::kLargestMtu : attr.path_mtu);
+  Packet header = request_header(wr, qp_.type(), length);
+  header.qpn = to.qpn;
+  header.qkey = to.qkey;
+  header.source_qpn = qp_.number();
+
+  const Wire::Lease outbox(wire_);
+  const uint32_t count = device::packets_of(length, mtu);
+  for (uint32_t index = 0; index < count; ++index) {
+    header.psn = std::exchange(attr.sq_psn, (attr.sq_psn + 1) & device::kPsnMask);
+    const uint32_t size = std::min(length - index * device::mtu_bytes(mtu), device::mtu_bytes(mtu));
+    buffers.copy_to(outbox->begin(route, segment_of(header, index, count), size), size);
+    outbox->commit();
+  }
+  return {};
+}
+
+bool Transport::receive(const Packet& packet, const Batch& batch, Outbox& outbox) {
+  if (packet.type != qp_.type() || (packet.type != IBV_QPT_UD && !route_.leads_back(batch)))
+    return false;
+  if (packet.is_request()) return target_.receive(packet, batch.flow, route_, outbox);
+  const std::lock_guard held(qp_.send_lock());
+  drive(outbox, [&](os::Instant now) { requester_.receive(packet, now); });
+  return true;
+}
+
+Packet Transport::last_ack() {
+  Packet ack = target_.responder().ack();
+  ack.qpn = peer_qpn_;
+  return ack;
+}
+
+uint32_t Transport::publish_ack() {
+  const uint32_t packets = target_.responder().take_owed();
+  if (packets == 0) return 0;
+  const Packet ack = target_.responder().ack();
+  // Relaxed: the word is the whole message.
+  const uint64_t word = uint64_t{1} << 63 | uint64_t{ack.msn} << 32 | ack.psn;
+  if (owed_.exchange(word, std::memory_order_relaxed) == 0) owed_packets_ = 0;
+  return owed_packets_ += packets;
+}
+
+void Transport::add_ack(Outbox& outbox) {
+  const uint64_t word = owed_.exchange(0, std::memory_order_relaxed);
+  if (word == 0) return;
+  outbox.add(route_, {.kind = Packet::Kind::kAck,
+                      .qpn = peer_qpn_,
+                      .psn = static_cast<uint32_t>(word),
+                      .syndrome = kAck,
+                      .msn = static_cast<uint32_t>(word >> 32) % (1 << 24)});
+}
+
+}  // namespace hv::roce

@@ -1,0 +1,138 @@
+// A process's RoCEv2 link. wire.cpp has its gates and timers, and wire_receive.cpp its input.
+//
+// The background thread receives, unless the program is busy polling. Then the pollers receive for
+// themselves, and the socket is taken out of epoll, so that a packet wakes nobody. A tick each
+// millisecond notices when they stop, and sends the ACKs that they held back in hope of a reply.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <unordered_map>
+
+#include "link/roce/transport.hpp"
+
+namespace hv::roce {
+
+class Wire final : public device::Poller {
+ public:
+  // Holds an outbox, and flushes it at the end.
+  class Lease {
+   public:
+    explicit Lease(Wire& wire);
+    ~Lease();
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+
+    Outbox& operator*() const { return *outbox_; }
+    Outbox* operator->() const { return outbox_; }
+
+   private:
+    Wire& wire_;
+    Outbox* outbox_ = nullptr;
+  };
+
+  Wire(device::Device& device, link::PostOffice& post, uint32_t block, const std::string& pcap);
+  ~Wire() override { ghosts_.clear(); }
+
+  // Under the control mutex, as is the release of the result. Says so if the port is taken.
+  std::shared_ptr<Gate> open(const os::Address& address);
+  void send_mad(const device::Correspondent& receiver, const device::Mad& mad);
+  // `trusted` is for a sender of our own user.
+  void hear(uint32_t block, bool trusted, const link::Letter& letter, Bytes body);
+
+  // With no lock.
+  void poll(bool awake) override;
+  void expect_sleep() override;
+  void send_acks();
+  // Waits, briefly, until packets for this process come straight to it.
+  void await_steering();
+  // Sends the ACKs that are owed. Returns until when peers may still ask for a lost one.
+  os::Instant wind_down();
+
+  // For transports.
+  void add(Transport& transport);
+  void remove(Transport& transport);
+  void schedule(Transport& transport, os::Instant due);
+
+ private:
+  struct Opening {
+    std::weak_ptr<Gate> gate;
+    std::optional<os::EventLoop::Watch> watch;
+  };
+
+  // What remains of a connection whose peer may have lost the last ACK.
+  struct Ghost {
+    Route route;
+    std::shared_ptr<Gate> gate;
+    Packet ack;
+    os::Instant until;
+  };
+
+  // What a receiving thread leaves for the background thread.
+  struct Errand {
+    link::Letter letter;
+    std::vector<std::byte> body;
+    uint32_t block;  // To whom it goes: another process, or us.
+  };
+
+  void close(Gate* gate);
+  void heat();
+  void wake_at(os::Instant when);
+  void tick();
+  os::Instant review_polling(os::Instant now);
+  void end_polling();
+  os::Instant expire_transports(os::Instant now);
+  void run_errands();
+  void forward(uint32_t block, const link::Letter& letter, Bytes body);
+  void run(uint32_t block, const link::Letter& letter, Bytes body);
+
+  // Under the receiving lock.
+  bool receive(Gate& gate, bool holds_acks);
+  void take_bounces(Gate& gate);
+  void drain(Gate& gate);
+  void take(const Batch& batch, bool forwarded);
+  void take(const Batch& batch, const Packet& packet, Bytes bytes, bool forwarded);
+  void settle(bool holds_acks);
+  void flush_acks();
+  void answer_repeat(const Route& route, const Packet& ack, const Packet& packet,
+                     const Batch& batch);
+  void leave_errand(uint32_t block, const link::Letter& letter, Bytes body);
+
+  device::Device& device_;
+  link::PostOffice& post_;
+  const uint32_t block_;
+  device::WireCounters& counters_;
+  const Capture capture_;
+  std::deque<Outbox> outboxes_;
+
+  // Guarded by the control mutex.
+  std::map<os::Address, Opening> openings_;
+  std::condition_variable steered_;
+  os::Instant no_polling_until_;
+  unsigned quiet_ticks_ = 0;
+
+  // Comes after the control mutex, and before a CQ's lock. Guards what follows.
+  os::SpinLock receiving_;
+  os::Mapping buffer_;
+  Outbox answers_;
+  std::unordered_map<uint32_t, Transport*> transports_;
+  std::unordered_map<uint32_t, Ghost> ghosts_;
+  std::vector<Transport*> touched_;  // By the present batch.
+  std::vector<Transport*> owing_;
+  std::vector<Errand> errands_;
+  Gate* busiest_ = nullptr;                    // The one that pollers look at.
+  os::EventLoop::Watch* suspended_ = nullptr;  // Its watch, while they do so alone.
+  os::Relaxed<bool> polled_alone_;
+  os::Relaxed<bool> has_errands_;
+
+  os::Relaxed<uint32_t> polls_;  // Since the last tick.
+  os::Relaxed<bool> traffic_;    // Likewise.
+
+  os::SpinLock timing_;  // Comes after an outbox's. Guards what follows.
+  std::vector<Transport*> timed_;
+  std::vector<Transport*> expired_;
+  os::Instant wake_at_ = os::kNever;
+  os::EventLoop::Timer timer_;
+};
+
+}  // namespace hv::roce
