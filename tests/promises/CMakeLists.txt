@@ -5,3 +5,6 @@ hostverbs_test(promise_tests
   ordering_test.cpp
   proc.cpp
   registration_test.cpp)
+
+# The others are about shared memory, a killed peer, or two users at one address.
+wire_tests_of(promise_tests -Stopped*:Killed*:Users.*)

@@ -34,25 +34,30 @@ void become_nobody(Process& process) {
   });
 }
 
-TEST(Users, TwoDifferentOnesShareNoMemory) {
+TEST(Users, TwoDifferentOnesTalkButShareNoMemory) {
   if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
   Process stranger;
   become_nobody(stranger);
-  Endpoint* remote = open_in(stranger, kImpatient);
-  Endpoint self(kImpatient);
-  // A QP for each direction, since the first failure ends its QP.
-  stranger.call([=] { remote->add_qp(); });
-  self.add_qp();
-  for (const size_t qp : {0, 1}) {
-    self.connect(stranger.call([=] { return remote->card(qp); }), qp);
-    stranger.call([=, card = self.card(qp)] { remote->connect(card, qp); });
-  }
+  Endpoint* remote = open_in(stranger, {});
+  Endpoint* datagrams = open_in(stranger, {.type = IBV_QPT_UD});
+  Endpoint self;
+  self.connect(stranger.call([=] { return remote->card(); }));
+  stranger.call([=, card = self.card()] { remote->connect(card); });
   fill(self.buffer.all(), 1);
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_RETRY_EXC_ERR);
+  EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_WRITE, .length = 16 * kPage}), IBV_WC_SUCCESS);
   stranger.call([=] {
-    EXPECT_EQ(remote->execute({.op = IBV_WR_RDMA_READ, .qp = 1}), IBV_WC_RETRY_EXC_ERR);
-    EXPECT_TRUE(holds(remote->buffer.all(), 0));
+    EXPECT_TRUE(holds(remote->buffer.all(), 1));
+    EXPECT_EQ(remote->execute({.op = IBV_WR_RDMA_READ, .rkey = 0}), IBV_WC_REM_ACCESS_ERR);
   });
+
+  Endpoint receiver({.type = IBV_QPT_UD});
+  receiver.connect(receiver.card());
+  receiver.receive({.id = 1});
+  stranger.call([=, card = receiver.card()] {
+    datagrams->connect(card);
+    EXPECT_EQ(datagrams->execute({}), IBV_WC_SUCCESS);
+  });
+  EXPECT_EQ(receiver.next(), done(1));
   EXPECT_TRUE(disjoint(memfds_of(getpid()), memfds_of(stranger.pid())));
 }
 

@@ -16,3 +16,10 @@ function(hostverbs_test name)
   gtest_discover_tests(${name} ${common} ENVIRONMENT HOSTVERBS_MEMORY=map)
   gtest_discover_tests(${name} TEST_SUFFIX .copy ${common} ENVIRONMENT HOSTVERBS_MEMORY=copy)
 endfunction()
+
+# wire_tests_of(NAME FILTER [PREFIX]) registers a program's tests once more, as TEST.wire.
+function(wire_tests_of name filter)
+  gtest_discover_tests(${name} TEST_PREFIX "${ARGN}" TEST_SUFFIX .wire TEST_FILTER ${filter}
+    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES TIMEOUT 120 LABELS on_the_wire ENVIRONMENT HOSTVERBS_WIRE=1)
+endfunction()

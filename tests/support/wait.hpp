@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 
 namespace hv::test {
@@ -13,6 +14,9 @@ inline constexpr std::chrono::seconds kDeadline{30};
 
 // How long to watch for something that must not happen. A slow machine can only hide a fault.
 inline constexpr std::chrono::milliseconds kGlance{10};
+
+// True in the run of a suite whose requests travel as packets.
+inline bool on_the_wire() { return getenv("HOSTVERBS_WIRE") != nullptr; }
 
 // Whether `condition` became true in time. Gives the processor away, as the peer may need it.
 template <class Condition>

@@ -55,7 +55,9 @@ TEST(OneProcess, AQpTalksToItself) {
   Endpoint self({.recv_cq_size = 4});
   self.connect(self.card());
   exchange(self, self);
-  EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_WRITE, .rkey = 0}), IBV_WC_REM_ACCESS_ERR);
+  // On the wire it has failed as the responder before its own NAK comes.
+  EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_WRITE, .rkey = 0}),
+            on_the_wire() ? IBV_WC_WR_FLUSH_ERR : IBV_WC_REM_ACCESS_ERR);
 }
 
 TEST(OneProcess, AKeyIsWorthNothingInAnotherContext) {

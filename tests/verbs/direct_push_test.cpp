@@ -19,6 +19,7 @@ void warm_up(Peer& peer, const Endpoint& self) {
 }
 
 TEST(DirectPush, AReadHasItsDataWhenThePostReturns) {
+  if (on_the_wire()) GTEST_SKIP() << "needs shared memory";
   auto [peer, self] = Pair();
   warm_up(peer, self);
   for (uint32_t seed = 1; seed <= 20; ++seed) {

@@ -344,6 +344,7 @@ TEST(Retry, TheTargetWasDestroyed) {
 }
 
 TEST(Retry, TheTargetIsPairedWithAnotherQp) {
+  if (on_the_wire()) GTEST_SKIP() << "a packet does not name the QP that sent it";
   expect_timeout([](Peer& peer, const Endpoint& self) {
     Card other = self.card();
     other.qpn = peer.card(peer.add_qp()).qpn;

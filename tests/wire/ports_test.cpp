@@ -1,0 +1,134 @@
+// Who has UDP port 4791, and when; and packets for peers that share no memory with us.
+#include <gtest/gtest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <array>
+
+#include "os/fd.hpp"
+#include "support/peer.hpp"
+#include "wire/address.hpp"
+
+namespace hv::test {
+namespace {
+
+constexpr Request kWrite{.op = IBV_WR_RDMA_WRITE, .length = 3 * kPage};
+
+// Empty if the port is in use.
+os::Fd take_port(const os::Address& address) {
+  os::Fd fd(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const sockaddr_storage name = address.with_port(4791);
+  return bind(fd.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0 ? std::move(fd)
+                                                                                    : os::Fd();
+}
+
+TEST(Port, IsOpenOnlyWhileAQpUsesTheWire) {
+  const os::Address address = move_device_to_private_address();
+  Endpoint self;
+  EXPECT_TRUE(take_port(address));
+  self.connect(self.card());
+  EXPECT_FALSE(take_port(address));
+  ASSERT_EQ(set_state(self.qp(), IBV_QPS_RESET), 0);
+  EXPECT_TRUE(take_port(address));
+}
+
+TEST(Port, StaysClosedForPeersOnThisHost) {
+  const os::Address address = move_device_to_private_address();
+  unsetenv("HOSTVERBS_WIRE");
+  const Pair connected;
+  Endpoint datagrams({.type = IBV_QPT_UD});
+  datagrams.connect(datagrams.card());
+  EXPECT_TRUE(take_port(address));
+}
+
+TEST(Port, ThatIsTakenGetsOneLine) {
+  const os::Fd taken = take_port(move_device_to_private_address());
+  Endpoint self;
+  self.connect(self.card(), 0, IBV_QPS_INIT);
+  testing::internal::CaptureStderr();
+  for (int i = 0; i < 2; ++i) {
+    EXPECT_EQ(self.transition(IBV_QPS_RTR, self.card()).apply(self.qp()), EADDRINUSE);
+  }
+  const std::string said = testing::internal::GetCapturedStderr();
+  EXPECT_EQ(std::ranges::count(said, '\n'), 1);
+  EXPECT_NE(said.find("UDP port 4791"), std::string::npos);
+}
+
+TEST(Port, IsSharedByProcessesThatComeAndGo) {
+  move_device_to_private_address();
+  std::array<Peer, 12> peers;
+  Endpoint self;
+  for (size_t i = 0; i < peers.size(); ++i) {
+    join(peers[i], self, 0, i == 0 ? 0 : self.add_qp());
+    // The earliest go, which changes the others' places among the sockets.
+    if (i >= 4) i % 2 == 0 ? peers[i - 4].finish() : peers[i - 4].kill();
+    for (size_t live = i < 4 ? 0 : i - 3; live <= i; ++live) {
+      Request write = kWrite;
+      write.qp = live;
+      ASSERT_EQ(self.execute(write), IBV_WC_SUCCESS);
+      ASSERT_EQ(peers[live].execute(kWrite), IBV_WC_SUCCESS);
+    }
+  }
+}
+
+TEST(Port, ServesTheOthersWhileOneOfItsProcessesIsStopped) {
+  move_device_to_private_address();
+  std::array<Peer, 6> peers;
+  Endpoint self;
+  join(peers[0], self);
+  const Stopped stopped(peers[0]);
+  for (Peer& peer : std::span(peers).subspan(1)) {
+    join(peer, self, 0, self.add_qp());
+    EXPECT_EQ(peer.execute(kWrite), IBV_WC_SUCCESS);
+  }
+}
+
+TEST(BothLinks, ServeOneSrqAndOneCq) {
+  move_device_to_private_address();
+  unsetenv("HOSTVERBS_WIRE");
+  Peer neighbour;
+  // A sandbox that refuses process_vm_writev leaves it only packets.
+  Process sandboxed;
+  auto* remote = sandboxed.call([] {
+    std::array<sock_filter, 5> program{
+        {{BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
+         {BPF_JMP | BPF_JEQ, 2, 0, SYS_process_vm_readv},
+         {BPF_JMP | BPF_JEQ, 1, 0, SYS_process_vm_writev},
+         {BPF_RET, 0, 0, SECCOMP_RET_ALLOW},
+         {BPF_RET, 0, 0, SECCOMP_RET_ERRNO | EPERM}}};
+    const sock_fprog filter{program.size(), program.data()};
+    require_zero(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs");
+    require_zero(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter), "seccomp");
+    return keep(std::make_unique<Endpoint>(Options{.memory = Memory::kStack})).get();
+  });
+  Endpoint self({.srq_depth = 4, .memory = Memory::kHeap});
+  join(neighbour, self);
+  const size_t qp = self.add_qp();
+  self.connect(sandboxed.call([=] { return remote->card(); }), qp);
+  sandboxed.call([=, card = self.card(qp)] { remote->connect(card); });
+
+  for (uint32_t seed = 1; seed < 20; ++seed) {
+    self.receive({.id = seed});
+    if (seed % 2 == 0) {
+      neighbour.fill(0, 100, seed);
+      ASSERT_EQ(neighbour.execute({.length = 100}), IBV_WC_SUCCESS);
+    } else {
+      sandboxed.call([=] {
+        fill(remote->buffer.part(0, 100), seed);
+        EXPECT_EQ(remote->execute({.length = 100}), IBV_WC_SUCCESS);
+      });
+    }
+    EXPECT_EQ(self.next(), done(seed));
+    EXPECT_TRUE(holds(self.buffer.part(0, 100), seed));
+  }
+  fill(self.buffer.all(), 7);
+  EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_WRITE, .length = 16 * kPage, .qp = qp}),
+            IBV_WC_SUCCESS);
+  EXPECT_TRUE(sandboxed.call([=] { return holds(remote->buffer.all(), 7); }));
+}
+
+}  // namespace
+}  // namespace hv::test
