@@ -10,6 +10,9 @@ using namespace std::chrono_literals;
 // Repeats come sooner than the protocol asks, which peers take as they take any repeat. They also
 // find out within a second that a listener on this host has died.
 constexpr os::Duration kLongestPause = 500ms;
+// A request looks for a listener until its pause has grown to this, which takes about as long. A
+// client here overtakes a server that is about to listen, as on hardware it would not.
+constexpr os::Duration kSearch = 250ms;
 constexpr os::Duration kTimewait = 512ms;
 // What Linux uses: 4.3 s for each of 16 tries, and 69 s after an MRA.
 constexpr uint8_t kResponseTimeout = 20;
@@ -238,6 +241,7 @@ void Connection::expire(os::Instant now) {
 
 void Connection::lose_peer(os::Instant now) {
   if (state_ == State::kIdle || state_ >= State::kTimewait) return;
+  if (state_ == State::kRequested && pause_ < kSearch) return;
   // What its kernel would have sent.
   if (state_ >= State::kEstablished) {
     output_.report(RDMA_CM_EVENT_DISCONNECTED, 0, nullptr);

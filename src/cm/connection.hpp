@@ -54,7 +54,8 @@ class Connection {
 
   void receive(const Message& message, os::Instant now);
   void expire(os::Instant now);
-  // The peer's process is known to be gone, or never to have been there.
+  // The peer's process is known to be gone, or never to have been there. A request that is young
+  // and unanswered goes on, so say it again at each repeat.
   void lose_peer(os::Instant now);
 
   // The answer to a message that belongs to no connection or listener, if it needs one.

@@ -97,8 +97,8 @@ class Id : public rdma_cm_id {
   Stage stage_ = Stage::kIdle;
   std::shared_ptr<Seat> seat_;
   std::shared_ptr<Ports::Claim> claim_;
-  // The listener's, until the peer has our answer. Its repeats come through the port, and it would
-  // take a port that is gone for our death.
+  // The listener's, until we answer. The peer's repeats come through the port, and it would take a
+  // port that is gone for our death.
   std::shared_ptr<Ports::Claim> asked_through_;
   std::unique_ptr<Ports::Source> source_;
   device::PortHold wire_ports_;

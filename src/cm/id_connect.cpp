@@ -147,7 +147,7 @@ void Id::accept(const rdma_conn_param& parameters) {
     describe_qp(reply, parameters, terms_.receive_psn);
   }
   advance([&](Connection& connection, os::Instant now) { return connection.accept(reply, now); });
-  if (datagram()) asked_through_.reset();
+  asked_through_.reset();
   terms_.responder_resources = parameters.responder_resources;
   terms_.initiator_depth = parameters.initiator_depth;
 }

@@ -112,8 +112,9 @@ std::unique_ptr<Ports::Source> Ports::claim_source(uint16_t space) {
     return std::make_unique<Source>(std::move(run), index % kRunLength);
   };
   std::erase_if(runs_, [](const auto& run) { return run.expired(); });
-  for (auto held = runs_.rbegin(); held != runs_.rend(); ++held) {
-    if (auto run = held->lock(); run->space == space && run->taken != UINT32_MAX) return take(run);
+  for (size_t i = runs_.size(); i-- > 0;) {
+    if (auto run = runs_[i].lock(); run->space == space && run->taken != UINT32_MAX)
+      return take(run);
   }
   const uint64_t start = os::random_bits() % kRuns;
   for (unsigned i = 0; i < kRuns; ++i) {
