@@ -16,14 +16,20 @@ tcp_socket() {
 # A trial connection would not do, as these servers accept only one.
 tcp_listens() { tcp_socket "$1" 0A; }
 
+# The CM holds a port by a socket's name. A request that comes just before rdma_listen is repeated.
+cm_listens() { grep -Eq "@hostverbs/port/[0-9a-f]+/$1/" /proc/net/unix; }
+
+# For a server that has no port, and whose client gives it time.
+has_started() { ((${#pair_pids[@]} > 0)); }
+
 # Prints an unused port, from below the range that Linux gives to outgoing connections.
 free_port() {
   local port tries
   for ((tries = 0; tries < 100; ++tries)); do
     port=$((20000 + RANDOM % 12000))
-    tcp_socket "$port" .. || { echo "$port" && return; }
+    tcp_socket "$port" .. || cm_listens "$port" || { echo "$port" && return; }
   done
-  echo "found no free TCP port" >&2
+  echo "found no free port" >&2
   return 1
 }
 
@@ -64,10 +70,9 @@ finish_side() {
   ((status == 0)) || pair_failed "the $1 failed with status $status"
 }
 
-# run_pair PORT: runs the commands in the arrays `server` and `client`, and succeeds if both do.
-# Their output is in $scratch/server.log and $scratch/client.log.
-# shellcheck disable=SC2154 # The caller sets the arrays.
-run_pair() {
+# start_server PORT: starts the command in the array `server`, and waits until it is ready.
+# shellcheck disable=SC2154 # The caller sets the array.
+start_server() {
   : >"$scratch/server.log"
   : >"$scratch/client.log"
   ! "$pair_ready" "$1" || pair_failed "port $1 is taken by another program" || return
@@ -78,6 +83,13 @@ run_pair() {
     kill -0 "${pair_pids[0]}" 2>/dev/null || pair_failed "the server never listened" || return
     sleep 0.005
   done
+}
+
+# run_pair PORT: runs the commands in the arrays `server` and `client`, and succeeds if both do.
+# Their output is in $scratch/server.log and $scratch/client.log.
+# shellcheck disable=SC2154 # The caller sets the arrays.
+run_pair() {
+  start_server "$1" || return
   start_side client "${client[@]}"
   finish_side client && finish_side server
 }

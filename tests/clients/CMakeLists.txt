@@ -77,6 +77,8 @@ perftest_test(ib_send_lat ud 2 "-n 600 -c UD")
 perftest_test(ib_write_bw uc 65536 "-n 1000 -c UC")
 perftest_test(ib_atomic_bw compare_and_swap 8 "-n 1000 -A CMP_AND_SWAP")
 
+include(cm.cmake)
+
 # No system call per operation, in the benchmark's rows. A sanitizer's runtime makes its own.
 
 if(NOT HOSTVERBS_SANITIZE)

@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # client.sh PATTERN CLIENT [SERVER]: both commands must succeed, and a line of the client's output
 # must match. Words are split at spaces, and {port} stands for the port. $PORT and $READY replace
-# the free port and the test that the server is ready.
+# the free port and the test that the server is ready. With $CLIENTS, the server is one that never
+# exits, and that many clients use it in turn.
 # shellcheck source=tests/clients/harness.sh
 source "$(dirname "$0")/harness.sh"
 
@@ -13,7 +14,16 @@ client=("${on_device[@]}" "${client[@]}")
 if [[ ${3-} ]]; then
   read -ra server <<<"${3//\{port\}/$port}"
   server=("${on_device[@]}" "${server[@]}")
-  run_pair "$port"
+  if [[ ${CLIENTS-} ]]; then
+    start_server "$port"
+    for ((turn = 0; turn < CLIENTS; ++turn)); do
+      start_side client "${client[@]}"
+      finish_side client
+    done
+    "$pair_ready" "$port" || fail "the server has gone"
+  else
+    run_pair "$port"
+  fi
 else
   start_side client "${client[@]}"
   finish_side client

@@ -19,13 +19,19 @@ cp -r "$BUILD_DIR/lib/hostverbs" "$scratch/lib"
 chmod -R a+rX "$scratch"
 cd "$scratch"
 
+# $ADDRESS is the device's.
+if [[ ${ADDRESS:=127.0.0.1} == ::1 ]] && ! grep -Eqs '^0{31}1 ' /proc/net/if_inet6; then
+  echo "skipped: this host has no ::1"
+  exit 77
+fi
+
 # Prefixes for a command.
 unprivileged=()
 if ((EUID == 0)); then
   unprivileged=(setpriv --reuid=nobody "--regid=$(id -g nobody)" --clear-groups)
 fi
 # shellcheck disable=SC2034 # Read by the scripts that source this file.
-on_device=("${unprivileged[@]}" "$scratch/bin/hostverbs" run --address 127.0.0.1 --)
+on_device=("${unprivileged[@]}" "$scratch/bin/hostverbs" run --address "$ADDRESS" --)
 
 fail() {
   echo "FAILED: $*"
