@@ -1,17 +1,21 @@
 cmake_minimum_required(VERSION 3.22)
 project(hostverbs VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "An RDMA device in user space")
 
-if(NOT CMAKE_BUILD_TYPE)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
-option(BUILD_TESTING "Build the tests, examples and benchmark" ON)
+if(PROJECT_IS_TOP_LEVEL)
+  option(BUILD_TESTING "Build the tests, examples and benchmark" ON)
+endif()
+option(HOSTVERBS_DEVICE "Build the device and its command, beside the remote-memory library"
+       ${PROJECT_IS_TOP_LEVEL})
 option(HOSTVERBS_WERROR "Treat warnings as errors" OFF)
 set(HOSTVERBS_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ${PROJECT_IS_TOP_LEVEL})
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
@@ -26,18 +30,27 @@ if(HOSTVERBS_SANITIZE)
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
 
+include(cmake/Verbs.cmake)
+if(NOT TARGET hostverbs::verbs)
+  message(FATAL_ERROR "hostverbs needs the development files of libibverbs and librdmacm")
+endif()
+
+add_subdirectory(src/rpma)
+if(NOT HOSTVERBS_DEVICE)
+  return()
+endif()
+
 # The build tree has the layout of an installation, so the command finds its libraries in both.
 set(HOSTVERBS_PRIVATE_DIR lib/hostverbs)
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
-find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
 include_directories(SYSTEM ${VERBS_INCLUDE_DIR})
 
 include(cmake/Layer.cmake)
 add_subdirectory(src)
 
-if(BUILD_TESTING)
+if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)

@@ -1,0 +1,266 @@
+#include "rpma/cq.hpp"
+
+#include <endian.h>
+
+#include "rpma/region.hpp"
+
+namespace hostverbs::internal {
+namespace {
+
+// Acknowledging takes a mutex, and nothing but the CQ's destruction waits for it.
+constexpr unsigned kEventsPerAcknowledgement = 64;
+
+int clamped(uint64_t size) { return static_cast<int>(std::min<uint64_t>(size, INT_MAX)); }
+
+// In place, since copying a struct right after writing its fields stalls the processor.
+void describe(const ibv_wc& wc, Operation operation, Completion& completion) {
+  const bool ok = wc.status == IBV_WC_SUCCESS;
+  const bool received = ok && (wc.opcode & IBV_WC_RECV);
+  completion.context = wc.wr_id;
+  completion.operation = operation;
+  completion.status = wc.status;
+  completion.length = received || (ok && operation == Operation::kRead) ? wc.byte_len : 0;
+  completion.immediate.reset();
+  if (received && (wc.wc_flags & IBV_WC_WITH_IMM)) completion.immediate = be32toh(wc.imm_data);
+  completion.qp_number = wc.qp_num;
+  completion.vendor_error = wc.vendor_err;
+}
+
+// A reply's immediate is the status that the FLUSH verb would have had.
+ibv_wc_status status_of(const ibv_wc& reply) {
+  if (reply.status != IBV_WC_SUCCESS) return reply.status;
+  if (reply.opcode != IBV_WC_RECV || !(reply.wc_flags & IBV_WC_WITH_IMM))
+    return IBV_WC_BAD_RESP_ERR;
+  const uint32_t status = be32toh(reply.imm_data);
+  return status <= IBV_WC_GENERAL_ERR ? static_cast<ibv_wc_status>(status) : IBV_WC_BAD_RESP_ERR;
+}
+
+}  // namespace
+
+Channel::Channel(std::shared_ptr<Domain> domain, bool shared)
+    : domain_(std::move(domain)),
+      channel_(own(ibv_create_comp_channel(domain_->pd->context), "ibv_create_comp_channel")),
+      shared_(shared) {}
+
+Cq* Channel::take_event() {
+  ibv_cq* cq = nullptr;
+  void* context = nullptr;
+  if (ibv_get_cq_event(get(), &cq, &context) != 0) {
+    if (nothing_to_read()) return nullptr;
+    fail_call("ibv_get_cq_event", errno);
+  }
+  static_cast<Cq*>(context)->event_taken();
+  return static_cast<Cq*>(context);
+}
+
+Cq::Cq(std::shared_ptr<Channel> channel, uint64_t size)
+    : channel_(std::move(channel)),
+      cq_(own(ibv_create_cq(channel_->get()->context, clamped(size), this, channel_->get(), 0),
+              "ibv_create_cq")) {
+  arm();
+}
+
+Cq::~Cq() { ibv_ack_cq_events(get(), unacknowledged_ % kEventsPerAcknowledgement); }
+
+void Cq::event_taken() {
+  if (++unacknowledged_ % kEventsPerAcknowledgement == 0) {
+    ibv_ack_cq_events(get(), kEventsPerAcknowledgement);
+  }
+  arm();
+}
+
+size_t Cq::fetch(std::span<ibv_wc> completions) {
+  // Nothing is behind a request, so the device has nothing else to give.
+  if (request_) [[unlikely]]
+    return finish_request(completions[0]) ? 1 : 0;
+  const int count = ibv_poll_cq(get(), clamped(completions.size()), completions.data());
+  if (count < 0) fail(Errc::kProvider, "ibv_poll_cq failed");
+  return count;
+}
+
+// A request that could not be sent has failed the QP, so its receive completes all the same.
+[[gnu::noinline]] bool Cq::finish_request(ibv_wc& wc) {
+  ibv_wc reply;
+  if (!request_ || replies_->fetch({&reply, 1}) == 0) return false;
+  wc = *request_;
+  request_.reset();
+  slots_.find(wc)->awaits_reply = false;
+  if (wc.status == IBV_WC_SUCCESS) wc.status = status_of(reply);
+  request_failed_ = wc.status != IBV_WC_SUCCESS;
+  return true;
+}
+
+// Whether the completion was for the library alone.
+bool Cq::absorb(const ibv_wc& wc, const Slot* slot) {
+  if (!slot) return false;
+  if (slot->awaits_reply) [[unlikely]] {
+    request_ = wc;
+    return true;
+  }
+  if (wc.status == IBV_WC_SUCCESS ? slot->on_success : slot->on_error) [[likely]]
+    return false;
+  slots_.free_through(wc);
+  return true;
+}
+
+// Gives a completion its caller's context.
+Operation Cq::hand_over(ibv_wc& wc, const Slot* slot) {
+  if (!slot) {
+    const bool write = wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM;
+    return write ? Operation::kReceiveWrite : Operation::kReceive;
+  }
+  const Slot taken = *slot;
+  slots_.free_through(wc);
+  wc.wr_id = taken.context;
+  return taken.operation;
+}
+
+bool Cq::poll(ibv_wc& wc, Operation& operation) {
+  const BiasedLock::Guard held(lock_);
+  const Slot* slot = nullptr;
+  if (early_.empty()) [[likely]] {
+    do {
+      if (fetch({&wc, 1}) == 0) return false;
+      slot = slots_.find(wc);
+    } while (absorb(wc, slot));
+  } else {
+    slot = take_early(wc);
+  }
+  operation = hand_over(wc, slot);
+  return true;
+}
+
+[[gnu::noinline]] size_t Cq::poll(std::span<ibv_wc> completions, Operation* operations) {
+  const BiasedLock::Guard held(lock_);
+  size_t count = 0;
+  const auto keep = [&](const Slot* slot) {
+    const Operation operation = hand_over(completions[count], slot);
+    if (operations) operations[count] = operation;
+    ++count;
+  };
+  while (count < completions.size()) {
+    if (!early_.empty()) [[unlikely]] {
+      keep(take_early(completions[count]));
+      continue;
+    }
+    const auto room = completions.subspan(count);
+    const size_t fetched = fetch(room);
+    for (const ibv_wc& wc : room.first(fetched)) {
+      const Slot* slot = slots_.find(wc);
+      if (absorb(wc, slot)) continue;
+      if (&wc != &completions[count]) completions[count] = wc;
+      keep(slot);
+    }
+    // A full batch may have been thinned out, and a request's reply may be there already.
+    if (fetched == 0 || (fetched < room.size() && !request_)) break;
+  }
+  return count;
+}
+
+[[gnu::noinline]] const Slot* Cq::take_early(ibv_wc& wc) {
+  const Early early = early_.front();
+  early_.pop_front();
+  wc = early.wc;
+  return early.send ? slots_.find(wc) : nullptr;
+}
+
+// Takes one completion from the device, if it has one.
+bool Cq::look_ahead() {
+  ibv_wc wc;
+  if (fetch({&wc, 1}) == 0) return false;
+  const Slot* slot = slots_.find(wc);
+  if (!absorb(wc, slot)) early_.push_back({wc, slot != nullptr});
+  return true;
+}
+
+bool Cq::has_completion() {
+  const BiasedLock::Guard held(lock_);
+  while (early_.empty()) {
+    if (!look_ahead()) return false;
+  }
+  return true;
+}
+
+bool Cq::reclaim() {
+  const BiasedLock::Guard held(lock_);
+  while (early_.empty() || !early_.back().send) {
+    if (slots_.has_room() || !look_ahead()) return true;
+  }
+  return false;
+}
+
+Srq::Srq(std::shared_ptr<Domain> owner, const SharedReceiveConfig& config)
+    : domain(std::move(owner)),
+      size(config.rq_size),
+      max_pieces(Domain::pieces(config.max_pieces, domain->attributes.orig_attr.max_srq_sge)) {
+  ibv_srq_init_attr attributes{.attr = {.max_wr = size, .max_sge = max_pieces}};
+  srq = own(ibv_create_srq(domain->pd.get(), &attributes), "ibv_create_srq");
+  if (config.rcq_size > 0) {
+    rcq = std::make_shared<Cq>(std::make_shared<Channel>(domain, false), config.rcq_size);
+  }
+}
+
+}  // namespace hostverbs::internal
+
+namespace hostverbs::rpma {
+
+using namespace internal;
+
+[[gnu::flatten]] std::optional<Completion> CompletionQueue::poll() {
+  ibv_wc wc;
+  Operation operation{};
+  std::optional<Completion> completion;
+  if (state().poll(wc, operation)) describe(wc, operation, completion.emplace());
+  return completion;
+}
+
+size_t CompletionQueue::poll(std::span<Completion> completions) {
+  constexpr size_t kBatch = 16;
+  std::array<ibv_wc, kBatch> wcs;
+  std::array<Operation, kBatch> operations;
+  size_t count = 0;
+  size_t got = 0;
+  do {
+    got =
+        state().poll({wcs.data(), std::min(kBatch, completions.size() - count)}, operations.data());
+    for (size_t i = 0; i < got; ++i) describe(wcs[i], operations[i], completions[count++]);
+  } while (got == kBatch);
+  return count;
+}
+
+[[gnu::flatten]] size_t CompletionQueue::poll(std::span<ibv_wc> completions) {
+  Operation unused{};
+  if (completions.size() == 1) return state().poll(completions[0], unused) ? 1 : 0;
+  return state().poll(completions, nullptr);
+}
+
+bool CompletionQueue::wait(Timeout timeout) {
+  Cq& cq = state();
+  Channel& channel = *cq.channel();
+  if (channel.shared()) fail(Errc::kSharedChannel, "the CQ shares its connection's descriptor");
+  if (timeout == kOneEvent) return channel.take_event() != nullptr;
+  return channel.wait(timeout, [&] { return cq.has_completion(); });
+}
+
+std::optional<Completion> CompletionQueue::next(Timeout timeout) {
+  for (;;) {
+    if (auto completion = poll()) return completion;
+    if (!wait(timeout)) return std::nullopt;
+  }
+}
+
+int CompletionQueue::fd() const { return state().channel()->fd(); }
+
+SharedReceiveQueue::SharedReceiveQueue(const Peer& peer, const SharedReceiveConfig& config) {
+  state_ = std::make_shared<Srq>(Access::share(peer), config);
+}
+
+Posted SharedReceiveQueue::receive(Pieces into, uint64_t context) {
+  return post_receive<ibv_post_srq_recv>(state().srq.get(), into, state().max_pieces, context);
+}
+
+CompletionQueue SharedReceiveQueue::receive_cq() const {
+  return Access::wrap<CompletionQueue>(state().rcq);
+}
+
+}  // namespace hostverbs::rpma

@@ -1,0 +1,96 @@
+// The library's count of a send queue, which keeps selective signaling from jamming it.
+//
+// The device frees a slot only when a completion for it, or for a later one, has been polled. So
+// the library signals an operation itself when too many have gone without. An operation's wr_id is
+// its number, and the caller's context waits here.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <vector>
+
+#include "rpma/owned.hpp"
+
+namespace hostverbs::internal {
+
+struct Slot {
+  uint64_t context = 0;
+  Operation operation = {};
+  bool on_success = false;  // Which of its completions the caller sees.
+  bool on_error = false;
+  bool awaits_reply = false;  // A flush request. Nothing is posted behind it until it has ended.
+};
+
+inline Slot slot_for(Operation operation, Options options) {
+  return {options.context, operation, options.report == Report::kAlways, true};
+}
+
+// One thread at a time posts, and one at a time polls.
+class SendSlots {
+ public:
+  void resize(uint32_t depth, uint32_t signal_interval) {
+    limit_ = depth_ = depth;
+    interval_ = signal_interval == 0 ? (depth + 1) / 2 : std::min(signal_interval, depth);
+    slots_.resize(std::bit_ceil(depth));
+    mask_ = static_cast<uint32_t>(slots_.size()) - 1;
+  }
+
+  // Posting
+
+  [[nodiscard]] bool has_room() const { return in_flight() < limit_; }
+
+  // `submit` takes the wr_id and the send flags.
+  template <class Submit>
+  Posted post(const Slot& slot, Submit submit) {
+    const bool signal = slot.on_success || slot.awaits_reply || unsignaled_ + 1 >= interval_;
+    slots_[posted_ & mask_] = slot;
+    if (!submit(kTag | posted_, signal ? unsigned{IBV_SEND_SIGNALED} : 0)) return {false};
+    ++posted_;
+    unsignaled_ = signal ? 0 : unsignaled_ + 1;
+    if (slot.awaits_reply) limit_ = 0;
+    return {true};
+  }
+
+  [[nodiscard]] bool request_has_ended() const { return limit_ == 0 && in_flight() == 0; }
+  void reopen() { limit_ = depth_; }
+
+  // Polling
+
+  // The slot of a completion, or null for a receive.
+  Slot* find(const ibv_wc& wc) {
+    const auto number = static_cast<uint32_t>(wc.wr_id);
+    Slot& slot = slots_[number & mask_];
+    if (wc.status == IBV_WC_SUCCESS) [[likely]]
+      return wc.opcode & IBV_WC_RECV ? nullptr : &slot;
+    // A failure has no opcode. A receive's context would have to hit both the tag and the window.
+    // Relaxed, since only the polling side stores freed_.
+    const bool in_flight = number - freed_.load(std::memory_order_relaxed) < depth_;
+    return wc.wr_id == (kTag | number) && in_flight ? &slot : nullptr;
+  }
+
+  // Pairs with in_flight, so that the slots have been read before a poster fills them again.
+  void free_through(const ibv_wc& wc) {
+    freed_.store(static_cast<uint32_t>(wc.wr_id) + 1, std::memory_order_release);
+  }
+
+ private:
+  // No pointer and no small number begins like this.
+  static constexpr uint64_t kTag = 0xa5e7'd510'0000'0000;
+
+  // Pairs with free_through.
+  [[nodiscard]] uint32_t in_flight() const {
+    return posted_ - freed_.load(std::memory_order_acquire);
+  }
+
+  std::vector<Slot> slots_ = std::vector<Slot>(1);  // A CQ of receives alone keeps this one.
+  uint32_t mask_ = 0;
+  uint32_t depth_ = 0;
+  uint32_t interval_ = 0;
+  uint32_t limit_ = 0;  // The depth, or 0 behind a flush request.
+  uint32_t unsignaled_ = 0;
+  uint32_t posted_ = 0;
+  std::atomic<uint32_t> freed_{0};
+};
+
+}  // namespace hostverbs::internal
