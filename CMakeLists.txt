@@ -52,6 +52,7 @@ add_subdirectory(src)
 
 if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
   enable_testing()
+  add_subdirectory(examples)
   add_subdirectory(tests)
   add_subdirectory(bench)
 endif()

@@ -1,0 +1,4 @@
+foreach(name hello messages durable_log)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE hostverbs::rpma)
+endforeach()
