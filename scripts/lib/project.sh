@@ -15,7 +15,8 @@ build_packages=(g++ cmake ninja-build libibverbs-dev librdmacm-dev libfmt-dev li
 demo_packages=("${build_packages[@]}" perftest)
 # shellcheck disable=SC2034 # Read by the scripts that source this file.
 test_packages=("${demo_packages[@]}" libgtest-dev libgmock-dev librapidcheck-dev spin
-  ibverbs-utils rdmacm-utils qperf fio ucx-utils strace iproute2 nftables tshark)
+  ibverbs-utils rdmacm-utils qperf fio ucx-utils strace iproute2 nftables tshark
+  git librpma-dev pkgconf)
 
 say() { echo "==> $*" >&2; }
 
