@@ -2,26 +2,21 @@
 // the other. Each has an id and a QP made on both sides, and is disconnected and destroyed.
 #include <fmt/format.h>
 #include <rdma/rdma_cma.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <chrono>
-#include <csignal>
 #include <cstdlib>
 #include <string>
-#include <system_error>
+
+#include "tools.hpp"
 
 namespace {
 
+using bench::require;
+
 // The first connection also introduces the two processes to each other.
 constexpr int kWarmUp = 20;
-constexpr unsigned kTimeLimitSeconds = 60;
-
-void require(bool passed, const char* step) {
-  if (!passed) throw std::system_error(errno, std::generic_category(), step);
-}
 
 class Side {
  public:
@@ -105,15 +100,7 @@ int main(int argc, char** argv) try {
   setenv("HOSTVERBS_ADDRESS", "127.0.0.1", 1);
   std::array<int, 2> ends{};
   require(pipe(ends.data()) == 0, "pipe");
-  const pid_t server = fork();
-  require(server >= 0, "fork");
-  alarm(kTimeLimitSeconds);
-  if (server == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    serve(ends[1], kWarmUp + count);
-    _exit(0);
-  }
-
+  const bench::Child server([&] { serve(ends[1], kWarmUp + count); });
   close(ends[1]);
   sockaddr address{};
   if (read(ends[0], &address, sizeof address) <= 0) throw std::runtime_error("the server failed");
@@ -122,7 +109,6 @@ int main(int argc, char** argv) try {
   const auto start = std::chrono::steady_clock::now();
   connect_and_close(side, &address, count);
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  waitpid(server, nullptr, 0);
   fmt::print("{:.0f}\n", count / time.count());
   return 0;
 } catch (const std::exception& error) {

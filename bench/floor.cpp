@@ -1,29 +1,32 @@
-// bench_floor CPU CPU BYTES prints two times that no software can beat, in nanoseconds: for a store
-// by a process on one CPU to be seen by a process on the other, and for a memcpy of BYTES.
+// bench_floor CPU CPU BYTES local|wire prints two times, in nanoseconds. The first is for a store
+// by a process on one CPU to be seen by a process on the other. The second is for the least that
+// moves BYTES: a memcpy; or on the wire, half a round trip of UDP, and for more than a packet, a
+// TCP stream.
 #include <fmt/format.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cerrno>
 #include <chrono>
-#include <csignal>
 #include <cstring>
 #include <memory>
 #include <string>
-#include <system_error>
+#include <vector>
+
+#include "tools.hpp"
 
 namespace {
+
+using bench::require;
 
 constexpr size_t kBatches = 31;
 constexpr unsigned kTripsPerBatch = 1000;
 constexpr size_t kCopiedPerBatch = size_t{8} << 20;
-constexpr unsigned kTimeLimitSeconds = 60;
+constexpr size_t kPacket = 4096;
 
 // A pair of lines apart, since adjacent lines are prefetched together.
 struct alignas(128) Line {
@@ -35,10 +38,6 @@ struct Court {
   std::array<Line, kBatches> ping;
   std::array<Line, kBatches> pong;
 };
-
-void require(bool passed, const char* step) {
-  if (!passed) throw std::system_error(errno, std::generic_category(), step);
-}
 
 // Zeroed pages, which a forked child shares.
 template <typename T>
@@ -68,7 +67,6 @@ double nanoseconds_per_step(size_t steps, auto step) {
   return times[kBatches / 2].count() / static_cast<double>(steps);
 }
 
-// The alarm in main bounds this.
 void await(const Line& line, unsigned count) {
   while (line.count.load(std::memory_order_acquire) != count) {
   }
@@ -78,24 +76,18 @@ void await(const Line& line, unsigned count) {
 double line_transfer(int far_cpu, int near_cpu) {
   const auto court = map_shared<Court>();
   move_to(far_cpu);
-  const pid_t child = fork();
-  require(child >= 0, "fork");
-  if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    alarm(kTimeLimitSeconds);
+  const bench::Child child([&] {
     nanoseconds_per_step(kTripsPerBatch, [&](size_t batch, unsigned count) {
       await(court->ping[batch], count);
       court->pong[batch].count.store(count, std::memory_order_release);
     });
-    _exit(0);
-  }
+  });
 
   move_to(near_cpu);
   const double round_trip = nanoseconds_per_step(kTripsPerBatch, [&](size_t batch, unsigned count) {
     court->ping[batch].count.store(count, std::memory_order_release);
     await(court->pong[batch], count);
   });
-  waitpid(child, nullptr, 0);
   return round_trip / 2;
 }
 
@@ -111,13 +103,76 @@ double copy(size_t bytes) {
   });
 }
 
+// On loopback. It lasts as long as the process.
+int bound_socket(int type, sockaddr& name) {
+  const int fd = socket(AF_INET, type, 0);
+  const sockaddr_in any{AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof name;
+  require(bind(fd, reinterpret_cast<const sockaddr*>(&any), sizeof any) == 0 &&
+              getsockname(fd, &name, &size) == 0,
+          "bind");
+  return fd;
+}
+
+// Spins, as the programs that it is compared with do.
+void receive(int fd, std::vector<char>& buffer) {
+  for (size_t got = 0; got < buffer.size();) {
+    const ssize_t size = recv(fd, &buffer[got], buffer.size() - got, MSG_DONTWAIT);
+    require(size > 0 || errno == EAGAIN, "recv");
+    got += std::max<ssize_t>(size, 0);
+  }
+}
+
+double udp_transfer(int far_cpu, int near_cpu, std::vector<char> buffer) {
+  std::array<sockaddr, 2> names{};
+  const std::array ends{bound_socket(SOCK_DGRAM, names[0]), bound_socket(SOCK_DGRAM, names[1])};
+  const auto send_from = [&](size_t end) {
+    require(
+        sendto(ends[end], buffer.data(), buffer.size(), 0, &names[1 - end], sizeof(sockaddr)) > 0,
+        "sendto");
+  };
+  move_to(far_cpu);
+  const bench::Child child([&] {
+    for (;; send_from(1)) receive(ends[1], buffer);
+  });
+  move_to(near_cpu);
+  return nanoseconds_per_step(100,
+                              [&](size_t /*batch*/, unsigned /*count*/) {
+                                send_from(0);
+                                receive(ends[0], buffer);
+                              }) /
+         2;
+}
+
+double tcp_stream(int far_cpu, int near_cpu, std::vector<char> buffer) {
+  sockaddr name{};
+  const int listener = bound_socket(SOCK_STREAM, name);
+  require(listen(listener, 1) == 0, "listen");
+  move_to(far_cpu);
+  const bench::Child child([&] {
+    const int fd = socket(AF_INET, SOCK_STREAM, 0);
+    require(connect(fd, &name, sizeof name) == 0, "connect");
+    while (send(fd, buffer.data(), buffer.size(), 0) > 0) {
+    }
+  });
+  move_to(near_cpu);
+  const int fd = accept(listener, nullptr, nullptr);
+  return nanoseconds_per_step(kCopiedPerBatch / buffer.size() + 1,
+                              [&](size_t /*batch*/, unsigned /*count*/) { receive(fd, buffer); });
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 4) throw std::invalid_argument("usage: bench_floor CPU CPU BYTES");
-  alarm(kTimeLimitSeconds);
-  const double line = line_transfer(std::stoi(argv[1]), std::stoi(argv[2]));
-  fmt::print("{:.1f} {:.1f}\n", line, copy(std::stoul(argv[3])));
+  if (argc != 5) throw std::invalid_argument("usage: bench_floor CPU CPU BYTES local|wire");
+  const int far_cpu = std::stoi(argv[1]);
+  const int near_cpu = std::stoi(argv[2]);
+  const size_t bytes = std::stoul(argv[3]);
+  const double line = line_transfer(far_cpu, near_cpu);
+  const auto by_socket = bytes <= kPacket ? udp_transfer : tcp_stream;
+  const bool local = std::string(argv[4]) == "local";
+  fmt::print("{:.1f} {:.1f}\n", line,
+             local ? copy(bytes) : by_socket(far_cpu, near_cpu, std::vector<char>(bytes)));
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "bench_floor: {}\n", error.what());

@@ -23,13 +23,14 @@ constexpr size_t kCopyMatters = 1024;
 
 struct Row {
   std::string name;
+  std::string link;
   size_t bytes = 0;
   double target = NAN;
 
   void read(std::istream& fields) {
     std::string unused;
     std::string limit;
-    fields >> name >> unused >> unused >> bytes >> unused >> limit;
+    fields >> name >> link >> unused >> unused >> bytes >> unused >> limit;
     if (fields && limit != "-") target = std::stod(limit);
   }
 };
@@ -41,10 +42,10 @@ struct Sample {
   double time = 0;
   double line_before = 0;
   double line_after = 0;
-  double copy = 0;
+  double raw = 0;
 
   void read(std::istream& fields) {
-    fields >> row >> side >> time >> line_before >> line_after >> copy;
+    fields >> row >> side >> time >> line_before >> line_after >> raw;
   }
   [[nodiscard]] double line() const { return (line_before + line_after) / 2; }
   [[nodiscard]] bool usable() const {
@@ -78,25 +79,25 @@ std::string cell(double value, int decimals) {
 }
 
 void print_line(const auto&... cells) {
-  fmt::print("{:<12}{:>7}{:>7}{:>8}{:>7}{:>11}{:>8}{:>7}{:>8}{}\n", cells...);
+  fmt::print("{:<14}{:>7}{:>7}{:>8}{:>7}{:>11}{:>8}{:>7}{:>8}{}\n", cells...);
 }
 
 void print_group(const Row& row, std::span<const Sample> group) {
   std::vector<double> ours;
   std::vector<double> theirs;
   std::vector<double> lines;
-  std::vector<double> copies;
+  std::vector<double> raws;
   for (const Sample& sample : group) {
     (sample.side == "ucx" ? theirs : ours).push_back(sample.time);
     lines.push_back(sample.line());
-    if (row.bytes >= kCopyMatters) copies.push_back(sample.copy);
+    if (row.link != "local" || row.bytes >= kCopyMatters) raws.push_back(sample.raw);
   }
 
   const double ratio = median(ours) / median(theirs);
   const char* verdict = ratio <= row.target ? "  met" : "  MISSED";
   if (std::min(ours.size(), theirs.size()) < kEnoughRuns) verdict = "  too few runs";
   if (std::isnan(row.target)) verdict = "";
-  print_line(row.name, row.bytes, cell(median(lines), 0), cell(median(copies), 0),
+  print_line(row.name, row.bytes, cell(median(lines), 0), cell(median(raws), 0),
              fmt::format("{}+{}", ours.size(), theirs.size()), cell(median(ours), 0),
              cell(median(theirs), 0), cell(ratio, 2), cell(row.target, 2), verdict);
 }
@@ -127,7 +128,7 @@ int main(int argc, char** argv) try {
   std::ranges::sort(samples, {}, &Sample::line);
 
   fmt::print("Nanoseconds per operation: medians of runs that had the same cache-line floor.\n\n");
-  print_line("row", "bytes", "line", "memcpy", "runs", "hostverbs", "UCX", "ratio", "target", "");
+  print_line("row", "bytes", "line", "raw", "runs", "hostverbs", "UCX", "ratio", "target", "");
   for (const Row& row : rows) {
     std::vector<Sample> own = samples;
     std::erase_if(own, [&](const Sample& sample) { return sample.row != row.name; });

@@ -91,7 +91,7 @@ Finding write_protection() {
 Finding sibling_access() {
   return judge("process_vm_readv", probe_sibling_access(),
                "peers can reach memory that is not mapped", Grade::kLimited,
-               {"Peers cannot reach partial pages, stacks, or any memory under --memory=copy.",
+               {"Peers on this host fall back to packets over a Unix socket, which is slower.",
                 "Allow process_vm_readv and process_vm_writev in the sandbox's seccomp profile",
                 "(in Docker: --cap-add SYS_PTRACE), and keep Yama's ptrace_scope below 2."});
 }
@@ -109,7 +109,7 @@ Finding yama() {
   return {Grade::kLimited,
           "Yama",
           seen,
-          {"This denies process_vm_readv to ordinary users.",
+          {"This denies process_vm_readv to ordinary users, whose peers fall back to packets.",
            scope == 2 ? "Lower it with: sudo sysctl kernel.yama.ptrace_scope=1"
                       : "Set kernel.yama.ptrace_scope=1 in /etc/sysctl.d, and reboot."}};
 }
@@ -119,8 +119,31 @@ Finding device() {
                {"Mend any failure above first. Otherwise, install hostverbs again."});
 }
 
-Finding first_gid(const os::Settings& settings) {
-  const auto entry = settings.address ? *settings.address : os::host_addresses().front();
+Finding other_users() {
+  return {Grade::kOk, "other users", "their processes are reached by packets over a Unix socket"};
+}
+
+Finding udp_port(const os::InterfaceAddress& gid) {
+  return judge(
+      "UDP port 4791", probe_udp_port(gid), "free, or shared with this user's processes",
+      Grade::kLimited,
+      {"Another user's process or Soft-RoCE has it, or the sandbox forbids it. Peers on this",
+       "host do not need it. For others, pick another address with --address."});
+}
+
+Finding receive_buffer() {
+  constexpr uint64_t kEnough = 1 << 20;
+  uint64_t most = 0;
+  std::ifstream("/proc/sys/net/core/rmem_max") >> most;
+  if (most == 0 || most >= kEnough) return {Grade::kOk, "socket buffers", "no small limit is set"};
+  return {Grade::kLimited,
+          "socket buffers",
+          fmt::format("at most {} KiB", most >> 10),
+          {"That limits what other hosts can have in flight, and so their bandwidth.",
+           "Raise it with: sudo sysctl net.core.rmem_max=4194304"}};
+}
+
+Finding first_gid(const os::Settings& settings, const os::InterfaceAddress& entry) {
   const char* origin = entry.address.is_loopback() ? "there is no IPv4 default route"
                                                    : "the default route's address";
   return {Grade::kOk, "GID 0",
@@ -135,10 +158,12 @@ bool doctor(const os::Settings& settings) {
       "The device works here, with every fast path.",
       "The device works here, within the limits above.",
       "The device cannot work here until the failures above are mended."};
+  const auto gid = settings.address ? *settings.address : os::host_addresses().front();
   const std::array findings{
-      memfd(),    abstract_sockets(), file_size_limit(), address_space_limit(),
-      page_map(), write_protection(), sibling_access(),  yama(),
-      device(),   first_gid(settings)};
+      memfd(),         abstract_sockets(), file_size_limit(),        address_space_limit(),
+      page_map(),      write_protection(), sibling_access(),         yama(),
+      other_users(),   device(),           first_gid(settings, gid), udp_port(gid),
+      receive_buffer()};
 
   Grade worst = Grade::kOk;
   for (const Finding& finding : findings) {

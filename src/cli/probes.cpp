@@ -164,6 +164,16 @@ Problem probe_sibling_access() {
   });
 }
 
+Problem probe_udp_port(const os::InterfaceAddress& gid) {
+  return in_child([&] {
+    const int fd = socket(gid.address.is_v4() ? AF_INET : AF_INET6, SOCK_DGRAM, 0);
+    const int on = 1;
+    require(fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_REUSEPORT, &on, sizeof on) == 0, "socket");
+    const sockaddr_storage name = gid.roce_port_of(gid.address);
+    require(bind(fd, reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0, "bind");
+  });
+}
+
 Problem probe_device() {
   return in_child([] {
     void* library = dlopen(find_libraries().front().c_str(), RTLD_NOW);

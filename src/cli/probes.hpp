@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "os/address.hpp"
+
 namespace hv::cli {
 
 // What went wrong, or nothing if the trial passed.
@@ -18,5 +20,6 @@ Problem probe_page_map();
 Problem probe_write_protection();
 Problem probe_sibling_access();
 Problem probe_device();
+Problem probe_udp_port(const os::InterfaceAddress& gid);
 
 }  // namespace hv::cli

@@ -205,7 +205,7 @@ void Connection::receive_reply(const Message& reply, os::Instant now) {
   } else if (state_ == State::kAnswered) {
     send({.kind = Kind::kMra, .sender_timeout = kServiceTimeout, .subject = kAboutRep});
   } else if (last_ && (last_->kind == Kind::kRtu || last_->kind == Kind::kRej)) {
-    peer_id_ = reply.local_id;
+    if (peer_id_ == 0) peer_id_ = reply.local_id;
     send(*last_);
   }
 }

@@ -38,6 +38,9 @@ class Connection {
   [[nodiscard]] State state() const { return state_; }
   [[nodiscard]] uint32_t id() const { return id_; }
   [[nodiscard]] uint32_t peer_id() const { return peer_id_; }
+  [[nodiscard]] bool awaits_answer_to(Kind kind) const {
+    return repeat_at_ != os::kNever && last_ && last_->kind == kind;
+  }
   // When to call expire().
   [[nodiscard]] os::Instant due() const { return std::min(repeat_at_, deadline_); }
 

@@ -85,7 +85,8 @@ void Manager::settle(Call& call) {
     if (call.scheduled < timer_due_) timer_.set(timer_due_ = call.scheduled);
   }
   if (connection.state() != Connection::State::kClosed) return;
-  if (std::exchange(call.passive, false)) by_caller_.erase(caller(call.peer, connection.peer_id()));
+  if (const auto name = std::exchange(call.listed_as, std::nullopt)) by_caller_.erase(*name);
+  call.port.reset();
   if (!call.id) calls_.erase(connection.id());
 }
 
@@ -141,7 +142,8 @@ void Manager::bounce(const Correspondent& receiver, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
   const auto found = message ? calls_.find(message->local_id) : calls_.end();
   if (found == calls_.end() || caller(found->second->peer, 0) != caller(receiver, 0)) return;
-  found->second->undeliverable = true;
+  // It may have lain long in the socket of a process that was stopped.
+  found->second->undeliverable = found->second->connection.awaits_answer_to(message->kind);
   settle(*found->second);
 }
 
@@ -191,7 +193,7 @@ void Manager::arrive(Id* listener, const Correspondent& sender, const Mad& mad) 
     calls_.erase(call.connection.id());
     throw;
   }
-  call.passive = true;
+  call.listed_as = caller(sender, request->local_id);
   hand(call, *request);
 }
 

@@ -12,6 +12,9 @@ namespace hv::cm {
 
 class Manager final : public device::Management {
  public:
+  // Names a passive call by its peer: the block, or else the address; and the peer's id.
+  using Caller = std::tuple<uint32_t, std::array<uint8_t, 16>, uint32_t>;
+
   // A connection with its route. It outlives its id, to finish with the peer.
   struct Call final : Connection::Output {
     Call(Manager& owner, uint32_t number, const device::Correspondent& other);
@@ -25,7 +28,7 @@ class Manager final : public device::Management {
     Service service;
     Id* id = nullptr;
     os::Instant scheduled = os::kNever;
-    bool passive = false;
+    std::optional<Caller> listed_as;
     bool silent = false;  // The process is exiting, so its threads are best left waiting.
     bool undeliverable = false;
     bool delivered = false;
@@ -57,8 +60,6 @@ class Manager final : public device::Management {
   Ports ports;
 
  private:
-  // Names a passive call by its peer: the block, or else the address; and the peer's id.
-  using Caller = std::tuple<uint32_t, std::array<uint8_t, 16>, uint32_t>;
   static Caller caller(const device::Correspondent& peer, uint32_t id);
 
   Call& add(const device::Correspondent& peer);

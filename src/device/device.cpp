@@ -25,13 +25,15 @@ Device::Device(const os::Settings& settings)
       shared(lay_out(segment)),
       loop(control, shared.locks.alive),
       own_memory(loop.thread_id(), segment.fd(), shared.spans, true),
-      regions(segment.fd(), shared.keys, shared.spans, settings.move_pages,
-              [this](uint32_t handle) {
-                if (Cq* cq = find(cqs, handle)) {
-                  const std::lock_guard lock(cq->lock);
-                  cq->absorb();
-                }
-              }),
+      regions(
+          segment.fd(), shared.keys, shared.spans, settings.move_pages,
+          [this](uint32_t handle) {
+            if (Cq* cq = find(cqs, handle)) {
+              const std::lock_guard lock(cq->lock);
+              cq->absorb();
+            }
+          },
+          [this] { link_->keep_up(); }),
       waiters(loop),
       qp_table_(os::Mapping::zeroed(sizeof(QpEntry) * kMaxQp)),
       chores_timer_(loop, [this] { do_chores(); }) {

@@ -84,6 +84,8 @@ class Link {
   virtual PortHold hold_port(const os::Address& ours) = 0;
   // At the addresses where other hosts could reach a listener. It leaves out what is taken.
   virtual PortHold hold_ports(const os::Address& listening, bool both_families) = 0;
+  // Receives and repeats packets, for a thread that holds the control mutex for long.
+  virtual void keep_up() = 0;
   // Tells requesters that sleep on us to try again.
   virtual void wake_requesters() = 0;
 

@@ -11,8 +11,8 @@ namespace hv::link {
 // Checked pieces of this process's memory, which are used up from the front.
 class Buffers {
  public:
-  void add(uintptr_t address, size_t length) {
-    pieces_[end_++] = {reinterpret_cast<std::byte*>(address), length};
+  void add(const memory::Extent& extent, size_t length) {
+    pieces_[end_++] = {reinterpret_cast<std::byte*>(extent.address), length, extent.span};
   }
   // There is room for one such header.
   void add_front(std::span<std::byte> header) {
@@ -27,7 +27,8 @@ class Buffers {
       const size_t size = std::min(length, piece.size);
       if (const int error = use(piece.data, size)) return error;
       length -= size;
-      piece = {piece.data + size, piece.size - size};
+      piece.data += size;
+      piece.size -= size;
       if (piece.size == 0) ++begin_;
     }
     return 0;
@@ -47,6 +48,19 @@ class Buffers {
     });
   }
 
+  // These two survive registered memory that has been unmapped, as an adapter's pinned pages do.
+  int read(memory::Reach& own, std::byte* to, size_t length) {
+    return consume(length, [&](std::byte*, size_t size) {
+      return own.read(front(), std::exchange(to, to + size), size);
+    });
+  }
+
+  int write(memory::Reach& own, const std::byte* from, size_t length) {
+    return consume(length, [&](std::byte*, size_t size) {
+      return own.write(front(), std::exchange(from, from + size), size);
+    });
+  }
+
   void skip(size_t length) {
     consume(length, [](std::byte*, size_t) { return 0; });
   }
@@ -56,7 +70,12 @@ class Buffers {
   struct Piece {
     std::byte* data;
     size_t size;
+    uint64_t span;
   };
+
+  [[nodiscard]] memory::Extent front() const {
+    return {reinterpret_cast<uintptr_t>(pieces_[begin_].data), pieces_[begin_].span};
+  }
 
   uint32_t begin_ = 1;
   uint32_t end_ = 1;
@@ -96,7 +115,7 @@ inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& bu
       qp.device().later({device::Notice::Kind::kDrain, sge.lkey});
       return device::Outcome::busy();
     }
-    buffers.add(extent.address, sge.length);
+    buffers.add(extent, sge.length);
   }
   return {};
 }

@@ -34,7 +34,7 @@ Links::Links(device::Device& device, const os::Settings& settings)
     : device_(device),
       always_wire_(settings.wire || !settings.pcap.empty()),
       local_(device, std::bind_front(&Links::hear, this)),
-      wire_(device, local_, local_.block(), settings.pcap) {
+      wire_(device, local_, local_.block(), settings) {
   const std::lock_guard control(device.control);
   device.attach(*this);
   local_.listen();

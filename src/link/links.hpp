@@ -17,6 +17,7 @@ class Links final : public device::Link {
   std::unique_ptr<device::Path> open_path(device::Qp& qp, const ibv_qp_attr& attr) override;
   device::PortHold hold_port(const os::Address& ours) override;
   device::PortHold hold_ports(const os::Address& listening, bool both_families) override;
+  void keep_up() override { wire_.keep_up(); }
   void wake_requesters() override { local_.wake_requesters(); }
   bool reach(uint32_t block) override;
   void send_mad(const device::Correspondent& receiver, const device::Mad& mad) override;

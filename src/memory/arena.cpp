@@ -15,6 +15,8 @@ namespace {
 constexpr uint64_t kOffsetsPerIndex = os::kSegmentSize / kMaxSpans;
 constexpr uint64_t kStride = uint64_t{1} << 42;
 constexpr uint64_t kLongestSpan = kStride / 2;
+// Some tens of milliseconds of copying, which is well within the patience of a peer on the wire.
+constexpr uint64_t kPart = 32 << 20;
 
 // glibc's default kind prefers readers, which lets them nest.
 pthread_rwlock_t arena_lock = PTHREAD_RWLOCK_INITIALIZER;
@@ -46,7 +48,8 @@ void Arena::forget_parent() {
   pthread_rwlock_init(&arena_lock, nullptr);
 }
 
-Arena::Arena(int segment_fd, SpanTable& spans) : fd_(segment_fd), spans_(spans) {
+Arena::Arena(int segment_fd, SpanTable& spans, Interlude interlude)
+    : fd_(segment_fd), spans_(spans), interlude_(std::move(interlude)) {
   struct stat file {};
   checked(fstat(fd_, &file), "fstat");
   device_ = file.st_dev;
@@ -75,15 +78,31 @@ uint64_t Arena::move_in(os::Range pages) {
 
   const Writer writer;
   used_once = true;
-  pages.end = pages.begin + move_onto_segment(pages, fd_, offset_of(index));
-  if (pages.empty()) return 0;
-  spans_[index].address = pages.begin;
-  spans_[index].length = pages.size();
-  spans_[index].offset = offset_of(index);
-  records_[index].pages = pages;
+  // The record keeps up with the pages, since another thread may fork during a pause.
+  Record& record = records_[index];
+  record = {++serial_ * kMaxSpans + index, {pages.begin, pages.begin}, record.spent};
   used_ = std::max(used_, index + 1);
   ++live_;
-  return records_[index].id = ++serial_ * kMaxSpans + index;
+  for (;; pause()) {
+    const os::Range part{record.pages.end, std::min(record.pages.end + kPart, pages.end)};
+    record.pages.end += move_onto_segment(part, fd_, offset_of(index) + record.pages.size());
+    if (record.pages.end != part.end || part.end == pages.end) break;
+  }
+  if (record.pages.empty()) {
+    --live_;
+    return record.id = 0;
+  }
+  spans_[index].address = pages.begin;
+  spans_[index].length = record.pages.size();
+  spans_[index].offset = offset_of(index);
+  return record.id;
+}
+
+void Arena::pause() const {
+  // An allocator may call madvise, which takes the lock.
+  pthread_rwlock_unlock(&arena_lock);
+  interlude_();
+  pthread_rwlock_wrlock(&arena_lock);
 }
 
 void Arena::release(os::Range range, const Coverage& regions) noexcept {
@@ -107,8 +126,11 @@ void Arena::release(os::Range range, const Coverage& regions) noexcept {
 }
 
 void Arena::restore(uint32_t index, const os::Vma& vma) {
-  if (holds(vma) && vma.offset / kOffsetsPerIndex == index) {
-    records_[index].mapped_privately |= move_back(vma, fd_) == Restored::kOnSegment;
+  if (!holds(vma) || vma.offset / kOffsetsPerIndex != index) return;
+  for (uintptr_t at = vma.range.begin; at < vma.range.end; at += kPart) {
+    if (at != vma.range.begin) pause();
+    const Restored how = move_back(vma.within({at, at + kPart}), fd_);
+    records_[index].mapped_privately |= how == Restored::kOnSegment;
   }
 }
 

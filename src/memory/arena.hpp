@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 
 #include "memory/coverage.hpp"
 #include "memory/keys.hpp"
@@ -12,7 +13,10 @@ namespace hv::memory {
 // There is one at a time. The caller holds the control mutex.
 class Arena {
  public:
-  Arena(int segment_fd, SpanTable& spans);
+  // Called between the parts of a long move, when all memory may be touched.
+  using Interlude = std::function<void()>;
+
+  Arena(int segment_fd, SpanTable& spans, Interlude interlude);
   ~Arena();
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -65,6 +69,7 @@ class Arena {
   };
 
   [[nodiscard]] uint64_t offset_of(uint32_t index) const;
+  void pause() const;
   void restore(uint32_t index, const os::Vma& vma);
   void free_span(uint32_t index, os::Maps& maps);
 
@@ -72,6 +77,7 @@ class Arena {
   dev_t device_ = 0;
   ino_t inode_ = 0;
   SpanTable& spans_;
+  Interlude interlude_;
   std::array<Record, kMaxSpans> records_{};
   uint32_t used_ = 1;  // Index 0 stands for no span, and its offsets hold the queues.
   uint32_t live_ = 0;

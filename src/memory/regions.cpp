@@ -31,11 +31,11 @@ uint32_t inverse_of(uint32_t odd) {
 }  // namespace
 
 Regions::Regions(int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pages,
-                 std::function<void(uint32_t)> scatter)
+                 std::function<void(uint32_t)> scatter, Arena::Interlude interlude)
     : keys_(keys),
       move_pages_(move_pages && shim_in_place()),
       scatter_(std::move(scatter)),
-      arena_(segment_fd, spans) {
+      arena_(segment_fd, spans, std::move(interlude)) {
   const uint64_t bits = os::random_bits();
   keys.factor = static_cast<uint32_t>(bits) | 1;
   keys.inverse = inverse_of(keys.factor);

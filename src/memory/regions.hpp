@@ -27,7 +27,7 @@ class Regions {
  public:
   // `scatter(cq)` puts the payloads that a CQ's entries carry into their buffers.
   Regions(int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pages,
-          std::function<void(uint32_t)> scatter);
+          std::function<void(uint32_t)> scatter, Arena::Interlude interlude);
 
   // Lets direct writes into the region with this key go ahead.
   void stop_carrying(uint32_t lkey);

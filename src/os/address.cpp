@@ -123,6 +123,15 @@ std::string Address::text() const {
                  : inet_ntop(AF_INET6, bytes.data(), buffer.data(), buffer.size());
 }
 
+sockaddr_storage InterfaceAddress::roce_port_of(const Address& host) const {
+  sockaddr_storage name = host.with_port(kRocePort);
+  if (host.is_link_local()) {
+    std::memcpy(reinterpret_cast<char*>(&name) + offsetof(sockaddr_in6, sin6_scope_id), &interface,
+                sizeof interface);
+  }
+  return name;
+}
+
 std::vector<InterfaceAddress> host_addresses() {
   std::vector<InterfaceAddress> found;
   ifaddrs* list = nullptr;

@@ -43,7 +43,12 @@ struct Address {
 uint16_t port_of(const sockaddr* address);
 sockaddr_storage with_port(const sockaddr* address, uint16_t port);
 
+constexpr uint16_t kRocePort = 4791;
+
 struct InterfaceAddress {
+  // The RoCEv2 port of `host`, as seen from this interface.
+  [[nodiscard]] sockaddr_storage roce_port_of(const Address& host) const;
+
   Address address;
   unsigned interface = 0;
 };

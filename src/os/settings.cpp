@@ -40,9 +40,10 @@ void parse_memory(Settings& settings, const std::string& value) {
   settings.move_pages = value == "map";
 }
 
-void parse_wire(Settings& settings, const std::string& value) {
-  settings.wire = value == "1" || value == "yes" || value == "true" || value == "on";
-  if (!settings.wire && value != "0" && value != "no" && value != "false" && value != "off") {
+template <bool Settings::*kFlag>
+void parse_flag(Settings& settings, const std::string& value) {
+  settings.*kFlag = value == "1" || value == "yes" || value == "true" || value == "on";
+  if (!(settings.*kFlag) && value != "0" && value != "no" && value != "false" && value != "off") {
     throw BadSetting(fmt::format("{:?} is neither 1 nor 0", value));
   }
 }
@@ -57,7 +58,11 @@ constexpr std::array kSettings{
             parse_memory},
     Setting{"--wire", "HOSTVERBS_WIRE", nullptr,
             "Send RoCEv2 packets even to peers on this host, which need this option too",
-            parse_wire},
+            parse_flag<&Settings::wire>},
+    Setting{"--doorbell", "HOSTVERBS_DOORBELL", nullptr,
+            "On the wire, hand each RC request to the background thread instead of sending it "
+            "at once. Slower; it shows what direct push saves",
+            parse_flag<&Settings::doorbell>},
     Setting{"--pcap", "HOSTVERBS_PCAP", "FILE",
             "Record the packets of all processes in FILE, for Wireshark. Implies --wire",
             [](Settings& settings, const std::string& path) { settings.pcap = path; }, true},

@@ -15,6 +15,7 @@ struct Settings {
   std::optional<InterfaceAddress> address;
   bool move_pages = true;
   bool wire = false;
+  bool doorbell = false;
   std::string pcap;
 
   // Throws BadSetting with a message that names the variable.

@@ -47,7 +47,16 @@ test_no_userfaultfd() {
 test_no_process_vm_writev() {
   exits 0 doctor_with process_vm_writev:error=EPERM
   output_has "^limited +process_vm_readv +process_vm_writev: Operation not permitted"
+  output_has "fall back to packets"
   output_has "SYS_PTRACE"
+}
+
+test_udp_port_taken() {
+  exits 0 hostverbs doctor --address 127.0.0.3
+  output_has "^ok +UDP port 4791 "
+  # strace cannot pick the UDP socket's bind from the others.
+  doctor_with bind:error=EADDRINUSE >stdout || true
+  output_has "^limited +UDP port 4791 +bind: Address already in use"
 }
 
 test_sandbox_that_kills() {

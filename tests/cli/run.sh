@@ -49,6 +49,21 @@ test_options_become_variables() {
   output_is $'127.0.0.1\ncopy'
 }
 
+test_flags_become_variables() {
+  exits 0 hostverbs run --wire --doorbell -- printenv HOSTVERBS_{WIRE,DOORBELL}
+  output_is $'1\n1'
+  exits 0 env HOSTVERBS_WIRE=" Yes " hostverbs run -- true
+  refuses 2 'HOSTVERBS_WIRE: "udp" is neither 1 nor 0' env HOSTVERBS_WIRE=udp hostverbs run -- true
+}
+
+test_capture_starts_empty_and_has_an_absolute_path() {
+  echo old >"A b.pcap"
+  exits 0 hostverbs run --pcap "A b.pcap" -- printenv HOSTVERBS_PCAP
+  output_is "$scratch/A b.pcap"
+  [[ ! -s "A b.pcap" ]] || fail "the old capture remains"
+  refuses 2 "--pcap: cannot write" hostverbs run --pcap absent/x.pcap -- true
+}
+
 test_last_of_a_repeated_option_counts() {
   exits 0 hostverbs run --memory=copy --memory=map -- printenv HOSTVERBS_MEMORY
   output_is map

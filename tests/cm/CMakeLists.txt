@@ -10,6 +10,8 @@ string(REPLACE "," + sanitizers "${HOSTVERBS_SANITIZE}")
 target_compile_definitions(cm_tests PRIVATE HOSTVERBS_SANITIZED=$<BOOL:${sanitizers}>)
 gtest_discover_tests(cm_tests TEST_PREFIX cm. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                      PROPERTIES TIMEOUT 120 LABELS cm_tests)
+# The others are about a killed peer, or about what only the local link does.
+wire_tests_of(cm_tests -Killed*:Multicast.* cm.)
 
 find_library(SYSTEM_RDMACM librdmacm.so.1 REQUIRED)
 add_test(NAME cm.Symbols.MatchRdmaCore

@@ -286,5 +286,30 @@ TEST(CmSimulation, BothSidesAgreeOrOneTimesOut) {
   EXPECT_GT(std::min({established, closed, timed_out}), 300);
 }
 
+struct Deaf final : Connection::Output {
+  void send(const Message& /*message*/) override {}
+  void report(rdma_cm_event_type /*event*/, int /*status*/, const Message* /*cause*/) override {}
+};
+
+TEST(CmConnection, KeepsItsPeersIdWhateverComesLater) {
+  Deaf output;
+  Connection passive(output, 1, 8ms);
+  passive.receive({.kind = Kind::kReq, .local_id = 77}, {});
+  ASSERT_TRUE(passive.reject({.kind = Kind::kRej}, {}));
+  passive.receive({.kind = Kind::kRep, .local_id = 0, .remote_id = 1}, {});
+  EXPECT_EQ(passive.peer_id(), 77U);
+}
+
+TEST(CmConnection, AwaitsNoAnswerToARequestThatHasHadOne) {
+  Deaf output;
+  Connection active(output, 1, 8ms);
+  ASSERT_TRUE(active.connect({.kind = Kind::kReq}, {}));
+  EXPECT_TRUE(active.awaits_answer_to(Kind::kReq));
+  active.receive({.kind = Kind::kRep, .local_id = 2, .remote_id = 1}, {});
+  EXPECT_FALSE(active.awaits_answer_to(Kind::kReq));
+  ASSERT_TRUE(active.establish());
+  EXPECT_FALSE(active.awaits_answer_to(Kind::kRtu));
+}
+
 }  // namespace
 }  // namespace hv::cm

@@ -4,11 +4,13 @@
 #include <numeric>
 #include <set>
 
+#include "memory/arena.hpp"
 #include "memory/coverage.hpp"
 #include "memory/keys.hpp"
 #include "memory/reach.hpp"
 #include "os/maps.hpp"
 #include "os/number_pool.hpp"
+#include "os/segment.hpp"
 #include "property.hpp"
 
 namespace hv::test {
@@ -268,6 +270,23 @@ TEST(Maps, GivesTheSameAnswersByBothMethods) {
       text.rewind();
     }
   });
+}
+
+TEST(Arena, PausesInALongMoveWithAllMemoryUsable) {
+  const os::Segment segment(os::page_size());
+  const auto spans = std::make_unique<memory::SpanTable>();
+  const os::Mapping pages = os::Mapping::zeroed(100 << 20);
+  const auto begin = reinterpret_cast<uintptr_t>(pages.data());
+  const Range range{begin, begin + (100 << 20)};
+  auto* first = reinterpret_cast<uint8_t*>(range.begin);
+  auto* last = reinterpret_cast<uint8_t*>(range.end - 1);
+  const auto arena =
+      std::make_unique<memory::Arena>(segment.fd(), *spans, [&] { ++*first, ++*last; });
+  ASSERT_NE(arena->move_in(range), 0U);
+  EXPECT_EQ(*first, 3);
+  arena->release(range, memory::Coverage());
+  EXPECT_EQ(*first, 6);
+  EXPECT_EQ(*last, 6);
 }
 
 }  // namespace

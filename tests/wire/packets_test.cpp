@@ -17,7 +17,7 @@ using Datagram = std::vector<std::byte>;
 
 struct Socket {
   explicit Socket(const os::Address& at) : address(at) {
-    const sockaddr_storage name = at.with_port(roce::kUdpPort);
+    const sockaddr_storage name = at.with_port(os::kRocePort);
     require_zero(bind(fd.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name), "bind");
   }
 
@@ -51,7 +51,7 @@ struct Packets : testing::Test {
   }
 
   void send(const Datagram& bytes, const Socket* from = nullptr) {
-    const sockaddr_storage name = device.with_port(roce::kUdpPort);
+    const sockaddr_storage name = device.with_port(os::kRocePort);
     sendto((from ? *from : peer).fd.get(), bytes.data(), bytes.size(), 0,
            reinterpret_cast<const sockaddr*>(&name), sizeof name);
   }
@@ -132,6 +132,29 @@ TEST_F(Packets, LongerThanTheirWriteAreInvalid) {
 TEST_F(Packets, FromTheMiddleOfNoMessageAreInvalid) {
   send(sealed({.first = false, .qpn = self.card().qpn, .psn = kPsn}, 8));
   expect_ack(0, roce::kInvalidRequestNak);
+}
+
+TEST_F(Packets, OfAReadThatFailsHalfWayEndInANakAtThatPsn) {
+  Buffer source(2 * kPage, Memory::kSharedFile);
+  const Owned<ibv_mr> region = register_memory(self.pd, source.all());
+  require_zero(truncate(source.path().c_str(), kPage), "truncate");
+  send(sealed({.opcode = IBV_WR_RDMA_READ,
+               .qpn = self.card().qpn,
+               .psn = kPsn,
+               .address = address_of(source.data()),
+               .rkey = region->rkey,
+               .length = 2 * kPage},
+              0));
+  EXPECT_EQ(next().kind, Packet::Kind::kResponse);
+  expect_ack(1, roce::kAccessNak);
+}
+
+TEST_F(Packets, ThatAreRepeatedFromMemoryThatIsGoneFailTheRequest) {
+  Endpoint patient({.memory = Memory::kSharedFile, .timeout = 0});
+  patient.connect({std::bit_cast<ibv_gid>(peer.address), kQpn, kPsn});
+  patient.post({.id = 1});
+  require_zero(truncate(patient.buffer.path().c_str(), 0), "truncate");
+  EXPECT_EQ(patient.next(), failed(1, IBV_WC_LOC_PROT_ERR));
 }
 
 TEST_F(Packets, OfASmallRequestLeaveInsideThePost) {

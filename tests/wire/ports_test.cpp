@@ -86,6 +86,31 @@ TEST(Port, ServesTheOthersWhileOneOfItsProcessesIsStopped) {
   }
 }
 
+TEST(Port, ServesTheOthersWhenOneLeavesWhileAnotherIsStopped) {
+  move_device_to_private_address();
+  std::array<Peer, 6> peers;
+  Endpoint self;
+  for (size_t i = 0; i < peers.size(); ++i) join(peers[i], self, 0, i == 0 ? 0 : self.add_qp());
+  // The last socket takes the first one's index. Whoever a stray packet reaches may be stopped.
+  const std::array<Stopped, 4> stopped{Stopped(peers[1]), Stopped(peers[2]), Stopped(peers[3]),
+                                       Stopped(peers[4])};
+  peers[0].kill();
+  EXPECT_EQ(peers[5].execute(kWrite), IBV_WC_SUCCESS);
+}
+
+TEST(Port, OfAnotherProcessIsNoWayIn) {
+  const os::Address address = move_device_to_private_address();
+  Peer sender({.type = IBV_QPT_UD});
+  unsetenv("HOSTVERBS_WIRE");
+  Endpoint confined({.type = IBV_QPT_UD});
+  confined.connect(confined.card());
+  confined.receive({.id = 1});
+  EXPECT_TRUE(take_port(address));
+  sender.connect(confined.card());
+  EXPECT_EQ(sender.execute({}), IBV_WC_SUCCESS);
+  EXPECT_TRUE(stays_empty(confined.cq));
+}
+
 TEST(BothLinks, ServeOneSrqAndOneCq) {
   move_device_to_private_address();
   unsetenv("HOSTVERBS_WIRE");

@@ -103,7 +103,10 @@ void LocalLink::hear(queue::Token token) {
     const bool last = std::ranges::none_of(
         connections_, [&](const auto& other) { return other.second->block == block; });
     lock.unlock();
-    if (last && block != 0 && device_.management) device_.management->lose(block);
+    if (last && block != 0) {
+      reader_(block, peer->trusted(), {.kind = Letter::Kind::kLeft}, {});
+      if (device_.management) device_.management->lose(block);
+    }
   } else if (!was_ready) {
     lock.lock();
     // Another user could claim any block, so for that we connect to the name ourselves.

@@ -92,22 +92,13 @@ bool Gate::open(bool first) {
     set(IPPROTO_UDP, UDP_NO_CHECK6_RX, 1);  // Adapters send no UDP checksum.
   }
   if (first) steering.attach(fd());
-  const sockaddr_storage name = name_of(address());
+  const sockaddr_storage name = address_.roce_port_of(address());
   return bind(fd(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0;
-}
-
-sockaddr_storage Gate::name_of(const os::Address& address) const {
-  sockaddr_storage name = address.with_port(kUdpPort);
-  if (address.is_link_local()) {
-    std::memcpy(reinterpret_cast<char*>(&name) + offsetof(sockaddr_in6, sin6_scope_id),
-                &address_.interface, sizeof address_.interface);
-  }
-  return name;
 }
 
 bool Gate::send(const os::Address& destination, uint8_t traffic_class, Bytes bytes,
                 size_t segment) {
-  sockaddr_storage name = name_of(destination);
+  sockaddr_storage name = address_.roce_port_of(destination);
   iovec data{const_cast<std::byte*>(bytes.data()), bytes.size()};
   Control control;
   msghdr message{&name, sizeof(sockaddr_in6), &data, 1, control.bytes.data()};

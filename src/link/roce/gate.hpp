@@ -35,7 +35,6 @@ class Gate {
   Steering steering;
 
  private:
-  [[nodiscard]] sockaddr_storage name_of(const os::Address& address) const;
   bool open(bool first);
 
   os::InterfaceAddress address_;

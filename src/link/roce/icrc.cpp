@@ -69,7 +69,8 @@ Envelope::Envelope(const Flow& flow, size_t packet_size, uint16_t id)
     std::ranges::copy(flow.source.bytes, &data[8]);
     std::ranges::copy(flow.destination.bytes, &data[24]);
   }
-  put(size - 8, flow.source_port), put(size - 6, kUdpPort), put(size - 4, kUdpSize + packet_size);
+  put(size - 8, flow.source_port), put(size - 6, os::kRocePort),
+      put(size - 4, kUdpSize + packet_size);
 }
 
 void seal(const Flow& flow, uint16_t id, std::span<std::byte> packet) {

@@ -6,11 +6,11 @@
 
 namespace hv::roce {
 
-// Where a datagram goes. Its destination port is always kUdpPort.
+// Where a datagram goes. Its destination port is always os::kRocePort.
 struct Flow {
   os::Address source;
   os::Address destination;
-  uint16_t source_port = kUdpPort;
+  uint16_t source_port = os::kRocePort;
 
   bool operator==(const Flow&) const = default;
 };

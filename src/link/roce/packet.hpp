@@ -8,7 +8,6 @@
 
 namespace hv::roce {
 
-constexpr uint16_t kUdpPort = 4791;
 constexpr size_t kIcrcSize = 4;
 constexpr size_t kLongestPacket = 12 + 28 + 4096 + kIcrcSize;
 

@@ -17,6 +17,7 @@ Packet Responder::answer(Kind kind, uint32_t psn, uint8_t syndrome) const {
 }
 
 void Responder::receive(const Packet& packet) {
+  answering_ = packet.psn;
   if (type_ != IBV_QPT_RC) return receive_unreliable(packet);
   const int32_t ahead = psn_distance(packet.psn, expected_);
   if (ahead < 0) return receive_repeat(packet);
@@ -31,16 +32,16 @@ void Responder::receive(const Packet& packet) {
   const Outcome outcome = execute(packet);
   not_ready_ = outcome.kind == Outcome::Kind::kNotReady;
   ignored_.reset();
-  if (!outcome.done()) refuse(packet, outcome);
+  if (!outcome.done()) refuse(outcome);
 }
 
-void Responder::refuse(const Packet& packet, const Outcome& outcome) {
+void Responder::refuse(const Outcome& outcome) {
   if (outcome.kind == Outcome::Kind::kBusy) return;
   const int syndrome = outcome.kind == Outcome::Kind::kNotReady   ? kRnrNak + outcome.rnr_timer % 32
                        : outcome.status == IBV_WC_REM_INV_REQ_ERR ? kInvalidRequestNak
                        : outcome.status == IBV_WC_REM_ACCESS_ERR  ? kAccessNak
                                                                   : kOperationNak;
-  host_.transmit(answer(Kind::kAck, packet.psn, static_cast<uint8_t>(syndrome)));
+  host_.transmit(answer(Kind::kAck, answering_, static_cast<uint8_t>(syndrome)));
 }
 
 void Responder::receive_unreliable(const Packet& packet) {
@@ -62,7 +63,7 @@ void Responder::receive_repeat(const Packet& packet) {
     if (device::packets_of(packet.length, mtu_) > behind) return;
     const Outcome outcome = host_.admit(packet);
     if (const Outcome sent = outcome.done() ? answer_read(packet) : outcome; !sent.done()) {
-      refuse(packet, sent);
+      refuse(sent);
     }
   } else if (const auto known = std::ranges::find(results_, packet.psn, &Result::psn);
              known != results_.end()) {
@@ -112,7 +113,8 @@ Outcome Responder::execute(const Packet& packet) {
     uint64_t before = 0;
     if (const Outcome executed = host_.execute(packet, before); !executed.done()) return executed;
     ++msn_;
-    results_[result_count_++ % results_.size()] = {packet.psn, before};
+    std::shift_right(results_.begin(), results_.end(), 1);
+    results_.front() = {packet.psn, before};
     answer_once(packet, before);
   }
   // A response acknowledges all before it.
@@ -150,9 +152,10 @@ Outcome Responder::answer_read(const Packet& packet) {
   const uint32_t count = device::packets_of(packet.length, mtu_);
   for (uint32_t index = 0; index < std::min(count, kMaxResponses); ++index) {
     const uint32_t offset = index * mtu;
+    answering_ = packet.psn + index;
     const Outcome sent =
-        host_.transmit(segment_of(answer(Kind::kResponse, packet.psn + index), index, count),
-                       packet.rkey, packet.address + offset, std::min(packet.length - offset, mtu));
+        host_.transmit(segment_of(answer(Kind::kResponse, answering_), index, count), packet.rkey,
+                       packet.address + offset, std::min(packet.length - offset, mtu));
     if (!sent.done()) return sent;
   }
   return {};

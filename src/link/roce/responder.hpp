@@ -64,12 +64,13 @@ class Responder {
   device::Outcome continue_message(const Packet& packet);
   device::Outcome answer_read(const Packet& packet);
   void answer_once(const Packet& packet, uint64_t before);
-  void refuse(const Packet& packet, const device::Outcome& outcome);
+  void refuse(const device::Outcome& outcome);
 
   Host& host_;
   const ibv_qp_type type_;
   const uint8_t mtu_;
   uint32_t expected_;
+  uint32_t answering_ = 0;  // The PSN for a NAK: in a read, that of the response that failed.
   uint32_t msn_ = 0;
   std::optional<Message> message_;
 
@@ -79,9 +80,8 @@ class Responder {
   std::optional<int32_t> ignored_;
   bool not_ready_ = false;
 
-  // So that a repeat gets the first answer, and does not run again.
+  // So that a repeat gets the first answer, and does not run again. Newest first, as PSNs wrap.
   std::array<Result, device::kMaxRdAtomic> results_;
-  uint32_t result_count_ = 0;
 };
 
 }  // namespace hv::roce

@@ -96,6 +96,7 @@ os::Instant Steering::attend(Gate& gate, uint32_t own_block, os::Instant now) {
 
 void Steering::hear(Gate& gate, uint32_t own_block, uint32_t block, uint16_t census,
                     uint16_t index) {
+  if (block != own_block) neighbours.insert(block);
   if (census != census_ || index >= probes_) return;
   const auto [known, added] = indexes_.try_emplace(block, index);
   known->second = std::min(known->second, index);

@@ -1,12 +1,13 @@
 // Lets one user's processes share a port. A BPF program picks the socket from a packet's QP number.
 //
 // It must name a socket by its index, which the kernel does not tell, and which changes when
-// another socket closes. So a process that joins, or gets another's packet, takes a census: it
-// sends a probe to each index, and whoever gets one answers. Until then, stray packets are
-// forwarded.
+// another socket closes. So a process that joins, sees one leave, or gets another's packet, takes a
+// census: it sends a probe to each index, and whoever gets one answers. Until then, stray packets
+// are forwarded.
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "link/roce/packet.hpp"
 
@@ -38,6 +39,9 @@ class Steering {
   // Starts a census that is wanted, or ends one that has stalled. Returns when to call again.
   os::Instant attend(Gate& gate, uint32_t own_block, os::Instant now);
   void hear(Gate& gate, uint32_t own_block, uint32_t block, uint16_t census, uint16_t index);
+
+  // The blocks of the other processes that are known to share the port.
+  std::set<uint32_t> neighbours;
 
  private:
   void probe_up_to(Gate& gate, uint32_t own_block, unsigned end);

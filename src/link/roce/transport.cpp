@@ -13,6 +13,10 @@ using device::Outcome;
 constexpr os::Duration kLinger = 100ms;
 constexpr size_t kAckSize = 20;
 
+Outcome unmapped(const ibv_send_wr& wr) {
+  return Outcome::failed(IBV_WC_LOC_PROT_ERR, {Reason::kUnmapped, "sg_list", wr.sg_list->addr});
+}
+
 }  // namespace
 
 Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const Route& route,
@@ -53,8 +57,11 @@ Outcome Transport::execute(const ibv_send_wr& wr, bool) {
 
 void Transport::push() {
   if (qp_.type() != IBV_QPT_RC) return;
+  if (!wire_.pushes_directly()) return wire_.schedule(*this, os::Clock::now());
   const Wire::Lease outbox(wire_);
+  posting_ = true;
   drive(*outbox, [](os::Instant) {});
+  posting_ = false;
   // In a ping-pong the ACK then costs no system call of its own.
   if (outbox->has_room(route_, kAckSize)) add_ack(*outbox);
 }
@@ -78,7 +85,13 @@ Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_
   uint32_t length = 0;
   if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
   buffers.skip(offset);
-  buffers.copy_to(outbox_->begin(route_, header, size), size);
+  std::byte* payload = outbox_->begin(route_, header, size);
+  // A program that is shutting down may free a buffer whose request has yet to be repeated.
+  if (posting_ || queue::is_inline(wr)) {
+    buffers.copy_to(payload, size);
+  } else if (buffers.read(qp_.device().own_memory, payload, size) != 0) {
+    return unmapped(wr);
+  }
   outbox_->commit();
   return {};
 }
@@ -88,8 +101,8 @@ Outcome Transport::place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) {
   uint32_t length = 0;
   if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
   buffers.skip(offset);
-  buffers.copy_from(bytes.data(), bytes.size());
-  return {};
+  const int error = buffers.write(qp_.device().own_memory, bytes.data(), bytes.size());
+  return error == 0 ? Outcome{} : unmapped(wr);
 }
 
 Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
@@ -108,6 +121,7 @@ Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
 }
 
 Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Packet to) {
+  const Wire::Lease outbox(wire_);  // Before the visit, as in drive().
   const device::Visit visit(qp_.device().shared.visits, visit_record_, qp_.number(), 0);
   link::Buffers buffers;
   uint32_t length = 0;
@@ -120,7 +134,6 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
   header.qkey = to.qkey;
   header.source_qpn = qp_.number();
 
-  const Wire::Lease outbox(wire_);
   const uint32_t count = device::packets_of(length, mtu);
   for (uint32_t index = 0; index < count; ++index) {
     header.psn = std::exchange(attr.sq_psn, (attr.sq_psn + 1) & device::kPsnMask);

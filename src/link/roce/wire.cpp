@@ -38,12 +38,14 @@ Wire::Lease::~Lease() {
   outbox_->lock.unlock();
 }
 
-Wire::Wire(device::Device& device, link::PostOffice& post, uint32_t block, const std::string& pcap)
+Wire::Wire(device::Device& device, link::PostOffice& post, uint32_t block,
+           const os::Settings& settings)
     : device_(device),
       post_(post),
       block_(block),
+      pushes_directly_(!settings.doorbell),
       counters_(device.shared.wire),
-      capture_(pcap),
+      capture_(settings.pcap),
       buffer_(os::Mapping::zeroed(link::Letter::kLongestBody)),
       answers_(post, capture_),
       timer_(device.loop, [this] { tick(); }) {
@@ -60,7 +62,7 @@ std::shared_ptr<Gate> Wire::open(const os::Address& address) {
     gate = {new Gate(device_.port.interface_of(address)), [this](Gate* last) { close(last); }};
   } catch (const Refusal& refusal) {
     if (refusal.error == EADDRINUSE) {
-      os::complain(fmt::format("UDP port {} of {}", kUdpPort, address.text()).c_str(),
+      os::complain(fmt::format("UDP port {} of {}", os::kRocePort, address.text()).c_str(),
                    "another program or user has it, so other hosts cannot be reached from there");
     }
     throw;
@@ -79,13 +81,29 @@ std::shared_ptr<Gate> Wire::open(const os::Address& address) {
 }
 
 void Wire::close(Gate* gate) {
-  const std::unique_ptr<Gate> owned(gate);
-  const std::lock_guard held(receiving_);
-  if (busiest_ == gate) {
-    end_polling();
-    busiest_ = nullptr;
+  std::unique_ptr<Gate> owned(gate);
+  const link::Letter notice{.kind = link::Letter::Kind::kLeft, .source = gate->address()};
+  const std::set<uint32_t> neighbours = std::move(gate->steering.neighbours);
+  {
+    const std::lock_guard held(receiving_);
+    if (busiest_ == gate) {
+      end_polling();
+      busiest_ = nullptr;
+    }
+    openings_.erase(gate->address());
   }
-  openings_.erase(gate->address());
+  owned.reset();
+  for (const uint32_t block : neighbours) post_.post(block, notice, {});
+}
+
+void Wire::keep_up() {
+  drain_all();
+  wake_at(expire_transports(os::Clock::now()));
+}
+
+void Wire::drain_all() {
+  const std::lock_guard held(receiving_);
+  for (const auto& [address, opening] : openings_) drain(*opening.gate.lock());
 }
 
 void Wire::await_steering() {
@@ -248,11 +266,7 @@ os::Instant Wire::expire_transports(os::Instant now) {
     });
   }
   if (expired_.empty()) return next;
-  {
-    // If this process was kept from running, the answers are waiting.
-    const std::lock_guard held(receiving_);
-    for (const auto& [address, opening] : openings_) drain(*opening.gate.lock());
-  }
+  drain_all();  // If this process was kept from running, the answers are waiting.
   for (Transport* transport : expired_) transport->expire(now);
   expired_.clear();
   return next;

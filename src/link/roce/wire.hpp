@@ -31,12 +31,14 @@ class Wire final : public device::Poller {
     Outbox* outbox_ = nullptr;
   };
 
-  Wire(device::Device& device, link::PostOffice& post, uint32_t block, const std::string& pcap);
+  Wire(device::Device& device, link::PostOffice& post, uint32_t block,
+       const os::Settings& settings);
   ~Wire() override { ghosts_.clear(); }
 
   // Under the control mutex, as is the release of the result. Says so if the port is taken.
   std::shared_ptr<Gate> open(const os::Address& address);
   void send_mad(const device::Correspondent& receiver, const device::Mad& mad);
+  void keep_up();
   // `trusted` is for a sender of our own user.
   void hear(uint32_t block, bool trusted, const link::Letter& letter, Bytes body);
 
@@ -50,6 +52,7 @@ class Wire final : public device::Poller {
   os::Instant wind_down();
 
   // For transports.
+  [[nodiscard]] bool pushes_directly() const { return pushes_directly_; }
   void add(Transport& transport);
   void remove(Transport& transport);
   void schedule(Transport& transport, os::Instant due);
@@ -76,6 +79,7 @@ class Wire final : public device::Poller {
   };
 
   void close(Gate* gate);
+  void drain_all();
   void heat();
   void wake_at(os::Instant when);
   void tick();
@@ -101,6 +105,7 @@ class Wire final : public device::Poller {
   device::Device& device_;
   link::PostOffice& post_;
   const uint32_t block_;
+  const bool pushes_directly_;
   device::WireCounters& counters_;
   const Capture capture_;
   std::deque<Outbox> outboxes_;

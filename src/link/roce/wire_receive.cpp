@@ -116,9 +116,14 @@ void Wire::take(const Batch& batch, const Packet& packet, Bytes bytes, bool forw
     return;
   }
   count(counters_.foreign);
+  // Briefly, and not for a QP that is being connected anew, whose peer may use the same PSNs again.
   if (found != transports_.end()) {
-    answer_repeat(found->second->route(), found->second->last_ack(), packet, batch);
-  } else if (const auto ghost = ghosts_.find(packet.qpn); ghost != ghosts_.end()) {
+    Transport& failed = *found->second;
+    if (os::Clock::now() < failed.last_request + failed.linger()) {
+      answer_repeat(failed.route(), failed.last_ack(), packet, batch);
+    }
+  } else if (const auto ghost = ghosts_.find(packet.qpn);
+             ghost != ghosts_.end() && device_.shared.qps[device::index_of(packet.qpn)].type == 0) {
     answer_repeat(ghost->second.route, ghost->second.ack, packet, batch);
   }
 }
@@ -182,7 +187,11 @@ void Wire::run_errands() {
     } else if (letter.kind == Letter::Kind::kForwarded) {
       forward(errand.block, letter, errand.body);
     } else {
-      post_.post(errand.block, letter, errand.body);
+      const bool answered = post_.post(errand.block, letter, errand.body);
+      const auto opening = openings_.find(letter.source);
+      if (answered && letter.kind == Letter::Kind::kPlace && opening != openings_.end()) {
+        opening->second.gate.lock()->steering.neighbours.insert(errand.block);
+      }
     }
   }
 }
@@ -204,6 +213,18 @@ void Wire::forward(uint32_t block, const Letter& letter, Bytes body) {
 }
 
 void Wire::run(uint32_t block, const Letter& letter, Bytes body) {
+  if (letter.kind == Letter::Kind::kLeft) {
+    // The socket that took its index would get packets only by chance.
+    for (const auto& [address, opening] : openings_) {
+      const std::shared_ptr<Gate> gate = opening.gate.lock();
+      if ((letter.source == address || letter.source.is_unspecified()) &&
+          gate->steering.neighbours.erase(block) > 0) {
+        gate->steering.note_others();
+        wake_at(gate->steering.attend(*gate, block_, os::Clock::now()));
+      }
+    }
+    return;
+  }
   if (letter.kind == Letter::Kind::kPlace) {
     const auto opening = openings_.find(letter.source);
     if (opening == openings_.end()) return;
@@ -227,6 +248,8 @@ void Wire::hear(uint32_t block, bool trusted, const Letter& letter, Bytes body) 
   const bool direct = letter.kind == Letter::Kind::kPackets;
   if (!direct && !trusted) return;
   if (!direct && letter.kind != Letter::Kind::kForwarded) return run(block, letter, body);
+  // Another process's open port is no way in to ours.
+  if (!direct && !openings_.contains(letter.destination)) return;
   const std::lock_guard held(receiving_);
   take({{letter.source, letter.destination, letter.source_port},
         body,
