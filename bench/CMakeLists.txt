@@ -13,3 +13,11 @@ set_tests_properties(bench.connect bench.incast PROPERTIES
 add_test(NAME bench.report
   COMMAND bash -c [["$0" rows.txt samples.txt | diff report.txt -]] $<TARGET_FILE:bench_report>
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/testdata)
+
+# `cmake --build build --target run_bench_rpma` builds it and runs it.
+add_executable(bench_rpma EXCLUDE_FROM_ALL rpma.cpp)
+target_link_libraries(bench_rpma PRIVATE hostverbs::rpma ${CMAKE_DL_LIBS})
+add_custom_target(run_bench_rpma USES_TERMINAL
+  COMMAND hostverbs run --address 127.0.0.1 -- $<TARGET_FILE:bench_rpma>
+          $<TARGET_FILE:hostverbs_librpma> ${STOCK_RPMA_LIBRARY}
+  DEPENDS bench_rpma hostverbs_librpma)
