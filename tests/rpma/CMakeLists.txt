@@ -14,6 +14,11 @@ gtest_discover_tests(rpma_tests TEST_PREFIX rpma. DISCOVERY_MODE PRE_TEST DISCOV
                      PROPERTIES TIMEOUT 120 LABELS rpma)
 wire_tests_of(rpma_tests -Killed* rpma.)
 
+# The full counts, which the other runs scale down.
+add_test(NAME rpma.full_counts COMMAND rpma_tests --gtest_filter=KilledLog.*:*NeverJam*)
+set_tests_properties(rpma.full_counts PROPERTIES LABELS "rpma;slow" TIMEOUT 300
+  ENVIRONMENT "RPMA_TEST_KILLS=200;RPMA_TEST_OPERATIONS=1000000")
+
 # Debian's librpma, which has the same SONAME as ours. The test chooses between them.
 find_library(STOCK_RPMA_LIBRARY librpma.so.0 HINTS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE} REQUIRED)
 add_executable(stock_program stock_program.c)
