@@ -146,7 +146,9 @@ enum class Usage : uint16_t {
 constexpr Usage operator|(Usage a, Usage b) {
   return static_cast<Usage>(static_cast<uint16_t>(a) | static_cast<uint16_t>(b));
 }
-constexpr bool has(Usage all, Usage part) { return (all | part) == all; }
+constexpr bool has(Usage all, Usage part) {
+  return (static_cast<uint16_t>(all) & static_cast<uint16_t>(part)) == static_cast<uint16_t>(part);
+}
 
 // A range of a region. It is a plain value: once its region has gone, operations on it fail.
 template <Side>
@@ -176,7 +178,10 @@ class LocalRegion : public detail::Owner<internal::Region> {
   LocalRegion(const Peer& peer, std::span<std::byte> memory, Usage usage);
 
   [[nodiscard]] std::span<std::byte> bytes() const;
-  [[nodiscard]] LocalSpan span() const;
+  [[nodiscard]] LocalSpan span() const {
+    static_cast<void>(state());
+    return whole_;
+  }
   [[nodiscard]] LocalSpan span(size_t offset, size_t length) const {
     return span().subspan(offset, length);
   }
@@ -184,6 +189,9 @@ class LocalRegion : public detail::Owner<internal::Region> {
   [[nodiscard]] Descriptor descriptor() const;
   // ibv_advise_mr on a range.
   void advise(size_t offset, size_t length, ibv_advise_mr_advice advice, uint32_t flags) const;
+
+ private:
+  LocalSpan whole_;
 };
 
 // Another peer's region. Both parsers ignore bytes past the end, since private data is padded.

@@ -12,9 +12,9 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cerrno>
 #include <cstdint>
-
-#include "rpma/owned.hpp"
+#include <hostverbs/rpma.hpp>
 
 namespace hostverbs::internal {
 
@@ -25,6 +25,7 @@ class BiasedLock {
     explicit Guard(BiasedLock& lock) : held_(lock.enter()) {}
     Guard(const Guard&) = delete;
     Guard& operator=(const Guard&) = delete;
+    // Pairs with the next holder's exchange, or with a revoker's wait for the owner.
     ~Guard() { held_.store(false, std::memory_order_release); }
 
    private:
@@ -47,15 +48,17 @@ class BiasedLock {
   std::atomic<bool>& enter() {
     if (owner_.load(std::memory_order_relaxed) == self()) [[likely]] {
       owner_inside_.store(true, std::memory_order_relaxed);
-      std::atomic_signal_fence(std::memory_order_seq_cst);
+      std::atomic_signal_fence(std::memory_order_seq_cst);  // Pairs with the membarrier below.
+      // Acquire only to keep the guarded accesses behind it: no other thread has held the lock.
       if (owner_.load(std::memory_order_acquire) == self()) [[likely]]
         return owner_inside_;
-      owner_inside_.store(false, std::memory_order_release);
+      owner_inside_.store(false, std::memory_order_release);  // As in ~Guard.
     }
     enter_by_exchange();
     return held_;
   }
 
+  // Only the holder of held_ changes owner_, so whoever finds kEverybody finds the revocation done.
   [[gnu::noinline]] void enter_by_exchange() {
     while (held_.exchange(true, std::memory_order_acquire)) sched_yield();
     const uintptr_t owner = owner_.load(std::memory_order_relaxed);
@@ -66,8 +69,8 @@ class BiasedLock {
     if (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
       const int cause = errno;  // Perhaps of a sandbox that was entered since.
       owner_ = owner;
-      held_.store(false, std::memory_order_release);
-      fail_call("membarrier", cause);
+      held_.store(false, std::memory_order_release);  // As in ~Guard.
+      throw rpma::Error(rpma::Errc::kProvider, "membarrier", cause);
     }
     while (owner_inside_.load(std::memory_order_acquire)) sched_yield();
   }

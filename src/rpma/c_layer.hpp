@@ -82,8 +82,9 @@ struct Caller {
 
 void log(rpma_log_level level, const char* message, const Caller& caller = {});
 
-// Logs an error, sets errno to its cause, and returns its code.
-int report(const std::exception& error, Caller caller);
+// Logs an error, sets errno to its cause, and returns its code. A whole Caller would be put on the
+// stack by every call, even one that succeeds.
+int report(const std::exception& error, const char* function, const char* file, int line);
 
 // Runs `body`, which returns a code or nothing. A cancelled thread must be able to unwind through
 // here, so this is not noexcept, and does not catch everything.
@@ -97,7 +98,7 @@ int guarded(Body body, Caller caller = {}) {
       return body();
     }
   } catch (const std::exception& error) {
-    return report(error, caller);
+    return report(error, caller.function, caller.file, caller.line);
   }
 }
 

@@ -58,8 +58,9 @@ void log(rpma_log_level level, const char* message, const Caller& caller) {
   log_function.load()(level, caller.file, caller.line, caller.function, "%s\n", message);
 }
 
-[[gnu::noinline]] int report(const std::exception& error, Caller caller) {
-  log(RPMA_LOG_LEVEL_ERROR, error.what(), caller);
+[[gnu::noinline]] int report(const std::exception& error, const char* function, const char* file,
+                             int line) {
+  log(RPMA_LOG_LEVEL_ERROR, error.what(), {function, file, line});
   const auto* ours = dynamic_cast<const Error*>(&error);
   if (!ours) return dynamic_cast<const std::bad_alloc*>(&error) ? RPMA_E_NOMEM : RPMA_E_UNKNOWN;
   if (ours->cause()) errno = ours->cause().value();

@@ -12,18 +12,17 @@ constexpr unsigned kEventsPerAcknowledgement = 64;
 
 int clamped(uint64_t size) { return static_cast<int>(std::min<uint64_t>(size, INT_MAX)); }
 
-// In place, since copying a struct right after writing its fields stalls the processor.
-void describe(const ibv_wc& wc, Operation operation, Completion& completion) {
+Completion typed(const ibv_wc& wc, Operation operation) {
   const bool ok = wc.status == IBV_WC_SUCCESS;
   const bool received = ok && (wc.opcode & IBV_WC_RECV);
-  completion.context = wc.wr_id;
-  completion.operation = operation;
-  completion.status = wc.status;
-  completion.length = received || (ok && operation == Operation::kRead) ? wc.byte_len : 0;
-  completion.immediate.reset();
-  if (received && (wc.wc_flags & IBV_WC_WITH_IMM)) completion.immediate = be32toh(wc.imm_data);
-  completion.qp_number = wc.qp_num;
-  completion.vendor_error = wc.vendor_err;
+  const bool immediate = received && (wc.wc_flags & IBV_WC_WITH_IMM);
+  return {.context = wc.wr_id,
+          .operation = operation,
+          .status = wc.status,
+          .length = received || (ok && operation == Operation::kRead) ? wc.byte_len : 0,
+          .immediate = immediate ? std::optional(be32toh(wc.imm_data)) : std::nullopt,
+          .qp_number = wc.qp_num,
+          .vendor_error = wc.vendor_err};
 }
 
 // A reply's immediate is the status that the FLUSH verb would have had.
@@ -97,8 +96,9 @@ bool Cq::absorb(const ibv_wc& wc, const Slot* slot) {
     request_ = wc;
     return true;
   }
-  if (wc.status == IBV_WC_SUCCESS ? slot->on_success : slot->on_error) [[likely]]
+  if (slot->shown == Shown::kAlways) [[likely]]
     return false;
+  if (slot->shown == Shown::kOnError && wc.status != IBV_WC_SUCCESS) return false;
   slots_.free_through(wc);
   return true;
 }
@@ -209,9 +209,8 @@ using namespace internal;
 [[gnu::flatten]] std::optional<Completion> CompletionQueue::poll() {
   ibv_wc wc;
   Operation operation{};
-  std::optional<Completion> completion;
-  if (state().poll(wc, operation)) describe(wc, operation, completion.emplace());
-  return completion;
+  if (!state().poll(wc, operation)) return std::nullopt;
+  return typed(wc, operation);
 }
 
 size_t CompletionQueue::poll(std::span<Completion> completions) {
@@ -223,15 +222,16 @@ size_t CompletionQueue::poll(std::span<Completion> completions) {
   do {
     got =
         state().poll({wcs.data(), std::min(kBatch, completions.size() - count)}, operations.data());
-    for (size_t i = 0; i < got; ++i) describe(wcs[i], operations[i], completions[count++]);
+    for (size_t i = 0; i < got; ++i) completions[count++] = typed(wcs[i], operations[i]);
   } while (got == kBatch);
   return count;
 }
 
 [[gnu::flatten]] size_t CompletionQueue::poll(std::span<ibv_wc> completions) {
+  if (completions.size() != 1) [[unlikely]]
+    return state().poll(completions, nullptr);
   Operation unused{};
-  if (completions.size() == 1) return state().poll(completions[0], unused) ? 1 : 0;
-  return state().poll(completions, nullptr);
+  return state().poll(completions[0], unused) ? 1 : 0;
 }
 
 bool CompletionQueue::wait(Timeout timeout) {

@@ -47,9 +47,11 @@ class Link {
   template <class Submit>
   Posted post(const Slot& slot, Submit submit) {
     const BiasedLock::Guard held(post_lock_);
-    if (!slots_->has_room() && make_room() != Room::kFree) [[unlikely]]
-      return {false};
-    return slots_->post(slot, submit);
+    SendSlots& slots = *slots_;
+    if (!slots.has_room()) [[unlikely]] {
+      if (make_room() != Room::kFree) return {false};
+    }
+    return slots.post(slot, submit);
   }
 
   // Fills in the request's wr_id, link and signal.
@@ -106,7 +108,7 @@ class Link {
     request.wr_id = id;
     request.next = nullptr;
     request.send_flags |= flags;
-    ibv_send_wr* refused = nullptr;
+    ibv_send_wr* refused;
     return posted(ibv_post_send(qp_, &request, &refused), "ibv_post_send");
   }
   Room make_room();

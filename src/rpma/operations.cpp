@@ -23,11 +23,12 @@ void check_word(const RemoteSpan& remote, Usage needed) {
 
 // Zeroing the whole of a request would cost as much as the rest of the library's work on it.
 struct Request : ibv_send_wr {
-  Request(ibv_wr_opcode code, SgeList& sges, uint32_t immediate = 0) {
+  Request(ibv_wr_opcode code, const SgeList& sges, uint32_t immediate = 0) {
     opcode = code;
     send_flags = 0;
     imm_data = htobe32(immediate);
-    sges.attach(*this);
+    sg_list = sges.entries;
+    num_sge = sges.count;
   }
 
   Request& at(const RemoteSpan& remote) {
@@ -69,23 +70,26 @@ void Link::require_messages() const {
 Posted Link::transfer(Operation operation, ibv_wr_opcode opcode, const RemoteSpan& remote,
                       Pieces local, uint32_t immediate, Options options) {
   const bool read = operation == Operation::kRead;
-  SgeList sges(local, read ? Usage::kReadDestination : Usage::kWriteSource, max_pieces_);
-  check_remote(remote, read ? Usage::kReadSource : Usage::kWriteDestination, sges.length());
-  return post_send(slot_for(operation, options), Request(opcode, sges, immediate).at(remote));
+  const Usage needed = read ? Usage::kReadDestination : Usage::kWriteSource;
+  return with_sges(local, needed, max_pieces_, [&](const SgeList& sges) {
+    check_remote(remote, read ? Usage::kReadSource : Usage::kWriteDestination, sges.length);
+    return post_send(slot_for(operation, options), Request(opcode, sges, immediate).at(remote));
+  });
 }
 
 Posted Link::send(ibv_wr_opcode opcode, Pieces from, uint32_t immediate, Options options) {
   require_messages();
-  SgeList sges(from, Usage::kSend, max_pieces_);
-  Request request(opcode, sges, immediate);
-  return post_send(slot_for(Operation::kSend, options), request);
+  return with_sges(from, Usage::kSend, max_pieces_, [&](const SgeList& sges) {
+    Request request(opcode, sges, immediate);
+    return post_send(slot_for(Operation::kSend, options), request);
+  });
 }
 
 // An aligned 8-byte write lands whole. The fence holds it behind earlier reads, and so flushes.
 Posted Link::fenced_write(const RemoteSpan& to, const LocalSpan& from, unsigned flags,
                           Options options) {
-  SgeList sges(from, Usage::kWriteSource, 1);
-  Request request(IBV_WR_RDMA_WRITE, sges);
+  ibv_sge sge = sge_of(from, Usage::kWriteSource);
+  Request request(IBV_WR_RDMA_WRITE, {&sge, 1, kWord});
   request.send_flags = IBV_SEND_FENCE | flags;
   return post_send(slot_for(Operation::kAtomicWrite, options), request.at(to));
 }
@@ -96,9 +100,9 @@ Posted Link::atomic(Operation operation, const RemoteSpan& at, uint64_t operand,
     fail(Errc::kUnsupported, "the device has no atomics");
   }
   check_word(at, Usage::kAtomic);
-  SgeList sges(old.subspan(0, kWord), Usage::kReadDestination, 1);
+  ibv_sge sge = sge_of(old.subspan(0, kWord), Usage::kReadDestination);
   const bool add = operation == Operation::kFetchAdd;
-  Request request(add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP, sges);
+  Request request(add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP, {&sge, 1, kWord});
   request.wr.atomic = {at.address, operand, swap, at.key};
   return post_send(slot_for(operation, options), request);
 }

@@ -78,14 +78,24 @@ Region::Region(std::shared_ptr<Domain> owner, std::span<std::byte> memory, Usage
   unsigned access = access_for(*domain, usage);
   mr = register_memory(*domain, memory, access);
 
-  const auto address = reinterpret_cast<uintptr_t>(memory.data());
-  local = {address, memory.size(), mr->lkey, usage};
   if (access & newer::kAccessFlushGlobal) usage = usage | kNativeFlushVisible;
   if (access & newer::kAccessFlushPersistent) usage = usage | kNativeFlushPersistent;
   if (has(usage, Usage::kWriteDestination) && domain->can(newer::kDeviceAtomicWrite)) {
     usage = usage | kNativeAtomicWrite;
   }
-  remote = {address, memory.size(), mr->rkey, usage};
+  remote = {reinterpret_cast<uintptr_t>(memory.data()), memory.size(), mr->rkey, usage};
+}
+
+[[gnu::noinline]] SgeList gather(Pieces pieces, Usage needed, std::span<ibv_sge> room) {
+  size_t count = 0;
+  uint64_t length = 0;
+  for (const LocalSpan& piece : pieces.spans) {
+    if (piece.size == 0) continue;
+    if (count == room.size()) fail(Errc::kInvalid, "more pieces than max_pieces or the device's");
+    room[count++] = sge_of(piece, needed, length);
+    length += piece.size;
+  }
+  return {room.data(), static_cast<int>(count), length};
 }
 
 Offer encode(RemoteSpan span) {
@@ -120,14 +130,13 @@ using namespace internal;
 
 LocalRegion::LocalRegion(const Peer& peer, std::span<std::byte> memory, Usage usage) {
   state_ = std::make_shared<Region>(Access::share(peer), memory, usage);
+  whole_ = {state_->remote.address, memory.size(), state_->mr->lkey, usage};
 }
 
 std::span<std::byte> LocalRegion::bytes() const {
-  const LocalSpan& whole = state().local;
+  const LocalSpan whole = span();
   return {reinterpret_cast<std::byte*>(whole.address), whole.size};
 }
-
-LocalSpan LocalRegion::span() const { return state().local; }
 
 Descriptor LocalRegion::descriptor() const {
   Descriptor bytes;

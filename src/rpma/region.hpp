@@ -16,7 +16,6 @@ struct Region {
 
   std::shared_ptr<Domain> domain;
   Owned<ibv_mr> mr;
-  LocalSpan local;
   RemoteSpan remote;  // With the native verbs that the device serves on it.
 };
 
@@ -25,35 +24,37 @@ Offer encode(RemoteSpan span);
 RemoteSpan decode(std::span<const std::byte> bytes);
 
 // One side of an operation, as verbs takes it.
-class SgeList {
- public:
-  SgeList(Pieces pieces, Usage needed, uint32_t limit) {
-    for (const LocalSpan& piece : pieces.spans) {
-      if (piece.size == 0) continue;  // Some adapters take a length of 0 for 2 GiB.
-      if (!has(piece.usage, needed)) fail(Errc::kInvalid, "the local region lacks this usage");
-      if (count_ == limit)
-        fail(Errc::kInvalid, "more pieces than max_pieces, or the device, allows");
-      if (piece.size > kMaxLength - length_) fail(Errc::kInvalid, "a message has at most 2 GiB");
-      entries_[count_++] = {piece.address, static_cast<uint32_t>(piece.size), piece.key};
-      length_ += piece.size;
-    }
-  }
-
-  [[nodiscard]] uint64_t length() const { return length_; }
-
-  template <class Request>
-  void attach(Request& request) {
-    request.sg_list = entries_.data();
-    request.num_sge = static_cast<int>(count_);
-  }
-
- private:
+struct SgeList {
   static constexpr uint64_t kMaxLength = uint64_t{1} << 31;
 
-  uint64_t length_ = 0;
-  uint32_t count_ = 0;
-  std::array<ibv_sge, kMaxPieces> entries_;
+  ibv_sge* entries;
+  int count;
+  uint64_t length;
 };
+
+// `before` is the length of the pieces before this one.
+inline ibv_sge sge_of(const LocalSpan& piece, Usage needed, uint64_t before = 0) {
+  if (piece.size > SgeList::kMaxLength - before) fail(Errc::kInvalid, "a message exceeds 2 GiB");
+  if (!has(piece.usage, needed)) fail(Errc::kInvalid, "the local region lacks this usage");
+  return {piece.address, static_cast<uint32_t>(piece.size), piece.key};
+}
+
+// Checks the pieces, and leaves out the empty ones, which some adapters would take for 2 GiB.
+SgeList gather(Pieces pieces, Usage needed, std::span<ibv_sge> room);
+
+// Calls `use` with the SgeList of at most `limit` pieces. One piece is usual, and needs no loop.
+template <class Use>
+Posted with_sges(Pieces pieces, Usage needed, uint32_t limit, Use use) {
+  if (pieces.spans.size() != 1) [[unlikely]] {
+    std::array<ibv_sge, kMaxPieces> room;
+    return use(gather(pieces, needed, std::span(room).first(limit)));
+  }
+  const LocalSpan& piece = pieces.spans[0];
+  if (piece.size == 0) [[unlikely]]
+    return use(SgeList{});
+  ibv_sge sge = sge_of(piece, needed);
+  return use(SgeList{&sge, 1, piece.size});
+}
 
 // What a verbs post returned. Its other causes of ENOMEM have been ruled out beforehand.
 inline Posted posted(int result, const char* call) {
@@ -66,11 +67,11 @@ inline Posted posted(int result, const char* call) {
 // `post` is ibv_post_recv or ibv_post_srq_recv.
 template <auto post, class Queue>
 Posted post_receive(Queue* queue, Pieces into, uint32_t max_pieces, uint64_t context) {
-  SgeList sges(into, Usage::kReceive, max_pieces);
-  ibv_recv_wr request{.wr_id = context};
-  sges.attach(request);
-  ibv_recv_wr* refused = nullptr;
-  return posted(post(queue, &request, &refused), "posting a receive");
+  return with_sges(into, Usage::kReceive, max_pieces, [&](const SgeList& sges) {
+    ibv_recv_wr request{.wr_id = context, .sg_list = sges.entries, .num_sge = sges.count};
+    ibv_recv_wr* refused = nullptr;
+    return posted(post(queue, &request, &refused), "posting a receive");
+  });
 }
 
 }  // namespace hostverbs::internal

@@ -14,16 +14,19 @@
 
 namespace hostverbs::internal {
 
+// Which of an operation's completions the caller sees.
+enum class Shown : uint8_t { kAlways, kOnError, kNever };
+
 struct Slot {
   uint64_t context = 0;
+  Shown shown = Shown::kNever;
   Operation operation = {};
-  bool on_success = false;  // Which of its completions the caller sees.
-  bool on_error = false;
   bool awaits_reply = false;  // A flush request. Nothing is posted behind it until it has ended.
 };
 
 inline Slot slot_for(Operation operation, Options options) {
-  return {options.context, operation, options.report == Report::kAlways, true};
+  return {options.context, options.report == Report::kAlways ? Shown::kAlways : Shown::kOnError,
+          operation};
 }
 
 // One thread at a time posts, and one at a time polls.
@@ -32,6 +35,7 @@ class SendSlots {
   void resize(uint32_t depth, uint32_t signal_interval) {
     limit_ = depth_ = depth;
     interval_ = signal_interval == 0 ? (depth + 1) / 2 : std::min(signal_interval, depth);
+    must_signal_ = interval_ - 1;
     slots_.resize(std::bit_ceil(depth));
     mask_ = static_cast<uint32_t>(slots_.size()) - 1;
   }
@@ -43,11 +47,14 @@ class SendSlots {
   // `submit` takes the wr_id and the send flags.
   template <class Submit>
   Posted post(const Slot& slot, Submit submit) {
-    const bool signal = slot.on_success || slot.awaits_reply || unsignaled_ + 1 >= interval_;
-    slots_[posted_ & mask_] = slot;
-    if (!submit(kTag | posted_, signal ? unsigned{IBV_SEND_SIGNALED} : 0)) return {false};
-    ++posted_;
-    unsignaled_ = signal ? 0 : unsignaled_ + 1;
+    const uint32_t number = posted_;
+    // No branches, since the answer differs from one post to the next.
+    const bool signal =
+        (number == must_signal_) | (slot.shown == Shown::kAlways) | slot.awaits_reply;
+    slots_[number & mask_] = slot;
+    if (!submit(kTag | number, signal ? unsigned{IBV_SEND_SIGNALED} : 0)) return {false};
+    posted_ = number + 1;
+    if (signal) must_signal_ = number + interval_;
     if (slot.awaits_reply) limit_ = 0;
     return {true};
   }
@@ -61,8 +68,9 @@ class SendSlots {
   Slot* find(const ibv_wc& wc) {
     const auto number = static_cast<uint32_t>(wc.wr_id);
     Slot& slot = slots_[number & mask_];
-    if (wc.status == IBV_WC_SUCCESS) [[likely]]
-      return wc.opcode & IBV_WC_RECV ? nullptr : &slot;
+    if (wc.status == IBV_WC_SUCCESS && !(wc.opcode & IBV_WC_RECV)) [[likely]]
+      return &slot;
+    if (wc.status == IBV_WC_SUCCESS) return nullptr;
     // A failure has no opcode. A receive's context would have to hit both the tag and the window.
     // Relaxed, since only the polling side stores freed_.
     const bool in_flight = number - freed_.load(std::memory_order_relaxed) < depth_;
@@ -87,8 +95,8 @@ class SendSlots {
   uint32_t mask_ = 0;
   uint32_t depth_ = 0;
   uint32_t interval_ = 0;
-  uint32_t limit_ = 0;  // The depth, or 0 behind a flush request.
-  uint32_t unsignaled_ = 0;
+  uint32_t limit_ = 0;        // The depth, or 0 behind a flush request.
+  uint32_t must_signal_ = 0;  // The number at which the interval runs out.
   uint32_t posted_ = 0;
   std::atomic<uint32_t> freed_{0};
 };

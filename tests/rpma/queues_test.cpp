@@ -1,6 +1,7 @@
 // Selective signaling, the separate receive CQ, and shared receive queues.
 #include <random>
 
+#include "rpma/biased_lock.hpp"
 #include "rpma/pair.hpp"
 
 namespace hv::test {
@@ -124,6 +125,35 @@ TEST_F(Signaling, ThreadsPostWhileAnotherPolls) {
     ASSERT_EQ(context / 2, latest[context % 2] += 20);
   }
   EXPECT_EQ(word_there(0), 2 * kEach);
+}
+
+// Each lock can be revoked only once, so there are many.
+TEST(BiasedLock, ExcludesItsOwnerWhileASecondThreadArrives) {
+  using hostverbs::internal::BiasedLock;
+  struct Guarded {
+    BiasedLock lock;
+    uint64_t count = 0;
+
+    void add() {
+      const BiasedLock::Guard held(lock);
+      const uint64_t before = count;
+      for (int i = 0; i < 20; ++i) std::atomic_signal_fence(std::memory_order_seq_cst);
+      count = before + 1;
+    }
+  };
+  for (int round = 0; round < 200; ++round) {
+    Guarded guarded;
+    guarded.add();
+    std::atomic<bool> done{false};
+    std::jthread second([&] {
+      guarded.add();
+      done = true;
+    });
+    uint64_t added = 2;
+    for (; !done && added < 20'000; ++added) guarded.add();
+    second.join();
+    ASSERT_EQ(guarded.count, added);
+  }
 }
 
 TEST_F(ReceiveCq, TakesReceivesAndWritesWithImmediateAndNothingElse) {
