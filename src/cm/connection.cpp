@@ -136,11 +136,17 @@ void Connection::abandon(os::Instant now) {
   }
 }
 
+bool Connection::searching() const { return state_ == State::kRequested && pause_ < kSearch; }
+
 void Connection::receive(const Message& message, os::Instant now) {
   if (is_request(message.kind)) return receive_request(message);
   if (state_ == State::kIdle || lookup_ != (message.kind == Kind::kSidrRep)) return;
   // A REJ from a node that had no listener, or that has forgotten us, names no id of its own.
   if (peer_id_ != 0 && message.local_id != peer_id_ && message.local_id != 0) return;
+  const bool nobody = message.kind == Kind::kRej
+                          ? message.verdict == kInvalidServiceId
+                          : message.kind == Kind::kSidrRep && message.verdict == kSidrUnsupported;
+  if (nobody && searching()) return;
   const bool waiting = state_ == State::kRequested || state_ == State::kAccepted;
   switch (message.kind) {
     case Kind::kMra:
@@ -241,7 +247,7 @@ void Connection::expire(os::Instant now) {
 
 void Connection::lose_peer(os::Instant now) {
   if (state_ == State::kIdle || state_ >= State::kTimewait) return;
-  if (state_ == State::kRequested && pause_ < kSearch) return;
+  if (searching()) return;
   // What its kernel would have sent.
   if (state_ >= State::kEstablished) {
     output_.report(RDMA_CM_EVENT_DISCONNECTED, 0, nullptr);

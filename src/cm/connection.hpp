@@ -66,6 +66,7 @@ class Connection {
   static Message refusal_of(const Message& request, Verdict verdict);
 
  private:
+  [[nodiscard]] bool searching() const;
   void receive_request(const Message& request);
   void receive_reply(const Message& reply, os::Instant now);
   void receive_dreq(const Message& dreq, os::Instant now);

@@ -147,8 +147,7 @@ void Id::accept(const rdma_conn_param& parameters) {
     describe_qp(reply, parameters, terms_.receive_psn);
   }
   advance([&](Connection& connection, os::Instant now) { return connection.accept(reply, now); });
-  // From the wire a repeat of the request reaches any process, and finds us only by the port.
-  if (datagram() || !call_->peer.by_wire()) asked_through_.reset();
+  asked_through_.reset();
   terms_.responder_resources = parameters.responder_resources;
   terms_.initiator_depth = parameters.initiator_depth;
 }

@@ -51,6 +51,7 @@ Manager::Manager(device::Device& attached)
     : device(attached),
       ports(device.loop, std::bind_front(&Manager::arrive, this)),
       timer_(device.loop, [this] { expire(); }),
+      returning_(device.loop, [this] { borrowed_port_.reset(); }),
       serial_(static_cast<uint32_t>(os::random_bits())) {
   const std::lock_guard control(device.control);
   device.management = this;
@@ -176,7 +177,11 @@ void Manager::arrive(Id* listener, const Correspondent& sender, const Mad& mad) 
           ? listener->objection_to(*request)
           : kInvalidServiceId;
   if (objection) {
-    const device::PortHold port = sender.by_wire() ? device.link().hold_port(sender.ours) : nullptr;
+    if (sender.by_wire()) {
+      // An answer to a process that shares the port may come to our socket, and need forwarding.
+      borrowed_port_ = device.link().hold_port(sender.ours);
+      returning_.set(os::Clock::now() + kFirstPauseOfAHost);
+    }
     return answer(sender, Connection::refusal_of(*request, *objection));
   }
   // The peer repeats its request, so dropping one loses nothing. Reaching it shows us its death.

@@ -75,6 +75,8 @@ class Manager final : public device::Management {
   std::set<std::pair<os::Instant, Call*>> schedule_;
   os::Instant timer_due_ = os::kNever;
   os::EventLoop::Timer timer_;
+  device::PortHold borrowed_port_;  // For a refusal.
+  os::EventLoop::Timer returning_;
   uint32_t serial_;
 };
 

@@ -26,7 +26,7 @@ Device::Device(const os::Settings& settings)
       loop(control, shared.locks.alive),
       own_memory(loop.thread_id(), segment.fd(), shared.spans, true),
       regions(
-          segment.fd(), shared.keys, shared.spans, settings.move_pages,
+          loop.thread_id(), segment.fd(), shared.keys, shared.spans, settings.move_pages,
           [this](uint32_t handle) {
             if (Cq* cq = find(cqs, handle)) {
               const std::lock_guard lock(cq->lock);

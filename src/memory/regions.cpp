@@ -30,11 +30,12 @@ uint32_t inverse_of(uint32_t odd) {
 
 }  // namespace
 
-Regions::Regions(int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pages,
+Regions::Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pages,
                  std::function<void(uint32_t)> scatter, Arena::Interlude interlude)
     : keys_(keys),
       move_pages_(move_pages && shim_in_place()),
       scatter_(std::move(scatter)),
+      maps_(thread),
       arena_(segment_fd, spans, std::move(interlude)) {
   const uint64_t bits = os::random_bits();
   keys.factor = static_cast<uint32_t>(bits) | 1;
@@ -42,16 +43,15 @@ Regions::Regions(int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pag
   keys.addend = static_cast<uint32_t>(bits >> 32);
 }
 
-Regions::Survey Regions::survey(const Registration& wanted) const {
+Regions::Survey Regions::survey(const Registration& wanted) {
   const int needed = wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : PROT_READ;
   // No peer touches a region that is only a source of sends.
   const bool reached = move_pages_ && (wanted.access & (IBV_ACCESS_LOCAL_WRITE | kRemoteAccess));
   Survey found;
-  os::Maps maps;
-  if (!maps) refuse(errno, {Reason::kSystemCall, "open /proc/thread-self/maps"});
+  maps_.rewind();
   os::Range run;  // Neighbouring mappings that can be moved.
   for (uintptr_t at = wanted.range.begin; at < wanted.range.end;) {
-    const std::optional<os::Vma> vma = maps.next(at);
+    const std::optional<os::Vma> vma = maps_.next(at);
     if (!vma || vma->range.begin > at) refuse(EFAULT, {Reason::kUnmapped, "addr", at});
     if (!(vma->protection & needed)) {
       refuse(EFAULT, {Reason::kRegionAccess, "page protection",

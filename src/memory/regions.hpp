@@ -26,7 +26,7 @@ struct Registration {
 class Regions {
  public:
   // `scatter(cq)` puts the payloads that a CQ's entries carry into their buffers.
-  Regions(int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pages,
+  Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pages,
           std::function<void(uint32_t)> scatter, Arena::Interlude interlude);
 
   // Lets direct writes into the region with this key go ahead.
@@ -42,12 +42,13 @@ class Regions {
     size_t span_bytes = 0;
   };
 
-  [[nodiscard]] Survey survey(const Registration& wanted) const;
+  [[nodiscard]] Survey survey(const Registration& wanted);
   void stop_carrying(KeyEntry& entry);
 
   KeyTable& keys_;
   bool move_pages_;
   std::function<void(uint32_t)> scatter_;
+  os::Maps maps_;
   os::NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
   Coverage coverage_;
   // Regions that may carry, by their end. They overlap no other region.

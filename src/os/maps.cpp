@@ -1,6 +1,7 @@
 #include "os/maps.hpp"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
@@ -8,6 +9,8 @@
 #include <cerrno>
 #include <cinttypes>
 #include <cstdio>
+
+#include "os/fault.hpp"
 
 namespace hv::os {
 namespace {
@@ -36,6 +39,12 @@ bool maps_named_file(const Vma& vma) {
 // "self" has no mappings once the main thread has exited.
 Maps::Maps(Method method)
     : fd_(open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC)), method_(method) {}
+
+Maps::Maps(pid_t thread)
+    : fd_(Fd::uninherited(checked(
+          open(fmt::format("/proc/self/task/{}/maps", thread).c_str(), O_RDONLY | O_CLOEXEC),
+          "opening /proc/self/task/*/maps"))),
+      method_(Method::kQuery) {}
 
 std::optional<Vma> Maps::next(uintptr_t address) {
   if (method_ == Method::kQuery) {

@@ -35,6 +35,8 @@ class Maps {
   // Linux 6.11 answers a query for one address. Older kernels only list everything as text.
   enum class Method { kQuery, kText };
   explicit Maps(Method method = Method::kQuery);
+  // For long use: it works while that thread of ours lives.
+  explicit Maps(pid_t thread);
 
   // False, with errno set, if the mappings cannot be read.
   explicit operator bool() const { return static_cast<bool>(fd_); }

@@ -229,7 +229,11 @@ TEST(Scale, OneServerHoldsManyConnectionsWithFewDescriptors) {
   for (CmPeer& client : clients) client.result();
   expect_greetings(server, kClients * kEach);
 
-  for (CmPeer& client : clients) client.finish();
+  for (CmPeer& client : clients) {
+    client([](CmSide& side) {
+      while (!side.ids.empty()) side.destroy(*side.ids.begin());
+    });
+  }
   for (int i = 0; i < kClients * kEach; ++i) server.expect(RDMA_CM_EVENT_DISCONNECTED);
 }
 
@@ -299,8 +303,10 @@ TEST(Scale, DescriptorsAndMemoryStayFlatOverManyCycles) {
   const std::array after = run(20000);
   for (const size_t side : {0, 1}) {
     SCOPED_TRACE(side == 0 ? "the server" : "the client");
-    EXPECT_EQ(after[side].descriptors, before[side].descriptors);
-    EXPECT_LE(after[side].mappings, before[side].mappings + 4);
+    // On the wire, other tests' processes share the port, and come and go as peers.
+    const int visitors = on_the_wire() ? 32 : 0;
+    EXPECT_LE(after[side].descriptors, before[side].descriptors + 2 * visitors);
+    EXPECT_LE(after[side].mappings, before[side].mappings + 4 + 4 * visitors);
     // One allocation lost in each cycle would be five times this.
     EXPECT_LT(after[side].heap - before[side].heap, 128 << 10);
     EXPECT_LT(after[side].shared - before[side].shared, 128 << 10);

@@ -245,9 +245,12 @@ TEST(Deregistration, AWaitingRequestNoLongerUsesItsLocalBuffer) {
     Endpoint self;
     join(target, self);
     fill(target.buffer.all(), 1);
+    join(target, self, target.add_qp(), self.add_qp());
     self.post({.id = 1, .length = 0});
     self.post({.op = op, .id = 2});
     self.mr.reset();
+    // On the wire this comes behind the packets that had left before.
+    ASSERT_EQ(self.execute({.op = kWrite, .length = 0, .qp = 1}), IBV_WC_SUCCESS);
     target.receive({});
     EXPECT_EQ(self.next(), done(1));
     EXPECT_EQ(self.next(), failed(2, IBV_WC_LOC_PROT_ERR));

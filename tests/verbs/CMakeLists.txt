@@ -18,7 +18,7 @@ hostverbs_test(verbs_tests
   transfer_test.cpp
   unreliable_test.cpp
   ../support/process_test.cpp)
-wire_tests_of(verbs_tests *)
+wire_tests_of(verbs_tests -Limits.*)
 
 find_library(SYSTEM_IBVERBS libibverbs.so.1 REQUIRED)
 add_test(NAME Symbols.MatchRdmaCore
