@@ -117,7 +117,7 @@ class Wire final : public device::Poller {
   unsigned quiet_ticks_ = 0;
 
   // Comes after the control mutex, and before a CQ's lock. Guards what follows.
-  os::SpinLock receiving_;
+  os::PolledLock receiving_;
   os::Mapping buffer_;
   Outbox answers_;
   std::unordered_map<uint32_t, Transport*> transports_;
