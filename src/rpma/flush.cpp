@@ -57,9 +57,13 @@ bool contains(const RemoteSpan& whole, const RemoteSpan& part) {
   return part.key == whole.key && offset <= whole.size && part.size <= whole.size - offset;
 }
 
+// An adapter writes to pinned pages unseen by the kernel, and msync skips pages that look clean.
+// A write fault marks them dirty, and changes no byte.
 bool sync(const RemoteSpan& range) {
   const uint64_t lead = range.address % static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
-  return msync(reinterpret_cast<void*>(range.address - lead), lead + range.size, MS_SYNC) == 0;
+  void* start = reinterpret_cast<void*>(range.address - lead);
+  const size_t size = lead + range.size;
+  return madvise(start, size, MADV_POPULATE_WRITE) == 0 && msync(start, size, MS_SYNC) == 0;
 }
 
 }  // namespace

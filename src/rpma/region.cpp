@@ -44,16 +44,19 @@ unsigned access_for(const Domain& domain, Usage usage) {
 }
 
 // Changes `access` to what the device has granted.
-Owned<ibv_mr> register_memory(const Domain& domain, std::span<std::byte> memory, unsigned& access) {
+Owned<ibv_mr> register_memory(const Domain& domain, std::span<std::byte> memory, bool durable,
+                              unsigned& access) {
   for (;;) {
     Owned<ibv_mr> mr(ibv_reg_mr(domain.pd.get(), memory.data(), memory.size(), access));
     if (mr) return mr;
     const int cause = errno;
+    // Linux pins no DAX file, and its newer versions no file that they write back.
+    const bool unpinnable = cause == EOPNOTSUPP || (cause == EFAULT && durable);
     if (cause == EINVAL && (access & newer::kAccessFlushPersistent)) {
       access &= ~newer::kAccessFlushPersistent;  // The device cannot make this memory durable.
-    } else if (cause == EOPNOTSUPP && !(access & IBV_ACCESS_ON_DEMAND) &&
+    } else if (unpinnable && !(access & IBV_ACCESS_ON_DEMAND) &&
                supports_on_demand_paging(domain.pd->context)) {
-      access |= IBV_ACCESS_ON_DEMAND;  // The pages of a DAX file cannot be pinned.
+      access |= IBV_ACCESS_ON_DEMAND;
     } else {
       fail_call("ibv_reg_mr", cause);
     }
@@ -76,7 +79,7 @@ Region::Region(std::shared_ptr<Domain> owner, std::span<std::byte> memory, Usage
   if (!memory.data() || memory.empty()) fail(Errc::kInvalid, "a region needs memory");
   if (!is_valid(usage, kEveryUsage)) fail(Errc::kInvalid, "the usage is empty or unknown");
   unsigned access = access_for(*domain, usage);
-  mr = register_memory(*domain, memory, access);
+  mr = register_memory(*domain, memory, has(usage, Usage::kFlushPersistent), access);
 
   if (access & newer::kAccessFlushGlobal) usage = usage | kNativeFlushVisible;
   if (access & newer::kAccessFlushPersistent) usage = usage | kNativeFlushPersistent;

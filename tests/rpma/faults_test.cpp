@@ -22,6 +22,7 @@ struct Watch {
   int blocks = 0;           // Allocated and not freed.
   int cq_size = 0;          // The latest that was asked for.
   int acknowledgements = 0;
+  int pin_error = 0;                   // Plays a device with paging on demand, and no pinning.
   std::array<const void*, 64> made{};  // The living objects, oldest first.
   int out_of_order = 0;                // Destructions of an object that was not the newest.
 };
@@ -105,7 +106,10 @@ ibv_mr*(ibv_reg_mr)(ibv_pd* pd, void* address, size_t size, int access) {
   return make<ibv_mr>(__func__, pd, address, size, access);
 }
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t size, uint64_t iova, unsigned access) {
-  return make<ibv_mr>(__func__, pd, address, size, iova, access);
+  if (watch && watch->pin_error != 0 && !(access & IBV_ACCESS_ON_DEMAND)) {
+    return errno = watch->pin_error, nullptr;
+  }
+  return make<ibv_mr>(__func__, pd, address, size, iova, access & ~IBV_ACCESS_ON_DEMAND);
 }
 int ibv_dereg_mr(ibv_mr* mr) { return destroy(__func__, mr); }
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* device) {
@@ -266,9 +270,13 @@ class Faults : public Pair {
     arm_ = std::exchange(device_->context.ops.req_notify_cq, [](ibv_cq* cq, int solicited) {
       return step_fails("ibv_req_notify_cq") ? EIO : arm_(cq, solicited);
     });
-    query_ = std::exchange(device_->query_device_ex, [](auto... arguments) {
-      return step_fails("ibv_query_device_ex") ? EIO : query_(arguments...);
-    });
+    query_ =
+        std::exchange(device_->query_device_ex, [](auto* device, auto* in, auto* out, auto size) {
+          if (step_fails("ibv_query_device_ex")) return EIO;
+          const int result = query_(device, in, out, size);
+          if (watch && watch->pin_error != 0) out->odp_caps = {IBV_ODP_SUPPORT, {~0U}};
+          return result;
+        });
   }
 
   void TearDown() override {
@@ -389,6 +397,15 @@ TEST_F(Faults, CqSizesAreClampedToIntMax) {
     EXPECT_ERROR(Errc::kProvider, Connection(here->peer, address(), port, config));
     EXPECT_EQ(seen.cq_size, INT_MAX);
   }
+}
+
+TEST_F(Faults, MemoryThatCannotBePinnedIsRegisteredOnDemand) {
+  Watch seen{.pin_error = EOPNOTSUPP};
+  const Watching watching(&seen);
+  EXPECT_TRUE(LocalRegion(here->peer, here->region.bytes(), Usage::kWriteDestination));
+  seen.pin_error = EFAULT;
+  EXPECT_TRUE(LocalRegion(here->peer, here->region.bytes(), kAnyUsage));
+  EXPECT_ERROR(Errc::kProvider, LocalRegion(here->peer, here->region.bytes(), Usage::kSend));
 }
 
 TEST_F(Faults, EventsAreAcknowledgedInBatches) {

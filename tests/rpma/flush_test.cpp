@@ -52,7 +52,8 @@ uint64_t dirty(uint64_t address) {
   uint64_t sum = 0;
   for (std::string word; maps >> word; maps.ignore(1 << 20, '\n')) {
     if (!word.ends_with(':')) inside = std::stoull(word, nullptr, 16) == address;
-    if (uint64_t size = 0; inside && word.ends_with("_Dirty:") && maps >> size) sum += size;
+    const bool counts = inside && (word == "Shared_Dirty:" || word == "Private_Dirty:");
+    if (uint64_t size = 0; counts && maps >> size) sum += size;
   }
   return sum;
 }
@@ -236,6 +237,13 @@ TEST_F(Flushes, AFailedSyncIsAnErrorAndNothingIsPublishedBehindIt) {
     EXPECT_EQ(here->next().status, IBV_WC_WR_FLUSH_ERR);
   });
   EXPECT_EQ(word_there(0), 0);
+}
+
+TEST_F(Flushes, ARequestAlsoSyncsPagesThatLookClean) {
+  connect({kAsks}, {kAnswers, kAnyUsage, Backing::kFile});
+  board.fail_syncs = true;  // So that the pages stay as msync would find them.
+  answered([&] { EXPECT_FALSE(flush(here->remote.span()).ok()); });
+  EXPECT_EQ(there([](End& end) { return dirty(end.region.span().address); }), kSize >> 10);
 }
 
 TEST_F(Flushes, ARequestReachesOnlyWhatWasOffered) {
