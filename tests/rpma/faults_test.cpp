@@ -48,6 +48,12 @@ bool step_fails(const char* name) {
   return fails;
 }
 
+bool pinning_fails(unsigned access) {
+  if (!watch || watch->pin_error == 0 || (access & IBV_ACCESS_ON_DEMAND)) return false;
+  errno = watch->pin_error;
+  return true;
+}
+
 void note_made(const void* object) {
   if (watch && object) watch->made.at(watch->objects++) = object;
 }
@@ -103,12 +109,11 @@ extern "C" {
 ibv_pd* ibv_alloc_pd(ibv_context* device) { return make<ibv_pd>(__func__, device); }
 int ibv_dealloc_pd(ibv_pd* pd) { return destroy(__func__, pd); }
 ibv_mr*(ibv_reg_mr)(ibv_pd* pd, void* address, size_t size, int access) {
-  return make<ibv_mr>(__func__, pd, address, size, access);
+  if (pinning_fails(access)) return nullptr;
+  return make<ibv_mr>(__func__, pd, address, size, access & ~IBV_ACCESS_ON_DEMAND);
 }
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t size, uint64_t iova, unsigned access) {
-  if (watch && watch->pin_error != 0 && !(access & IBV_ACCESS_ON_DEMAND)) {
-    return errno = watch->pin_error, nullptr;
-  }
+  if (pinning_fails(access)) return nullptr;
   return make<ibv_mr>(__func__, pd, address, size, iova, access & ~IBV_ACCESS_ON_DEMAND);
 }
 int ibv_dereg_mr(ibv_mr* mr) { return destroy(__func__, mr); }

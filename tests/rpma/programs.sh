@@ -89,7 +89,7 @@ test_constants() {
   names=$(cc -E -dD -include librpma.h - </dev/null | grep -Eow 'RPMA_[A-Z0-9_]+' | sort -u)
   {
     echo "int main(void) {"
-    for name in $names; do echo "printf(\"$name %ld\\n\", (long)$name);"; done
+    for name in $names; do printf 'printf("%s %%ld\\n", (long)%s);\n' "$name" "$name"; done
     echo "}"
   } >constants.c
   cc -include librpma.h constants.c -o stock
