@@ -132,7 +132,11 @@ void Cq::purge(Qp& qp) {
   if (!queue::Inbox::wakes(armed_, report.status != 0 || (report.flags & Report::kSolicited)))
     return;
   ring_.arm(armed_ = Arm::kNo);
-  channel_->events.push(channel_events_, this);
+  if (held_back_) {
+    *held_back_ = device().qp_entry(report.qp_index).qp;
+  } else {
+    channel_->events.push(channel_events_, this);
+  }
 }
 
 void Cq::arm(bool solicited_only) {
@@ -151,14 +155,27 @@ void Cq::note_overrun() {
   if (!std::exchange(overrun_noted_, true)) device().later({Notice::Kind::kCq, handle});
 }
 
-bool Cq::attend() {
+bool Cq::attend_in_order() {
+  Qp* cause = nullptr;
+  const bool sound = attend(&cause);
+  if (cause) {
+    // A reply may have overtaken its request's post, whose event on another CQ belongs first.
+    const std::lock_guard posted(cause->send_lock());
+    channel_->events.push(channel_events_, this);
+  }
+  return sound;
+}
+
+bool Cq::attend(Qp** held_back) {
   const std::lock_guard held(lock);
+  held_back_ = held_back;
   if (armed()) absorb();
   if (armed()) {
     // The doorbell was for an entry from before the arming, and producers now think it rung.
     ring_.arm(armed_);
     absorb();
   }
+  held_back_ = nullptr;
   overrun_noted_ = false;
   if (ring_.overrun() && !std::exchange(overrun_raised_, true)) {
     owner().events.push(async_events, {{.cq = base()}, IBV_EVENT_CQ_ERR});

@@ -35,7 +35,9 @@ class Cq : public ibv_cq_ex, public Object {
   void resize(int64_t entries);
 
   // Answers a doorbell. False if the CQ has overrun.
-  bool attend();
+  bool attend() { return attend(nullptr); }
+  // The same for a peer's doorbell, under the control mutex.
+  bool attend_in_order();
   void forget(queue::Token token);
 
   // The caller of the rest holds `lock`.
@@ -72,6 +74,7 @@ class Cq : public ibv_cq_ex, public Object {
   void retire() override;
   void await_acknowledgements() override;
 
+  bool attend(Qp** held_back);
   int take(int most, ibv_wc* wcs);
   bool accept(const queue::Slot& slot, queue::Completion& completion, Payload payload);
   bool await_producers(os::Instant deadline = os::kNever);
@@ -84,6 +87,7 @@ class Cq : public ibv_cq_ex, public Object {
   os::PooledNumber number_;
   queue::CompletionRing ring_;
   os::Relaxed<queue::Arm> armed_;
+  Qp** held_back_ = nullptr;  // If set, takes the QP of an event in place of the channel.
   bool overrun_noted_ = false;
   bool overrun_raised_ = false;
   os::EventSource channel_events_;

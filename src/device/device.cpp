@@ -86,7 +86,7 @@ void Device::attend(Notice notice) {
 }
 
 void Device::attend_cq(Cq& cq) {
-  if (cq.attend()) return;
+  if (cq.attend_in_order()) return;
   for (const auto& [qpn, qp] : qps) qp->lose(cq);
 }
 

@@ -22,7 +22,8 @@ constexpr uint32_t kMaxPd = 1 << 20;
 constexpr uint32_t kMaxAh = 1 << 20;
 constexpr uint32_t kMaxAttachments = 1024;
 constexpr uint32_t kMaxInline = 1024;
-constexpr uint32_t kMaxRdAtomic = 16;
+// As many as Soft-RoCE has: perftest asks its own device for the depth that its peer offers.
+constexpr uint32_t kMaxRdAtomic = 128;
 constexpr uint32_t kMaxMessage = 1U << 31;
 constexpr uint64_t kMaxRegionSize = uint64_t{1} << 47;
 constexpr uint32_t kCompVectors = 1;

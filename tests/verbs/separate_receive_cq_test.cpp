@@ -55,6 +55,41 @@ TEST(SeparateReceiveCq, EachIsArmedByItself) {
   ibv_ack_cq_events(cq, 1);
 }
 
+TEST(SeparateReceiveCq, ASendsEventComesBeforeItsReplys) {
+  constexpr int kRounds = 500;
+  const auto sleep_on = [](const Endpoint& end) {
+    require(readable(end.channel->fd, kDeadline), "an event");
+    ibv_cq* cq = nullptr;
+    void* context = nullptr;
+    require_zero(ibv_get_cq_event(end.channel, &cq, &context), "ibv_get_cq_event");
+    ibv_ack_cq_events(cq, 1);
+    require_zero(ibv_req_notify_cq(cq, 0), "ibv_req_notify_cq");
+    EXPECT_EQ(next_completion(cq), done(0));
+    return cq;
+  };
+  auto [peer, self] = Pair({.recv_cq_size = 16});
+  for (ibv_cq* cq : {self.cq.get(), self.recv_cq()}) ASSERT_EQ(ibv_req_notify_cq(cq, 0), 0);
+  peer([](Endpoint& end) {
+    end.receive({});
+    ASSERT_EQ(ibv_req_notify_cq(end.recv_cq(), 0), 0);
+  });
+  peer.launch([=](Endpoint& end) {
+    for (int round = 0; round < kRounds; ++round) {
+      sleep_on(end);
+      end.receive({});
+      // On the wire only some replies have room for the ACK behind them.
+      ASSERT_EQ(end.execute({.length = round % 2 == 0 ? 8 : kPage + 8}), IBV_WC_SUCCESS);
+    }
+  });
+  for (int round = 0; round < kRounds; ++round) {
+    self.receive({.length = 2 * kPage});
+    self.post({});
+    ASSERT_EQ(sleep_on(self), self.cq);
+    ASSERT_EQ(sleep_on(self), self.recv_cq());
+  }
+  peer.result();
+}
+
 TEST(SeparateReceiveCq, AQpHoldsAndCleansBoth) {
   auto [peer, self] = Pair({.recv_cq_size = 16});
   self.receive({});

@@ -6,6 +6,7 @@ namespace {
 // What one send with UDP_SEGMENT can take.
 constexpr size_t kMaxBytes = 65535 - 48;
 constexpr size_t kMaxSegments = 64;
+constexpr size_t kAckSize = 20;
 
 }  // namespace
 
@@ -21,12 +22,13 @@ bool Outbox::has_room(const Route& route, size_t size) const {
 }
 
 std::byte* Outbox::begin(const Route& route, const Packet& header, size_t payload) {
-  pending_ = packet_size(header, payload);
-  if (!has_room(route, pending_)) {
-    send();
+  const size_t size = packet_size(header, payload);
+  if (!has_room(route, size)) {
+    if (count_ > 0) send();
     route_ = route;
-    segment_ = pending_;
+    segment_ = size;
   }
+  pending_ = size;
   return encode(header, payload, buffer_.data() + size_);
 }
 
@@ -36,19 +38,33 @@ void Outbox::commit() {
 }
 
 void Outbox::send() {
-  if (count_ == 0) return;
-  const Bytes bytes(buffer_.data(), std::exchange(size_, 0));
-  count_ = 0;
-  const Flow& flow = route_.flow;
-  if (capture_) capture_.record({flow, bytes, segment_});
-  lost_ |= route_.gate ? !route_.gate->send(flow.destination, route_.traffic_class, bytes, segment_)
-                       : !post_.post(route_.block,
-                                     {.kind = link::Letter::Kind::kPackets,
-                                      .segment = static_cast<uint16_t>(segment_),
-                                      .source_port = flow.source_port,
-                                      .source = flow.source,
-                                      .destination = flow.destination},
-                                     bytes);
+  if (ack_) {
+    const auto [route, ack] = *std::exchange(ack_, std::nullopt);
+    std::array<std::byte, kAckSize> alone;
+    if (has_room(route, alone.size())) {
+      add(route, ack);
+    } else {
+      encode(ack, 0, alone.data());
+      seal(route.flow, 0, alone);
+      transmit(route, alone, alone.size());
+    }
+  }
+  if (std::exchange(count_, 0) > 0) {
+    transmit(route_, {buffer_.data(), std::exchange(size_, 0)}, segment_);
+  }
+}
+
+void Outbox::transmit(const Route& route, Bytes bytes, size_t segment) {
+  const Flow& flow = route.flow;
+  if (capture_) capture_.record({flow, bytes, segment});
+  lost_ |= route.gate ? !route.gate->send(flow.destination, route.traffic_class, bytes, segment)
+                      : !post_.post(route.block,
+                                    {.kind = link::Letter::Kind::kPackets,
+                                     .segment = static_cast<uint16_t>(segment),
+                                     .source_port = flow.source_port,
+                                     .source = flow.source,
+                                     .destination = flow.destination},
+                                    bytes);
 }
 
 bool Outbox::flush() {

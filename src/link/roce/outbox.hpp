@@ -30,8 +30,8 @@ class Outbox {
   std::byte* begin(const Route& route, const Packet& header, size_t payload);
   void commit();
   void add(const Route& route, const Packet& header) { begin(route, header, 0), commit(); }
-  // True if a packet for this route would cost no further system call.
-  [[nodiscard]] bool has_room(const Route& route, size_t size) const;
+  // The ACK leaves with the next batch if that costs no system call, and otherwise before it.
+  void take_along(const Route& route, const Packet& ack) { ack_.emplace(route, ack); }
   // False if anything has been lost at once since the last call.
   bool flush();
   [[nodiscard]] bool has_lost() const { return lost_; }
@@ -39,12 +39,15 @@ class Outbox {
   os::SpinLock lock;  // Comes after all others.
 
  private:
+  [[nodiscard]] bool has_room(const Route& route, size_t size) const;
   void send();
+  void transmit(const Route& route, Bytes bytes, size_t segment);
 
   link::PostOffice& post_;
   const Capture& capture_;
   os::Mapping buffer_;
   Route route_;
+  std::optional<std::pair<Route, Packet>> ack_;
   size_t size_ = 0;
   size_t segment_ = 0;
   size_t pending_ = 0;

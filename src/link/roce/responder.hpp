@@ -36,6 +36,12 @@ class Responder {
   [[nodiscard]] uint32_t expected_psn() const { return expected_; }
   // An ACK for all that has been executed.
   [[nodiscard]] Packet ack() const { return answer(Packet::Kind::kAck, expected_ - 1); }
+  // And for the message that this packet is about to end.
+  [[nodiscard]] Packet ack_for(const Packet& last) const {
+    Packet next = answer(Packet::Kind::kAck, last.psn);
+    next.msn = (next.msn + 1) % (1 << 24);
+    return next;
+  }
   // If an ACK has been asked for, how many packets it covers; and it is now the caller's to send.
   uint32_t take_owed() {
     return std::exchange(owes_, false) ? std::exchange(unacknowledged_, 0) : 0;

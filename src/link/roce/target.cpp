@@ -137,7 +137,14 @@ Outcome Target::scatter(uint32_t offset, Bytes bytes) {
 }
 
 Outcome Target::complete(const Packet& last, uint32_t length) {
-  return finish_receive(last, length, {});
+  if (qp_.type() == IBV_QPT_RC) {
+    // Before the program can see the message, so that its reply finds the ACK to take along.
+    turn_->outbox.flush();
+    owed.set(responder_.ack_for(last), 0);
+  }
+  const Outcome outcome = finish_receive(last, length, {});
+  if (!outcome.done()) owed.clear();
+  return outcome;
 }
 
 Outcome Target::finish_receive(const Packet& last, uint32_t length, const Nak& nak) {

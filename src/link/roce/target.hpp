@@ -4,6 +4,7 @@
 
 #include "device/qp.hpp"
 #include "link/roce/outbox.hpp"
+#include "link/roce/owed_ack.hpp"
 #include "link/roce/responder.hpp"
 
 namespace hv::roce {
@@ -19,6 +20,8 @@ class Target final : Responder::Host {
   // For link/receiving.hpp. No peer has this token.
   [[nodiscard]] static queue::Token token() { return 0; }
   void notify(device::Notice notice);
+
+  OwedAck owed;
 
  private:
   // What one packet's handling has in hand.

@@ -11,7 +11,6 @@ using device::Outcome;
 
 // Long enough for several of our own repeats, and for one of an adapter's with the usual timeout.
 constexpr os::Duration kLinger = 100ms;
-constexpr size_t kAckSize = 20;
 
 Outcome unmapped(const ibv_send_wr& wr) {
   return Outcome::failed(IBV_WC_LOC_PROT_ERR, {Reason::kUnmapped, "sg_list", wr.sg_list->addr});
@@ -59,11 +58,11 @@ void Transport::push() {
   if (qp_.type() != IBV_QPT_RC) return;
   if (!wire_.pushes_directly()) return wire_.schedule(*this, os::Clock::now());
   const Wire::Lease outbox(wire_);
+  // This may be the reply to it, and the peer's send should complete first.
+  if (const auto ack = target_.owed.take(peer_qpn_)) outbox->take_along(route_, *ack);
   posting_ = true;
   drive(*outbox, [](os::Instant) {});
   posting_ = false;
-  // In a ping-pong the ACK then costs no system call of its own.
-  if (outbox->has_room(route_, kAckSize)) add_ack(*outbox);
 }
 
 void Transport::expire(os::Instant now) {
@@ -161,22 +160,11 @@ Packet Transport::last_ack() {
 
 uint32_t Transport::publish_ack() {
   const uint32_t packets = target_.responder().take_owed();
-  if (packets == 0) return 0;
-  const Packet ack = target_.responder().ack();
-  // Relaxed: the word is the whole message.
-  const uint64_t word = uint64_t{1} << 63 | uint64_t{ack.msn} << 32 | ack.psn;
-  if (owed_.exchange(word, std::memory_order_relaxed) == 0) owed_packets_ = 0;
-  return owed_packets_ += packets;
+  return packets == 0 ? 0 : target_.owed.set(target_.responder().ack(), packets);
 }
 
 void Transport::add_ack(Outbox& outbox) {
-  const uint64_t word = owed_.exchange(0, std::memory_order_relaxed);
-  if (word == 0) return;
-  outbox.add(route_, {.kind = Packet::Kind::kAck,
-                      .qpn = peer_qpn_,
-                      .psn = static_cast<uint32_t>(word),
-                      .syndrome = kAck,
-                      .msn = static_cast<uint32_t>(word >> 32) % (1 << 24)});
+  if (const auto ack = target_.owed.peek(peer_qpn_)) outbox.add(route_, *ack);
 }
 
 }  // namespace hv::roce

@@ -30,6 +30,7 @@ class Transport final : public device::Path, Requester::Host {
   uint32_t publish_ack();
   // Adds it, unless a request has taken it along.
   void add_ack(Outbox& outbox);
+  void ack_has_left() { target_.owed.clear(); }
 
   // For the wire, under the control mutex.
   void expire(os::Instant now);
@@ -73,9 +74,6 @@ class Transport final : public device::Path, Requester::Host {
   uint32_t visit_record_ = 0;
 
   Target target_;
-  uint32_t owed_packets_ = 0;
-  // The owed ACK's PSN and MSN, with the top bit set; or 0. Whoever takes it sends it.
-  std::atomic<uint64_t> owed_{0};
 };
 
 }  // namespace hv::roce

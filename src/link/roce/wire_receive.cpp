@@ -154,12 +154,13 @@ void Wire::settle(bool holds_acks) {
 }
 
 void Wire::flush_acks() {
+  for (Transport* transport : owing_) transport->add_ack(answers_);
+  answers_.flush();
   for (Transport* transport : owing_) {
     transport->owing = false;
-    transport->add_ack(answers_);
+    transport->ack_has_left();
   }
   owing_.clear();
-  answers_.flush();
 }
 
 void Wire::leave_errand(uint32_t block, const Letter& letter, Bytes body) {
