@@ -61,7 +61,8 @@ class Verbs {
             "connecting");
     const auto* data = static_cast<const std::byte*>(id_->event->param.conn.private_data);
     remote_ = RemoteRegion::from_descriptor({data, sizeof(Descriptor)}).span();
-    const ibv_mr* mr = ibv_reg_mr(id_->pd, memory.data(), memory.size(), IBV_ACCESS_LOCAL_WRITE);
+    constexpr unsigned kAccess = IBV_ACCESS_LOCAL_WRITE;
+    const ibv_mr* mr = ibv_reg_mr(id_->pd, memory.data(), memory.size(), kAccess);
     require(mr != nullptr, "ibv_reg_mr");
     // The requests are filled in once, which is the least that a program can do.
     sge_ = {reinterpret_cast<uintptr_t>(memory.data()), kBytes, mr->lkey};
