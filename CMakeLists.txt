@@ -16,6 +16,11 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ${PROJECT_IS_TOP_LEVEL})
+# Each target is one translation unit. Reading the headers is most of the compiler's and the linter's
+# work, so this is several times faster.
+option(HOSTVERBS_UNITY "Compile each target's sources together" ON)
+set(CMAKE_UNITY_BUILD ${HOSTVERBS_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)

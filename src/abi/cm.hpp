@@ -10,6 +10,15 @@ namespace hv::abi {
 // Its first use opens the device for the rest of the process's life.
 cm::Manager& manager();
 
+inline cm::Channel& usable(rdma_event_channel* handle) {
+  if (!handle) refuse(EINVAL, {Reason::kBadValue, "channel"});
+  auto& channel = *static_cast<cm::Channel*>(handle);
+  if (channel.born != device::Context::generation) {
+    refuse(EINVAL, {Reason::kParentsObject, "channel"});
+  }
+  return channel;
+}
+
 inline cm::Id& usable(rdma_cm_id* handle) {
   if (!handle) refuse(EINVAL, {Reason::kBadValue, "id"});
   auto& id = *static_cast<cm::Id*>(handle);

@@ -11,31 +11,22 @@ using cm::Event;
 using cm::Id;
 
 // Has no destructor, like the device.
-struct Process {
+struct CmProcess {
   std::mutex mutex;
   cm::Manager* manager = nullptr;
   // Programs commonly destroy a channel while their event thread is on its way back to wait on it.
   // So the last few stay in memory, and that thread waits on, as if it had been a moment earlier.
   std::array<Channel*, 16> destroyed{};
   size_t destroyed_count = 0;
-} process;
+} cm_process;
 
-[[gnu::constructor]] void watch_forks() {
-  pthread_atfork(nullptr, nullptr, [] { std::construct_at(&process); });
+[[gnu::constructor]] void forget_cm_at_fork() {
+  pthread_atfork(nullptr, nullptr, [] { std::construct_at(&cm_process); });
 }
 
 std::unique_ptr<Channel> make_channel() {
   manager();
   return std::make_unique<Channel>(device::Context::generation);
-}
-
-Channel& usable(rdma_event_channel* handle) {
-  if (!handle) refuse(EINVAL, {Reason::kBadValue, "channel"});
-  auto& channel = *static_cast<Channel*>(handle);
-  if (channel.born != device::Context::generation) {
-    refuse(EINVAL, {Reason::kParentsObject, "channel"});
-  }
-  return channel;
 }
 
 void acknowledge_last(Id& id) {
@@ -100,8 +91,8 @@ bool act_on(Event& event) {
 }  // namespace
 
 cm::Manager& manager() {
-  const std::lock_guard lock(process.mutex);
-  if (process.manager) return *process.manager;
+  const std::lock_guard lock(cm_process.mutex);
+  if (cm_process.manager) return *cm_process.manager;
   const std::unique_ptr<ibv_device*[]> devices(ibv_get_device_list(nullptr));
   std::unique_ptr<ibv_context, int (*)(ibv_context*)> context(
       devices ? ibv_open_device(devices[0]) : nullptr, ibv_close_device);
@@ -109,10 +100,10 @@ cm::Manager& manager() {
   if (!pd) refuse(errno, {Reason::kSystemCall, "opening the device"});
   device::Device& device = device::Context::of(context.get()).device;
   const std::lock_guard control(device.control);
-  process.manager = static_cast<cm::Manager*>(device.management);
-  process.manager->pd = pd;
-  process.manager->context = context.release();
-  return *process.manager;
+  cm_process.manager = static_cast<cm::Manager*>(device.management);
+  cm_process.manager->pd = pd;
+  cm_process.manager->context = context.release();
+  return *cm_process.manager;
 }
 
 HV_EXPORT ibv_context** hv_rdma_get_devices(int* count) {
@@ -134,11 +125,11 @@ HV_EXPORT rdma_event_channel* hv_rdma_create_event_channel() {
 HV_EXPORT void hv_rdma_destroy_event_channel(rdma_event_channel* handle) {
   status([&] {
     Channel& channel = usable(handle);
-    const std::lock_guard lock(process.mutex);
+    const std::lock_guard lock(cm_process.mutex);
     channel.was_blocking = !(fcntl(channel.fd, F_GETFL) & O_NONBLOCK);
     channel.queue.reset();
-    delete std::exchange(process.destroyed[process.destroyed_count++ % process.destroyed.size()],
-                         &channel);
+    delete std::exchange(
+        cm_process.destroyed[cm_process.destroyed_count++ % cm_process.destroyed.size()], &channel);
   });
 }
 
@@ -199,7 +190,7 @@ HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** f
   bool waits = false;
   const int error = status([&] {
     if (!fetched) refuse(EINVAL, {Reason::kBadValue, "event"});
-    const std::lock_guard lock(process.mutex);
+    const std::lock_guard lock(cm_process.mutex);
     queue = usable(handle).queue;
     waits = usable(handle).was_blocking;
     event = std::make_unique<Event>();

@@ -7,7 +7,6 @@
 namespace hv::abi {
 namespace {
 
-using device::Channel;
 using device::Cq;
 
 int poll_cq(ibv_cq* cq, int most, ibv_wc* wcs) {
@@ -55,8 +54,9 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attr) {
     if (attr->comp_mask != 0) {
       require_supported("flags", attr->flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED);
     }
-    Cq& cq = usable(context).make<Cq>(attr->cqe, attr->cq_context,
-                                      static_cast<Channel*>(attr->channel), attr->comp_vector);
+    Cq& cq =
+        usable(context).make<Cq>(attr->cqe, attr->cq_context,
+                                 static_cast<device::Channel*>(attr->channel), attr->comp_vector);
     cq.start_poll = start_poll;
     cq.next_poll = next_poll;
     cq.end_poll = end_poll;
@@ -101,18 +101,18 @@ void add_cq_slots(verbs_context& verbs) {
 }
 
 HV_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
-  return pointer([&]() -> ibv_comp_channel* { return &usable(context).make<Channel>(); });
+  return pointer([&]() -> ibv_comp_channel* { return &usable(context).make<device::Channel>(); });
 }
 
 HV_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
-  return destroy(*static_cast<Channel*>(channel));
+  return destroy(*static_cast<device::Channel*>(channel));
 }
 
 HV_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user_context,
                                 ibv_comp_channel* channel, int vector) {
   return pointer([&] {
     return usable(context)
-        .make<Cq>(entries, user_context, static_cast<Channel*>(channel), vector)
+        .make<Cq>(entries, user_context, static_cast<device::Channel*>(channel), vector)
         .base();
   });
 }
@@ -127,7 +127,7 @@ HV_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy(Cq::of(cq)); }
 
 HV_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** user_context) {
   if (inherited(channel->context)) return refuse_inherited(), -1;
-  const std::optional<Cq*> event = static_cast<Channel*>(channel)->events.pop();
+  const std::optional<Cq*> event = static_cast<device::Channel*>(channel)->events.pop();
   if (!event) return -1;
   *cq = (*event)->base();
   *user_context = (*event)->cq_context;

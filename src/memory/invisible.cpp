@@ -16,7 +16,6 @@ namespace {
 
 using os::Range;
 
-constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 constexpr int kDontneedLocked = 24;  // MADV_DONTNEED_LOCKED, since Linux 5.18.
 
 os::Relaxed<bool> probe_arrived;
@@ -57,14 +56,14 @@ void* remap_pieces(Mremap next, Range old, size_t size, int flags, void* target,
   }
   if (!fixed) {
     void* end = reinterpret_cast<void*>(old.end);
-    if (mmap(end, size - old.size(), last->protection, kAnonymous | MAP_FIXED_NOREPLACE, -1, 0) ==
-        end) {
+    if (mmap(end, size - old.size(), last->protection, kPrivateZeros | MAP_FIXED_NOREPLACE, -1,
+             0) == end) {
       return old.data();
     }
     if (!(flags & MREMAP_MAYMOVE)) return fail(ENOMEM);
   }
   void* place = mmap(fixed ? target : nullptr, size, last->protection,
-                     kAnonymous | (fixed ? MAP_FIXED : 0), -1, 0);
+                     kPrivateZeros | (fixed ? MAP_FIXED : 0), -1, 0);
   if (place == MAP_FAILED) return place;
   if (arena) arena->note_relocation();
 
@@ -162,7 +161,7 @@ void before_fork() {
   os::Maps().for_each(os::kAllAddresses, [&](const os::Vma& vma) {
     if (!arena->holds(vma)) return;
     const intptr_t place = os::raw::map({0, os::page_size() + vma.range.size()},
-                                        PROT_READ | PROT_WRITE, kAnonymous | MAP_NORESERVE);
+                                        PROT_READ | PROT_WRITE, kPrivateZeros | MAP_NORESERVE);
     if (place == -1) {
       os::raw::advise(vma.range, MADV_DONTFORK);  // Better absent than shared, as on hardware.
       return;

@@ -18,7 +18,6 @@ using os::Range;
 // Pages go in steps of this many, so that a large region never needs twice its size.
 constexpr size_t kStepPages = 1024;
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
-constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 
 Range step_at(uintptr_t begin, Range whole) {
   return {begin, std::min(begin + kStepPages * os::page_size(), whole.end)};
@@ -105,7 +104,7 @@ void for_each_data(int segment_fd, uint64_t offset, Range pages, Visit visit) {
 
 // With nobody to see the empty pages. A fresh mapping merges with its neighbours, as it was.
 bool restore_in_place(const os::Vma& moved, int segment_fd) {
-  if (os::raw::map(moved.range, kReadWrite, kAnonymous | MAP_FIXED) == -1) return false;
+  if (os::raw::map(moved.range, kReadWrite, kPrivateZeros | MAP_FIXED) == -1) return false;
   for_each_data(segment_fd, moved.offset, moved.range, [&](Range step, uint64_t offset) {
     copy_all(SYS_pread64, segment_fd, step, offset);
     os::punch_hole(segment_fd, offset, step.size());
@@ -117,7 +116,7 @@ bool restore_in_place(const os::Vma& moved, int segment_fd) {
 Range restore_guarded(const os::Vma& moved, int segment_fd) {
   Range left = moved.range;
   const os::Fd held = guard(left, UFFDIO_REGISTER_MODE_WP, UFFD_FEATURE_WP_HUGETLBFS_SHMEM);
-  const intptr_t aside = held ? os::raw::map({0, left.size()}, kReadWrite, kAnonymous) : -1;
+  const intptr_t aside = held ? os::raw::map({0, left.size()}, kReadWrite, kPrivateZeros) : -1;
   if (aside == -1) return left;
   const auto copy_of = [&](Range part) {
     const uintptr_t begin = aside + (part.begin - moved.range.begin);

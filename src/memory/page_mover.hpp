@@ -5,9 +5,13 @@
 // range.
 #pragma once
 
+#include <sys/mman.h>
+
 #include "os/maps.hpp"
 
 namespace hv::memory {
+
+constexpr int kPrivateZeros = MAP_PRIVATE | MAP_ANONYMOUS;
 
 // Returns how many bytes from the start of `pages` are now on the segment, at `offset`. That is
 // none if other threads exist and cannot be held off.

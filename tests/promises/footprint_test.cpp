@@ -14,8 +14,6 @@
 namespace hv::test {
 namespace {
 
-constexpr Request kWrite{.op = IBV_WR_RDMA_WRITE};
-
 // Traffic in both directions, with an event, a wait for a receive, and an error.
 void work(Endpoint& first, Endpoint& second) {
   join(first, second);
@@ -45,8 +43,8 @@ TEST(Remains, AKilledProcessLeavesNoFileSegmentOrName) {
   ASSERT_FALSE(names.empty());
   Endpoint self;
   join(peer, self);
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
-  EXPECT_EQ(peer.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(peer.execute(kSmallWrite), IBV_WC_SUCCESS);
 
   // It has nothing that the kernel would not take away with it.
   for (const std::string& name : names) EXPECT_EQ(name[0], '@') << name;
@@ -62,7 +60,7 @@ TEST(Remains, AKilledProcessLeavesNoFileSegmentOrName) {
 
   // And its peer lets go of it.
   peer.kill();
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_RETRY_EXC_ERR);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_RETRY_EXC_ERR);
   self.links.clear();
   EXPECT_TRUE(eventually([&] { return disjoint(segments, memfds_of(getpid())); }));
   for (const std::string& name : names) EXPECT_FALSE(socket_names_of(getpid()).contains(name));
@@ -70,7 +68,7 @@ TEST(Remains, AKilledProcessLeavesNoFileSegmentOrName) {
 
 TEST(Remains, AChildDoesNotHideItsParentsDeath) {
   auto [peer, self] = Pair();
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
   // The grandchild outlives its parent, and ends when the last writer of this pipe does.
   const std::string pipe_end =
       "/proc/" + std::to_string(peer.pid()) + "/fd/" + std::to_string(peer.call([] {
@@ -86,7 +84,7 @@ TEST(Remains, AChildDoesNotHideItsParentsDeath) {
   const int writer = open(pipe_end.c_str(), O_WRONLY);
   ASSERT_GE(writer, 0);
   peer.kill();
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_RETRY_EXC_ERR);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_RETRY_EXC_ERR);
   close(writer);
 }
 
@@ -108,8 +106,8 @@ TEST(Remains, AProgramThatItStartsInheritsNoDescriptor) {
   for (const Descriptor& descriptor : descriptors_of(getpid()))
     before.insert(descriptor.path + descriptor.target);
   auto [peer, self] = Pair();
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
-  EXPECT_EQ(peer.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(peer.execute(kSmallWrite), IBV_WC_SUCCESS);
   for (const Descriptor& descriptor : descriptors_of(getpid())) {
     if (before.contains(descriptor.path + descriptor.target)) continue;
     const int number = std::stoi(descriptor.path.substr(descriptor.path.rfind('/') + 1));
@@ -151,7 +149,7 @@ TEST(Idle, TheLibrarysThreadNeverWakes) {
     const size_t qp = self->add_qp();
     join(*other, *self, 0, qp);
     EXPECT_EQ(self->execute({.op = IBV_WR_RDMA_WRITE, .qp = qp}), IBV_WC_SUCCESS);
-    EXPECT_EQ(other->execute(kWrite), IBV_WC_SUCCESS);
+    EXPECT_EQ(other->execute(kSmallWrite), IBV_WC_SUCCESS);
   }
   doomed.kill();
 

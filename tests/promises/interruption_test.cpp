@@ -17,7 +17,6 @@
 namespace hv::test {
 namespace {
 
-constexpr auto kWrite = IBV_WR_RDMA_WRITE;
 constexpr auto kAdd = IBV_WR_ATOMIC_FETCH_AND_ADD;
 
 // The kernel sends the signal, so it finds this process at work however the cores are shared.

@@ -15,7 +15,6 @@
 namespace hv::test {
 namespace {
 
-constexpr Request kWrite{.op = IBV_WR_RDMA_WRITE};
 constexpr Options kImpatient{.timeout = 8, .retry_cnt = 1, .rnr_retry = 1, .min_rnr_timer = 1};
 
 Endpoint* open_in(Process& process, const Options& options) {
@@ -80,7 +79,7 @@ TEST(Users, TwoProcessesOfAnUnprivilegedOneTalk) {
 
 TEST(Fork, AChildHoldsNoneOfItsParentsSegmentsOrNames) {
   auto [peer, self] = Pair();
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
   Process child;
   child.call([] {});
   EXPECT_FALSE(socket_names_of(getpid()).empty());
@@ -195,7 +194,7 @@ TEST(Garbage, InASegmentDoesNotHarmItsOwnersPeer) {
     victim.kill();
     self.links.resize(1);
     EXPECT_TRUE(holds(self.buffer.part(kPage, 15 * kPage), 0));
-    ASSERT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
+    ASSERT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
   }
 }
 

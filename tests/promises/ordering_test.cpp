@@ -10,8 +10,6 @@
 namespace hv::test {
 namespace {
 
-constexpr auto kWrite = IBV_WR_RDMA_WRITE;
-
 template <class T>
 T load(T& place) {
   return __atomic_load_n(&place, __ATOMIC_ACQUIRE);

@@ -188,14 +188,14 @@ TEST(NoStoreIsLost, FromASignalHandler) {
 }
 
 TEST(NoStoreIsLost, FromAPeerThroughAnOverlappingRegion) {
-  constexpr uint64_t kAdds = 5000;
+  constexpr uint64_t kStores = 5000;
   auto [peer, self] = Pair();
   // The word's page is only partly in the peer's region, but wholly in those that come and go.
   self.mr = register_memory(self.pd, self.buffer.part(kPage + 8, 64));
   peer([region = *self.mr](Endpoint& e) { e.aim_at(region); });
   self.receive({.length = 0});
   peer.launch([](Endpoint& e) {
-    for (uint64_t n = 0; n < kAdds; ++n) {
+    for (uint64_t n = 0; n < kStores; ++n) {
       ASSERT_EQ(e.execute({.op = IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = 1}), IBV_WC_SUCCESS);
     }
     e.post({.length = 0});
@@ -205,7 +205,7 @@ TEST(NoStoreIsLost, FromAPeerThroughAnOverlappingRegion) {
     return register_memory(e.pd, e.buffer.all()) && ibv_poll_cq(e.cq, 1, &last) == 1;
   }));
   peer.result();
-  EXPECT_EQ(self.buffer.word(kPage + 8), kAdds);
+  EXPECT_EQ(self.buffer.word(kPage + 8), kStores);
 }
 
 void expect_own_copy_in_a_child(Memory memory) {

@@ -63,6 +63,9 @@ struct Request {
   size_t qp = 0;
 };
 
+inline constexpr auto kWrite = IBV_WR_RDMA_WRITE;
+inline constexpr Request kSmallWrite{.op = kWrite};
+
 struct Receive {
   uint64_t id = 0;
   uint32_t length = kPage;

@@ -8,7 +8,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kWrite = IBV_WR_RDMA_WRITE;
 constexpr auto kRead = IBV_WR_RDMA_READ;
 constexpr auto kAdd = IBV_WR_ATOMIC_FETCH_AND_ADD;
 constexpr auto kSwap = IBV_WR_ATOMIC_CMP_AND_SWP;

@@ -8,8 +8,6 @@
 namespace hv::test {
 namespace {
 
-constexpr Request kWrite{.op = IBV_WR_RDMA_WRITE};
-
 TEST(QpState, ANewQpReportsWhatItWasGiven) {
   const Endpoint self({.send_depth = 5, .recv_depth = 7, .recv_cq_size = 4, .signal_all = true});
   ibv_qp_init_attr asked = self.qp_init_attributes();
@@ -150,12 +148,12 @@ TEST(QpState, AConnectedQpTakesNewTimersAndAccessFlags) {
   auto [peer, self] = Pair();
   ASSERT_EQ(Transition({{.min_rnr_timer = 3}, IBV_QP_MIN_RNR_TIMER}).apply(self.qp()), 0);
   EXPECT_EQ(attributes_of(self.qp()).min_rnr_timer, 3);
-  EXPECT_EQ(peer.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(peer.execute(kSmallWrite), IBV_WC_SUCCESS);
   Transition read_only{{.qp_state = IBV_QPS_RTS, .qp_access_flags = IBV_ACCESS_REMOTE_READ},
                        IBV_QP_STATE | IBV_QP_ACCESS_FLAGS};
   ASSERT_EQ(read_only.apply(self.qp()), 0);
   EXPECT_EQ(peer.execute({.op = IBV_WR_RDMA_READ}), IBV_WC_SUCCESS);
-  EXPECT_EQ(peer.execute(kWrite), IBV_WC_REM_INV_REQ_ERR);
+  EXPECT_EQ(peer.execute(kSmallWrite), IBV_WC_REM_INV_REQ_ERR);
 }
 
 TEST(QpState, ReceivesNeedInitAndSendsNeedRts) {
@@ -178,7 +176,7 @@ TEST(QpState, AQpInRtrRespondsAndReportsItsFirstMessageOnce) {
   EXPECT_FALSE(readable(self.context->async_fd, kGlance));
   self.receive({.id = 1});
   EXPECT_EQ(peer.execute({}), IBV_WC_SUCCESS);
-  EXPECT_EQ(peer.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(peer.execute(kSmallWrite), IBV_WC_SUCCESS);
   EXPECT_EQ(self.next(), done(1));
   const ibv_async_event event = next_event(self.context);
   EXPECT_EQ(event.event_type, IBV_EVENT_COMM_EST);
@@ -208,7 +206,7 @@ TEST(QpState, ErrorFlushesAtOnceAndFlushesWhatIsPostedLater) {
 TEST(QpState, ResetDropsRequestsAndAllowsANewPeer) {
   Peer second;
   auto [first, self] = Pair();
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
   self.receive({.id = 1});
   self.post({.id = 2});
   ASSERT_EQ(set_state(self.qp(), IBV_QPS_RESET), 0);
@@ -220,7 +218,7 @@ TEST(QpState, ResetDropsRequestsAndAllowsANewPeer) {
   EXPECT_EQ(second.execute({}), IBV_WC_SUCCESS);
   EXPECT_EQ(self.next(), done(3));
   fill(self.buffer.part(0, 8), 1);
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
   EXPECT_TRUE(second.holds(0, 8, 1));
   EXPECT_TRUE(first.untouched());
 }

@@ -9,8 +9,6 @@
 namespace hv::test {
 namespace {
 
-constexpr Request kWrite{.op = IBV_WR_RDMA_WRITE};
-
 TEST(Region, DescribesItselfAndHasKeysOfItsOwn) {
   const Endpoint self;
   std::vector<Owned<ibv_mr>> regions;
@@ -91,7 +89,7 @@ TEST(Region, AnIovaReplacesTheAddressForBothKeys) {
   EXPECT_TRUE(peer.holds(116, 2 * kPage, 1));
 
   self.aim_at(remote);
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_REM_ACCESS_ERR);
 }
 
 TEST(Region, AZeroBasedRegionIsAddressedByOffset) {
@@ -139,13 +137,13 @@ TEST(Region, MayCoverMappingsOfDifferentKinds) {
 
 TEST(Region, AnOldKeyDoesNotOpenItsSuccessor) {
   auto [peer, self] = Pair();
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
   peer([](Endpoint& e) {
     e.mr.reset();
     e.mr = register_memory(e.pd, e.buffer.all());
   });
   fill(self.buffer.all(), 1);
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_REM_ACCESS_ERR);
   EXPECT_TRUE(peer.untouched());
 }
 
@@ -167,7 +165,7 @@ TEST(Region, APeerFollowsRegionsThatComeAndGo) {
 
 TEST(Reregistration, MovesTheRange) {
   auto [peer, self] = Pair();
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
   self.aim_at(peer([](Endpoint& e) {
     uint8_t* start = e.buffer.data() + kPage;
     EXPECT_EQ(ibv_rereg_mr(e.mr, IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, start, kPage, 0), 0);
@@ -176,21 +174,21 @@ TEST(Reregistration, MovesTheRange) {
     return *e.mr;
   }));
   fill(self.buffer.part(0, 8), 1);
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
   EXPECT_TRUE(peer.holds(kPage, 8, 1));
   EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_WRITE, .remote_offset = kPage}), IBV_WC_REM_ACCESS_ERR);
 }
 
 TEST(Reregistration, ChangesTheAccess) {
   auto [peer, self] = Pair();
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
   self.aim_at(peer([](Endpoint& e) {
     const int access = IBV_ACCESS_REMOTE_READ;
     EXPECT_EQ(ibv_rereg_mr(e.mr, IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0, access), 0);
     return *e.mr;
   }));
   EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_READ}), IBV_WC_SUCCESS);
-  EXPECT_EQ(self.execute(kWrite), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_REM_ACCESS_ERR);
 }
 
 TEST(Reregistration, ChangesThePd) {
@@ -207,7 +205,7 @@ TEST(Reregistration, BadInputLeavesTheRegionUsable) {
   EXPECT_EQ(ibv_rereg_mr(self.mr, 1 << 10, nullptr, nullptr, 0, 0), IBV_REREG_MR_ERR_INPUT);
   EXPECT_EQ(ibv_rereg_mr(self.mr, IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, nullptr, 0, 0),
             IBV_REREG_MR_ERR_INPUT);
-  EXPECT_EQ(peer.execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(peer.execute(kSmallWrite), IBV_WC_SUCCESS);
 }
 
 }  // namespace

@@ -6,8 +6,6 @@
 namespace hv::test {
 namespace {
 
-constexpr auto kWrite = IBV_WR_RDMA_WRITE;
-
 struct Repeated : testing::Test, Pair {
   void repeat(const Request& request, const Receive& receive = {}) {
     for (int i = 0; i < 3; ++i) {

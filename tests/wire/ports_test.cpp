@@ -15,7 +15,7 @@
 namespace hv::test {
 namespace {
 
-constexpr Request kWrite{.op = IBV_WR_RDMA_WRITE, .length = 3 * kPage};
+constexpr Request kLongWrite{.op = IBV_WR_RDMA_WRITE, .length = 3 * kPage};
 
 // Empty if the port is in use.
 os::Fd take_port(const os::Address& address) {
@@ -66,10 +66,10 @@ TEST(Port, IsSharedByProcessesThatComeAndGo) {
     // The earliest go, which changes the others' places among the sockets.
     if (i >= 4) i % 2 == 0 ? peers[i - 4].finish() : peers[i - 4].kill();
     for (size_t live = i < 4 ? 0 : i - 3; live <= i; ++live) {
-      Request write = kWrite;
+      Request write = kLongWrite;
       write.qp = live;
       ASSERT_EQ(self.execute(write), IBV_WC_SUCCESS);
-      ASSERT_EQ(peers[live].execute(kWrite), IBV_WC_SUCCESS);
+      ASSERT_EQ(peers[live].execute(kLongWrite), IBV_WC_SUCCESS);
     }
   }
 }
@@ -82,7 +82,7 @@ TEST(Port, ServesTheOthersWhileOneOfItsProcessesIsStopped) {
   const Stopped stopped(peers[0]);
   for (Peer& peer : std::span(peers).subspan(1)) {
     join(peer, self, 0, self.add_qp());
-    EXPECT_EQ(peer.execute(kWrite), IBV_WC_SUCCESS);
+    EXPECT_EQ(peer.execute(kLongWrite), IBV_WC_SUCCESS);
   }
 }
 
@@ -95,7 +95,7 @@ TEST(Port, ServesTheOthersWhenOneLeavesWhileAnotherIsStopped) {
   const std::array<Stopped, 4> stopped{Stopped(peers[1]), Stopped(peers[2]), Stopped(peers[3]),
                                        Stopped(peers[4])};
   peers[0].kill();
-  EXPECT_EQ(peers[5].execute(kWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(peers[5].execute(kLongWrite), IBV_WC_SUCCESS);
 }
 
 TEST(Port, OfAnotherProcessIsNoWayIn) {

@@ -9,7 +9,6 @@ namespace hv::roce {
 namespace {
 
 constexpr size_t kUdpSize = 8;
-constexpr size_t kBthSize = 12;
 
 uint32_t icrc(const Flow& flow, uint16_t id, Bytes packet) {
   // Eight bytes of ones, and then the headers, with ones for the fields that routers change.

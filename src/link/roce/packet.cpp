@@ -56,7 +56,6 @@ constexpr std::array<Operation, 23> kOperations{{
 constexpr uint8_t kRc = 0x00;
 constexpr uint8_t kUc = 0x20;
 constexpr uint8_t kUd = 0x60;
-constexpr size_t kBthSize = 12;
 
 const Operation& operation_of(const Packet& packet) {
   const int place = (packet.first ? kFirst : 0) | (packet.last ? kLast : 0);

@@ -8,8 +8,9 @@
 
 namespace hv::roce {
 
+constexpr size_t kBthSize = 12;
 constexpr size_t kIcrcSize = 4;
-constexpr size_t kLongestPacket = 12 + 28 + 4096 + kIcrcSize;
+constexpr size_t kLongestPacket = kBthSize + 28 + 4096 + kIcrcSize;
 
 using Bytes = std::span<const std::byte>;
 
