@@ -7,10 +7,12 @@ source "$(dirname "${BASH_SOURCE[0]}")/pair.sh"
 # The server runs on the first of these, and the client on the last.
 mapfile -t cpus < <(allowed_cpus | sed -n 1,2p)
 
+perftest_options=()
+
 # time_perftest PROGRAM BYTES ITERATIONS [DEVICE_OPTION]...: sets `time` to the mean nanoseconds per
 # operation, or to 0 if perftest could not calibrate its clock. Its median is rounded to 10 ns.
 time_perftest() {
-  local port figure=latency options=()
+  local port figure=latency options=("${perftest_options[@]}")
   port=$(free_port) || return
   [[ $1 == *_lat ]] || figure=message_rate options+=(--noPeak)
   [[ $1 == ib_atomic_* ]] || options+=(-s "$2")

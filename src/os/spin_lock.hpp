@@ -29,7 +29,8 @@ class SpinLock {
 // Whoever waits in lock() goes before them.
 class PolledLock {
  public:
-  bool try_lock() { return waiters_.load(std::memory_order_relaxed) == 0 && lock_.try_lock(); }
+  [[nodiscard]] bool wanted() const { return waiters_.load(std::memory_order_relaxed) != 0; }
+  bool try_lock() { return !wanted() && lock_.try_lock(); }
   void unlock() { lock_.unlock(); }
 
   void lock() {

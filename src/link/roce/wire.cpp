@@ -184,7 +184,20 @@ os::Instant Wire::wind_down() {
 
 void Wire::wake_at(os::Instant when) {
   const std::lock_guard timing(timing_);
+  needed_at_ = std::min(needed_at_, when);
   if (when < wake_at_) timer_.set(wake_at_ = when);
+}
+
+// A tick would interrupt the poller, and while that is at work has nothing to do.
+void Wire::postpone_tick() {
+  const os::Instant now = os::Clock::now();
+  const std::lock_guard timing(timing_);
+  if (wake_at_ > now + kTick / 2 || !std::exchange(lively_, false)) return;
+  os::Instant next = std::min(needed_at_, now + 2 * kTick);
+  for (const Transport* transport : timed_) next = std::min(next, transport->due);
+  if (next <= wake_at_) return;
+  timer_.set(wake_at_ = next);
+  polls_ = 0;
 }
 
 void Wire::schedule(Transport& transport, os::Instant due) {
@@ -196,7 +209,7 @@ void Wire::schedule(Transport& transport, os::Instant due) {
 }
 
 void Wire::heat() {
-  traffic_ = true;
+  traffic_ = lively_ = true;
   if (device_.poller) return;
   device_.poller = this;
   wake_at(os::Clock::now() + kTick);
@@ -205,7 +218,13 @@ void Wire::heat() {
 void Wire::poll(bool awake) {
   if (awake) polls_ = polls_ + 1;
   const std::unique_lock held(receiving_, std::try_to_lock);
-  if (held && busiest_ && !receive(*busiest_, awake && polled_alone_)) flush_acks();
+  if (!held) {
+    if (receiving_.wanted()) std::this_thread::yield();  // The waiter may need this processor.
+    return;
+  }
+  if (!busiest_ || receive(*busiest_, awake && polled_alone_)) return;
+  flush_acks();
+  if (polled_alone_ && awake && ++empty_polls_ % kSpinning == 0) postpone_tick();
 }
 
 void Wire::expect_sleep() {
@@ -276,9 +295,10 @@ void Wire::tick() {
   const os::Instant now = os::Clock::now();
   {
     const std::lock_guard timing(timing_);
-    wake_at_ = os::kNever;
+    wake_at_ = needed_at_ = os::kNever;
   }
-  os::Instant next = std::min(review_polling(now), expire_transports(now));
+  const os::Instant movable = std::min(review_polling(now), expire_transports(now));
+  os::Instant next = os::kNever;
   for (const auto& [address, opening] : openings_) {
     const std::shared_ptr<Gate> gate = opening.gate.lock();
     next = std::min(next, gate->steering.attend(*gate, block_, now));
@@ -294,7 +314,11 @@ void Wire::tick() {
     const std::lock_guard held(receiving_);
     ghost = ghosts_.erase(ghost);
   }
-  wake_at(next);
+  {
+    const std::lock_guard timing(timing_);
+    needed_at_ = std::min(needed_at_, next);
+    if (next = std::min(next, movable); next < wake_at_) timer_.set(wake_at_ = next);
+  }
   if (has_errands_) run_errands();
 }
 

@@ -1,8 +1,9 @@
 // A process's RoCEv2 link. wire.cpp has its gates and timers, and wire_receive.cpp its input.
 //
 // The background thread receives, unless the program is busy polling. Then the pollers receive for
-// themselves, and the socket is taken out of epoll, so that a packet wakes nobody. A tick each
-// millisecond notices when they stop, and sends the ACKs that they held back in hope of a reply.
+// themselves, and the socket is taken out of epoll, so that a packet wakes nobody. A tick, which
+// they keep postponing, notices when they stop, and sends the ACKs that they held back in hope of a
+// reply.
 #pragma once
 
 #include <condition_variable>
@@ -82,6 +83,7 @@ class Wire final : public device::Poller {
   void drain_all();
   void heat();
   void wake_at(os::Instant when);
+  void postpone_tick();
   void tick();
   os::Instant review_polling(os::Instant now);
   void end_polling();
@@ -127,6 +129,8 @@ class Wire final : public device::Poller {
   std::vector<Errand> errands_;
   Gate* busiest_ = nullptr;                    // The one that pollers look at.
   os::EventLoop::Watch* suspended_ = nullptr;  // Its watch, while they do so alone.
+  bool lively_ = false;  // Packets have come since the tick was last postponed.
+  uint32_t empty_polls_ = 0;
   os::Relaxed<bool> polled_alone_;
   os::Relaxed<bool> has_errands_;
 
@@ -137,6 +141,7 @@ class Wire final : public device::Poller {
   std::vector<Transport*> timed_;
   std::vector<Transport*> expired_;
   os::Instant wake_at_ = os::kNever;
+  os::Instant needed_at_ = os::kNever;  // For work other than transports' and watching pollers.
   os::EventLoop::Timer timer_;
 };
 
