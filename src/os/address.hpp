@@ -36,7 +36,7 @@ struct Address {
   [[nodiscard]] bool is_unspecified() const;
   [[nodiscard]] std::string text() const;
 
-  auto operator<=>(const Address&) const = default;
+  auto operator<=>(const Address&) const = default;  // NOLINT(modernize-use-nullptr): its own 0.
 };
 
 // These two are for AF_INET and AF_INET6.

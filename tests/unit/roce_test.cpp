@@ -30,7 +30,7 @@ std::vector<test::Packet> all_captured() {
 
 Flow flow_of(const test::Packet& packet) {
   const Bytes payload = test::udp_payload(packet);
-  const bool v4 = packet[0] >> 4 == std::byte{4};
+  const bool v4 = (packet[0] >> 4) == std::byte{4};
   Flow flow{os::Address::from_v4(0), os::Address::from_v4(0)};
   std::memcpy(&flow.source.bytes[v4 ? 12 : 0], &packet[v4 ? 12 : 8], v4 ? 4 : 16);
   std::memcpy(&flow.destination.bytes[v4 ? 12 : 0], &packet[v4 ? 16 : 24], v4 ? 4 : 16);

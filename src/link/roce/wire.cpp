@@ -23,7 +23,7 @@ constexpr os::Duration kLongestCensus = 50ms;
 
 }  // namespace
 
-Wire::Lease::Lease(Wire& wire) : wire_(wire) {
+Wire::Lease::Lease(Wire& wire) {
   for (os::Backoff backoff; !outbox_; backoff.pause()) {
     for (Outbox& outbox : wire.outboxes_) {
       if (!outbox.lock.try_lock()) continue;

@@ -28,7 +28,6 @@ class Wire final : public device::Poller {
     Outbox* operator->() const { return outbox_; }
 
    private:
-    Wire& wire_;
     Outbox* outbox_ = nullptr;
   };
 
