@@ -4,8 +4,10 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
+#include <atomic>
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include "os/atomic.hpp"
 #include "os/fault.hpp"
@@ -71,7 +73,10 @@ uint32_t Segment::allocate(unsigned order) {
 void Segment::release(uint32_t offset, unsigned order) {
   const size_t size = size_t{1} << order;
   if (size <= 4 * page_size() || !punch_hole(fd(), offset, size)) {
-    std::memset(view().at<std::byte>(offset), 0, size);
+    // Relaxed: a poller's unlocked look at a ring that has just been resized may still land here.
+    for (uint64_t& word : std::span(view().at<uint64_t>(offset), size / sizeof(uint64_t))) {
+      std::atomic_ref(word).store(0, std::memory_order_relaxed);
+    }
   }
   classes_.at(order).free.push_back(offset);
 }

@@ -69,6 +69,7 @@ TEST(DirectPush, NothingPassesASendThatWaitsForAReceive) {
   EXPECT_TRUE(stays_empty(self.cq));
   EXPECT_TRUE(peer.holds(kPage, 8, 0));
   EXPECT_TRUE(holds(self.buffer.part(kPage, 8), 0));
+  attributes_of(self.qp());  // Its lock shows TSan an order that otherwise runs through the peer.
 
   peer.receive({});
   for (uint64_t id = 1; id <= 3; ++id) EXPECT_EQ(self.next(), done(id));

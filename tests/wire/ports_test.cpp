@@ -152,7 +152,10 @@ TEST(BothLinks, ServeOneSrqAndOneCq) {
   fill(self.buffer.all(), 7);
   EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_WRITE, .length = 16 * kPage, .qp = qp}),
             IBV_WC_SUCCESS);
-  EXPECT_TRUE(sandboxed.call([=] { return holds(remote->buffer.all(), 7); }));
+  EXPECT_TRUE(sandboxed.call([=] {
+    remote->add_qp();  // Its lock shows TSan an order that otherwise runs through the peer.
+    return holds(remote->buffer.all(), 7);
+  }));
 }
 
 }  // namespace
