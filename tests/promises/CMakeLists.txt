@@ -7,4 +7,4 @@ hostverbs_test(promise_tests
   registration_test.cpp)
 
 # The others are about shared memory, a killed peer, or two users at one address.
-wire_tests_of(promise_tests -Stopped*:Killed*:Users.*)
+wire_tests_of(promise_tests -Stopped*:Killed*:Garbage.*:Users.*)
