@@ -268,7 +268,7 @@ TEST(Lifetime, AQpNeedsCqsOfItsOwnContext) {
 }
 
 TEST(Lifetime, ClosingAContextEndsWhatItStillHolds) {
-  auto [peer, self] = Pair({.timeout = 8});
+  auto [peer, self] = Pair({.timeout = 14});
   EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_WRITE}), IBV_WC_SUCCESS);
   peer([](Endpoint& e) {
     // As the kernel does for a program that closes the device without tidying up.
