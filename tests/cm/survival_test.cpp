@@ -141,14 +141,18 @@ TEST_F(KilledClient, WhileTheServerDisconnects) {
   EXPECT_EQ(server.expect(RDMA_CM_EVENT_DISCONNECTED).status, 0);
 }
 
+void accept_with_a_receive(CmSide& server) {
+  server.add_qp();
+  server.post_receive(server.id->qp);
+  require_zero(rdma_accept(server.id, nullptr), "rdma_accept");
+}
+
 // Accepts until that many connections are established. Each has a receive posted.
 void serve(CmSide& server, int count) {
   while (count > 0) {
     const CmEvent event = server.next();
     if (event.event == RDMA_CM_EVENT_CONNECT_REQUEST) {
-      server.add_qp();
-      server.post_receive(server.id->qp);
-      require_zero(rdma_accept(server.id, nullptr), "rdma_accept");
+      accept_with_a_receive(server);
     } else {
       ASSERT_EQ(event.event, RDMA_CM_EVENT_ESTABLISHED);
       --count;
@@ -266,9 +270,7 @@ Footprint serve_cycles(CmSide& server, int count) {
   while (count > 0) {
     const CmEvent event = server.next();
     if (event.event == RDMA_CM_EVENT_CONNECT_REQUEST) {
-      server.add_qp();
-      server.post_receive(server.id->qp);
-      require_zero(rdma_accept(server.id, nullptr), "rdma_accept");
+      accept_with_a_receive(server);
     } else if (event.event == RDMA_CM_EVENT_DISCONNECTED) {
       server.received();
       if (--count > 0) server.destroy(event.id);
