@@ -24,7 +24,8 @@ include(vendor.cmake)
 
 private_library(ibverbs libibverbs.so.1
   buffer.cpp cm_connect.cpp cm_events.cpp cm_qp.cpp cq.cpp kernel.cpp lacking.cpp multicast.cpp
-  names.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp ../shim/libc.cpp)
+  names.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
+  ../shim/device_files.cpp ../shim/pages.cpp ../shim/paths.cpp)
 # Its assembly names its functions, which the link-time optimizer would not notice.
 set_source_files_properties(vendor.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)
 target_include_directories(ibverbs PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
