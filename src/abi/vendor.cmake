@@ -1,5 +1,6 @@
 # Exports the stand-ins of vendor.cpp under the names of rdma-core's private interface, in each
-# version from 25 to 99. Writes vendor_aliases.inc, and libibverbs.map with those versions added.
+# version from 25 to 99, and of its obsolete one. Writes vendor_aliases.inc, and libibverbs.map with
+# the private versions added.
 
 set(fail
   advise_mr alloc_dm alloc_dmah alloc_mw alloc_pd attach_mcast close_xrcd create_ah create_comp_cntr
@@ -22,18 +23,36 @@ set(ignore __verbs_log ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free verbs_init_c
 set(gid_type ibv_query_gid_type)
 set(flag verbs_allow_disassociate_destroy)
 
+# Appends the assembly that exports hv_vendor_KIND as NAME@IBVERBS_VERSION.
+macro(add_alias lines kind name version)
+  set(alias hv_vendor_${version}_${name})
+  string(APPEND ${lines} "\".globl ${alias}; .set ${alias}, hv_vendor_${kind}; "
+                         ".symver ${alias}, ${name}@IBVERBS_${version}\\n\"\n")
+endmacro()
+
 set(one_version "")
 foreach(kind fail null ignore gid_type flag)
   foreach(name IN LISTS ${kind})
-    set(alias hv_vendor_%version%_${name})
-    string(APPEND one_version "\".globl ${alias}; .set ${alias}, hv_vendor_${kind}; "
-                              ".symver ${alias}, ${name}@IBVERBS_PRIVATE_%version%\\n\"\n")
+    add_alias(one_version ${kind} ${name} PRIVATE_%version%)
   endforeach()
 endforeach()
 
+# The interface of libibverbs 1.0, whose structs differ. A program built for it loads and
+# finds no device, so it never gets as far as the other calls.
+set(obsolete
+  ack_async_event ack_cq_events alloc_pd attach_mcast close_device create_ah create_cq create_qp
+  create_srq dealloc_pd dereg_mr destroy_ah destroy_cq destroy_qp destroy_srq detach_mcast
+  free_device_list get_async_event get_cq_event get_device_guid get_device_list get_device_name
+  modify_qp modify_srq open_device query_device query_gid query_pkey query_port query_qp query_srq
+  reg_mr resize_cq)
+set(aliases "")
+foreach(name IN LISTS obsolete)
+  add_alias(aliases null ibv_${name} 1.0)
+endforeach()
+add_alias(aliases ignore ibv_register_driver 1.1)
+
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS libibverbs.map)
 file(READ libibverbs.map versions)
-set(aliases "")
 foreach(version RANGE 25 99)
   string(APPEND versions "IBVERBS_PRIVATE_${version} {};\n")
   string(REPLACE %version% ${version} lines "${one_version}")
