@@ -1,32 +1,8 @@
 # shellcheck shell=bash
-# two_hosts.sh CASE: runs servers in one new network namespace and clients in another, with a veth
-# pair between them. A user namespace makes that possible without root.
-if [[ ! ${IN_NAMESPACE-} ]]; then
-  unshare -Urn true || { echo "skipped: cannot make namespaces" && exit 77; }
-  IN_NAMESPACE=1 PATH=$PATH:/usr/sbin exec unshare -Urn bash "$0" "$@"
-fi
-# shellcheck source=tests/clients/harness.sh
-source "$(dirname "$0")/../clients/harness.sh"
+# two_hosts.sh CASE: runs servers on one of two hosts, and clients on the other.
+# shellcheck source=tests/network/hosts.sh
+source "$(dirname "$0")/hosts.sh"
 
-unshare -n sleep 600 &
-holder=$!
-trap 'stop_pair; kill $holder; rm -rf "$scratch"' EXIT
-while [[ $(readlink "/proc/$holder/ns/net") == $(readlink /proc/$$/ns/net) ]]; do sleep 0.01; done
-far=(nsenter -n -t "$holder")
-
-# The far end takes batches whole. The near end has them cut up, as a real link would.
-ip link add name eth0 gso_max_segs 1 type veth peer name eth0 netns "$holder"
-# configure HOST_NUMBER [PREFIX]...
-configure() {
-  "${@:2}" ip -batch - <<END
-link set lo up
-link set eth0 up
-address add 10.0.0.$1/24 dev eth0
-address add fd00::$1/64 dev eth0 nodad
-END
-}
-configure 1
-configure 2 "${far[@]}"
 net=10.0.0.
 
 # drop PERCENT: of the RoCE packets that arrive at either end.

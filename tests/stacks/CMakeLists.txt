@@ -1,0 +1,24 @@
+# The distribution's UCX, libfabric and Open MPI. `conda` and `applications` are run by hand.
+if(HOSTVERBS_SANITIZE)
+  return()
+endif()
+
+# stack_test(NAME SCRIPT ARGUMENT...) adds stacks.NAME. These programs spin, so it takes two CPUs.
+function(stack_test name script)
+  add_test(NAME stacks.${name} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
+  set_tests_properties(stacks.${name} PROPERTIES
+    LABELS "stacks;slow" PROCESSORS 2 TIMEOUT 300 SKIP_RETURN_CODE 77
+    ENVIRONMENT BUILD_DIR=${PROJECT_BINARY_DIR})
+endfunction()
+
+stack_test(device_files device_files.sh)
+stack_test(ucx.rc ucx.sh rc_verbs,ud_verbs)
+stack_test(ucx.ud ucx.sh ud_verbs)
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(MPI IMPORTED_TARGET ompi-c)
+if(MPI_FOUND)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/examples/mpi ${PROJECT_BINARY_DIR}/examples/mpi)
+  stack_test(mpi.one_host mpi.sh near:4)
+  stack_test(mpi.two_hosts mpi.sh near:2,10.0.0.2:2)
+endif()
