@@ -24,6 +24,13 @@ find_library(ISAL_LIBRARY isal REQUIRED)
 target_link_libraries(hv_link PRIVATE ${ISAL_LIBRARY})
 hostverbs_layer(cm SOURCES connection.cpp id.cpp id_connect.cpp manager.cpp message.cpp ports.cpp
                    USES device)
+# The command shares the terms: options, rules, names and findings.
+hostverbs_layer(check SOURCES calls.cpp chaos.cpp checker.cpp failures.cpp faults.cpp party.cpp
+  power.cpp process.cpp qp_rules.cpp reasons.cpp refusals.cpp reporter.cpp sleep_rules.cpp stacks.cpp
+  USES device terms)
+target_link_libraries(hv_check PRIVATE ${ISAL_LIBRARY})
+hostverbs_layer(terms FOLDER check SOURCES fault_plan.cpp finding.cpp names.cpp options.cpp
+                                           profiles.cpp USES device)
 
 add_subdirectory(abi)
 add_subdirectory(cli)

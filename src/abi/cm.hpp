@@ -11,7 +11,7 @@ namespace hv::abi {
 cm::Manager& manager();
 
 inline cm::Channel& usable(rdma_event_channel* handle) {
-  if (!handle) refuse(EINVAL, {Reason::kBadValue, "channel"});
+  if (!handle) refuse(EINVAL, {Reason::kBadValue, "a null channel"});
   auto& channel = *static_cast<cm::Channel*>(handle);
   if (channel.born != device::Context::generation) {
     refuse(EINVAL, {Reason::kParentsObject, "channel"});
@@ -20,7 +20,7 @@ inline cm::Channel& usable(rdma_event_channel* handle) {
 }
 
 inline cm::Id& usable(rdma_cm_id* handle) {
-  if (!handle) refuse(EINVAL, {Reason::kBadValue, "id"});
+  if (!handle) refuse(EINVAL, {Reason::kBadValue, "a null id"});
   auto& id = *static_cast<cm::Id*>(handle);
   if (id.born != device::Context::generation) refuse(EINVAL, {Reason::kParentsObject, "id"});
   return id;
@@ -34,11 +34,13 @@ auto locked(cm::Id& id, Work work) {
 
 // Runs `work(id)` under the control mutex. Gives 0, or -1 with errno.
 template <class Work>
-int with_id(rdma_cm_id* handle, Work work) {
-  return zero_or_minus_one([&] {
-    cm::Id& id = usable(handle);
-    locked(id, [&] { work(id); });
-  });
+int with_id(rdma_cm_id* handle, Work work, Verb verb = Verb()) {
+  return zero_or_minus_one(
+      [&] {
+        cm::Id& id = usable(handle);
+        locked(id, [&] { work(id); });
+      },
+      verb);
 }
 
 // Waits for the event that ends a synchronous id's call. A cancellation point.

@@ -9,26 +9,29 @@ using cm::Id;
 // Runs `work(id)`, and waits for the event that follows if the id is synchronous. Any other id may
 // be gone by then, as the thread that fetches the event is free to destroy it.
 template <class Work>
-int start_and_complete(rdma_cm_id* handle, Work work) {
+int start_and_complete(rdma_cm_id* handle, Work work, Verb verb = Verb()) {
   bool synchronous = false;
-  const int error = status([&] {
-    Id& id = usable(handle);
-    synchronous = id.own_channel != nullptr;
-    work(id);
-  });
+  const int error = status(
+      [&] {
+        Id& id = usable(handle);
+        synchronous = id.own_channel != nullptr;
+        work(id);
+      },
+      verb);
   if (error != 0) return -1;
   return synchronous ? complete(handle) : 0;
 }
 
 template <class Work>
-int start_locked(rdma_cm_id* handle, Work work) {
-  return start_and_complete(handle, [&](Id& id) { locked(id, [&] { work(id); }); });
+int start_locked(rdma_cm_id* handle, Work work, Verb verb = Verb()) {
+  return start_and_complete(
+      handle, [&](Id& id) { locked(id, [&] { work(id); }); }, verb);
 }
 
 // The program's parameters, with the defaults and the QP's own filled in.
 rdma_conn_param completed(Id& id, const rdma_conn_param* given) {
   if (!given && !id.qp && id.qp_type != IBV_QPT_UD) {
-    refuse(EINVAL, {Reason::kBadValue, "conn_param"});
+    refuse(EINVAL, {Reason::kBadValue, "a null conn_param for an id that has no QP"});
   }
   const rdma_conn_param offer = locked(id, [&] { return id.offer(); });
   rdma_conn_param result = given ? *given : offer;
@@ -37,8 +40,8 @@ rdma_conn_param completed(Id& id, const rdma_conn_param* given) {
   }
   if (result.initiator_depth == RDMA_MAX_INIT_DEPTH) result.initiator_depth = offer.initiator_depth;
   if (id.qp_type != IBV_QPT_UD) {
-    require_at_most("responder_resources", result.responder_resources, device::kMaxRdAtomic);
-    require_at_most("initiator_depth", result.initiator_depth, device::kMaxRdAtomic);
+    require_at_most("responder_resources", result.responder_resources, id.max_depth());
+    require_at_most("initiator_depth", result.initiator_depth, id.max_depth());
   }
   if (id.qp) {
     result.qp_num = id.qp->qp_num;
@@ -48,7 +51,8 @@ rdma_conn_param completed(Id& id, const rdma_conn_param* given) {
 }
 
 int reject(rdma_cm_id* handle, const void* data, uint8_t size, cm::Verdict verdict) {
-  return with_id(handle, [&](Id& id) { id.reject(data, size, verdict); });
+  return with_id(
+      handle, [&](Id& id) { id.reject(data, size, verdict); }, "rdma_reject");
 }
 
 }  // namespace
@@ -89,7 +93,7 @@ HV_EXPORT int hv_rdma_accept(rdma_cm_id* handle, rdma_conn_param* given) {
     // So that a call that is refused can be made again.
     locked(id, [&] { id.check_accept(parameters); });
     if (const int failure = connect_qp(id, &parameters)) {
-      refuse(failure, {Reason::kWrongState, "the id's QP"});
+      refuse(failure, {Reason::kWrongState, "the id's QP in its present state"});
     }
     locked(id, [&] { id.accept(parameters); });
   };
@@ -123,7 +127,8 @@ HV_EXPORT int hv_rdma_notify(rdma_cm_id* handle, ibv_event_type event) {
 
 HV_EXPORT int hv_rdma_disconnect(rdma_cm_id* handle) {
   return start_and_complete(handle, [&](Id& id) {
-    if (const int failure = fail_qp(id)) refuse(failure, {Reason::kWrongState, "the id's QP"});
+    if (const int failure = fail_qp(id))
+      refuse(failure, {Reason::kWrongState, "the id's QP in its present state"});
     locked(id, [&] { id.disconnect(); });
   });
 }

@@ -37,12 +37,15 @@ void acknowledge_last(Id& id) {
 bool claim_request(Event& event) {
   auto& listener = *static_cast<Id*>(event.listen_id);
   auto& child = *static_cast<Id*>(event.id);
-  const int result = with_id(&listener, [&](Id&) {
-    if (listener.own_channel) child.own_channel = std::make_unique<Channel>(listener.born);
-    listener.hand_over(
-        child, child.own_channel ? *child.own_channel : *static_cast<Channel*>(listener.channel));
-  });
-  if (result != 0) with_id(&listener, [&](Id&) { listener.discard(child); });
+  const int result = with_id(
+      &listener,
+      [&](Id&) {
+        if (listener.own_channel) child.own_channel = std::make_unique<Channel>(listener.born);
+        listener.hand_over(child, child.own_channel ? *child.own_channel
+                                                    : *static_cast<Channel*>(listener.channel));
+      },
+      "rdma_get_request");
+  if (result != 0) locked(listener, [&] { listener.discard(child); });
   return result == 0;
 }
 
@@ -56,16 +59,20 @@ bool act_on(Event& event) {
       if (!id.qp) return true;
       if (const int error = connect_qp(id, nullptr)) {
         fail_qp(id);
-        with_id(&id, [](Id& failed) {
-          failed.failed_to_connect = true;
-          failed.reject(nullptr, 0, cm::kConsumerReject);
-        });
+        with_id(
+            &id,
+            [](Id& failed) {
+              failed.failed_to_connect = true;
+              failed.reject(nullptr, 0, cm::kConsumerReject);
+            },
+            "rdma_reject");
         event.event = RDMA_CM_EVENT_CONNECT_ERROR;
         event.status = -error;
         return true;
       }
       // If the peer has given up meanwhile, the next event says so.
-      with_id(&id, [](Id& ready) { ready.establish(); });
+      with_id(
+          &id, [](Id& ready) { ready.establish(); }, "rdma_establish");
       event.event = RDMA_CM_EVENT_ESTABLISHED;
       return true;
     case RDMA_CM_EVENT_REJECTED:
@@ -134,21 +141,24 @@ HV_EXPORT void hv_rdma_destroy_event_channel(rdma_event_channel* handle) {
 }
 
 int create_id(rdma_event_channel* channel, rdma_cm_id** made, void* context, int space, int type) {
-  return zero_or_minus_one([&] {
-    if (!made) refuse(EINVAL, {Reason::kBadValue, "id"});
-    if (space == RDMA_PS_TCP) {
-      type = IBV_QPT_RC;
-    } else if (space == RDMA_PS_UDP || space == RDMA_PS_IPOIB) {
-      type = IBV_QPT_UD;
-    } else if (space != RDMA_PS_IB || type < IBV_QPT_RC || type > IBV_QPT_UD) {
-      refuse(EINVAL, {Reason::kBadValue, "port space", static_cast<uint32_t>(space), RDMA_PS_TCP});
-    }
-    std::unique_ptr<Channel> own = channel ? nullptr : make_channel();
-    auto* id = new Id(manager(), own ? *own : usable(channel), context,
-                      static_cast<rdma_port_space>(space), static_cast<ibv_qp_type>(type));
-    id->own_channel = std::move(own);
-    *made = id;
-  });
+  return zero_or_minus_one(
+      [&] {
+        if (!made) refuse(EINVAL, {Reason::kBadValue, "a null id"});
+        if (space == RDMA_PS_TCP) {
+          type = IBV_QPT_RC;
+        } else if (space == RDMA_PS_UDP || space == RDMA_PS_IPOIB) {
+          type = IBV_QPT_UD;
+        } else if (space != RDMA_PS_IB || type < IBV_QPT_RC || type > IBV_QPT_UD) {
+          refuse(EINVAL,
+                 {Reason::kBadValue, "port space", static_cast<uint32_t>(space), RDMA_PS_TCP});
+        }
+        std::unique_ptr<Channel> own = channel ? nullptr : make_channel();
+        auto* id = new Id(manager(), own ? *own : usable(channel), context,
+                          static_cast<rdma_port_space>(space), static_cast<ibv_qp_type>(type));
+        id->own_channel = std::move(own);
+        *made = id;
+      },
+      "rdma_create_id");
 }
 
 HV_EXPORT int hv_rdma_create_id(rdma_event_channel* channel, rdma_cm_id** made, void* context,
@@ -161,7 +171,7 @@ HV_EXPORT int hv_rdma_destroy_id(rdma_cm_id* handle) {
     Id& id = usable(handle);
     acknowledge_last(id);
     const std::shared_ptr<cm::Seat> seat = locked(id, [&] { return id.close(); });
-    seat->queue->await_acknowledgements(seat->source);
+    device::await_acknowledged(*seat->queue, seat->source, "CM");
     const std::lock_guard control(id.manager.device.control);
     delete &id;
   });
@@ -170,7 +180,8 @@ HV_EXPORT int hv_rdma_destroy_id(rdma_cm_id* handle) {
 HV_EXPORT int hv_rdma_migrate_id(rdma_cm_id* handle, rdma_event_channel* channel) {
   return zero_or_minus_one([&] {
     Id& id = usable(handle);
-    if (id.own_channel && !channel) refuse(EINVAL, {Reason::kBadValue, "channel"});
+    if (id.own_channel && !channel)
+      refuse(EINVAL, {Reason::kBadValue, "a null channel for an id that has none"});
     if (channel == id.channel) return;
     std::unique_ptr<Channel> own = channel ? nullptr : make_channel();
     Channel& next = own ? *own : usable(channel);
@@ -179,7 +190,7 @@ HV_EXPORT int hv_rdma_migrate_id(rdma_cm_id* handle, rdma_event_channel* channel
       id.own_channel.swap(own);
       return id.migrate(next);
     });
-    old->queue->await_acknowledgements(old->source);
+    device::await_acknowledged(*old->queue, old->source, "CM");
   });
 }
 
@@ -189,7 +200,7 @@ HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** f
   std::unique_ptr<Event> event;
   bool waits = false;
   const int error = status([&] {
-    if (!fetched) refuse(EINVAL, {Reason::kBadValue, "event"});
+    if (!fetched) refuse(EINVAL, {Reason::kBadValue, "a null event"});
     const std::lock_guard lock(cm_process.mutex);
     queue = usable(handle).queue;
     waits = usable(handle).was_blocking;
@@ -204,6 +215,9 @@ HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** f
       if (event->param.conn.private_data_len > 0) {
         event->param.conn.private_data = event->private_data.data();
       }
+      if (device::CallObserver* observer = device::call_observer; observer && event->status != 0) {
+        observer->connection_failed(*event);
+      }
       *fetched = event.release();
       return 0;
     }
@@ -214,7 +228,7 @@ HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** f
 
 HV_EXPORT int hv_rdma_ack_cm_event(rdma_cm_event* handle) {
   return zero_or_minus_one([&] {
-    if (!handle) refuse(EINVAL, {Reason::kBadValue, "event"});
+    if (!handle) refuse(EINVAL, {Reason::kBadValue, "a null event"});
     if (static_cast<Event*>(handle)->seat->born != device::Context::generation) return;
     const std::unique_ptr<Event> event(static_cast<Event*>(handle));
     event->seat->queue->acknowledge(event->seat->source, 1);

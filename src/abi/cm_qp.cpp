@@ -9,7 +9,9 @@ using cm::Id;
 int modify(Id& id, ibv_qp* qp, ibv_qp_state state, const rdma_conn_param* depths = nullptr) {
   ibv_qp_attr attr{.qp_state = state};
   int mask = 0;
-  if (with_id(&id, [&](Id&) { mask = id.qp_attributes(attr); }) != 0) return errno;
+  if (with_id(
+          &id, [&](Id&) { mask = id.qp_attributes(attr); }, "rdma_init_qp_attr") != 0)
+    return errno;
   if (depths) {
     attr.max_dest_rd_atomic = depths->responder_resources;
     attr.max_rd_atomic = depths->initiator_depth;
@@ -76,7 +78,7 @@ HV_EXPORT int hv_rdma_init_qp_attr(rdma_cm_id* handle, ibv_qp_attr* attr, int* m
 }
 
 HV_EXPORT int hv_rdma_create_qp_ex(rdma_cm_id* handle, ibv_qp_init_attr_ex* attr) {
-  const int refusal = status([&] {
+  const int refused = status([&] {
     const Id& id = with_device(handle);
     if (id.qp) refuse(EINVAL, {Reason::kInUse, "the id's QP"});
     if (!(attr->comp_mask & IBV_QP_INIT_ATTR_PD) || !attr->pd) attr->pd = id.pd;
@@ -84,7 +86,7 @@ HV_EXPORT int hv_rdma_create_qp_ex(rdma_cm_id* handle, ibv_qp_init_attr_ex* attr
     if (attr->pd->context != id.verbs) refuse(EINVAL, {Reason::kForeignObject, "pd"});
     if (!attr->srq) attr->srq = id.srq;
   });
-  if (refusal != 0) return -1;
+  if (refused != 0) return -1;
   auto& id = *static_cast<Id*>(handle);
   const ibv_qp_init_attr_ex given = *attr;
   if (provide_cq(id, attr->send_cq, attr->cap.max_send_wr, id.send_cq, id.send_cq_channel) &&
@@ -130,7 +132,7 @@ HV_EXPORT void hv_rdma_destroy_qp(rdma_cm_id* id) {
 }
 
 HV_EXPORT int hv_rdma_create_srq_ex(rdma_cm_id* handle, ibv_srq_init_attr_ex* attr) {
-  const int refusal = status([&] {
+  const int refused = status([&] {
     const Id& id = with_device(handle);
     if (!(attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE)) {
       refuse(EINVAL, {Reason::kMissingAttribute, "comp_mask", attr->comp_mask});
@@ -138,7 +140,7 @@ HV_EXPORT int hv_rdma_create_srq_ex(rdma_cm_id* handle, ibv_srq_init_attr_ex* at
     if (!(attr->comp_mask & IBV_SRQ_INIT_ATTR_PD) || !attr->pd) attr->pd = id.pd;
     attr->comp_mask |= IBV_SRQ_INIT_ATTR_PD;
   });
-  ibv_srq* srq = refusal == 0 ? ibv_create_srq_ex(handle->verbs, attr) : nullptr;
+  ibv_srq* srq = refused == 0 ? ibv_create_srq_ex(handle->verbs, attr) : nullptr;
   if (!srq) return -1;
   handle->srq = srq;
   return 0;
@@ -164,7 +166,7 @@ HV_EXPORT void hv_rdma_destroy_ep(rdma_cm_id* id) {
 
 HV_EXPORT int hv_rdma_create_ep(rdma_cm_id** made, rdma_addrinfo* where, ibv_pd* pd,
                                 ibv_qp_init_attr* attr) {
-  if (!made || !where) return errno = device::refused(EINVAL, {Reason::kBadValue, "res"}), -1;
+  if (!made || !where) return refusal(EINVAL, {Reason::kBadValue, "a null id or res"}), -1;
   rdma_cm_id* handle = nullptr;
   if (create_id(nullptr, &handle, nullptr, where->ai_port_space, where->ai_qp_type) != 0) return -1;
   const bool passive = where->ai_flags & RAI_PASSIVE;
@@ -184,11 +186,11 @@ HV_EXPORT int hv_rdma_create_ep(rdma_cm_id** made, rdma_addrinfo* where, ibv_pd*
 }
 
 HV_EXPORT int hv_rdma_get_request(rdma_cm_id* handle, rdma_cm_id** made) {
-  const int refusal = with_id(handle, [](Id& id) {
+  const int refused = with_id(handle, [](Id& id) {
     if (!id.own_channel) refuse(EINVAL, {Reason::kWrongState, "an id that has a channel"});
     id.require_listening();
   });
-  if (refusal != 0 || complete(handle) != 0) return -1;
+  if (refused != 0 || complete(handle) != 0) return -1;
   rdma_cm_event* request = std::exchange(handle->event, nullptr);
   request->id->event = request;
   std::optional<ibv_qp_init_attr> attr = static_cast<Id*>(handle)->qp_for_requests;

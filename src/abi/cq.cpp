@@ -34,7 +34,7 @@ void end_poll(ibv_cq_ex* cq) { static_cast<Cq*>(cq)->reading.unlock(); }
 int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) {
   if (inherited(cq->context)) return refuse_inherited();
   if (attr && attr->comp_mask != 0) {
-    return device::refused(EINVAL, {Reason::kBadValue, "comp_mask", attr->comp_mask});
+    return refusal(EINVAL, {Reason::kBadValue, "comp_mask", attr->comp_mask});
   }
   static_cast<Cq*>(cq)->reading.lock();
   const int error = next_poll(cq);
@@ -126,8 +126,15 @@ HV_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy(Cq::of(cq)); }
 // The two calls that wait are cancellation points, so no frame of theirs may be noexcept.
 
 HV_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** user_context) {
-  if (inherited(channel->context)) return refuse_inherited(), -1;
-  const std::optional<Cq*> event = static_cast<device::Channel*>(channel)->events.pop();
+  auto& events = *static_cast<device::Channel*>(channel);
+  std::vector<std::shared_ptr<void>> watches;
+  const int error = status([&] {
+    for (const auto& observer : usable(events).device().observers) {
+      watches.push_back(observer->sleeping_on(events));
+    }
+  });
+  if (error != 0) return -1;
+  const std::optional<Cq*> event = events.events.pop();
   if (!event) return -1;
   *cq = (*event)->base();
   *user_context = (*event)->cq_context;
@@ -139,6 +146,10 @@ HV_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* into) {
   const std::optional<ibv_async_event> event = device::Context::of(context).events.pop();
   if (!event) return -1;
   *into = *event;
+  if (event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+    device::Qp::of(event->element.qp)
+        .observers.tell(&device::QpObserver::event_fetched, event->event_type);
+  }
   return 0;
 }
 

@@ -4,18 +4,26 @@
 #include <system_error>
 #include <type_traits>
 
+#include "check/calls.hpp"
 #include "device/context.hpp"
-#include "device/observer.hpp"
 
 #define HV_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace hv::abi {
 
+// Which verb is running. By default it is the caller's name, which check::verb_of() tidies.
+struct Verb {
+  Verb(const char* function = __builtin_FUNCTION()) : name(function) {}
+  const char* name;
+};
+
 // Runs `work` and returns 0, or sets errno and returns that. It is no cancellation point.
 template <class Work>
-int status(Work work) noexcept {
+int status(Work work, Verb verb = Verb()) noexcept {
   const os::NoCancel no_cancel;
+  const device::Call call(verb.name);
   try {
+    check::begin(call);
     work();
     return 0;
   } catch (const Refusal& refusal) {
@@ -29,22 +37,27 @@ int status(Work work) noexcept {
 
 // For the calls that fail with -1 and errno.
 template <class Work>
-int zero_or_minus_one(Work work) noexcept {
-  return status(work) == 0 ? 0 : -1;
+int zero_or_minus_one(Work work, Verb verb = Verb()) noexcept {
+  return status(work, verb) == 0 ? 0 : -1;
 }
 
 // For those that fail with null and errno.
 template <class Work>
-std::invoke_result_t<Work> pointer(Work work) noexcept {
+std::invoke_result_t<Work> pointer(Work work, Verb verb = Verb()) noexcept {
   std::invoke_result_t<Work> made = nullptr;
-  status([&] { made = work(); });
+  status([&] { made = work(); }, verb);
   return made;
 }
 
 inline bool inherited(ibv_context* context) { return device::Context::of(context).inherited(); }
 
-inline int refuse_inherited() {
-  return errno = device::refused(EINVAL, {Reason::kParentsObject, "context"});
+// For a call that has no other work.
+inline int refusal(int error, const Fault& fault, Verb verb = Verb()) {
+  return status([&] { refuse(error, fault); }, verb);
+}
+
+[[gnu::noinline]] inline int refuse_inherited(Verb verb = Verb()) {
+  return refusal(EINVAL, {Reason::kParentsObject, "context"}, verb);
 }
 
 inline device::Context& usable(ibv_context* context) {
@@ -58,12 +71,12 @@ T& usable(T& object) {
   return object;
 }
 
-inline int destroy(device::Object& object) {
-  return status([&] { usable(object).owner().destroy(object); });
+inline int destroy(device::Object& object, Verb verb = Verb()) {
+  return status([&] { usable(object).owner().destroy(object); }, verb);
 }
 
 inline int unsupported(const char* what) {
-  return errno = device::refused(EOPNOTSUPP, {Reason::kUnsupported, what});
+  return refusal(EOPNOTSUPP, {Reason::kUnsupported, what}, what);
 }
 
 inline ibv_qp_init_attr_ex extend(const ibv_qp_init_attr& init, ibv_pd* pd) {
@@ -76,5 +89,7 @@ void add_device_slots(verbs_context& verbs);
 void add_cq_slots(verbs_context& verbs);
 void add_qp_slots(verbs_context& verbs);
 void add_lacking_slots(verbs_context& verbs);
+// Puts wrappers in the data path's slots, which make those verbs calls like any other.
+void add_observed_slots(verbs_context& verbs);
 
 }  // namespace hv::abi

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "abi/entry.hpp"
+#include "check/options.hpp"
 #include "cm/manager.hpp"
 #include "link/links.hpp"
 #include "memory/invisible.hpp"
@@ -26,9 +27,9 @@ struct {
 struct Running {
   ~Running() { device.loop.stop(); }
 
-  const os::Settings settings = os::Settings::from_environment();
-  device::Device device{settings};
-  link::Links links{device, settings};
+  const os::Settings settings = os::Settings::from_environment(check::Options::review);
+  device::Device device{settings, check::Options(settings).profile};
+  link::Links links{check::with_observers(device), settings};
   cm::Manager manager{device};
 };
 
@@ -76,6 +77,7 @@ void after_fork_in_child() {
   os::close_uninherited();
   device::Context::generation = device::Context::generation + 1;
   std::construct_at(&process);
+  check::after_fork_in_child();
 }
 
 // Early, so that ours is the last handler before a fork and the first after it: the others then
@@ -118,6 +120,7 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
     add_cq_slots(context->verbs);
     add_qp_slots(context->verbs);
     add_lacking_slots(context->verbs);
+    if (context->device.observers) add_observed_slots(context->verbs);
     return context->handle();
   });
 }

@@ -45,11 +45,12 @@ HV_EXPORT int ibv_rereg_mr(ibv_mr* handle, int flags, ibv_pd* pd, void* address,
     }
     Mr::Wanted wanted = mr.wanted();
     if (flags & IBV_REREG_MR_CHANGE_TRANSLATION) {
-      if (!address || length == 0) refuse(EINVAL, {Reason::kBadValue, "addr or length"});
+      if (!address || length == 0)
+        refuse(EINVAL, {Reason::kBadValue, "a null addr or a zero length"});
       wanted = {wanted.pd, address, length, reinterpret_cast<uintptr_t>(address), wanted.access};
     }
     if (flags & IBV_REREG_MR_CHANGE_PD) wanted.pd = static_cast<Pd*>(pd);
-    if (!wanted.pd) refuse(EINVAL, {Reason::kBadValue, "pd"});
+    if (!wanted.pd) refuse(EINVAL, {Reason::kBadValue, "a null pd"});
     if (flags & IBV_REREG_MR_CHANGE_ACCESS) wanted.access = access;
     mr.register_again(wanted);
   });

@@ -53,7 +53,12 @@ HV_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
 }
 
 HV_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask) {
-  return status([&] { usable(Qp::of(qp)).modify(*attr, mask); });
+  return status([&] {
+    device::Call& call = *device::Call::current;
+    call.qp = &usable(Qp::of(qp));
+    if (mask & IBV_QP_STATE) call.next_state = std::bit_cast<uint32_t>(attr->qp_state);
+    call.qp->modify(*attr, mask);
+  });
 }
 
 HV_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int, ibv_qp_init_attr* init) {

@@ -18,15 +18,21 @@ void copy_out(void* to, size_t size, const T& value) {
 int query_port(ibv_context* context, uint8_t port, ibv_port_attr* attr, size_t size) {
   return status([&] {
     device::check_port(port);
-    copy_out(attr, size, device::Context::of(context).device.port.attributes());
+    const device::Device& device = device::Context::of(context).device;
+    copy_out(attr, size, device.port.attributes(device.port_down));
   });
 }
 
-int query_device_ex(ibv_context*, const ibv_query_device_ex_input* input, ibv_device_attr_ex* attr,
-                    size_t size) {
+const device::Profile& profile_of(ibv_context* context) {
+  return device::Context::of(context).device.profile;
+}
+
+int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input,
+                    ibv_device_attr_ex* attr, size_t size) {
   return status([&] {
     if (input) require_at_most("comp_mask", input->comp_mask, 0);
-    ibv_device_attr_ex all{.orig_attr = device::device_attributes(), .phys_port_cnt_ex = 1};
+    ibv_device_attr_ex all{.orig_attr = device::device_attributes(profile_of(context)),
+                           .phys_port_cnt_ex = 1};
     all.device_cap_flags_ex = all.orig_attr.device_cap_flags | newer::kDeviceFlushGlobal |
                               newer::kDeviceFlushPersistent | newer::kDeviceAtomicWrite;
     copy_out(attr, size, all);
@@ -40,7 +46,8 @@ std::optional<ibv_gid_entry> gid_entry(ibv_context* context, uint32_t port, uint
   const auto gids = device::Context::of(context).device.port.gids();
   if (index >= gids.size()) return std::nullopt;
   return ibv_gid_entry{std::bit_cast<ibv_gid>(gids[index].address), index, port,
-                       IBV_GID_TYPE_ROCE_V2, gids[index].interface};
+                       profile_of(context).infiniband ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2,
+                       gids[index].interface};
 }
 
 }  // namespace
@@ -50,9 +57,8 @@ void add_device_slots(verbs_context& verbs) {
   verbs.query_device_ex = query_device_ex;
 }
 
-HV_EXPORT int ibv_query_device(ibv_context*, ibv_device_attr* attr) {
-  *attr = device::device_attributes();
-  return 0;
+HV_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* attr) {
+  return status([&] { *attr = device::device_attributes(profile_of(context)); });
 }
 
 HV_EXPORT int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* attr) {

@@ -12,7 +12,7 @@ HV_EXPORT void* hv_vendor_null() { return hv_vendor_fail(), nullptr; }
 HV_EXPORT int hv_vendor_gid_type(ibv_context* context, uint8_t port, unsigned index, int* type) {
   ibv_gid_entry entry{};
   const int error = ibv_query_gid_ex(context, port, index, &entry, 0);
-  *type = error == 0 ? 1 : 0;
+  *type = entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 1 : 0;
   return error == 0 || error == ENODATA ? 0 : -1;
 }
 

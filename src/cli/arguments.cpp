@@ -84,8 +84,9 @@ void add_setting(CLI::App& app, const os::Setting& setting, Variables& given) {
       throw Failure(Exit::kUsage, fmt::format("{}: {}", setting.option, error.what()));
     }
     // The program may change its directory.
-    given[setting.variable] =
-        setting.is_path && !value.empty() ? std::filesystem::absolute(value).string() : value;
+    given[setting.variable] = setting.form == os::Setting::Form::kPath && !value.empty()
+                                  ? std::filesystem::absolute(value).string()
+                                  : value;
   };
   const std::string help = folded(fmt::format("{} [{}]", setting.help, setting.variable));
   if (!setting.value_name) {

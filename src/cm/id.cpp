@@ -13,7 +13,7 @@ constexpr uint8_t kPacketLifetime = 16;  // As in Linux. A QP's timeout is twice
 constexpr uint8_t kHopLimit = 64;
 
 os::Address address_in(const sockaddr* address) {
-  if (!address) refuse(EINVAL, {Reason::kBadValue, "addr"});
+  if (!address) refuse(EINVAL, {Reason::kBadValue, "a null addr"});
   const std::optional<os::Address> found = os::Address::from(address);
   if (found) return *found;
   refuse(address->sa_family == AF_IB ? EAFNOSUPPORT : EINVAL,
@@ -62,8 +62,10 @@ Id::~Id() {
 
 void Id::require_stage(Stage stage) const {
   if (stage_ == stage) return;
-  refuse(EINVAL, {Reason::kWrongState, "the id's stage", static_cast<uint64_t>(stage_),
-                  static_cast<uint64_t>(stage)});
+  constexpr std::array kPhrases{
+      "an id that is not bound or resolved", "an id that is bound", "an id that listens",
+      "an id whose address is resolved, but not its route", "an id whose route is resolved"};
+  refuse(EINVAL, {Reason::kWrongState, kPhrases.at(static_cast<size_t>(stage_))});
 }
 
 void Id::set_option(int level, int name, const void* value, size_t size) {
@@ -102,7 +104,8 @@ void Id::bind(const sockaddr* address) {
   require_stage(Stage::kIdle);
   const device::Port& port = manager.device.port;
   if (!wanted.is_unspecified() && !port.gid_index(wanted)) {
-    refuse(port.on_this_host(wanted) ? ENODEV : EADDRNOTAVAIL, {Reason::kNoRoute, "addr"});
+    refuse(port.on_this_host(wanted) ? ENODEV : EADDRNOTAVAIL,
+           {Reason::kNoRoute, "an address that is not among the port's GIDs"});
   }
   const bool both = wanted == os::Address() && !one_family_;
   claim_ = manager.ports.claim({static_cast<uint16_t>(ps), os::port_of(address), wanted, both},
@@ -208,8 +211,10 @@ const Id::Group* Id::group(const os::Address& address) const {
 
 void Id::join(const sockaddr* address, bool send_only, void* user_context) {
   const os::Address wanted = address_in(address);
-  if (!verbs || !datagram()) refuse(EINVAL, {Reason::kWrongState, "an id that is bound, for UD"});
-  if (!wanted.is_multicast()) refuse(EINVAL, {Reason::kBadValue, "a multicast address"});
+  if (!verbs || !datagram())
+    refuse(EINVAL, {Reason::kWrongState, "an id that is unbound, or not for UD"});
+  if (!wanted.is_multicast())
+    refuse(EINVAL, {Reason::kBadValue, "an address that is not multicast"});
   if (group(wanted)) refuse(EADDRINUSE, {Reason::kInUse, "multicast group"});
   groups_.push_back({wanted, send_only});
   Event joined{{.event = RDMA_CM_EVENT_MULTICAST_JOIN}};

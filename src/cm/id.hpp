@@ -39,6 +39,9 @@ class Id : public rdma_cm_id {
   void establish();
   void notify(ibv_event_type arrived);
   void disconnect();
+  [[nodiscard]] uint8_t max_depth() const {
+    return static_cast<uint8_t>(manager.device.profile.max_qp_rd_atom);
+  }
   // What accept() would use in place of RDMA_MAX_RESP_RES and RDMA_MAX_INIT_DEPTH.
   [[nodiscard]] rdma_conn_param offer() const;
   // Fills in what takes a QP to `attr.qp_state`, and returns the mask.

@@ -39,8 +39,15 @@ uint32_t random_psn() { return os::random_bits() & device::kPsnMask; }
 }  // namespace
 
 void Id::refuse_state() const {
-  const auto state = call_ ? call_->connection.state() : Connection::State::kIdle;
-  refuse(EINVAL, {Reason::kWrongState, "the connection's state", static_cast<uint64_t>(state)});
+  using State = Connection::State;
+  const State state = call_ ? call_->connection.state() : State::kIdle;
+  // Only the peer, or an earlier call, can have ended it. A program cannot always know of that.
+  if (state >= State::kDisconnecting) refuse(EINVAL, {Reason::kPeerMissing, "the id's connection"});
+  constexpr std::array kPhrases{
+      "an id that has no connection",     "an id that awaits its peer's answer",
+      "an id that awaits rdma_establish", "an id that awaits rdma_accept or rdma_reject",
+      "an id that has accepted already",  "an id whose connection is established"};
+  refuse(EINVAL, {Reason::kWrongState, kPhrases.at(static_cast<size_t>(state))});
 }
 
 template <class Step>
@@ -114,16 +121,15 @@ Id& Id::spawn(Manager::Call& call, const Message& request) {
 void Id::agree(const Message& peer) {
   terms_.peer_qpn = peer.qpn;
   terms_.send_psn = peer.psn;
-  terms_.responder_resources = at_most(peer.initiator_depth, device::kMaxRdAtomic);
-  terms_.initiator_depth = at_most(peer.responder_resources, device::kMaxRdAtomic);
+  terms_.responder_resources = at_most(peer.initiator_depth, max_depth());
+  terms_.initiator_depth = at_most(peer.responder_resources, max_depth());
   terms_.rnr_retry_count = peer.rnr_retry_count;
   terms_.known = true;
 }
 
 rdma_conn_param Id::offer() const {
-  constexpr auto kMost = static_cast<uint8_t>(device::kMaxRdAtomic);
-  return {.responder_resources = terms_.known ? terms_.responder_resources : kMost,
-          .initiator_depth = terms_.known ? terms_.initiator_depth : kMost,
+  return {.responder_resources = terms_.known ? terms_.responder_resources : max_depth(),
+          .initiator_depth = terms_.known ? terms_.initiator_depth : max_depth(),
           .retry_count = 7,
           .rnr_retry_count = 7};
 }

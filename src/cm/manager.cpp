@@ -33,6 +33,7 @@ Manager::Call::Call(Manager& owner, uint32_t number, const Correspondent& other)
       port(other.by_wire() ? owner.device.link().hold_port(other.ours) : nullptr) {}
 
 void Manager::Call::send(const Message& message) {
+  if (manager.device.port_down) return;
   device::Link& link = manager.device.link();
   if (peer.block != 0) return link.send_mad(peer, encode(message));
   // Until the first answer we know only the port.
@@ -41,6 +42,11 @@ void Manager::Call::send(const Message& message) {
       manager.ports.deliver(service, {link.block(), peer.theirs, peer.ours}, encode(message));
   // If the last one was taken, its answer may be waiting, so that gets one more pause.
   undeliverable |= !std::exchange(delivered, taken) && !taken;
+}
+
+void Manager::Call::take_late_rtu() {
+  if (const auto rtu = std::exchange(late_rtu, std::nullopt))
+    connection.receive(*rtu, os::Clock::now());
 }
 
 void Manager::Call::report(rdma_cm_event_type event, int status, const Message* cause) {
@@ -78,7 +84,10 @@ Manager::Call& Manager::open(Id& id, const Correspondent& peer) {
 
 void Manager::settle(Call& call) {
   Connection& connection = call.connection;
-  if (std::exchange(call.undeliverable, false)) connection.lose_peer(os::Clock::now());
+  if (std::exchange(call.undeliverable, false)) {
+    call.take_late_rtu();
+    connection.lose_peer(os::Clock::now());
+  }
   if (connection.due() != call.scheduled) {
     schedule_.erase({call.scheduled, &call});
     call.scheduled = connection.due();
@@ -106,6 +115,12 @@ void Manager::expire() {
 }
 
 void Manager::hand(Call& call, const Message& message) {
+  if (device.profile.awkward && message.kind == Kind::kRtu && !call.late_rtu &&
+      call.connection.state() == Connection::State::kAccepted) {
+    call.late_rtu = message;
+    return;
+  }
+  call.take_late_rtu();
   call.connection.receive(message, os::Clock::now());
   settle(call);
 }
@@ -129,7 +144,7 @@ Manager::Call* Manager::find(const Correspondent& sender, const Message& message
 
 void Manager::receive(const Correspondent& sender, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
-  if (!message) return;
+  if (!message || device.port_down) return;
   if (Call* call = find(sender, *message)) return hand(*call, *message);
   // Any process that shares the wire's port may get a request, and passes it on.
   if (is_request(message->kind) && sender.by_wire() &&
@@ -169,7 +184,7 @@ void Manager::say_goodbye() {
 
 void Manager::arrive(Id* listener, const Correspondent& sender, const Mad& mad) {
   const std::optional<Message> request = decode(mad);
-  if (!request || request->remote_id != 0) return;
+  if (!request || request->remote_id != 0 || device.port_down) return;
   if (Call* call = find(sender, *request)) return hand(*call, *request);
   if (!is_request(request->kind)) return;
   const std::optional<Verdict> objection =

@@ -20,6 +20,7 @@ class Manager final : public device::Management {
     Call(Manager& owner, uint32_t number, const device::Correspondent& other);
     void send(const Message& message) override;
     void report(rdma_cm_event_type event, int status, const Message* cause) override;
+    void take_late_rtu();
 
     Manager& manager;
     device::Correspondent peer;
@@ -29,6 +30,7 @@ class Manager final : public device::Management {
     Id* id = nullptr;
     os::Instant scheduled = os::kNever;
     std::optional<Caller> listed_as;
+    std::optional<Message> late_rtu;  // An awkward device keeps it until the peer's next word.
     bool silent = false;  // The process is exiting, so its threads are best left waiting.
     bool undeliverable = false;
     bool delivered = false;

@@ -4,7 +4,9 @@ namespace hv::device {
 
 Object::Object(Context& context) : owner_(context), device_(context.device) {}
 
-void Object::await_acknowledgements() { owner_.events.await_acknowledgements(async_events); }
+void Object::await_acknowledgements() {
+  await_acknowledged(owner_.events, async_events, "asynchronous");
+}
 
 Context::Context(Device& opened) : ContextHandle{}, device(opened) {
   verbs.sz = sizeof(ContextHandle);
@@ -12,6 +14,8 @@ Context::Context(Device& opened) : ContextHandle{}, device(opened) {
   verbs.context.cmd_fd = -1;
   verbs.context.async_fd = events.fd();
   verbs.context.num_comp_vectors = kCompVectors;
+  const std::lock_guard lock(device.control);
+  device.contexts.push_back(this);
 }
 
 Context::~Context() {
@@ -27,6 +31,8 @@ Context::~Context() {
       objects_.erase(object.place_);
     }
   }
+  const std::lock_guard lock(device.control);
+  device.contexts.remove(this);
 }
 
 void Context::destroy(Object& object) {

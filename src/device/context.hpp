@@ -118,6 +118,7 @@ class Context : public ContextHandle {
 
   Device& device;
   os::EventQueue<ibv_async_event> events;
+  os::EventSource port_events;
 
  private:
   unsigned born_ = generation;

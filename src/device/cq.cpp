@@ -14,8 +14,10 @@ constexpr os::Duration kLongestClosure = std::chrono::milliseconds(2);
 
 CompletionRing::Storage storage_for(Device& device, int64_t entries) {
   if (entries < 1) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), 1});
-  require_at_most("cqe", entries, kMaxCqe);
-  return {device.segment, static_cast<uint32_t>(entries)};
+  const Profile& profile = device.profile;
+  require_at_most("cqe", entries, profile.max_cqe);
+  const auto asked = static_cast<uint32_t>(entries);
+  return {device.segment, asked, profile.awkward ? asked : profile.max_cqe};
 }
 
 }  // namespace
@@ -26,23 +28,43 @@ Cq::Cq(Context& opened, int64_t entries, void* user_context, Channel* events, in
       channel_(opened, events),
       number_(device().cq_handles),
       ring_(storage_for(device(), entries), number_, events != nullptr),
+      late_(device().profile.awkward),
+      source_lid_(device().profile.infiniband ? kLid : 0),
       listing_(device().cqs, number_, this) {
   require_at_most("comp_vector", vector, kCompVectors - 1);
   handle = number_;
-  cqe = static_cast<int>(ring_.size());
+  cqe = static_cast<int>(ring_.capacity());
+  for (const auto& observer : device().observers) observers.add(observer->observe(*this));
 }
 
 void Cq::retire() {
+  if (observers) attend();  // An overrun is told even if nobody has looked since.
   if (channel_) channel_->events.close(channel_events_);
 }
 
 void Cq::await_acknowledgements() {
-  if (channel_) channel_->events.await_acknowledgements(channel_events_);
+  if (channel_) await_acknowledged(channel_->events, channel_events_, "CQ");
   Object::await_acknowledgements();
 }
 
 void Cq::acknowledge(unsigned events) {
   if (channel_) channel_->events.acknowledge(channel_events_, events);
+}
+
+ibv_wc Cq::describe(const Qp& qp, const Completion& completion) const {
+  const Report& report = completion.report;
+  return {.wr_id = completion.wr_id,
+          .status = static_cast<ibv_wc_status>(report.status),
+          .opcode = static_cast<ibv_wc_opcode>(report.opcode),
+          .vendor_err = static_cast<uint32_t>(report.reason),
+          .byte_len = report.byte_len,
+          .imm_data = report.imm_data,
+          .qp_num = qp.number(),
+          .src_qp = report.src_qp,
+          .wc_flags = report.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM},
+          .slid = source_lid_,
+          // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.
+          .sl = static_cast<uint8_t>(report.flags & Report::kIpv4 ? 2 : 0)};
 }
 
 [[gnu::flatten, gnu::noinline]] int Cq::take(int most, ibv_wc* wcs) {
@@ -51,21 +73,43 @@ void Cq::acknowledge(unsigned events) {
     return accept(slot, completion, Payload::kWrite);
   });
   return static_cast<int>(ring_.pop(most, [&](const Completion& completion) {
-    const Report& report = completion.report;
-    Qp& qp = *device().qp_entry(report.qp_index).qp;
+    Qp& qp = *device().qp_entry(completion.report.qp_index).qp;
     qp.retire_request(completion);
-    *wcs++ = {.wr_id = completion.wr_id,
-              .status = static_cast<ibv_wc_status>(report.status),
-              .opcode = static_cast<ibv_wc_opcode>(report.opcode),
-              .vendor_err = static_cast<uint32_t>(report.reason),
-              .byte_len = report.byte_len,
-              .imm_data = report.imm_data,
-              .qp_num = qp.number(),
-              .src_qp = report.src_qp,
-              .wc_flags = report.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM},
-              // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.
-              .sl = static_cast<uint8_t>(report.flags & Report::kIpv4 ? 2 : 0)};
+    *wcs++ = describe(qp, completion);
   }));
+}
+
+[[gnu::noinline]] int Cq::take_observed(int most, ibv_wc* wcs) {
+  if (ring_.idle() || most <= 0) return 0;
+  const std::lock_guard held(lock);
+  absorb();
+  observers.tell(&CqObserver::let_arrive);
+  if (ring_.overrun()) observers.tell(&CqObserver::overran);
+  int taken = 0;
+  for (; taken < most && count() > hidden(); ++taken) {
+    // One at a time, since an observer may take in more.
+    const Completion completion = ring_.peek(0);
+    ring_.pop(1, [](const Completion&) {});
+    revealed_ -= late_;
+    Qp& qp = *device().qp_entry(completion.report.qp_index).qp;
+    wcs[taken] = describe(qp, completion);
+    qp.observers.tell(&QpObserver::polled, completion, wcs[taken]);
+    qp.retire_request(completion);
+  }
+  observers.tell(&CqObserver::polled, taken);
+  return taken;
+}
+
+void Cq::reveal(uint32_t place) {
+  ring_.promote(revealed_ + place, revealed_);
+  wake(ring_.peek(revealed_++).report);
+}
+
+// While the program may sleep, the background thread sees to it that hidden completions arrive.
+void Cq::await_arrivals() {
+  os::Duration delay{};
+  for (const auto& observer : observers) delay = std::max(delay, observer->let_arrive());
+  if (armed() && hidden() > 0) device().later({Notice::Kind::kCq, handle}, delay);
 }
 
 bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload payload) {
@@ -84,6 +128,7 @@ bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload payload
     return true;
   });
   completion.receive = true;
+  if (known) entry.qp->observers.tell(&QpObserver::received, report);
   if (known && armed()) [[unlikely]]
     notify(report);
   return known;
@@ -121,14 +166,20 @@ void Cq::purge(Qp& qp) {
     const bool dropped = index_of(slot.report.qp_index) == index_of(qp.number());
     return accept(slot, completion, dropped ? Payload::kDrop : Payload::kWriteIfMapped);
   });
+  uint32_t kept = 0;
   ring_.purge([&](const Completion& completion) {
-    if (index_of(completion.report.qp_index) != index_of(qp.number())) return false;
+    if (index_of(completion.report.qp_index) != index_of(qp.number())) return ++kept, false;
+    revealed_ -= kept < revealed_;
     qp.retire_request(completion);
     return true;
   });
 }
 
 [[gnu::noinline]] void Cq::notify(const Report& report) {
+  late_ ? device().later({Notice::Kind::kCq, handle}) : wake(report);
+}
+
+void Cq::wake(const Report& report) {
   if (!queue::Inbox::wakes(armed_, report.status != 0 || (report.flags & Report::kSolicited)))
     return;
   ring_.arm(armed_ = Arm::kNo);
@@ -141,17 +192,21 @@ void Cq::purge(Qp& qp) {
 
 void Cq::arm(bool solicited_only) {
   if (!channel_) return;
+  observers.tell(&CqObserver::arming);
   {
     const std::lock_guard held(lock);
     absorb();  // What came before the call raises no event.
     ring_.arm(armed_ = std::max<Arm>(armed_, solicited_only ? Arm::kSolicited : Arm::kAny));
+    observers.tell(&CqObserver::armed);
     absorb();
+    if (late_) await_arrivals();
   }
   device().waiters.try_one();
   if (Poller* poller = device().poller) poller->expect_sleep();
 }
 
-void Cq::note_overrun() {
+[[gnu::noinline]] void Cq::note_overrun() {
+  observers.tell(&CqObserver::overran);
   if (!std::exchange(overrun_noted_, true)) device().later({Notice::Kind::kCq, handle});
 }
 
@@ -175,9 +230,11 @@ bool Cq::attend(Qp** held_back) {
     ring_.arm(armed_);
     absorb();
   }
+  if (late_) await_arrivals();
   held_back_ = nullptr;
   overrun_noted_ = false;
   if (ring_.overrun() && !std::exchange(overrun_raised_, true)) {
+    observers.tell(&CqObserver::overran);
     owner().events.push(async_events, {{.cq = base()}, IBV_EVENT_CQ_ERR});
   }
   return !ring_.overrun();
@@ -207,7 +264,7 @@ void Cq::resize(int64_t entries) {
   const std::lock_guard one_at_a_time(resizing_);
   std::unique_lock control(device().control);
   CompletionRing::Storage storage = storage_for(device(), entries);
-  const uint32_t size = 1U << storage.order;
+  const uint32_t size = storage.capacity;
   {
     const Unlocked meanwhile(control);
     // A producer that has stopped is awaited with the ring open, so that it holds up no other.

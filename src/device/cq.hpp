@@ -28,6 +28,8 @@ class Cq : public ibv_cq_ex, public Object {
     device().waiters.try_one();
     if (Poller* poller = device().poller; poller && ring_.idle()) [[unlikely]]
       poller->poll(!armed());
+    if (observers) [[unlikely]]
+      return take_observed(most, wcs);
     return ring_.idle() || most <= 0 ? 0 : take(most, wcs);
   }
   void arm(bool solicited_only);
@@ -61,6 +63,18 @@ class Cq : public ibv_cq_ex, public Object {
   // Removes a QP's completions, and frees their receive descriptors.
   void purge(Qp& qp);
 
+  // Completions that have been taken in, and not yet polled.
+  [[nodiscard]] uint32_t count() const { return ring_.count(); }
+  // Those at the end that count as still on their way, as they do on an awkward device.
+  [[nodiscard]] uint32_t hidden() const { return late_ ? count() - revealed_ : 0; }
+  const queue::Completion& peek_hidden(uint32_t place) { return ring_.peek(revealed_ + place); }
+  void reveal(uint32_t place);
+  // Raises the event if the CQ is armed for such a completion.
+  void wake(const queue::Report& report);
+
+  [[nodiscard]] Channel* events() const { return channel_; }
+
+  Observers<CqObserver> observers;
   // Also guards the send queues, and the QPs' own receive queues, that complete here.
   os::SpinLock lock;
 
@@ -76,6 +90,9 @@ class Cq : public ibv_cq_ex, public Object {
 
   bool attend(Qp** held_back);
   int take(int most, ibv_wc* wcs);
+  int take_observed(int most, ibv_wc* wcs);
+  ibv_wc describe(const Qp& qp, const queue::Completion& completion) const;
+  void await_arrivals();
   bool accept(const queue::Slot& slot, queue::Completion& completion, Payload payload);
   bool await_producers(os::Instant deadline = os::kNever);
   void scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, queue::Report& report,
@@ -88,6 +105,9 @@ class Cq : public ibv_cq_ex, public Object {
   queue::CompletionRing ring_;
   os::Relaxed<queue::Arm> armed_;
   Qp** held_back_ = nullptr;  // If set, takes the QP of an event in place of the channel.
+  const bool late_;
+  const uint16_t source_lid_;
+  uint32_t revealed_ = 0;
   bool overrun_noted_ = false;
   bool overrun_raised_ = false;
   os::EventSource channel_events_;

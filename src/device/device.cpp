@@ -5,10 +5,18 @@
 namespace hv::device {
 namespace {
 
-Shared& lay_out(const os::Segment& segment) {
+Shared& lay_out(const os::Segment& segment, const os::Settings& settings) {
   Shared& shared = *segment.view().at<Shared>(0);
   std::construct_at(&shared.locks);
+  shared.identity.pid = getpid();
+  shared.identity.moves_pages = settings.move_pages;
+  shared.identity.layout = kLayoutVersion;
   return shared;
+}
+
+memory::Moving moving(const os::Settings& settings, const Profile& profile) {
+  if (!settings.move_pages) return memory::Moving::kNone;
+  return profile.checked ? memory::Moving::kAll : memory::Moving::kForPeers;
 }
 
 template <class T>
@@ -19,14 +27,15 @@ T* find(const std::map<uint32_t, T*>& table, uint32_t name) {
 
 }  // namespace
 
-Device::Device(const os::Settings& settings)
-    : port(settings),
+Device::Device(const os::Settings& settings, const Profile& chosen)
+    : profile(chosen),
+      port(settings, profile),
       segment(sizeof(Shared)),
-      shared(lay_out(segment)),
+      shared(lay_out(segment, settings)),
       loop(control, shared.locks.alive),
       own_memory(loop.thread_id(), segment.fd(), shared.spans, true),
       regions(
-          loop.thread_id(), segment.fd(), shared.keys, shared.spans, settings.move_pages,
+          loop.thread_id(), segment.fd(), shared.keys, shared.spans, moving(settings, profile),
           [this](uint32_t handle) {
             if (Cq* cq = find(cqs, handle)) {
               const std::lock_guard lock(cq->lock);
@@ -88,6 +97,12 @@ void Device::attend(Notice notice) {
 void Device::attend_cq(Cq& cq) {
   if (cq.attend_in_order()) return;
   for (const auto& [qpn, qp] : qps) qp->lose(cq);
+}
+
+void Device::announce(ibv_event_type event) {
+  for (Context* context : contexts) {
+    context->events.push(context->port_events, {{.port_num = kPort}, event});
+  }
 }
 
 void Device::forget_peer(queue::Token token) {

@@ -6,7 +6,7 @@
 
 #include <map>
 
-#include "device/link.hpp"
+#include "device/observer.hpp"
 #include "device/port.hpp"
 #include "device/shared.hpp"
 #include "device/waiters.hpp"
@@ -15,7 +15,7 @@
 
 namespace hv::device {
 
-class Cq;
+class Context;
 class Srq;
 
 // Finds the QP of a completion. An entry changes only under the lock of the CQ that it names.
@@ -38,7 +38,7 @@ class Unlocked {
 
 class Device {
  public:
-  explicit Device(const os::Settings& settings);
+  explicit Device(const os::Settings& settings, const Profile& chosen = {});
   ~Device() { loop.stop(); }
 
   // The link outlives every context, and stops `loop` before it goes.
@@ -56,9 +56,12 @@ class Device {
   void attend(Notice notice);
   // Clears up what a peer that has died left half done.
   void forget_peer(queue::Token token);
+  // Tells every context of an event of the port or the device.
+  void announce(ibv_event_type event);
 
   // Guards all that the data path does not use.
   std::mutex control;
+  const Profile profile;
   const Port port;
   os::Segment segment;
   Shared& shared;
@@ -66,6 +69,8 @@ class Device {
   memory::Reach own_memory;
   memory::Regions regions;
   Waiters waiters;
+  Observers<Observer> observers;  // Complete before the link is attached.
+  os::Relaxed<bool> port_down;
   Management* management = nullptr;
   os::Relaxed<Poller*> poller;  // While a link wants idle pollers to work for it.
 
@@ -74,6 +79,7 @@ class Device {
   os::NumberPool cq_handles{"max_cq", 1, kMaxCq};
   os::NumberPool srq_handles{"max_srq", 1, kMaxSrq};
   os::NumberPool qp_indexes{"max_qp", 0, kMaxQp - 1};
+  std::list<Context*> contexts;
   std::map<uint32_t, Cq*> cqs;
   std::map<uint32_t, Srq*> srqs;
   std::map<uint32_t, Qp*> qps;

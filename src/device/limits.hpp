@@ -16,7 +16,6 @@ constexpr uint32_t block_of(uint32_t qpn) { return (qpn & kQpnMask) >> kQpIndexB
 constexpr uint16_t index_of(uint32_t qpn) { return qpn % kMaxQp; }
 
 constexpr uint32_t kMaxCq = 1 << 16;
-constexpr uint32_t kMaxCqe = 1 << queue::kMaxCqOrder;
 constexpr uint32_t kMaxSrq = 1 << 16;
 constexpr uint32_t kMaxPd = 1 << 20;
 constexpr uint32_t kMaxAh = 1 << 20;
@@ -34,5 +33,28 @@ constexpr uint32_t kGids = 32;
 constexpr ibv_mtu kLargestMtu = IBV_MTU_4096;
 constexpr unsigned mtu_bits(unsigned mtu) { return 7 + mtu % 8; }
 constexpr uint32_t mtu_bytes(unsigned mtu) { return 1U << mtu_bits(mtu); }
+
+// The LID of an InfiniBand port. All processes of a host share the port.
+constexpr uint16_t kLid = 1;
+
+// The limits and manners that options can change.
+struct Profile {
+  uint32_t max_qp_wr = queue::kMaxDepth;
+  uint32_t max_sge = queue::kMaxSge;
+  uint32_t max_cqe = 1 << 20;
+  uint32_t max_inline_data = kMaxInline;
+  uint32_t max_inline_data_ud = kMaxInline;
+  uint32_t max_qp_rd_atom = kMaxRdAtomic;
+  uint32_t qp_types = UINT32_MAX;  // One bit for each ibv_qp_type.
+  bool atomics = true;
+  bool needs_grh = false;
+  bool infiniband = false;
+
+  // Capacities are not rounded up, and completions and RTUs are late.
+  bool awkward = false;
+  // No peer touches our memory, so all that they ask passes through our own code.
+  bool packets_only = false;
+  bool checked = false;
+};
 
 }  // namespace hv::device

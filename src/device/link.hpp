@@ -7,6 +7,7 @@
 #include "device/management.hpp"
 #include "device/visits.hpp"
 #include "os/clock.hpp"
+#include "os/segment.hpp"
 
 namespace hv::device {
 
@@ -70,6 +71,15 @@ class Poller {
 // Keeps the wire's port open. Release it under the control mutex.
 using PortHold = std::shared_ptr<void>;
 
+// A process of this host whose segment we have mapped.
+struct Neighbour {
+  std::shared_ptr<void> hold;  // Keeps the rest valid.
+  os::SegmentView segment;
+  int segment_fd;
+  pid_t pid;
+  pid_t thread;
+};
+
 class Link {
  public:
   virtual ~Link() = default;
@@ -89,6 +99,8 @@ class Link {
   // Tells requesters that sleep on us to try again.
   virtual void wake_requesters() = 0;
 
+  // The holder of a block, if we know it.
+  virtual std::optional<Neighbour> neighbour(uint32_t block) = 0;
   // Connects to the holder of a block, whose end Management then hears of. False if there is none.
   virtual bool reach(uint32_t block) = 0;
   // May lose the datagram.

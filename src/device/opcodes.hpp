@@ -8,12 +8,13 @@
 namespace hv::device {
 
 // One bit for each ibv_wr_opcode.
+constexpr uint64_t kAtomics = 1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD;
+
 constexpr uint64_t opcodes_of(ibv_qp_type type) {
   constexpr uint64_t kSends = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
   constexpr uint64_t kWrites = 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM;
-  constexpr uint64_t kAnswered = 1 << IBV_WR_RDMA_READ | 1 << IBV_WR_ATOMIC_CMP_AND_SWP |
-                                 1 << IBV_WR_ATOMIC_FETCH_AND_ADD | 1 << newer::kWrFlush |
-                                 1 << IBV_WR_ATOMIC_WRITE;
+  constexpr uint64_t kAnswered =
+      1 << IBV_WR_RDMA_READ | kAtomics | 1 << newer::kWrFlush | 1 << IBV_WR_ATOMIC_WRITE;
   return kSends | (type != IBV_QPT_UD ? kWrites : 0) | (type == IBV_QPT_RC ? kAnswered : 0);
 }
 
@@ -50,7 +51,30 @@ constexpr bool is_atomic(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
 }
 
+// These write to their own buffers.
+constexpr bool is_fetch(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_RDMA_READ || is_atomic(opcode);
+}
+
 // These get a response of their own, and count against the read depths.
 constexpr bool is_answered(ibv_wr_opcode opcode) { return opcode >= IBV_WR_RDMA_READ; }
+
+// Where a request that is no send keeps its remote address and key. A flush is like an atomic.
+constexpr bool has_atomic_fields(ibv_wr_opcode opcode) {
+  return is_atomic(opcode) || opcode == newer::kWrFlush;
+}
+inline uint32_t rkey_of(const ibv_send_wr& wr) {
+  return has_atomic_fields(wr.opcode) ? wr.wr.atomic.rkey : wr.wr.rdma.rkey;
+}
+inline uint64_t remote_address_of(const ibv_send_wr& wr) {
+  return has_atomic_fields(wr.opcode) ? wr.wr.atomic.remote_addr : wr.wr.rdma.remote_addr;
+}
+inline void aim(ibv_send_wr& wr, uint64_t address, uint32_t rkey) {
+  if (has_atomic_fields(wr.opcode)) {
+    wr.wr.atomic = {.remote_addr = address, .rkey = rkey};
+  } else {
+    wr.wr.rdma = {address, rkey};
+  }
+}
 
 }  // namespace hv::device

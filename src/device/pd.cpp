@@ -50,9 +50,11 @@ void Mr::show(const Wanted& wanted) {
   length = wanted.length;
   handle = lkey = region_->lkey();
   rkey = region_->rkey();
+  device().observers.tell(&Observer::registered, *region_);
 }
 
 void Mr::revoke(memory::Region& region) {
+  device().observers.tell(&Observer::deregistering, region);
   region.revoke();
   device().link().await_visitors(Revoked::region(region.rkey()));
 }
@@ -73,7 +75,7 @@ Ah::Ah(Context& opened, Pd& domain, const ibv_ah_attr& attr)
       Object(opened),
       pd_(opened, &domain),
       number_(device().ah_handles) {
-  if (!attr.is_global) refuse(EINVAL, {Reason::kBadValue, "is_global", 0, 1});
+  if (!attr.is_global && !device().profile.infiniband) refuse(EINVAL, kNoGrh);
   by_wire = device().link().uses_wire(destination);
   context = opened.handle();
   pd = &domain;

@@ -24,7 +24,10 @@ __be64 node_guid() {
   return htobe64(uint64_t{0x02} << 56 | std::hash<std::string_view>{}(name.data()) >> 8);
 }
 
-ibv_device_attr device_attributes() {
+ibv_device_attr device_attributes(const Profile& profile) {
+  const auto max_wr = static_cast<int>(profile.max_qp_wr);
+  const auto max_sge = static_cast<int>(profile.max_sge);
+  const auto max_rd_atom = static_cast<int>(profile.max_qp_rd_atom);
   return {
       .fw_ver = HOSTVERBS_VERSION,
       .node_guid = node_guid(),
@@ -32,45 +35,48 @@ ibv_device_attr device_attributes() {
       .max_mr_size = kMaxRegionSize,
       .page_size_cap = ~(os::page_size() - 1),
       .max_qp = kMaxQp,
-      .max_qp_wr = queue::kMaxDepth,
+      .max_qp_wr = max_wr,
       .device_cap_flags =
           IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN,
-      .max_sge = queue::kMaxSge,
-      .max_sge_rd = queue::kMaxSge,
+      .max_sge = max_sge,
+      .max_sge_rd = max_sge,
       .max_cq = kMaxCq,
-      .max_cqe = kMaxCqe,
+      .max_cqe = static_cast<int>(profile.max_cqe),
       .max_mr = memory::kMaxRegions,
       .max_pd = kMaxPd,
-      .max_qp_rd_atom = kMaxRdAtomic,
-      .max_res_rd_atom = kMaxRdAtomic * kMaxQp,
-      .max_qp_init_rd_atom = kMaxRdAtomic,
-      .atomic_cap = IBV_ATOMIC_HCA,
+      .max_qp_rd_atom = max_rd_atom,
+      .max_res_rd_atom = max_rd_atom * int{kMaxQp},
+      .max_qp_init_rd_atom = max_rd_atom,
+      .atomic_cap = profile.atomics ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE,
       .max_mcast_grp = kMaxAttachments,
       .max_mcast_qp_attach = kMaxAttachments,
       .max_total_mcast_qp_attach = kMaxAttachments,
       .max_ah = kMaxAh,
       .max_srq = kMaxSrq,
-      .max_srq_wr = queue::kMaxDepth,
-      .max_srq_sge = queue::kMaxSge,
+      .max_srq_wr = max_wr,
+      .max_srq_sge = max_sge,
       .max_pkeys = 1,
       .phys_port_cnt = 1,
   };
 }
 
-ibv_port_attr Port::attributes() const {
+ibv_port_attr Port::attributes(bool down) const {
+  const uint16_t lid = profile_.infiniband ? kLid : 0;
   return {
-      .state = IBV_PORT_ACTIVE,
+      .state = down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
       .max_mtu = kLargestMtu,
       .active_mtu = mtu_,
       .gid_tbl_len = kGids,
       .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
       .max_msg_sz = kMaxMessage,
       .pkey_tbl_len = 1,
+      .lid = lid,
+      .sm_lid = lid,
       .max_vl_num = 1,
       .active_width = 2,   // Four lanes
       .active_speed = 32,  // of 25 Gb/s. Programs only rank devices by it.
-      .phys_state = 5,     // Link up.
-      .link_layer = IBV_LINK_LAYER_ETHERNET,
+      .phys_state = static_cast<uint8_t>(down ? 3 : 5),  // Disabled, or link up.
+      .link_layer = static_cast<uint8_t>(lid ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET),
   };
 }
 
@@ -78,8 +84,9 @@ void check_port(uint32_t port) {
   if (port != kPort) refuse(EINVAL, {Reason::kBadValue, "port_num", port, kPort});
 }
 
-Port::Port(const os::Settings& settings)
-    : host_(os::host_addresses()),
+Port::Port(const os::Settings& settings, const Profile& profile)
+    : profile_(profile),
+      host_(os::host_addresses()),
       gids_(settings.address ? std::vector{*settings.address} : host_),
       mtu_(mtu_at(gids_.front().address)) {
   gids_.resize(std::min<size_t>(gids_.size(), kGids));
@@ -98,8 +105,9 @@ ibv_mtu Port::mtu_at(const os::Address& ours) const {
 }
 
 void Port::check_path(const queue::AddressVector& address, ibv_mtu mtu) const {
+  if (profile_.infiniband) refuse(EINVAL, {Reason::kNoRoute, "another host, on InfiniBand"});
   if (address.source.is_v4() != address.destination.is_v4()) {
-    refuse(EINVAL, {Reason::kNoRoute, "sgid_index and dgid of different IP versions"});
+    refuse(EINVAL, {Reason::kNoRoute, "a dgid of another IP version than the sgid"});
   }
   if (const ibv_mtu most = mtu_at(address.source);
       mtu > most && !had_address(address.destination)) {
@@ -139,6 +147,8 @@ queue::AddressVector Port::resolve(const ibv_ah_attr& attr) const {
   require_at_most("sl", attr.sl, 15);
   queue::AddressVector address{};
   address.source = address.destination = gids_.front().address;
+  address.global = attr.is_global;
+  if (!attr.is_global && profile_.needs_grh) refuse(EINVAL, kNoGrh);
   if (!attr.is_global) return address;
 
   require_at_most("sgid_index", attr.grh.sgid_index, gids_.size() - 1);
@@ -152,6 +162,7 @@ queue::AddressVector Port::resolve(const ibv_ah_attr& attr) const {
 
 ibv_ah_attr Port::reply_address(const ibv_wc& wc, const ibv_grh& grh) const {
   if (!(wc.wc_flags & IBV_WC_GRH)) {
+    if (profile_.infiniband) return {.dlid = wc.slid, .sl = wc.sl, .port_num = kPort};
     refuse(EINVAL, {Reason::kBadValue, "wc_flags", wc.wc_flags, IBV_WC_GRH});
   }
   ibv_ah_attr attr{.grh = {.hop_limit = 0xff}, .is_global = 1, .port_num = kPort};

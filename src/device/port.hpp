@@ -8,17 +8,18 @@
 namespace hv::device {
 
 constexpr size_t kGrhSize = sizeof(ibv_grh);
+constexpr Fault kNoGrh{Reason::kBadValue, "is_global", 0, 1};
 
 __be64 node_guid();
-ibv_device_attr device_attributes();
+ibv_device_attr device_attributes(const Profile& profile);
 void check_port(uint32_t port);
 
 class Port {
  public:
-  explicit Port(const os::Settings& settings);
+  Port(const os::Settings& settings, const Profile& profile);
 
   [[nodiscard]] std::span<const os::InterfaceAddress> gids() const { return gids_; }
-  [[nodiscard]] ibv_port_attr attributes() const;
+  [[nodiscard]] ibv_port_attr attributes(bool down) const;
   // That of GID 0's interface; and of another's.
   [[nodiscard]] ibv_mtu mtu() const { return mtu_; }
   [[nodiscard]] ibv_mtu mtu_at(const os::Address& ours) const;
@@ -43,6 +44,7 @@ class Port {
   [[nodiscard]] ibv_ah_attr reply_address(const ibv_wc& wc, const ibv_grh& grh) const;
 
  private:
+  const Profile& profile_;
   std::vector<os::InterfaceAddress> host_;
   std::vector<os::InterfaceAddress> gids_;
   ibv_mtu mtu_;

@@ -7,31 +7,33 @@
 namespace hv::device {
 namespace {
 
-ibv_qp_cap grant(ibv_qp_init_attr_ex& init) {
+ibv_qp_cap grant(const Profile& profile, ibv_qp_init_attr_ex& init) {
   require_supported(
       "comp_mask", init.comp_mask,
       IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
   if (init.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) {
     require_supported("create_flags", init.create_flags, 0);
   }
-  if (init.qp_type != IBV_QPT_RC && init.qp_type != IBV_QPT_UC && init.qp_type != IBV_QPT_UD) {
+  if (init.qp_type < IBV_QPT_RC || init.qp_type > IBV_QPT_UD ||
+      !(profile.qp_types >> init.qp_type & 1)) {
     refuse(EOPNOTSUPP, {Reason::kUnsupported, "qp_type", init.qp_type});
   }
   if (!(init.comp_mask & IBV_QP_INIT_ATTR_PD) || !init.pd)
-    refuse(EINVAL, {Reason::kBadValue, "pd"});
-  if (!init.send_cq) refuse(EINVAL, {Reason::kBadValue, "send_cq"});
-  if (!init.recv_cq) refuse(EINVAL, {Reason::kBadValue, "recv_cq"});
+    refuse(EINVAL, {Reason::kBadValue, "a null pd"});
+  if (!init.send_cq) refuse(EINVAL, {Reason::kBadValue, "a null send_cq"});
+  if (!init.recv_cq) refuse(EINVAL, {Reason::kBadValue, "a null recv_cq"});
 
   ibv_qp_cap cap = init.cap;
-  require_at_most("max_send_wr", cap.max_send_wr, queue::kMaxDepth);
-  require_at_most("max_send_sge", cap.max_send_sge, queue::kMaxSge);
-  require_at_most("max_inline_data", cap.max_inline_data, kMaxInline);
-  cap.max_send_sge = std::max(cap.max_send_sge, 1U);
+  require_at_most("max_send_wr", cap.max_send_wr, profile.max_qp_wr);
+  require_at_most("max_send_sge", cap.max_send_sge, profile.max_sge);
+  require_at_most(
+      "max_inline_data", cap.max_inline_data,
+      init.qp_type == IBV_QPT_UD ? profile.max_inline_data_ud : profile.max_inline_data);
+  if (!profile.awkward) cap.max_send_sge = std::max(cap.max_send_sge, 1U);
   if (init.srq) {
     cap.max_recv_wr = cap.max_recv_sge = 0;
   } else {
-    check_receive_limits(cap.max_recv_wr, cap.max_recv_sge);
-    cap.max_recv_sge = std::max(cap.max_recv_sge, 1U);
+    grant_receives(profile, cap.max_recv_wr, cap.max_recv_sge);
   }
   return cap;
 }
@@ -56,7 +58,8 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
     : QpHandle{},
       Object(opened),
       type_(init.qp_type),
-      cap_(grant(init)),
+      cap_(grant(device().profile, init)),
+      opcodes_(opcodes_of(type_) & ~(device().profile.atomics ? 0 : kAtomics)),
       signal_all_(init.sq_sig_all != 0),
       pd_(opened, static_cast<Pd*>(init.pd)),
       send_cq_(opened, &Cq::of(init.send_cq)),
@@ -89,6 +92,11 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
                 .state = IBV_QPS_RESET,
                 .qp_type = type_};
   init.cap = attr_.cap = cap_;
+  for (const auto& observer : device().observers) observers.add(observer->observe(*this));
+  statistics().reset();
+  statistics().send_depth = cap_.max_send_wr;
+  auto& used = device().shared.identity.qps_used;
+  used = std::max<uint32_t>(used, index_ + 1);
 
   const BothLocks locks(*this);
   record_.type = type_;
@@ -135,7 +143,7 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
   ibv_qp_attr now = attr_;
   held.unlock();
   now.qp_state = record_.load_state();
-  const ibv_qp_attr next = modified(now, type_, wanted, mask);
+  const ibv_qp_attr next = modified(device().profile, now, type_, wanted, mask);
 
   if (next.qp_state == IBV_QPS_RESET || next.qp_state == IBV_QPS_ERR) {
     revoke(next.qp_state);
@@ -151,6 +159,7 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
     change_state(now.qp_state, next, mask);
     if (next.qp_state == IBV_QPS_RTR) device().link().await_ports();
   }
+  observers.tell(&QpObserver::modified, now.qp_state, next);
   held.lock();
   base()->state = next.qp_state;
   if (next.qp_state != now.qp_state) {
@@ -212,6 +221,8 @@ void Qp::revoke(ibv_qp_state state) {
     receives_->withdraw([&](uint16_t index, uint64_t) { receives_->release(index); });
   }
   sends_.clear();
+  observers.tell(&QpObserver::emptied, retired_);
+  statistics().link = QpStatistics::Link::kNone;
   old_path = std::move(path_);
   attr_ = {.cap = cap_};
   flushing_ = established_raised_ = false;
@@ -276,8 +287,11 @@ void Qp::attend() {
 }
 
 void Qp::lose(const Cq& overrun) {
-  if (&overrun != send_cq_ && &overrun != recv_cq_) return;
-  record_.fail(IBV_EVENT_QP_FATAL);
+  if (&overrun == send_cq_ || &overrun == recv_cq_) fail(IBV_EVENT_QP_FATAL);
+}
+
+void Qp::fail(std::optional<ibv_event_type> event) {
+  record_.fail(event);
   attend();
 }
 

@@ -24,9 +24,15 @@ class Qp : public QpHandle, public Object {
   ibv_qp* base() { return &ex.qp_base; }
   [[nodiscard]] uint32_t number() const { return qpn_; }
   [[nodiscard]] ibv_qp_type type() const { return type_; }
+  [[nodiscard]] uint64_t opcodes() const { return opcodes_; }
   [[nodiscard]] uint32_t pd_number() const { return pd_number_; }
   [[nodiscard]] const ibv_qp_cap& cap() const { return cap_; }
   [[nodiscard]] ibv_qp_state state() const { return record_.load_state(); }
+  [[nodiscard]] Cq& send_cq() const { return *send_cq_; }
+  [[nodiscard]] bool signals(const ibv_send_wr& wr) const {
+    return signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED);
+  }
+  [[nodiscard]] QpStatistics& statistics() const { return record_.statistics; }
   [[nodiscard]] Cq& recv_cq() const { return *recv_cq_; }
   // Null unless the QP was made for the ibv_wr_ calls.
   [[nodiscard]] RequestBuilder* builder() const { return builder_.get(); }
@@ -39,12 +45,14 @@ class Qp : public QpHandle, public Object {
   int post_all(const ibv_send_wr* list);
   int post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
 
+  Observers<QpObserver> observers;
   // Its multicast groups. Guarded by the control mutex.
   std::map<os::Address, Object*> attachments;
 
   // For the background thread.
   void attend();
   void lose(const Cq& overrun);
+  void fail(std::optional<ibv_event_type> event);
   void forget(queue::Token token);
 
   // For the holder of send_lock().
@@ -52,8 +60,14 @@ class Qp : public QpHandle, public Object {
   void ring_doorbell(bool asleep);
   ibv_qp_attr& attributes() { return attr_; }
   // For a path that has several requests under way. The outcome is kDone or kFailed.
-  const ibv_send_wr* unfinished(uint32_t n) { return sends_.waiting(n); }
+  const ibv_send_wr* unfinished(uint32_t n) {
+    const ibv_send_wr* wr = sends_.waiting(n);
+    return wr && observers && !admitted(n) ? nullptr : wr;
+  }
   void finish_oldest(const Outcome& outcome);
+  // These two are about the oldest unfinished request.
+  void note_retry(const Outcome& outcome);
+  void note_drop(const Fault& fault);
 
   // For a CQ of this QP, under its lock.
   void follow_inbox(const Cq& cq);
@@ -67,6 +81,11 @@ class Qp : public QpHandle, public Object {
 
   void retire_request(const queue::Completion& completion) {
     if (!completion.receive) return sends_.retire(completion.send_count);
+    if (const uint8_t status = completion.report.status; status == IBV_WC_SUCCESS) [[likely]] {
+      statistics().received_bytes.add(completion.report.byte_len);
+    } else if (status != IBV_WC_WR_FLUSH_ERR) {
+      statistics().receive_errors.add();
+    }
     with_receives([&](queue::ReceiveQueue& queue) { queue.release(completion.report.descriptor); });
   }
 
@@ -77,6 +96,7 @@ class Qp : public QpHandle, public Object {
   struct Stall {
     Outcome::Kind kind = Outcome::Kind::kDone;
     os::Instant deadline = os::kNever;
+    os::Instant next_retry;
   };
 
   void retire() override;
@@ -88,6 +108,10 @@ class Qp : public QpHandle, public Object {
   void raise(ibv_event_type event);
 
   [[nodiscard]] int check_send(const ibv_send_wr& wr, uint32_t ahead) const;
+  [[nodiscard]] int refuse_send(const ibv_send_wr& wr, int error, const Fault& fault) const;
+  int post_observed(const ibv_send_wr*& wr);
+  Outcome admit(uint32_t count);
+  bool admitted(uint32_t n);
   void submit(const ibv_send_wr& wr);
   bool run(const ibv_send_wr& wr, uint32_t count, bool asleep);
   void run_waiting(bool asleep);
@@ -102,6 +126,7 @@ class Qp : public QpHandle, public Object {
 
   const ibv_qp_type type_;
   const ibv_qp_cap cap_;
+  const uint64_t opcodes_;
   const bool signal_all_;
   Hold<Pd> pd_;
   Hold<Cq> send_cq_;

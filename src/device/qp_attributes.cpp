@@ -44,8 +44,8 @@ std::optional<Masks> transition(ibv_qp_state from, ibv_qp_state to, ibv_qp_type 
 
 }  // namespace
 
-ibv_qp_attr modified(const ibv_qp_attr& now, ibv_qp_type type, const ibv_qp_attr& wanted,
-                     uint32_t mask) {
+ibv_qp_attr modified(const Profile& profile, const ibv_qp_attr& now, ibv_qp_type type,
+                     const ibv_qp_attr& wanted, uint32_t mask) {
   const auto raw = [](const auto& state) { return std::bit_cast<uint32_t>(state); };
   if (mask & IBV_QP_STATE) require_at_most("qp_state", raw(wanted.qp_state), IBV_QPS_ERR);
   if ((mask & IBV_QP_CUR_STATE) && raw(wanted.cur_qp_state) != now.qp_state) {
@@ -74,8 +74,9 @@ ibv_qp_attr modified(const ibv_qp_attr& now, ibv_qp_type type, const ibv_qp_attr
   take(IBV_QP_QKEY, &Attr::qkey, "qkey", UINT32_MAX);
   take(IBV_QP_ACCESS_FLAGS, &Attr::qp_access_flags, "qp_access_flags", UINT32_MAX);
   take(IBV_QP_DEST_QPN, &Attr::dest_qp_num, "dest_qp_num", kQpnMask);
-  take(IBV_QP_MAX_DEST_RD_ATOMIC, &Attr::max_dest_rd_atomic, "max_dest_rd_atomic", kMaxRdAtomic);
-  take(IBV_QP_MAX_QP_RD_ATOMIC, &Attr::max_rd_atomic, "max_rd_atomic", kMaxRdAtomic);
+  take(IBV_QP_MAX_DEST_RD_ATOMIC, &Attr::max_dest_rd_atomic, "max_dest_rd_atomic",
+       profile.max_qp_rd_atom);
+  take(IBV_QP_MAX_QP_RD_ATOMIC, &Attr::max_rd_atomic, "max_rd_atomic", profile.max_qp_rd_atom);
   take(IBV_QP_MIN_RNR_TIMER, &Attr::min_rnr_timer, "min_rnr_timer", 31);
   take(IBV_QP_TIMEOUT, &Attr::timeout, "timeout", 31);
   take(IBV_QP_RETRY_CNT, &Attr::retry_cnt, "retry_cnt", 7);
@@ -88,7 +89,7 @@ ibv_qp_attr modified(const ibv_qp_attr& now, ibv_qp_type type, const ibv_qp_attr
   if (mask & IBV_QP_PATH_MTU) {
     const uint32_t mtu = raw(wanted.path_mtu);
     if (mtu < IBV_MTU_256 || mtu > kLargestMtu) {
-      refuse(EINVAL, {Reason::kMtuMismatch, "path_mtu", mtu, kLargestMtu});
+      refuse(EINVAL, {Reason::kBadValue, "path_mtu, an ibv_mtu,", mtu, kLargestMtu});
     }
     next.path_mtu = wanted.path_mtu;
   }

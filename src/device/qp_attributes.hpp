@@ -6,7 +6,7 @@
 namespace hv::device {
 
 // Returns `now` with the changes applied and the new state in `qp_state`, or refuses them.
-ibv_qp_attr modified(const ibv_qp_attr& now, ibv_qp_type type, const ibv_qp_attr& wanted,
-                     uint32_t mask);
+ibv_qp_attr modified(const Profile& profile, const ibv_qp_attr& now, ibv_qp_type type,
+                     const ibv_qp_attr& wanted, uint32_t mask);
 
 }  // namespace hv::device

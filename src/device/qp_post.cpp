@@ -5,32 +5,46 @@
 
 namespace hv::device {
 
+[[gnu::cold, gnu::noinline]] int Qp::refuse_send(const ibv_send_wr& wr, int error,
+                                                 const Fault& fault) const {
+  observers.tell(&QpObserver::send_refused, wr, error, fault);
+  return error;
+}
+
 int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   if (const ibv_qp_state state = record_.load_state(); state < IBV_QPS_RTS) [[unlikely]]
-    return refused(EINVAL, {Reason::kWrongState, "qp_state", state, IBV_QPS_RTS});
+    return refuse_send(wr, EINVAL, {Reason::kWrongState, "qp_state", state, IBV_QPS_RTS});
   if (sends_.room() <= ahead) [[unlikely]]
-    return refused(ENOMEM, {Reason::kQueueFull, "sends", cap_.max_send_wr + 1, cap_.max_send_wr});
+    return refuse_send(wr, ENOMEM,
+                       {Reason::kQueueFull, "sends", cap_.max_send_wr + 1, cap_.max_send_wr});
   if (const auto sges = static_cast<uint32_t>(wr.num_sge); sges > cap_.max_send_sge) [[unlikely]]
-    return refused(ENOMEM, {Reason::kPastLimit, "num_sge", sges, cap_.max_send_sge});
+    return refuse_send(wr, ENOMEM, {Reason::kPastLimit, "num_sge", sges, cap_.max_send_sge});
   const auto opcode = std::bit_cast<uint32_t>(wr.opcode);
-  if (opcode >= 64 || !(opcodes_of(type_) >> opcode & 1)) [[unlikely]]
-    return refused(EINVAL, {Reason::kBadValue, "opcode", opcode, opcodes_of(type_)});
+  if (opcode >= 64 || !(opcodes_ >> opcode & 1)) [[unlikely]]
+    return refuse_send(wr, EINVAL, {Reason::kBadValue, "opcode", opcode, opcodes_});
   if (queue::is_inline(wr) &&
       queue::total_length(wr) > (wr.opcode == IBV_WR_ATOMIC_WRITE ? 8 : cap_.max_inline_data))
       [[unlikely]] {
-    return refused(ENOMEM, {Reason::kPastLimit, "inline bytes", queue::total_length(wr),
-                            cap_.max_inline_data});
+    return refuse_send(
+        wr, ENOMEM,
+        {Reason::kPastLimit, "inline bytes", queue::total_length(wr), cap_.max_inline_data});
   }
   if (wr.opcode == newer::kWrFlush) [[unlikely]] {
-    if (const Fault fault = Flush::of(wr).malformed()) return refused(EINVAL, fault);
+    if (const Fault fault = Flush::of(wr).malformed()) return refuse_send(wr, EINVAL, fault);
   }
   if (type_ == IBV_QPT_UD && !wr.wr.ud.ah) [[unlikely]]
-    return refused(EINVAL, {Reason::kBadValue, "ah"});
+    return refuse_send(wr, EINVAL, {Reason::kBadValue, "a null ah"});
   return 0;
 }
 
 [[gnu::flatten]] int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   const std::lock_guard held(send_lock());
+  if (observers) [[unlikely]] {
+    const ibv_send_wr* left = wr;
+    const int error = post_observed(left);
+    if (error != 0) *bad_wr = const_cast<ibv_send_wr*>(left);
+    return error;
+  }
   if (sends_.waiting()) [[unlikely]]
     run_waiting(false);
   int error = 0;
@@ -47,17 +61,46 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
 
 int Qp::post_all(const ibv_send_wr* list) {
   const std::lock_guard held(send_lock());
-  if (sends_.waiting()) run_waiting(false);
   uint32_t ahead = 0;
   for (const ibv_send_wr* wr = list; wr; wr = wr->next) {
     if (const int error = check_send(*wr, ahead++)) return error;
   }
+  if (observers) return post_observed(list);
+  if (sends_.waiting()) run_waiting(false);
   for (const ibv_send_wr* wr = list; wr; wr = wr->next) submit(*wr);
   push();
   return 0;
 }
 
+// Observers hear of the whole list before anything that was waiting runs.
+[[gnu::noinline]] int Qp::post_observed(const ibv_send_wr*& wr) {
+  int error = 0;
+  for (; wr && !(error = check_send(*wr, 0)); wr = wr->next, ++Call::current->accepted) {
+    observers.tell(&QpObserver::posting, *wr, sends_.posted() + 1);
+    submit(*wr);
+    if (ibv_send_wr* stored = sends_.waiting(sends_.posted() - sends_.finished() - 1)) {
+      observers.tell(&QpObserver::queued, *stored);
+    }
+  }
+  if (sends_.waiting()) ring_doorbell(false);
+  return error;
+}
+
+[[gnu::noinline]] Outcome Qp::admit(uint32_t count) {
+  for (const auto& observer : observers) {
+    if (const Outcome outcome = observer->admit(count); !outcome.done()) return outcome;
+  }
+  return {};
+}
+
+bool Qp::admitted(uint32_t n) {
+  if (admit(sends_.finished() + n + 1).done()) return true;
+  device().waiters.add(seat_, os::Clock::now(), os::kNever, true);
+  return false;
+}
+
 void Qp::submit(const ibv_send_wr& wr) {
+  if (signals(wr)) record_.sends.signaled = sends_.posted() + 1;
   sends_.post(wr, [&](const ibv_send_wr& request, uint32_t count) {
     return run(request, count, send_cq_->armed());
   });
@@ -97,8 +140,13 @@ void Qp::note_drained() {
 bool Qp::run(const ibv_send_wr& wr, uint32_t count, bool asleep) {
   if (const ibv_qp_state state = record_.load_state(); state != IBV_QPS_RTS) [[unlikely]] {
     if (state == IBV_QPS_SQD) return false;
+    observers.tell(&QpObserver::finished, count, Outcome::failed(IBV_WC_WR_FLUSH_ERR, {}));
     complete_send(wr, count, IBV_WC_WR_FLUSH_ERR, Reason::kNone);
     return true;
+  }
+  if (observers) [[unlikely]] {
+    if (const Outcome outcome = admit(count); !outcome.done())
+      return wait_or_fail(wr, count, outcome);
   }
   return conclude(wr, count, path_->execute(wr, asleep));
 }
@@ -106,10 +154,22 @@ bool Qp::run(const ibv_send_wr& wr, uint32_t count, bool asleep) {
 bool Qp::conclude(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome) {
   if (!outcome.done()) [[unlikely]]
     return wait_or_fail(wr, count, outcome);
-  if (signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED)) {
-    complete_send(wr, count, IBV_WC_SUCCESS, Reason::kNone);
-  }
+  statistics().sent_bytes.add(queue::total_length(wr));
+  if (observers) [[unlikely]]
+    observers.tell(&QpObserver::finished, uint32_t{count}, Outcome{});
+  if (signals(wr)) complete_send(wr, count, IBV_WC_SUCCESS, Reason::kNone);
   return true;
+}
+
+void Qp::note_retry(const Outcome& outcome) {
+  (outcome.kind == Outcome::Kind::kNotReady ? statistics().rnr_retries : statistics().retries)
+      .add();
+  observers.tell(&QpObserver::waits, sends_.finished() + 1, outcome);
+}
+
+[[gnu::noinline]] void Qp::note_drop(const Fault& fault) {
+  statistics().dropped_sends.add();
+  observers.tell(&QpObserver::dropped, sends_.finished() + 1, fault);
 }
 
 [[gnu::noinline]] bool Qp::wait_or_fail(const ibv_send_wr& wr, uint32_t count,
@@ -120,12 +180,18 @@ bool Qp::conclude(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome)
     const bool fresh = outcome.kind != stall_.kind;
     if (fresh) stall_ = {outcome.kind, deadline_for(outcome, attr_, now)};
     if (now < stall_.deadline) {
+      // Polls try it far more often than an adapter would, so only its time-outs count.
+      if (outcome.kind != Outcome::Kind::kBusy && now >= stall_.next_retry) {
+        stall_.next_retry = now + retry_delay(outcome, attr_);
+        note_retry(outcome);
+      }
       device().waiters.add(seat_, now, stall_.deadline, fresh);
       return false;
     }
   }
   stall_ = {};
-  failed(qpn_, wr.wr_id, outcome.status, outcome.fault);
+  statistics().send_errors.add();
+  observers.tell(&QpObserver::finished, count, outcome);
   if (type_ == IBV_QPT_RC) {
     record_.fail(std::nullopt);
     device().later({Notice::Kind::kQp, qpn_});  // The receives are behind another lock.
@@ -157,7 +223,7 @@ void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Re
                    srq_ ? Fault{Reason::kBadValue, "a QP that has an SRQ"}
                         : Fault{Reason::kWrongState, "qp_state", IBV_QPS_RESET, IBV_QPS_INIT});
   }
-  const int error = post_receives(*receives_, wr, bad_wr);
+  const int error = post_receives(device(), *receives_, wr, bad_wr);
   if (flushing_) [[unlikely]]
     flush_receives();
   const bool wanted = receives_->take_wanted();

@@ -121,6 +121,12 @@ constexpr os::Duration ack_timeout(const ibv_qp_attr& attr) {
   return os::Duration(int64_t{4096} << (attr.timeout == 0 ? 31 : attr.timeout));
 }
 
+// For counting retries. With no timeout there are none, but a wait should show.
+inline os::Duration retry_delay(const Outcome& outcome, const ibv_qp_attr& attr) {
+  if (outcome.kind == Outcome::Kind::kNotReady) return rnr_delay(outcome.rnr_timer);
+  return attr.timeout == 0 ? std::chrono::seconds(1) : ack_timeout(attr);
+}
+
 // When the requester gives up on a request that has just begun to meet `outcome`.
 inline os::Instant deadline_for(const Outcome& outcome, const ibv_qp_attr& attr, os::Instant now) {
   constexpr uint8_t kRetryForever = 7;

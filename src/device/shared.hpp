@@ -11,7 +11,27 @@
 namespace hv::device {
 
 // Changes with any structure in the segment. Processes with different layouts do not talk.
-constexpr uint32_t kLayoutVersion = 1;
+constexpr uint32_t kLayoutVersion = 0x68760002;
+
+// What `hostverbs ps` shows of a QP. Each counter has one writer at a time.
+struct QpStatistics {
+  enum class Link : uint8_t { kNone, kLocal, kSocket, kWire };
+
+  void reset() { std::construct_at(this); }
+
+  os::Relaxed<uint64_t> sent_bytes;  // Of all requests that succeeded.
+  os::Relaxed<uint64_t> received_bytes;
+  os::Relaxed<uint64_t> copies;  // By a system call.
+  os::Relaxed<uint64_t> retries;
+  os::Relaxed<uint64_t> rnr_retries;
+  os::Relaxed<uint64_t> dropped_sends;
+  os::Relaxed<uint64_t> dropped_packets;
+  os::Relaxed<uint64_t> send_errors;
+  os::Relaxed<uint64_t> receive_errors;
+  std::array<os::Relaxed<uint64_t>, 2> peer;  // An os::Address.
+  os::Relaxed<uint32_t> send_depth;
+  os::Relaxed<Link> link;
+};
 
 struct QpRecord {
   [[nodiscard]] ibv_qp_state load_state() const {
@@ -60,7 +80,9 @@ struct QpRecord {
   os::Relaxed<int32_t> flush_error;
 
   alignas(os::kApart) queue::SendCounters sends;
+  QpStatistics statistics;
 };
+static_assert(sizeof(QpRecord) == 3 * os::kApart);
 
 // Packets that have arrived: for us; and dropped, by cause.
 struct WireCounters {
@@ -77,6 +99,16 @@ struct Shared {
   // These two pair: a requester sees the new epoch and the change, or the owner sees its visit.
   [[nodiscard]] uint64_t load_epoch() const { return epoch.load(std::memory_order_seq_cst); }
   void advance_epoch() { epoch.fetch_add(1, std::memory_order_seq_cst); }
+
+  // For tools, which know nothing else of the process.
+  struct Identity {
+    os::Relaxed<uint32_t> layout;
+    os::Relaxed<pid_t> pid;  // In its own namespace.
+    os::Relaxed<uint32_t> block;
+    os::Relaxed<uint32_t> qps_used;  // No higher index has had a QP.
+    os::Relaxed<uint32_t> journal;   // The checker's, or 0.
+    os::Relaxed<bool> moves_pages;
+  } identity;
 
   struct Locks {
     os::RobustMutex alive;  // Held by the background thread.

@@ -3,18 +3,25 @@
 namespace hv::device {
 namespace {
 
-queue::ReceiveQueue::Shape grant(ibv_srq_attr& attr, uint32_t pd, uint32_t handle) {
-  check_receive_limits(attr.max_wr, attr.max_sge);
+queue::ReceiveQueue::Shape grant(const Profile& profile, ibv_srq_attr& attr, uint32_t pd,
+                                 uint32_t handle) {
+  grant_receives(profile, attr.max_wr, attr.max_sge);
   if (attr.max_wr == 0) refuse(EINVAL, {Reason::kBadValue, "max_wr", 0, 1});
-  attr.max_sge = std::max(attr.max_sge, 1U);
   return {.depth = attr.max_wr, .max_sge = attr.max_sge, .pd = pd, .srq = handle};
 }
 
 }  // namespace
 
-void check_receive_limits(uint32_t max_wr, uint32_t max_sge) {
-  require_at_most("depth of the receive queue", max_wr, queue::kMaxDepth);
-  require_at_most("SGEs of a receive", max_sge, queue::kMaxSge);
+void grant_receives(const Profile& profile, uint32_t max_wr, uint32_t& max_sge) {
+  require_at_most("depth of the receive queue", max_wr, profile.max_qp_wr);
+  require_at_most("SGEs of a receive", max_sge, profile.max_sge);
+  if (!profile.awkward) max_sge = std::max(max_sge, 1U);
+}
+
+[[gnu::noinline]] uint16_t mark_receive(const Device& device, const ibv_recv_wr& wr) {
+  uint16_t mark = 0;
+  device.observers.tell(&Observer::posting, wr, mark);
+  return mark;
 }
 
 Srq::Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context)
@@ -23,13 +30,13 @@ Srq::Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context)
       pd_(opened, &domain),
       number_(device().srq_handles),
       listing_(device().srqs, number_, this),
-      receives(device().segment, grant(attr, domain.handle, number_)) {
+      receives(device().segment, grant(device().profile, attr, domain.handle, number_)) {
   handle = number_;
 }
 
 int Srq::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   std::unique_lock held(lock);
-  const int error = post_receives(receives, wr, bad_wr);
+  const int error = post_receives(device(), receives, wr, bad_wr);
   const bool wanted = receives.take_wanted();
   held.unlock();
   if (wanted) device().link().wake_requesters();

@@ -1,26 +1,31 @@
 // A shared receive queue.
 #pragma once
 
-#include "device/observer.hpp"
 #include "device/pd.hpp"
 #include "queue/receive_queue.hpp"
 
 namespace hv::device {
 
+uint16_t mark_receive(const Device& device, const ibv_recv_wr& wr);
+
 // Posts a list to a receive queue of either kind, under its lock.
-inline int post_receives(queue::ReceiveQueue& receives, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+inline int post_receives(const Device& device, queue::ReceiveQueue& receives, ibv_recv_wr* wr,
+                         ibv_recv_wr** bad_wr) {
   for (; wr; wr = wr->next) {
     if (const Fault fault = receives.check(*wr)) [[unlikely]] {
       *bad_wr = wr;
       return refused(fault.reason == Reason::kQueueFull ? ENOMEM : EINVAL, fault);
     }
-    receives.post(*wr);
+    uint16_t mark = 0;
+    if (device.observers) [[unlikely]]
+      mark = mark_receive(device, *wr);
+    receives.post(*wr, mark);
   }
   return 0;
 }
 
 // Refuses a receive queue that the device cannot make.
-void check_receive_limits(uint32_t max_wr, uint32_t max_sge);
+void grant_receives(const Profile& profile, uint32_t max_wr, uint32_t& max_sge);
 
 class Srq : public ibv_srq, public Object {
  public:

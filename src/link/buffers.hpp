@@ -100,7 +100,7 @@ inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& bu
     return device::Outcome::failed(IBV_WC_LOC_LEN_ERR, {Reason::kBadLength, "length", total, most});
   length = static_cast<uint32_t>(total);
 
-  const bool fetches = device::is_atomic(wr.opcode) || wr.opcode == IBV_WR_RDMA_READ;
+  const bool fetches = device::is_fetch(wr.opcode);
   const memory::Use use{false, qp.pd_number(),
                         memory::KeyEntry::kLive | (fetches ? IBV_ACCESS_LOCAL_WRITE : 0)};
   for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) {

@@ -37,6 +37,7 @@ Links::Links(device::Device& device, const os::Settings& settings)
       wire_(device, local_, local_.block(), settings) {
   const std::lock_guard control(device.control);
   device.attach(*this);
+  device.shared.identity.block = block();
   local_.listen();
 }
 
@@ -70,7 +71,10 @@ device::PortHold Links::hold_ports(const os::Address& listening, bool both_famil
 }
 
 std::unique_ptr<device::Path> Links::open_path(device::Qp& qp, const ibv_qp_attr& attr) {
+  using Kind = device::QpStatistics::Link;
+  device::QpStatistics& shown = qp.statistics();
   if (qp.type() == IBV_QPT_UD) {
+    shown.link = always_wire_ ? Kind::kWire : Kind::kLocal;
     return std::make_unique<DatagramPath>(local_, wire_, qp, attr, open_gates({}, true));
   }
   const queue::AddressVector address = device_.port.resolve(attr.ah_attr);
@@ -79,10 +83,15 @@ std::unique_ptr<device::Path> Links::open_path(device::Qp& qp, const ibv_qp_attr
                     device::block_of(attr.dest_qp_num),
                     address.traffic_class};
   std::vector<std::shared_ptr<roce::Gate>> gates;
+  std::ranges::copy(std::bit_cast<std::array<uint64_t, 2>>(address.destination),
+                    shown.peer.begin());
+  shown.link = Kind::kSocket;
   if (uses_wire(address.destination)) {
+    shown.link = Kind::kWire;
     device_.port.check_path(address, attr.path_mtu);
     route.gate = gates.emplace_back(wire_.open(address.source)).get();
   } else if (!local_.keeps_apart(route.block)) {
+    shown.link = Kind::kLocal;
     return std::make_unique<LocalPath>(local_, qp, attr.dest_qp_num);
   }
   return std::make_unique<roce::Transport>(wire_, qp, attr, route, std::move(gates));

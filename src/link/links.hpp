@@ -19,6 +19,9 @@ class Links final : public device::Link {
   device::PortHold hold_ports(const os::Address& listening, bool both_families) override;
   void keep_up() override { wire_.keep_up(); }
   void wake_requesters() override { local_.wake_requesters(); }
+  std::optional<device::Neighbour> neighbour(uint32_t block) override {
+    return local_.neighbour(block);
+  }
   bool reach(uint32_t block) override;
   void send_mad(const device::Correspondent& receiver, const device::Mad& mad) override;
 

@@ -30,10 +30,10 @@ uint32_t inverse_of(uint32_t odd) {
 
 }  // namespace
 
-Regions::Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pages,
+Regions::Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans, Moving moving,
                  std::function<void(uint32_t)> scatter, Arena::Interlude interlude)
     : keys_(keys),
-      move_pages_(move_pages && shim_in_place()),
+      moving_(moving != Moving::kNone && shim_in_place() ? moving : Moving::kNone),
       scatter_(std::move(scatter)),
       maps_(thread),
       arena_(segment_fd, spans, std::move(interlude)) {
@@ -46,7 +46,9 @@ Regions::Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans,
 Regions::Survey Regions::survey(const Registration& wanted) {
   const int needed = wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : PROT_READ;
   // No peer touches a region that is only a source of sends.
-  const bool reached = move_pages_ && (wanted.access & (IBV_ACCESS_LOCAL_WRITE | kRemoteAccess));
+  const bool reached =
+      moving_ == Moving::kAll ||
+      (moving_ == Moving::kForPeers && (wanted.access & (IBV_ACCESS_LOCAL_WRITE | kRemoteAccess)));
   Survey found;
   maps_.rewind();
   os::Range run;  // Neighbouring mappings that can be moved.
@@ -58,7 +60,8 @@ Regions::Survey Regions::survey(const Registration& wanted) {
                       static_cast<uint64_t>(vma->protection), static_cast<uint64_t>(needed)});
     }
     if ((wanted.access & newer::kAccessFlushPersistent) && !os::maps_named_file(*vma)) {
-      refuse(EINVAL, {Reason::kRegionAccess, "memory that is no shared mapping of a file", at});
+      refuse(EINVAL,
+             {Reason::kBadValue, "persistent flushes of memory that is no shared file mapping"});
     }
     const os::Range part = vma->range & wanted.range;
     at = part.end;

@@ -22,11 +22,14 @@ struct Registration {
   uint32_t access;
 };
 
+// Which regions' pages are moved. Only a moved page can be told from one that has replaced it.
+enum class Moving { kNone, kForPeers, kAll };
+
 // All of a process's regions. The caller holds the control mutex, here and for Region.
 class Regions {
  public:
   // `scatter(cq)` puts the payloads that a CQ's entries carry into their buffers.
-  Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans, bool move_pages,
+  Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans, Moving moving,
           std::function<void(uint32_t)> scatter, Arena::Interlude interlude);
 
   // Lets direct writes into the region with this key go ahead.
@@ -46,7 +49,7 @@ class Regions {
   void stop_carrying(KeyEntry& entry);
 
   KeyTable& keys_;
-  bool move_pages_;
+  Moving moving_;
   std::function<void(uint32_t)> scatter_;
   os::Maps maps_;
   os::NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};

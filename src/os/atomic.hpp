@@ -19,6 +19,8 @@ class Relaxed {
     value_.store(value, std::memory_order_relaxed);
     return *this;
   }
+  // For a counter that has one writer at a time.
+  void add(T amount = 1) { *this = static_cast<T>(*this + amount); }
 
  private:
   std::atomic<T> value_;

@@ -83,7 +83,18 @@ class EventQueue {
     return withdrawn;
   }
 
-  // For a closed source.
+  [[nodiscard]] bool empty() {
+    const std::lock_guard lock(mutex_);
+    return events_.empty();
+  }
+
+  // These two are for a closed source.
+  int unacknowledged_after(EventSource& source, std::chrono::nanoseconds patience) {
+    std::unique_lock lock(mutex_);
+    acknowledged_.wait_for(lock, patience, [&] { return source.unacknowledged <= 0; });
+    return source.unacknowledged;
+  }
+
   void await_acknowledgements(EventSource& source) {
     std::unique_lock lock(mutex_);
     acknowledged_.wait(lock, [&] { return source.unacknowledged <= 0; });

@@ -43,7 +43,9 @@ enum class Reason : uint8_t {
   kQkeyMismatch,
   kNoAnswer,
   kNak,
+  kInjected,
 };
+constexpr Reason kLastReason = Reason::kInjected;
 
 struct Fault {
   Reason reason = Reason::kNone;

@@ -41,9 +41,9 @@ Maps::Maps(Method method)
     : fd_(open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC)), method_(method) {}
 
 Maps::Maps(pid_t thread)
-    : fd_(Fd::uninherited(checked(
-          open(fmt::format("/proc/self/task/{}/maps", thread).c_str(), O_RDONLY | O_CLOEXEC),
-          "opening /proc/self/task/*/maps"))),
+    : fd_(Fd::uninherited(
+          checked(open(fmt::format("/proc/{}/maps", thread).c_str(), O_RDONLY | O_CLOEXEC),
+                  "opening /proc/*/maps"))),
       method_(Method::kQuery) {}
 
 std::optional<Vma> Maps::next(uintptr_t address) {

@@ -35,11 +35,13 @@ class Maps {
   // Linux 6.11 answers a query for one address. Older kernels only list everything as text.
   enum class Method { kQuery, kText };
   explicit Maps(Method method = Method::kQuery);
-  // For long use: it works while that thread of ours lives.
+  // For long use: it works while that thread lives, which may be another process's.
   explicit Maps(pid_t thread);
 
   // False, with errno set, if the mappings cannot be read.
   explicit operator bool() const { return static_cast<bool>(fd_); }
+
+  [[nodiscard]] Method method() const { return method_; }
 
   // The first mapping that ends after `address`. Until rewind(), addresses may only grow.
   std::optional<Vma> next(uintptr_t address);

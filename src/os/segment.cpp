@@ -24,7 +24,7 @@ Fd create_file() {
   require_at_most("the file size limit (ulimit -f)", kSegmentSize, limit.rlim_cur, EFBIG);
 
   Fd fd = Fd::uninherited(
-      checked(memfd_create("hostverbs", MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create"));
+      checked(memfd_create(kSegmentName, MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create"));
   checked(ftruncate(fd.get(), kSegmentSize), "ftruncate");
   checked(fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL), "F_ADD_SEALS");
   return fd;

@@ -11,10 +11,11 @@
 
 namespace hv::os {
 
+constexpr const char* kSegmentName = "hostverbs";
 constexpr uint64_t kSegmentSize = uint64_t{1} << 62;
 // No array in the segment is longer, even by a damaged index. The mapping extends this far past
 // the last offset, which is what bounds every offset read from shared memory.
-constexpr size_t kLongestArray = size_t{128} << 20;
+constexpr size_t kLongestArray = size_t{256} << 20;
 
 class SegmentView {
  public:

@@ -8,17 +8,6 @@
 namespace hv::os {
 namespace {
 
-std::string normalized(std::string_view value) {
-  constexpr std::string_view kSpaces = " \t\r\n";
-  const size_t first = value.find_first_not_of(kSpaces);
-  if (first == std::string_view::npos) return {};
-  std::string text(value.substr(first, value.find_last_not_of(kSpaces) - first + 1));
-  for (char& letter : text) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  return text;
-}
-
 void parse_address(Settings& settings, const std::string& value) {
   const auto address = Address::parse(value);
   if (!address) throw BadSetting(fmt::format("{:?} is not an IPv4 or IPv6 address", value));
@@ -48,6 +37,13 @@ void parse_flag(Settings& settings, const std::string& value) {
   }
 }
 
+template <std::string Settings::*kText>
+void keep(Settings& settings, const std::string& value) {
+  settings.*kText = value;
+}
+
+using Form = Setting::Form;
+
 constexpr std::array kSettings{
     Setting{"--address", "HOSTVERBS_ADDRESS", "ADDR",
             "Make this IP address of the host the device's only GID (default: all of them)",
@@ -65,23 +61,57 @@ constexpr std::array kSettings{
             parse_flag<&Settings::doorbell>},
     Setting{"--pcap", "HOSTVERBS_PCAP", "FILE",
             "Record the packets of all processes in FILE, for Wireshark. Implies --wire",
-            [](Settings& settings, const std::string& path) { settings.pcap = path; }, true},
+            keep<&Settings::pcap>, Form::kPath},
+    Setting{"--check", "HOSTVERBS_CHECK", nullptr,
+            "Explain every failure and misuse on stderr. Errors turn exit status 0 into 66",
+            parse_flag<&Settings::check>},
+    Setting{"--report", "HOSTVERBS_REPORT", "FILE",
+            "Also write the findings to FILE, as JSON Lines. Implies --check",
+            keep<&Settings::report>, Form::kPath},
+    Setting{"--allow", "HOSTVERBS_ALLOW", "RULE", "Make a rule's findings notes. Implies --check",
+            keep<&Settings::allow>, Form::kList},
+    Setting{"--deny", "HOSTVERBS_DENY", "RULE", "Make a rule's findings errors. Implies --check",
+            keep<&Settings::deny>, Form::kList},
+    Setting{"--chaos", "HOSTVERBS_CHAOS", "SEED",
+            "Be as awkward as hardware may be. --chaos=SEED repeats a run's choices",
+            keep<&Settings::chaos>, Form::kOptional},
+    Setting{"--fault", "HOSTVERBS_FAULT", "SPEC",
+            "Inject a fault, such as ibv_reg_mr=ENOMEM@3, write=RETRY_EXC_ERR@2s, drop@5%, "
+            "port-down=1s@2s or power-loss@100",
+            keep<&Settings::faults>, Form::kList},
+    Setting{"--like", "HOSTVERBS_LIKE", "PROFILE",
+            "Have another adapter's limits: connectx, e810, infiniband or FILE.toml",
+            keep<&Settings::like>},
 };
 
 }  // namespace
 
+std::string normalized(std::string_view value) {
+  constexpr std::string_view kSpaces = " \t\r\n";
+  const size_t first = value.find_first_not_of(kSpaces);
+  if (first == std::string_view::npos) return {};
+  std::string text(value.substr(first, value.find_last_not_of(kSpaces) - first + 1));
+  for (char& letter : text) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return text;
+}
+
 void Setting::apply(Settings& settings, std::string_view value) const {
-  if (const std::string text = is_path ? std::string(value) : normalized(value); !text.empty())
+  if (const std::string text = form == Form::kPath ? std::string(value) : normalized(value);
+      !text.empty())
     parse(settings, text);
 }
 
 std::span<const Setting> all_settings() { return kSettings; }
 
-Settings Settings::from_environment() {
+Settings Settings::from_environment(void (*review)(const Settings&)) {
   Settings settings;
   for (const Setting& setting : kSettings) {
     try {
-      if (const char* value = secure_getenv(setting.variable)) setting.apply(settings, value);
+      const char* value = secure_getenv(setting.variable);
+      if (value) setting.apply(settings, value);
+      if (value && review) review(settings);
     } catch (const BadSetting& error) {
       throw BadSetting(fmt::format("{}: {}", setting.variable, error.what()));
     }

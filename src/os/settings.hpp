@@ -17,9 +17,18 @@ struct Settings {
   bool wire = false;
   bool doorbell = false;
   std::string pcap;
+  // check/options.hpp gives these their meaning.
+  bool check = false;
+  std::string report;
+  std::string allow;
+  std::string deny;
+  std::string chaos;
+  std::string faults;
+  std::string like;
 
-  // Throws BadSetting with a message that names the variable.
-  static Settings from_environment();
+  // Throws BadSetting with a message that names the variable. So may `review`, which is called
+  // after each.
+  static Settings from_environment(void (*review)(const Settings&) = nullptr);
 };
 
 // Its message is one line, and fit for a terminal.
@@ -27,13 +36,23 @@ class BadSetting : public std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+// Without surrounding spaces, and in lower case.
+std::string normalized(std::string_view text);
+
 struct Setting {
+  enum class Form {
+    kPlain,
+    kPath,
+    kList,      // The option may be repeated. The variable has commas between the values.
+    kOptional,  // Alone, the option sets its variable to "random".
+  };
+
   const char* option;
   const char* variable;
   const char* value_name;  // Null for a flag, which sets its variable to 1.
   const char* help;
   void (*parse)(Settings&, const std::string&);
-  bool is_path = false;
+  Form form = Form::kPlain;
 
   // Ignores surrounding spaces and letter case, except in a path. An empty value leaves the
   // default. Throws BadSetting.

@@ -10,8 +10,9 @@ constexpr uint32_t kMaxParked = 256;
 
 }  // namespace
 
-CompletionRing::Storage::Storage(os::Segment& segment, uint32_t entries)
+CompletionRing::Storage::Storage(os::Segment& segment, uint32_t entries, uint32_t most)
     : order(static_cast<unsigned>(std::bit_width(entries - 1))),
+      capacity(std::min(uint32_t{1} << order, most)),
       header(segment, sizeof(InboxHeader)),
       slots(segment, sizeof(Slot) << order),
       completions(std::make_unique_for_overwrite<Completion[]>(size_t{2} << order)) {}

@@ -26,10 +26,11 @@ class CompletionRing {
 
   // What a ring of one size needs. It is apart so that resizing can allocate before it locks.
   struct Storage {
-    // Rounds `entries` up to a power of two.
-    Storage(os::Segment& segment, uint32_t entries);
+    // Rounds `entries` up to a power of two, but uses no more than `most` of them.
+    Storage(os::Segment& segment, uint32_t entries, uint32_t most = UINT32_MAX);
 
     unsigned order;
+    uint32_t capacity;
     os::Segment::Block header;
     os::Segment::Block slots;
     // Twice the size: a producer that races with push() for the last place gets one too.
@@ -40,6 +41,7 @@ class CompletionRing {
 
   [[nodiscard]] uint32_t offset() const { return storage_.header.offset(); }
   [[nodiscard]] uint32_t size() const { return mask_ + 1; }
+  [[nodiscard]] uint32_t capacity() const { return storage_.capacity; }
   [[nodiscard]] uint32_t count() const { return back_ - front_; }
   [[nodiscard]] bool overrun() const { return header_->overrun; }
 
@@ -52,8 +54,8 @@ class CompletionRing {
   // Adds one of the owner's completions. False if that overruns the ring.
   bool push(const Completion& completion) {
     // Positions are claimed in order, so this one is taken only if the inbox fills the rest.
-    const uint64_t last = head_ + size() - count() - 1;
-    if (count() >= size() || overrun() ||
+    const uint64_t last = head_ + capacity() - count() - 1;
+    if (count() >= capacity() || overrun() ||
         Claim::position(slot(last).claim.load(std::memory_order_relaxed)) == last) [[unlikely]] {
       header_->overrun = 1;
       return false;
@@ -98,6 +100,13 @@ class CompletionRing {
     if (count() == 0) front_ = back_ = 0;  // Keeps to the lines that are in the cache.
     publish_limit();
     return popped;
+  }
+
+  // The absorbed completion that has `place` others before it.
+  const Completion& peek(uint32_t place) { return at(front_ + place); }
+  // Lets it overtake, up to place `to`.
+  void promote(uint32_t place, uint32_t to) {
+    for (; place > to; --place) std::swap(at(front_ + place), at(front_ + place - 1));
   }
 
   // Removes the absorbed completions that `unwanted` picks, and keeps the others in order.
@@ -151,7 +160,7 @@ class CompletionRing {
 
   void publish_limit() {
     // Releases pair with Inbox::has_room().
-    const uint64_t limit = head_ + size() - count();
+    const uint64_t limit = head_ + capacity() - count();
     if (limit < lazy_limit_ || limit - lazy_limit_ > size() / 2) {
       lazy_limit_ = limit - std::min<uint64_t>(limit, size() / 4);
       header_->lazy_limit.store(lazy_limit_, std::memory_order_release);

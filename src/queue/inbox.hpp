@@ -22,7 +22,7 @@ namespace hv::queue {
 using Token = uint32_t;
 constexpr Token kTokens = 1 << 12;
 
-constexpr unsigned kMaxCqOrder = 20;
+constexpr unsigned kMaxCqOrder = 22;
 constexpr size_t kMaxCarried = 32;
 
 // The fields of a completion that do not come from the work request.

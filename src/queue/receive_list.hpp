@@ -50,6 +50,7 @@ static_assert((Descriptor::stride(kMaxSge) << 16) <= os::kLongestArray);
 
 struct ReceiveHeader {
   alignas(os::kApart) os::Relaxed<uint32_t> descriptors;
+  os::Relaxed<uint32_t> depth;
   os::Relaxed<uint32_t> max_sge;
   os::Relaxed<uint32_t> pd;
   os::Relaxed<uint32_t> srq;        // Its handle, or 0.
@@ -89,6 +90,15 @@ class ReceiveList {
     return *reinterpret_cast<Descriptor*>(descriptors_ + index * Descriptor::stride(max_sge_));
   }
 
+  void read(uint16_t index, Receive& receive) const {
+    Descriptor& descriptor = at(index);
+    receive.num_sge = std::min<uint32_t>(descriptor.num_sge, max_sge_);
+    for (uint32_t i = 0; i < receive.num_sge; ++i) {
+      const SharedSge& sge = descriptor.sges()[i];
+      receive.sges[i] = {sge.addr, sge.length, sge.lkey};
+    }
+  }
+
   // Reads the oldest posted receive, if there is one. What it read counts only if take() succeeds.
   bool peek(Receive& receive) const {
     for (unsigned tries = 0; tries < kMaxTries; ++tries) {
@@ -98,11 +108,7 @@ class ReceiveList {
       // Pairs with the release in ReceiveQueue::post().
       const uint64_t state = descriptor.state.load(std::memory_order_acquire);
       if (state == Descriptor::posted(receive.ticket())) [[likely]] {
-        receive.num_sge = std::min<uint32_t>(descriptor.num_sge, max_sge_);
-        for (uint32_t i = 0; i < receive.num_sge; ++i) {
-          const SharedSge& sge = descriptor.sges()[i];
-          receive.sges[i] = {sge.addr, sge.length, sge.lkey};
-        }
+        read(receive.index(), receive);
         return true;
       }
       if (Descriptor::has_ticket(state, receive.ticket())) {

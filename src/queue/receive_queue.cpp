@@ -18,6 +18,7 @@ ReceiveQueue::ReceiveQueue(os::Segment& segment, const Shape& shape)
 ReceiveList ReceiveQueue::describe(os::SegmentView segment) {
   ReceiveHeader& shared = *header_.as<ReceiveHeader>();
   shared.descriptors = descriptors_.offset();
+  shared.depth = shape_.depth;
   shared.max_sge = shape_.max_sge;
   shared.pd = shape_.pd;
   shared.srq = shape_.srq;
@@ -37,14 +38,13 @@ void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
     if (!(state & Descriptor::kTaken)) break;  // They are taken in order.
     if (lost(Descriptor::token(state), Descriptor::qp_index(state))) {
       list_.peek(receive);  // Moves the cursor past it, if its taker did not.
-      const uint32_t sges = std::min<uint32_t>(descriptor.num_sge, shape_.max_sge);
-      for (uint32_t i = 0; i < sges; ++i) {
-        const SharedSge& sge = descriptor.sges()[i];
-        receive.sges[i] = {sge.addr, sge.length, sge.lkey};
-      }
+      const uint16_t mark = recall(index, receive);
       const uint64_t wr_id = complete(index)->wr_id;
       release(index);
-      post({.wr_id = wr_id, .sg_list = receive.sges.data(), .num_sge = static_cast<int>(sges)});
+      post({.wr_id = wr_id,
+            .sg_list = receive.sges.data(),
+            .num_sge = static_cast<int>(receive.num_sge)},
+           mark);
     }
     index = following;
   }

@@ -20,6 +20,7 @@ class ReceiveQueue {
     // The links of the free list; and of the posted descriptors, oldest first.
     uint16_t next = 0;
     uint16_t previous = 0;
+    uint16_t mark = 0;  // An observer's.
     State state = State::kFree;
   };
 
@@ -45,11 +46,12 @@ class ReceiveQueue {
     return {};
   }
 
-  void post(const ibv_recv_wr& wr) {
+  void post(const ibv_recv_wr& wr, uint16_t mark = 0) {
     const uint16_t index = free_;
     Shadow& shadow = shadows_[index];
     free_ = shadow.next;
     shadow.wr_id = wr.wr_id;
+    shadow.mark = mark;
     shadow.first_sge = wr.num_sge > 0 ? wr.sg_list[0] : ibv_sge{};
     shadow.state = Shadow::State::kPosted;
     shadow.next = anchor();
@@ -86,6 +88,12 @@ class ReceiveQueue {
     shadows_[shadow.next].previous = shadow.previous;
     shadow.state = Shadow::State::kCompleted;
     return &shadow;
+  }
+
+  // What a descriptor was posted with, until its release. Returns the mark.
+  uint16_t recall(uint16_t index, Receive& receive) const {
+    list_.read(index, receive);
+    return shadows_[index].mark;
   }
 
   // Returns a completed descriptor, in any order. It becomes the spare, behind the old one, so the

@@ -17,6 +17,7 @@ struct AddressVector : ibv_ah {
   uint32_t flow_label;
   uint8_t hop_limit;
   uint8_t traffic_class;
+  bool global;  // It has a GRH.
   bool by_wire;
 };
 
@@ -61,6 +62,7 @@ class RequestStore {
 struct SendCounters {
   os::Relaxed<uint32_t> posted;
   os::Relaxed<uint32_t> retired;
+  os::Relaxed<uint32_t> signaled;  // The count of the last request that is.
 };
 
 // Requests are counted three times: when posted, when finished, and when retired. The caller
@@ -73,6 +75,8 @@ class SendQueue {
   }
 
   [[nodiscard]] uint32_t room() const { return depth_ - (posted_ - retired_); }
+  [[nodiscard]] uint32_t posted() const { return posted_; }
+  [[nodiscard]] uint32_t finished() const { return finished_; }
   [[nodiscard]] bool waiting() const { return finished_ != posted_; }
 
   // Selective signaling: a slot is freed only by polling the completion of its request or of a
@@ -101,7 +105,7 @@ class SendQueue {
   }
 
   // For a link that has several requests under way: the nth that waits, or null.
-  [[nodiscard]] const ibv_send_wr* waiting(uint32_t n) {
+  [[nodiscard]] ibv_send_wr* waiting(uint32_t n) {
     return n < posted_ - finished_ ? &store_.request((oldest_ + n) % depth_) : nullptr;
   }
 
@@ -109,6 +113,7 @@ class SendQueue {
     posted_ = finished_ = retired_ = oldest_ = 0;
     shown_.posted = 0;
     shown_.retired = 0;
+    shown_.signaled = 0;
   }
 
  private:

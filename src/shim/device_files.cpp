@@ -30,7 +30,8 @@ std::optional<Line> interface_of_gid(std::string_view number) {
   size_t index = 0;
   const auto [end, error] = std::from_chars(number.begin(), number.end(), index);
   if (error != std::errc() || end != number.end()) return std::nullopt;
-  const device::Port port(os::Settings::from_environment());
+  const device::Profile profile;
+  const device::Port port(os::Settings::from_environment(), profile);
   Line name{};
   if (index >= port.gids().size() || !if_indextoname(port.gids()[index].interface, name.data())) {
     return std::nullopt;

@@ -16,5 +16,5 @@ wire_tests_of(cm_tests -Killed*:Multicast.* cm.)
 find_library(SYSTEM_RDMACM librdmacm.so.1 REQUIRED)
 add_test(NAME cm.Symbols.MatchRdmaCore
          COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOURS=$<TARGET_FILE:rdmacm>
-                 -DTHEIRS=${SYSTEM_RDMACM} -DWRAPPERS=
+                 -DTHEIRS=${SYSTEM_RDMACM}
                  -P ${PROJECT_SOURCE_DIR}/tests/verbs/compare_symbols.cmake)

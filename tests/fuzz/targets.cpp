@@ -77,7 +77,7 @@ struct Bench {
   std::vector<device::Mr*> regions;
   Nowhere nowhere;
   roce::Capture capture{""};
-  roce::Outbox outbox{nowhere, capture};
+  roce::Outbox outbox{nowhere, capture, device.port_down};
 };
 
 }  // namespace

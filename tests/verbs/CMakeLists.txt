@@ -23,5 +23,5 @@ wire_tests_of(verbs_tests -Limits.*)
 find_library(SYSTEM_IBVERBS libibverbs.so.1 REQUIRED)
 add_test(NAME Symbols.MatchRdmaCore
          COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOURS=$<TARGET_FILE:ibverbs>
-                 -DTHEIRS=${SYSTEM_IBVERBS} "-DWRAPPERS=madvise|mremap|msync"
+                 -DTHEIRS=${SYSTEM_IBVERBS}
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/compare_symbols.cmake)

@@ -61,6 +61,7 @@ Fault Delivery::resolve_remote(uint32_t rkey, uint64_t address, Extent& extent) 
 
 Fault Delivery::copy(Extent extent, uint32_t length) {
   const bool reading = order_.request.opcode == IBV_WR_RDMA_READ;
+  if (length > 0 && !side_.memory.mapped(extent, length)) order_.statistics.copies.add();
   const int error = order_.buffers.consume(length, [&](std::byte* data, size_t size) {
     const int result =
         reading ? side_.memory.read(extent, data, size) : side_.memory.write(extent, data, size);
@@ -115,6 +116,7 @@ Outcome Delivery::atomic() {
   }
   Atomic atomic{wr.opcode, wr.wr.atomic.compare_add, wr.wr.atomic.swap};
   if (writes) order_.buffers.copy_to(reinterpret_cast<std::byte*>(&atomic.swap), 8);
+  if (!side_.memory.mapped(extent, 8)) order_.statistics.copies.add();
   uint64_t before = 0;
   const int error = execute_atomic(own_, side_.shared, side_.memory, extent, atomic, before);
   if (error == EBUSY) return Outcome::busy();

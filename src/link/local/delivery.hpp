@@ -19,7 +19,8 @@ class Delivery {
     uint32_t header_length;  // How much of the buffers is a datagram's header.
     uint8_t flags;           // For the receive's queue::Report.
     bool asleep;
-    bool& flush_asked;  // The target has yet to answer this request.
+    bool& flush_asked;                 // The target has yet to answer this request.
+    device::QpStatistics& statistics;  // The requester's.
   };
 
   Delivery(device::Shared& own, Peer& peer, device::Visit& visit, const Order& order)

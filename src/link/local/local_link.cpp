@@ -117,6 +117,15 @@ void LocalLink::hear(queue::Token token) {
   if (!was_ready) greeted_.notify_all();
 }
 
+std::optional<device::Neighbour> LocalLink::neighbour(uint32_t block) {
+  const std::lock_guard lock(mutex_);
+  const auto known = by_block_.find(block);
+  if (known == by_block_.end() || !known->second->mapped()) return std::nullopt;
+  const Peer::Side& side = known->second->side();
+  return device::Neighbour{known->second, side.segment, side.fd.get(), known->second->pid(),
+                           side.thread};
+}
+
 bool LocalLink::reach(uint32_t block) {
   Fault why;
   return find(block, why) != nullptr;
@@ -131,7 +140,8 @@ bool LocalLink::post(uint32_t block, const Letter& letter, std::span<const std::
 bool LocalLink::keeps_apart(uint32_t block) {
   Fault why;
   const std::shared_ptr<Peer> peer = find(block, why);
-  return peer && (!peer->trusted() || peer->state() == Peer::State::kApart);
+  return peer &&
+         (!peer->trusted() || device_.profile.packets_only || peer->state() == Peer::State::kApart);
 }
 
 void LocalLink::join_multicast() {

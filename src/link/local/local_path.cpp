@@ -59,7 +59,8 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
     return checked;
   if (datagram) request.qkey = qkey_of(wr, attr);
 
-  const Delivery::Order order{wr, request, qpn, buffers, 0, 0, asleep, flush_asked_};
+  const Delivery::Order order{wr, request, qpn,          buffers,         0,
+                              0,  asleep,  flush_asked_, qp_.statistics()};
   Outcome outcome = datagram ? send_datagram(visit, order) : deliver(visit, order);
   if (!one_sided) last_key_ = visit.key();
   if (!outcome.done()) [[unlikely]] {
@@ -67,7 +68,7 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
     if (qp_.type() == IBV_QPT_RC || outcome.kind == Outcome::Kind::kBusy ||
         outcome.kind == Outcome::Kind::kApart)
       return outcome;
-    device::failed(qp_.number(), wr.wr_id, IBV_WC_SUCCESS, outcome.fault);  // Nobody answers these.
+    qp_.note_drop(outcome.fault);  // Nobody answers these.
   }
   attr.sq_psn = device::psn_after(request);
   return {};
@@ -79,10 +80,13 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
                                         order.wr.opcode == IBV_WR_SEND_WITH_IMM);
   order.buffers.add_front(header);
   order.header_length = header.size();
-  order.flags = datagram_flags(header[0] == std::byte{0} ? address.destination : os::Address());
+  const bool bare = !address.global;  // As on InfiniBand, which leaves the header's room unused.
+  order.flags =
+      bare ? 0 : datagram_flags(header[0] == std::byte{0} ? address.destination : os::Address());
   if (!address.destination.is_multicast()) return deliver(visit, order);
   if (order.qpn != device::kMulticastQpn)
-    return Outcome::unanswered({Reason::kNoRoute, "remote_qpn"});
+    return Outcome::unanswered(
+        {Reason::kNoRoute, "a group, with remote_qpn", order.qpn, device::kMulticastQpn});
 
   // In the order of their numbers, so that a send that has to wait goes on where it was.
   for (uint32_t qpn; (qpn = link_.next_member(address.destination, served_)) != order.qpn;
@@ -91,7 +95,7 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
     visit.turn_to(qpn);
     const Outcome outcome =
         deliver(visit, {order.wr, order.request, qpn, buffers, order.header_length, order.flags,
-                        order.asleep, flush_asked_});
+                        order.asleep, flush_asked_, order.statistics});
     if (outcome.kind == Outcome::Kind::kBusy) return outcome;
   }
   served_ = 0;

@@ -43,9 +43,10 @@ ssize_t receive(const os::Fd& socket, Message& message, os::Fd* passed = nullptr
 
 }  // namespace
 
-Peer::Side::Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, pid_t thread,
+Peer::Side::Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, pid_t its_thread,
                  queue::Token ours)
     : block(its_block),
+      thread(its_thread),
       token(ours % queue::kTokens),
       fd(std::move(segment_fd)),
       mapping(block == device.link().block() ? os::Mapping() : os::map_segment(fd.get())),
@@ -85,7 +86,8 @@ bool Peer::hear_hello() {
   // Its background thread outlives its main thread, but that id holds only in one namespace.
   const pid_t process = hello.pid == pid_ ? hello.thread : pid_;
   try {
-    if (trusted_ && segment && may_copy_from(process, hello.sample)) {
+    if (trusted_ && segment && !device_.profile.packets_only &&
+        may_copy_from(process, hello.sample)) {
       side_ = std::make_unique<Side>(device_, std::move(segment), block_, process, hello.token);
     }
   } catch (const std::exception&) {

@@ -18,10 +18,11 @@ class Peer {
 
   // The peer's side of things, known from its Hello.
   struct Side {
-    Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, pid_t thread,
+    Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, pid_t its_thread,
          queue::Token ours);
 
     const uint32_t block;
+    const pid_t thread;
     const queue::Token token;  // Our name in its queues.
     const os::Fd fd;
     const os::Mapping mapping;  // Empty if the peer is this process.
@@ -34,6 +35,7 @@ class Peer {
   Peer(device::Device& device, os::Fd socket, queue::Token token);
 
   [[nodiscard]] int fd() const { return socket_.get(); }
+  [[nodiscard]] pid_t pid() const { return pid_; }
   [[nodiscard]] os::Instant since() const { return since_; }
   // Pairs with the stores in hear(), which follow the making of side().
   [[nodiscard]] State state() const { return state_.load(std::memory_order_seq_cst); }

@@ -10,8 +10,11 @@ constexpr size_t kAckSize = 20;
 
 }  // namespace
 
-Outbox::Outbox(link::PostOffice& post, const Capture& capture)
-    : post_(post), capture_(capture), buffer_(os::Mapping::zeroed(link::Letter::kLongestBody)) {
+Outbox::Outbox(link::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down)
+    : post_(post),
+      capture_(capture),
+      down_(down),
+      buffer_(os::Mapping::zeroed(link::Letter::kLongestBody)) {
   if (!buffer_) refuse(errno, {Reason::kSystemCall, "mmap"});
 }
 
@@ -55,6 +58,7 @@ void Outbox::send() {
 }
 
 void Outbox::transmit(const Route& route, Bytes bytes, size_t segment) {
+  if (down_) return;
   const Flow& flow = route.flow;
   if (capture_) capture_.record({flow, bytes, segment});
   lost_ |= route.gate ? !route.gate->send(flow.destination, route.traffic_class, bytes, segment)

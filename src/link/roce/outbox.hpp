@@ -24,7 +24,8 @@ struct Route {
 
 class Outbox {
  public:
-  Outbox(link::PostOffice& post, const Capture& capture);
+  // Nothing leaves while the port is `down`.
+  Outbox(link::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down);
 
   // Returns where the payload goes. Without commit() the packet is forgotten.
   std::byte* begin(const Route& route, const Packet& header, size_t payload);
@@ -45,6 +46,7 @@ class Outbox {
 
   link::PostOffice& post_;
   const Capture& capture_;
+  const os::Relaxed<bool>& down_;
   os::Mapping buffer_;
   Route route_;
   std::optional<std::pair<Route, Packet>> ack_;

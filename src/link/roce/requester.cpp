@@ -177,7 +177,9 @@ void Requester::receive_nak(uint8_t syndrome, os::Instant now) {
   if (syndrome == kSequenceNak) {
     if (acked_ >= recovered_at_) window_.lost();
     recovered_at_ = highest_;
-    if (!paused_) go_back();
+    if (paused_) return;
+    host_.note_retry(silence());
+    go_back();
     return;
   }
   if (syndrome / 32 != kRnrNak / 32) return fail(outcome_of(syndrome));
@@ -188,6 +190,7 @@ void Requester::receive_nak(uint8_t syndrome, os::Instant now) {
   // The timer, which is 655 ms through the CM, limits the waiting. We look again much sooner.
   rnr_pause_ = std::min<os::Duration>(std::max<os::Duration>(2 * rnr_pause_, 250us),
                                       device::rnr_delay(not_ready.rnr_timer));
+  host_.note_retry(not_ready);
   paused_ = true;
   retry_at_ = std::min(now + rnr_pause_, rnr_deadline_);
   deadline_ = os::kNever;
@@ -201,6 +204,7 @@ void Requester::expire(os::Instant now) {
   retry_at_ = os::kNever;
   if (std::exchange(paused_, false) || acked_ == highest_) return;
   gap_noted_ = false;
+  host_.note_retry(silence());
   window_.timed_out();
   go_back();
 }

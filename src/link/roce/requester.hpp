@@ -16,6 +16,7 @@ class Requester {
     // The nth unfinished request, or null.
     virtual const ibv_send_wr* request(uint32_t n) = 0;
     virtual void finish_oldest(const device::Outcome& outcome) = 0;
+    virtual void note_retry(const device::Outcome&) {}
     // Checks the request's buffers, and sends `size` of their bytes from `offset` under `header`.
     virtual device::Outcome transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
                                      uint32_t size) = 0;

@@ -44,7 +44,10 @@ device::Request Target::request_of(const Packet& packet) const {
 bool Target::receive(const Packet& packet, const Flow& flow, const Route& route, Outbox& outbox) {
   device::Visit visit(own_.visits, visit_record_, qp_.number(), last_key_);
   const ibv_qp_state state = record_.load_state();
-  if (device::ignores(record_, state, request_of(packet))) return false;
+  if (const Fault fault = device::ignores(record_, state, request_of(packet))) {
+    if (fault.reason == Reason::kQkeyMismatch) note_drop(packet, fault);
+    return false;
+  }
   link::note_arrival(*this, record_, state, qp_.number());
   Turn turn{packet, flow, route, outbox, visit};
   turn_ = &turn;
@@ -60,9 +63,29 @@ void Target::notify(Notice notice) {
   if (notice.kind != Notice::Kind::kCq || !qp_.recv_cq().attend()) qp_.device().later(notice);
 }
 
+void Target::note_drop(const Packet& packet, const Fault& fault) {
+  qp_.statistics().dropped_packets.add();
+  const bool sized = device::is_write(packet.opcode) || packet.opcode == IBV_WR_RDMA_READ;
+  ibv_sge size{.length = device::is_atomic(packet.opcode) ? 8
+                         : sized                          ? packet.length
+                                 : static_cast<uint32_t>(packet.payload.size())};
+  ibv_send_wr wr{.sg_list = &size, .num_sge = 1, .opcode = packet.opcode};
+  device::aim(wr, packet.address, packet.rkey);
+  qp_.observers.tell(&device::QpObserver::rejected, wr, fault);
+}
+
+template <class Change>
+int Target::change(const Extent& extent, size_t length, Change make) {
+  const auto& observers = qp_.device().observers;
+  observers.tell(&device::Observer::changing, os::Range{extent.address, extent.address + length});
+  const int error = make();
+  observers.tell(&device::Observer::changed);
+  return error;
+}
+
 Outcome Target::reject(const Nak& nak) {
+  if (nak.for_receive == IBV_WC_SUCCESS) note_drop(turn_->packet, nak.fault);
   link::note_rejection(*this, record_, nak, qp_.number());
-  device::failed(qp_.number(), 0, nak.for_receive, nak.fault);
   return Outcome::failed(nak.for_requester, nak.fault);
 }
 
@@ -88,7 +111,9 @@ Outcome Target::take_receive() {
   const queue::ReceiveList list(segment_, record_.receives);
   for (unsigned tries = 0; !holds_receive_; ++tries) {
     if (tries == list.kMaxTries || !list.peek(receive_)) {
-      return Outcome::not_ready(record_.min_rnr_timer);
+      const Outcome outcome = Outcome::not_ready(record_.min_rnr_timer);
+      if (qp_.type() != IBV_QPT_RC) note_drop(turn_->packet, outcome.fault);
+      return outcome;
     }
     holds_receive_ = link::take_receive(*this, list, receive_, qp_.number());
   }
@@ -99,7 +124,9 @@ Outcome Target::fill_receive(uint32_t offset, Bytes bytes) {
   const bool datagram = qp_.type() == IBV_QPT_UD;
   if (datagram) offset = device::kGrhSize;
   if (const Fault fault = device::check_room(receive_, uint64_t{offset} + bytes.size())) {
-    return finish_receive(turn_->packet, 0, device::receive_error(fault));
+    return finish_receive(turn_->packet,
+                          static_cast<uint32_t>(bytes.size()) + (datagram ? 0 : offset),
+                          device::receive_error(fault));
   }
   if (datagram) {
     queue::AddressVector address{};
@@ -169,9 +196,10 @@ Outcome Target::write(uint32_t rkey, uint64_t address, Bytes bytes) {
   if (bytes.empty()) return {};
   Extent extent{};
   Fault fault = resolve(IBV_WR_RDMA_WRITE, rkey, address, bytes.size(), extent);
-  if (!fault && qp_.device().own_memory.write(extent, bytes.data(), bytes.size()) != 0) {
-    fault = unmapped(extent);
-  }
+  const auto copy = [&] {
+    return qp_.device().own_memory.write(extent, bytes.data(), bytes.size());
+  };
+  if (!fault && change(extent, bytes.size(), copy) != 0) fault = unmapped(extent);
   return fault ? reject(device::access_error(fault)) : Outcome{};
 }
 
@@ -195,7 +223,9 @@ Outcome Target::execute(const Packet& packet, uint64_t& before) {
   const bool adds = packet.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
   link::Atomic atomic{packet.opcode, adds ? packet.swap_add : packet.compare, packet.swap_add};
   if (packet.opcode == IBV_WR_ATOMIC_WRITE) std::memcpy(&atomic.swap, packet.payload.data(), 8);
-  const int error = execute_atomic(own_, own_, qp_.device().own_memory, extent, atomic, before);
+  const int error = change(extent, 8, [&] {
+    return execute_atomic(own_, own_, qp_.device().own_memory, extent, atomic, before);
+  });
   if (error == EBUSY) return Outcome::busy();
   return error == 0 ? Outcome{} : reject(device::access_error(unmapped(extent)));
 }

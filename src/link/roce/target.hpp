@@ -47,6 +47,10 @@ class Target final : Responder::Host {
   [[nodiscard]] queue::Inbox inbox() const { return {segment_, record_.load_inbox()}; }
   Fault resolve(ibv_wr_opcode opcode, uint32_t rkey, uint64_t address, uint64_t length,
                 memory::Extent& extent);
+  void note_drop(const Packet& packet, const Fault& fault);
+  // Has `make` change registered bytes, and passes on its errno.
+  template <class Change>
+  int change(const memory::Extent& extent, size_t length, Change make);
   device::Outcome scatter(uint32_t offset, Bytes bytes);
   device::Outcome finish_receive(const Packet& last, uint32_t length, const device::Nak& nak);
 

@@ -109,7 +109,7 @@ Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
   const uint32_t qpn = wr.wr.ud.remote_qpn & device::kQpnMask;
   const auto gate = std::ranges::find(gates_, address.source, &Gate::address);
   if (by_udp && gate == gates_.end()) {
-    device::failed(qp_.number(), wr.wr_id, IBV_WC_SUCCESS, {Reason::kNoRoute, "sgid_index"});
+    qp_.note_drop({Reason::kNoRoute, "a source address whose UDP port is not open"});
     return {};
   }
   const Route route{by_udp ? gate->get() : nullptr,

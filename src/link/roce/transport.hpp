@@ -51,6 +51,7 @@ class Transport final : public device::Path, Requester::Host {
  private:
   const ibv_send_wr* request(uint32_t n) override { return qp_.unfinished(n); }
   void finish_oldest(const device::Outcome& outcome) override;
+  void note_retry(const device::Outcome& why) override { qp_.note_retry(why); }
   device::Outcome transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
                            uint32_t size) override;
   device::Outcome place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) override;

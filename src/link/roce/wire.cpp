@@ -47,10 +47,10 @@ Wire::Wire(device::Device& device, link::PostOffice& post, uint32_t block,
       counters_(device.shared.wire),
       capture_(settings.pcap),
       buffer_(os::Mapping::zeroed(link::Letter::kLongestBody)),
-      answers_(post, capture_),
+      answers_(post, capture_, device.port_down),
       timer_(device.loop, [this] { tick(); }) {
   if (!buffer_) refuse(errno, {Reason::kSystemCall, "mmap"});
-  for (size_t i = 0; i < kOutboxes; ++i) outboxes_.emplace_back(post, capture_);
+  for (size_t i = 0; i < kOutboxes; ++i) outboxes_.emplace_back(post, capture_, device.port_down);
 }
 
 std::shared_ptr<Gate> Wire::open(const os::Address& address) {
@@ -298,7 +298,7 @@ void Wire::tick() {
     wake_at_ = needed_at_ = os::kNever;
   }
   const os::Instant movable = std::min(review_polling(now), expire_transports(now));
-  os::Instant next = os::kNever;
+  os::Instant next = device_.observers ? release_delayed(now) : os::kNever;
   for (const auto& [address, opening] : openings_) {
     const std::shared_ptr<Gate> gate = opening.gate.lock();
     next = std::min(next, gate->steering.attend(*gate, block_, now));

@@ -78,7 +78,16 @@ class Wire final : public device::Poller {
     uint32_t block;  // To whom it goes: another process, or us.
   };
 
+  // A packet that an observer holds up.
+  struct Delayed {
+    Flow flow;
+    uint32_t block;
+    std::vector<std::byte> bytes;
+  };
+
   void close(Gate* gate);
+  void look_for_others(Gate& gate);
+  os::Instant release_delayed(os::Instant now);
   void drain_all();
   void heat();
   void wake_at(os::Instant when);
@@ -97,6 +106,7 @@ class Wire final : public device::Poller {
   void drain(Gate& gate);
   void take(const Batch& batch, bool forwarded);
   void take(const Batch& batch, const Packet& packet, Bytes bytes, bool forwarded);
+  void take_as_fated(const Batch& batch, const Packet& packet, Bytes bytes, bool forwarded);
   void settle(bool holds_acks);
   void flush_acks();
   void answer_repeat(const Route& route, const Packet& ack, const Packet& packet,
@@ -126,6 +136,7 @@ class Wire final : public device::Poller {
   std::vector<Transport*> touched_;  // By the present batch.
   std::vector<Transport*> owing_;
   std::vector<Errand> errands_;
+  std::multimap<os::Instant, Delayed> delayed_;
   Gate* busiest_ = nullptr;                    // The one that pollers look at.
   os::EventLoop::Watch* suspended_ = nullptr;  // Its watch, while they do so alone.
   bool lively_ = false;  // Packets have come since the tick was last postponed.

@@ -13,8 +13,6 @@ constexpr uint32_t kPromptAck = 12;
 constexpr size_t kMaxErrands = 4096;
 constexpr int kBatchesAtATime = 64;
 
-void count(os::Relaxed<uint64_t>& counter) { counter = counter + 1; }
-
 Letter letter_for(Letter::Kind kind, const Flow& flow) {
   return {.kind = kind,
           .source_port = flow.source_port,
@@ -73,7 +71,7 @@ void Wire::drain(Gate& gate) {
 }
 
 void Wire::take(const Batch& batch, bool forwarded) {
-  if (batch.segment == 0) return count(counters_.malformed);
+  if (batch.segment == 0) return counters_.malformed.add();
   const size_t packets = (batch.bytes.size() + batch.segment - 1) / batch.segment;
   // An ACK comes behind the request that took it along, but its completion belongs before.
   const bool ack_last = packets > 1 &&
@@ -84,27 +82,57 @@ void Wire::take(const Batch& batch, bool forwarded) {
     const size_t at = index * batch.segment;
     const Bytes bytes = batch.bytes.subspan(at, std::min(batch.segment, batch.bytes.size() - at));
     if (const std::optional<Packet> packet = decode(bytes); !packet) {
-      count(counters_.malformed);
+      counters_.malformed.add();
     } else if (!is_intact(batch.flow, static_cast<uint16_t>(index), bytes)) {
-      count(counters_.corrupt);
+      counters_.corrupt.add();
+    } else if (device_.observers && (addressee(*packet) == block_ || addressee(*packet) == 0)) {
+      take_as_fated(batch, *packet, bytes, forwarded);
     } else {
       take(batch, *packet, bytes, forwarded);
     }
   }
 }
 
+void Wire::take_as_fated(const Batch& batch, const Packet& packet, Bytes bytes, bool forwarded) {
+  device::Fate fate{device_.port_down ? 0U : 1U};
+  device_.observers.tell(&device::Observer::decide, fate);
+  for (unsigned copy = 0; copy < fate.copies; ++copy) {
+    if (fate.delay == os::Duration()) {
+      take(batch, packet, bytes, forwarded);
+    } else if (delayed_.size() < kMaxErrands) {
+      const os::Instant due = os::Clock::now() + fate.delay;
+      delayed_.emplace(due, Delayed{batch.flow, batch.block, {bytes.begin(), bytes.end()}});
+      wake_at(due);
+    }
+  }
+}
+
+os::Instant Wire::release_delayed(os::Instant now) {
+  const std::lock_guard held(receiving_);
+  if (delayed_.empty()) return os::kNever;
+  while (!delayed_.empty() && delayed_.begin()->first <= now) {
+    const Delayed late = std::move(delayed_.extract(delayed_.begin()).mapped());
+    if (const std::optional<Packet> packet = decode(late.bytes)) {
+      take({late.flow, late.bytes, late.bytes.size(), late.block}, *packet, late.bytes, true);
+    }
+  }
+  settle(false);
+  touched_.clear();
+  return delayed_.empty() ? os::kNever : delayed_.begin()->first;
+}
+
 void Wire::take(const Batch& batch, const Packet& packet, Bytes bytes, bool forwarded) {
   const uint32_t block = addressee(packet);
   const bool management = packet.qpn == device::kManagementQpn;
   if (block != block_ && (block != 0 || !management)) {
-    if (forwarded || block == 0) return count(counters_.foreign);
+    if (forwarded || block == 0) return counters_.foreign.add();
     return leave_errand(block, letter_for(Letter::Kind::kForwarded, batch.flow), bytes);
   }
-  count(counters_.received);
+  counters_.received.add();
   if (management) {
     if (batch.block != 0 || packet.type != IBV_QPT_UD || packet.qkey != device::kManagementQkey ||
         packet.payload.size() != sizeof(device::Mad)) {
-      return count(counters_.foreign);
+      return counters_.foreign.add();
     }
     return leave_errand(block_, letter_for(Letter::Kind::kMad, batch.flow), packet.payload);
   }
@@ -115,7 +143,7 @@ void Wire::take(const Batch& batch, const Packet& packet, Bytes bytes, bool forw
       touched_.push_back(found->second);
     return;
   }
-  count(counters_.foreign);
+  counters_.foreign.add();
   // Briefly, and not for a QP that is being connected anew, whose peer may use the same PSNs again.
   if (found != transports_.end()) {
     Transport& failed = *found->second;
@@ -164,11 +192,11 @@ void Wire::flush_acks() {
 }
 
 void Wire::leave_errand(uint32_t block, const Letter& letter, Bytes body) {
-  if (errands_.size() == kMaxErrands) return count(counters_.overflow);
+  if (errands_.size() == kMaxErrands) return counters_.overflow.add();
   try {
     errands_.push_back({letter, {body.begin(), body.end()}, block});
   } catch (const std::bad_alloc&) {
-    return count(counters_.overflow);
+    return counters_.overflow.add();
   }
   has_errands_ = true;
   if (errands_.size() == 1) wake_at(os::Instant());
@@ -197,13 +225,16 @@ void Wire::run_errands() {
   }
 }
 
+void Wire::look_for_others(Gate& gate) {
+  gate.steering.note_others();
+  wake_at(gate.steering.attend(gate, block_, os::Clock::now()));
+}
+
 void Wire::forward(uint32_t block, const Letter& letter, Bytes body) {
   const auto opening = openings_.find(letter.destination);
   if (opening == openings_.end()) return;
   if (post_.post(block, letter, body)) {
-    const std::shared_ptr<Gate> gate = opening->second.gate.lock();
-    gate->steering.note_others();
-    wake_at(gate->steering.attend(*gate, block_, os::Clock::now()));
+    look_for_others(*opening->second.gate.lock());
   } else if (const auto packet = decode(body);
              packet && packet->qpn == device::kManagementQpn && !device_.link().reach(block)) {
     // Its process is gone, and its peer is owed the answer for an unknown connection.
@@ -220,8 +251,7 @@ void Wire::run(uint32_t block, const Letter& letter, Bytes body) {
       const std::shared_ptr<Gate> gate = opening.gate.lock();
       if ((letter.source == address || letter.source.is_unspecified()) &&
           gate->steering.neighbours.erase(block) > 0) {
-        gate->steering.note_others();
-        wake_at(gate->steering.attend(*gate, block_, os::Clock::now()));
+        look_for_others(*gate);
       }
     }
     return;

@@ -1,0 +1,68 @@
+#include "check/calls.hpp"
+
+#include <sys/stat.h>
+
+#include "check/chaos.hpp"
+#include "check/checker.hpp"
+#include "check/faults.hpp"
+#include "check/refusals.hpp"
+
+namespace hv::check {
+namespace {
+
+template <class Synced>
+int sync_with(const std::function<int()>& sync, Synced synced) {
+  Process* process = Process::peek();
+  if (!process || !process->options.faults.has(FaultSpec::Kind::kPowerLoss)) return sync();
+  const uint64_t before = process->undo_log.recorded();
+  if (const int result = sync(); result != 0) return result;
+  synced([&](const UndoLog::Part& part) { process->undo_log.synced(part, before); });
+  return 0;
+}
+
+}  // namespace
+
+void begin(const device::Call& call) {
+  Process* process = Process::get();
+  if (!process) [[likely]]
+    return;
+  if (process->options.check && !device::call_observer) device::call_observer = &refusal_rules();
+  if (!process->options.faults.specs.empty()) inject_into(*process, call);
+}
+
+device::Device& with_observers(device::Device& device) {
+  Process* process = Process::get();
+  if (!process) return device;
+  // The checker comes first, to see requests and completions before the others change them.
+  if (process->options.check)
+    device.observers.add(std::make_unique<Checker>(device, process->reporter));
+  if (process->options.chaos) device.observers.add(make_chaos(*process));
+  if (!process->options.faults.specs.empty()) device.observers.add(make_faults(device, *process));
+  return device;
+}
+
+void after_fork_in_child() {
+  Process::forget_parent();
+  device::call_observer = nullptr;
+}
+
+int sync_pages(os::Range range, const std::function<int()>& sync) {
+  return sync_with(sync, [&](const auto& note) {
+    os::Maps().for_each({range.begin, os::page_ceiling(range.end)},
+                        [&](const os::Vma& vma) { note(UndoLog::Part::of(vma)); });
+  });
+}
+
+int sync_file(int fd, const std::function<int()>& sync) {
+  return sync_with(sync, [&](const auto& note) {
+    // Some file systems give fstat another device than their mappings show, so only the
+    // inode is compared.
+    struct stat file {};
+    if (fstat(fd, &file) != 0) return;
+    os::Maps().for_each(os::kAllAddresses, [&](const os::Vma& vma) {
+      if (vma.inode == file.st_ino) note({vma.device, vma.inode, os::kAllAddresses});
+    });
+  });
+}
+
+}  // namespace hv::check

@@ -1,0 +1,269 @@
+#include "check/chaos.hpp"
+
+#include <deque>
+
+#include "check/request.hpp"
+#include "device/qp.hpp"
+
+namespace hv::check {
+namespace {
+
+using std::chrono::microseconds;
+
+// The choices for one queue. Its first events are all late, so that a short test meets them. Later
+// only some are, so that a long one ends.
+class Pace {
+ public:
+  Pace(uint64_t seed, uint64_t object, uint64_t stream) : dice({seed, object, stream}) {}
+
+  bool next_is_late() { return ++events_ <= 256 || dice.one_in(16); }
+  os::Duration next_delay(uint64_t least, uint64_t most) {
+    return microseconds(next_is_late() ? dice.between(least, most) : 0);
+  }
+
+  Dice dice;
+
+ private:
+  uint64_t events_ = 0;
+};
+
+// Holds back the completions of one queue. Its CQ's lock guards it.
+struct Gate {
+  Pace pace;
+  uint64_t least;  // Microseconds.
+  uint64_t most;
+  std::optional<os::Instant> opens;
+
+  os::Instant next_opening(os::Instant now) {
+    if (!opens) opens = now + pace.next_delay(least, most);
+    return *opens;
+  }
+};
+
+class QpChaos final : public device::QpObserver {
+ public:
+  QpChaos(device::Qp& qp, uint64_t seed, uint64_t number)
+      // A send's completion comes after the reply that it caused, and after that reply's delays.
+      : sends{{seed, number, 1}, 400, 800},
+        receives{{seed, number, 2}, 0, 60},
+        qp_(qp),
+        requests_(seed, number, 0) {}
+
+  static QpChaos& of(const device::Qp& qp) {
+    const auto is_ours = [](const auto& observer) {
+      return dynamic_cast<QpChaos*>(observer.get()) != nullptr;
+    };
+    return static_cast<QpChaos&>(**std::ranges::find_if(qp.observers, is_ours));
+  }
+
+  void posting(const ibv_send_wr& wr, uint32_t count) override {
+    Held& request =
+        held_.emplace_back(Held{Request(wr), os::Clock::now() + requests_.next_delay(20, 120)});
+    first_ = count - static_cast<uint32_t>(held_.size()) + 1;
+    if (!request.fenced && request.opcode < IBV_WR_RDMA_READ) overtake(wr, request);
+  }
+
+  void queued(ibv_send_wr& wr) override {
+    Held& request = held_.back();
+    if (request.early.empty()) return;
+    *wr.sg_list = {reinterpret_cast<uintptr_t>(request.early.data()),
+                   static_cast<uint32_t>(request.early.size())};
+    wr.num_sge = 1;
+    wr.send_flags |= IBV_SEND_INLINE;
+  }
+
+  device::Outcome admit(uint32_t count) override {
+    os::Instant& due = held_.at(count - first_).due;
+    if (due != os::Instant() && os::Clock::now() < due) return device::Outcome::busy();
+    due = {};
+    return {};
+  }
+
+  void finished(uint32_t, const device::Outcome& outcome) override {
+    for (const Patch& patch : held_.front().patches) {
+      if (outcome.done()) transfer(true, held_.front(), patch.offset, patch.bytes);
+    }
+    held_.pop_front();
+    ++first_;
+  }
+
+  void emptied(bool) override {
+    held_.clear();
+    sends.opens = receives.opens = std::nullopt;
+  }
+
+  void polled(const queue::Completion& completion, ibv_wc& wc) override {
+    if (wc.status == IBV_WC_SUCCESS) return;
+    Dice dice({wc.wr_id, (completion.receive ? receives : sends).pace.dice.between(0, UINT32_MAX)});
+    const auto junk = [&](auto& field) {
+      field = static_cast<std::decay_t<decltype(field)>>(field ^ dice.between(1, 255));
+    };
+    // Valid opcodes, but of the other queue, as a program would least expect.
+    wc.opcode = static_cast<ibv_wc_opcode>(completion.receive ? dice.between(0, IBV_WC_FETCH_ADD)
+                                                              : IBV_WC_RECV + dice.between(0, 1));
+    junk(wc.byte_len), junk(wc.imm_data), junk(wc.src_qp), junk(wc.wc_flags), junk(wc.pkey_index);
+    junk(wc.slid), junk(wc.sl), junk(wc.dlid_path_bits);
+  }
+
+  Gate sends;
+  Gate receives;
+
+ private:
+  // Part of what a read gives, as a later write has made it.
+  struct Patch {
+    uint64_t offset;
+    std::vector<std::byte> bytes;
+  };
+  struct Held : Request {
+    os::Instant due;
+    std::vector<std::byte> early;  // Its bytes, as they were before an earlier fetch changed them.
+    std::vector<Patch> patches;
+  };
+
+  // Both links keep requests in order, so a send or write only gets the effects of having gone
+  // first.
+  void overtake(const ibv_send_wr& wr, Held& request) {
+    constexpr uint64_t kLongest = 16 << 20;
+    size_t left = request.length <= kLongest ? kLookBack : 0;
+    for (auto fetch = held_.rbegin() + 1; fetch != held_.rend() && left-- > 0; ++fetch) {
+      if (device::is_fetch(fetch->opcode)) {
+        if (request.early.empty() && !request.shared_locally(*fetch).empty())
+          request.early = bytes_of(wr, request, 0, request.length);
+        if (const os::Range both = request.may_overtake(*fetch);
+            !both.empty() && fetch->opcode == IBV_WR_RDMA_READ &&
+            fetch->patches.size() < kLookBack) {
+          fetch->patches.push_back(
+              {both.begin - fetch->remote.addr,
+               bytes_of(wr, request, both.begin - request.remote.addr, both.size())});
+        }
+      }
+      if (fetch->fenced) break;
+    }
+    // It must be stored, to be changed.
+    if (!request.early.empty())
+      request.due = std::max(request.due, os::Clock::now() + microseconds(20));
+  }
+
+  // Empty if its keys do not allow them.
+  std::vector<std::byte> bytes_of(const ibv_send_wr& wr, const Held& request, uint64_t offset,
+                                  size_t size) {
+    std::vector<std::byte> bytes;
+    if (!queue::is_inline(wr)) {
+      bytes.resize(size);
+      return transfer(false, request, offset, bytes) ? bytes : std::vector<std::byte>();
+    }
+    for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) {
+      const auto* first = reinterpret_cast<const std::byte*>(sge.addr);
+      bytes.insert(bytes.end(), first, first + sge.length);
+    }
+    return {bytes.begin() + static_cast<ptrdiff_t>(offset),
+            bytes.begin() + static_cast<ptrdiff_t>(offset + size)};
+  }
+
+  // Between `bytes` and the request's buffers, from `offset` on.
+  bool transfer(bool write, const Request& request, uint64_t offset,
+                std::span<const std::byte> bytes) {
+    device::Device& device = qp_.device();
+    const device::Visit visit(device.shared.visits, visit_record_, qp_.number(), 0);
+    for (const ibv_sge& sge : request.buffers) {
+      const uint64_t skipped = std::min<uint64_t>(offset, sge.length);
+      const size_t size = std::min<size_t>(sge.length - skipped, bytes.size());
+      offset -= skipped;
+      memory::Extent extent{};
+      if (size == 0) continue;
+      if (device.shared.keys.resolve(sge.lkey, {false, qp_.pd_number(), memory::KeyEntry::kLive},
+                                     sge.addr + skipped, size, extent) ||
+          (write
+               ? device.own_memory.write(extent, bytes.data(), size)
+               : device.own_memory.read(extent, const_cast<std::byte*>(bytes.data()), size)) != 0) {
+        return false;
+      }
+      bytes = bytes.subspan(size);
+    }
+    return true;
+  }
+
+  device::Qp& qp_;
+  // Guarded by the send lock.
+  Pace requests_;
+  std::deque<Held> held_;  // Those that are not finished.
+  uint32_t first_ = 0;     // The count of the oldest.
+  uint32_t visit_record_ = 0;
+};
+
+class CqChaos final : public device::CqObserver {
+ public:
+  CqChaos(device::Cq& cq, uint64_t seed, uint64_t number) : cq_(cq), pace_(seed, number, 3) {}
+
+  // A short poll is one whose other completions arrive a moment later, so they raise an event.
+  os::Duration let_arrive() override {
+    constexpr uint32_t kWindow = 64;
+    const os::Instant now = os::Clock::now();
+    while (cq_.hidden() > 0) {
+      // A queue's completions share a gate, so the first of them wins.
+      Gate* first = nullptr;
+      uint32_t place = 0;
+      for (uint32_t i = 0; i < std::min(cq_.hidden(), kWindow); ++i) {
+        const queue::Completion& completion = cq_.peek_hidden(i);
+        const device::Qp& qp = *cq_.device().qp_entry(completion.report.qp_index).qp;
+        Gate& gate = completion.receive ? QpChaos::of(qp).receives : QpChaos::of(qp).sends;
+        // Programs count on the last-WQE event to follow the completions.
+        if (qp.state() == IBV_QPS_ERR) gate.opens = os::Instant();
+        if (!first || gate.next_opening(now) < *first->opens) first = &gate, place = i;
+        gate.next_opening(now);
+      }
+      if (*first->opens > now) {
+        if (cq_.armed() && std::exchange(wakes_early_, false))
+          cq_.wake(cq_.peek_hidden(place).report);
+        return *first->opens - now;
+      }
+      first->opens.reset();
+      cq_.reveal(place);
+    }
+    return {};
+  }
+
+  // Lets completions slip in between the last poll and the arming, where they raise no event.
+  void arming() override {
+    std::unique_lock held(cq_.lock);
+    const bool lingers = pace_.next_is_late() && !cq_.armed() && cq_.count() == cq_.hidden();
+    wakes_early_ = pace_.dice.one_in(8);
+    for (const os::Instant end = os::Clock::now() + microseconds(lingers ? 300 : 0); lingers;
+         held.lock()) {
+      cq_.absorb();
+      if (cq_.hidden() > 0 || os::Clock::now() >= end) break;
+      held.unlock();
+      cq_.poll(0, nullptr);  // Moves requests and packets along.
+      std::this_thread::yield();
+    }
+    while (lingers && cq_.hidden() > 0) cq_.reveal(0);
+  }
+
+ private:
+  device::Cq& cq_;
+  Pace pace_;
+  bool wakes_early_ = false;
+};
+
+class Chaos final : public device::Observer {
+ public:
+  explicit Chaos(Process& process) : process_(process) {}
+
+  std::unique_ptr<device::QpObserver> observe(device::Qp& qp) override {
+    return std::make_unique<QpChaos>(qp, process_.chaos_seed, ++process_.qps_made);
+  }
+  std::unique_ptr<device::CqObserver> observe(device::Cq& cq) override {
+    return std::make_unique<CqChaos>(cq, process_.chaos_seed, ++process_.cqs_made);
+  }
+
+ private:
+  Process& process_;
+};
+
+}  // namespace
+
+std::unique_ptr<device::Observer> make_chaos(Process& process) {
+  return std::make_unique<Chaos>(process);
+}
+
+}  // namespace hv::check

@@ -1,0 +1,12 @@
+// --chaos: does all that hardware may do, and that lucky programs count on it not to.
+#pragma once
+
+#include "check/process.hpp"
+#include "device/observer.hpp"
+
+namespace hv::check {
+
+// The rest, exact capacities and a late RTU, follows from Profile::awkward.
+std::unique_ptr<device::Observer> make_chaos(Process& process);
+
+}  // namespace hv::check

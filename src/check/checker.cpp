@@ -1,0 +1,150 @@
+#include "check/checker.hpp"
+
+#include <fmt/format.h>
+#include <sys/resource.h>
+
+#include "check/cq_rules.hpp"
+#include "check/qp_rules.hpp"
+#include "check/reasons.hpp"
+
+namespace hv::check {
+namespace {
+
+uint64_t pinned_bytes(const memory::Registration& registration) {
+  if (registration.range.empty() || (registration.access & IBV_ACCESS_ON_DEMAND)) return 0;
+  return os::page_ceiling(registration.range.end) - os::page_floor(registration.range.begin);
+}
+
+// 0 for memory that is anonymous or moved, or in several mappings.
+uint64_t inode_behind(os::Range range) {
+  const std::optional<os::Vma> vma = os::Maps().next(range.begin);
+  return vma && (vma->range & range) == range && os::maps_named_file(*vma) ? vma->inode : 0;
+}
+
+}  // namespace
+
+Checker::Checker(device::Device& opened, Reporter& findings)
+    : device(opened),
+      reporter(findings),
+      own({nullptr, device.segment.view(), device.segment.fd(), getpid(), device.loop.thread_id()}),
+      sleep(device, reporter),
+      journal_block_(device.segment, sizeof(Journal)),
+      journal_(*journal_block_.as<Journal>()) {
+  device.shared.identity.journal = journal_block_.offset();
+}
+
+std::unique_ptr<device::QpObserver> Checker::observe(device::Qp& qp) {
+  return std::make_unique<QpRules>(*this, qp);
+}
+std::unique_ptr<device::CqObserver> Checker::observe(device::Cq& cq) {
+  return std::make_unique<CqRules>(*this, cq);
+}
+
+std::shared_ptr<Party> Checker::party_of(uint32_t qpn) {
+  const uint32_t block = device::block_of(qpn);
+  if (block == device.link().block()) return {std::shared_ptr<void>(), &own};
+  std::optional<device::Neighbour> neighbour = device.link().neighbour(block);
+  if (!neighbour) return nullptr;
+  const std::lock_guard held(mutex);
+  std::shared_ptr<Party> party = parties_[block].lock();
+  if (!party || !party->alive())
+    parties_[block] = party = std::make_shared<Party>(std::move(*neighbour));
+  return party;
+}
+
+void Checker::note(Journal::Stack& stack, Site site) {
+  const std::string text = reporter.stacks.text(site);
+  const std::lock_guard held(mutex);
+  uint32_t& offset = noted_[site];
+  if (offset == 0 && texts_used_ + text.size() < journal_.texts.size()) {
+    offset = texts_used_;
+    texts_used_ += static_cast<uint32_t>(text.copy(&journal_.texts[offset], text.size()) + 1);
+  }
+  stack.store(offset, std::memory_order_release);
+}
+
+void Checker::registered(const memory::Region& region) {
+  const memory::Registration& wanted = region.registration();
+  const Site site = here();
+  Journal::RegionEntry& entry =
+      journal_.regions[own.index_of(*device.shared.keys.find(region.lkey()))];
+  note(entry.registered, site);
+  entry.inode = inode_behind(wanted.range);
+
+  std::unique_lock held(mutex);
+  const uint64_t locked = locked_bytes_ += pinned_bytes(wanted);
+  held.unlock();
+  rlimit limit{};
+  if (pinned_bytes(wanted) == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
+      locked <= limit.rlim_cur)
+    return;
+  reporter.report({Rule::kMemlockLimit, site}, [&] {
+    Finding finding{
+        fmt::format("{} bytes are registered, and RLIMIT_MEMLOCK is {}; hardware would give an "
+                    "unprivileged process ENOMEM",
+                    locked, limit.rlim_cur)};
+    own.describe_region(finding.details, region.lkey());
+    finding.details.push_back(
+        help("raise it with `ulimit -l unlimited`, or --ulimit memlock=-1 in Docker"));
+    return finding;
+  });
+}
+
+void Checker::deregistering(const memory::Region& region) {
+  const memory::Registration& was = region.registration();
+  const memory::KeyEntry& entry = *device.shared.keys.find(region.lkey());
+  const Site site = here();
+  if (const auto loss = own.find_loss(entry, was.range)) {
+    reporter.report({Rule::kUnmappedWhileRegistered, site, {}, true}, [&] {
+      Finding finding{fmt::format("a region is deregistered after its page at {:#x} was {}",
+                                  loss->address, loss->how),
+                      {reporter.detail("call", "in " + describe_process(getpid()), "made", site)}};
+      own.describe_region(finding.details, region.lkey());
+      return finding;
+    });
+  }
+
+  std::unique_lock held(mutex);
+  locked_bytes_ -= pinned_bytes(was);
+  Journal::Grave& grave = journal_.graves[graves_dug_++ % journal_.graves.size()];
+  held.unlock();
+  grave.lkey = region.lkey();
+  grave.rkey = region.rkey();
+  grave.iova = was.iova;
+  grave.length = was.range.size();
+  // Acquire and release pass the text on, from note() to Party::stack().
+  grave.registered.store(
+      journal_.regions[own.index_of(entry)].registered.load(std::memory_order_acquire),
+      std::memory_order_release);
+  note(grave.deregistered, site);
+}
+
+void Checker::posting(const ibv_recv_wr& wr, uint16_t& mark) {
+  mark = here();
+  for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) {
+    has_lost_pages(own, sge, mark, [&] {
+      return reporter.detail("receive",
+                             fmt::format("wr_id {}, {}", wr.wr_id, describe_process(getpid())),
+                             "posted", mark);
+    });
+  }
+}
+
+bool Checker::has_lost_pages(Party& owner, const ibv_sge& bytes, Site site,
+                             const std::function<Detail()>& user) {
+  const std::optional<Party::Loss> loss = owner.find_loss(bytes);
+  if (!loss) return false;
+  reporter.report({Rule::kUnmappedWhileRegistered, site}, [&] {
+    Finding finding{fmt::format("a region is used after its page at {:#x} was {}; hardware would "
+                                "go on using the old page",
+                                loss->address, loss->how),
+                    {user()}};
+    owner.describe_region(finding.details, bytes.lkey);
+    finding.details.push_back(
+        help("deregister memory before free or munmap, and register what takes its place"));
+    return finding;
+  });
+  return true;
+}
+
+}  // namespace hv::check

@@ -1,0 +1,51 @@
+// --fault: the grammar, WHAT[=VALUE][@WHEN].
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "os/clock.hpp"
+
+namespace hv::check {
+
+struct FaultSpec {
+  enum class Kind {
+    kDrop,
+    kDuplicate,
+    kReorder,
+    kDelay,
+    kPortDown,
+    kDeviceFatal,
+    kPowerLoss,
+    kRequest,
+    kVerb,
+  };
+
+  // An occasion has the fault if it passes all of these.
+  struct When {
+    uint64_t first = 1;
+    uint64_t last = UINT64_MAX;
+    std::optional<os::Duration> after;
+    double chance = 1;
+  };
+
+  Kind kind;
+  std::string_view verb;
+  uint64_t opcodes = 0;  // One bit for each.
+  int result = 0;        // An errno, or a completion's status.
+  std::optional<os::Duration> duration;
+  When when;
+};
+
+struct FaultPlan {
+  // `text` has commas between its specs. Throws BadSetting.
+  static FaultPlan parse(std::string_view text);
+
+  [[nodiscard]] bool has(FaultSpec::Kind kind) const;
+
+  std::vector<FaultSpec> specs;
+  std::optional<uint64_t> seed;
+};
+
+}  // namespace hv::check

@@ -1,0 +1,165 @@
+#include "check/faults.hpp"
+
+#include "check/refusals.hpp"
+#include "device/qp.hpp"
+
+namespace hv::check {
+namespace {
+
+using Mishap = FaultSpec::Kind;
+
+constexpr Fault kInjected{Reason::kInjected, "--fault"};
+// Long enough for the packets behind it to pass.
+constexpr os::Duration kReorderDelay = std::chrono::milliseconds(1);
+
+// Those that need the kernel on hardware, and are not for cleaning up.
+bool needs_a_live_device(std::string_view verb) {
+  return std::ranges::any_of(
+             std::array{"_create_", "_alloc_", "reg_mr", "_modify_", "_resize_", "_query_",
+                        "_open_", "_attach_", "_resolve_", "_connect", "_accept", "_listen"},
+             [&](const char* part) { return verb.find(part) != std::string_view::npos; }) &&
+         verb != "ibv_dereg_mr";
+}
+
+class Faults final : public device::Observer {
+ public:
+  Faults(device::Device& device, Process& process)
+      : device_(device), process_(process), timer_(device.loop, [this] { act(); }) {
+    for (const FaultSpec& spec : process.options.faults.specs) {
+      if (spec.when.after && happens_once(spec))
+        schedule(process.triggers.start + *spec.when.after, &spec);
+    }
+  }
+
+  std::unique_ptr<device::QpObserver> observe(device::Qp& qp) override;
+
+  void registered(const memory::Region& region) override {
+    const memory::Registration& wanted = region.registration();
+    if (loses_power_ && (wanted.access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC))) {
+      process_.undo_log.add_region(region.lkey(), wanted.range);
+    }
+  }
+  void deregistering(const memory::Region& region) override {
+    process_.undo_log.remove_region(region.lkey());
+  }
+
+  void decide(device::Fate& fate) override {
+    if (fired(Mishap::kDrop)) fate.copies = 0;
+    if (fired(Mishap::kDuplicate)) fate.copies *= 2;
+    if (fired(Mishap::kReorder)) fate.delay += kReorderDelay;
+    if (const FaultSpec* delay = fired(Mishap::kDelay)) fate.delay += *delay->duration;
+  }
+
+  void changing(os::Range bytes) override {
+    changes_a_file_ = loses_power_ && process_.undo_log.record(device_.own_memory, bytes);
+  }
+  void changed() override {
+    if (changes_a_file_ && fired(Mishap::kPowerLoss)) lose_power();
+  }
+
+  // Returns the fault that fails the request, if any.
+  const FaultSpec* count_request(ibv_wr_opcode opcode) {
+    for (const Mishap kind : {Mishap::kPortDown, Mishap::kDeviceFatal}) {
+      const FaultSpec* spec = fired(kind);
+      if (!spec || device_.port_down) continue;
+      device_.port_down = true;  // Before the request leaves.
+      schedule(os::Clock::now(), spec);
+    }
+    return process_.triggers.fired(
+        [&](const FaultSpec& spec) { return spec.opcodes >> opcode & 1; });
+  }
+
+ private:
+  static bool happens_once(const FaultSpec& spec) {
+    return spec.kind >= Mishap::kPortDown && spec.kind <= Mishap::kPowerLoss;
+  }
+
+  // The timer sees to what happens once at a set time.
+  const FaultSpec* fired(Mishap kind) {
+    return process_.triggers.fired([&](const FaultSpec& spec) {
+      return spec.kind == kind && !(spec.when.after && happens_once(spec));
+    });
+  }
+
+  void lose_power() {
+    process_.undo_log.lose_power(device_.own_memory, Dice({process_.triggers.seed}));
+  }
+
+  // With no spec, the port comes back.
+  void schedule(os::Instant when, const FaultSpec* spec) {
+    const std::lock_guard held(mutex_);
+    agenda_.emplace(when, spec);
+    timer_.set(agenda_.begin()->first);
+  }
+
+  void act() {
+    std::unique_lock held(mutex_);
+    if (agenda_.empty()) return;
+    const FaultSpec* spec = agenda_.extract(agenda_.begin()).mapped();
+    if (!agenda_.empty()) timer_.set(agenda_.begin()->first);
+    held.unlock();
+    if (spec && spec->kind == Mishap::kPowerLoss) return lose_power();
+    if (process_.device_dead) return;
+    device_.port_down = spec != nullptr;
+    if (!spec) return device_.announce(IBV_EVENT_PORT_ACTIVE);
+    if (spec->kind == Mishap::kPortDown) {
+      if (spec->duration) schedule(os::Clock::now() + *spec->duration, nullptr);
+      return device_.announce(IBV_EVENT_PORT_ERR);
+    }
+    process_.device_dead = true;
+    device_.announce(IBV_EVENT_DEVICE_FATAL);
+    for (const auto& [qpn, qp] : device_.qps) qp->fail(std::nullopt);
+  }
+
+  device::Device& device_;
+  Process& process_;
+  const bool loses_power_ = process_.options.faults.has(Mishap::kPowerLoss);
+  bool changes_a_file_ = false;
+  std::mutex mutex_;
+  std::multimap<os::Instant, const FaultSpec*> agenda_;
+  os::EventLoop::Timer timer_;
+};
+
+class QpFaults final : public device::QpObserver {
+ public:
+  explicit QpFaults(Faults& faults) : faults_(faults) {}
+
+  void posting(const ibv_send_wr& wr, uint32_t count) override {
+    if (const FaultSpec* spec = faults_.count_request(wr.opcode))
+      doomed_.emplace(count, spec->result);
+  }
+  device::Outcome admit(uint32_t count) override {
+    const auto found = doomed_.find(count);
+    return found == doomed_.end()
+               ? device::Outcome{}
+               : device::Outcome::failed(static_cast<ibv_wc_status>(found->second), kInjected);
+  }
+  void finished(uint32_t count, const device::Outcome&) override { doomed_.erase(count); }
+  void emptied(bool) override { doomed_.clear(); }
+
+ private:
+  Faults& faults_;
+  std::map<uint32_t, int> doomed_;  // Statuses, by the requests' counts.
+};
+
+std::unique_ptr<device::QpObserver> Faults::observe(device::Qp&) {
+  return std::make_unique<QpFaults>(*this);
+}
+
+}  // namespace
+
+void inject_into(Process& process, const device::Call& call) {
+  if (!process.device_dead && !process.options.faults.has(Mishap::kVerb)) return;
+  const std::string verb = verb_of(&call);
+  if (process.device_dead && needs_a_live_device(verb)) refuse(EIO, kInjected);
+  if (const FaultSpec* spec =
+          process.triggers.fired([&](const FaultSpec& one) { return one.verb == verb; })) {
+    refuse(spec->result, kInjected);
+  }
+}
+
+std::unique_ptr<device::Observer> make_faults(device::Device& device, Process& process) {
+  return std::make_unique<Faults>(device, process);
+}
+
+}  // namespace hv::check

@@ -1,0 +1,46 @@
+#include "check/finding.hpp"
+
+namespace hv::check {
+namespace {
+
+// The encoding is these fields in turn, each ended by a zero byte.
+constexpr std::array kFields{&Finding::message, &Finding::rule,     &Finding::level,
+                             &Finding::reason,  &Finding::identity, &Finding::pid,
+                             &Finding::process, &Finding::slot};
+constexpr std::array kDetailFields{&Detail::label, &Detail::text, &Detail::action, &Detail::stack};
+
+}  // namespace
+
+std::string Finding::encode() const {
+  std::string bytes;
+  for (const auto field : kFields) bytes += this->*field + '\0';
+  for (const Detail& detail : details) {
+    std::string part;
+    for (const auto field : kDetailFields) part += detail.*field + '\0';
+    if (bytes.size() + part.size() <= kLongest) bytes += part;
+  }
+  return bytes;
+}
+
+std::optional<Finding> Finding::decode(std::string_view bytes) {
+  const auto take = [&](std::string& field) {
+    const size_t end = bytes.find('\0');
+    if (end == std::string_view::npos) return false;
+    field = bytes.substr(0, end);
+    bytes.remove_prefix(end + 1);
+    return true;
+  };
+  Finding finding;
+  for (const auto field : kFields) {
+    if (!take(finding.*field)) return std::nullopt;
+  }
+  while (!bytes.empty()) {
+    Detail& detail = finding.details.emplace_back();
+    for (const auto field : kDetailFields) {
+      if (!take(detail.*field)) return std::nullopt;
+    }
+  }
+  return finding;
+}
+
+}  // namespace hv::check

@@ -1,0 +1,45 @@
+// A finding, as it travels from a program to the command that shows it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace hv::check {
+
+// Names the abstract socket on which `hostverbs run` collects findings.
+constexpr const char* kCollectorVariable = "HOSTVERBS_COLLECTOR";
+// What errors make of exit status 0.
+constexpr int kErrorStatus = 66;
+
+// How often each of a process's findings has occurred. It is in a memfd that comes with every
+// finding, so repeats cost no message, and their number survives the process.
+using Tally = std::array<std::atomic<uint64_t>, 1024>;
+
+struct Detail {
+  std::string label;
+  std::string text;
+  std::string action;  // What happened at `stack`, such as "posted".
+  std::string stack;   // A line for each frame: its offset in hexadecimal, a space, and its file.
+};
+
+struct Finding {
+  static constexpr size_t kLongest = 1 << 17;
+
+  [[nodiscard]] std::string encode() const;
+  static std::optional<Finding> decode(std::string_view bytes);
+
+  std::string message;
+  std::vector<Detail> details;  // The first has the finding's own stack.
+  std::string rule;
+  std::string level;
+  std::string reason;    // Empty unless the device refused or failed something.
+  std::string identity;  // The same for repeats, also in other processes.
+  std::string pid;
+  std::string process;
+  std::string slot;  // In the Tally.
+};
+
+}  // namespace hv::check

@@ -1,0 +1,60 @@
+#include "check/process.hpp"
+
+#include <cstdio>
+
+namespace hv::check {
+namespace {
+
+// Has no destructor: at exit other threads may still be in verbs.
+struct Making {
+  std::mutex mutex;
+  std::atomic<bool> done = false;
+  Process* process = nullptr;
+} making;
+// A child abandons its parent's, whose locks may be held. This keeps leak checkers content.
+std::vector<Process*>* all_processes = nullptr;
+
+void end_checking(int status, void*) {
+  Process* process = Process::peek();
+  // glibc lets a handler exit again, and runs those that remain.
+  if (process && process->reporter.finish() && status == 0) std::exit(kErrorStatus);
+}
+
+}  // namespace
+
+Process::Process(Options chosen)
+    : options(std::move(chosen)),
+      chaos_seed(options.chaos_seed ? *options.chaos_seed
+                 : options.chaos    ? random_seed()
+                                    : 1),
+      triggers(options.faults, options.faults.seed.value_or(chaos_seed)) {
+  if (options.chaos && !options.chaos_seed) std::fputs(seed_notice(chaos_seed).c_str(), stderr);
+}
+
+Process* Process::peek() {
+  // Pairs with the release in get().
+  return making.done.load(std::memory_order_acquire) ? making.process : nullptr;
+}
+
+Process* Process::get() {
+  if (making.done.load(std::memory_order_acquire)) return making.process;
+  const std::lock_guard held(making.mutex);
+  if (making.done.load(std::memory_order_relaxed)) return making.process;
+  try {
+    if (Options options(os::Settings::from_environment()); options.any()) {
+      if (!all_processes) {
+        all_processes = new std::vector<Process*>;
+        on_exit(end_checking, nullptr);
+      }
+      making.process = all_processes->emplace_back(new Process(std::move(options)));
+    }
+  } catch (const os::BadSetting&) {
+    return nullptr;  // Opening the device says what is wrong.
+  }
+  making.done.store(true, std::memory_order_release);
+  return making.process;
+}
+
+void Process::forget_parent() { std::construct_at(&making); }
+
+}  // namespace hv::check

@@ -1,0 +1,105 @@
+#include "check/profiles.hpp"
+
+#include "check/words.hpp"
+
+namespace hv::check {
+namespace {
+
+using device::Profile;
+
+struct Preset {
+  std::string_view name;
+  std::string_view text;
+};
+
+// docs/checker.md gives the sources.
+constexpr std::array kPresets{
+    Preset{"connectx",
+           "max_qp_wr=32768,max_sge=30,max_cqe=4194303,max_inline_data=988,max_inline_data_ud=512,"
+           "max_qp_rd_atom=16,needs_grh=true"},
+    Preset{"e810",
+           "max_qp_wr=8127,max_sge=6,max_cqe=1048574,max_inline_data=101,max_qp_rd_atom=8,"
+           "atomics=false,qp_types=rc+ud,needs_grh=true"},
+    Preset{"infiniband", "connectx,link_layer=infiniband"},
+};
+
+template <uint32_t Profile::*kField, uint32_t kLeast, uint32_t kMost>
+void set_limit(Profile& profile, const std::string& value) {
+  const std::optional<uint32_t> number = number_in<uint32_t>(value);
+  if (!number || *number < kLeast || *number > kMost) {
+    throw os::BadSetting(fmt::format("{:?} is not a number from {} to {}", value, kLeast, kMost));
+  }
+  profile.*kField = *number;
+}
+
+template <bool Profile::*kField>
+void set_flag(Profile& profile, const std::string& value) {
+  profile.*kField = choose(value, "a truth value", {"false", "true", "no", "yes"}) % 2;
+}
+
+void set_types(Profile& profile, const std::string& value) {
+  constexpr std::array<uint32_t, 4> kBits{1 << IBV_QPT_RC, 1 << IBV_QPT_UC, 1 << IBV_QPT_UD,
+                                          1 << IBV_QPT_XRC_SEND | 1 << IBV_QPT_XRC_RECV};
+  profile.qp_types = 0;
+  for (const std::string& type : split(value, '+')) {
+    profile.qp_types |= kBits.at(choose(type, "a QP type", {"RC", "UC", "UD", "XRC"}));
+  }
+}
+
+void set_link_layer(Profile& profile, const std::string& value) {
+  profile.infiniband = choose(value, "a link layer", {"ethernet", "infiniband"}) == 1;
+}
+
+struct Key {
+  std::string_view name;
+  void (*set)(Profile&, const std::string&);
+};
+
+constexpr std::array kKeys{
+    Key{"max_qp_wr", set_limit<&Profile::max_qp_wr, 1, queue::kMaxDepth>},
+    Key{"max_sge", set_limit<&Profile::max_sge, 1, queue::kMaxSge>},
+    Key{"max_cqe", set_limit<&Profile::max_cqe, 1, 1 << queue::kMaxCqOrder>},
+    Key{"max_inline_data", set_limit<&Profile::max_inline_data, 0, device::kMaxInline>},
+    Key{"max_inline_data_ud", set_limit<&Profile::max_inline_data_ud, 0, device::kMaxInline>},
+    Key{"max_qp_rd_atom", set_limit<&Profile::max_qp_rd_atom, 1, device::kMaxRdAtomic>},
+    Key{"atomics", set_flag<&Profile::atomics>},
+    Key{"qp_types", set_types},
+    Key{"needs_grh", set_flag<&Profile::needs_grh>},
+    Key{"link_layer", set_link_layer},
+};
+
+void apply_list(Profile& profile, std::string_view text) {
+  for (std::string name : split(text, ',')) {
+    const std::optional<std::string> value = cut(name, '=');
+    if (!value) {
+      const size_t place =
+          choose(name, "a profile or a .toml file", column(kPresets, &Preset::name));
+      apply_list(profile, kPresets.at(place).text);
+      continue;
+    }
+    const Key& key = kKeys.at(choose(name, "a profile's key", column(kKeys, &Key::name)));
+    try {
+      key.set(profile, *value);
+    } catch (const os::BadSetting& bad) {
+      throw os::BadSetting(fmt::format("{}: {}", key.name, bad.what()));
+    }
+  }
+}
+
+}  // namespace
+
+bool names_a_file(std::string_view text) {
+  return os::normalized(text).ends_with(".toml") || text.find('/') != std::string_view::npos;
+}
+
+Profile parse_profile(const std::string& text) {
+  if (names_a_file(text))
+    throw os::BadSetting("only `hostverbs run` and `hostverbs env` read files");
+  Profile profile;
+  apply_list(profile, text);
+  profile.max_inline_data_ud = std::min(profile.max_inline_data_ud, profile.max_inline_data);
+  if (profile.infiniband) profile.needs_grh = false;
+  return profile;
+}
+
+}  // namespace hv::check

@@ -1,0 +1,17 @@
+// --like: other adapters' limits.
+#pragma once
+
+#include <string>
+
+#include "device/limits.hpp"
+
+namespace hv::check {
+
+// `text` is a list of a profile's name and of KEY=VALUE pairs, with commas between them. The
+// command turns a file into such a list. Throws BadSetting.
+device::Profile parse_profile(const std::string& text);
+
+// True for what can only be meant as a file's name.
+bool names_a_file(std::string_view text);
+
+}  // namespace hv::check

@@ -1,0 +1,87 @@
+// The rules about one QP. qp_rules.cpp has those of requests that work, and failures.cpp explains
+// those that do not.
+#pragma once
+
+#include <deque>
+
+#include "check/checker.hpp"
+#include "check/request.hpp"
+#include "device/qp.hpp"
+
+namespace hv::check {
+
+class QpRules final : public device::QpObserver {
+ public:
+  QpRules(Checker& checker, device::Qp& qp);
+  ~QpRules() override;
+
+  void posting(const ibv_send_wr& wr, uint32_t count) override;
+  void waits(uint32_t count, const device::Outcome& outcome) override;
+  void dropped(uint32_t count, const Fault& fault) override;
+  void finished(uint32_t count, const device::Outcome& outcome) override;
+  void send_refused(const ibv_send_wr& wr, int error, const Fault& fault) override;
+  void emptied(bool destroyed) override;
+  void received(const queue::Report& report) override;
+  void polled(const queue::Completion& completion, ibv_wc& wc) override;
+  void modified(ibv_qp_state from, const ibv_qp_attr& attr) override;
+  void event_fetched(ibv_event_type event) override;
+  void rejected(const ibv_send_wr& wr, const Fault& fault) override;
+
+ private:
+  struct Posted : Request {
+    using Request::Request;
+
+    Site site = 0;
+    uint32_t peer_qpn = 0;
+    bool signaled = false;
+    bool reported = false;  // For pages that it has lost.
+    std::optional<uint32_t> digest;
+    uint64_t arrivals = 0;
+    os::Instant waiting_since = os::kNever;
+    bool found_no_receive = false;
+  };
+
+  Posted* find(uint32_t count);
+  Detail describe(const Posted& request, const char* label = "request");
+  static std::string title(const Request& request);
+
+  void check_fence(Posted& request);
+  std::optional<uint32_t> digest_of(const Posted& request, bool posting);
+  [[nodiscard]] uint64_t arrivals_from(uint32_t peer_qpn) const;
+  bool something_arrived(const Posted& request);
+  void check_buffers(const Posted& request);
+  void check_path(const ibv_qp_attr& attr, Site site);
+
+  Fault look_closer(const Posted& request, const Fault& fault, Party* peer);
+  [[nodiscard]] Rule rule_for(const Fault& fault, ibv_wc_status status, const Party* peer,
+                              uint32_t peer_qpn) const;
+  void report_failure(const Posted& request, const device::Outcome& outcome, std::string result,
+                      bool mild = false);
+  void report_full_queue(Site site, const Fault& fault);
+  void check_receive(const queue::Completion& completion);
+
+  Checker& checker_;
+  Reporter& reporter_;
+  device::Qp& qp_;
+  const Site created_;
+  std::array<decltype(Checker::feeders)::iterator, 2> feeding_;
+
+  // Guarded by the send lock.
+  std::deque<Posted> posted_;  // Until they are retired.
+  uint32_t retired_ = 0;
+  uint32_t finished_ = 0;
+  uint32_t fetches_ = 0;  // Among posted_.
+  std::shared_ptr<Party> peer_;
+  uint32_t first_psn_ = 0;
+  bool has_worked_ = false;
+  uint64_t long_bytes_ = 0;
+  uint32_t long_requests_ = 0;
+  uint32_t visit_record_ = 0;
+
+  // Written under the receive CQ's lock.
+  os::Relaxed<uint32_t> receives_;
+  uint32_t receives_polled_ = 0;
+  os::Relaxed<bool> last_wqe_fetched_;
+};
+
+}  // namespace hv::check

@@ -1,0 +1,21 @@
+// The device's reasons, in words.
+#pragma once
+
+#include "check/finding.hpp"
+#include "os/fault.hpp"
+
+namespace hv::check {
+
+// As in a report's `reason`. Empty for kNone.
+std::string_view reason_id(Reason reason);
+// A clause with the fault's subject and values.
+std::string explain(const Fault& fault);
+// Adds the usual remedy, if there is one.
+void add_help(Finding& finding, const Fault& fault);
+
+constexpr const char* kGrhRemedy =
+    "on RoCE, set ah_attr.is_global, grh.dgid, grh.sgid_index and grh.hop_limit";
+
+inline Detail help(std::string text) { return {"help", std::move(text)}; }
+
+}  // namespace hv::check

@@ -1,0 +1,55 @@
+// A send request that has been posted, as observers remember it.
+#pragma once
+
+#include <span>
+
+#include "device/opcodes.hpp"
+#include "os/mapping.hpp"
+#include "queue/send_queue.hpp"
+
+namespace hv::check {
+
+inline os::Range range_of(const ibv_sge& sge) { return {sge.addr, sge.addr + sge.length}; }
+
+struct Request {
+  explicit Request(const ibv_send_wr& wr)
+      : id(wr.wr_id),
+        opcode(wr.opcode),
+        fenced(wr.send_flags & IBV_SEND_FENCE),
+        length(queue::total_length(wr)) {
+    if (!queue::is_inline(wr)) buffers.assign(wr.sg_list, wr.sg_list + wr.num_sge);
+    if (device::is_write(opcode) || device::is_answered(opcode)) {
+      remote = {device::remote_address_of(wr), static_cast<uint32_t>(length), device::rkey_of(wr)};
+    }
+  }
+
+  // The first of its own bytes that are the other's too.
+  [[nodiscard]] os::Range shared_locally(const Request& other) const {
+    for (const ibv_sge& ours : buffers) {
+      for (const ibv_sge& theirs : other.buffers) {
+        if (const os::Range both = range_of(ours) & range_of(theirs); !both.empty()) return both;
+      }
+    }
+    return {};
+  }
+
+  // Those of the peer's bytes that it may change before an earlier read or atomic is done there.
+  [[nodiscard]] os::Range may_overtake(const Request& fetch) const {
+    const bool changes = device::is_write(opcode) || opcode == IBV_WR_ATOMIC_WRITE ||
+                         (device::is_atomic(opcode) && fetch.opcode == IBV_WR_RDMA_READ);
+    return changes && remote.lkey == fetch.remote.lkey ? range_of(remote) & range_of(fetch.remote)
+                                                       : os::Range();
+  }
+
+  uint64_t id;
+  ibv_wr_opcode opcode;
+  bool fenced;
+  uint64_t length;
+  std::vector<ibv_sge> buffers;  // None if it is inline.
+  ibv_sge remote{};
+};
+
+// So many requests before it are searched for one that a request overlaps.
+constexpr size_t kLookBack = 256;
+
+}  // namespace hv::check

@@ -1,0 +1,77 @@
+// The rules. Their ids are stable, and docs/checker.md explains each.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace hv::check {
+
+enum class Level { kNote, kError };
+
+enum class Rule {
+  kSqUnsignaledFull,
+  kSqFull,
+  kSendBufferChanged,
+  kCqOverrun,
+  kNoReceivePosted,
+  kReceiveTooShort,
+  kRemoteAccess,
+  kLocalAccess,
+  kUnmappedWhileRegistered,
+  kUnackedEvents,
+  kWaitUnarmed,
+  kMissedNotification,
+  kPeerMismatch,
+  kPeerLost,
+  kMtuMismatch,
+  kMissingGrh,
+  kModifyQpAttr,
+  kMissingFence,
+  kSrqLastWqe,
+  kMemlockLimit,
+  kFork,
+  kStillInUse,
+  kBadCall,
+  kRefusedCall,
+  kFailedRequest,
+  kConnectionFailed,
+  kInjectedFault,
+};
+
+struct RuleEntry {
+  std::string_view id;
+  Level level;
+};
+
+constexpr auto kRules = std::to_array<RuleEntry>({
+    {"sq-unsignaled-full", Level::kError},
+    {"sq-full", Level::kNote},
+    {"send-buffer-changed", Level::kError},
+    {"cq-overrun", Level::kError},
+    {"no-receive-posted", Level::kError},
+    {"receive-too-short", Level::kError},
+    {"remote-access", Level::kError},
+    {"local-access", Level::kError},
+    {"unmapped-while-registered", Level::kError},
+    {"unacked-events", Level::kError},
+    {"wait-unarmed", Level::kError},
+    {"missed-notification", Level::kNote},
+    {"peer-mismatch", Level::kError},
+    {"peer-lost", Level::kNote},
+    {"mtu-mismatch", Level::kError},
+    {"missing-grh", Level::kNote},
+    {"modify-qp-attr", Level::kError},
+    {"missing-fence", Level::kNote},
+    {"srq-last-wqe", Level::kNote},
+    {"memlock-limit", Level::kNote},
+    {"fork", Level::kError},
+    {"still-in-use", Level::kNote},
+    {"bad-call", Level::kError},
+    {"refused-call", Level::kNote},
+    {"failed-request", Level::kError},
+    {"connection-failed", Level::kNote},
+    {"injected-fault", Level::kNote},
+});
+static_assert(kRules.size() == static_cast<size_t>(Rule::kInjectedFault) + 1);
+
+}  // namespace hv::check

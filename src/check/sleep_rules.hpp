@@ -1,0 +1,51 @@
+// The rules about a program that sleeps on a completion channel, and may never wake.
+#pragma once
+
+#include <list>
+
+#include "check/reporter.hpp"
+#include "device/cq.hpp"
+
+namespace hv::check {
+
+class SleepRules {
+ public:
+  SleepRules(device::Device& device, Reporter& reporter);
+
+  // For a thread that is about to block in ibv_get_cq_event. It has no lock.
+  std::shared_ptr<void> watch(device::Channel& channel);
+
+  // These have the CQ's lock. `count` completions are from before its arming, and raise no event.
+  void leave_behind(device::Cq& cq, uint32_t count);
+  void forget(device::Cq& cq);
+
+ private:
+  struct Sleeper {
+    const device::Channel* channel;
+    Site site;
+    os::Instant unarmed_since;
+  };
+  struct Leftovers {
+    uint32_t count;
+    Site armed_at;
+    os::Instant since;
+  };
+  // A thread may still sleep when the device is closed.
+  struct State {
+    std::mutex mutex;  // The last of all locks.
+    std::list<Sleeper> sleepers;
+    std::map<const device::Cq*, Leftovers> leftovers;
+    bool ticking = false;
+  };
+
+  void keep_ticking();
+  void tick();
+  void report_missed(const device::Cq& cq, const Leftovers& left, Site asleep_at);
+
+  device::Device& device_;
+  Reporter& reporter_;
+  const std::shared_ptr<State> state_ = std::make_shared<State>();
+  os::EventLoop::Timer timer_;
+};
+
+}  // namespace hv::check

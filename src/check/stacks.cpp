@@ -1,0 +1,114 @@
+#include "check/stacks.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <link.h>
+#include <unwind.h>
+
+#include <algorithm>
+#include <climits>
+
+namespace hv::check {
+namespace {
+
+constexpr size_t kMaxFrames = 40;  // Ours included.
+constexpr size_t kMaxDepths = 4096;
+constexpr size_t kMaxSeenAtADepth = 64;
+
+// The stack's other words are the program's, which a sanitizer may have fenced off.
+[[gnu::no_sanitize("address", "thread")]] uintptr_t word_at(const uintptr_t* slot) { return *slot; }
+
+// Empty for a frame of our own libraries.
+std::string frame_text(uintptr_t address) {
+  Dl_info symbol{};
+  link_map* module = nullptr;
+  if (!dladdr1(reinterpret_cast<void*>(address), &symbol, reinterpret_cast<void**>(&module),
+               RTLD_DL_LINKMAP)) {
+    return fmt::format("{:x} \n", address);
+  }
+  const std::string_view name = module->l_name;
+  if (name.ends_with("/libibverbs.so.1") || name.ends_with("/librdmacm.so.1")) return {};
+  std::array<char, PATH_MAX> path{};
+  const bool found = realpath(name.empty() ? "/proc/self/exe" : module->l_name, path.data());
+  // The call is the instruction before its return address.
+  return fmt::format("{:x} {}\n", address - module->l_addr - 1, found ? path.data() : name);
+}
+
+}  // namespace
+
+std::vector<Stacks::Frame> Stacks::unwind(uintptr_t base) {
+  struct Walk {
+    std::vector<Frame> frames;
+    uintptr_t floor;
+  } walk{{}, base};
+  walk.frames.reserve(kMaxFrames);
+  const auto step = [](_Unwind_Context* context, void* data) {
+    auto& [frames, floor] = *static_cast<Walk*>(data);
+    const uintptr_t top = _Unwind_GetCFA(context);
+    const uintptr_t address = _Unwind_GetIP(context);
+    if (top <= floor || address == 0) return _URC_NO_REASON;
+    // The callee's frame holds the address; on x86, in its top word.
+    constexpr uintptr_t kLargestFrame = 1 << 16;
+    const auto* slot = reinterpret_cast<const uintptr_t*>(top);
+    const auto* bottom =
+        reinterpret_cast<const uintptr_t*>(top - floor < kLargestFrame ? floor : top - sizeof top);
+    while (--slot >= bottom && word_at(slot) != address) {
+    }
+    frames.push_back({slot >= bottom ? slot : nullptr, address});
+    floor = top;
+    return frames.size() < kMaxFrames ? _URC_NO_REASON : _URC_END_OF_STACK;
+  };
+  _Unwind_Backtrace(step, &walk);
+  return std::move(walk.frames);
+}
+
+// From the inside out: each frame that matches puts the next slot where it was.
+bool Stacks::still_there(const Seen& seen) {
+  return std::ranges::all_of(
+      seen.frames, [](const Frame& frame) { return word_at(frame.slot) == frame.address; });
+}
+
+[[gnu::noinline]] Site Stacks::here() {
+  const auto base = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
+  {
+    const std::lock_guard held(lock_);
+    if (const auto depth = seen_.find(base); depth != seen_.end()) {
+      const auto known = std::ranges::find_if(depth->second, still_there);
+      if (known != depth->second.end()) return known->site;
+    }
+  }
+  std::vector<Frame> frames = unwind(base);
+  const Site site = name(frames);
+  if (frames.empty() || std::ranges::count(frames, nullptr, &Frame::slot) > 0) return site;
+  const std::lock_guard held(lock_);
+  if (seen_.size() == kMaxDepths) seen_.clear();
+  std::vector<Seen>& others = seen_[base];
+  if (others.size() == kMaxSeenAtADepth) others.erase(others.begin());
+  others.push_back({std::move(frames), site});
+  return site;
+}
+
+Site Stacks::name(const std::vector<Frame>& frames) {
+  std::vector<uintptr_t> addresses(frames.size());
+  std::ranges::transform(frames, addresses.begin(), &Frame::address);
+  std::unique_lock held(lock_);
+  if (const auto known = sites_.find(addresses); known != sites_.end()) return known->second;
+  if (texts_.size() > UINT16_MAX) return 0;
+  held.unlock();
+  // While the files are still loaded, and without our lock, since it takes the loader's.
+  std::string text;
+  for (const uintptr_t address : addresses) text += frame_text(address);
+  held.lock();
+  if (texts_.size() > UINT16_MAX) return 0;
+  const auto [entry, added] =
+      sites_.emplace(std::move(addresses), static_cast<Site>(texts_.size()));
+  if (added) texts_.push_back(std::move(text));
+  return entry->second;
+}
+
+std::string Stacks::text(Site site) {
+  const std::lock_guard held(lock_);
+  return texts_.at(site);
+}
+
+}  // namespace hv::check

@@ -1,0 +1,62 @@
+// Reading the values of options.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <vector>
+
+#include "check/names.hpp"
+#include "os/settings.hpp"
+
+namespace hv::check {
+
+// The parts that are not empty, normalized.
+inline std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
+    end = std::min(text.find(separator, begin), text.size());
+    std::string part = os::normalized(text.substr(begin, end - begin));
+    if (!part.empty()) parts.push_back(std::move(part));
+  }
+  return parts;
+}
+
+// Takes what follows `separator` off `text`, and normalizes both.
+inline std::optional<std::string> cut(std::string& text, char separator) {
+  const size_t at = text.find(separator);
+  if (at == std::string::npos) return std::nullopt;
+  std::string tail = os::normalized(text.substr(at + 1));
+  text = os::normalized(text.substr(0, at));
+  return tail;
+}
+
+template <class Number>
+std::optional<Number> number_in(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+}
+
+// The place of `word` among `valid`. Throws BadSetting, which lists them.
+inline size_t choose(std::string_view word, std::string_view what,
+                     std::vector<std::string_view> valid) {
+  const auto found = std::ranges::find_if(
+      valid, [&](std::string_view name) { return !name.empty() && same_name(name, word); });
+  if (found != valid.end()) return found - valid.begin();
+  std::erase(valid, "");
+  throw os::BadSetting(
+      fmt::format("{:?} is not {}; the choices are {}", word, what, fmt::join(valid, ", ")));
+}
+
+// One field of each entry.
+template <class Table, class Field>
+std::vector<std::string_view> column(const Table& table, Field field) {
+  std::vector<std::string_view> names;
+  names.reserve(table.size());
+  for (const auto& entry : table) names.emplace_back(entry.*field);
+  return names;
+}
+
+}  // namespace hv::check
