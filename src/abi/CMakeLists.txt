@@ -30,8 +30,9 @@ private_library(ibverbs libibverbs.so.1
 set_source_files_properties(vendor.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)
 target_include_directories(ibverbs PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(ibverbs PRIVATE hv_link hv_cm hv_check)
+# A flush calls whichever msync the process has, which may not be ours.
 target_link_options(ibverbs PRIVATE
-  LINKER:-Bsymbolic-functions,--version-script=${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)
+  LINKER:-Bsymbolic-functions,--export-dynamic-symbol=msync,--version-script=${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)
 set_property(TARGET ibverbs PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)
 alias_library(ibverbs libibverbs.so)
 

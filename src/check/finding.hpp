@@ -1,4 +1,4 @@
-// A finding, as it travels from a program to the command that shows it.
+// A finding, as it travels from a program to the collector that shows it.
 #pragma once
 
 #include <array>
@@ -9,6 +9,8 @@
 
 namespace hv::check {
 
+// The program that shows findings. It lies beside the libraries.
+constexpr const char* kCollectorName = "hostverbs-check";
 // Names the abstract socket on which `hostverbs run` collects findings.
 constexpr const char* kCollectorVariable = "HOSTVERBS_COLLECTOR";
 // What errors make of exit status 0.

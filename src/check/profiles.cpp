@@ -68,25 +68,32 @@ constexpr std::array kKeys{
     Key{"link_layer", set_link_layer},
 };
 
+void apply_key(Profile& profile, const std::string& name, const std::string& value) {
+  const Key& key = kKeys.at(choose(name, "a profile's key", column(kKeys, &Key::name)));
+  try {
+    key.set(profile, value);
+  } catch (const os::BadSetting& bad) {
+    throw os::BadSetting(fmt::format("{}: {}", key.name, bad.what()));
+  }
+}
+
 void apply_list(Profile& profile, std::string_view text) {
   for (std::string name : split(text, ',')) {
-    const std::optional<std::string> value = cut(name, '=');
-    if (!value) {
-      const size_t place =
-          choose(name, "a profile or a .toml file", column(kPresets, &Preset::name));
-      apply_list(profile, kPresets.at(place).text);
+    if (const std::optional<std::string> value = cut(name, '=')) {
+      apply_key(profile, name, *value);
       continue;
     }
-    const Key& key = kKeys.at(choose(name, "a profile's key", column(kKeys, &Key::name)));
-    try {
-      key.set(profile, *value);
-    } catch (const os::BadSetting& bad) {
-      throw os::BadSetting(fmt::format("{}: {}", key.name, bad.what()));
-    }
+    const size_t place = choose(name, "a profile or a .toml file", column(kPresets, &Preset::name));
+    apply_list(profile, kPresets.at(place).text);
   }
 }
 
 }  // namespace
+
+void review_key(const std::string& name, const std::string& value) {
+  Profile unused;
+  apply_key(unused, name, value);
+}
 
 bool names_a_file(std::string_view text) {
   return os::normalized(text).ends_with(".toml") || text.find('/') != std::string_view::npos;

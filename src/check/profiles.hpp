@@ -11,6 +11,9 @@ namespace hv::check {
 // command turns a file into such a list. Throws BadSetting.
 device::Profile parse_profile(const std::string& text);
 
+// Throws BadSetting unless a profile may have this pair.
+void review_key(const std::string& name, const std::string& value);
+
 // True for what can only be meant as a file's name.
 bool names_a_file(std::string_view text);
 

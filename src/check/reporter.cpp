@@ -36,11 +36,22 @@ std::string process_name(pid_t pid) {
   const os::Fd file(open(fmt::format("/proc/{}/comm", pid).c_str(), O_RDONLY | O_CLOEXEC));
   std::array<char, 64> name{};
   const ssize_t size = read(file.get(), name.data(), name.size());
-  return size > 0 ? std::string(name.data(), size - 1) : "ended";
+  if (size > 0) return {name.data(), static_cast<size_t>(size - 1)};
+  return pid == getpid() ? program_invocation_short_name : "ended";
 }
 
 std::string describe_process(pid_t pid) {
   return fmt::format("process {} ({})", pid, process_name(pid));
+}
+
+// Takes its descriptors now, as a finding may be that the program has run out of them.
+Reporter::Reporter(const Options& options) : options_(options) {
+  if (!options.check) return;
+  tally_fd_ = os::Fd::uninherited(memfd_create("hostverbs-findings", MFD_CLOEXEC));
+  if (ftruncate(tally_fd_.get(), sizeof(Tally)) == 0) {
+    tally_ = os::Mapping::shared(tally_fd_.get(), 0, sizeof(Tally));
+  }
+  socket_ = connect_to_command();
 }
 
 Level Reporter::level_of(const Cause& cause) const {
@@ -50,12 +61,6 @@ Level Reporter::level_of(const Cause& cause) const {
 
 std::optional<size_t> Reporter::count(const Cause& cause) {
   const std::lock_guard held(counting_);
-  if (!tally_) {
-    tally_fd_ = os::Fd::uninherited(memfd_create("hostverbs-findings", MFD_CLOEXEC));
-    if (ftruncate(tally_fd_.get(), sizeof(Tally)) == 0) {
-      tally_ = os::Mapping::shared(tally_fd_.get(), 0, sizeof(Tally));
-    }
-  }
   Key key{cause.rule, cause.mild, cause.site, cause.fault.reason, cause.fault.subject};
   if (slots_.size() >= kMaxDistinct && !slots_.contains(key))
     key = {cause.rule, cause.mild, 0, {}, nullptr};
@@ -84,11 +89,10 @@ void Reporter::send(const Cause& cause, size_t slot, Finding finding) {
 
   const std::lock_guard held(sending_);
   errors_ |= grave;
-  if (!socket_) socket_ = connect_to_command();
   if (!deliver(bytes)) {
     start_collector();
     if (!deliver(bytes))
-      os::complain("cannot start the command that shows findings", finding.message.c_str());
+      os::complain("cannot start hostverbs-check, which shows findings", finding.message.c_str());
   }
   errno = error;
 }
@@ -113,9 +117,8 @@ void Reporter::start_collector() {
   os::Fd ours = os::Fd::uninherited(ends[0]);
   const os::Fd theirs = os::Fd::uninherited(ends[1]);
   std::string command = library.dli_fname;
-  command.replace(command.rfind('/') + 1, std::string::npos, "../../bin/hostverbs");
-  std::string action = "collect";
-  const std::array<char*, 3> arguments{command.data(), action.data()};
+  command.replace(command.rfind('/') + 1, std::string::npos, kCollectorName);
+  const std::array<char*, 2> arguments{command.data()};
 
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);

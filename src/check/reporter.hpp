@@ -27,7 +27,7 @@ std::string describe_process(pid_t pid);
 // Thread-safe. Its callers may hold any lock.
 class Reporter {
  public:
-  explicit Reporter(const Options& options) : options_(options) {}
+  explicit Reporter(const Options& options);
 
   // `describe` gives the message and the details. It is not called for a repeat.
   template <class Describe>

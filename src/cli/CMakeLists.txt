@@ -1,13 +1,30 @@
 find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+# As headers, so that the command has one library fewer to load.
+find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
+find_library(DW_LIBRARY dw REQUIRED)
 
-add_executable(hostverbs arguments.cpp doctor.cpp environment.cpp libraries.cpp main.cpp probes.cpp)
-target_link_libraries(hostverbs PRIVATE hv_os CLI11::CLI11 ${CMAKE_DL_LIBS})
+# Parsers are most of these programs' compile time, and none of their run time.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+add_compile_options(-O0)
+
+add_executable(hostverbs arguments.cpp doctor.cpp environment.cpp libraries.cpp live_view.cpp
+                         main.cpp probes.cpp profile_file.cpp snapshot.cpp)
+target_include_directories(hostverbs SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
+target_link_libraries(hostverbs PRIVATE hv_terms CLI11::CLI11 nlohmann_json::nlohmann_json
+                                        ${CMAKE_DL_LIBS})
 set_target_properties(hostverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_dependencies(hostverbs ibverbs_alias rdmacm_alias)
+add_dependencies(hostverbs ibverbs_alias rdmacm_alias hostverbs-check)
 install(TARGETS hostverbs RUNTIME DESTINATION bin)
 
-# The parser is most of the command's compile time, and none of its run time.
-set_source_files_properties(arguments.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# A program of its own, since loading libdw would delay every start of the command.
+add_executable(hostverbs-check collector/collector.cpp collector/log.cpp collector/main.cpp
+                               collector/symbols.cpp)
+target_include_directories(hostverbs-check PRIVATE .)
+target_link_libraries(hostverbs-check PRIVATE hv_terms nlohmann_json::nlohmann_json ${DW_LIBRARY})
+set_target_properties(hostverbs-check PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${HOSTVERBS_PRIVATE_DIR})
+install(TARGETS hostverbs-check RUNTIME DESTINATION ${HOSTVERBS_PRIVATE_DIR})
 
 # A sanitized library works in an ordinary program only if the sanitizer's runtime is loaded first.
 set(runtime "")

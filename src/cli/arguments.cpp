@@ -7,17 +7,18 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <filesystem>
 #include <sstream>
 #include <string_view>
 
+#include "check/options.hpp"
+#include "check/words.hpp"
 #include "failure.hpp"
-#include "os/settings.hpp"
+#include "profile_file.hpp"
 
 namespace hv::cli {
 namespace {
-
-using Action = Arguments::Action;
 
 struct Subcommand {
   Action action;
@@ -27,13 +28,21 @@ struct Subcommand {
   const char* details;
 };
 
+constexpr const char* kColumns =
+    "SQ and RQ are slots in use, of the queue's depth. UNSIG counts the requests\n"
+    "after the last signaled one, whose slots no poll can free yet.";
+
 constexpr std::array kSubcommands{
     Subcommand{Action::kRun, "run", " [--] CMD [ARG]...", "Run a program with the device",
                "CMD's children inherit the device. The exit status is CMD's, or 127 if CMD is\n"
-               "not found, 126 if it cannot be run, and 125 if the libraries cannot be loaded."},
+               "not found, 126 if it cannot be run, and 125 if the libraries cannot be loaded.\n"
+               "With --check, it is 66 if CMD's is 0 and there were errors."},
     Subcommand{Action::kEnv, "env", "", "Print shell exports with the same effect as run",
                "To give the device to every program that this shell starts:\n"
                "  eval \"$(hostverbs env)\""},
+    Subcommand{Action::kPs, "ps", "", "List the processes that use the device, and their QPs",
+               kColumns},
+    Subcommand{Action::kTop, "top", "", "Show the same again and again, with rates", kColumns},
     Subcommand{Action::kDoctor, "doctor", "",
                "Show which fast paths work here, and how to get the rest",
                "The exit status is 1 if the device cannot work here, and 0 if it can."},
@@ -66,6 +75,12 @@ class Formatter : public CLI::Formatter {
  public:
   Formatter() { column_width(kHelpColumn); }
 
+  // CLI11 shows a flag's own value as in "--chaos{random}".
+  std::string make_option_name(const CLI::Option* option, bool positional) const override {
+    const std::string name = CLI::Formatter::make_option_name(option, positional);
+    return name.ends_with('}') ? name.substr(0, name.find('{')) + "[=SEED]" : name;
+  }
+
   std::string make_usage(const CLI::App* app, std::string /*name*/) const override {
     for (const Subcommand& entry : kSubcommands) {
       if (app->get_name() != entry.name) continue;
@@ -75,28 +90,53 @@ class Formatter : public CLI::Formatter {
   }
 };
 
+using Form = os::Setting::Form;
+
+void accept(const os::Setting& setting, std::string value, Variables& given) {
+  std::string& variable = given[setting.variable];
+  try {
+    if (setting.form == Form::kProfile) value = profile_text(value);
+    if (setting.form == Form::kList && !variable.empty()) value = variable + "," + value;
+    os::Settings alone;
+    setting.apply(alone, value);
+    check::Options::review(alone);
+  } catch (const os::BadSetting& error) {
+    throw Failure(Exit::kUsage, fmt::format("{}: {}", setting.option, error.what()));
+  }
+  // The program may change its directory.
+  const bool is_path = setting.form == Form::kPath && !value.empty();
+  variable = is_path ? std::filesystem::absolute(value).string() : value;
+}
+
 void add_setting(CLI::App& app, const os::Setting& setting, Variables& given) {
-  const auto accept = [&setting, &given](const std::string& value) {
-    try {
-      os::Settings unused;
-      setting.apply(unused, value);
-    } catch (const os::BadSetting& error) {
-      throw Failure(Exit::kUsage, fmt::format("{}: {}", setting.option, error.what()));
-    }
-    // The program may change its directory.
-    given[setting.variable] = setting.form == os::Setting::Form::kPath && !value.empty()
-                                  ? std::filesystem::absolute(value).string()
-                                  : value;
-  };
   const std::string help = folded(fmt::format("{} [{}]", setting.help, setting.variable));
   if (!setting.value_name) {
     app.add_flag_function(
-        setting.option, [accept](int64_t on) { accept(on > 0 ? "1" : "0"); }, help);
+        setting.option, [&](int64_t on) { accept(setting, on > 0 ? "1" : "0", given); }, help);
     return;
   }
-  app.add_option_function<std::string>(setting.option, accept, help)
-      ->type_name(setting.value_name)
-      ->take_last();
+  // As a flag, an option takes a value only after '=', and never the program's name for one.
+  CLI::Option* option = setting.form == Form::kOptional
+                            ? app.add_flag(std::string(setting.option) + "{random}", help)
+                            : app.add_option(setting.option, help)->type_name(setting.value_name);
+  option->take_all()->each([&](const std::string& value) { accept(setting, value, given); });
+}
+
+void add_options(CLI::App& app, Action action, Arguments& arguments) {
+  if (action == Action::kPs) {
+    app.add_flag("--json", arguments.json, "Print a JSON array, with an object for each process");
+  } else if (action == Action::kTop) {
+    app.add_option("--interval", arguments.interval, "Seconds between two views (default: 1)")
+        ->option_text("S")
+        ->check(CLI::Range(0.01, 3600.0));
+    app.add_option("--count", arguments.count, "End after N views (default: at Ctrl-C)")
+        ->option_text("N")
+        ->check(CLI::Range(1, INT_MAX));
+  } else {
+    for (const os::Setting& setting : os::all_settings()) {
+      add_setting(app, setting, arguments.settings);
+    }
+  }
 }
 
 [[noreturn]] void refuse(const CLI::App& app, std::string_view problem) {
@@ -140,9 +180,7 @@ Arguments parse_arguments(std::span<char*> argv) {
     CLI::App* subcommand = app.add_subcommand(entry.name, entry.summary);
     subcommand->group("Commands")->footer(entry.details);
     subcommand->callback([&] { arguments.action = entry.action; });
-    for (const os::Setting& setting : os::all_settings()) {
-      add_setting(*subcommand, setting, arguments.settings);
-    }
+    add_options(*subcommand, entry.action, arguments);
   }
 
   // The program's words are taken from argv, as CLI11 gives meanings to some, such as "[a,b]".
@@ -161,6 +199,10 @@ Arguments parse_arguments(std::span<char*> argv) {
   if (first == separator && separator != argv.end()) ++first;
   arguments.command = {first, argv.end()};
 
+  if (first != argv.end() && first[-1] == std::string_view("--chaos") &&
+      check::number_in<uint64_t>(*first)) {
+    refuse(subcommand, fmt::format("write the seed as --chaos={}", *first));
+  }
   if (arguments.action == Action::kRun) {
     if (arguments.command.empty()) refuse(subcommand, "missing the program to run");
   } else if (!arguments.command.empty()) {

@@ -1,8 +1,13 @@
 // How the command gives up.
 #pragma once
 
+#include <fmt/format.h>
+
+#include <iostream>
 #include <stdexcept>
 #include <string>
+
+#include "os/settings.hpp"
 
 namespace hv::cli {
 
@@ -18,5 +23,29 @@ class Failure : public std::runtime_error {
  private:
   Exit status_;
 };
+
+inline void flush_output() {
+  if (!std::cout.flush()) throw Failure(Exit::kInternal, "cannot write to standard output");
+}
+
+// The status that `work` returns; or, after a line on stderr, that of what it throws.
+template <class Work>
+int exit_status_of(Work work) {
+  const auto report = [](const std::exception& error, Exit status) {
+    std::cerr << fmt::format("hostverbs: {}\n", error.what());
+    return static_cast<int>(status);
+  };
+  try {
+    const int status = work();
+    flush_output();
+    return status;
+  } catch (const Failure& error) {
+    return report(error, error.status());
+  } catch (const os::BadSetting& error) {
+    return report(error, Exit::kUsage);
+  } catch (const std::exception& error) {
+    return report(error, Exit::kInternal);
+  }
+}
 
 }  // namespace hv::cli

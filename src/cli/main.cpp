@@ -1,67 +1,95 @@
 // The hostverbs command.
 #include <fcntl.h>
-#include <fmt/format.h>
-#include <unistd.h>
 
-#include <cerrno>
-#include <cstdio>
-#include <cstring>
-#include <iostream>
+#include <algorithm>
 
 #include "arguments.hpp"
+#include "become.hpp"
+#include "check/finding.hpp"
+#include "check/options.hpp"
 #include "doctor.hpp"
 #include "environment.hpp"
-#include "failure.hpp"
+#include "libraries.hpp"
+#include "live_view.hpp"
 #include "os/fd.hpp"
-#include "os/settings.hpp"
+#include "profile_file.hpp"
 
 namespace hv::cli {
 namespace {
 
-// Becoming the program is what passes on its streams, signals and exit status.
-[[noreturn]] void become(std::span<char*> command) {
-  execvp(command[0], command.data());
-  const int error = errno;
-  const std::string_view name = command[0];
-  if (error == ENOENT && name.find('/') == std::string_view::npos) {
-    throw Failure(Exit::kNotFound, fmt::format("cannot run {:?}: not found in PATH", name));
-  }
-  throw Failure(error == ENOENT ? Exit::kNotFound : Exit::kCannotRun,
-                fmt::format("cannot run {:?}: {}", name, std::strerror(error)));
-}
-
 // The processes append to it.
-void start_capture(const std::string& path) {
-  const os::Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
-  if (file) return;
+void start_file(const char* option, const std::string& path, mode_t mode) {
+  if (path.empty() || os::Fd(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode)))
+    return;
   throw Failure(Exit::kUsage,
-                fmt::format("--pcap: cannot write {:?}: {}", path, std::strerror(errno)));
+                fmt::format("{}: cannot write {:?}: {}", option, path, std::strerror(errno)));
 }
 
-int perform(const Arguments& arguments) {
-  using Action = Arguments::Action;
-  if (arguments.action == Action::kNone) return 0;
+// The library reads no files.
+void read_inherited_profile(Variables& given) {
+  constexpr const char* kName = "HOSTVERBS_LIKE";
+  const char* value = std::getenv(kName);
+  if (!value || given.contains(kName)) return;
+  try {
+    given[kName] = profile_text(value);
+  } catch (const os::BadSetting& bad) {
+    throw os::BadSetting(fmt::format("{}: {}", kName, bad.what()));
+  }
+}
+
+// All of the program's processes get the same.
+void settle_seed(const check::Options& options, const Variables& given) {
+  constexpr const char* kName = "HOSTVERBS_CHAOS";
+  if (!options.chaos || (options.chaos_seed && !given.contains(kName))) return;
+  const uint64_t seed = options.chaos_seed.value_or(check::random_seed());
+  set_variables({{kName, std::to_string(seed)}});
+  std::cerr << check::seed_notice(seed);
+}
+
+// Within a checked run, another shares its collector, unless it has wishes of its own.
+bool needs_collector(const check::Options& options, const Variables& given) {
+  return options.check &&
+         (!std::getenv(check::kCollectorVariable) ||
+          std::ranges::any_of(
+              std::array{"CHECK", "REPORT", "ALLOW", "DENY"},
+              [&](const char* name) { return given.contains(std::string("HOSTVERBS_") + name); }));
+}
+
+[[noreturn]] void become_collector_of(std::span<char*> command) {
+  std::string collector = find_libraries().front().replace_filename(check::kCollectorName);
+  std::vector<char*> words{collector.data()};
+  words.insert(words.end(), command.begin(), command.end());
+  words.push_back(nullptr);
+  execv(words[0], words.data());
+  throw Failure(Exit::kInternal,
+                fmt::format("cannot run {:?}: {}", collector, std::strerror(errno)));
+}
+
+int perform(Arguments arguments) {
+  if (arguments.action == Action::kPs) show_processes(arguments.json);
+  if (arguments.action == Action::kTop) watch_processes(arguments.interval, arguments.count);
+  if (!arguments.takes_settings()) return 0;
 
   // A bad inherited variable is reported here, once, and not by each program that opens the device.
-  set_variables(arguments.settings);
-  const auto settings = os::Settings::from_environment();
+  Variables& given = arguments.settings;
+  read_inherited_profile(given);
+  set_variables(given);
+  const auto settings = os::Settings::from_environment(check::Options::review);
   if (arguments.action == Action::kDoctor) {
     return doctor(settings) ? 0 : static_cast<int>(Exit::kUnusable);
   }
 
-  if (arguments.settings.contains("HOSTVERBS_PCAP") && !settings.pcap.empty())
-    start_capture(settings.pcap);
+  if (given.contains("HOSTVERBS_PCAP")) start_file("--pcap", settings.pcap, 0600);
+  if (given.contains("HOSTVERBS_REPORT")) start_file("--report", settings.report, 0666);
   if (arguments.action == Action::kEnv) {
-    std::cout << shell_exports(loader_variables()) + shell_exports(arguments.settings);
+    std::cout << shell_exports(loader_variables()) + shell_exports(given);
     return 0;
   }
   set_variables(loader_variables());
+  const check::Options options(settings);
+  settle_seed(options, given);
+  if (needs_collector(options, given)) become_collector_of(arguments.command);
   become(arguments.command);
-}
-
-int report(const std::exception& error, Exit status) {
-  std::cerr << fmt::format("hostverbs: {}\n", error.what());
-  return static_cast<int>(status);
 }
 
 }  // namespace
@@ -69,15 +97,7 @@ int report(const std::exception& error, Exit status) {
 
 int main(int argc, char** argv) {
   using namespace hv::cli;
-  try {
-    const int status = perform(parse_arguments({argv, static_cast<size_t>(argc)}));
-    if (!std::cout.flush()) throw Failure(Exit::kInternal, "cannot write to standard output");
-    return status;
-  } catch (const Failure& error) {
-    return report(error, error.status());
-  } catch (const hv::os::BadSetting& error) {
-    return report(error, Exit::kUsage);
-  } catch (const std::exception& error) {
-    return report(error, Exit::kInternal);
-  }
+  return exit_status_of([&] {
+    return perform(parse_arguments({argv, static_cast<size_t>(argc)}));
+  });
 }

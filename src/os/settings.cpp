@@ -81,7 +81,7 @@ constexpr std::array kSettings{
             keep<&Settings::faults>, Form::kList},
     Setting{"--like", "HOSTVERBS_LIKE", "PROFILE",
             "Have another adapter's limits: connectx, e810, infiniband or FILE.toml",
-            keep<&Settings::like>},
+            keep<&Settings::like>, Form::kProfile},
 };
 
 }  // namespace

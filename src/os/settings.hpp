@@ -43,6 +43,7 @@ struct Setting {
   enum class Form {
     kPlain,
     kPath,
+    kProfile,   // The command replaces the name of a file with what the file says.
     kList,      // The option may be repeated. The variable has commas between the values.
     kOptional,  // Alone, the option sets its variable to "random".
   };

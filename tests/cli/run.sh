@@ -12,7 +12,7 @@ preloads_once() {
 
 test_loads_every_private_library() {
   exits 0 hostverbs run -- cat /proc/self/maps
-  for library in "$libraries"/*; do
+  for library in "$libraries"/lib*; do
     grep -qF -- "$(realpath "$library")" stdout || fail "$library is not loaded"
   done
 }

@@ -1,0 +1,41 @@
+// Turns the addresses of a stack into functions, files and lines.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+struct Dwfl;
+struct Dwfl_Module;
+
+namespace hv::cli {
+
+// `function` is empty without symbols, and `file` without debug information.
+struct Frame {
+  std::string function;
+  std::string file;
+  uint64_t line = 0;
+  std::string module;
+  uint64_t offset = 0;
+};
+
+class Symbols {
+ public:
+  // `stack` is as in check::Detail. The result has the innermost frame first, also those that were
+  // inlined, and only the program's own: neither the verbs headers nor libc's start-up.
+  std::vector<Frame> frames_of(const std::string& stack);
+
+ private:
+  struct Module {
+    std::shared_ptr<Dwfl> session;
+    Dwfl_Module* handle = nullptr;
+    std::map<uint64_t, std::vector<Frame>> known;
+  };
+
+  Module& module_at(const std::string& path);
+
+  std::map<std::string, Module> modules_;
+};
+
+}  // namespace hv::cli

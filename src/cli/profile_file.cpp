@@ -1,0 +1,76 @@
+#include "profile_file.hpp"
+
+#include <fmt/format.h>
+#include <toml++/toml.h>
+
+#include <cstring>
+#include <fstream>
+
+#include "check/names.hpp"
+#include "check/profiles.hpp"
+#include "os/settings.hpp"
+
+namespace hv::cli {
+namespace {
+
+constexpr size_t kLongestProfile = 64 << 10;
+
+std::string contents_of(const std::string& path) {
+  std::string text(kLongestProfile + 1, '\0');
+  std::ifstream file(path, std::ios::binary);
+  if (file.read(text.data(), std::ssize(text))) {
+    throw os::BadSetting(fmt::format("{:?} is longer than a profile's 64 KiB", path));
+  }
+  if (!file.eof() || file.bad()) {
+    throw os::BadSetting(fmt::format("cannot read {:?}: {}", path, std::strerror(errno)));
+  }
+  text.resize(file.gcount());
+  return text;
+}
+
+std::string word_for(const toml::node& value) {
+  if (const auto* text = value.as_string()) return text->get();
+  if (const auto* number = value.as_integer()) return std::to_string(number->get());
+  if (const auto* truth = value.as_boolean()) return truth->get() ? "true" : "false";
+  if (!value.is_array()) {
+    throw os::BadSetting(value.is_table() ? "a profile has no tables, only keys"
+                                          : "a profile has no fractions or dates");
+  }
+  std::vector<std::string> words;
+  for (const toml::node& element : *value.as_array()) words.push_back(word_for(element));
+  return fmt::format("{}", fmt::join(words, "+"));
+}
+
+}  // namespace
+
+std::string profile_text(const std::string& value) {
+  if (!check::names_a_file(value)) return value;
+  const auto refuse_at = [&](const toml::source_region& place, const std::string& problem) {
+    return os::BadSetting(fmt::format("{:?}, line {}: {}", value, place.begin.line, problem));
+  };
+  toml::table table;
+  try {
+    table = toml::parse(contents_of(value));
+  } catch (const toml::parse_error& error) {
+    throw refuse_at(error.source(),
+                    check::printable(error.description()) + "; a profile is TOML, saved as UTF-8");
+  }
+
+  std::vector<std::string> list;
+  for (const auto& [key, node] : table) {
+    try {
+      const std::string word = word_for(node);
+      // The other keys change the profile that this one names, wherever it stands.
+      const bool base = check::same_name(key.str(), "like");
+      if (base) check::parse_profile(os::normalized(word));
+      if (!base) check::review_key(os::normalized(key.str()), os::normalized(word));
+      list.insert(base ? list.begin() : list.end(),
+                  base ? word : fmt::format("{}={}", key.str(), word));
+    } catch (const os::BadSetting& bad) {
+      throw refuse_at(node.source(), bad.what());
+    }
+  }
+  return fmt::format("{}", fmt::join(list, ","));
+}
+
+}  // namespace hv::cli

@@ -1,0 +1,152 @@
+#include "snapshot.hpp"
+
+#include <fcntl.h>
+
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "check/words.hpp"
+#include "device/shared.hpp"
+#include "os/segment.hpp"
+
+namespace hv::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using LinkKind = device::QpStatistics::Link;
+
+// Those that can be read: a process may end, or be another user's.
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    paths.push_back(entry->path());
+  }
+  return paths;
+}
+
+// Of the lines of a process's status: what follows the last tab.
+std::string status_field(const fs::path& process, std::string_view name) {
+  std::ifstream status(process / "status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(name)) return line.substr(line.rfind('\t') + 1);
+  }
+  return {};
+}
+
+std::string name_of_process(const fs::path& process) {
+  std::string name;
+  std::getline(std::ifstream(process / "comm"), name, '\0');
+  return name.substr(0, name.size() - name.ends_with('\n'));
+}
+
+const char* way_to_memory(const device::QpRecord& record) {
+  if (record.statistics.link == LinkKind::kNone) return "";
+  if (record.statistics.link != LinkKind::kLocal) return "packets";
+  const uint64_t copies = record.statistics.copies;
+  if (copies == 0) return record.sends.posted == 0 ? "" : "mapped";
+  return copies >= record.sends.retired ? "copied" : "mixed";
+}
+
+// The owner counts on while we read, so a difference may be anything.
+uint32_t distance(uint64_t from, uint64_t to, uint32_t most) {
+  return static_cast<uint32_t>(std::clamp<int64_t>(static_cast<int32_t>(to - from), 0, most));
+}
+
+QpSnapshot snapshot_qp(os::SegmentView segment, const device::QpRecord& record, uint32_t number) {
+  constexpr std::array kLinks{"", "local", "socket", "wire"};
+  const device::QpStatistics& counts = record.statistics;
+  const uint32_t retired = record.sends.retired;
+  const uint32_t signaled = record.sends.signaled;
+  const uint32_t posted = record.sends.posted;
+  const uint32_t used = distance(retired, posted, counts.send_depth);
+  QpSnapshot qp{.number = number,
+                .type = check::name_of(check::kQpTypes, record.type),
+                .state = check::name_of(check::kQpStates, record.load_state()),
+                .link = kLinks.at(static_cast<size_t>(LinkKind{counts.link}) % kLinks.size()),
+                .memory = way_to_memory(record),
+                .sends = {used, counts.send_depth},
+                .unsignaled = std::min(posted - signaled, used),
+                .requests = posted,
+                .sent_bytes = counts.sent_bytes,
+                .received_bytes = counts.received_bytes,
+                .retries = counts.retries,
+                .rnr_retries = counts.rnr_retries,
+                .drops = counts.dropped_sends + counts.dropped_packets,
+                .errors = counts.send_errors + counts.receive_errors};
+  if (record.type != IBV_QPT_UD && !qp.link.empty()) {
+    qp.peer_qpn = record.dest_qpn;
+    qp.peer_address =
+        std::bit_cast<os::Address>(std::array<uint64_t, 2>{counts.peer[0], counts.peer[1]}).text();
+  }
+  if (const uint32_t offset = record.receives; offset != 0) {
+    const auto& header = *segment.at<queue::ReceiveHeader>(offset);
+    // Relaxed: only the number is used.
+    const uint64_t taken = queue::Receive{header.cursor.load(std::memory_order_relaxed)}.ticket();
+    qp.receives = {distance(taken, header.next_ticket, header.depth), header.depth};
+    qp.srq = header.srq;
+  }
+  return qp;
+}
+
+// A process also holds its peers' segments, for which this gives nothing.
+std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t pid,
+                                                const fs::path& descriptor) {
+  const os::Fd file(open(descriptor.c_str(), O_RDWR | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+  const os::Mapping mapping = os::map_segment(file.get());
+  const os::SegmentView segment(mapping);
+  const device::Shared& shared = *segment.at<device::Shared>(0);
+  const device::Shared::Identity& identity = shared.identity;
+  if (identity.layout != device::kLayoutVersion || !shared.locks.alive.held() ||
+      std::to_string(identity.pid) != status_field(process, "NSpid:")) {
+    return std::nullopt;
+  }
+  const std::string state = os::normalized(status_field(process, "State:"));
+  ProcessSnapshot snapshot{pid,
+                           name_of_process(process),
+                           state.starts_with('t'),
+                           identity.moves_pages,
+                           {{"received", shared.wire.received},
+                            {"malformed", shared.wire.malformed},
+                            {"corrupt", shared.wire.corrupt},
+                            {"foreign", shared.wire.foreign},
+                            {"overflow", shared.wire.overflow}}};
+  for (uint32_t i = 0; i < std::min<uint32_t>(identity.qps_used, device::kMaxQp); ++i) {
+    if (shared.qps[i].type == 0) continue;
+    const uint32_t number = identity.block << device::kQpIndexBits | i;
+    snapshot.qps.push_back(snapshot_qp(segment, shared.qps[i], number));
+  }
+  return snapshot;
+}
+
+std::optional<ProcessSnapshot> snapshot_process(const fs::path& process, pid_t pid) {
+  const fs::path wanted = fmt::format("/memfd:{} (deleted)", os::kSegmentName);
+  for (const fs::path& descriptor : entries_of(process / "fd")) {
+    std::error_code gone;
+    if (fs::read_symlink(descriptor, gone) != wanted) continue;
+    try {
+      if (auto snapshot = snapshot_segment(process, pid, descriptor)) return snapshot;
+    } catch (const Refusal&) {
+      // It has been closed meanwhile, or is not yet a whole segment.
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<ProcessSnapshot> snapshot_processes() {
+  std::vector<ProcessSnapshot> processes;
+  for (const fs::path& process : entries_of("/proc")) {
+    const std::optional<pid_t> pid = check::number_in<pid_t>(process.filename().string());
+    if (auto snapshot = pid ? snapshot_process(process, *pid) : std::nullopt) {
+      processes.push_back(std::move(*snapshot));
+    }
+  }
+  std::ranges::sort(processes, {}, &ProcessSnapshot::pid);
+  return processes;
+}
+
+}  // namespace hv::cli
