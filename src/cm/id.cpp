@@ -103,7 +103,9 @@ void Id::bind(const sockaddr* address) {
   const os::Address wanted = address_in(address);
   require_stage(Stage::kIdle);
   const device::Port& port = manager.device.port;
-  if (!wanted.is_unspecified() && !port.gid_index(wanted)) {
+  const bool on_device = !wanted.is_unspecified() && port.gid_index(wanted);
+  // As in Linux, loopback can be bound though no device has it. libfabric does so to find devices.
+  if (!on_device && !wanted.is_unspecified() && !wanted.is_loopback()) {
     refuse(port.on_this_host(wanted) ? ENODEV : EADDRNOTAVAIL,
            {Reason::kNoRoute, "an address that is not among the port's GIDs"});
   }
@@ -111,7 +113,7 @@ void Id::bind(const sockaddr* address) {
   claim_ = manager.ports.claim({static_cast<uint16_t>(ps), os::port_of(address), wanted, both},
                                reuse_address_);
   route.addr.src_storage = os::with_port(address, claim_->service.port);
-  if (!wanted.is_unspecified()) attach(wanted);
+  if (on_device) attach(wanted);
   stage_ = Stage::kBound;
 }
 

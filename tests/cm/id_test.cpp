@@ -187,6 +187,13 @@ TEST(Addresses, OnlyASpecificOneGivesTheIdItsDevice) {
   EXPECT_EQ(resolved->route.num_paths, 1);
 }
 
+TEST(Addresses, LoopbackCanBeBoundWithoutAGid) {
+  CmSide side;
+  ASSERT_EQ(bind_new(side, "127.0.0.2"), 0);
+  EXPECT_EQ(side.id->verbs, nullptr);
+  EXPECT_EQ(bind_new(side, "127.0.0.2"), EADDRINUSE);
+}
+
 // The device has only 127.0.0.1 here, and the other address is reserved for documentation.
 TEST(Addresses, OneThatIsNotOursIsRefused) {
   CmSide side;

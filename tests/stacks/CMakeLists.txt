@@ -14,6 +14,7 @@ endfunction()
 stack_test(device_files device_files.sh)
 stack_test(ucx.rc ucx.sh rc_verbs,ud_verbs)
 stack_test(ucx.ud ucx.sh ud_verbs)
+stack_test(libfabric libfabric.sh)
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(MPI IMPORTED_TARGET ompi-c)
