@@ -32,5 +32,8 @@ target_link_libraries(hv_check PRIVATE ${ISAL_LIBRARY})
 hostverbs_layer(terms FOLDER check SOURCES fault_plan.cpp finding.cpp names.cpp options.cpp
                                            profiles.cpp USES device)
 
+# Otherwise the flattened data path takes in the whole checker, and the link does not finish.
+set_target_properties(hv_check hv_terms PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+
 add_subdirectory(abi)
 add_subdirectory(cli)
