@@ -1,6 +1,6 @@
 foreach(tool connect floor incast report)
   add_executable(bench_${tool} ${tool}.cpp)
-  target_link_libraries(bench_${tool} PRIVATE fmt::fmt-header-only)
+  target_link_libraries(bench_${tool} PRIVATE fmt::fmt)
 endforeach()
 target_link_libraries(bench_connect PRIVATE rdmacm)
 target_link_libraries(bench_incast PRIVATE rdmacm)

@@ -135,7 +135,7 @@ class RefusalRules final : public device::CallObserver {
 
  private:
   template <class Report>
-  static void with_reporter(Report report) {
+  static void with_reporter(const Report& report) {
     const os::NoCancel no_cancel;
     try {
       if (Process* process = Process::peek())

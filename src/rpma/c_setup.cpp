@@ -53,6 +53,7 @@ ConnectionConfig config_of(const rpma_conn_cfg* given) {
 }
 
 rpma_conn_req* request_for(Connection connection) {
+  // NOLINTNEXTLINE(modernize-make-unique): clang 14 has no aggregates in parentheses.
   std::unique_ptr<rpma_conn> conn(new rpma_conn{std::move(connection)});
   return new rpma_conn_req{std::move(conn)};
 }
