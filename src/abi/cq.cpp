@@ -23,7 +23,7 @@ int req_notify_cq(ibv_cq* cq, int solicited_only) {
 
 int next_poll(ibv_cq_ex* handle) {
   Cq& cq = *static_cast<Cq*>(handle);
-  if (cq.poll(1, &cq.current) == 0) return ENOENT;
+  if (cq.poll(1, &cq.current, &cq.current_ticks) == 0) return ENOENT;
   cq.status = cq.current.status;
   cq.wr_id = cq.current.wr_id;
   return 0;
@@ -47,16 +47,22 @@ Result read_field(ibv_cq_ex* cq) {
   return static_cast<Cq*>(cq)->current.*Field;
 }
 
+uint64_t read_ticks(ibv_cq_ex* cq) { return static_cast<Cq*>(cq)->current_ticks; }
+
+uint64_t read_wallclock(ibv_cq_ex* cq) {
+  const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
+  return now.count() - (os::ticks() - read_ticks(cq));
+}
+
 ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attr) {
   return pointer([&]() -> ibv_cq_ex* {
-    require_supported("wc_flags", attr->wc_flags, IBV_WC_STANDARD_FLAGS);
-    require_supported("comp_mask", attr->comp_mask, IBV_CQ_INIT_ATTR_MASK_FLAGS);
-    if (attr->comp_mask != 0) {
+    require_supported("wc_flags", attr->wc_flags, IBV_WC_STANDARD_FLAGS | device::kTimestampFlags);
+    require_supported("comp_mask", attr->comp_mask,
+                      IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD);
+    if (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) {
       require_supported("flags", attr->flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED);
     }
-    Cq& cq =
-        usable(context).make<Cq>(attr->cqe, attr->cq_context,
-                                 static_cast<device::Channel*>(attr->channel), attr->comp_vector);
+    Cq& cq = usable(context).make<Cq>(*attr);
     cq.start_poll = start_poll;
     cq.next_poll = next_poll;
     cq.end_poll = end_poll;
@@ -70,6 +76,8 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attr) {
     cq.read_slid = read_field<&ibv_wc::slid>;
     cq.read_sl = read_field<&ibv_wc::sl>;
     cq.read_dlid_path_bits = read_field<&ibv_wc::dlid_path_bits>;
+    cq.read_completion_ts = read_ticks;
+    cq.read_completion_wallclock_ns = read_wallclock;
     return &cq;
   });
 }
@@ -111,9 +119,9 @@ HV_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
 HV_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user_context,
                                 ibv_comp_channel* channel, int vector) {
   return pointer([&] {
-    return usable(context)
-        .make<Cq>(entries, user_context, static_cast<device::Channel*>(channel), vector)
-        .base();
+    const ibv_cq_init_attr_ex init{static_cast<uint32_t>(entries), user_context, channel,
+                                   static_cast<uint32_t>(vector)};
+    return usable(context).make<Cq>(init).base();
   });
 }
 

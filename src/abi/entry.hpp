@@ -86,6 +86,7 @@ inline ibv_qp_init_attr_ex extend(const ibv_qp_init_attr& init, ibv_pd* pd) {
 
 // Each file fills in the slots through which the header's inline functions reach it.
 void add_device_slots(verbs_context& verbs);
+void add_memory_slots(verbs_context& verbs);
 void add_cq_slots(verbs_context& verbs);
 void add_qp_slots(verbs_context& verbs);
 void add_lacking_slots(verbs_context& verbs);

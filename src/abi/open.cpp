@@ -117,6 +117,7 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
     ++process.contexts;
     context->verbs.context.device = found;
     add_device_slots(context->verbs);
+    add_memory_slots(context->verbs);
     add_cq_slots(context->verbs);
     add_qp_slots(context->verbs);
     add_lacking_slots(context->verbs);

@@ -1,4 +1,4 @@
-// Protection domains, regions and address handles.
+// Domains, regions, device memory and address handles.
 #include "device/pd.hpp"
 
 #include "abi/entry.hpp"
@@ -7,10 +7,91 @@
 #undef ibv_reg_mr_iova
 
 namespace hv::abi {
+namespace {
 
 using device::Ah;
+using device::DeviceMemory;
 using device::Mr;
 using device::Pd;
+using device::ThreadDomain;
+
+ibv_td* alloc_td(ibv_context* context, ibv_td_init_attr* attr) {
+  return pointer([&]() -> ibv_td* {
+    require_at_most("comp_mask", attr->comp_mask, 0);
+    return &usable(context).make<ThreadDomain>();
+  });
+}
+
+int dealloc_td(ibv_td* td) { return destroy(*static_cast<ThreadDomain*>(td)); }
+
+ibv_pd* alloc_parent_domain(ibv_context* context, ibv_parent_domain_init_attr* attr) {
+  return pointer([&]() -> ibv_pd* { return &usable(context).make<Pd>(*attr); });
+}
+
+int advise_mr(ibv_pd* pd, ibv_advise_mr_advice advice, uint32_t flags, ibv_sge* sges,
+              uint32_t count) {
+  return status([&] {
+    device::prefetch(usable(*static_cast<Pd*>(pd)), std::bit_cast<uint32_t>(advice), flags,
+                     {sges, count});
+  });
+}
+
+int memcpy_to_dm(ibv_dm* dm, uint64_t offset, const void* from, size_t length) {
+  return status([&] {
+    std::copy_n(static_cast<const std::byte*>(from), length,
+                static_cast<DeviceMemory*>(dm)->words_at(offset, length));
+  });
+}
+
+int memcpy_from_dm(void* to, ibv_dm* dm, uint64_t offset, size_t length) {
+  return status([&] {
+    std::copy_n(static_cast<DeviceMemory*>(dm)->words_at(offset, length), length,
+                static_cast<std::byte*>(to));
+  });
+}
+
+// This needs nothing of the device, so a forked child may do it, as it may with an adapter.
+ibv_dm* alloc_dm(ibv_context* handle, ibv_alloc_dm_attr* attr) {
+  return pointer([&] {
+    device::Context& context = device::Context::of(handle);
+    ibv_dm* dm =
+        context.inherited() ? new DeviceMemory(context, *attr) : &context.make<DeviceMemory>(*attr);
+    dm->memcpy_to_dm = memcpy_to_dm;
+    dm->memcpy_from_dm = memcpy_from_dm;
+    return dm;
+  });
+}
+
+int free_dm(ibv_dm* dm) {
+  auto* memory = static_cast<DeviceMemory*>(dm);
+  if (!memory->stray) return destroy(*memory);
+  delete memory;
+  return 0;
+}
+
+ibv_mr* reg_dm_mr(ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length, unsigned access) {
+  return pointer([&]() -> ibv_mr* {
+    const unsigned allowed = (access | IBV_ACCESS_ZERO_BASED) & ~unsigned{IBV_ACCESS_ON_DEMAND};
+    if (access != allowed) refuse(EINVAL, {Reason::kBadValue, "access", access, allowed});
+    auto* memory = static_cast<DeviceMemory*>(dm);
+    return &usable(pd->context)
+                .make<Mr>(
+                    Mr::Wanted{static_cast<Pd*>(pd), memory->at(offset, length), length, 0, access},
+                    memory);
+  });
+}
+
+}  // namespace
+
+void add_memory_slots(verbs_context& verbs) {
+  verbs.alloc_td = alloc_td;
+  verbs.dealloc_td = dealloc_td;
+  verbs.alloc_parent_domain = alloc_parent_domain;
+  verbs.advise_mr = advise_mr;
+  verbs.alloc_dm = alloc_dm;
+  verbs.free_dm = free_dm;
+  verbs.reg_dm_mr = reg_dm_mr;
+}
 
 HV_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {
   return pointer([&]() -> ibv_pd* { return &usable(context).make<Pd>(); });

@@ -27,6 +27,15 @@ const device::Profile& profile_of(ibv_context* context) {
   return device::Context::of(context).device.profile;
 }
 
+void describe_paging(ibv_device_attr_ex& all, const device::Profile& profile) {
+  constexpr uint32_t kMessages =
+      IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+  const uint32_t reliable = kMessages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
+                            (profile.atomics ? IBV_ODP_SUPPORT_ATOMIC : 0);
+  all.odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                  {reliable, kMessages | IBV_ODP_SUPPORT_WRITE, kMessages}};
+}
+
 int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input,
                     ibv_device_attr_ex* attr, size_t size) {
   return status([&] {
@@ -35,7 +44,19 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
                            .phys_port_cnt_ex = 1};
     all.device_cap_flags_ex = all.orig_attr.device_cap_flags | newer::kDeviceFlushGlobal |
                               newer::kDeviceFlushPersistent | newer::kDeviceAtomicWrite;
+    describe_paging(all, profile_of(context));
+    all.completion_timestamp_mask = UINT64_MAX;
+    all.hca_core_clock = 1'000'000;  // In kHz.
+    all.max_dm_size = device::kMaxDeviceMemory;
     copy_out(attr, size, all);
+  });
+}
+
+int query_rt_values(ibv_context*, ibv_values_ex* values) {
+  return status([&] {
+    require_at_most("comp_mask", values->comp_mask, IBV_VALUES_MASK_RAW_CLOCK);
+    // As adapters do, this gives all the ticks in the one field.
+    if (values->comp_mask != 0) values->raw_clock = {0, static_cast<long>(os::ticks())};
   });
 }
 
@@ -55,6 +76,7 @@ std::optional<ibv_gid_entry> gid_entry(ibv_context* context, uint32_t port, uint
 void add_device_slots(verbs_context& verbs) {
   verbs.query_port = query_port;
   verbs.query_device_ex = query_device_ex;
+  verbs.query_rt_values = query_rt_values;
 }
 
 HV_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* attr) {

@@ -69,7 +69,7 @@ std::optional<Party::Loss> Party::find_loss(const ibv_sge& bytes) {
 
 std::optional<Party::Loss> Party::find_loss(const KeyEntry& entry, os::Range addresses) {
   const std::lock_guard held(looking_);
-  if (!maps_) return std::nullopt;
+  if (!maps_ || entry.on_demand()) return std::nullopt;
   if (maps_->method() == os::Maps::Method::kQuery) return look(entry, addresses);
   // Before Linux 6.11 a look takes tens of microseconds. They get a second, and then a tenth of
   // the time. And a listing may skip lines if another thread maps something meanwhile.

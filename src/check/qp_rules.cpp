@@ -123,8 +123,9 @@ std::optional<uint32_t> QpRules::digest_of(const Posted& request, bool posting) 
     std::array<std::byte, 16 << 10> copy;
     for (size_t left = sge.length, size = 0; left > 0; left -= size, extent.address += size) {
       size = std::min(left, copy.size());
-      const std::byte* bytes = posting ? reinterpret_cast<std::byte*>(extent.address)
-                                       : device.own_memory.mapped(extent, size);
+      const std::byte* bytes = posting && !extent.entry->on_demand()
+                                   ? reinterpret_cast<std::byte*>(extent.address)
+                                   : device.own_memory.mapped(extent, size);
       if (!bytes && device.own_memory.read(extent, copy.data(), size) != 0) return std::nullopt;
       digest = crc32_gzip_refl(
           digest, reinterpret_cast<const unsigned char*>(bytes ? bytes : copy.data()), size);

@@ -11,8 +11,8 @@ void Object::await_acknowledgements() {
 Context::Context(Device& opened) : ContextHandle{}, device(opened) {
   verbs.sz = sizeof(ContextHandle);
   verbs.context.abi_compat = __VERBS_ABI_IS_EXTENDED;
-  verbs.context.cmd_fd = -1;
-  verbs.context.async_fd = events.fd();
+  // There are no commands, but programs duplicate that descriptor to ask for an import.
+  verbs.context.cmd_fd = verbs.context.async_fd = events.fd();
   verbs.context.num_comp_vectors = kCompVectors;
   const std::lock_guard lock(device.control);
   device.contexts.push_back(this);

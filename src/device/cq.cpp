@@ -10,8 +10,6 @@ using queue::Completion;
 using queue::CompletionRing;
 using queue::Report;
 
-constexpr os::Duration kLongestClosure = std::chrono::milliseconds(2);
-
 CompletionRing::Storage storage_for(Device& device, int64_t entries) {
   if (entries < 1) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), 1});
   const Profile& profile = device.profile;
@@ -20,21 +18,34 @@ CompletionRing::Storage storage_for(Device& device, int64_t entries) {
   return {device.segment, asked, profile.awkward ? asked : profile.max_cqe};
 }
 
+Pd* parent_domain_of(const ibv_cq_init_attr_ex& init) {
+  if (!(init.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD)) return nullptr;
+  auto* domain = static_cast<Pd*>(init.parent_domain);
+  if (!domain || !domain->is_parent())
+    refuse(EINVAL, {Reason::kBadValue, "a parent_domain that is none"});
+  return domain;
+}
+
 }  // namespace
 
-Cq::Cq(Context& opened, int64_t entries, void* user_context, Channel* events, int64_t vector)
-    : ibv_cq_ex{opened.handle(), events, user_context},
+Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
+    : ibv_cq_ex{opened.handle(), init.channel, init.cq_context},
       Object(opened),
-      channel_(opened, events),
+      channel_(opened, static_cast<Channel*>(init.channel)),
+      parent_domain_(opened, parent_domain_of(init)),
       number_(device().cq_handles),
-      ring_(storage_for(device(), entries), number_, events != nullptr),
+      ring_(storage_for(device(), static_cast<int32_t>(init.cqe)), number_,
+            init.channel != nullptr),
+      stamped_(init.wc_flags & kTimestampFlags),
       late_(device().profile.awkward),
       source_lid_(device().profile.infiniband ? kLid : 0),
       listing_(device().cqs, number_, this) {
-  require_at_most("comp_vector", vector, kCompVectors - 1);
+  require_at_most("comp_vector", init.comp_vector, kCompVectors - 1);
   handle = number_;
   cqe = static_cast<int>(ring_.capacity());
   for (const auto& observer : device().observers) observers.add(observer->observe(*this));
+  one_by_one_ = observers || stamped_;
+  if (stamped_) ring_.ask_for_stamps();
 }
 
 void Cq::retire() {
@@ -79,7 +90,7 @@ ibv_wc Cq::describe(const Qp& qp, const Completion& completion) const {
   }));
 }
 
-[[gnu::noinline]] int Cq::take_observed(int most, ibv_wc* wcs) {
+[[gnu::noinline]] int Cq::take_observed(int most, ibv_wc* wcs, uint64_t* ticks) {
   if (ring_.idle() || most <= 0) return 0;
   const std::lock_guard held(lock);
   absorb();
@@ -93,6 +104,7 @@ ibv_wc Cq::describe(const Qp& qp, const Completion& completion) const {
     revealed_ -= late_;
     Qp& qp = *device().qp_entry(completion.report.qp_index).qp;
     wcs[taken] = describe(qp, completion);
+    if (ticks && stamped_) *ticks = completion.ticks;
     qp.observers.tell(&QpObserver::polled, completion, wcs[taken]);
     qp.retire_request(completion);
   }
@@ -128,6 +140,7 @@ bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload payload
     return true;
   });
   completion.receive = true;
+  std::memcpy(&completion.ticks, slot.payload.data(), sizeof completion.ticks);
   if (known) entry.qp->observers.tell(&QpObserver::received, report);
   if (known && armed()) [[unlikely]]
     notify(report);
@@ -205,6 +218,8 @@ void Cq::arm(bool solicited_only) {
   if (Poller* poller = device().poller) poller->expect_sleep();
 }
 
+[[gnu::noinline]] void Cq::stamp() { ring_.stamp(os::ticks()); }
+
 [[gnu::noinline]] void Cq::note_overrun() {
   observers.tell(&CqObserver::overran);
   if (!std::exchange(overrun_noted_, true)) device().later({Notice::Kind::kCq, handle});
@@ -247,33 +262,15 @@ void Cq::forget(queue::Token token) {
   absorb();
 }
 
-bool Cq::await_producers(os::Instant deadline) {
-  std::vector<uint32_t> receivers;
-  {
-    const std::lock_guard control(device().control);
-    for (const auto& [qpn, qp] : device().qps) {
-      if (device().qp_entry(qpn).recv_cq == this) receivers.push_back(qpn);
-    }
-  }
-  return std::ranges::all_of(receivers, [&](uint32_t qpn) {
-    return device().link().await_visitors(Revoked::qp(qpn), deadline);
-  });
-}
-
 void Cq::resize(int64_t entries) {
   const std::lock_guard one_at_a_time(resizing_);
   std::unique_lock control(device().control);
   CompletionRing::Storage storage = storage_for(device(), entries);
   const uint32_t size = storage.capacity;
+  const auto feeds = [&](const Qp& qp) { return &qp.recv_cq() == this; };
   {
     const Unlocked meanwhile(control);
-    // A producer that has stopped is awaited with the ring open, so that it holds up no other.
-    for (ring_.close(true); !await_producers(os::Clock::now() + kLongestClosure);
-         ring_.close(true)) {
-      ring_.close(false);
-      device().link().wake_requesters();
-      await_producers();
-    }
+    device().shut_out_requesters(feeds, [&](bool closed) { ring_.close(closed); });
   }
 
   std::unique_lock held(lock);
@@ -282,6 +279,7 @@ void Cq::resize(int64_t entries) {
   const bool fits = count <= entries && !ring_.overrun();
   if (fits) {
     ring_.resize(storage);
+    if (stamped_) ring_.ask_for_stamps();
     ring_.arm(armed_);
     cqe = static_cast<int>(size);
     for (const auto& [qpn, qp] : device().qps) qp->follow_inbox(*this);
@@ -292,7 +290,7 @@ void Cq::resize(int64_t entries) {
   device().link().wake_requesters();
   if (!fits) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), count});
   const Unlocked meanwhile(control);
-  await_producers();  // Some may still be finding the old ring closed.
+  device().await_requesters(feeds);  // Some may still be finding the old ring closed.
 }
 
 }  // namespace hv::device

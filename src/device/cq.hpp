@@ -1,11 +1,14 @@
 // A completion queue, and the channel that tells of its completions.
 #pragma once
 
-#include "device/context.hpp"
+#include "device/pd.hpp"
 #include "queue/completion_ring.hpp"
 #include "queue/receive_queue.hpp"
 
 namespace hv::device {
+
+constexpr uint64_t kTimestampFlags =
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
 class Channel : public ibv_comp_channel, public Object {
  public:
@@ -19,17 +22,19 @@ class Channel : public ibv_comp_channel, public Object {
 // ibv_cq_ex begins with the fields of ibv_cq.
 class Cq : public ibv_cq_ex, public Object {
  public:
-  Cq(Context& opened, int64_t entries, void* user_context, Channel* events, int64_t vector);
+  // Reads only those of the later fields that the masks name.
+  Cq(Context& opened, const ibv_cq_init_attr_ex& init);
 
   static Cq& of(ibv_cq* cq) { return *static_cast<Cq*>(reinterpret_cast<ibv_cq_ex*>(cq)); }
   ibv_cq* base() { return ibv_cq_ex_to_cq(this); }
 
-  int poll(int most, ibv_wc* wcs) {
+  // `ticks` takes the time of the last completion, if the CQ has timestamps.
+  int poll(int most, ibv_wc* wcs, uint64_t* ticks = nullptr) {
     device().waiters.try_one();
     if (Poller* poller = device().poller; poller && ring_.idle()) [[unlikely]]
       poller->poll(!armed());
-    if (observers) [[unlikely]]
-      return take_observed(most, wcs);
+    if (one_by_one_) [[unlikely]]
+      return take_observed(most, wcs, ticks);
     return ring_.idle() || most <= 0 ? 0 : take(most, wcs);
   }
   void arm(bool solicited_only);
@@ -53,6 +58,8 @@ class Cq : public ibv_cq_ex, public Object {
       note_overrun();
       return false;
     }
+    if (stamped_) [[unlikely]]
+      stamp();
     if (armed()) [[unlikely]]
       notify(completion.report);
     return true;
@@ -81,6 +88,7 @@ class Cq : public ibv_cq_ex, public Object {
   // For ibv_start_poll, whose caller may post while it reads.
   os::SpinLock reading;
   ibv_wc current{};
+  uint64_t current_ticks = 0;
 
  private:
   enum class Payload { kWrite, kWriteIfMapped, kDrop };
@@ -90,21 +98,24 @@ class Cq : public ibv_cq_ex, public Object {
 
   bool attend(Qp** held_back);
   int take(int most, ibv_wc* wcs);
-  int take_observed(int most, ibv_wc* wcs);
+  int take_observed(int most, ibv_wc* wcs, uint64_t* ticks);
   ibv_wc describe(const Qp& qp, const queue::Completion& completion) const;
   void await_arrivals();
   bool accept(const queue::Slot& slot, queue::Completion& completion, Payload payload);
-  bool await_producers(os::Instant deadline = os::kNever);
   void scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, queue::Report& report,
                bool polling);
   void notify(const queue::Report& report);
+  void stamp();
   void note_overrun();
 
   Hold<Channel> channel_;
+  Hold<Pd> parent_domain_;
   os::PooledNumber number_;
   queue::CompletionRing ring_;
   os::Relaxed<queue::Arm> armed_;
   Qp** held_back_ = nullptr;  // If set, takes the QP of an event in place of the channel.
+  const bool stamped_;
+  bool one_by_one_ = false;  // It has observers, or timestamps.
   const bool late_;
   const uint16_t source_lid_;
   uint32_t revealed_ = 0;

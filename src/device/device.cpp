@@ -67,6 +67,28 @@ void Device::do_chores() {
   for (const Notice& notice : std::span(chores.notices).first(chores.count)) attend(notice);
 }
 
+bool Device::await_requesters(const Picker& picks, os::Instant deadline) {
+  std::vector<uint32_t> picked;
+  {
+    const std::lock_guard lock(control);
+    for (const auto& [qpn, qp] : qps) {
+      if (picks(*qp)) picked.push_back(qpn);
+    }
+  }
+  return std::ranges::all_of(
+      picked, [&](uint32_t qpn) { return link_->await_visitors(Revoked::qp(qpn), deadline); });
+}
+
+void Device::shut_out_requesters(const Picker& picks, const std::function<void(bool)>& close) {
+  constexpr os::Duration kLongestClosure = std::chrono::milliseconds(2);
+  // One that has stopped is awaited with the queue open, so that it holds up no other.
+  for (close(true); !await_requesters(picks, os::Clock::now() + kLongestClosure); close(true)) {
+    close(false);
+    link_->wake_requesters();
+    await_requesters(picks);
+  }
+}
+
 void Device::attend(Notice notice) {
   switch (notice.kind) {
     case Notice::Kind::kEverything:

@@ -52,6 +52,13 @@ class Device {
   // Has the background thread attend to something. The caller may hold any lock.
   void later(Notice notice, os::Duration delay = {});
 
+  // These two are about the requesters at the QPs that `picks`. The caller holds no lock.
+  using Picker = std::function<bool(const Qp&)>;
+  // Waits for those that are at work now. False at the deadline.
+  bool await_requesters(const Picker& picks, os::Instant deadline = os::kNever);
+  // Returns once `close(true)` is in force, and each has either left or will see that.
+  void shut_out_requesters(const Picker& picks, const std::function<void(bool)>& close);
+
   // These two are for the background thread.
   void attend(Notice notice);
   // Clears up what a peer that has died left half done.

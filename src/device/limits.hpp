@@ -25,7 +25,10 @@ constexpr uint32_t kMaxInline = 1024;
 constexpr uint32_t kMaxRdAtomic = 128;
 constexpr uint32_t kMaxMessage = 1U << 31;
 constexpr uint64_t kMaxRegionSize = uint64_t{1} << 47;
+constexpr uint64_t kMaxDeviceMemory = 16 << 20;
 constexpr uint32_t kCompVectors = 1;
+// Locally administered, so it is no maker's.
+constexpr uint32_t kVendorId = 0x026876;
 
 constexpr uint8_t kPort = 1;
 constexpr uint16_t kDefaultPkey = 0xffff;

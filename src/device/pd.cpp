@@ -3,13 +3,15 @@
 namespace hv::device {
 namespace {
 
-std::unique_ptr<memory::Region> make_region(Device& device, const Mr::Wanted& wanted) {
+// Beyond any address that a process can have.
+constexpr uintptr_t kAddressLimit = uintptr_t{1} << 57;
+
+memory::Registration registration_of(const Mr::Wanted& wanted) {
   // Optional flags, such as relaxed ordering, may be ignored.
   const uint32_t access = wanted.access & (IBV_ACCESS_OPTIONAL_FIRST - 1);
   constexpr uint32_t kKnown = IBV_ACCESS_LOCAL_WRITE | memory::kRemoteAccess | IBV_ACCESS_MW_BIND |
                               IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB | IBV_ACCESS_ON_DEMAND;
   if (access & ~kKnown) refuse(EINVAL, {Reason::kBadValue, "access", access, kKnown});
-  require_supported("access", access, kKnown & ~IBV_ACCESS_ON_DEMAND);
   if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
       !(access & IBV_ACCESS_LOCAL_WRITE)) {
     refuse(EINVAL, {Reason::kBadValue, "access", access, access | IBV_ACCESS_LOCAL_WRITE});
@@ -17,57 +19,137 @@ std::unique_ptr<memory::Region> make_region(Device& device, const Mr::Wanted& wa
   const auto address = reinterpret_cast<uintptr_t>(wanted.address);
   const bool zero_based = access & IBV_ACCESS_ZERO_BASED;
   const uint64_t iova = zero_based ? 0 : wanted.iova;
+  // An implicit region is the whole address space.
+  if ((access & IBV_ACCESS_ON_DEMAND) && address == 0 && wanted.length == SIZE_MAX) {
+    require_at_most("iova", iova, 0);
+    return {{0, kAddressLimit}, 0, wanted.pd->handle, access};
+  }
   require_at_most("length", wanted.length,
                   std::min(kMaxRegionSize, UINT64_MAX - std::max(address, iova)));
+  if (access & IBV_ACCESS_ON_DEMAND) require_at_most("addr", address, kAddressLimit, EFAULT);
   if (!zero_based && iova % os::page_size() != address % os::page_size()) {
     refuse(EINVAL, {Reason::kMisaligned, "iova within its page", iova % os::page_size(),
                     address % os::page_size()});
   }
-  return std::make_unique<memory::Region>(
-      device.regions,
-      memory::Registration{{address, address + wanted.length}, iova, wanted.pd->handle, access});
+  return {{address, address + wanted.length}, iova, wanted.pd->handle, access};
 }
 
 }  // namespace
 
-Pd::Pd(Context& opened) : ibv_pd{opened.handle()}, Object(opened), number_(device().pd_handles) {
-  handle = number_;
+Pd::Pd(Context& opened)
+    : ibv_pd{opened.handle()},
+      Object(opened),
+      number_(std::in_place, device().pd_handles),
+      extended_(opened, nullptr),
+      threads_(opened, nullptr) {
+  handle = *number_;
 }
 
-Mr::Mr(Context& opened, const Wanted& wanted)
+Pd::Pd(Context& opened, const ibv_parent_domain_init_attr& attr)
+    : ibv_pd{opened.handle()},
+      Object(opened),
+      extended_(opened, static_cast<Pd*>(attr.pd)),
+      threads_(opened, static_cast<ThreadDomain*>(attr.td)) {
+  constexpr uint32_t kKnown =
+      IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+  if (attr.comp_mask & ~kKnown)
+    refuse(EINVAL, {Reason::kBadValue, "comp_mask", attr.comp_mask, kKnown});
+  if (!extended_) refuse(EINVAL, {Reason::kBadValue, "a null pd"});
+  handle = extended_->handle;
+  // A program's struct may end before the fields that its mask leaves out.
+  if (attr.comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT) parent_.pd_context = attr.pd_context;
+  if (attr.comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS) {
+    if (!attr.alloc || !attr.free) refuse(EINVAL, {Reason::kBadValue, "a null allocator"});
+    parent_.alloc = attr.alloc;
+    parent_.free = attr.free;
+  }
+}
+
+queue::Allocator Pd::allocator() {
+  if (!parent_.alloc) return queue::allocate;
+  return [this](size_t size) -> queue::Allocation {
+    constexpr uint64_t kSendQueue = 1;  // Of no kernel driver.
+    void* bytes = parent_.alloc(this, parent_.pd_context, size, 64, kSendQueue);
+    if (bytes == IBV_ALLOCATOR_USE_DEFAULT) return queue::allocate(size);
+    if (!bytes) refuse(ENOMEM, {Reason::kSystemCall, "the parent domain's allocator"});
+    return {static_cast<std::byte*>(bytes), [this](std::byte* given) {
+              parent_.free(this, parent_.pd_context, given, kSendQueue);
+            }};
+  };
+}
+
+Mr::Mr(Context& opened, const Wanted& wanted, DeviceMemory* memory)
     : ibv_mr{opened.handle()},
       Object(opened),
       wanted_(wanted),
       pd_(opened, wanted.pd),
-      region_(make_region(device(), wanted)) {
+      memory_(opened, memory),
+      region_(device().regions, registration_of(wanted)) {
+  handle = lkey = region_.lkey();
+  rkey = region_.rkey();
   show(wanted);
 }
 
 void Mr::show(const Wanted& wanted) {
   wanted_ = wanted;
   pd = wanted.pd;
-  addr = wanted.address;
+  addr = memory_ ? nullptr : wanted.address;
   length = wanted.length;
-  handle = lkey = region_->lkey();
-  rkey = region_->rkey();
-  device().observers.tell(&Observer::registered, *region_);
+  device().observers.tell(&Observer::registered, region_);
 }
 
-void Mr::revoke(memory::Region& region) {
-  device().observers.tell(&Observer::deregistering, region);
-  region.revoke();
-  device().link().await_visitors(Revoked::region(region.rkey()));
+void Mr::retire() {
+  device().observers.tell(&Observer::deregistering, region_);
+  region_.revoke();
+  device().link().await_visitors(Revoked::region(region_.rkey()));
 }
 
 void Mr::register_again(const Wanted& wanted) {
-  std::unique_lock lock(device().control);
+  if (memory_) refuse(EOPNOTSUPP, {Reason::kUnsupported, "changes to a region of device memory"});
+  std::unique_lock control(device().control);
   Hold<Pd> other_pd(owner(), wanted.pd);
-  const std::unique_ptr<memory::Region> old = std::exchange(region_, make_region(device(), wanted));
+  const memory::Registration next = registration_of(wanted);
+  device().regions.check(next);
+  {
+    const Unlocked meanwhile(control);
+    retire();
+  }
+  try {
+    region_.change(next);
+  } catch (const std::exception&) {
+    show(wanted_);
+    throw;
+  }
   pd_.swap(other_pd);
   show(wanted);
-  lock.unlock();
-  revoke(*old);
-  lock.lock();
+}
+
+void prefetch(const Pd& pd, uint32_t advice, uint32_t flags, std::span<const ibv_sge> sges) {
+  if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
+    refuse(EOPNOTSUPP, {Reason::kUnsupported, "advice", advice});
+  require_at_most("flags", flags, IBV_ADVISE_MR_FLAG_FLUSH);
+  const bool write = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+  const memory::Use use{
+      false, pd.handle,
+      memory::KeyEntry::kLive | IBV_ACCESS_ON_DEMAND | (write ? IBV_ACCESS_LOCAL_WRITE : 0)};
+  for (const ibv_sge& sge : sges) {
+    memory::Extent extent{};
+    // This takes no visit, as a page fault harms nothing that has taken the region's place.
+    if (const Fault fault =
+            pd.device().shared.keys.resolve(sge.lkey, use, sge.addr, sge.length, extent)) {
+      const bool access = fault.reason == Reason::kRegionAccess;
+      refuse(access && !(fault.allowed & IBV_ACCESS_ON_DEMAND) ? EINVAL
+             : access || fault.reason == Reason::kOtherPd      ? EPERM
+                                                               : EFAULT,
+             fault);
+    }
+    // The device uses the process's own page tables, so it has all pages that are present.
+    if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
+    if (!memory::fault_in({extent.address, extent.address + sge.length}, write) &&
+        (flags & IBV_ADVISE_MR_FLAG_FLUSH)) {
+      refuse(EFAULT, {Reason::kUnmapped, "sg_list", sge.addr});
+    }
+  }
 }
 
 Ah::Ah(Context& opened, Pd& domain, const ibv_ah_attr& attr)

@@ -1,16 +1,31 @@
 // A protection domain, and the regions and address handles in it.
 #pragma once
 
-#include "device/context.hpp"
+#include "device/device_memory.hpp"
 
 namespace hv::device {
+
+// A promise that one thread at a time uses some objects. Their locks are then never contended.
+class ThreadDomain : public ibv_td, public Object {
+ public:
+  explicit ThreadDomain(Context& opened) : ibv_td{opened.handle()}, Object(opened) {}
+};
 
 class Pd : public ibv_pd, public Object {
  public:
   explicit Pd(Context& opened);
+  // A parent domain, which has the handle of the PD that it extends.
+  Pd(Context& opened, const ibv_parent_domain_init_attr& attr);
+
+  [[nodiscard]] bool is_parent() const { return extended_ != nullptr; }
+  // For a queue that no peer reads.
+  queue::Allocator allocator();
 
  private:
-  os::PooledNumber number_;
+  std::optional<os::PooledNumber> number_;
+  Hold<Pd> extended_;
+  Hold<ThreadDomain> threads_;
+  ibv_parent_domain_init_attr parent_{};
 };
 
 class Mr : public ibv_mr, public Object {
@@ -23,21 +38,24 @@ class Mr : public ibv_mr, public Object {
     uint32_t access;
   };
 
-  Mr(Context& opened, const Wanted& wanted);
+  Mr(Context& opened, const Wanted& wanted, DeviceMemory* memory = nullptr);
 
   [[nodiscard]] const Wanted& wanted() const { return wanted_; }
-  // Gives new keys. On failure the region stays as it was.
+  // Keeps the keys. On failure the region stays as it was.
   void register_again(const Wanted& wanted);
 
  private:
-  void retire() override { revoke(*region_); }
-  void revoke(memory::Region& region);
+  void retire() override;
   void show(const Wanted& wanted);
 
   Wanted wanted_;
   Hold<Pd> pd_;
-  std::unique_ptr<memory::Region> region_;
+  Hold<DeviceMemory> memory_;
+  memory::Region region_;
 };
+
+// ibv_advise_mr.
+void prefetch(const Pd& pd, uint32_t advice, uint32_t flags, std::span<const ibv_sge> sges);
 
 class Ah : public queue::AddressVector, public Object {
  public:

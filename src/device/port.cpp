@@ -34,10 +34,11 @@ ibv_device_attr device_attributes(const Profile& profile) {
       .sys_image_guid = node_guid(),
       .max_mr_size = kMaxRegionSize,
       .page_size_cap = ~(os::page_size() - 1),
+      .vendor_id = kVendorId,
       .max_qp = kMaxQp,
       .max_qp_wr = max_wr,
-      .device_cap_flags =
-          IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN,
+      .device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID |
+                          IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SRQ_RESIZE,
       .max_sge = max_sge,
       .max_sge_rd = max_sge,
       .max_cq = kMaxCq,

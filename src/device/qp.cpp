@@ -69,7 +69,7 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
       qpn_(device().link().block() << kQpIndexBits | index_),
       pd_number_(pd_->handle),
       record_(device().shared.qps[index_]),
-      sends_(cap_, type_ == IBV_QPT_UD, record_.sends),
+      sends_(cap_, type_ == IBV_QPT_UD, record_.sends, pd_->allocator()),
       listing_(device().qps, qpn_, this) {
   if (!srq_) {
     receives_.emplace(device().segment,
@@ -156,6 +156,8 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
       refuse(EOPNOTSUPP, {Reason::kUnsupported, "another dgid for a connected QP"});
     }
     if (connects && !device().link().uses_wire(peer)) device().link().introduce(next.dest_qp_num);
+    // So that a first datagram to this process's own QPs completes at once too.
+    if (type_ == IBV_QPT_UD && next.qp_state == IBV_QPS_RTR) device().link().introduce(qpn_);
     change_state(now.qp_state, next, mask);
     if (next.qp_state == IBV_QPS_RTR) device().link().await_ports();
   }

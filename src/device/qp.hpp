@@ -34,6 +34,7 @@ class Qp : public QpHandle, public Object {
   }
   [[nodiscard]] QpStatistics& statistics() const { return record_.statistics; }
   [[nodiscard]] Cq& recv_cq() const { return *recv_cq_; }
+  [[nodiscard]] Srq* srq() const { return srq_; }
   // Null unless the QP was made for the ibv_wr_ calls.
   [[nodiscard]] RequestBuilder* builder() const { return builder_.get(); }
 

@@ -11,7 +11,7 @@
 namespace hv::device {
 
 // Changes with any structure in the segment. Processes with different layouts do not talk.
-constexpr uint32_t kLayoutVersion = 0x68760002;
+constexpr uint32_t kLayoutVersion = 0x68760003;
 
 // What `hostverbs ps` shows of a QP. Each counter has one writer at a time.
 struct QpStatistics {

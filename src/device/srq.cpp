@@ -1,5 +1,7 @@
 #include "device/srq.hpp"
 
+#include "device/qp.hpp"
+
 namespace hv::device {
 namespace {
 
@@ -44,17 +46,44 @@ int Srq::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   return error;
 }
 
+void Srq::resize(uint32_t depth) {
+  const auto close = [&](bool closed) {
+    const std::lock_guard held(lock);
+    // Requesters remember where the descriptors are for as long as the epoch lasts.
+    device().shared.advance_epoch();
+    receives.close(closed);
+  };
+  device().shut_out_requesters([&](const Qp& qp) { return qp.srq() == this; }, close);
+  const auto reopen = [&] { close(false), device().link().wake_requesters(); };
+  try {
+    const std::lock_guard control(device().control);
+    const std::lock_guard held(lock);
+    receives.resize(device().segment, depth);
+  } catch (const std::exception&) {
+    reopen();
+    throw;
+  }
+  reopen();
+}
+
 void Srq::modify(const ibv_srq_attr& attr, int mask) {
-  require_supported("srq_attr_mask", mask, IBV_SRQ_LIMIT);
+  require_supported("srq_attr_mask", mask, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT);
+  const std::lock_guard one_at_a_time(modifying_);
+  ibv_srq_attr next = query();
+  if (mask & IBV_SRQ_MAX_WR) next.max_wr = attr.max_wr;
+  if (mask & IBV_SRQ_LIMIT) next.srq_limit = attr.srq_limit;
+  grant(device().profile, next, pd_->handle, number_);
+  require_at_most("srq_limit", next.srq_limit, next.max_wr);
+  if (mask & IBV_SRQ_MAX_WR) resize(next.max_wr);
   if (!(mask & IBV_SRQ_LIMIT)) return;
-  require_at_most("srq_limit", attr.srq_limit, receives.shape().depth);
   const std::lock_guard control(device().control);
   attend();  // What the old limit was owed.
   receives.header().below_limit = 0;
   receives.header().srq_limit = attr.srq_limit;
 }
 
-ibv_srq_attr Srq::query() const {
+ibv_srq_attr Srq::query() {
+  const std::lock_guard held(lock);
   const queue::ReceiveHeader& header = receives.header();
   return {receives.shape().depth, receives.shape().max_sge,
           header.below_limit ? 0 : static_cast<uint32_t>(header.srq_limit)};

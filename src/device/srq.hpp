@@ -34,13 +34,16 @@ class Srq : public ibv_srq, public Object {
 
   int post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   void modify(const ibv_srq_attr& attr, int mask);
-  [[nodiscard]] ibv_srq_attr query() const;
+  [[nodiscard]] ibv_srq_attr query();
 
   // Raises the limit event if it is due.
   void attend();
   void repost(const std::function<bool(queue::Token, uint32_t)>& lost);
 
  private:
+  void resize(uint32_t depth);
+
+  std::mutex modifying_;
   Hold<Pd> pd_;
   os::PooledNumber number_;
   Listing<Srq> listing_;

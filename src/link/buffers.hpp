@@ -13,10 +13,25 @@ class Buffers {
  public:
   void add(const memory::Extent& extent, size_t length) {
     pieces_[end_++] = {reinterpret_cast<std::byte*>(extent.address), length, extent.span};
+    on_demand_ |= extent.entry && extent.entry->on_demand();
   }
   // There is room for one such header.
   void add_front(std::span<std::byte> header) {
     pieces_[--begin_] = {header.data(), header.size()};
+  }
+
+  // Some of them may have no pages behind them, which is no reason for a crash.
+  [[nodiscard]] bool on_demand() const { return on_demand_; }
+  // Makes all safe to touch.
+  [[nodiscard]] device::Outcome fault_in(bool write) const {
+    if (!on_demand_) [[likely]]
+      return {};
+    for (const Piece& piece : std::span(pieces_).subspan(begin_, end_ - begin_)) {
+      const auto first = reinterpret_cast<uintptr_t>(piece.data);
+      if (!memory::fault_in({first, first + piece.size}, write))
+        return device::Outcome::failed(IBV_WC_LOC_PROT_ERR, {Reason::kUnmapped, "sg_list", first});
+    }
+    return {};
   }
 
   // Calls `use(data, size)` on the next `length` bytes, piece by piece, until it gives an error.
@@ -79,6 +94,7 @@ class Buffers {
 
   uint32_t begin_ = 1;
   uint32_t end_ = 1;
+  bool on_demand_ = false;
   std::array<Piece, 1 + queue::kMaxSge> pieces_;
 };
 
@@ -118,6 +134,13 @@ inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& bu
     buffers.add(extent, sge.length);
   }
   return {};
+}
+
+// The same for a caller that touches all the bytes directly.
+inline device::Outcome gather_present(device::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
+                                      uint32_t& length) {
+  const device::Outcome checked = gather(qp, wr, buffers, length);
+  return checked.done() ? buffers.fault_in(device::is_fetch(wr.opcode)) : checked;
 }
 
 }  // namespace hv::link

@@ -61,6 +61,11 @@ inline void mark_failed(queue::Report& report, const device::Nak& nak) {
   report.flags |= queue::Report::kSolicited;
 }
 
+// Of a receive whose bytes are not carried.
+inline Payload stamp_for(const queue::Inbox& ring) {
+  return std::bit_cast<Payload>(std::array<uint64_t, 4>{ring.stamped() ? os::ticks() : 0});
+}
+
 // The owner polls the slot's line, so all is made ready first and then written in one burst. False
 // if the CQ has overrun.
 template <class Owner>

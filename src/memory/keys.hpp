@@ -32,6 +32,11 @@ struct alignas(64) KeyEntry {
   // Beside the IBV_ACCESS_ flags. Deregistration clears it first, and the keys last.
   static constexpr uint32_t kLive = 1U << 31;
 
+  // Relaxed: for one who has resolved the key.
+  [[nodiscard]] bool on_demand() const {
+    return access.load(std::memory_order_relaxed) & IBV_ACCESS_ON_DEMAND;
+  }
+
   std::atomic<uint32_t> access;
   std::atomic<uint32_t> carrier;
   os::Relaxed<uint32_t> lkey;

@@ -13,6 +13,15 @@ std::atomic<unsigned> open_windows;  // Relaxed: only a count.
 
 }  // namespace
 
+bool fault_in(os::Range bytes, bool write) {
+  const os::Range pages{os::page_floor(bytes.begin), os::page_ceiling(bytes.end)};
+  const int advice = write ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+  if (bytes.empty() || os::raw::advise(pages, advice) == 0) return true;
+  // Before Linux 5.14, which refuses even an empty range, we learn only whether they are mapped.
+  return os::raw::advise({}, advice) != 0 &&
+         syscall(SYS_msync, pages.begin, pages.size(), MS_ASYNC) == 0;
+}
+
 Reach::Reach(pid_t process, int segment_fd, const SpanTable& spans, bool own)
     : process_(process),
       own_(own),

@@ -31,6 +31,9 @@ inline void copy_in_order(std::byte* to, const std::byte* from, size_t length) {
   }
 }
 
+// Takes the page faults that an access to our own `bytes` would. False if it would get a signal.
+bool fault_in(os::Range bytes, bool write);
+
 // Thread-safe. The caller's visit keeps an extent's region registered. Results are errno values.
 class Reach {
  public:

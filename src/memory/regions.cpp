@@ -8,6 +8,9 @@
 namespace hv::memory {
 namespace {
 
+// Peers may reach such a region's bytes, if only through a window.
+constexpr uint32_t kExposed = kRemoteAccess | IBV_ACCESS_MW_BIND;
+
 // A stack is never moved: its thread cannot wait on a guard while a signal frame is pushed, and a
 // forked child would run on its parent's.
 bool may_be_stack(const os::Vma& vma) {
@@ -45,10 +48,14 @@ Regions::Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans,
 
 Regions::Survey Regions::survey(const Registration& wanted) {
   const int needed = wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : PROT_READ;
+  // Such a region stands for whatever is at its addresses when a request comes.
+  const bool on_demand = wanted.access & IBV_ACCESS_ON_DEMAND;
+  if (on_demand && !(wanted.access & newer::kAccessFlushPersistent)) return {};
   // No peer touches a region that is only a source of sends.
   const bool reached =
-      moving_ == Moving::kAll ||
-      (moving_ == Moving::kForPeers && (wanted.access & (IBV_ACCESS_LOCAL_WRITE | kRemoteAccess)));
+      !on_demand &&
+      (moving_ == Moving::kAll ||
+       (moving_ == Moving::kForPeers && (wanted.access & (IBV_ACCESS_LOCAL_WRITE | kExposed))));
   Survey found;
   maps_.rewind();
   os::Range run;  // Neighbouring mappings that can be moved.
@@ -105,42 +112,64 @@ Region::Region(Regions& regions, const Registration& wanted)
       registration_(wanted),
       index_(regions.indexes_),
       entry_(regions.keys_.entries[index_]) {
-  const os::Range range = wanted.range;
   const Regions::Survey found = regions.survey(wanted);
   // Tags are never zero, so that no key is; and they differ, so that a mix-up shows.
   const uint64_t bits = os::random_bits();
   const auto local_tag = static_cast<uint8_t>(1 + bits % 127);
   lkey_ = regions.keys_.key(index_, local_tag);
   rkey_ = regions.keys_.key(index_, static_cast<uint8_t>(128 + (bits >> 8) % 128));
+  cover(wanted, found);
+  entry_.lkey = lkey_;
+  entry_.rkey = rkey_;
+  regions.keys_.used = std::max<uint32_t>(regions.keys_.used, index_ + 1);
+  publish();
+}
 
+void Region::cover(const Registration& wanted, const Regions::Survey& found) {
+  const os::Range range = wanted.range;
   // Through this region the bytes of another could be read or written before they are scattered.
-  auto& carriers = regions.carriers_;
+  auto& carriers = regions_.carriers_;
   for (auto other = carriers.upper_bound(range.begin);
        other != carriers.end() && !(other->second.first & range).empty();) {
-    regions.stop_carrying(*other->second.second);
+    regions_.stop_carrying(*other->second.second);
     other = carriers.erase(other);
   }
-  const bool carries =
-      !range.empty() && !(wanted.access & kRemoteAccess) && !regions.coverage_.touches(range);
+  const bool carries = !range.empty() && !(wanted.access & (kExposed | IBV_ACCESS_ON_DEMAND)) &&
+                       !regions_.coverage_.touches(range);
   decltype(Regions::carriers_) added;
   if (carries) added.emplace(range.end, std::pair(range, &entry_));
-  regions.coverage_.add(range);
+  regions_.coverage_.add(range);
   carriers.merge(added);
 
   const uint64_t moved =
-      found.movable.size() > found.span_bytes ? regions.arena_.move_in(found.movable) : 0;
+      found.movable.size() > found.span_bytes ? regions_.arena_.move_in(found.movable) : 0;
+  registration_ = wanted;
   entry_.span = moved != 0 ? moved : found.span;
-  entry_.lkey = lkey_;
-  entry_.rkey = rkey_;
   entry_.pd = wanted.pd;
   entry_.iova = wanted.iova;
   entry_.address = range.begin;
   entry_.length = range.size();
   entry_.carrier.store(carrier_word(carries ? Carrier::kUnused : Carrier::kDirect, 0),
                        std::memory_order_relaxed);
-  regions.keys_.used = std::max<uint32_t>(regions.keys_.used, index_ + 1);
-  // Publishes the fields above. Pairs with the load in KeyTable::resolve().
-  entry_.access.store(wanted.access | KeyEntry::kLive, std::memory_order_release);
+}
+
+void Region::publish() {
+  // Publishes the other fields. Pairs with the load in KeyTable::resolve().
+  entry_.access.store(registration_.access | KeyEntry::kLive, std::memory_order_release);
+}
+
+void Region::change(const Registration& wanted) {
+  const os::Range before = registration_.range;
+  end_carrying();
+  try {
+    // Pages that are in both ranges stay where they are.
+    cover(wanted, regions_.survey(wanted));
+  } catch (const std::exception&) {
+    publish();
+    throw;
+  }
+  publish();
+  uncover(before);
 }
 
 void Region::revoke() {
@@ -148,17 +177,24 @@ void Region::revoke() {
   entry_.access.store(registration_.access, std::memory_order_seq_cst);
 }
 
-Region::~Region() {
-  const os::Range range = registration_.range;
+void Region::end_carrying() {
   regions_.stop_carrying(entry_);
-  entry_.lkey = 0;
-  entry_.rkey = 0;
-  const auto carrier = regions_.carriers_.find(range.end);
+  const auto carrier = regions_.carriers_.find(registration_.range.end);
   if (carrier != regions_.carriers_.end() && carrier->second.second == &entry_) {
     regions_.carriers_.erase(carrier);
   }
+}
+
+void Region::uncover(os::Range range) {
   regions_.coverage_.remove(range);
   regions_.arena_.release(range, regions_.coverage_);
+}
+
+Region::~Region() {
+  end_carrying();
+  entry_.lkey = 0;
+  entry_.rkey = 0;
+  uncover(registration_.range);
 }
 
 }  // namespace hv::memory

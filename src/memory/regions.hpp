@@ -32,6 +32,8 @@ class Regions {
   Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans, Moving moving,
           std::function<void(uint32_t)> scatter, Arena::Interlude interlude);
 
+  // Refuses what a Region would.
+  void check(const Registration& wanted) { (void)survey(wanted); }
   // Lets direct writes into the region with this key go ahead.
   void stop_carrying(uint32_t lkey);
 
@@ -68,12 +70,19 @@ class Region {
   Region& operator=(const Region&) = delete;
 
   void revoke();
+  // Keeps the keys, and makes them valid again, also if it fails. Revoke it first, and wait.
+  void change(const Registration& wanted);
 
   [[nodiscard]] const Registration& registration() const { return registration_; }
   [[nodiscard]] uint32_t lkey() const { return lkey_; }
   [[nodiscard]] uint32_t rkey() const { return rkey_; }
 
  private:
+  void cover(const Registration& wanted, const Regions::Survey& found);
+  void publish();
+  void end_carrying();
+  void uncover(os::Range range);
+
   Regions& regions_;
   Registration registration_;
   os::PooledNumber index_;

@@ -17,6 +17,7 @@ struct Completion {
   uint32_t send_count;  // For a send: how many of its QP's requests polling it retires.
   bool receive;
   Report report;
+  uint64_t ticks;  // Only on a CQ with timestamps.
 };
 
 // The caller serializes all calls but idle().
@@ -68,6 +69,11 @@ class CompletionRing {
     publish_limit();
     return true;
   }
+
+  // Has producers give the time with each entry. Call it before there are any.
+  void ask_for_stamps() { header_->stamped = 1; }
+  // Of the completion that was pushed last.
+  void stamp(uint64_t ticks) { at(back_ - 1).ticks = ticks; }
 
   // Moves up to `most` entries out of the inbox. `accept(slot, completion)` makes the completion
   // of one, or returns false to drop it.

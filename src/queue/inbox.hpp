@@ -82,6 +82,7 @@ struct InboxHeader {
   os::Relaxed<uint32_t> order;
   os::Relaxed<uint32_t> cq;
   os::Relaxed<uint8_t> has_channel;
+  os::Relaxed<uint8_t> stamped;  // Each payload is the time of its completion.
   os::Relaxed<uint8_t> overrun;
   std::atomic<uint8_t> closed;  // While the CQ is resized.
   // Never above `limit`, and seldom written, so that producers keep this line in their caches.
@@ -105,6 +106,7 @@ class Inbox {
         order_(std::min<uint32_t>(header_.order, kMaxCqOrder)) {}
 
   [[nodiscard]] uint32_t cq() const { return header_.cq; }
+  [[nodiscard]] bool stamped() const { return header_.stamped; }
   // Pairs with the store in CompletionRing::close(), through the caller's visit.
   [[nodiscard]] bool closed() const { return header_.closed.load(std::memory_order_seq_cst); }
 

@@ -58,6 +58,7 @@ struct ReceiveHeader {
   os::Relaxed<uint8_t> below_limit;
   os::Relaxed<uint8_t> exclusive;  // Only one QP ever takes from it.
   os::Relaxed<uint8_t> wanted;     // A requester sleeps until something is posted.
+  std::atomic<uint8_t> closed;     // While an SRQ is resized.
 
   // The ticket and index of the next descriptor to take.
   alignas(os::kApart) std::atomic<uint64_t> cursor;
@@ -84,6 +85,11 @@ class ReceiveList {
       : header_(*segment.at<ReceiveHeader>(offset)),
         descriptors_(reinterpret_cast<std::byte*>(segment.at<Descriptor>(header_.descriptors))),
         max_sge_(std::min<uint32_t>(header_.max_sge, kMaxSge)) {}
+
+  // Ask before making a view. Pairs with ReceiveQueue::close(), through the caller's visit.
+  static bool closed(os::SegmentView segment, uint32_t offset) {
+    return segment.at<ReceiveHeader>(offset)->closed.load(std::memory_order_seq_cst);
+  }
 
   [[nodiscard]] ReceiveHeader& header() const { return header_; }
   [[nodiscard]] Descriptor& at(uint16_t index) const {

@@ -8,22 +8,54 @@ ReceiveQueue::ReceiveQueue(os::Segment& segment, const Shape& shape)
       descriptors_(segment, (shape.depth + 1) * Descriptor::stride(shape.max_sge)),
       list_(describe(segment.view())),
       shadows_(shape.depth + 2),
-      spare_(static_cast<uint16_t>(shape.depth)) {
+      spare_(static_cast<uint16_t>(shape.depth)),
+      anchor_(static_cast<uint16_t>(shape.depth + 1)) {
   for (uint16_t i = 0; i < spare_; ++i) {
-    list_.at(i).next = shadows_[i].next = static_cast<uint16_t>(i + 1);
+    list_->at(i).next = shadows_[i].next = static_cast<uint16_t>(i + 1);
   }
   shadows_[anchor()].next = shadows_[anchor()].previous = anchor();
 }
 
 ReceiveList ReceiveQueue::describe(os::SegmentView segment) {
-  ReceiveHeader& shared = *header_.as<ReceiveHeader>();
-  shared.descriptors = descriptors_.offset();
-  shared.depth = shape_.depth;
-  shared.max_sge = shape_.max_sge;
-  shared.pd = shape_.pd;
-  shared.srq = shape_.srq;
-  shared.exclusive = shape_.exclusive;
+  shared_.descriptors = descriptors_.offset();
+  shared_.depth = shape_.depth;
+  shared_.max_sge = shape_.max_sge;
+  shared_.pd = shape_.pd;
+  shared_.srq = shape_.srq;
+  shared_.exclusive = shape_.exclusive;
   return {segment, header_.offset()};
+}
+
+void ReceiveQueue::grow(os::Segment& segment, uint32_t descriptors) {
+  const size_t stride = Descriptor::stride(shape_.max_sge);
+  os::Segment::Block larger(segment, descriptors * stride);
+  shadows_.resize(descriptors + 1);
+  std::copy_n(descriptors_.as<std::byte>(), anchor_ * stride, larger.as<std::byte>());
+  descriptors_ = std::move(larger);
+  list_.emplace(describe(segment.view()));
+
+  const Shadow& old = shadows_[anchor_];
+  const auto last = static_cast<uint16_t>(descriptors);
+  const uint16_t oldest = old.next;
+  shadows_[old.previous].next = last;
+  shadows_[oldest].previous = last;
+  shadows_[last] = std::exchange(shadows_[anchor_], {});
+  anchor_ = last;
+}
+
+void ReceiveQueue::resize(os::Segment& segment, uint32_t depth) {
+  uint32_t used = shape_.depth;
+  for (uint16_t index = free_; index != spare_; index = shadows_[index].next) --used;
+  if (used > depth) refuse(EINVAL, {Reason::kBadValue, "max_wr", depth, used});
+  if (depth >= anchor_) grow(segment, depth + 1);
+  header().depth = shape_.depth = depth;
+
+  // The first free descriptor stays, since the newest posted one links to it. The rest follow anew.
+  spare_ = free_;
+  for (uint16_t index = 0; index < anchor_; ++index) {
+    if (index != free_ && shadows_[index].state == Shadow::State::kFree && used++ < depth)
+      release(index);
+  }
 }
 
 void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
@@ -32,12 +64,12 @@ void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
   const uint16_t newest = shadows_[anchor()].previous;
   for (uint16_t index = shadows_[anchor()].next; index != anchor();) {
     const uint16_t following = index == newest ? anchor() : shadows_[index].next;
-    Descriptor& descriptor = list_.at(index);
+    Descriptor& descriptor = list_->at(index);
     // Relaxed: whoever took it has finished.
     const uint64_t state = descriptor.state.load(std::memory_order_relaxed);
     if (!(state & Descriptor::kTaken)) break;  // They are taken in order.
     if (lost(Descriptor::token(state), Descriptor::qp_index(state))) {
-      list_.peek(receive);  // Moves the cursor past it, if its taker did not.
+      list_->peek(receive);  // Moves the cursor past it, if its taker did not.
       const uint16_t mark = recall(index, receive);
       const uint64_t wr_id = complete(index)->wr_id;
       release(index);

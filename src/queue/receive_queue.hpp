@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "queue/receive_list.hpp"
@@ -36,7 +37,7 @@ class ReceiveQueue {
 
   [[nodiscard]] uint32_t offset() const { return header_.offset(); }
   [[nodiscard]] const Shape& shape() const { return shape_; }
-  [[nodiscard]] ReceiveHeader& header() const { return list_.header(); }
+  [[nodiscard]] ReceiveHeader& header() const { return shared_; }
 
   // Why post() would not take the request.
   [[nodiscard]] Fault check(const ibv_recv_wr& wr) const {
@@ -58,7 +59,7 @@ class ReceiveQueue {
     shadow.previous = shadows_[anchor()].previous;
     shadows_[shadow.previous].next = shadows_[anchor()].previous = index;
 
-    Descriptor& descriptor = list_.at(index);
+    Descriptor& descriptor = list_->at(index);
     descriptor.num_sge = static_cast<uint16_t>(wr.num_sge);
     for (int i = 0; i < wr.num_sge; ++i) {
       SharedSge& sge = descriptor.sges()[i];
@@ -70,7 +71,7 @@ class ReceiveQueue {
     // The one store that publishes. Pairs with the acquire in ReceiveList::peek().
     descriptor.state.store(Descriptor::posted(next_ticket_++), std::memory_order_release);
     // A peer has read that line last. Fetching it now keeps the wait out of the next post.
-    os::prefetch_for_write(&list_.at(free_));
+    os::prefetch_for_write(&list_->at(free_));
   }
 
   // True, once, if a requester has asked to be woken by a post.
@@ -92,7 +93,7 @@ class ReceiveQueue {
 
   // What a descriptor was posted with, until its release. Returns the mark.
   uint16_t recall(uint16_t index, Receive& receive) const {
-    list_.read(index, receive);
+    list_->read(index, receive);
     return shadows_[index].mark;
   }
 
@@ -100,7 +101,7 @@ class ReceiveQueue {
   // free list is never without a link.
   void release(uint16_t index) {
     shadows_[index].state = Shadow::State::kFree;
-    list_.at(spare_).next = shadows_[spare_].next = index;
+    list_->at(spare_).next = shadows_[spare_].next = index;
     spare_ = index;
   }
 
@@ -118,19 +119,27 @@ class ReceiveQueue {
   // Posts anew what was taken and will never complete. `lost` picks those by token and QP index.
   void repost(const std::function<bool(Token, uint32_t)>& lost);
 
+  // Keeps consumers away. Pairs with ReceiveList::closed().
+  void close(bool closed) { header().closed.store(closed, std::memory_order_seq_cst); }
+  // No consumer may be at work, and each needs a new view. Descriptors keep their indexes.
+  void resize(os::Segment& segment, uint32_t depth);
+
  private:
   // The shadow that closes the ring of posted ones.
-  [[nodiscard]] uint16_t anchor() const { return static_cast<uint16_t>(shape_.depth + 1); }
+  [[nodiscard]] uint16_t anchor() const { return anchor_; }
+  void grow(os::Segment& segment, uint32_t descriptors);
   ReceiveList describe(os::SegmentView segment);
 
   Shape shape_;
   os::Segment::Block header_;
+  ReceiveHeader& shared_ = *header_.as<ReceiveHeader>();
   os::Segment::Block descriptors_;
-  ReceiveList list_;
+  std::optional<ReceiveList> list_;
   std::vector<Shadow> shadows_;
   uint64_t next_ticket_ = 0;
   uint16_t free_ = 0;
   uint16_t spare_;
+  uint16_t anchor_;
 };
 
 }  // namespace hv::queue

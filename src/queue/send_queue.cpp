@@ -4,10 +4,14 @@
 
 namespace hv::queue {
 
-RequestStore::RequestStore(const ibv_qp_cap& cap)
+Allocation allocate(size_t size) {
+  return {new std::byte[size], std::default_delete<std::byte[]>()};
+}
+
+RequestStore::RequestStore(const ibv_qp_cap& cap, const Allocator& allocator)
     : stride_(sizeof(Entry) +
               sizeof(ibv_sge) * std::max<size_t>(cap.max_send_sge, 2 + cap.max_inline_data / 16)),
-      bytes_(std::make_unique_for_overwrite<std::byte[]>(stride_ * cap.max_send_wr)) {}
+      bytes_(cap.max_send_wr > 0 ? allocator(stride_ * cap.max_send_wr) : nullptr) {}
 
 [[gnu::noinline]] void RequestStore::store(uint32_t index, const ibv_send_wr& wr, bool datagram) {
   Entry& stored = entry(index);

@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <functional>
 #include <memory>
 
 #include "os/address.hpp"
@@ -33,10 +34,14 @@ inline bool is_inline(const ibv_send_wr& wr) {
          (wr.opcode < IBV_WR_RDMA_READ || wr.opcode == IBV_WR_ATOMIC_WRITE);
 }
 
+using Allocation = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>;
+using Allocator = std::function<Allocation(size_t)>;
+Allocation allocate(size_t size);
+
 // Room for requests that outlive the call that made them.
 class RequestStore {
  public:
-  explicit RequestStore(const ibv_qp_cap& cap);
+  explicit RequestStore(const ibv_qp_cap& cap, const Allocator& allocator = allocate);
 
   ibv_send_wr& request(uint32_t index) { return entry(index).wr; }
   // Room for the SGEs; or for one, which points at inline_data().
@@ -55,7 +60,7 @@ class RequestStore {
   Entry& entry(uint32_t index) { return *reinterpret_cast<Entry*>(&bytes_[index * stride_]); }
 
   size_t stride_;
-  std::unique_ptr<std::byte[]> bytes_;
+  Allocation bytes_;
 };
 
 // In shared memory, for tools that show how full a queue is.
@@ -69,8 +74,9 @@ struct SendCounters {
 // serializes all calls.
 class SendQueue {
  public:
-  SendQueue(const ibv_qp_cap& cap, bool datagram, SendCounters& shown)
-      : store_(cap), shown_(shown), depth_(cap.max_send_wr), datagram_(datagram) {
+  SendQueue(const ibv_qp_cap& cap, bool datagram, SendCounters& shown,
+            const Allocator& allocator = allocate)
+      : store_(cap, allocator), shown_(shown), depth_(cap.max_send_wr), datagram_(datagram) {
     clear();
   }
 

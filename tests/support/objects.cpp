@@ -32,6 +32,12 @@ void Destroy::operator()(ibv_srq* srq) const {
 }
 void Destroy::operator()(ibv_qp* qp) const { expect_zero(ibv_destroy_qp(qp), "ibv_destroy_qp"); }
 void Destroy::operator()(ibv_ah* ah) const { expect_zero(ibv_destroy_ah(ah), "ibv_destroy_ah"); }
+void Destroy::operator()(ibv_td* td) const { expect_zero(ibv_dealloc_td(td), "ibv_dealloc_td"); }
+void Destroy::operator()(ibv_dm* dm) const { expect_zero(ibv_free_dm(dm), "ibv_free_dm"); }
+void Destroy::operator()(ibv_mw* mw) const { expect_zero(ibv_dealloc_mw(mw), "ibv_dealloc_mw"); }
+void Destroy::operator()(ibv_xrcd* xrcd) const {
+  expect_zero(ibv_close_xrcd(xrcd), "ibv_close_xrcd");
+}
 
 Owned<ibv_context> open_device() {
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(ibv_get_device_list(nullptr),

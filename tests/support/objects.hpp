@@ -22,6 +22,10 @@ struct Destroy {
   void operator()(ibv_srq* srq) const;
   void operator()(ibv_qp* qp) const;
   void operator()(ibv_ah* ah) const;
+  void operator()(ibv_td* td) const;
+  void operator()(ibv_dm* dm) const;
+  void operator()(ibv_mw* mw) const;
+  void operator()(ibv_xrcd* xrcd) const;
 };
 
 // Converts to the plain pointer, so that calls read as they do in C.

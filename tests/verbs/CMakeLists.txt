@@ -7,14 +7,19 @@ hostverbs_test(verbs_tests
   separate_receive_cq_test.cpp
   # The rest of the interface.
   concurrency_test.cpp
+  device_memory_test.cpp
   device_test.cpp
+  domains_test.cpp
   errors_test.cpp
   events_test.cpp
   extended_test.cpp
   flush_test.cpp
+  on_demand_test.cpp
   qp_state_test.cpp
   region_test.cpp
   repeated_requests_test.cpp
+  srq_resize_test.cpp
+  timestamp_test.cpp
   transfer_test.cpp
   unreliable_test.cpp
   ../support/process_test.cpp)

@@ -125,18 +125,6 @@ TEST(Device, WhatIsNotOfferedIsNeitherAdvertisedNorAccepted) {
   ibv_xrcd_init_attr xrcd{};
   EXPECT_EQ(error_of(ibv_open_xrcd(self.context, &xrcd)), EOPNOTSUPP);
 
-  EXPECT_EQ(device.odp_caps.general_caps, 0U);
-  EXPECT_EQ(refusal(ibv_reg_mr(self.pd, self.buffer.data(), kPage, unsigned{IBV_ACCESS_ON_DEMAND})),
-            EOPNOTSUPP);
-
-  EXPECT_EQ(device.max_dm_size, 0U);
-  ibv_alloc_dm_attr memory{.length = 64};
-  EXPECT_EQ(error_of(ibv_alloc_dm(self.context, &memory)), EOPNOTSUPP);
-
-  EXPECT_EQ(device.completion_timestamp_mask, 0U);
-  ibv_cq_init_attr_ex stamped{.cqe = 4, .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP};
-  EXPECT_EQ(error_of(ibv_create_cq_ex(self.context, &stamped)), EOPNOTSUPP);
-
   ibv_qp_init_attr raw = self.qp_init_attributes();
   raw.qp_type = IBV_QPT_RAW_PACKET;
   EXPECT_EQ(refusal(ibv_create_qp(self.pd, &raw)), EOPNOTSUPP);

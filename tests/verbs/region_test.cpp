@@ -179,14 +179,13 @@ TEST(Reregistration, MovesTheRange) {
   EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_WRITE, .remote_offset = kPage}), IBV_WC_REM_ACCESS_ERR);
 }
 
-TEST(Reregistration, ChangesTheAccess) {
+TEST(Reregistration, ChangesTheAccessAndKeepsTheKeys) {
   auto [peer, self] = Pair();
   EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
-  self.aim_at(peer([](Endpoint& e) {
+  peer([](Endpoint& e) {
     const int access = IBV_ACCESS_REMOTE_READ;
     EXPECT_EQ(ibv_rereg_mr(e.mr, IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0, access), 0);
-    return *e.mr;
-  }));
+  });
   EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_READ}), IBV_WC_SUCCESS);
   EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_REM_ACCESS_ERR);
 }

@@ -86,7 +86,8 @@ Outcome Delivery::write_with_immediate() {
     return reject(device::access_error(fault));
   }
   queue::Inbox ring(side_.segment, qp_.load_inbox());
-  if (ring.closed()) return Outcome::busy();
+  if (ring.closed() || queue::ReceiveList::closed(side_.segment, qp_.receives))
+    return Outcome::busy();
   const queue::ReceiveList list(side_.segment, qp_.receives);
   queue::Receive receive;
   unsigned tries = 0;
@@ -169,7 +170,7 @@ Fault Delivery::resolve(const ibv_sge& sge, uint32_t pd, uint32_t length, Extent
   return resolve_receive(side_.shared, pd, {sge.addr, length, sge.lkey}, extent);
 }
 
-Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, uint32_t cq,
+Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, const queue::Inbox& ring,
                               uint32_t length) {
   Plan result{.fault = device::check_room(receive, length)};
   for (uint32_t i = 0, left = length; left > 0 && !result.fault; ++i) {
@@ -178,8 +179,8 @@ Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, uint32
     Extent extent{};
     if ((result.fault = resolve(receive.sges[i], pd, part, extent))) break;
     if (left == length) result.first = extent;
-    if (i == 0 && part == length && length <= queue::kMaxCarried &&
-        memory::may_carry(*extent.entry, cq)) {
+    if (i == 0 && part == length && length <= queue::kMaxCarried && !ring.stamped() &&
+        memory::may_carry(*extent.entry, ring.cq())) {
       result.carried = true;
     } else if (!memory::may_write(*extent.entry)) {
       own_.wants_wake = 1;
@@ -207,7 +208,7 @@ Fault Delivery::scatter(const queue::Receive& receive, uint32_t pd, Extent first
 
 Outcome Delivery::send() {
   queue::Inbox ring(side_.segment, qp_.load_inbox());
-  if (ring.closed()) [[unlikely]]
+  if (ring.closed() || queue::ReceiveList::closed(side_.segment, qp_.receives)) [[unlikely]]
     return Outcome::busy();
   const queue::ReceiveList list(side_.segment, qp_.receives);
   const uint32_t pd = list.header().pd;
@@ -215,7 +216,7 @@ Outcome Delivery::send() {
   queue::Receive receive;
   // A receive cannot be given back, so whatever could make us wait comes before taking it.
   for (unsigned tries = 0; tries < list.kMaxTries && peek(list, receive); ++tries) {
-    Plan planned = plan(receive, pd, ring.cq(), length);
+    Plan planned = plan(receive, pd, ring, length);
     if (planned.held_back && !planned.fault) [[unlikely]]
       return Outcome::busy();
     if (!take_receive(peer_, list, receive, order_.qpn)) [[unlikely]]
@@ -234,7 +235,7 @@ Outcome Delivery::complete(queue::Inbox& ring, const queue::Receive& receive, co
                                  order_.header_length + order_.request.length);
   report.flags |= static_cast<uint8_t>(order_.flags | (carried ? Report::kCarried : 0));
   if (nak.fault) mark_failed(report, nak);
-  Payload payload{};
+  Payload payload = stamp_for(ring);
   if (carried) order_.buffers.copy_to(payload.data(), report.byte_len);
   // Whoever polls a failed receive finds the QP failed. Its flushes wait for the end of our visit.
   const Outcome outcome = nak.fault ? reject(nak) : Outcome{};

@@ -48,7 +48,7 @@ class Delivery {
   device::Outcome atomic();
   device::Outcome flush();
 
-  Plan plan(const queue::Receive& receive, uint32_t pd, uint32_t cq, uint32_t length);
+  Plan plan(const queue::Receive& receive, uint32_t pd, const queue::Inbox& ring, uint32_t length);
   Fault scatter(const queue::Receive& receive, uint32_t pd, memory::Extent first, uint32_t length);
   Fault resolve(const ibv_sge& sge, uint32_t pd, uint32_t length, memory::Extent& extent);
   Fault resolve_remote(uint32_t rkey, uint64_t address, memory::Extent& extent);

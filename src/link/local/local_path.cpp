@@ -54,7 +54,7 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
       .source_qpn = qp_.number(),
       .psn = attr.sq_psn,
       .mtu = static_cast<uint8_t>(datagram ? device::kLargestMtu : attr.path_mtu)};
-  if (const Outcome checked = gather(qp_, wr, buffers, request.length); !checked.done())
+  if (const Outcome checked = gather_present(qp_, wr, buffers, request.length); !checked.done())
       [[unlikely]]
     return checked;
   if (datagram) request.qkey = qkey_of(wr, attr);

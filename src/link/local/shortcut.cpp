@@ -8,7 +8,8 @@ using memory::KeyEntry;
 [[gnu::noinline]] bool Shortcut::learn_source(ibv_sge sge) {
   Extent extent{};
   if (own_.keys.resolve(sge.lkey, {false, own_pd_, KeyEntry::kLive}, sge.addr, sge.length,
-                        extent)) {
+                        extent) ||
+      extent.entry->on_demand()) {
     return false;
   }
   const KeyEntry& region = *extent.entry;

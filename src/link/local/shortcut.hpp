@@ -36,7 +36,9 @@ class Shortcut {
 
   [[nodiscard]] bool dates_from(uint64_t now) const { return now == since_; }
   // The target's QP has accepted this opcode, and would at any length.
-  void allow(ibv_wr_opcode opcode) { allowed_ |= 1U << opcode; }
+  void allow(ibv_wr_opcode opcode) {
+    if (opcode == IBV_WR_RDMA_WRITE || !ring_.stamped()) allowed_ |= 1U << opcode;
+  }
   [[nodiscard]] bool allows(const ibv_send_wr& wr) const {
     return wr.num_sge == 1 && (allowed_ >> wr.opcode & 1);
   }

@@ -107,7 +107,8 @@ Outcome Target::admit(const Packet& first) {
 }
 
 Outcome Target::take_receive() {
-  if (inbox().closed()) return Outcome::busy();
+  if (inbox().closed() || queue::ReceiveList::closed(segment_, record_.receives))
+    return Outcome::busy();
   const queue::ReceiveList list(segment_, record_.receives);
   for (unsigned tries = 0; !holds_receive_; ++tries) {
     if (tries == list.kMaxTries || !list.peek(receive_)) {
@@ -189,7 +190,9 @@ Outcome Target::finish_receive(const Packet& last, uint32_t length, const Nak& n
   const Outcome outcome = nak.fault ? reject(nak) : Outcome{};
   holds_receive_ = false;
   queue::Inbox ring = inbox();
-  return link::complete_receive(*this, ring, report, {}) ? outcome : link::receiver_overrun();
+  return link::complete_receive(*this, ring, report, link::stamp_for(ring))
+             ? outcome
+             : link::receiver_overrun();
 }
 
 Outcome Target::write(uint32_t rkey, uint64_t address, Bytes bytes) {

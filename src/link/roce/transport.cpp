@@ -86,7 +86,7 @@ Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_
   buffers.skip(offset);
   std::byte* payload = outbox_->begin(route_, header, size);
   // A program that is shutting down may free a buffer whose request has yet to be repeated.
-  if (posting_ || queue::is_inline(wr)) {
+  if ((posting_ && !buffers.on_demand()) || queue::is_inline(wr)) {
     buffers.copy_to(payload, size);
   } else if (buffers.read(qp_.device().own_memory, payload, size) != 0) {
     return unmapped(wr);
@@ -124,7 +124,8 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
   const device::Visit visit(qp_.device().shared.visits, visit_record_, qp_.number(), 0);
   link::Buffers buffers;
   uint32_t length = 0;
-  if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
+  if (const Outcome checked = gather_present(qp_, wr, buffers, length); !checked.done())
+    return checked;
   ibv_qp_attr& attr = qp_.attributes();
   const auto mtu =
       static_cast<uint8_t>(qp_.type() == IBV_QPT_UD ? device::kLargestMtu : attr.path_mtu);

@@ -1,0 +1,26 @@
+// Device memory: bytes that a program reaches only by copying, or through a region.
+#pragma once
+
+#include "device/context.hpp"
+
+namespace hv::device {
+
+class DeviceMemory : public ibv_dm, public Object {
+ public:
+  DeviceMemory(Context& opened, const ibv_alloc_dm_attr& attr);
+  ~DeviceMemory() override;
+
+  // Refuses bytes that are not all there.
+  [[nodiscard]] std::byte* at(uint64_t offset, size_t length) const;
+  // The same for a copy, which adapters make in whole words.
+  [[nodiscard]] std::byte* words_at(uint64_t offset, size_t length) const;
+
+  // It was made in a forked child, through its parent's context, which does not own it.
+  const bool stray = owner().inherited();
+
+ private:
+  const size_t size_;
+  std::unique_ptr<void, void (*)(void*)> bytes_;
+};
+
+}  // namespace hv::device
