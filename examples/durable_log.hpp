@@ -89,7 +89,8 @@ class Server {
   Server(const File& file, const std::string& address, const std::string& port)
       : peer_(address, Side::kLocal),
         region_(peer_, file.bytes(),
-                Usage::kReadSource | Usage::kWriteDestination | Usage::kFlushPersistent),
+                Usage::kReadSource | Usage::kWriteDestination | Usage::kFlushPersistent |
+                    Usage::kFlushVisible),
         listener_(peer_, address, port) {}
 
   [[nodiscard]] uint16_t port() const { return listener_.port(); }
@@ -124,9 +125,12 @@ class Server {
 
 class Writer {
  public:
-  // Goes on from the tail that the server has.
-  Writer(const std::string& address, const std::string& port, bool native_verbs = true)
-      : peer_(address, Side::kRemote),
+  // Goes on from the tail that the server has. With Flush::kVisible it makes nothing durable, which
+  // only a loss of power shows.
+  Writer(const std::string& address, const std::string& port, bool native_verbs = true,
+         Flush flush_type = Flush::kPersistent)
+      : flush_type_(flush_type),
+        peer_(address, Side::kRemote),
         region_(peer_, buffer_, Usage::kReadDestination | Usage::kWriteSource),
         connection_(peer_, address, port,
                     {.native_verbs = native_verbs, .flush_requests = FlushRequests::kSend}) {
@@ -154,7 +158,7 @@ class Writer {
 
  private:
   void flush(RemoteSpan range) {
-    connection_.flush(range, Flush::kPersistent).or_throw();
+    connection_.flush(range, flush_type_).or_throw();
     await();
   }
 
@@ -172,6 +176,7 @@ class Writer {
     throw std::runtime_error("the server has gone");
   }
 
+  Flush flush_type_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(sizeof(uint32_t) + kMaxText);
   Peer peer_;
   LocalRegion region_;

@@ -49,7 +49,7 @@ void expect(bool holds, const char* condition) {
   _exit(1);
 }
 
-static void exchange(const void* ours, void* theirs, size_t size) {
+void exchange(const void* ours, void* theirs, size_t size) {
   send(to_peer, ours, size, MSG_NOSIGNAL);
   recv(to_peer, theirs, size, MSG_WAITALL);
 }

@@ -45,6 +45,8 @@ void client(void);
 #define EXPECT(condition) expect(condition, #condition)
 void expect(bool holds, const char* condition);
 
+// Both processes call it, and each gets the other's bytes.
+void exchange(const void* ours, void* theirs, size_t size);
 // Returns once the other process has called it too, or has ended.
 void meet(void);
 // Replaces `qp` with one of `shape`.

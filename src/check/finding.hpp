@@ -20,11 +20,14 @@ constexpr int kErrorStatus = 66;
 // finding, so repeats cost no message, and their number survives the process.
 using Tally = std::array<std::atomic<uint64_t>, 1024>;
 
+// No resolved path holds this, though it may hold any single character.
+constexpr std::string_view kFrameEnd = "//";
+
 struct Detail {
   std::string label;
   std::string text;
   std::string action;  // What happened at `stack`, such as "posted".
-  std::string stack;   // A line for each frame: its offset in hexadecimal, a space, and its file.
+  std::string stack;   // For each frame: its offset in hexadecimal, a space, its file, kFrameEnd.
 };
 
 struct Finding {

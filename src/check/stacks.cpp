@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "check/finding.hpp"
+
 namespace hv::check {
 namespace {
 
@@ -24,14 +26,15 @@ std::string frame_text(uintptr_t address) {
   link_map* module = nullptr;
   if (!dladdr1(reinterpret_cast<void*>(address), &symbol, reinterpret_cast<void**>(&module),
                RTLD_DL_LINKMAP)) {
-    return fmt::format("{:x} \n", address);
+    return fmt::format("{:x} {}", address, kFrameEnd);
   }
   const std::string_view name = module->l_name;
   if (name.ends_with("/libibverbs.so.1") || name.ends_with("/librdmacm.so.1")) return {};
   std::array<char, PATH_MAX> path{};
   const bool found = realpath(name.empty() ? "/proc/self/exe" : module->l_name, path.data());
   // The call is the instruction before its return address.
-  return fmt::format("{:x} {}\n", address - module->l_addr - 1, found ? path.data() : name);
+  return fmt::format("{:x} {}{}", address - module->l_addr - 1, found ? path.data() : name,
+                     kFrameEnd);
 }
 
 }  // namespace

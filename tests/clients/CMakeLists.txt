@@ -79,6 +79,19 @@ perftest_test(ib_atomic_bw compare_and_swap 8 "-n 1000 -A CMP_AND_SWAP")
 
 include(cm.cmake)
 
+# No false errors, and no harm from chaos. To run every client so, set these variables for ctest.
+
+set(watched ENV HOSTVERBS_CHECK=1 HOSTVERBS_CHAOS=1)
+foreach(type rc uc ud srq)
+  pair_test(ibv_${type}_pingpong.watched "^600 iters in"
+            "ibv_${type}_pingpong -p {port} -g 0 -n 600 -c -e" ${watched})
+endforeach()
+perftest_test(ib_send_lat watched 2 "-n 300" ${watched})
+perftest_test(ib_write_lat watched 2 "-n 300" ${watched})
+perftest_test(ib_read_bw watched 65536 "-n 300" ${watched})
+perftest_test(ib_atomic_bw watched 8 "-n 300" ${watched})
+rping_test(watched 127.0.0.1 "" ${watched})
+
 # No system call per operation, in the benchmark's rows. A sanitizer's runtime makes its own.
 
 if(NOT HOSTVERBS_SANITIZE)

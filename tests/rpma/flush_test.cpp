@@ -300,8 +300,15 @@ std::string record(uint64_t round, uint64_t index) {
 
 class KilledLog : public testing::Test {
  protected:
-  void start_server() {
+  void start_server(std::optional<uint64_t> power_seed = {}) {
     server = std::make_unique<Process>();
+    if (power_seed) {
+      server->call([seed = *power_seed] {
+        const auto spec =
+            "power-loss@" + std::to_string(1 + seed % 23) + ",seed=" + std::to_string(seed);
+        setenv("HOSTVERBS_FAULT", spec.c_str(), 1);
+      });
+    }
     static durable_log::Server* running = nullptr;
     port = server->call([name = file.name] {
       running = new durable_log::Server(*new durable_log::File(name.data()), address(), "0");
@@ -310,10 +317,10 @@ class KilledLog : public testing::Test {
     server->start([] { running->run(); });
   }
 
-  static void write(uint16_t port, uint64_t round, bool native) {
+  static void write(uint16_t port, uint64_t round, bool native, Flush type = Flush::kPersistent) {
     constexpr uint64_t kMostRecords = 12;  // So that the file never fills.
     try {
-      durable_log::Writer writer(address(), std::to_string(port), native);
+      durable_log::Writer writer(address(), std::to_string(port), native, type);
       while (board.acknowledged < kMostRecords) {
         writer.append(record(round, board.acknowledged));
         ++board.acknowledged;
@@ -335,6 +342,21 @@ class KilledLog : public testing::Test {
     ASSERT_TRUE(std::ranges::equal(records, expected));
   }
 
+  // Writes until the server loses power.
+  void lose_power(uint64_t seed, Flush type) {
+    new (&board) Board{};
+    start_server(seed);
+    Process client;
+    client.start([port = port, seed, type] { write(port, seed, seed % 2 == 0, type); });
+    server->await_kill();
+    client.kill();
+  }
+
+  static uint64_t rounds() {
+    const char* chosen = getenv("RPMA_TEST_KILLS");
+    return chosen ? std::stoull(chosen) : 16;
+  }
+
   ScratchFile file;
   std::unique_ptr<Process> server;
   uint16_t port = 0;
@@ -343,11 +365,9 @@ class KilledLog : public testing::Test {
 
 TEST_F(KilledLog, KeepsEveryAcknowledgedRecordAndNoTornOne) {
   if (!has_storage()) GTEST_SKIP() << "the working directory is in memory";
-  const char* chosen = getenv("RPMA_TEST_KILLS");
-  const uint64_t kills = chosen ? std::stoull(chosen) : 16;
   std::minstd_rand random(5);
   uint64_t unacknowledged = 0;
-  for (uint64_t round = 0; round < kills; ++round) {
+  for (uint64_t round = 0; round < rounds(); ++round) {
     SCOPED_TRACE("round " + std::to_string(round));
     new (&board) Board{};
     if (!server) start_server();
@@ -379,6 +399,39 @@ TEST_F(KilledLog, KeepsEveryAcknowledgedRecordAndNoTornOne) {
     unacknowledged += expected.size() - known;
   }
   std::printf("%zu records, of which %zu were not acknowledged\n", expected.size(), unacknowledged);
+}
+
+TEST_F(KilledLog, KeepsEveryAcknowledgedRecordWhenThePowerFails) {
+  if (!has_storage() || !getenv("HOSTVERBS_ADDRESS"))
+    GTEST_SKIP() << "it needs hostverbs and a disk";
+  for (uint64_t seed = 0; seed < rounds(); ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    lose_power(seed, Flush::kPersistent);
+    ASSERT_NO_FATAL_FAILURE(check(seed));
+  }
+  std::printf("%zu records over %zu seeds\n", expected.size(), rounds());
+}
+
+TEST_F(KilledLog, IsCaughtIfItsFlushesMakeNothingDurable) {
+  if (!has_storage() || !getenv("HOSTVERBS_ADDRESS"))
+    GTEST_SKIP() << "it needs hostverbs and a disk";
+  constexpr uint64_t kSeeds = 16;
+  uint64_t caught = 0;
+  for (uint64_t seed = 0; seed < kSeeds; ++seed) {
+    ASSERT_EQ(truncate(file.name.data(), 0), 0);
+    lose_power(seed, Flush::kVisible);
+    const durable_log::File log(file.name.data());
+    try {
+      const auto records = log.records();
+      bool whole = records.size() >= board.acknowledged;
+      for (uint64_t i = 0; i < records.size(); ++i) whole &= records[i] == record(seed, i);
+      caught += !whole;
+    } catch (const std::runtime_error&) {
+      ++caught;
+    }
+  }
+  std::printf("%zu of %zu seeds lost a record\n", caught, kSeeds);
+  EXPECT_GE(caught, kSeeds / 2);
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 
 #include <sstream>
 
+#include "check/finding.hpp"
+
 namespace hv::cli {
 namespace {
 
@@ -101,8 +103,11 @@ Symbols::Module& Symbols::module_at(const std::string& path) {
 
 std::vector<Frame> Symbols::frames_of(const std::string& stack) {
   std::vector<Frame> frames;
-  std::istringstream lines(stack);
-  for (Frame raw; std::getline((lines >> std::hex >> raw.offset).ignore(), raw.module);) {
+  for (size_t start = 0, end = 0; (end = stack.find(check::kFrameEnd, start)) != std::string::npos;
+       start = end + check::kFrameEnd.size()) {
+    Frame raw{};
+    std::istringstream text(stack.substr(start, end - start));
+    std::getline((text >> std::hex >> raw.offset).ignore(), raw.module, '\0');
     Module& module = module_at(raw.module);
     std::vector<Frame>& found = module.known[raw.offset];
     if (found.empty()) found = look_up(module.handle, raw);

@@ -8,8 +8,11 @@ using device::Outcome;
 // A peer that has not answered our Hello by then counts as one that does not answer requests.
 constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
 
-Outcome dead_peer() {
-  return Outcome::failed(IBV_WC_RETRY_EXC_ERR, {Reason::kPeerDead, "dest_qp_num"});
+// An awkward device finds out as hardware does, by its retries.
+Outcome dead_peer(const device::Qp& qp) {
+  constexpr Fault kDead{Reason::kPeerDead, "dest_qp_num"};
+  return qp.device().profile.awkward ? Outcome::unanswered(kDead)
+                                     : Outcome::failed(IBV_WC_RETRY_EXC_ERR, kDead);
 }
 
 }  // namespace
@@ -123,14 +126,14 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
 
 [[gnu::noinline]] Outcome LocalPath::find_peer(uint32_t block) {
   drop_dead_peer();
-  if (peer_died_) return dead_peer();
+  if (peer_died_) return dead_peer(qp_);
   if (!peer_ || peer_block_ != block) {
     Fault why;
     peer_block_ = block;
     peer_ = link_.find(block, why);
     if (!peer_) return Outcome::unanswered(why);
   }
-  if (peer_->state() == Peer::State::kReady) return peer_->alive() ? Outcome{} : dead_peer();
+  if (peer_->state() == Peer::State::kReady) return peer_->alive() ? Outcome{} : dead_peer(qp_);
   if (peer_->state() == Peer::State::kApart) {
     // A connected QP gets here only if the peer did not answer while it was being connected.
     return qp_.type() == IBV_QPT_UD ? Outcome{Outcome::Kind::kApart}

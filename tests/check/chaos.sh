@@ -1,0 +1,47 @@
+# shellcheck shell=bash
+# --chaos fails lucky programs, and passes their fixes.
+# shellcheck source=tests/check/harness.sh
+source "$(dirname "$0")/harness.sh"
+
+# is_caught EXAMPLE: under at least 18 of 20 seeds. A failure may be a long sleep, so they overlap.
+is_caught() {
+  local seed pids=() caught=0
+  exits 0 "${run[@]}" -- "$mistakes/$1"
+  for seed in {1..20}; do
+    exits 0 "${run[@]}" --chaos="$seed" -- "$mistakes/$1" fixed
+  done
+  for seed in {1..20}; do
+    "${run[@]}" --chaos="$seed" -- "$mistakes/$1" 2>"$seed.log" &
+    pids[seed]=$!
+    sleep 0.02
+  done
+  for seed in {1..20}; do
+    wait "${pids[seed]}" || ! grep -q '^failed: ' "$seed.log" || caught=$((caught + 1))
+  done
+  echo "$1 failed under $caught of 20 seeds"
+  ((caught >= 18)) || fail "that is too few"
+}
+
+test_buffer_reused_early() { is_caught send-buffer-changed; }
+test_lost_wakeup() { is_caught lucky-wakeup; }
+test_missing_fence() { is_caught missing-fence; }
+test_opcode_of_a_failure() { is_caught lucky-opcode; }
+test_send_slot() { is_caught lucky-send-slot; }
+
+test_capacities_are_exact() {
+  exits 0 "${run[@]}" --chaos=1 -- scenarios capacities
+  output_is "5 3 7 5"
+}
+
+test_the_printed_seed_repeats_a_run() {
+  exits 0 "${run[@]}" --chaos scenarios junk
+  local first seed
+  first=$(output)
+  seed=$(sed -n 's/.*repeat it with --chaos=//p' stderr)
+  exits 0 "${run[@]}" --chaos="$seed" -- scenarios junk
+  output_is "$first"
+  exits 0 "${run[@]}" --chaos=$((seed + 1)) -- scenarios junk
+  [[ $(output) != "$first" ]] || fail "another seed gave the same"
+}
+
+"test_$1"

@@ -1,0 +1,286 @@
+// The misuses that examples/mistakes has no program for.
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <rdma/rdma_cma.h>
+#include <stddef.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+#include "scenarios.h"
+
+static void write_once(uint32_t length) {
+  if (serving) return;
+  post(request(IBV_WR_RDMA_WRITE, length));
+  completion();
+}
+
+static void connect_and_write(void) {
+  connect_qp();
+  write_once(8);
+}
+
+static void impatient(void) {
+  terms.timeout = 12;
+  terms.retry_cnt = 1;
+  connect_and_write();
+}
+
+static void system_call(void) {
+  struct rlimit files;
+  getrlimit(RLIMIT_NOFILE, &files);
+  setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, files.rlim_max});
+  if (!serving) ibv_create_comp_channel(context);
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
+static void unsupported(void) {
+  shape.qp_type = IBV_QPT_RAW_PACKET;
+  ibv_create_qp(pd, &shape);
+}
+
+static void bad_value(void) {
+  terms.port_num = 7;
+  move_qp(IBV_QPS_INIT);
+}
+
+static void forbidden_attribute(void) {
+  terms.qp_state = IBV_QPS_INIT;
+  ibv_modify_qp(
+      qp, &terms,
+      IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS | IBV_QP_SQ_PSN);
+}
+
+static void foreign_object(void) {
+  shape.send_cq = ibv_create_cq(ibv_open_device(context->device), 1, NULL, NULL, 0);
+  ibv_create_qp(pd, &shape);
+}
+
+static void queue_full(void) {
+  move_qp(IBV_QPS_INIT);
+  for (int i = 0; i <= kDepth; ++i) receive(8);
+}
+
+static void unknown_key(void) {
+  connect_qp();
+  peer.rkey = 0x1234;
+  write_once(8);
+}
+
+static void deregistered(void) {
+  connect_qp();
+  if (serving) ibv_dereg_mr(mr);
+  meet();
+  write_once(8);
+}
+
+static void other_pd(void) {
+  pd = ibv_alloc_pd(context);
+  register_buffer(8, IBV_ACCESS_LOCAL_WRITE);
+  connect_and_write();
+}
+
+static void region_access(void) {
+  register_buffer(8, IBV_ACCESS_LOCAL_WRITE);
+  connect_and_write();
+}
+
+static void qp_access(void) {
+  terms.qp_access_flags = IBV_ACCESS_REMOTE_READ;
+  connect_and_write();
+}
+
+static void unmap_then_deregister(void) {
+  munmap(buffer, kBufferBytes);
+  ibv_dereg_mr(mr);
+}
+
+static void unmapped(void) {
+  unmap_then_deregister();
+  ibv_reg_mr(pd, buffer, 8, IBV_ACCESS_LOCAL_WRITE);
+}
+
+static void replaced(void) {
+  register_buffer(kBufferBytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+  connect_qp();
+  if (serving) {
+    EXPECT(mmap(buffer, kBufferBytes, PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == buffer);
+  }
+  meet();
+  write_once(8);
+}
+
+// As a sandbox would that begins after the two have met.
+static void memory_denied(void) {
+  connect_and_write();
+  struct sock_filter steps[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+  const struct sock_fprog filter = {sizeof steps / sizeof *steps, steps};
+  EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+  EXPECT(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0);
+  write_once(8);
+}
+
+static void bad_length(void) {
+  connect_qp();
+  struct ibv_send_wr* wr = request(IBV_WR_ATOMIC_FETCH_AND_ADD, 4);
+  wr->wr.atomic.rkey = peer.rkey;
+  if (!serving && post(wr) == 0) completion();
+}
+
+static void mtu_mismatch(void) {
+  if (!serving) terms.path_mtu = IBV_MTU_512;
+  connect_qp();
+  write_once(2000);
+}
+
+static void no_route(void) {
+  swap_cards();
+  terms.ah_attr.grh.dgid =
+      (union ibv_gid){.raw = {0xfd, [15] = 1}};  // Refused before any packet is sent.
+  move_qp(IBV_QPS_INIT);
+  move_qp(IBV_QPS_RTR);
+}
+
+static void peer_missing(void) {
+  swap_cards();
+  ++terms.dest_qp_num;
+  impatient();
+}
+
+static void peer_dead(void) {
+  connect_and_write();
+  meet();
+  if (serving) _exit(0);
+  meet();
+  do {
+    post(request(IBV_WR_RDMA_WRITE, 8));
+  } while (completion().status == IBV_WC_SUCCESS && ++buffer[0] != 0 && usleep(10000) == 0);
+}
+
+static void peer_not_ready(void) {
+  swap_cards();
+  if (!serving) return impatient();
+  move_qp(IBV_QPS_INIT);
+  meet();
+}
+
+static void peer_mismatch(void) {
+  swap_cards();
+  if (serving) terms.dest_qp_num = 5;
+  impatient();
+}
+
+static void qkey_mismatch(void) {
+  shape.qp_type = IBV_QPT_UD;
+  remake_qp();
+  connect_qp();
+  if (serving) return;
+  struct ibv_send_wr* wr = request(IBV_WR_SEND, 8);
+  wr->wr.ud.ah = ibv_create_ah(pd, &terms.ah_attr);
+  wr->wr.ud.remote_qpn = peer.qpn;
+  wr->wr.ud.remote_qkey = kQkey + 1;
+  post(wr);
+  completion();
+}
+
+static void rnr_retry(void) {
+  connect_qp();
+  if (!serving) post(request(IBV_WR_SEND, 8));
+  meet();
+  if (serving) receive(8);
+  completion();
+}
+
+static void reuse_after_reply(void) {
+  connect_qp();
+  receive(8);
+  meet();
+  if (serving) completion();
+  post(request(IBV_WR_SEND, 8));
+  if (serving) completion();
+  meet();
+  if (serving) return;
+  ++buffer[0];
+  completion();
+}
+
+static void unacked_async(void) {
+  if (serving) return;
+  shape.srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {1, 1}});
+  remake_qp();
+  move_qp(IBV_QPS_INIT);
+  move_qp(IBV_QPS_ERR);
+  struct ibv_async_event event;
+  ibv_get_async_event(context, &event);
+  ibv_destroy_qp(qp);
+}
+
+static void unacked_cm(void) {
+  if (serving) return;
+  struct rdma_event_channel* events = rdma_create_event_channel();
+  struct rdma_cm_id* id = NULL;
+  struct rdma_cm_event* event = NULL;
+  struct sockaddr_in address = {AF_INET, htons(1), {htonl(INADDR_LOOPBACK)}};
+  rdma_create_id(events, &id, NULL, RDMA_PS_TCP);
+  rdma_resolve_addr(id, NULL, (struct sockaddr*)&address, 1000);
+  rdma_get_cm_event(events, &event);
+  rdma_destroy_id(id);
+}
+
+static void many_repeats(void) {
+  for (int i = 0; !serving && i < 1000 * 1000; ++i) post(request(IBV_WR_SEND, 8));
+}
+
+static void odd_name(void) {
+  if (serving) return;
+  prctl(PR_SET_NAME, "a\"\\\n\033[2J\xff");
+  post(request(IBV_WR_SEND, 8));
+  pause();
+}
+
+static void crash(void) {
+  if (serving) return;
+  post(request(IBV_WR_SEND, 8));
+  prctl(PR_SET_DUMPABLE, 0);
+  abort();
+}
+
+const struct Scenario kMisuses[] = {{"impatient", impatient},
+                                    {"system-call", system_call},
+                                    {"unsupported", unsupported},
+                                    {"bad-value", bad_value},
+                                    {"forbidden-attribute", forbidden_attribute},
+                                    {"foreign-object", foreign_object},
+                                    {"queue-full", queue_full},
+                                    {"unknown-key", unknown_key},
+                                    {"deregistered", deregistered},
+                                    {"other-pd", other_pd},
+                                    {"region-access", region_access},
+                                    {"qp-access", qp_access},
+                                    {"unmap-then-deregister", unmap_then_deregister},
+                                    {"unmapped", unmapped},
+                                    {"replaced", replaced},
+                                    {"memory-denied", memory_denied},
+                                    {"bad-length", bad_length},
+                                    {"mtu-mismatch", mtu_mismatch},
+                                    {"no-route", no_route},
+                                    {"peer-missing", peer_missing},
+                                    {"peer-dead", peer_dead},
+                                    {"peer-not-ready", peer_not_ready},
+                                    {"peer-mismatch", peer_mismatch},
+                                    {"qkey-mismatch", qkey_mismatch},
+                                    {"rnr-retry", rnr_retry},
+                                    {"reuse-after-reply", reuse_after_reply},
+                                    {"unacked-asynchronous", unacked_async},
+                                    {"unacked-CM", unacked_cm},
+                                    {"many-repeats", many_repeats},
+                                    {"odd-name", odd_name},
+                                    {"crash", crash},
+                                    {NULL}};

@@ -1,0 +1,111 @@
+# shellcheck shell=bash
+# Each rule fires on its example in examples/mistakes, and is silent on the fix.
+# shellcheck source=tests/check/harness.sh
+source "$(dirname "$0")/harness.sh"
+
+# fires RULE LEVEL MESSAGE [hangs]: on both links. Other rules stay silent, and so does the fix
+# under chaos.
+fires() {
+  local link status=0
+  [[ $2 == note ]] || status=66
+  for link in --wire=0 --wire; do
+    if [[ ${4-} ]]; then
+      rm -f report
+      start "${checked[@]}" "$link" -- "$mistakes/$1"
+      eventually test -s report
+      stop
+    else
+      exits $status "${checked[@]}" "$link" -- "$mistakes/$1"
+    fi
+    # shellcheck disable=SC2016 # The variables are jq's.
+    reported '.level == $level and (.message | test($message)) and
+              any(.details[].stack[]; .file // "" | endswith($rule + ".c"))' \
+      --arg rule "$1" --arg level "$2" --arg message "$3"
+    error_has "^hostverbs: $2\[$1\]: "
+    # A NAK tells its receiver little, so there the peer's finding is the one that counts.
+    [[ $(jq -r 'select(.reason != "nak").rule' report | sort -u) == "$1" ]] ||
+      fail "another rule fired"
+    exits 0 "${checked[@]}" "$link" -- "$mistakes/$1" fixed
+    nothing_reported
+    exits 0 "${checked[@]}" "$link" --chaos=1 -- "$mistakes/$1" fixed
+    nothing_reported
+  done
+}
+
+test_sq_unsignaled_full() { fires sq-unsignaled-full error "depth 16 is full; none .* signaled"; }
+test_sq_full() { fires sq-full note "ENOMEM.* [0-9]+ in flight, [0-9]+ done but not polled"; }
+test_cq_overrun() { fires cq-overrun error "size 1 has overrun; .* hold 16 requests"; }
+test_no_receive_posted() { fires no-receive-posted error "SEND of 64 bytes .* no receive"; }
+test_receive_too_short() { fires receive-too-short error "100 bytes, .* room for 64"; }
+test_remote_access() { fires remote-access error "WRITE of 4096 bytes ends 96 bytes past its"; }
+test_local_access() { fires local-access error "is the rkey of its region"; }
+test_unmapped() { fires unmapped-while-registered error "page at 0x.* was unmapped"; }
+test_unacked_events() { fires unacked-events error "ibv_destroy_cq is stuck on 1 CQ event" hangs; }
+test_wait_unarmed() { fires wait-unarmed error "1 CQ, and none armed" hangs; }
+test_missed_notification() { fires missed-notification note "holds 1 completion from" hangs; }
+test_peer_mismatch() { fires peer-mismatch error "sq_psn is 0x64, and the peer expects 0x0"; }
+test_peer_lost() { fires peer-lost note "nothing answers"; }
+test_mtu_mismatch() { fires mtu-mismatch error "path_mtu is (512|1024) bytes, and the peer's"; }
+test_missing_grh() { fires missing-grh note "has no GRH"; }
+test_modify_qp_attr() { fires modify-qp-attr error "RESET to INIT .* lacks IBV_QP_PKEY_INDEX;"; }
+test_missing_fence() { fires missing-fence note "unfenced RDMA WRITE .* earlier RDMA READ"; }
+test_srq_last_wqe() { fires srq-last-wqe note "with 1 unpolled receive"; }
+test_memlock_limit() { fires memlock-limit note "65536 bytes .* RLIMIT_MEMLOCK is 32768"; }
+test_fork() { fires fork error "ibv_alloc_pd .* belongs to the parent"; }
+test_still_in_use() { fires still-in-use note "ibv_destroy_cq gives EBUSY"; }
+test_bad_call() { fires bad-call error "ibv_post_send gives EINVAL: qp_state is RESET"; }
+test_refused_call() { fires refused-call note "max_send_sge: 1000 is more than the limit of 32"; }
+test_failed_request() { fires failed-request error "remote_addr is 0x.*4, which does not align"; }
+test_connection_failed() { fires connection-failed note "REJECTED: nobody listens"; }
+test_send_buffer_changed() { fires send-buffer-changed error "changed before the request"; }
+
+test_every_rule_has_an_example_and_a_section() {
+  local rule rules
+  exits 2 hostverbs run --deny none -- true
+  rules=$(sed 's/.*: //' stderr | grep -Eo '[a-z]+(-[a-z]+)+|fork')
+  (($(wc -w <<<"$rules") >= 27)) || fail "the list of rules is short"
+  for rule in $rules; do
+    grep -qF "| \`$rule\` |" "$source_dir/docs/checker.md" || fail "the manual lacks $rule"
+    [[ $rule == injected-fault ]] || grep -q "fires $rule " "$source_dir/tests/check/rules.sh" ||
+      fail "$rule has no example"
+  done
+}
+
+# milder SCENARIO RULE MESSAGE: the rule gives only a note.
+milder() {
+  exits 0 "${checked[@]}" -- scenarios "$1"
+  reported ".rule == \"$2\" and .level == \"note\" and (.message | test(\"$3\"))"
+}
+
+test_notes_for_what_may_be_harmless() {
+  milder rnr-retry no-receive-posted "had to wait"
+  milder reuse-after-reply send-buffer-changed "something came from the peer"
+  milder unmap-then-deregister unmapped-while-registered "deregistered after"
+}
+
+test_replaced_pages() {
+  exits 66 "${checked[@]}" -- scenarios replaced
+  reported '.rule == "unmapped-while-registered" and (.message | test("was replaced"))'
+}
+
+test_a_deregistered_key_shows_where() {
+  local link
+  for link in --wire=0 --wire; do
+    exits 66 "${checked[@]}" "$link" -- scenarios deregistered
+    reported '.process == "client" and (.message | test("has been deregistered")) and
+              any(.details[]; .action == "deregistered" and .stack[0].function == "deregistered")'
+  done
+}
+
+test_unacked_async_and_cm_events() {
+  local kind
+  for kind in asynchronous CM; do
+    rm -f report
+    start "${checked[@]}" -- scenarios "unacked-$kind"
+    eventually grep -qs unacked-events report
+    stop
+    reported ".rule == \"unacked-events\" and (.message | test(\"stuck on 1 $kind event\"))"
+  done
+}
+
+"test_$1"
