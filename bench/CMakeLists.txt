@@ -1,9 +1,14 @@
-foreach(tool connect floor incast report)
+foreach(tool connect floor incast ordinary plot report scale)
   add_executable(bench_${tool} ${tool}.cpp)
   target_link_libraries(bench_${tool} PRIVATE fmt::fmt)
 endforeach()
 target_link_libraries(bench_connect PRIVATE rdmacm)
 target_link_libraries(bench_incast PRIVATE rdmacm)
+target_link_libraries(bench_ordinary PRIVATE ibverbs Threads::Threads)
+target_link_libraries(bench_scale PRIVATE ibverbs)
+# These two time nothing.
+target_compile_options(bench_plot PRIVATE -O0)
+target_compile_options(bench_report PRIVATE -O0)
 
 add_test(NAME bench.connect COMMAND bench_connect 50)
 add_test(NAME bench.incast COMMAND bench_incast 2)
@@ -12,6 +17,10 @@ set_tests_properties(bench.connect bench.incast PROPERTIES
 
 add_test(NAME bench.report
   COMMAND bash -c [["$0" rows.txt samples.txt | diff report.txt -]] $<TARGET_FILE:bench_report>
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/testdata)
+
+add_test(NAME bench.figures
+  COMMAND bash -c [[awk -f ../figures.awk values.txt ../figures.txt | diff medians.txt -]]
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/testdata)
 
 # `cmake --build build --target run_bench_rpma` builds it and runs it.

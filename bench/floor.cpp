@@ -4,16 +4,12 @@
 // TCP stream.
 #include <fmt/format.h>
 #include <netinet/in.h>
-#include <sched.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <cstring>
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -21,9 +17,12 @@
 
 namespace {
 
+using bench::kBatches;
+using bench::map_shared;
+using bench::move_to;
+using bench::nanoseconds_per_step;
 using bench::require;
 
-constexpr size_t kBatches = 31;
 constexpr unsigned kTripsPerBatch = 1000;
 constexpr size_t kCopiedPerBatch = size_t{8} << 20;
 constexpr size_t kPacket = 4096;
@@ -38,34 +37,6 @@ struct Court {
   std::array<Line, kBatches> ping;
   std::array<Line, kBatches> pong;
 };
-
-// Zeroed pages, which a forked child shares.
-template <typename T>
-auto map_shared(size_t size = sizeof(T)) {
-  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  require(pages != MAP_FAILED, "mmap");
-  const auto unmap = [size](T* address) { munmap(address, size); };
-  return std::unique_ptr<T, decltype(unmap)>(static_cast<T*>(pages), unmap);
-}
-
-void move_to(int cpu) {
-  cpu_set_t set{};
-  CPU_SET(cpu, &set);
-  require(sched_setaffinity(0, sizeof set, &set) == 0, "sched_setaffinity");
-}
-
-// The median over the batches, which leaves out those that the scheduler interrupted.
-double nanoseconds_per_step(size_t steps, auto step) {
-  using Clock = std::chrono::steady_clock;
-  std::array<std::chrono::duration<double, std::nano>, kBatches> times{};
-  for (size_t batch = 0; batch < kBatches; ++batch) {
-    const auto start = Clock::now();
-    for (unsigned count = 1; count <= steps; ++count) step(batch, count);
-    times[batch] = Clock::now() - start;
-  }
-  std::ranges::sort(times);
-  return times[kBatches / 2].count() / static_cast<double>(steps);
-}
 
 void await(const Line& line, unsigned count) {
   while (line.count.load(std::memory_order_acquire) != count) {
