@@ -26,6 +26,9 @@ private_library(ibverbs libibverbs.so.1
   buffer.cpp cm_connect.cpp cm_events.cpp cm_qp.cpp cq.cpp kernel.cpp lacking.cpp multicast.cpp
   names.cpp observed.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
   ../shim/device_files.cpp ../shim/pages.cpp ../shim/paths.cpp ../shim/sync.cpp)
+if(NOT HOSTVERBS_SANITIZE)
+  target_sources(ibverbs PRIVATE ../shim/tsan.cpp)
+endif()
 # Its assembly names its functions, which the link-time optimizer would not notice.
 set_source_files_properties(vendor.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)
 target_include_directories(ibverbs PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})

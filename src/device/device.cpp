@@ -1,6 +1,7 @@
 #include "device/device.hpp"
 
 #include "device/qp.hpp"
+#include "os/valgrind.hpp"
 
 namespace hv::device {
 namespace {
@@ -15,7 +16,8 @@ Shared& lay_out(const os::Segment& segment, const os::Settings& settings) {
 }
 
 memory::Moving moving(const os::Settings& settings, const Profile& profile) {
-  if (!settings.move_pages) return memory::Moving::kNone;
+  // Valgrind knows no userfaultfd, and would forget what it knows of a page that moves.
+  if (!settings.move_pages || os::valgrind::running()) return memory::Moving::kNone;
   return profile.checked ? memory::Moving::kAll : memory::Moving::kForPeers;
 }
 

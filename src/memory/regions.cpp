@@ -4,6 +4,7 @@
 
 #include "memory/invisible.hpp"
 #include "os/random.hpp"
+#include "os/valgrind.hpp"
 
 namespace hv::memory {
 namespace {
@@ -72,6 +73,7 @@ Regions::Survey Regions::survey(const Registration& wanted) {
     }
     const os::Range part = vma->range & wanted.range;
     at = part.end;
+    os::valgrind::count_as_written(part.data(), part.size());
     if (!reached) continue;
     if (const auto [id, pages] = arena_.span_at(*vma); id != 0) {
       // The program may have put other pages over the rest of the span.

@@ -1,16 +1,22 @@
 #include "os/mapping.hpp"
 
+#include "os/valgrind.hpp"
+
 namespace hv::os {
 
 Mapping::Mapping(int flags, int fd, uint64_t offset, size_t size) {
   // Under mlockall a usable mapping would be filled at once, so it starts without access.
-  void* start = mmap(nullptr, size, PROT_NONE, flags | MAP_NORESERVE, fd, offset);
+  int protection = PROT_NONE;
+  // Valgrind follows an mprotect byte by byte, and its search for leaks would fill a sparse file.
+  // It passes over pages that are only writable, which the processor can read all the same.
+  if (valgrind::running()) protection = flags & MAP_SHARED ? PROT_WRITE : PROT_READ | PROT_WRITE;
+  void* start = mmap(nullptr, size, protection, flags | MAP_NORESERVE, fd, offset);
   if (start == MAP_FAILED) return;
   const Range range{reinterpret_cast<uintptr_t>(start), reinterpret_cast<uintptr_t>(start) + size};
   munlock(start, size);
   raw::advise(range, MADV_DONTFORK);
   raw::advise(range, MADV_DONTDUMP);
-  if (mprotect(start, size, PROT_READ | PROT_WRITE) == 0) {
+  if (protection != PROT_NONE || mprotect(start, size, PROT_READ | PROT_WRITE) == 0) {
     range_ = range;
   } else {
     munmap(start, size);

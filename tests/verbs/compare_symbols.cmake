@@ -3,7 +3,7 @@
 # into.
 cmake_minimum_required(VERSION 3.22)
 
-set(wrappers fdatasync fsync madvise mremap msync
+set(wrappers __tsan_default_suppressions fdatasync fsync madvise mremap msync
              __xstat access closedir open opendir readdir readdir64 stat stat64 statx)
 
 function(exported library out)

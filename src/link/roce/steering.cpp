@@ -66,7 +66,10 @@ void Steering::attach(int socket) const {
     program.push_back({BPF_RET | BPF_K, 0, 0, index});
   }
   program.push_back({BPF_RET | BPF_K, 0, 0, UINT32_MAX});  // The kernel then picks by flow.
-  const sock_fprog whole{static_cast<uint16_t>(program.size()), program.data()};
+  sock_fprog whole;
+  std::memset(&whole, 0, sizeof whole);  // Valgrind checks the padding too.
+  whole.len = static_cast<uint16_t>(program.size());
+  whole.filter = program.data();
   // If a sandbox refuses, forwarding does the whole job.
   setsockopt(socket, SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &whole, sizeof whole);
 }
