@@ -17,7 +17,7 @@ demo_packages=("${build_packages[@]}" perftest)
 test_packages=("${demo_packages[@]}" libgtest-dev libgmock-dev librapidcheck-dev spin
   ibverbs-utils rdmacm-utils qperf fio ucx-utils strace iproute2 nftables tshark
   git jq librpma-dev pkgconf libfabric-bin openmpi-bin libopenmpi-dev
-  valgrind gdb libjemalloc2 libtcmalloc-minimal4)
+  valgrind gdb libjemalloc2 libtcmalloc-minimal4 dpkg-dev file)
 
 say() { echo "==> $*" >&2; }
 
