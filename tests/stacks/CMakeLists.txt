@@ -1,4 +1,5 @@
 # The distribution's UCX, libfabric and Open MPI. `conda` and `applications` are run by hand.
+# With HOSTVERBS_CHECK=1, any of the scripts also fails on an error that the checker finds.
 if(HOSTVERBS_SANITIZE)
   return()
 endif()
@@ -22,4 +23,6 @@ if(MPI_FOUND)
   add_subdirectory(${PROJECT_SOURCE_DIR}/examples/mpi ${PROJECT_BINARY_DIR}/examples/mpi)
   stack_test(mpi.one_host mpi.sh near:4)
   stack_test(mpi.two_hosts mpi.sh near:2,10.0.0.2:2)
+  stack_test(mpi.checked mpi.sh near:2,10.0.0.2:2)
+  set_property(TEST stacks.mpi.checked APPEND PROPERTY ENVIRONMENT HOSTVERBS_CHECK=1)
 endif()

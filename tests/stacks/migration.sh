@@ -6,6 +6,9 @@ guest=$(realpath "$(dirname "$0")/guest.s")
 source "$(dirname "$0")/../network/hosts.sh"
 declare -n on_client=on_$1
 
+# A live migration means to send pages while the guest changes them, and sends those again.
+[[ ! ${HOSTVERBS_CHECK-} ]] || export HOSTVERBS_ALLOW=send-buffer-changed
+
 as --32 "$guest" -o guest.o
 objcopy -O binary guest.o boot
 head -c 64M /dev/urandom >contents
