@@ -99,7 +99,7 @@ HV_EXPORT int _ibv_query_gid_ex(ibv_context* context, uint32_t port, uint32_t in
   return status([&] {
     require_at_most("flags", flags, 0);
     const std::optional<ibv_gid_entry> found = gid_entry(context, port, index);
-    if (!found) refuse(ENODATA, {Reason::kBadValue, "unused GID index", index});
+    if (!found) refuse(ENODATA, {Reason::kBadValue, "an unused GID index"});
     copy_out(entry, entry_size, *found);
   });
 }

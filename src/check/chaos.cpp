@@ -82,13 +82,16 @@ class QpChaos final : public device::QpObserver {
   void finished(uint32_t, const device::Outcome& outcome) override {
     for (const Patch& patch : held_.front().patches) {
       if (outcome.done()) transfer(true, held_.front(), patch.offset, patch.bytes);
+      kept_ -= patch.bytes.size();
     }
+    kept_ -= held_.front().early.size();
     held_.pop_front();
     ++first_;
   }
 
   void emptied(bool) override {
     held_.clear();
+    kept_ = 0;
     sends.opens = receives.opens = std::nullopt;
   }
 
@@ -123,18 +126,22 @@ class QpChaos final : public device::QpObserver {
   // Both links keep requests in order, so a send or write only gets the effects of having gone
   // first.
   void overtake(const ibv_send_wr& wr, Held& request) {
-    constexpr uint64_t kLongest = 16 << 20;
-    size_t left = request.length <= kLongest ? kLookBack : 0;
+    constexpr uint64_t kMostKept = 32 << 20;
+    size_t left = kLookBack;
     for (auto fetch = held_.rbegin() + 1; fetch != held_.rend() && left-- > 0; ++fetch) {
       if (device::is_fetch(fetch->opcode)) {
-        if (request.early.empty() && !request.shared_locally(*fetch).empty())
+        if (kept_ + request.length > kMostKept) break;
+        if (request.early.empty() && !request.shared_locally(*fetch).empty()) {
           request.early = bytes_of(wr, request, 0, request.length);
+          kept_ += request.early.size();
+        }
         if (const os::Range both = request.may_overtake(*fetch);
             !both.empty() && fetch->opcode == IBV_WR_RDMA_READ &&
             fetch->patches.size() < kLookBack) {
           fetch->patches.push_back(
               {both.begin - fetch->remote.addr,
                bytes_of(wr, request, both.begin - request.remote.addr, both.size())});
+          kept_ += fetch->patches.back().bytes.size();
         }
       }
       if (fetch->fenced) break;
@@ -188,6 +195,7 @@ class QpChaos final : public device::QpObserver {
   Pace requests_;
   std::deque<Held> held_;  // Those that are not finished.
   uint32_t first_ = 0;     // The count of the oldest.
+  uint64_t kept_ = 0;      // The bytes that they have copied.
   uint32_t visit_record_ = 0;
 };
 
@@ -207,7 +215,7 @@ class CqChaos final : public device::CqObserver {
         const queue::Completion& completion = cq_.peek_hidden(i);
         const device::Qp& qp = *cq_.device().qp_entry(completion.report.qp_index).qp;
         Gate& gate = completion.receive ? QpChaos::of(qp).receives : QpChaos::of(qp).sends;
-        // Programs count on the last-WQE event to follow the completions.
+        // An adapter has written a QP's flushes by the time that it is in error.
         if (qp.state() == IBV_QPS_ERR) gate.opens = os::Instant();
         if (!first || gate.next_opening(now) < *first->opens) first = &gate, place = i;
         gate.next_opening(now);

@@ -78,7 +78,8 @@ void Checker::registered(const memory::Region& region) {
   if (pinned_bytes(wanted) == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
       locked <= limit.rlim_cur)
     return;
-  reporter.report({Rule::kMemlockLimit, site}, [&] {
+  // With no site, so that the later regions are repeats.
+  reporter.report({Rule::kMemlockLimit}, [&] {
     Finding finding{
         fmt::format("{} bytes are registered, and RLIMIT_MEMLOCK is {}; hardware would give an "
                     "unprivileged process ENOMEM",

@@ -1,5 +1,7 @@
 #include "check/power.hpp"
 
+#include <unistd.h>
+
 #include <csignal>
 
 namespace hv::check {
@@ -71,6 +73,7 @@ void UndoLog::lose_power(memory::Reach& memory, Dice dice) {
     if (dice.one_in(2)) memory.write({write.address}, write.bytes.data(), write.bytes.size());
   }
   raise(SIGKILL);
+  _exit(128 + SIGKILL);  // A container's first process ignores its own signals.
 }
 
 }  // namespace hv::check

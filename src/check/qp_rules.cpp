@@ -84,6 +84,12 @@ void QpRules::check_fence(Posted& request) {
   if (fetches_ == 0 && !fetches) return;
   bool fenced = request.fenced;
   size_t left = kLookBack;
+  // A fetch that is too far back to look at may still change the buffer.
+  if (fetches_ > 0 && posted_.size() > left &&
+      !std::cmp_equal(std::count_if(posted_.end() - kLookBack, posted_.end(),
+                                    [](const Posted& one) { return device::is_fetch(one.opcode); }),
+                      fetches_))
+    request.digest.reset();
   for (auto earlier = posted_.rbegin(); earlier != posted_.rend() && left-- > 0;
        fenced |= earlier++->fenced) {
     const bool earlier_fetches = device::is_fetch(earlier->opcode);
@@ -141,7 +147,10 @@ uint64_t QpRules::arrivals_from(uint32_t peer_qpn) const {
   const uint32_t messages = block == device::block_of(qp_.number())
                                 ? 0
                                 : checker_.arrivals[block].load(std::memory_order_relaxed);
-  return uint64_t{checker_.own.qp(qp_.number()).expected_psn} << 32 | (messages + receives_);
+  // A protocol over datagrams may give one up on any word from the peer, however early it landed.
+  const uint32_t polled = qp_.type() == IBV_QPT_UD ? uint32_t{receives_polled_} : 0;
+  return uint64_t{checker_.own.qp(qp_.number()).expected_psn} << 32 |
+         (messages + receives_ + polled);
 }
 
 bool QpRules::something_arrived(const Posted& request) {
@@ -186,7 +195,7 @@ void QpRules::received(const queue::Report& report) {
 
 void QpRules::polled(const queue::Completion& completion, ibv_wc&) {
   if (completion.receive) {
-    ++receives_polled_;
+    receives_polled_.add();
     return check_receive(completion);
   }
   for (; retired_ != completion.send_count && !posted_.empty(); ++retired_) {
@@ -201,7 +210,8 @@ void QpRules::event_fetched(ibv_event_type event) {
 }
 
 void QpRules::emptied(bool destroyed) {
-  const uint32_t unpolled = receives_ - std::exchange(receives_polled_, receives_);
+  const uint32_t unpolled = receives_ - receives_polled_;
+  receives_polled_ = uint32_t{receives_};
   if (destroyed && qp_.base()->srq && unpolled > 0 && !last_wqe_fetched_) {
     const Site site = checker_.here();
     reporter_.report({Rule::kSrqLastWqe, site}, [&] {

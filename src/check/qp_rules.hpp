@@ -80,7 +80,7 @@ class QpRules final : public device::QpObserver {
 
   // Written under the receive CQ's lock.
   os::Relaxed<uint32_t> receives_;
-  uint32_t receives_polled_ = 0;
+  os::Relaxed<uint32_t> receives_polled_;
   os::Relaxed<bool> last_wqe_fetched_;
 };
 

@@ -1,6 +1,5 @@
 #include "check/reporter.hpp"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
@@ -108,15 +107,15 @@ bool Reporter::deliver(const std::string& bytes) {
 // For a process that `hostverbs run` did not start, has outlived, or cannot hear.
 void Reporter::start_collector() {
   socket_ = {};
-  Dl_info library{};
+  const std::optional<Module> library = module_at(reinterpret_cast<uintptr_t>(&connect_to_command));
   std::array<int, 2> ends{};
-  if (!dladdr(reinterpret_cast<void*>(&connect_to_command), &library) ||
+  if (!library ||
       socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends.data()) != 0) {
     return;
   }
   os::Fd ours = os::Fd::uninherited(ends[0]);
   const os::Fd theirs = os::Fd::uninherited(ends[1]);
-  std::string command = library.dli_fname;
+  std::string command = library->name;
   command.replace(command.rfind('/') + 1, std::string::npos, kCollectorName);
   const std::array<char*, 2> arguments{command.data()};
 

@@ -9,7 +9,8 @@
 namespace hv::check {
 namespace {
 
-constexpr os::Duration kLookInterval = device::kLongWait / 8;
+constexpr int kLooks = 8;
+constexpr os::Duration kLookInterval = device::kLongWait / kLooks;
 
 }  // namespace
 
@@ -29,7 +30,7 @@ std::shared_ptr<void> SleepRules::watch(device::Channel& channel) {
     if (cq->events() == &channel) report_missed(*cq, left, site);
   }
   auto& sleepers = state_->sleepers;
-  const auto place = sleepers.insert(sleepers.end(), {&channel, site, os::Clock::now()});
+  const auto place = sleepers.insert(sleepers.end(), {&channel, site});
   keep_ticking();
   return {&*place, [state = state_, place](void*) {
             const std::lock_guard awake(state->mutex);
@@ -78,14 +79,14 @@ void SleepRules::tick() {
   });
   for (Sleeper& sleeper : state_->sleepers) {
     uint64_t unarmed = 0;
+    bool attended = false;
     for (const auto& [handle, cq] : device_.cqs) {
       if (cq->events() != sleeper.channel) continue;
       ++unarmed;
-      if (cq->armed()) sleeper.unarmed_since = now;
+      attended |= cq->armed() || cq->was_polled;  // Another thread may poll first, and arm later.
     }
-    if (unarmed == 0) sleeper.unarmed_since = now;
-    if (now < sleeper.unarmed_since + device::kLongWait) continue;
-    sleeper.unarmed_since = os::kNever - device::kLongWait;
+    if (attended || unarmed == 0) sleeper.unarmed_looks = 0;
+    if (sleeper.unarmed_looks++ != kLooks) continue;
     reporter_.report({Rule::kWaitUnarmed, sleeper.site}, [&] {
       return Finding{
           fmt::format(
@@ -95,6 +96,7 @@ void SleepRules::tick() {
            help("call ibv_req_notify_cq before the first wait, and again after each event")}};
     });
   }
+  for (const auto& [handle, cq] : device_.cqs) cq->was_polled = false;
   state_->ticking = false;
   if (!state_->sleepers.empty() || !state_->leftovers.empty()) keep_ticking();
 }

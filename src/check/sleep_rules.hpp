@@ -23,7 +23,8 @@ class SleepRules {
   struct Sleeper {
     const device::Channel* channel;
     Site site;
-    os::Instant unarmed_since;
+    // In a row. A clock would also count the time for which the process was stopped.
+    uint64_t unarmed_looks = 0;
   };
   struct Leftovers {
     uint32_t count;

@@ -1,12 +1,12 @@
 #include "check/stacks.hpp"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 #include <link.h>
 #include <unwind.h>
 
 #include <algorithm>
 #include <climits>
+#include <span>
 
 #include "check/finding.hpp"
 
@@ -22,22 +22,36 @@ constexpr size_t kMaxSeenAtADepth = 64;
 
 // Empty for a frame of our own libraries.
 std::string frame_text(uintptr_t address) {
-  Dl_info symbol{};
-  link_map* module = nullptr;
-  if (!dladdr1(reinterpret_cast<void*>(address), &symbol, reinterpret_cast<void**>(&module),
-               RTLD_DL_LINKMAP)) {
-    return fmt::format("{:x} {}", address, kFrameEnd);
-  }
-  const std::string_view name = module->l_name;
+  const std::optional<Module> module = module_at(address);
+  if (!module) return fmt::format("{:x} {}", address, kFrameEnd);
+  const std::string& name = module->name;
   if (name.ends_with("/libibverbs.so.1") || name.ends_with("/librdmacm.so.1")) return {};
   std::array<char, PATH_MAX> path{};
-  const bool found = realpath(name.empty() ? "/proc/self/exe" : module->l_name, path.data());
+  const bool found = realpath(name.empty() ? "/proc/self/exe" : name.c_str(), path.data());
   // The call is the instruction before its return address.
-  return fmt::format("{:x} {}{}", address - module->l_addr - 1, found ? path.data() : name,
+  return fmt::format("{:x} {}{}", address - module->base - 1, found ? path.data() : name.c_str(),
                      kFrameEnd);
 }
 
 }  // namespace
+
+// dladdr would wait for a dlopen, whose constructors may be waiting for our caller's locks.
+std::optional<Module> module_at(uintptr_t address) {
+  struct Search {
+    uintptr_t address;
+    std::optional<Module> found;
+  } search{address};
+  const auto look = [](dl_phdr_info* module, size_t, void* data) -> int {
+    auto& [wanted, found] = *static_cast<Search*>(data);
+    for (const auto& part : std::span(module->dlpi_phdr, module->dlpi_phnum)) {
+      if (part.p_type == PT_LOAD && wanted - module->dlpi_addr - part.p_vaddr < part.p_memsz)
+        found = {module->dlpi_name, module->dlpi_addr};
+    }
+    return found.has_value();
+  };
+  dl_iterate_phdr(look, &search);
+  return search.found;
+}
 
 std::vector<Stacks::Frame> Stacks::unwind(uintptr_t base) {
   struct Walk {

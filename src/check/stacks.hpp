@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -11,6 +12,13 @@
 #include "os/spin_lock.hpp"
 
 namespace hv::check {
+
+// A loaded file. The program's own has no name.
+struct Module {
+  std::string name;
+  uintptr_t base;
+};
+std::optional<Module> module_at(uintptr_t address);
 
 // Names a stack within one process. 0 is an unknown one.
 using Site = uint16_t;

@@ -91,6 +91,7 @@ ibv_wc Cq::describe(const Qp& qp, const Completion& completion) const {
 }
 
 [[gnu::noinline]] int Cq::take_observed(int most, ibv_wc* wcs, uint64_t* ticks) {
+  if (!was_polled) was_polled = true;
   if (ring_.idle() || most <= 0) return 0;
   const std::lock_guard held(lock);
   absorb();

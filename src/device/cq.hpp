@@ -82,6 +82,7 @@ class Cq : public ibv_cq_ex, public Object {
   [[nodiscard]] Channel* events() const { return channel_; }
 
   Observers<CqObserver> observers;
+  os::Relaxed<bool> was_polled;  // Set by every poll if there are observers, who may clear it.
   // Also guards the send queues, and the QPs' own receive queues, that complete here.
   os::SpinLock lock;
 

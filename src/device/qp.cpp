@@ -240,6 +240,7 @@ void Qp::settle_error() {
   }
   recv_cq_->absorb();  // What has arrived goes before the flushes.
   ring_doorbell(false);
+  while (recv_cq_->hidden() > 0) recv_cq_->reveal(0);  // The last-WQE event must follow them.
   if (srq_) return raise(IBV_EVENT_QP_LAST_WQE_REACHED);
   flush_receives();
 }

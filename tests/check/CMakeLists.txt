@@ -1,5 +1,5 @@
 add_executable(scenarios misuses.c scenarios.c workloads.c)
-target_link_libraries(scenarios PRIVATE mistakes_pair)
+target_link_libraries(scenarios PRIVATE mistakes_pair Threads::Threads)
 target_compile_options(scenarios PRIVATE -g -O0)
 
 shell_suites(check rules reasons findings chaos faults profiles live)

@@ -33,6 +33,11 @@ test_capacities_are_exact() {
   output_is "5 3 7 5"
 }
 
+test_the_last_wqe_event_follows_the_completions() {
+  exits 0 "${run[@]}" --chaos=1 -- scenarios last-wqe
+  output_is "last WQE reached, 101"
+}
+
 test_the_printed_seed_repeats_a_run() {
   exits 0 "${run[@]}" --chaos scenarios junk
   local first seed

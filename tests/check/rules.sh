@@ -83,6 +83,13 @@ test_notes_for_what_may_be_harmless() {
   milder unmap-then-deregister unmapped-while-registered "deregistered after"
 }
 
+test_no_false_errors() {
+  exits 0 "${checked[@]}" --chaos=1 -- scenarios far-fence
+  nothing_reported
+  exits 0 "${checked[@]}" -- scenarios poll-then-arm
+  nothing_reported
+}
+
 test_replaced_pages() {
   exits 66 "${checked[@]}" -- scenarios replaced
   reported '.rule == "unmapped-while-registered" and (.message | test("was replaced"))'

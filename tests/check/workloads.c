@@ -1,4 +1,5 @@
 // Correct programs, whose clients print what the device does under --fault, --like and --chaos.
+#include <pthread.h>
 #include <stdio.h>
 
 #include "scenarios.h"
@@ -129,7 +130,68 @@ static void hung(void) {
   pause();
 }
 
-const struct Scenario kWorkloads[] = {{"statuses", statuses},
+static void deepen(uint32_t depth) {
+  shape.cap.max_send_wr = depth;
+  shape.send_cq = shape.recv_cq = cq = ibv_create_cq(context, 2 * (int)depth, NULL, channel, 0);
+  remake_qp();
+}
+
+// The buffer of a fenced write is filled by a read from long before.
+static void far_fence(void) {
+  enum { kBetween = 300 };
+  deepen(kBetween + 2);
+  buffer[0] = serving;
+  connect_qp();
+  if (serving) return;
+  post(request(IBV_WR_RDMA_READ, 8));
+  for (int i = 0; i <= kBetween; ++i) {
+    struct ibv_send_wr* wr = request(IBV_WR_RDMA_WRITE, i == kBetween ? 8 : 0);
+    if (i == kBetween) wr->send_flags |= IBV_SEND_FENCE;
+    post(wr);
+  }
+  for (int i = 0; i < kBetween + 2; ++i) completion();
+}
+
+static void* await_cq_event(void* cookie) {
+  struct ibv_cq* source = NULL;
+  ibv_get_cq_event(channel, &source, &cookie);
+  return NULL;
+}
+
+// One thread sleeps while another polls, and arms only later.
+static void poll_then_arm(void) {
+  connect_qp();
+  if (serving) return;
+  pthread_t sleeper = 0;
+  pthread_create(&sleeper, NULL, await_cq_event, NULL);
+  struct ibv_wc wc;
+  for (int i = 0; i < 150; ++i) ibv_poll_cq(cq, 1, &wc), usleep(10000);
+  ibv_req_notify_cq(cq, 0);
+  post(request(IBV_WR_RDMA_WRITE, 8));
+  pthread_join(sleeper, NULL);
+}
+
+// How many completions can be polled once the last-WQE event has come.
+static void last_wqe(void) {
+  enum { kWrites = 100 };
+  shape.srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {1, 1}});
+  deepen(kWrites);
+  receive(8);
+  connect_qp();
+  for (int i = 0; !serving && i < kWrites; ++i) post(request(IBV_WR_RDMA_WRITE, 8));
+  if (serving) post(request(IBV_WR_SEND, 8)), completion();
+  meet();
+  if (serving) return;
+  move_qp(IBV_QPS_ERR);
+  print_event();
+  struct ibv_wc wc[2 * kWrites];
+  printf("%d", ibv_poll_cq(cq, 2 * kWrites, wc));
+}
+
+const struct Scenario kWorkloads[] = {{"far-fence", far_fence},
+                                      {"poll-then-arm", poll_then_arm},
+                                      {"last-wqe", last_wqe},
+                                      {"statuses", statuses},
                                       {"calls", calls},
                                       {"reliable", reliable},
                                       {"datagrams", datagrams},
