@@ -62,23 +62,26 @@ void Cq::acknowledge(unsigned events) {
   if (channel_) channel_->events.acknowledge(channel_events_, events);
 }
 
-ibv_wc Cq::describe(const Qp& qp, const Completion& completion) const {
+// Field by field, for the reason that Report::assign() gives.
+void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const {
   const Report& report = completion.report;
-  return {.wr_id = completion.wr_id,
-          .status = static_cast<ibv_wc_status>(report.status),
-          .opcode = static_cast<ibv_wc_opcode>(report.opcode),
-          .vendor_err = static_cast<uint32_t>(report.reason),
-          .byte_len = report.byte_len,
-          .imm_data = report.imm_data,
-          .qp_num = qp.number(),
-          .src_qp = report.src_qp,
-          .wc_flags = report.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM},
-          .slid = source_lid_,
-          // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.
-          .sl = static_cast<uint8_t>(report.flags & Report::kIpv4 ? 2 : 0)};
+  wc.wr_id = completion.wr_id;
+  wc.status = static_cast<ibv_wc_status>(report.status);
+  wc.opcode = static_cast<ibv_wc_opcode>(report.opcode);
+  wc.vendor_err = static_cast<uint32_t>(report.reason);
+  wc.byte_len = report.byte_len;
+  wc.imm_data = report.imm_data;
+  wc.qp_num = qp.number();
+  wc.src_qp = report.src_qp;
+  wc.wc_flags = report.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM};
+  wc.pkey_index = 0;
+  wc.slid = source_lid_;
+  // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.
+  wc.sl = report.flags & Report::kIpv4 ? 2 : 0;
+  wc.dlid_path_bits = 0;
 }
 
-[[gnu::flatten, gnu::noinline]] int Cq::take(int most, ibv_wc* wcs) {
+[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take(int most, ibv_wc* wcs) {
   const std::lock_guard held(lock);
   ring_.absorb(most, [&](const queue::Slot& slot, Completion& completion) {
     return accept(slot, completion, Payload::kWrite);
@@ -86,7 +89,7 @@ ibv_wc Cq::describe(const Qp& qp, const Completion& completion) const {
   return static_cast<int>(ring_.pop(most, [&](const Completion& completion) {
     Qp& qp = *device().qp_entry(completion.report.qp_index).qp;
     qp.retire_request(completion);
-    *wcs++ = describe(qp, completion);
+    describe(qp, completion, *wcs++);
   }));
 }
 
@@ -104,7 +107,7 @@ ibv_wc Cq::describe(const Qp& qp, const Completion& completion) const {
     ring_.pop(1, [](const Completion&) {});
     revealed_ -= late_;
     Qp& qp = *device().qp_entry(completion.report.qp_index).qp;
-    wcs[taken] = describe(qp, completion);
+    describe(qp, completion, wcs[taken]);
     if (ticks && stamped_) *ticks = completion.ticks;
     qp.observers.tell(&QpObserver::polled, completion, wcs[taken]);
     qp.retire_request(completion);

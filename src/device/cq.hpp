@@ -100,7 +100,7 @@ class Cq : public ibv_cq_ex, public Object {
   bool attend(Qp** held_back);
   int take(int most, ibv_wc* wcs);
   int take_observed(int most, ibv_wc* wcs, uint64_t* ticks);
-  ibv_wc describe(const Qp& qp, const queue::Completion& completion) const;
+  void describe(const Qp& qp, const queue::Completion& completion, ibv_wc& wc) const;
   void await_arrivals();
   bool accept(const queue::Slot& slot, queue::Completion& completion, Payload payload);
   void scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, queue::Report& report,

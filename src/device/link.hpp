@@ -51,6 +51,9 @@ class Path {
   virtual ~Path() = default;
   // `asleep` says that the program may not poll, and so will not try again by itself.
   virtual Outcome execute(const ibv_send_wr& wr, bool asleep) = 0;
+  // A quicker way through the first `most` of a list, which are writes. It stops at any that needs
+  // more than a copy, and moves `wr` there. Returns how many it has done.
+  virtual uint32_t execute_writes(ibv_send_wr*& /*wr*/, uint32_t /*most*/) { return 0; }
   // Goes on with the requests that are pending, and those behind them.
   virtual void push() {}
   // True while a request is under way.

@@ -37,7 +37,7 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   return 0;
 }
 
-[[gnu::flatten]] int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+[[gnu::flatten, gnu::hot]] int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   const std::lock_guard held(send_lock());
   if (observers) [[unlikely]] {
     const ibv_send_wr* left = wr;
@@ -49,6 +49,7 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
     run_waiting(false);
   int error = 0;
   for (; wr; wr = wr->next) {
+    if (wr->next && wr->opcode == IBV_WR_RDMA_WRITE) wr = post_quiet_writes(wr);
     if ((error = check_send(*wr, 0))) [[unlikely]] {
       *bad_wr = wr;
       break;
@@ -57,6 +58,21 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   }
   push();
   return error;
+}
+
+// Runs the unsignaled writes at the head of a list as one. Returns the rest, which is never empty.
+[[gnu::flatten, gnu::noinline]] ibv_send_wr* Qp::post_quiet_writes(ibv_send_wr* wr) {
+  constexpr uint32_t kLongestRun = 32;
+  if (sends_.waiting() || record_.load_state() != IBV_QPS_RTS) return wr;
+  uint32_t run = 0;
+  for (const ibv_send_wr* one = wr;
+       run < kLongestRun && one->next && one->opcode == IBV_WR_RDMA_WRITE && !signals(*one) &&
+       check_send(*one, run) == 0;
+       one = one->next) {
+    ++run;
+  }
+  if (run > 0) sends_.count_done(path_->execute_writes(wr, run));
+  return wr;
 }
 
 int Qp::post_all(const ibv_send_wr* list) {
@@ -215,7 +231,7 @@ void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Re
                   .reason = reason}});
 }
 
-[[gnu::flatten]] int Qp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+[[gnu::flatten, gnu::hot]] int Qp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   std::unique_lock held(recv_cq_->lock);
   if (srq_ || record_.load_state() == IBV_QPS_RESET) [[unlikely]] {
     *bad_wr = wr;

@@ -20,6 +20,10 @@ inline void copy_in_order(std::byte* to, const std::byte* from, size_t length) {
     __atomic_store_n(reinterpret_cast<Word*>(to + at), word, __ATOMIC_RELEASE);
     return sizeof word;
   };
+  if (length >= 8 && reinterpret_cast<uintptr_t>(to + body) % 8 == 0) [[likely]] {
+    store(body, uint64_t{});
+    return;
+  }
   for (size_t at = body; at < length;) {
     const auto fits = [&](size_t width) {
       return length - at >= width && reinterpret_cast<uintptr_t>(to + at) % width == 0;

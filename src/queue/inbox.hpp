@@ -24,6 +24,8 @@ constexpr Token kTokens = 1 << 12;
 
 constexpr unsigned kMaxCqOrder = 22;
 constexpr size_t kMaxCarried = 32;
+// How many entries ahead a stream asks for its cache lines.
+constexpr unsigned kAhead = 6;
 
 // The fields of a completion that do not come from the work request.
 struct Report {
@@ -110,6 +112,8 @@ class Inbox {
   // Pairs with the store in CompletionRing::close(), through the caller's visit.
   [[nodiscard]] bool closed() const { return header_.closed.load(std::memory_order_seq_cst); }
 
+  [[nodiscard]] Slot* next_slot() const { return &slots_[header_.tail & ((1U << order_) - 1)]; }
+
   struct Place {
     Slot* slot = nullptr;
     uint32_t lap = 0;
@@ -129,6 +133,8 @@ class Inbox {
       // Acquire pairs with the owner's unparking. Release shows the owner our earlier entries.
       if (slot.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) {
         header_.tail = position + 1;
+        // A claim waits for its line, so a stream would otherwise pay for each in turn.
+        os::prefetch_for_write(&slots_[(position + kAhead) & (size - 1)]);
         if (!parked) return {&slot, static_cast<uint32_t>(position >> order_)};
         seen = mine;
       }

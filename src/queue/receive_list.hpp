@@ -143,6 +143,7 @@ class ReceiveList {
       advance(receive);
     }
     __builtin_prefetch(&at(next));
+    __builtin_prefetch(&at(next + kAhead));  // Right if they are polled in order.
     return true;
   }
 

@@ -88,6 +88,7 @@ class ReceiveQueue {
     shadows_[shadow.previous].next = shadow.next;
     shadows_[shadow.next].previous = shadow.previous;
     shadow.state = Shadow::State::kCompleted;
+    os::prefetch_for_write(&list_->at(index));  // A peer has it, and its release will write there.
     return &shadow;
   }
 

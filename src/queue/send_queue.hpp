@@ -101,6 +101,9 @@ class SendQueue {
     shown_.posted = ++posted_;
   }
 
+  // For requests that the caller has run itself, with nothing waiting.
+  void count_done(uint32_t requests) { shown_.posted = finished_ = posted_ += requests; }
+
   // The doorbell: runs waiting requests in order, until one must wait on.
   template <class Run>
   void ring(Run run) {

@@ -8,6 +8,9 @@ using device::Outcome;
 // A peer that has not answered our Hello by then counts as one that does not answer requests.
 constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
 
+// A run of writes is one visit, for whose end a peer may be waiting.
+constexpr uint32_t kLongestOfARun = 4096;
+
 // An awkward device finds out as hardware does, by its retries.
 Outcome dead_peer(const device::Qp& qp) {
   constexpr Fault kDead{Reason::kPeerDead, "dest_qp_num"};
@@ -22,8 +25,10 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
   if (neighbour) find_peer(device::block_of(*neighbour));
 }
 
-[[gnu::flatten]] Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
+// Without `hot`, GCC takes what lies behind many checks to be rare, and compiles it for size.
+[[gnu::flatten, gnu::hot]] Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
   if (shortcut_ && shortcut_->allows(wr)) [[likely]] {
+    shortcut_->prefetch(wr);
     ibv_qp_attr& attr = qp_.attributes();
     const device::Request request{.source_qpn = qp_.number(),
                                   .psn = attr.sq_psn,
@@ -41,8 +46,33 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
   return check_and_execute(wr, asleep);
 }
 
-[[gnu::flatten, gnu::noinline]] Outcome LocalPath::check_and_execute(const ibv_send_wr& wr,
-                                                                     bool asleep) {
+[[gnu::flatten, gnu::hot]] uint32_t LocalPath::execute_writes(ibv_send_wr*& wr, uint32_t most) {
+  if (!shortcut_ || !shortcut_->allows(*wr)) return 0;
+  ibv_qp_attr& attr = qp_.attributes();
+  const uint32_t rkey = wr->wr.rdma.rkey;
+  const device::Visit visit(own_.visits, visit_record_, attr.dest_qp_num, rkey);
+  if (!shortcut_->holds()) return 0;
+  device::Request request{.psn = attr.sq_psn, .mtu = static_cast<uint8_t>(attr.path_mtu)};
+  uint32_t done = 0;
+  uint64_t bytes = 0;
+  ibv_send_wr* next = wr;
+  for (; done < most && next->num_sge == 1 && next->wr.rdma.rkey == rkey;
+       ++done, next = next->next) {
+    request.length = next->sg_list->length;
+    if (request.length > kLongestOfARun) break;
+    const std::byte* from = shortcut_->source_of(*next);
+    if (!from || shortcut_->write(*next, from, request.length) != Shortcut::Result::kDone) break;
+    request.psn = device::psn_after(request);
+    bytes += request.length;
+  }
+  if (done > 0) shortcut_->expect(attr.sq_psn = request.psn);
+  qp_.statistics().sent_bytes.add(bytes);
+  wr = next;
+  return done;
+}
+
+[[gnu::flatten, gnu::hot, gnu::noinline]] Outcome LocalPath::check_and_execute(
+    const ibv_send_wr& wr, bool asleep) {
   ibv_qp_attr& attr = qp_.attributes();
   const bool datagram = qp_.type() == IBV_QPT_UD;
   const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & device::kQpnMask : attr.dest_qp_num;

@@ -13,6 +13,7 @@ class LocalPath final : public device::Path {
   LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> neighbour);
 
   device::Outcome execute(const ibv_send_wr& wr, bool asleep) override;
+  uint32_t execute_writes(ibv_send_wr*& wr, uint32_t most) override;
   void drop_dead_peer() override;
 
  private:

@@ -46,24 +46,51 @@ class Shortcut {
     return wr.opcode == IBV_WR_RDMA_WRITE ? wr.wr.rdma.rkey : receive_.key;
   }
 
+  // Asks for the line that the peer watches, so that the checks run while it is on its way.
+  void prefetch(const ibv_send_wr& wr) const {
+    const void* line = wr.opcode == IBV_WR_RDMA_WRITE
+                           ? static_cast<void*>(target_.at(wr.wr.rdma.remote_addr))
+                           : ring_.next_slot();
+    os::prefetch_for_write(line);
+  }
+
   enum class Result { kDeclined, kDone, kCqOverrun };
 
+  // The caller of the rest has a visit that shows key_for().
+
+  [[nodiscard]] bool holds() const {
+    return dates_from(epochs(own_, shared_)) && device::QpRecord::can_receive(qp_.load_state()) &&
+           peer_.alive();
+  }
+
   Result run(const ibv_send_wr& wr, const device::Request& request, device::Visit& visit) {
-    if (!dates_from(epochs(own_, shared_)) || !device::QpRecord::can_receive(qp_.load_state()) ||
-        !peer_.alive() || request.length - 1 >= device::kMaxMessage) [[unlikely]] {
+    const std::byte* from = holds() ? source_of(wr) : nullptr;
+    if (!from) [[unlikely]]
       return Result::kDeclined;
-    }
-    const ibv_sge& sge = *wr.sg_list;
-    auto* from = reinterpret_cast<std::byte*>(sge.addr);
-    if (!(wr.send_flags & IBV_SEND_INLINE)) {
-      if (!source_.has(sge) && !learn_source(sge)) return Result::kDeclined;
-      from = source_.at(sge.addr);
-    }
     const Result result = wr.opcode == IBV_WR_RDMA_WRITE ? write(wr, from, request.length)
                                                          : send(wr, request, from, visit);
-    if (result == Result::kDone) qp_.expected_psn = device::psn_after(request);
+    if (result == Result::kDone) expect(device::psn_after(request));
     return result;
   }
+
+  // The steps of run(), for a caller that has several writes.
+
+  const std::byte* source_of(const ibv_send_wr& wr) {
+    const ibv_sge& sge = *wr.sg_list;
+    if (sge.length - 1 >= device::kMaxMessage) [[unlikely]]
+      return nullptr;
+    if (wr.send_flags & IBV_SEND_INLINE) return reinterpret_cast<std::byte*>(sge.addr);
+    return source_.has(sge) || learn_source(sge) ? source_.at(sge.addr) : nullptr;
+  }
+
+  Result write(const ibv_send_wr& wr, const std::byte* from, uint32_t length) {
+    const ibv_sge to{wr.wr.rdma.remote_addr, length, wr.wr.rdma.rkey};
+    if (!target_.has(to) && !learn_target(to)) return Result::kDeclined;
+    memory::copy_in_order(target_.at(to.addr), from, length);
+    return Result::kDone;
+  }
+
+  void expect(uint32_t psn) { qp_.expected_psn = psn; }
 
  private:
   // Bytes that a key has been found to allow, and where we reach them.
@@ -79,13 +106,6 @@ class Shortcut {
     uint64_t length = 0;
     std::byte* first = nullptr;
   };
-
-  Result write(const ibv_send_wr& wr, const std::byte* from, uint32_t length) {
-    const ibv_sge to{wr.wr.rdma.remote_addr, length, wr.wr.rdma.rkey};
-    if (!target_.has(to) && !learn_target(to)) return Result::kDeclined;
-    memory::copy_in_order(target_.at(to.addr), from, length);
-    return Result::kDone;
-  }
 
   Result send(const ibv_send_wr& wr, const device::Request& request, const std::byte* from,
               device::Visit& visit) {
