@@ -89,7 +89,6 @@ void add_device_slots(verbs_context& verbs);
 void add_memory_slots(verbs_context& verbs);
 void add_cq_slots(verbs_context& verbs);
 void add_qp_slots(verbs_context& verbs);
-void add_lacking_slots(verbs_context& verbs);
 // Puts wrappers in the data path's slots, which make those verbs calls like any other.
 void add_observed_slots(verbs_context& verbs);
 

@@ -41,12 +41,4 @@ HV_LACKS(ibv_reg_mr_ex, 0)
 HV_LACKS(ibv_alloc_dmah, 0)
 HV_LACKS(ibv_create_comp_cntr, 0)
 
-// The header calls these two slots without looking.
-void add_lacking_slots(verbs_context& verbs) {
-  verbs.context.ops.bind_mw = [](ibv_qp*, ibv_mw*, ibv_mw_bind*) {
-    return unsupported("ibv_bind_mw");
-  };
-  verbs.context.ops.dealloc_mw = [](ibv_mw*) { return unsupported("ibv_dealloc_mw"); };
-}
-
 }  // namespace hv::abi

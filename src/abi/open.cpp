@@ -120,7 +120,6 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
     add_memory_slots(context->verbs);
     add_cq_slots(context->verbs);
     add_qp_slots(context->verbs);
-    add_lacking_slots(context->verbs);
     if (context->device.observers) add_observed_slots(context->verbs);
     return context->handle();
   });

@@ -1,7 +1,8 @@
-// Domains, regions, device memory and address handles.
+// Domains, regions, windows, device memory and address handles.
 #include "device/pd.hpp"
 
 #include "abi/entry.hpp"
+#include "device/window.hpp"
 
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova
@@ -34,6 +35,27 @@ int advise_mr(ibv_pd* pd, ibv_advise_mr_advice advice, uint32_t flags, ibv_sge* 
     device::prefetch(usable(*static_cast<Pd*>(pd)), std::bit_cast<uint32_t>(advice), flags,
                      {sges, count});
   });
+}
+
+ibv_mw* alloc_mw(ibv_pd* pd, ibv_mw_type type) {
+  return pointer([&]() -> ibv_mw* {
+    return &usable(pd->context)
+                .make<device::Mw>(*static_cast<Pd*>(pd), std::bit_cast<uint32_t>(type));
+  });
+}
+
+int dealloc_mw(ibv_mw* mw) { return destroy(*static_cast<device::Mw*>(mw)); }
+
+int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
+  const device::Call call("ibv_bind_mw");
+  ibv_send_wr wr{.wr_id = bind->wr_id,
+                 .opcode = IBV_WR_BIND_MW,
+                 .send_flags = bind->send_flags | device::kBindsType1};
+  wr.bind_mw = {mw, ibv_inc_rkey(mw->rkey), bind->bind_info};
+  ibv_send_wr* bad = nullptr;
+  const int error = ibv_post_send(qp, &wr, &bad);
+  if (error == 0) mw->rkey = wr.bind_mw.rkey;
+  return error;
 }
 
 int memcpy_to_dm(ibv_dm* dm, uint64_t offset, const void* from, size_t length) {
@@ -84,6 +106,9 @@ ibv_mr* reg_dm_mr(ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length, unsign
 }  // namespace
 
 void add_memory_slots(verbs_context& verbs) {
+  verbs.context.ops.alloc_mw = alloc_mw;
+  verbs.context.ops.dealloc_mw = dealloc_mw;
+  verbs.context.ops.bind_mw = bind_mw;
   verbs.alloc_td = alloc_td;
   verbs.dealloc_td = dealloc_td;
   verbs.alloc_parent_domain = alloc_parent_domain;

@@ -71,7 +71,8 @@ Fault QpRules::look_closer(const Posted& request, const Fault& fault, Party* pee
   if (memory::Extent extent{};
       !found && fault.reason == Reason::kNak && request.remote.length > 0) {
     const memory::Use use{true, target.pd,
-                          device::access_needed(request.opcode) | memory::KeyEntry::kLive};
+                          device::access_needed(request.opcode) | memory::KeyEntry::kLive,
+                          request.peer_qpn};
     found = peer->shared.keys.resolve(request.remote.lkey, use, request.remote.addr,
                                       request.remote.length, extent);
   }

@@ -49,8 +49,10 @@ class Party {
   // Null if the process is not checked.
   [[nodiscard]] Journal* journal() const;
   [[nodiscard]] std::string stack(const Journal::Stack& stack) const;
+  // For a window, that of its region.
   [[nodiscard]] uint32_t index_of(const memory::KeyEntry& entry) const {
-    return static_cast<uint32_t>(&entry - shared.keys.entries.data());
+    const memory::KeyEntry* bound = entry.window ? shared.keys.find(entry.region) : nullptr;
+    return static_cast<uint32_t>((bound ? bound : &entry) - shared.keys.entries.data());
   }
 
   // The live region that has this lkey or rkey.

@@ -70,6 +70,12 @@ constexpr auto kWordings = std::to_array<Wording>({
     {"nak", "the peer refused it with NAK {0} {1}", "",
      "run the peer with --check too, as it knows why"},
     {"injected", "--fault asked for that"},
+    {"other-qp", "the {0} is of a type 2 window that QP {1} bound, and came to QP {2}", "",
+     "bind it through the QP that the requests reach, or use a window of type 1"},
+    {"no-window", "the key to invalidate is that of no type 2 window of this PD and QP", "",
+     "give the key of the window's last bind; regions and type 1 windows cannot be invalidated"},
+    {"no-xrc-srq", "remote_srqn {1} is the number of no SRQ in the target QP's XRC domain", "",
+     "send the number from ibv_get_srq_num, and open both domains on one file"},
 });
 static_assert(kWordings.size() == static_cast<size_t>(kLastReason) + 1);
 
@@ -91,7 +97,7 @@ std::string value_text(const Fault& fault, uint64_t value) {
   if (about("qp_state")) return name_of(kQpStates, value);
   if (about("qp_type")) return name_of(kQpTypes, value);
   if (subject == "attr_mask") return names_of_bits(kQpAttributes, value);
-  if (about("key", "addr", "address", "mask", "flags", "qp_num", "qpn", "psn", "syndrome",
+  if (about("key", "addr", "address", "mask", "flags", "qp_num", "qpn", "srqn", "psn", "syndrome",
             "sg_list")) {
     return fmt::format("{:#x}", value);
   }

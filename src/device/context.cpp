@@ -38,6 +38,7 @@ Context::~Context() {
 void Context::destroy(Object& object) {
   std::unique_lock lock(device.control);
   if (object.users_ > 0) refuse(EBUSY, {Reason::kInUse, "objects that use it", object.users_});
+  object.require_unused();
   lock.unlock();
   events.close(object.async_events);
   object.retire();

@@ -24,6 +24,8 @@ class Object {
   os::EventSource async_events;
 
  protected:
+  // Refuses its destruction for a use that no Hold shows. It has the control mutex.
+  virtual void require_unused() {}
   // Takes the object out of use before it is destroyed. It has no lock, and may wait for peers.
   virtual void retire() {}
   virtual void await_acknowledgements();

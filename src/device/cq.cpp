@@ -73,7 +73,7 @@ void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const 
   wc.imm_data = report.imm_data;
   wc.qp_num = qp.number();
   wc.src_qp = report.src_qp;
-  wc.wc_flags = report.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM};
+  wc.wc_flags = report.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV};
   wc.pkey_index = 0;
   wc.slid = source_lid_;
   // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.

@@ -1,7 +1,7 @@
 // What all of a process's contexts share: the segment, the tables and the background thread.
 //
 // Locks, in the order in which they are taken: a QP's `modifying`, `control`, CQs by address, an
-// SRQ, the waiters. Only the first is ever held while we wait for another process.
+// SRQ or `binding`, the waiters. Only the first is ever held while we wait for another process.
 #pragma once
 
 #include <map>
@@ -16,6 +16,7 @@
 namespace hv::device {
 
 class Context;
+class Mw;
 class Srq;
 
 // Finds the QP of a completion. An entry changes only under the lock of the CQ that it names.
@@ -90,6 +91,8 @@ class Device {
   std::map<uint32_t, Cq*> cqs;
   std::map<uint32_t, Srq*> srqs;
   std::map<uint32_t, Qp*> qps;
+  std::map<uint32_t, Mw*> windows;
+  os::SpinLock binding;  // Guards what the windows are bound to.
 
  private:
   struct Chores {

@@ -9,13 +9,15 @@ namespace hv::device {
 
 // One bit for each ibv_wr_opcode.
 constexpr uint64_t kAtomics = 1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD;
+constexpr uint64_t kAnswered =
+    1 << IBV_WR_RDMA_READ | kAtomics | 1 << newer::kWrFlush | 1 << IBV_WR_ATOMIC_WRITE;
+constexpr uint64_t kLocal = 1 << IBV_WR_LOCAL_INV | 1 << IBV_WR_BIND_MW;
 
 constexpr uint64_t opcodes_of(ibv_qp_type type) {
-  constexpr uint64_t kSends = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
-  constexpr uint64_t kWrites = 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM;
-  constexpr uint64_t kAnswered =
-      1 << IBV_WR_RDMA_READ | kAtomics | 1 << newer::kWrFlush | 1 << IBV_WR_ATOMIC_WRITE;
-  return kSends | (type != IBV_QPT_UD ? kWrites : 0) | (type == IBV_QPT_RC ? kAnswered : 0);
+  constexpr uint64_t kUd = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
+  constexpr uint64_t kUc = kUd | 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM | kLocal;
+  constexpr uint64_t kRc = kUc | kAnswered | 1 << IBV_WR_SEND_WITH_INV;
+  return type == IBV_QPT_RC ? kRc : type == IBV_QPT_UC ? kUc : kUd;
 }
 
 // The IBV_QP_EX_WITH_ flags of a set of opcodes. The older ones have the same bits.
@@ -27,17 +29,20 @@ static_assert(send_ops_flags_of(1 << IBV_WR_SEND) == IBV_QP_EX_WITH_SEND &&
               send_ops_flags_of(1 << IBV_WR_ATOMIC_WRITE) == IBV_QP_EX_WITH_ATOMIC_WRITE);
 
 constexpr uint8_t completion_opcode(ibv_wr_opcode opcode) {
-  constexpr std::array<uint8_t, 7> kOlder{IBV_WC_RDMA_WRITE, IBV_WC_RDMA_WRITE, IBV_WC_SEND,
-                                          IBV_WC_SEND,       IBV_WC_RDMA_READ,  IBV_WC_COMP_SWAP,
-                                          IBV_WC_FETCH_ADD};
+  constexpr std::array<uint8_t, 10> kOlder{
+      IBV_WC_RDMA_WRITE, IBV_WC_RDMA_WRITE, IBV_WC_SEND,      IBV_WC_SEND,    IBV_WC_RDMA_READ,
+      IBV_WC_COMP_SWAP,  IBV_WC_FETCH_ADD,  IBV_WC_LOCAL_INV, IBV_WC_BIND_MW, IBV_WC_SEND};
   if (opcode < kOlder.size()) [[likely]]
     return kOlder[opcode];
   return opcode == newer::kWrFlush ? newer::kWcFlush : IBV_WC_ATOMIC_WRITE;
 }
 
 constexpr bool is_send(ibv_wr_opcode opcode) {
-  return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
+  return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_SEND_WITH_INV;
 }
+
+// These send nothing.
+constexpr bool is_local(ibv_wr_opcode opcode) { return kLocal >> opcode & 1; }
 
 constexpr bool is_write(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
@@ -57,7 +62,7 @@ constexpr bool is_fetch(ibv_wr_opcode opcode) {
 }
 
 // These get a response of their own, and count against the read depths.
-constexpr bool is_answered(ibv_wr_opcode opcode) { return opcode >= IBV_WR_RDMA_READ; }
+constexpr bool is_answered(ibv_wr_opcode opcode) { return kAnswered >> opcode & 1; }
 
 // Where a request that is no send keeps its remote address and key. A flush is like an atomic.
 constexpr bool has_atomic_fields(ibv_wr_opcode opcode) {

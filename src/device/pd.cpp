@@ -1,5 +1,7 @@
 #include "device/pd.hpp"
 
+#include "device/window.hpp"
+
 namespace hv::device {
 namespace {
 
@@ -98,9 +100,16 @@ void Mr::show(const Wanted& wanted) {
   device().observers.tell(&Observer::registered, region_);
 }
 
+void Mr::require_unused() {
+  const uint32_t bound =
+      wanted_.access & IBV_ACCESS_MW_BIND ? count_windows(device(), region_.lkey()) : 0;
+  if (bound > 0) refuse(EBUSY, {Reason::kInUse, "windows that are bound to it", bound});
+}
+
 void Mr::retire() {
   device().observers.tell(&Observer::deregistering, region_);
   region_.revoke();
+  if (wanted_.access & IBV_ACCESS_MW_BIND) revoke_windows(device(), region_.lkey());
   device().link().await_visitors(Revoked::region(region_.rkey()));
 }
 
@@ -110,6 +119,7 @@ void Mr::register_again(const Wanted& wanted) {
   Hold<Pd> other_pd(owner(), wanted.pd);
   const memory::Registration next = registration_of(wanted);
   device().regions.check(next);
+  require_unused();
   {
     const Unlocked meanwhile(control);
     retire();

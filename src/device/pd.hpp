@@ -45,6 +45,7 @@ class Mr : public ibv_mr, public Object {
   void register_again(const Wanted& wanted);
 
  private:
+  void require_unused() override;
   void retire() override;
   void show(const Wanted& wanted);
 

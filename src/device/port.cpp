@@ -38,7 +38,8 @@ ibv_device_attr device_attributes(const Profile& profile) {
       .max_qp = kMaxQp,
       .max_qp_wr = max_wr,
       .device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID |
-                          IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SRQ_RESIZE,
+                          IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SRQ_RESIZE |
+                          IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
       .max_sge = max_sge,
       .max_sge_rd = max_sge,
       .max_cq = kMaxCq,
@@ -49,6 +50,7 @@ ibv_device_attr device_attributes(const Profile& profile) {
       .max_res_rd_atom = max_rd_atom * int{kMaxQp},
       .max_qp_init_rd_atom = max_rd_atom,
       .atomic_cap = profile.atomics ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE,
+      .max_mw = memory::kMaxRegions,
       .max_mcast_grp = kMaxAttachments,
       .max_mcast_qp_attach = kMaxAttachments,
       .max_total_mcast_qp_attach = kMaxAttachments,

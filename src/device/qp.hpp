@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/cq.hpp"
+#include "device/opcodes.hpp"
 #include "device/srq.hpp"
 
 namespace hv::device {
@@ -63,7 +64,8 @@ class Qp : public QpHandle, public Object {
   // For a path that has several requests under way. The outcome is kDone or kFailed.
   const ibv_send_wr* unfinished(uint32_t n) {
     const ibv_send_wr* wr = sends_.waiting(n);
-    return wr && observers && !admitted(n) ? nullptr : wr;
+    // A local request runs when it is the oldest, and those behind it wait until then.
+    return !wr || is_local(wr->opcode) || (observers && !admitted(n)) ? nullptr : wr;
   }
   void finish_oldest(const Outcome& outcome);
   // These two are about the oldest unfinished request.

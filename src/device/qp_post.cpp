@@ -4,6 +4,14 @@
 #include "device/responder.hpp"
 
 namespace hv::device {
+namespace {
+
+[[gnu::noinline]] Fault malformed(const ibv_send_wr& wr) {
+  if (wr.opcode == IBV_WR_BIND_MW && !wr.bind_mw.mw) return {Reason::kBadValue, "a null mw"};
+  return wr.opcode == newer::kWrFlush ? Flush::of(wr).malformed() : Fault{};
+}
+
+}  // namespace
 
 [[gnu::cold, gnu::noinline]] int Qp::refuse_send(const ibv_send_wr& wr, int error,
                                                  const Fault& fault) const {
@@ -29,8 +37,8 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
         wr, ENOMEM,
         {Reason::kPastLimit, "inline bytes", queue::total_length(wr), cap_.max_inline_data});
   }
-  if (wr.opcode == newer::kWrFlush) [[unlikely]] {
-    if (const Fault fault = Flush::of(wr).malformed()) return refuse_send(wr, EINVAL, fault);
+  if (wr.opcode >= IBV_WR_BIND_MW) [[unlikely]] {
+    if (const Fault fault = malformed(wr)) return refuse_send(wr, EINVAL, fault);
   }
   if (type_ == IBV_QPT_UD && !wr.wr.ud.ah) [[unlikely]]
     return refuse_send(wr, EINVAL, {Reason::kBadValue, "a null ah"});
@@ -132,7 +140,8 @@ void Qp::finish_oldest(const Outcome& outcome) {
   sends_.ring([&](const ibv_send_wr& wr, uint32_t count) {
     return std::exchange(first, false) && conclude(wr, count, outcome);
   });
-  if (!outcome.done()) run_waiting(false);
+  const ibv_send_wr* next = sends_.waiting(0);
+  if (!outcome.done() || (next && is_local(next->opcode))) run_waiting(false);
   note_drained();
 }
 

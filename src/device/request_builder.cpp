@@ -14,6 +14,15 @@ RequestBuilder::RequestBuilder(Qp& qp, uint64_t send_ops_flags)
 
   ex.wr_send = [](ibv_qp_ex* q) { of(q).add(IBV_WR_SEND); };
   ex.wr_send_imm = [](ibv_qp_ex* q, __be32 imm) { of(q).add(IBV_WR_SEND_WITH_IMM).imm_data = imm; };
+  ex.wr_send_inv = [](ibv_qp_ex* q, uint32_t rkey) {
+    of(q).add(IBV_WR_SEND_WITH_INV).invalidate_rkey = rkey;
+  };
+  ex.wr_local_inv = [](ibv_qp_ex* q, uint32_t rkey) {
+    of(q).add(IBV_WR_LOCAL_INV).invalidate_rkey = rkey;
+  };
+  ex.wr_bind_mw = [](ibv_qp_ex* q, ibv_mw* mw, uint32_t rkey, const ibv_mw_bind_info* info) {
+    of(q).add(IBV_WR_BIND_MW).bind_mw = {mw, rkey, *info};
+  };
   ex.wr_rdma_read = [](ibv_qp_ex* q, uint32_t rkey, uint64_t address) {
     of(q).add_rdma(IBV_WR_RDMA_READ, rkey, address, 0);
   };
@@ -110,7 +119,7 @@ void RequestBuilder::set_sges(std::span<const ibv_sge> sges) {
 }
 
 void RequestBuilder::set_inline(std::span<const ibv_data_buf> buffers) {
-  if (last_ == &discarded_ || last_->opcode >= IBV_WR_RDMA_READ) {
+  if (last_ == &discarded_ || !(is_send(last_->opcode) || is_write(last_->opcode))) {
     return fail(EINVAL, {Reason::kBadValue, "inline data without a send or write"});
   }
   keep_inline(buffers, qp_.cap().max_inline_data);

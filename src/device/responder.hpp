@@ -34,6 +34,11 @@ inline Nak access_error(const Fault& fault) {
   return {fault, IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR};
 }
 
+// Of a request that has used up a receive.
+inline Nak late_access_error(const Fault& fault) {
+  return {fault, IBV_WC_REM_ACCESS_ERR, std::nullopt, IBV_WC_LOC_ACCESS_ERR};
+}
+
 inline Nak receive_error(const Fault& fault) {
   if (fault.reason == Reason::kReceiveTooShort) {
     return {fault, IBV_WC_REM_INV_REQ_ERR, std::nullopt, IBV_WC_LOC_LEN_ERR};

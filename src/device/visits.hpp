@@ -14,10 +14,11 @@ namespace hv::device {
 
 // What an owner has taken back.
 struct Revoked {
-  enum class Kind { kQp, kRegion };
+  enum class Kind { kQp, kRegion, kWindow };
 
   static Revoked qp(uint32_t qpn) { return {Kind::kQp, qpn}; }
   static Revoked region(uint32_t key) { return {Kind::kRegion, key}; }
+  static Revoked window(uint32_t key) { return {Kind::kWindow, key}; }
 
   Kind kind;
   uint32_t name = 0;
@@ -40,9 +41,10 @@ struct VisitTable {
     const auto concerns = [&](uint64_t word) {
       if (qpn(word) == 0) return false;
       if (revoked.kind == Revoked::Kind::kQp) return qpn(word) == revoked.name;
-      // A region's two keys differ only in their tags.
-      return own || (block_of(qpn(word)) == block &&
-                     static_cast<uint32_t>(word) >> 8 == revoked.name >> 8);
+      // All the keys of a region, or of a window, differ only in their tags.
+      return (own && revoked.kind == Revoked::Kind::kRegion) ||
+             (block_of(qpn(word)) == block &&
+              static_cast<uint32_t>(word) >> 8 == revoked.name >> 8);
     };
     // These loads pair with the stores in Visit, and follow the caller's seq_cst revocation.
     const uint32_t records_used = std::min(used.load(std::memory_order_seq_cst), kRecords);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/responder.hpp"
+#include "device/window.hpp"
 
 namespace hv::link {
 
@@ -16,13 +17,21 @@ inline Fault resolve_receive(device::Shared& target, uint32_t pd, const ibv_sge&
 }
 
 // Shows the key in the visit first. Hardware does not look at the key of an empty request.
-inline Fault resolve_remote(device::Shared& target, const device::QpRecord& qp,
+inline Fault resolve_remote(device::Shared& target, const device::QpRecord& qp, uint32_t qpn,
                             device::Visit& visit, ibv_wr_opcode opcode, const ibv_sge& bytes,
                             memory::Extent& extent) {
   if (bytes.length == 0) return {};
   visit.use(bytes.lkey);
-  const memory::Use use{true, qp.pd, device::access_needed(opcode) | memory::KeyEntry::kLive};
+  const memory::Use use{true, qp.pd, device::access_needed(opcode) | memory::KeyEntry::kLive, qpn};
   return target.keys.resolve(bytes.lkey, use, bytes.addr, bytes.length, extent);
+}
+
+// The last step of a send, once its bytes are in place.
+inline device::Nak invalidate(device::Shared& target, const device::QpRecord& qp, uint32_t qpn,
+                              device::Visit& visit, uint32_t rkey) {
+  visit.use(rkey);
+  const Fault fault = device::invalidate_remotely(target, qp.pd, qpn, rkey);
+  return fault ? device::late_access_error(fault) : device::Nak{};
 }
 
 // False if another requester was faster.
@@ -39,16 +48,18 @@ bool take_receive(Owner& owner, const queue::ReceiveList& list, const queue::Rec
 inline queue::Report receive_report(const ibv_send_wr& wr, uint32_t source_qpn, uint32_t qpn,
                                     const queue::Receive& receive, uint32_t length) {
   const bool written = wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-  const bool immediate = device::has_immediate(wr.opcode);
+  // The key to invalidate is where an immediate would be.
+  const unsigned with = device::has_immediate(wr.opcode)    ? IBV_WC_WITH_IMM
+                        : wr.opcode == IBV_WR_SEND_WITH_INV ? IBV_WC_WITH_INV
+                                                            : 0;
   const bool solicited = wr.send_flags & IBV_SEND_SOLICITED;
   return {.byte_len = length,
-          .imm_data = immediate ? wr.imm_data : 0,
+          .imm_data = with != 0 ? wr.imm_data : 0,
           .src_qp = source_qpn,
           .qp_index = device::index_of(qpn),
           .descriptor = receive.index(),
           .opcode = static_cast<uint8_t>(written ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV),
-          .flags = static_cast<uint8_t>((immediate ? IBV_WC_WITH_IMM : 0) |
-                                        (solicited ? queue::Report::kSolicited : 0))};
+          .flags = static_cast<uint8_t>(with | (solicited ? queue::Report::kSolicited : 0))};
 }
 
 inline uint8_t datagram_flags(const os::Address& destination) {

@@ -42,11 +42,16 @@ struct alignas(64) KeyEntry {
   os::Relaxed<uint32_t> lkey;
   os::Relaxed<uint32_t> rkey;
   os::Relaxed<uint32_t> pd;
+  os::Relaxed<uint32_t> qpn;  // The one QP that a type 2 window serves, or 0.
   os::Relaxed<uint64_t> iova;
   os::Relaxed<uint64_t> address;
   os::Relaxed<uint64_t> length;
   os::Relaxed<uint64_t> span;  // Its id, or 0.
+  // A memory window has an entry too, with no lkey.
+  os::Relaxed<uint32_t> region;  // The lkey of what it was last bound to.
+  os::Relaxed<uint8_t> window;   // Its ibv_mw_type, or 0.
 };
+static_assert(sizeof(KeyEntry) == 64);
 
 // Pages that were moved onto the segment. An id is a serial number times kMaxSpans, plus the index.
 struct Span {
@@ -68,6 +73,7 @@ struct Use {
   bool remote;
   uint32_t pd;
   uint32_t access;
+  uint32_t qpn = 0;  // Where a remote one arrives.
 };
 
 // A key is a scrambled 24-bit index and an 8-bit tag.
@@ -97,6 +103,8 @@ struct KeyTable {
     }
     if (entry->pd != use.pd) [[unlikely]]
       return {Reason::kOtherPd, name, entry->pd, use.pd};
+    if (const uint32_t only = entry->qpn; only != 0 && only != use.qpn) [[unlikely]]
+      return {Reason::kOtherQp, name, only, use.qpn};
     if (use.access & ~access) [[unlikely]]
       return {Reason::kRegionAccess, name, use.access & ~KeyEntry::kLive,
               access & ~KeyEntry::kLive};

@@ -32,6 +32,9 @@ class Regions {
   Regions(pid_t thread, int segment_fd, KeyTable& keys, SpanTable& spans, Moving moving,
           std::function<void(uint32_t)> scatter, Arena::Interlude interlude);
 
+  // Of the key table, which windows share.
+  os::NumberPool& indexes() { return indexes_; }
+
   // Refuses what a Region would.
   void check(const Registration& wanted) { (void)survey(wanted); }
   // Lets direct writes into the region with this key go ahead.

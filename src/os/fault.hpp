@@ -44,8 +44,11 @@ enum class Reason : uint8_t {
   kNoAnswer,
   kNak,
   kInjected,
+  kOtherQp,
+  kNoWindow,
+  kNoXrcSrq,
 };
-constexpr Reason kLastReason = Reason::kInjected;
+constexpr Reason kLastReason = Reason::kNoXrcSrq;
 
 struct Fault {
   Reason reason = Reason::kNone;

@@ -29,7 +29,7 @@ constexpr unsigned kAhead = 6;
 
 // The fields of a completion that do not come from the work request.
 struct Report {
-  // Beside the two IBV_WC_ flags that we use.
+  // Beside the three IBV_WC_ flags that we use.
   static constexpr uint8_t kSolicited = 0x20;
   static constexpr uint8_t kCarried = 0x40;
   static constexpr uint8_t kIpv4 = 0x80;

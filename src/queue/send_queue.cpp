@@ -19,8 +19,15 @@ RequestStore::RequestStore(const ibv_qp_cap& cap, const Allocator& allocator)
   stored.wr.next = nullptr;
   stored.wr.sg_list = sges(index);
   if (datagram) {
-    stored.address = *static_cast<const AddressVector*>(wr.wr.ud.ah);
-    stored.wr.wr.ud.ah = &stored.address;
+    stored.wr.wr.ud.ah =
+        std::construct_at(&stored.address, *static_cast<const AddressVector*>(wr.wr.ud.ah));
+  } else if (wr.opcode == IBV_WR_BIND_MW) {
+    // A bind of no length need not name a region.
+    const ibv_mr* mr = wr.bind_mw.bind_info.length > 0 ? wr.bind_mw.bind_info.mr : nullptr;
+    std::construct_at(&stored.bound,
+                      Bound{{.handle = wr.bind_mw.mw->handle}, {.lkey = mr ? mr->lkey : 0}});
+    stored.wr.bind_mw.mw = &stored.bound.mw;
+    if (mr) stored.wr.bind_mw.bind_info.mr = &stored.bound.mr;
   }
   if (!is_inline(wr)) {
     std::copy_n(wr.sg_list, wr.num_sge, sges(index));

@@ -31,7 +31,8 @@ inline uint64_t total_length(const ibv_send_wr& wr) {
 // The flag means nothing on a request that has no data to send.
 inline bool is_inline(const ibv_send_wr& wr) {
   return (wr.send_flags & IBV_SEND_INLINE) &&
-         (wr.opcode < IBV_WR_RDMA_READ || wr.opcode == IBV_WR_ATOMIC_WRITE);
+         (wr.opcode < IBV_WR_RDMA_READ || wr.opcode == IBV_WR_SEND_WITH_INV ||
+          wr.opcode == IBV_WR_ATOMIC_WRITE);
 }
 
 using Allocation = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>;
@@ -52,9 +53,17 @@ class RequestStore {
   void store(uint32_t index, const ibv_send_wr& wr, bool datagram);
 
  private:
+  struct Bound {
+    ibv_mw mw;
+    ibv_mr mr;
+  };
   struct Entry {
     ibv_send_wr wr;
-    AddressVector address;
+    // Copies of the objects that it names, which may go first.
+    union {
+      AddressVector address;
+      Bound bound;
+    };
   };
 
   Entry& entry(uint32_t index) { return *reinterpret_cast<Entry*>(&bytes_[index * stride_]); }

@@ -123,7 +123,7 @@ ibv_send_wr Endpoint::work_request(const Request& request) const {
   const uint64_t address = link.remote.address + request.remote_offset;
   const uint32_t rkey = request.rkey.value_or(link.remote.rkey);
   ibv_send_wr wr{.wr_id = request.id, .opcode = request.op, .send_flags = request.flags};
-  wr.imm_data = htonl(request.immediate);
+  wr.imm_data = request.invalidate.value_or(htonl(request.immediate));
   if (link.qp->qp_type == IBV_QPT_UD) {
     wr.wr.ud = {link.ah, link.remote.qpn, kQkey};
   } else if (wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {

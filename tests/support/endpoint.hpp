@@ -56,6 +56,7 @@ struct Request {
   uint64_t remote_offset = 0;
   unsigned flags = IBV_SEND_SIGNALED;
   uint32_t immediate = 0;
+  std::optional<uint32_t> invalidate;
   uint64_t compare_add = 0;
   uint64_t swap = 0;
   std::optional<uint32_t> lkey;

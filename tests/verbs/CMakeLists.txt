@@ -22,6 +22,7 @@ hostverbs_test(verbs_tests
   timestamp_test.cpp
   transfer_test.cpp
   unreliable_test.cpp
+  window_test.cpp
   ../support/process_test.cpp)
 wire_tests_of(verbs_tests -Limits.*)
 

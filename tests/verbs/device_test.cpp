@@ -118,9 +118,6 @@ TEST(Device, WhatIsNotOfferedIsNeitherAdvertisedNorAccepted) {
   ASSERT_EQ(ibv_query_device_ex(self.context, nullptr, &device), 0);
   const auto error_of = [](const void* object) { return object == nullptr ? errno : 0; };
 
-  EXPECT_EQ(device.orig_attr.max_mw, 0);
-  EXPECT_EQ(error_of(ibv_alloc_mw(self.pd, IBV_MW_TYPE_1)), EOPNOTSUPP);
-
   EXPECT_EQ(device.orig_attr.device_cap_flags & IBV_DEVICE_XRC, 0U);
   ibv_xrcd_init_attr xrcd{};
   EXPECT_EQ(error_of(ibv_open_xrcd(self.context, &xrcd)), EOPNOTSUPP);

@@ -55,7 +55,7 @@ Outcome Delivery::reject(const Nak& nak) {
 
 Fault Delivery::resolve_remote(uint32_t rkey, uint64_t address, Extent& extent) {
   const device::Request& request = order_.request;
-  return link::resolve_remote(side_.shared, qp_, visit_, request.opcode,
+  return link::resolve_remote(side_.shared, qp_, order_.qpn, visit_, request.opcode,
                               {address, request.length, rkey}, extent);
 }
 
@@ -98,7 +98,7 @@ Outcome Delivery::write_with_immediate() {
 
   Nak nak;
   if (const Fault fault = copy(extent, order_.request.length)) {
-    nak = {fault, IBV_WC_REM_ACCESS_ERR, std::nullopt, IBV_WC_LOC_ACCESS_ERR};
+    nak = device::late_access_error(fault);
   }
   return complete(ring, receive, nak, false);
 }
@@ -172,6 +172,9 @@ Fault Delivery::resolve(const ibv_sge& sge, uint32_t pd, uint32_t length, Extent
 
 Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, const queue::Inbox& ring,
                               uint32_t length) {
+  // The visit must show a carried payload's key to the end, and an invalidation shows another.
+  const bool small = length <= queue::kMaxCarried && !ring.stamped() &&
+                     order_.request.opcode != IBV_WR_SEND_WITH_INV;
   Plan result{.fault = device::check_room(receive, length)};
   for (uint32_t i = 0, left = length; left > 0 && !result.fault; ++i) {
     const uint32_t part = std::min(left, receive.sges[i].length);
@@ -179,8 +182,7 @@ Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, const 
     Extent extent{};
     if ((result.fault = resolve(receive.sges[i], pd, part, extent))) break;
     if (left == length) result.first = extent;
-    if (i == 0 && part == length && length <= queue::kMaxCarried && !ring.stamped() &&
-        memory::may_carry(*extent.entry, ring.cq())) {
+    if (i == 0 && part == length && small && memory::may_carry(*extent.entry, ring.cq())) {
       result.carried = true;
     } else if (!memory::may_write(*extent.entry)) {
       own_.wants_wake = 1;
@@ -223,8 +225,10 @@ Outcome Delivery::send() {
       continue;
     if (!planned.fault && !planned.carried)
       planned.fault = scatter(receive, pd, planned.first, length);
-    return complete(ring, receive, planned.fault ? device::receive_error(planned.fault) : Nak{},
-                    planned.carried);
+    Nak nak = planned.fault ? device::receive_error(planned.fault) : Nak{};
+    if (!nak.fault && order_.request.opcode == IBV_WR_SEND_WITH_INV)
+      nak = invalidate(side_.shared, qp_, order_.qpn, visit_, order_.wr.invalidate_rkey);
+    return complete(ring, receive, nak, planned.carried);
   }
   return Outcome::not_ready(qp_.min_rnr_timer);
 }

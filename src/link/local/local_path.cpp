@@ -73,6 +73,8 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
 
 [[gnu::flatten, gnu::hot, gnu::noinline]] Outcome LocalPath::check_and_execute(
     const ibv_send_wr& wr, bool asleep) {
+  if (device::is_local(wr.opcode)) [[unlikely]]
+    return device::execute_locally(qp_, wr);
   ibv_qp_attr& attr = qp_.attributes();
   const bool datagram = qp_.type() == IBV_QPT_UD;
   const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & device::kQpnMask : attr.dest_qp_num;

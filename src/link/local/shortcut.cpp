@@ -30,7 +30,8 @@ Shortcut::Grant Shortcut::mapped_part(const Extent& extent, const ibv_sge& sge) 
 
 [[gnu::noinline]] bool Shortcut::learn_target(ibv_sge to) {
   Extent extent{};
-  const memory::Use use{true, qp_.pd, device::access_needed(IBV_WR_RDMA_WRITE) | KeyEntry::kLive};
+  const memory::Use use{true, qp_.pd, device::access_needed(IBV_WR_RDMA_WRITE) | KeyEntry::kLive,
+                        qpn_};
   if (shared_.keys.resolve(to.lkey, use, to.addr, to.length, extent)) return false;
   target_ = mapped_part(extent, to);
   return target_.has(to);

@@ -26,7 +26,7 @@ struct Operation {
 };
 
 constexpr auto kNone = IBV_WR_RDMA_WRITE;
-constexpr std::array<Operation, 23> kOperations{{
+constexpr std::array<Operation, 25> kOperations{{
     {0x00, Kind::kRequest, IBV_WR_SEND, kFirst | kData},
     {0x01, Kind::kRequest, IBV_WR_SEND, kData},
     {0x02, Kind::kRequest, IBV_WR_SEND, kLast | kData},
@@ -48,6 +48,8 @@ constexpr std::array<Operation, 23> kOperations{{
     {0x12, Kind::kAtomicResponse, kNone, kOnly | kAeth},
     {0x13, Kind::kRequest, IBV_WR_ATOMIC_CMP_AND_SWP, kOnly},
     {0x14, Kind::kRequest, IBV_WR_ATOMIC_FETCH_AND_ADD, kOnly},
+    {0x16, Kind::kRequest, IBV_WR_SEND_WITH_INV, kLast | kData},
+    {0x17, Kind::kRequest, IBV_WR_SEND_WITH_INV, kOnly | kData},
     {0x1c, Kind::kRequest, newer::kWrFlush, kOnly | kReth},
     {0x1d, Kind::kRequest, IBV_WR_ATOMIC_WRITE, kOnly | kData | kReth},
 }};
@@ -76,6 +78,7 @@ void describe(auto io, auto& packet, const Operation& operation, auto& flush, au
   if (operation.parts & kAeth) io(1, packet.syndrome), io(3, packet.msn);
   if (operation.kind == Kind::kAtomicResponse) io(8, packet.swap_add);
   if (device::has_immediate(operation.opcode)) io(4, immediate);
+  if (operation.opcode == IBV_WR_SEND_WITH_INV) io(4, packet.immediate);
 }
 
 size_t header_size(const Packet& packet, const Operation& operation) {
@@ -117,9 +120,8 @@ Packet segment_of(Packet header, uint32_t index, uint32_t count) {
   header.last = index + 1 == count;
   if (header.last) return header;
   header.solicited = false;
-  if (device::has_immediate(header.opcode)) {
-    header.opcode = device::is_send(header.opcode) ? IBV_WR_SEND : IBV_WR_RDMA_WRITE;
-  }
+  if (device::is_send(header.opcode)) header.opcode = IBV_WR_SEND;
+  if (device::is_write(header.opcode)) header.opcode = IBV_WR_RDMA_WRITE;
   return header;
 }
 
@@ -200,7 +202,7 @@ std::optional<Packet> decode(Bytes bytes) {
   packet.source_qpn &= device::kQpnMask;
   packet.placement = flush % 16;
   packet.level = flush / 16 % 4;
-  packet.immediate = htobe32(immediate);
+  if (device::has_immediate(packet.opcode)) packet.immediate = htobe32(immediate);
   packet.payload = {from, bytes.size() - overhead};
   return packet;
 }

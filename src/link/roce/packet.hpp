@@ -32,7 +32,7 @@ struct Packet {
 
   Kind kind = Kind::kRequest;
   ibv_qp_type type = IBV_QPT_RC;
-  ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;  // Only a last packet shows an immediate.
+  ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;  // Only a last packet shows an immediate or a key.
   bool first = true;
   bool last = true;
   bool solicited = false;
@@ -46,7 +46,7 @@ struct Packet {
   uint32_t length = 0;    // Of the whole write, read or flush.
   uint64_t swap_add = 0;  // In an atomic's response, the value before.
   uint64_t compare = 0;
-  __be32 immediate = 0;
+  uint32_t immediate = 0;  // In network order; or the key to invalidate, in ours.
   uint8_t placement = 0;
   uint8_t level = 0;
   uint8_t syndrome = 0;

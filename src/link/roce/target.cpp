@@ -91,7 +91,7 @@ Outcome Target::reject(const Nak& nak) {
 
 Fault Target::resolve(ibv_wr_opcode opcode, uint32_t rkey, uint64_t address, uint64_t length,
                       Extent& extent) {
-  return link::resolve_remote(own_, record_, turn_->visit, opcode,
+  return link::resolve_remote(own_, record_, qp_.number(), turn_->visit, opcode,
                               {address, static_cast<uint32_t>(length), rkey}, extent);
 }
 
@@ -165,6 +165,10 @@ Outcome Target::scatter(uint32_t offset, Bytes bytes) {
 }
 
 Outcome Target::complete(const Packet& last, uint32_t length) {
+  if (last.opcode == IBV_WR_SEND_WITH_INV) {
+    const Nak nak = link::invalidate(own_, record_, qp_.number(), turn_->visit, last.immediate);
+    if (nak.fault) return finish_receive(last, length, nak);
+  }
   if (qp_.type() == IBV_QPT_RC) {
     // Before the program can see the message, so that its reply finds the ACK to take along.
     turn_->outbox.flush();

@@ -1,5 +1,6 @@
 #include "link/roce/transport.hpp"
 
+#include "device/window.hpp"
 #include "link/buffers.hpp"
 #include "link/roce/wire.hpp"
 
@@ -50,6 +51,7 @@ void Transport::drive(Outbox& outbox, Step step) {
 }
 
 Outcome Transport::execute(const ibv_send_wr& wr, bool) {
+  if (device::is_local(wr.opcode)) return device::execute_locally(qp_, wr);
   if (qp_.type() == IBV_QPT_RC) return Outcome::pending();
   return send_unreliable(wr, route_, {.qpn = peer_qpn_});
 }

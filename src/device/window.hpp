@@ -1,0 +1,39 @@
+// Memory windows, and the requests that bind and invalidate them. All that a window is bound to
+// is in its key entry, so a peer's request can invalidate it while the owner runs no code.
+#pragma once
+
+#include "device/pd.hpp"
+
+namespace hv::device {
+
+class Mw : public ibv_mw, public Object {
+ public:
+  Mw(Context& opened, Pd& domain, uint32_t wanted_type);
+  ~Mw() override;
+
+  memory::KeyEntry& entry() { return device().shared.keys.entries[index_]; }
+
+ private:
+  void retire() override;
+
+  Hold<Pd> pd_;
+  os::PooledNumber index_;
+  Listing<Mw> listing_;
+};
+
+// In the send flags of a bind that comes from ibv_bind_mw, which alone takes type 1.
+constexpr unsigned kBindsType1 = 1U << 31;
+
+// Executes a bind or a local invalidation, whose turn has come. It is kBusy while a requester is
+// still using the window as it was.
+Outcome execute_locally(Qp& qp, const ibv_send_wr& wr);
+
+// For a send with invalidation that has reached QP `qpn`. The caller's visit shows the key.
+Fault invalidate_remotely(Shared& target, uint32_t pd, uint32_t qpn, uint32_t rkey);
+
+// How many windows are bound to a region. The caller holds the control mutex.
+uint32_t count_windows(Device& device, uint32_t lkey);
+// Ends every window's use of a region that has been revoked. It waits, so hold no lock.
+void revoke_windows(Device& device, uint32_t lkey);
+
+}  // namespace hv::device
