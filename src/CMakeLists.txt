@@ -12,9 +12,9 @@ hostverbs_layer(memory SOURCES arena.cpp coverage.cpp invisible.cpp page_mover.c
                                regions.cpp USES os)
 target_link_libraries(hv_memory PUBLIC ${CMAKE_DL_LIBS})
 hostverbs_layer(device SOURCES context.cpp cq.cpp device.cpp device_memory.cpp flush.cpp pd.cpp
-                               port.cpp qp.cpp
+                               opened_qp.cpp port.cpp qp.cpp
                                qp_attributes.cpp qp_post.cpp request_builder.cpp srq.cpp
-                               waiters.cpp window.cpp
+                               waiters.cpp window.cpp xrcd.cpp
                        USES queue memory)
 target_compile_definitions(hv_device PRIVATE HOSTVERBS_VERSION="${PROJECT_VERSION}")
 hostverbs_layer(link SOURCES links.cpp

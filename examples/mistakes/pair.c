@@ -88,7 +88,7 @@ void swap_cards(void) {
 
 int move_qp(enum ibv_qp_state state) {
   const bool datagrams = qp->qp_type == IBV_QPT_UD;
-  const bool reliable = qp->qp_type == IBV_QPT_RC;
+  const bool reliable = !datagrams && qp->qp_type != IBV_QPT_UC;
   int mask = IBV_QP_STATE;
   if (state == IBV_QPS_INIT) {
     mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT | (datagrams ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);

@@ -86,6 +86,7 @@ device::Object* subject_of(const ibv_async_event& event) {
   switch (event.event_type) {
     case IBV_EVENT_CQ_ERR:
       return &Cq::of(event.element.cq);
+    case IBV_EVENT_SRQ_ERR:
     case IBV_EVENT_SRQ_LIMIT_REACHED:
       return static_cast<device::Srq*>(event.element.srq);
     case IBV_EVENT_QP_FATAL:

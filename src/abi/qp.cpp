@@ -1,11 +1,13 @@
-// Queue pairs and shared receive queues.
+// Queue pairs, shared receive queues and XRC domains.
 #include "device/qp.hpp"
 
 #include "abi/entry.hpp"
+#include "device/opened_qp.hpp"
 
 namespace hv::abi {
 namespace {
 
+using device::OpenedQp;
 using device::Qp;
 using device::Srq;
 
@@ -29,7 +31,65 @@ int post_srq_recv(ibv_srq* srq, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 }
 
 ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* init) {
-  return pointer([&] { return usable(context).make<Qp>(*init).base(); });
+  return pointer([&] {
+    if (init->qp_type == device::kInletType)
+      refuse(EOPNOTSUPP, {Reason::kUnsupported, "qp_type", init->qp_type});
+    return usable(context).make<Qp>(*init).base();
+  });
+}
+
+ibv_qp* open_qp(ibv_context* context, ibv_qp_open_attr* attr) {
+  return pointer([&] { return OpenedQp::open(usable(context), *attr).base(); });
+}
+
+ibv_xrcd* open_xrcd(ibv_context* context, ibv_xrcd_init_attr* attr) {
+  return pointer([&]() -> ibv_xrcd* { return &usable(context).make<device::Xrcd>(*attr); });
+}
+
+int close_xrcd(ibv_xrcd* xrcd) { return destroy(*static_cast<device::Xrcd*>(xrcd)); }
+
+void add_inlet(Srq& srq, const ibv_srq_init_attr_ex& init) {
+  ibv_qp_init_attr_ex inlet{.send_cq = init.cq,
+                            .recv_cq = init.cq,
+                            .srq = &srq,
+                            .qp_type = device::kInletType,
+                            .comp_mask = IBV_QP_INIT_ATTR_XRCD,
+                            .pd = init.pd,
+                            .xrcd = init.xrcd};
+  try {
+    srq.inlet = &srq.owner().make<Qp>(inlet);
+  } catch (const std::exception&) {
+    srq.owner().destroy(srq);
+    throw;
+  }
+}
+
+ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* init) {
+  return pointer([&]() -> ibv_srq* {
+    constexpr uint32_t kOfXrc = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD |
+                                IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+    require_supported("comp_mask", init->comp_mask, kOfXrc);
+    const uint32_t type =
+        init->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? std::bit_cast<uint32_t>(init->srq_type) : 0;
+    require_supported("srq_type", type, IBV_SRQT_XRC);
+    const uint32_t needed = type == IBV_SRQT_XRC ? kOfXrc : uint32_t{IBV_SRQ_INIT_ATTR_PD};
+    if (needed & ~init->comp_mask)
+      refuse(EINVAL, {Reason::kMissingAttribute, "comp_mask", init->comp_mask, needed});
+    if (!init->pd) refuse(EINVAL, {Reason::kBadValue, "a null pd"});
+    if (type == IBV_SRQT_XRC && !init->cq) refuse(EINVAL, {Reason::kBadValue, "a null cq"});
+    Srq& srq = usable(context).make<Srq>(*static_cast<device::Pd*>(init->pd), init->attr,
+                                         init->srq_context);
+    if (type == IBV_SRQT_XRC) add_inlet(srq, *init);
+    return &srq;
+  });
+}
+
+int get_srq_num(ibv_srq* srq, uint32_t* number) {
+  return status([&] {
+    const Qp* inlet = static_cast<Srq*>(srq)->inlet;
+    if (!inlet) refuse(EOPNOTSUPP, {Reason::kUnsupported, "numbers for SRQs but those of XRC"});
+    *number = inlet->number();
+  });
 }
 
 }  // namespace
@@ -39,6 +99,11 @@ void add_qp_slots(verbs_context& verbs) {
   verbs.context.ops.post_recv = post_recv;
   verbs.context.ops.post_srq_recv = post_srq_recv;
   verbs.create_qp_ex = create_qp_ex;
+  verbs.open_qp = open_qp;
+  verbs.open_xrcd = open_xrcd;
+  verbs.close_xrcd = close_xrcd;
+  verbs.create_srq_ex = create_srq_ex;
+  verbs.get_srq_num = get_srq_num;
 }
 
 HV_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* init) {
@@ -56,16 +121,25 @@ HV_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask) {
   return status([&] {
     device::Call& call = *device::Call::current;
     call.qp = &usable(Qp::of(qp));
+    if (const OpenedQp* opened = OpenedQp::find(qp)) call.qp = &opened->target();
     if (mask & IBV_QP_STATE) call.next_state = std::bit_cast<uint32_t>(attr->qp_state);
     call.qp->modify(*attr, mask);
+    if (call.qp->base() != qp && (mask & IBV_QP_STATE)) qp->state = attr->qp_state;
   });
 }
 
 HV_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int, ibv_qp_init_attr* init) {
-  return status([&] { usable(Qp::of(qp)).query(*attr, *init); });
+  return status([&] {
+    Qp& queried = usable(Qp::of(qp));
+    OpenedQp* opened = OpenedQp::find(qp);
+    opened ? opened->query_target(*attr, *init) : queried.query(*attr, *init);
+  });
 }
 
-HV_EXPORT int ibv_destroy_qp(ibv_qp* qp) { return destroy(Qp::of(qp)); }
+HV_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
+  if (qp->qp_type != IBV_QPT_XRC_RECV) return destroy(Qp::of(qp));
+  return status([&] { usable(qp->context), OpenedQp::close(qp); });
+}
 
 HV_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* init) {
   return pointer([&]() -> ibv_srq* {
@@ -82,6 +156,12 @@ HV_EXPORT int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* attr) {
   return status([&] { *attr = usable(*static_cast<Srq*>(srq)).query(); });
 }
 
-HV_EXPORT int ibv_destroy_srq(ibv_srq* srq) { return destroy(*static_cast<Srq*>(srq)); }
+HV_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
+  return status([&] {
+    Srq& it = usable(*static_cast<Srq*>(srq));
+    if (it.inlet) it.owner().destroy(*std::exchange(it.inlet, nullptr));
+    it.owner().destroy(it);
+  });
+}
 
 }  // namespace hv::abi

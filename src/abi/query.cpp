@@ -34,6 +34,7 @@ void describe_paging(ibv_device_attr_ex& all, const device::Profile& profile) {
                             (profile.atomics ? IBV_ODP_SUPPORT_ATOMIC : 0);
   all.odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
                   {reliable, kMessages | IBV_ODP_SUPPORT_WRITE, kMessages}};
+  all.xrc_odp_caps = profile.has_xrc() ? reliable & ~IBV_ODP_SUPPORT_RECV : 0;
 }
 
 int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input,

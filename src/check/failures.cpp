@@ -59,7 +59,7 @@ Fault QpRules::look_closer(const Posted& request, const Fault& fault, Party* pee
   if (!peer || (fault.reason != Reason::kNak && fault.reason != Reason::kNoAnswer)) return fault;
   if (!peer->alive()) return {Reason::kPeerDead, "dest_qp_num"};
   const device::QpRecord& target = peer->qp(request.peer_qpn);
-  const device::Request sent{.type = qp_.type(),
+  const device::Request sent{.type = device::responder_type(qp_.type()),
                              .opcode = request.opcode,
                              .source_qpn = qp_.number(),
                              .psn = has_worked_ ? uint32_t{target.expected_psn} : first_psn_,
@@ -68,8 +68,8 @@ Fault QpRules::look_closer(const Posted& request, const Fault& fault, Party* pee
   Fault found = fault.reason == Reason::kNoAnswer
                     ? device::ignores(target, target.load_state(), sent)
                     : device::finds_invalid(target, sent);
-  if (memory::Extent extent{};
-      !found && fault.reason == Reason::kNak && request.remote.length > 0) {
+  if (memory::Extent extent{}; !found && fault.reason == Reason::kNak &&
+                               !device::is_xrc(qp_.type()) && request.remote.length > 0) {
     const memory::Use use{true, target.pd,
                           device::access_needed(request.opcode) | memory::KeyEntry::kLive,
                           request.peer_qpn};
@@ -153,8 +153,9 @@ void QpRules::report_failure(const Posted& request, const Outcome& outcome, std:
       const ibv_qp_attr& attr = qp_.attributes();
       if (rule == Rule::kPeerMismatch || rule == Rule::kPeerLost)
         finding.details.push_back(own.describe_qp("qp", qp_.number()));
-      if (qp_.type() == IBV_QPT_RC && (rule == Rule::kPeerMismatch || rule == Rule::kPeerLost ||
-                                       rule == Rule::kNoReceivePosted)) {
+      if (device::is_reliable(qp_.type()) &&
+          (rule == Rule::kPeerMismatch || rule == Rule::kPeerLost ||
+           rule == Rule::kNoReceivePosted)) {
         finding.details.push_back(
             {"path",
              fmt::format("to {}, first sq_psn {:#x}, timeout {}, retry_cnt {}, rnr_retry {}",
@@ -212,7 +213,7 @@ void QpRules::finished(uint32_t count, const Outcome& outcome) {
   report_failure(
       *request, outcome,
       fmt::format("{}; the QP is now in {}, and {} flushed", status_name(outcome.status),
-                  qp_.type() == IBV_QPT_RC ? "error" : "SQE",
+                  device::is_reliable(qp_.type()) ? "error" : "SQE",
                   later == 0 ? "later requests are"
                              : counted(later, "later request") + (later == 1 ? " is" : " are")));
 }
@@ -300,7 +301,7 @@ void QpRules::rejected(const ibv_send_wr& wr, const Fault& fault) {
                                 explain_access(fault, request.remote, &own, own)),
                     {own.describe_qp("qp", qp_.number())}};
     if (is_about_key(fault)) own.describe_region(finding.details, request.remote.lkey);
-    finding.details.push_back({"result", qp_.type() == IBV_QPT_RC
+    finding.details.push_back({"result", device::is_reliable(qp_.type())
                                              ? "the peer gets a NAK, and this QP goes to error"
                                              : "the message is dropped"});
     add_help(finding, fault);

@@ -12,7 +12,7 @@ namespace {
 constexpr auto kStateNames =
     std::to_array<std::string_view>({"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"});
 constexpr auto kTypeNames = std::to_array<std::string_view>(
-    {"", "", "RC", "UC", "UD", "", "", "", "RAW_PACKET", "XRC_SEND", "XRC_RECV"});
+    {"", "", "RC", "UC", "UD", "", "", "", "RAW_PACKET", "XRC_SEND", "XRC_RECV", "XRC_SRQ"});
 constexpr auto kOpcodeNames = std::to_array<std::string_view>(
     {"RDMA WRITE", "RDMA WRITE with immediate", "SEND", "SEND with immediate", "RDMA READ",
      "compare and swap", "fetch and add", "local invalidation", "window bind",

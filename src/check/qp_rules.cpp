@@ -154,6 +154,7 @@ uint64_t QpRules::arrivals_from(uint32_t peer_qpn) const {
 }
 
 bool QpRules::something_arrived(const Posted& request) {
+  if (device::is_xrc(qp_.type())) return true;  // Replies come to other QPs.
   // A request shows in the counts only after its bytes have landed.
   const auto visiting = [&](const Party& party) {
     return !party.shared.visits.await(device::Revoked::qp(qp_.number()), 0, false,
@@ -212,7 +213,8 @@ void QpRules::event_fetched(ibv_event_type event) {
 void QpRules::emptied(bool destroyed) {
   const uint32_t unpolled = receives_ - receives_polled_;
   receives_polled_ = uint32_t{receives_};
-  if (destroyed && qp_.base()->srq && unpolled > 0 && !last_wqe_fetched_) {
+  if (destroyed && qp_.base()->srq && qp_.type() != device::kInletType && unpolled > 0 &&
+      !last_wqe_fetched_) {
     const Site site = checker_.here();
     reporter_.report({Rule::kSrqLastWqe, site}, [&] {
       return Finding{

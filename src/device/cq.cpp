@@ -71,7 +71,7 @@ void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const 
   wc.vendor_err = static_cast<uint32_t>(report.reason);
   wc.byte_len = report.byte_len;
   wc.imm_data = report.imm_data;
-  wc.qp_num = qp.number();
+  wc.qp_num = report.flags & Report::kXrc ? report.src_qp : qp.number();
   wc.src_qp = report.src_qp;
   wc.wc_flags = report.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV};
   wc.pkey_index = 0;

@@ -53,6 +53,8 @@ struct Profile {
   bool needs_grh = false;
   bool infiniband = false;
 
+  [[nodiscard]] bool has_xrc() const { return qp_types >> IBV_QPT_XRC_SEND & 1; }
+
   // Capacities are not rounded up, and completions and RTUs are late.
   bool awkward = false;
   // No peer touches our memory, so all that they ask passes through our own code.

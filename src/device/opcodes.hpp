@@ -7,17 +7,42 @@
 
 namespace hv::device {
 
+// Requests reach an XRC SRQ through a QP of this type, its inlet, which programs never see. It has
+// the SRQ's number, PD and CQ.
+constexpr auto kInletType = static_cast<ibv_qp_type>(IBV_QPT_XRC_RECV + 1);
+
+constexpr bool is_xrc(uint32_t type) {
+  return type == IBV_QPT_XRC_SEND || type == IBV_QPT_XRC_RECV;
+}
+constexpr bool is_reliable(uint32_t type) { return type == IBV_QPT_RC || is_xrc(type); }
+
+// The types at the two ends of a connection that has this one at either.
+constexpr ibv_qp_type requester_type(ibv_qp_type type) {
+  return is_xrc(type) ? IBV_QPT_XRC_SEND : type;
+}
+constexpr ibv_qp_type responder_type(ibv_qp_type type) {
+  return is_xrc(type) ? IBV_QPT_XRC_RECV : type;
+}
+
 // One bit for each ibv_wr_opcode.
 constexpr uint64_t kAtomics = 1 << IBV_WR_ATOMIC_CMP_AND_SWP | 1 << IBV_WR_ATOMIC_FETCH_AND_ADD;
 constexpr uint64_t kAnswered =
     1 << IBV_WR_RDMA_READ | kAtomics | 1 << newer::kWrFlush | 1 << IBV_WR_ATOMIC_WRITE;
-constexpr uint64_t kLocal = 1 << IBV_WR_LOCAL_INV | 1 << IBV_WR_BIND_MW;
+constexpr uint64_t kWindowOpcodes = 1 << IBV_WR_LOCAL_INV | 1 << IBV_WR_BIND_MW;
 
 constexpr uint64_t opcodes_of(ibv_qp_type type) {
   constexpr uint64_t kUd = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
-  constexpr uint64_t kUc = kUd | 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM | kLocal;
+  constexpr uint64_t kUc =
+      kUd | 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM | kWindowOpcodes;
   constexpr uint64_t kRc = kUc | kAnswered | 1 << IBV_WR_SEND_WITH_INV;
-  return type == IBV_QPT_RC ? kRc : type == IBV_QPT_UC ? kUc : kUd;
+  // The QP that receives these has no PD, so no type 2 window or flush is its own.
+  constexpr uint64_t kXrc =
+      kRc & ~uint64_t{1 << IBV_WR_SEND_WITH_INV | 1 << IBV_WR_LOCAL_INV | 1 << newer::kWrFlush};
+  return type == IBV_QPT_RC         ? kRc
+         : type == IBV_QPT_UC       ? kUc
+         : type == IBV_QPT_UD       ? kUd
+         : type == IBV_QPT_XRC_SEND ? kXrc
+                                    : 0;
 }
 
 // The IBV_QP_EX_WITH_ flags of a set of opcodes. The older ones have the same bits.
@@ -42,7 +67,7 @@ constexpr bool is_send(ibv_wr_opcode opcode) {
 }
 
 // These send nothing.
-constexpr bool is_local(ibv_wr_opcode opcode) { return kLocal >> opcode & 1; }
+constexpr bool is_local(ibv_wr_opcode opcode) { return kWindowOpcodes >> opcode & 1; }
 
 constexpr bool is_write(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;

@@ -39,7 +39,8 @@ ibv_device_attr device_attributes(const Profile& profile) {
       .max_qp_wr = max_wr,
       .device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID |
                           IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SRQ_RESIZE |
-                          IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+                          IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B |
+                          (profile.has_xrc() ? unsigned{IBV_DEVICE_XRC} : 0),
       .max_sge = max_sge,
       .max_sge_rd = max_sge,
       .max_cq = kMaxCq,

@@ -8,20 +8,27 @@ namespace hv::device {
 namespace {
 
 ibv_qp_cap grant(const Profile& profile, ibv_qp_init_attr_ex& init) {
-  require_supported(
-      "comp_mask", init.comp_mask,
-      IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+  require_supported("comp_mask", init.comp_mask,
+                    IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
+                        IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
   if (init.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) {
     require_supported("create_flags", init.create_flags, 0);
   }
-  if (init.qp_type < IBV_QPT_RC || init.qp_type > IBV_QPT_UD ||
-      !(profile.qp_types >> init.qp_type & 1)) {
+  if (init.qp_type == IBV_QPT_XRC_RECV || init.qp_type == kInletType) {
+    if (!(init.comp_mask & IBV_QP_INIT_ATTR_XRCD) || !init.xrcd)
+      refuse(EINVAL, {Reason::kBadValue, "a null xrcd"});
+    return {};
+  }
+  if (opcodes_of(init.qp_type) == 0 || !(profile.qp_types >> init.qp_type & 1)) {
     refuse(EOPNOTSUPP, {Reason::kUnsupported, "qp_type", init.qp_type});
   }
+  const bool receives = init.qp_type != IBV_QPT_XRC_SEND;
   if (!(init.comp_mask & IBV_QP_INIT_ATTR_PD) || !init.pd)
     refuse(EINVAL, {Reason::kBadValue, "a null pd"});
   if (!init.send_cq) refuse(EINVAL, {Reason::kBadValue, "a null send_cq"});
-  if (!init.recv_cq) refuse(EINVAL, {Reason::kBadValue, "a null recv_cq"});
+  if (receives && init.srq && static_cast<Srq*>(init.srq)->inlet)
+    refuse(EINVAL, {Reason::kBadValue, "an XRC SRQ"});
+  if (receives && !init.recv_cq) refuse(EINVAL, {Reason::kBadValue, "a null recv_cq"});
 
   ibv_qp_cap cap = init.cap;
   require_at_most("max_send_wr", cap.max_send_wr, profile.max_qp_wr);
@@ -30,7 +37,7 @@ ibv_qp_cap grant(const Profile& profile, ibv_qp_init_attr_ex& init) {
       "max_inline_data", cap.max_inline_data,
       init.qp_type == IBV_QPT_UD ? profile.max_inline_data_ud : profile.max_inline_data);
   if (!profile.awkward) cap.max_send_sge = std::max(cap.max_send_sge, 1U);
-  if (init.srq) {
+  if (init.srq || !receives) {
     cap.max_recv_wr = cap.max_recv_sge = 0;
   } else {
     grant_receives(profile, cap.max_recv_wr, cap.max_recv_sge);
@@ -61,15 +68,19 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
       cap_(grant(device().profile, init)),
       opcodes_(opcodes_of(type_) & ~(device().profile.atomics ? 0 : kAtomics)),
       signal_all_(init.sq_sig_all != 0),
-      pd_(opened, static_cast<Pd*>(init.pd)),
-      send_cq_(opened, &Cq::of(init.send_cq)),
-      recv_cq_(opened, &Cq::of(init.recv_cq)),
-      srq_(opened, static_cast<Srq*>(init.srq)),
+      own_cq_(type_ == IBV_QPT_XRC_RECV
+                  ? std::make_unique<Cq>(opened, ibv_cq_init_attr_ex{.cqe = 1})
+                  : nullptr),
+      xrcd_(opened, own_cq_ || type_ == kInletType ? static_cast<Xrcd*>(init.xrcd) : nullptr),
+      pd_(opened, own_cq_ ? nullptr : static_cast<Pd*>(init.pd)),
+      send_cq_(opened, own_cq_ ? own_cq_.get() : &Cq::of(init.send_cq)),
+      recv_cq_(opened, is_xrc(type_) ? send_cq_ : &Cq::of(init.recv_cq)),
+      srq_(opened, is_xrc(type_) ? nullptr : static_cast<Srq*>(init.srq)),
       index_(device().qp_indexes),
       qpn_(device().link().block() << kQpIndexBits | index_),
-      pd_number_(pd_->handle),
+      pd_number_(pd_ ? pd_->handle : 0),
       record_(device().shared.qps[index_]),
-      sends_(cap_, type_ == IBV_QPT_UD, record_.sends, pd_->allocator()),
+      sends_(cap_, type_ == IBV_QPT_UD, record_.sends, pd_ ? pd_->allocator() : queue::allocate),
       listing_(device().qps, qpn_, this) {
   if (!srq_) {
     receives_.emplace(device().segment,
@@ -83,10 +94,10 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   }
   ex.qp_base = {.context = opened.handle(),
                 .qp_context = init.qp_context,
-                .pd = init.pd,
-                .send_cq = init.send_cq,
-                .recv_cq = init.recv_cq,
-                .srq = init.srq,
+                .pd = pd_,
+                .send_cq = own_cq_ ? nullptr : init.send_cq,
+                .recv_cq = is_xrc(type_) ? nullptr : init.recv_cq,
+                .srq = srq_,
                 .handle = qpn_,
                 .qp_num = qpn_,
                 .state = IBV_QPS_RESET,
@@ -105,6 +116,9 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   follow_inbox(*recv_cq_);
   device().qp_entry(qpn_).qp = this;
   device().qp_entry(qpn_).recv_cq = recv_cq_;
+  record_.xrc_domain = xrcd_ ? xrcd_->identity() : 0;
+  // Publishes the above to QpRecord::load_state().
+  if (type_ == kInletType) record_.state.store(IBV_QPS_RTR, std::memory_order_release);
 }
 
 Qp::~Qp() {
@@ -124,7 +138,14 @@ void Qp::follow_inbox(const Cq& cq) {
   if (&cq == recv_cq_) record_.inbox.store(cq.inbox(), std::memory_order_seq_cst);
 }
 
-void Qp::raise(ibv_event_type event) { owner().events.push(async_events, {{.qp = base()}, event}); }
+void Qp::raise(ibv_event_type event) {
+  if (type_ != kInletType) {
+    for (Qp* handle : handles)
+      owner().events.push(handle->async_events, {{.qp = handle->base()}, event});
+  } else if (event == IBV_EVENT_QP_FATAL) {
+    owner().events.push(srq_->async_events, {{.srq = srq_}, IBV_EVENT_SRQ_ERR});
+  }
+}
 
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init) {
   const std::lock_guard held(send_lock());

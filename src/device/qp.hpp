@@ -4,6 +4,7 @@
 #include "device/cq.hpp"
 #include "device/opcodes.hpp"
 #include "device/srq.hpp"
+#include "device/xrcd.hpp"
 
 namespace hv::device {
 
@@ -35,6 +36,7 @@ class Qp : public QpHandle, public Object {
   }
   [[nodiscard]] QpStatistics& statistics() const { return record_.statistics; }
   [[nodiscard]] Cq& recv_cq() const { return *recv_cq_; }
+  [[nodiscard]] Xrcd* xrcd() const { return xrcd_; }
   [[nodiscard]] Srq* srq() const { return srq_; }
   // Null unless the QP was made for the ibv_wr_ calls.
   [[nodiscard]] RequestBuilder* builder() const { return builder_.get(); }
@@ -50,6 +52,8 @@ class Qp : public QpHandle, public Object {
   Observers<QpObserver> observers;
   // Its multicast groups. Guarded by the control mutex.
   std::map<os::Address, Object*> attachments;
+  // Those that get its events. Only ibv_open_qp adds any, under the control mutex.
+  std::vector<Qp*> handles{this};
 
   // For the background thread.
   void attend();
@@ -132,6 +136,8 @@ class Qp : public QpHandle, public Object {
   const ibv_qp_cap cap_;
   const uint64_t opcodes_;
   const bool signal_all_;
+  std::unique_ptr<Cq> own_cq_;  // A receiving XRC QP is given none, but needs its lock.
+  Hold<Xrcd> xrcd_;
   Hold<Pd> pd_;
   Hold<Cq> send_cq_;
   Hold<Cq> recv_cq_;

@@ -3,6 +3,8 @@
 #include <bit>
 #include <optional>
 
+#include "device/opcodes.hpp"
+
 namespace hv::device {
 namespace {
 
@@ -11,9 +13,16 @@ struct Masks {
   uint32_t optional = 0;
 };
 
+// Each half of an XRC connection ignores the attributes of the other, as in Linux.
+uint32_t ignored_by(ibv_qp_type type) {
+  if (type == IBV_QPT_XRC_SEND) return IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+  return type == IBV_QPT_XRC_RECV ? IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY
+                                  : 0;
+}
+
 std::optional<Masks> transition(ibv_qp_state from, ibv_qp_state to, ibv_qp_type type) {
   const auto ud = [&](uint32_t mask) { return type == IBV_QPT_UD ? mask : 0; };
-  const auto rc = [&](uint32_t mask) { return type == IBV_QPT_RC ? mask : 0; };
+  const auto rc = [&](uint32_t mask) { return is_reliable(type) ? mask & ~ignored_by(type) : 0; };
   const auto connected = [&](uint32_t mask) { return type != IBV_QPT_UD ? mask : 0; };
   const auto is = [&](ibv_qp_state a, ibv_qp_state b) { return from == a && to == b; };
 
@@ -46,6 +55,7 @@ std::optional<Masks> transition(ibv_qp_state from, ibv_qp_state to, ibv_qp_type 
 
 ibv_qp_attr modified(const Profile& profile, const ibv_qp_attr& now, ibv_qp_type type,
                      const ibv_qp_attr& wanted, uint32_t mask) {
+  mask &= ~ignored_by(type);
   const auto raw = [](const auto& state) { return std::bit_cast<uint32_t>(state); };
   if (mask & IBV_QP_STATE) require_at_most("qp_state", raw(wanted.qp_state), IBV_QPS_ERR);
   if ((mask & IBV_QP_CUR_STATE) && raw(wanted.cur_qp_state) != now.qp_state) {

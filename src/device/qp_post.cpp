@@ -217,7 +217,7 @@ void Qp::note_retry(const Outcome& outcome) {
   stall_ = {};
   statistics().send_errors.add();
   observers.tell(&QpObserver::finished, count, outcome);
-  if (type_ == IBV_QPT_RC) {
+  if (is_reliable(type_)) {
     record_.fail(std::nullopt);
     device().later({Notice::Kind::kQp, qpn_});  // The receives are behind another lock.
   } else {

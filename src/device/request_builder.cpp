@@ -51,6 +51,9 @@ RequestBuilder::RequestBuilder(Qp& qp, uint64_t send_ops_flags)
   ex.wr_set_ud_addr = [](ibv_qp_ex* q, ibv_ah* ah, uint32_t qpn, uint32_t qkey) {
     of(q).last_->wr.ud = {ah, qpn, qkey};
   };
+  ex.wr_set_xrc_srqn = [](ibv_qp_ex* q, uint32_t srqn) {
+    of(q).last_->qp_type.xrc.remote_srqn = srqn;
+  };
   ex.wr_set_sge = [](ibv_qp_ex* q, uint32_t lkey, uint64_t address, uint32_t length) {
     of(q).set_sges({{{address, length, lkey}}});
   };

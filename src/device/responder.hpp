@@ -12,7 +12,7 @@ namespace hv::device {
 
 // What the headers of a request's packets would say.
 struct Request {
-  ibv_qp_type type;
+  ibv_qp_type type;  // Of the QP that it is meant for.
   ibv_wr_opcode opcode;
   uint32_t source_qpn;
   uint32_t psn;
@@ -76,7 +76,7 @@ inline Fault ignores(const QpRecord& qp, ibv_qp_state state, const Request& requ
   if (qp.dest_qpn != request.source_qpn) [[unlikely]]
     return {Reason::kPeerMismatch, "dest_qp_num", request.source_qpn, qp.dest_qpn};
   // UC takes the first packet of a message at any PSN.
-  if (request.type == IBV_QPT_RC && qp.expected_psn != request.psn) [[unlikely]]
+  if (request.type != IBV_QPT_UC && qp.expected_psn != request.psn) [[unlikely]]
     return {Reason::kPsnMismatch, "sq_psn", request.psn, qp.expected_psn};
   return {};
 }
@@ -93,6 +93,13 @@ inline Fault finds_invalid(const QpRecord& qp, const Request& request) {
   if (request.mtu != mtu && request.length > mtu_bytes(std::min(request.mtu, mtu))) [[unlikely]]
     return {Reason::kMtuMismatch, "path_mtu", mtu_bytes(request.mtu), mtu_bytes(mtu)};
   return {};
+}
+
+// Why an XRC QP cannot pass a request on to this QP. The caller's visit shows it.
+inline Fault check_inlet(const QpRecord& qp, const QpRecord& inlet, uint32_t srqn) {
+  const bool found = QpRecord::can_receive(inlet.load_state()) && inlet.type == kInletType &&
+                     inlet.xrc_domain == qp.xrc_domain;
+  return found ? Fault{} : Fault{Reason::kNoXrcSrq, "remote_srqn", srqn};
 }
 
 inline Nak invalid_request(const Fault& fault) {

@@ -62,6 +62,7 @@ struct QpRecord {
   os::Relaxed<uint32_t> dest_qpn;
   os::Relaxed<uint32_t> receives;  // A queue::ReceiveHeader.
   std::atomic<uint32_t> inbox;     // A queue::InboxHeader.
+  os::Relaxed<uint64_t> xrc_domain;
   os::Relaxed<uint8_t> mtu;
   os::Relaxed<uint8_t> min_rnr_timer;
   os::Relaxed<uint8_t> max_dest_rd_atomic;

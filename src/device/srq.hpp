@@ -49,6 +49,7 @@ class Srq : public ibv_srq, public Object {
   Listing<Srq> listing_;
 
  public:
+  Qp* inlet = nullptr;  // Of an XRC SRQ.
   os::SpinLock lock;
   queue::ReceiveQueue receives;
 };

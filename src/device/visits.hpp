@@ -25,7 +25,9 @@ struct Revoked {
 };
 
 struct VisitTable {
-  static constexpr uint32_t kRecords = 64;
+  // A visit within another takes a record from here on, so that outer ones cannot hold them all.
+  static constexpr uint32_t kInner = 64;
+  static constexpr uint32_t kRecords = 2 * kInner;
 
   // From the top: a count of visits (8 bits), the QP visited (24; 0 for none), and a key (32).
   struct alignas(os::kApart) Record {
@@ -78,7 +80,7 @@ class Visit {
       // Pairs with VisitTable::await(), and precedes the caller's seq_cst checks.
       if (VisitTable::qpn(idle) == 0 && record_->compare_exchange_strong(idle, word_)) [[likely]]
         return;
-      hint = (hint + 1) % VisitTable::kRecords;
+      hint = (hint & VisitTable::kInner) | (hint + 1) % VisitTable::kInner;
     }
   }
 

@@ -44,6 +44,7 @@ Fault check_window(const Qp& qp, const ibv_send_wr& wr, const KeyEntry* window) 
     return info.mw_access_flags & IBV_ACCESS_ZERO_BASED ? bad("a zero-based type 1 window")
                                                         : Fault{};
   }
+  if (is_xrc(qp.type())) return bad("a type 2 window on an XRC QP");
   if (is_bound(*window)) return bad("a type 2 window that is bound already");
   return info.length == 0 ? bad("a type 2 window of no length") : Fault{};
 }

@@ -1,6 +1,7 @@
 // What one process of a host sends another, beside notices.
 #pragma once
 
+#include <memory>
 #include <span>
 
 #include "os/address.hpp"
@@ -29,11 +30,15 @@ struct Letter {
   os::Address destination;
 };
 
+class Peer;
+
 class PostOffice {
  public:
   virtual ~PostOffice() = default;
   // Never waits, and may lose it. False if nobody holds the block, or its socket is full.
   virtual bool post(uint32_t block, const Letter& letter, std::span<const std::byte> body) = 0;
+  // The holder of a block, if we can play its adapter. If not, `soon` says that we may shortly.
+  virtual std::shared_ptr<Peer> find_ready(uint32_t block, bool& soon) = 0;
 };
 
 }  // namespace hv::link

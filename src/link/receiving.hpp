@@ -66,6 +66,12 @@ inline uint8_t datagram_flags(const os::Address& destination) {
   return IBV_WC_GRH | (destination.is_v4() ? queue::Report::kIpv4 : 0);
 }
 
+// For a receive of an XRC SRQ, which the QP `qpn` has used up.
+inline void mark_passed_on(queue::Report& report, uint32_t qpn) {
+  report.src_qp = qpn;
+  report.flags |= queue::Report::kXrc;
+}
+
 inline void mark_failed(queue::Report& report, const device::Nak& nak) {
   report.status = static_cast<uint8_t>(nak.for_receive);
   report.reason = nak.fault.reason;
@@ -112,7 +118,7 @@ void note_arrival(Owner& owner, device::QpRecord& qp, ibv_qp_state state, uint32
 template <class Owner>
 void note_rejection(Owner& owner, device::QpRecord& qp, const device::Nak& nak, uint32_t qpn) {
   // UC and UD drop a bad packet, unless it has used up a receive.
-  if (qp.type != IBV_QPT_RC && nak.for_receive == IBV_WC_SUCCESS) return;
+  if (!device::is_reliable(qp.type) && nak.for_receive == IBV_WC_SUCCESS) return;
   qp.fail(nak.event);
   owner.notify({device::Notice::Kind::kQp, qpn});
 }

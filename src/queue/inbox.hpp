@@ -30,6 +30,7 @@ constexpr unsigned kAhead = 6;
 // The fields of a completion that do not come from the work request.
 struct Report {
   // Beside the three IBV_WC_ flags that we use.
+  static constexpr uint8_t kXrc = 0x10;  // `src_qp` is the XRC QP that passed the message on.
   static constexpr uint8_t kSolicited = 0x20;
   static constexpr uint8_t kCarried = 0x40;
   static constexpr uint8_t kIpv4 = 0x80;

@@ -1,4 +1,5 @@
 // The misuses that examples/mistakes has no program for.
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <rdma/rdma_cma.h>
@@ -67,6 +68,44 @@ static void unknown_key(void) {
   connect_qp();
   peer.rkey = 0x1234;
   write_once(8);
+}
+
+static void other_qp(void) {
+  register_buffer(kBufferBytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+  connect_qp();
+  struct ibv_send_wr* bind = request(IBV_WR_BIND_MW, 0);
+  bind->bind_mw.mw = ibv_alloc_mw(pd, IBV_MW_TYPE_2);
+  bind->bind_mw.rkey = ibv_inc_rkey(bind->bind_mw.mw->rkey);
+  bind->bind_mw.bind_info =
+      (struct ibv_mw_bind_info){mr, (uintptr_t)buffer, 8, IBV_ACCESS_REMOTE_WRITE};
+  const uint32_t rkey = bind->bind_mw.rkey;
+  post(bind);
+  completion();
+  remake_qp();
+  swap_cards();
+  exchange(&rkey, &peer.rkey, sizeof rkey);
+  connect_and_write();
+}
+
+static void no_window(void) {
+  connect_qp();
+  struct ibv_send_wr* invalidation = request(IBV_WR_LOCAL_INV, 0);
+  invalidation->invalidate_rkey = mr->rkey;
+  post(invalidation);
+  completion();
+}
+
+static void no_xrc_srq(void) {
+  struct ibv_xrcd_init_attr domain = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1,
+                                      O_CREAT};
+  struct ibv_qp_init_attr_ex end = {.send_cq = cq,
+                                    .cap = shape.cap,
+                                    .qp_type = serving ? IBV_QPT_XRC_RECV : IBV_QPT_XRC_SEND,
+                                    .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD,
+                                    .pd = pd,
+                                    .xrcd = ibv_open_xrcd(context, &domain)};
+  qp = ibv_create_qp_ex(context, &end);
+  connect_and_write();
 }
 
 static void deregistered(void) {
@@ -261,6 +300,9 @@ const struct Scenario kMisuses[] = {{"impatient", impatient},
                                     {"queue-full", queue_full},
                                     {"unknown-key", unknown_key},
                                     {"deregistered", deregistered},
+                                    {"other-qp", other_qp},
+                                    {"no-window", no_window},
+                                    {"no-xrc-srq", no_xrc_srq},
                                     {"other-pd", other_pd},
                                     {"region-access", region_access},
                                     {"qp-access", qp_access},

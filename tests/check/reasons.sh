@@ -40,6 +40,9 @@ qkey-mismatch       | qkey is 0x8, and the receiver's is 0x7
 no-answer           | no answer came from dest_qp_num | --fault drop scenarios impatient
 nak                 | refused it with NAK syndrome 0x61 | --wire $mistakes/receive-too-short
 injected            | ibv_alloc_pd gives ENOSPC | --fault ibv_alloc_pd=ENOSPC scenarios impatient
+other-qp            | window that QP 0x[0-9a-f]+ bound, and came to QP 0x[0-9a-f]+
+no-window           | local invalidation failed: the key to invalidate is that of no type 2 window
+no-xrc-srq          | remote_srqn 0x0 is the number of no SRQ
 "
 
 test_each_is_reachable() {

@@ -39,6 +39,11 @@ foreach(type rc uc ud srq)
   pair_test(${program}.copying "^600 iters in" "${command}" ${copying})
 endforeach()
 pair_test(ibv_rc_pingpong.new_send "^600 iters in" "ibv_rc_pingpong -p {port} -g 0 -n 600 -c -N")
+foreach(option odp ts dm)
+  pair_test(ibv_rc_pingpong.${option} "^600 iters in"
+    "ibv_rc_pingpong -p {port} -g 0 -n 600 -c --${option}")
+endforeach()
+pair_test(ibv_xsrq_pingpong "^success" "ibv_xsrq_pingpong -p {port} -g 0 -n 100")
 pair_test(ibv_rc_pingpong.no_options "^1000 iters in" ibv_rc_pingpong ENV PORT=18515)
 
 # perftest

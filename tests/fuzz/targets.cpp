@@ -15,6 +15,7 @@ struct Deaf final : cm::Connection::Output {
 
 struct Nowhere final : link::PostOffice {
   bool post(uint32_t, const link::Letter&, Input) override { return true; }
+  std::shared_ptr<link::Peer> find_ready(uint32_t, bool&) override { return nullptr; }
 };
 
 // A device with a region for each kind of access, and untouchable bytes around them.
@@ -73,7 +74,7 @@ struct Bench {
   link::Links links{device, settings};
   device::Context context{device};
   device::Pd& pd = context.make<device::Pd>();
-  device::Cq& cq = context.make<device::Cq>(64, nullptr, nullptr, 0);
+  device::Cq& cq = context.make<device::Cq>(ibv_cq_init_attr_ex{.cqe = 64});
   std::vector<device::Mr*> regions;
   Nowhere nowhere;
   roce::Capture capture{""};
@@ -124,7 +125,7 @@ bool responder(Input input) {
   const auto type = static_cast<ibv_qp_type>(IBV_QPT_RC + int(input[0]) % 3);
   ibv_qp_attr attr{};
   device::Qp& qp = bench.make_qp(type, attr);
-  roce::Target target(qp, attr);
+  roce::Target target(qp, attr, bench.nowhere);
   // Each packet is a size in words, and that many words less the payload, which is all ones.
   for (input = input.subspan(1); !input.empty();) {
     std::vector<std::byte> bytes(4 * size_t(input[0]), std::byte{0xff});

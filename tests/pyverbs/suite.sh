@@ -29,7 +29,7 @@ chmod -R a+rX tests
 "${on_device[@]}" /usr/bin/python3 -B tests/run_tests.py -v >suite.log 2>&1 || fail "tests failed"
 
 # The last is no feature: those tests want the host to have reserved huge pages.
-absent='Raw Packet|QP type 8|root on Ethernet|dmabuf|dma-buf|[Ii]mport|Tag Matching|XRCD|huge pages'
+absent='Raw Packet|QP type 8|root on Ethernet|dmabuf|dma-buf|[Ii]mport|Tag Matching|huge pages'
 ! grep ' skipped ' suite.log | grep -Ev "$absent" || fail "these tests were skipped"
 tail -n 3 suite.log
 passed=$(($(grep -Po '^Ran \K\d+' suite.log) - $(grep -c ' skipped ' suite.log)))

@@ -81,7 +81,7 @@ Transition Endpoint::transition(ibv_qp_state to, const Card& remote, size_t inde
                                  .rnr_retry = options.rnr_retry},
                   .mask = IBV_QP_STATE};
   const bool connected = qp(index)->qp_type != IBV_QPT_UD;
-  const bool reliable = qp(index)->qp_type == IBV_QPT_RC;
+  const bool reliable = qp(index)->qp_type != IBV_QPT_UC && connected;
   if (to == IBV_QPS_INIT) {
     step.mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT | (connected ? IBV_QP_ACCESS_FLAGS : IBV_QP_QKEY);
   } else if (to == IBV_QPS_RTR) {
@@ -123,6 +123,7 @@ ibv_send_wr Endpoint::work_request(const Request& request) const {
   const uint64_t address = link.remote.address + request.remote_offset;
   const uint32_t rkey = request.rkey.value_or(link.remote.rkey);
   ibv_send_wr wr{.wr_id = request.id, .opcode = request.op, .send_flags = request.flags};
+  wr.qp_type.xrc.remote_srqn = request.srqn;
   wr.imm_data = request.invalidate.value_or(htonl(request.immediate));
   if (link.qp->qp_type == IBV_QPT_UD) {
     wr.wr.ud = {link.ah, link.remote.qpn, kQkey};

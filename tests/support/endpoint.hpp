@@ -62,6 +62,7 @@ struct Request {
   std::optional<uint32_t> lkey;
   std::optional<uint32_t> rkey;
   size_t qp = 0;
+  uint32_t srqn = 0;
 };
 
 inline constexpr auto kWrite = IBV_WR_RDMA_WRITE;
@@ -137,6 +138,7 @@ struct Endpoint {
   Owned<ibv_comp_channel> channel;
   Owned<ibv_cq> cq;
   Owned<ibv_cq> separate_cq;
+  Owned<ibv_xrcd> xrcd;
   Owned<ibv_srq> srq;
   std::vector<Link> links;
 

@@ -23,6 +23,7 @@ hostverbs_test(verbs_tests
   transfer_test.cpp
   unreliable_test.cpp
   window_test.cpp
+  xrc_test.cpp
   ../support/process_test.cpp)
 wire_tests_of(verbs_tests -Limits.*)
 

@@ -118,9 +118,11 @@ TEST(Device, WhatIsNotOfferedIsNeitherAdvertisedNorAccepted) {
   ASSERT_EQ(ibv_query_device_ex(self.context, nullptr, &device), 0);
   const auto error_of = [](const void* object) { return object == nullptr ? errno : 0; };
 
-  EXPECT_EQ(device.orig_attr.device_cap_flags & IBV_DEVICE_XRC, 0U);
-  ibv_xrcd_init_attr xrcd{};
-  EXPECT_EQ(error_of(ibv_open_xrcd(self.context, &xrcd)), EOPNOTSUPP);
+  EXPECT_EQ(device.tm_caps.max_num_tags, 0U);
+  ibv_srq_init_attr_ex matching{.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD,
+                                .srq_type = IBV_SRQT_TM,
+                                .pd = self.pd};
+  EXPECT_EQ(error_of(ibv_create_srq_ex(self.context, &matching)), EOPNOTSUPP);
 
   ibv_qp_init_attr raw = self.qp_init_attributes();
   raw.qp_type = IBV_QPT_RAW_PACKET;

@@ -34,6 +34,10 @@ Outcome Delivery::run() {
   note_arrival(peer_, qp_, state, order_.qpn);
   if (const Fault fault = device::finds_invalid(qp_, request)) [[unlikely]]
     return reject(device::invalid_request(fault));
+  if (request.type == IBV_QPT_XRC_RECV) [[unlikely]] {
+    if (const Fault fault = device::check_inlet(qp_, home_, order_.wr.qp_type.xrc.remote_srqn))
+      return reject(device::invalid_request(fault));
+  }
 
   const ibv_wr_opcode opcode = request.opcode;
   const Outcome outcome = opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_READ
@@ -55,7 +59,7 @@ Outcome Delivery::reject(const Nak& nak) {
 
 Fault Delivery::resolve_remote(uint32_t rkey, uint64_t address, Extent& extent) {
   const device::Request& request = order_.request;
-  return link::resolve_remote(side_.shared, qp_, order_.qpn, visit_, request.opcode,
+  return link::resolve_remote(side_.shared, home_, home_qpn_, visit_, request.opcode,
                               {address, request.length, rkey}, extent);
 }
 
@@ -85,16 +89,16 @@ Outcome Delivery::write_with_immediate() {
           resolve_remote(order_.wr.wr.rdma.rkey, order_.wr.wr.rdma.remote_addr, extent)) {
     return reject(device::access_error(fault));
   }
-  queue::Inbox ring(side_.segment, qp_.load_inbox());
-  if (ring.closed() || queue::ReceiveList::closed(side_.segment, qp_.receives))
+  queue::Inbox ring(side_.segment, home_.load_inbox());
+  if (ring.closed() || queue::ReceiveList::closed(side_.segment, home_.receives))
     return Outcome::busy();
-  const queue::ReceiveList list(side_.segment, qp_.receives);
+  const queue::ReceiveList list(side_.segment, home_.receives);
   queue::Receive receive;
   unsigned tries = 0;
   do {
     if (++tries > list.kMaxTries || !peek(list, receive))
       return Outcome::not_ready(qp_.min_rnr_timer);
-  } while (!take_receive(peer_, list, receive, order_.qpn));
+  } while (!take_receive(owner_, list, receive, home_qpn_));
 
   Nak nak;
   if (const Fault fault = copy(extent, order_.request.length)) {
@@ -157,7 +161,7 @@ Outcome Delivery::atomic() {
 bool Delivery::peek(const queue::ReceiveList& list, queue::Receive& receive) {
   if (list.peek(receive)) [[likely]]
     return true;
-  if (!order_.asleep || order_.request.type != IBV_QPT_RC) return false;
+  if (!order_.asleep || !device::is_reliable(order_.request.type)) return false;
   // The owner posts without a fence, so it can miss this. The timer then tries again.
   own_.wants_wake = 1;
   list.header().wanted = 1;
@@ -186,7 +190,7 @@ Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, const 
       result.carried = true;
     } else if (!memory::may_write(*extent.entry)) {
       own_.wants_wake = 1;
-      peer_.notify({Notice::Kind::kDrain, extent.entry->lkey});
+      owner_.notify({Notice::Kind::kDrain, extent.entry->lkey});
       result.held_back = true;
     }
     left -= part;
@@ -209,10 +213,10 @@ Fault Delivery::scatter(const queue::Receive& receive, uint32_t pd, Extent first
 }
 
 Outcome Delivery::send() {
-  queue::Inbox ring(side_.segment, qp_.load_inbox());
-  if (ring.closed() || queue::ReceiveList::closed(side_.segment, qp_.receives)) [[unlikely]]
+  queue::Inbox ring(side_.segment, home_.load_inbox());
+  if (ring.closed() || queue::ReceiveList::closed(side_.segment, home_.receives)) [[unlikely]]
     return Outcome::busy();
-  const queue::ReceiveList list(side_.segment, qp_.receives);
+  const queue::ReceiveList list(side_.segment, home_.receives);
   const uint32_t pd = list.header().pd;
   const uint32_t length = order_.header_length + order_.request.length;
   queue::Receive receive;
@@ -221,13 +225,13 @@ Outcome Delivery::send() {
     Plan planned = plan(receive, pd, ring, length);
     if (planned.held_back && !planned.fault) [[unlikely]]
       return Outcome::busy();
-    if (!take_receive(peer_, list, receive, order_.qpn)) [[unlikely]]
+    if (!take_receive(owner_, list, receive, home_qpn_)) [[unlikely]]
       continue;
     if (!planned.fault && !planned.carried)
       planned.fault = scatter(receive, pd, planned.first, length);
     Nak nak = planned.fault ? device::receive_error(planned.fault) : Nak{};
     if (!nak.fault && order_.request.opcode == IBV_WR_SEND_WITH_INV)
-      nak = invalidate(side_.shared, qp_, order_.qpn, visit_, order_.wr.invalidate_rkey);
+      nak = invalidate(side_.shared, home_, home_qpn_, visit_, order_.wr.invalidate_rkey);
     return complete(ring, receive, nak, planned.carried);
   }
   return Outcome::not_ready(qp_.min_rnr_timer);
@@ -235,15 +239,16 @@ Outcome Delivery::send() {
 
 Outcome Delivery::complete(queue::Inbox& ring, const queue::Receive& receive, const Nak& nak,
                            bool carried) {
-  Report report = receive_report(order_.wr, order_.request.source_qpn, order_.qpn, receive,
+  Report report = receive_report(order_.wr, order_.request.source_qpn, home_qpn_, receive,
                                  order_.header_length + order_.request.length);
   report.flags |= static_cast<uint8_t>(order_.flags | (carried ? Report::kCarried : 0));
+  if (order_.request.type == IBV_QPT_XRC_RECV) mark_passed_on(report, order_.qpn);
   if (nak.fault) mark_failed(report, nak);
   Payload payload = stamp_for(ring);
   if (carried) order_.buffers.copy_to(payload.data(), report.byte_len);
   // Whoever polls a failed receive finds the QP failed. Its flushes wait for the end of our visit.
   const Outcome outcome = nak.fault ? reject(nak) : Outcome{};
-  return complete_receive(peer_, ring, report, payload) ? outcome : receiver_overrun();
+  return complete_receive(owner_, ring, report, payload) ? outcome : receiver_overrun();
 }
 
 }  // namespace hv::link

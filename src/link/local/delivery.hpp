@@ -23,13 +23,23 @@ class Delivery {
     device::QpStatistics& statistics;  // The requester's.
   };
 
-  Delivery(device::Shared& own, Peer& peer, device::Visit& visit, const Order& order)
+  // The QP whose PD, receives and CQ the request uses: its target, or on XRC an SRQ's inlet.
+  struct Home {
+    Peer& peer;
+    device::Visit& visit;
+    uint32_t qpn;
+  };
+
+  Delivery(device::Shared& own, Peer& peer, const Order& order, const Home& home)
       : own_(own),
         peer_(peer),
-        side_(peer.side()),
-        visit_(visit),
         order_(order),
-        qp_(side_.shared.qps[device::index_of(order.qpn)]) {}
+        qp_(peer.side().shared.qps[device::index_of(order.qpn)]),
+        owner_(home.peer),
+        side_(home.peer.side()),
+        visit_(home.visit),
+        home_qpn_(home.qpn),
+        home_(side_.shared.qps[device::index_of(home.qpn)]) {}
 
   device::Outcome run();
 
@@ -61,10 +71,14 @@ class Delivery {
 
   device::Shared& own_;
   Peer& peer_;
-  Peer::Side& side_;
-  device::Visit& visit_;
   const Order& order_;
   device::QpRecord& qp_;
+  // These are the Home's.
+  Peer& owner_;
+  Peer::Side& side_;
+  device::Visit& visit_;
+  const uint32_t home_qpn_;
+  device::QpRecord& home_;
 };
 
 }  // namespace hv::link

@@ -85,6 +85,14 @@ std::shared_ptr<Peer> LocalLink::find(uint32_t block, Fault& why) {
   return nullptr;
 }
 
+std::shared_ptr<Peer> LocalLink::find_ready(uint32_t block, bool& soon) {
+  Fault why;
+  const std::shared_ptr<Peer> peer = find(block, why);
+  const Peer::State state = peer ? peer->state() : Peer::State::kApart;
+  soon = state < Peer::State::kReady && os::Clock::now() < peer->since() + Peer::kGreetingTime;
+  return state == Peer::State::kReady && peer->alive() ? peer : nullptr;
+}
+
 void LocalLink::hear(queue::Token token) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Peer> peer = connections_.at(token)->peer;

@@ -5,9 +5,6 @@ namespace {
 
 using device::Outcome;
 
-// A peer that has not answered our Hello by then counts as one that does not answer requests.
-constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
-
 // A run of writes is one visit, for whose end a peer may be waiting.
 constexpr uint32_t kLongestOfARun = 4096;
 
@@ -84,7 +81,7 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
 
   Buffers buffers;
   device::Request request{
-      .type = qp_.type(),
+      .type = device::responder_type(qp_.type()),
       .opcode = wr.opcode,
       .source_qpn = qp_.number(),
       .psn = attr.sq_psn,
@@ -100,7 +97,7 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
   if (!one_sided) last_key_ = visit.key();
   if (!outcome.done()) [[unlikely]] {
     if (outcome.kind != Outcome::Kind::kNotReady) own_.wants_wake = 1;
-    if (qp_.type() == IBV_QPT_RC || outcome.kind == Outcome::Kind::kBusy ||
+    if (device::is_reliable(qp_.type()) || outcome.kind == Outcome::Kind::kBusy ||
         outcome.kind == Outcome::Kind::kApart)
       return outcome;
     qp_.note_drop(outcome.fault);  // Nobody answers these.
@@ -143,9 +140,11 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
       [[unlikely]] {
     if (const Outcome found = find_peer(block); !found.done()) return found;
   }
+  if (qp_.type() == IBV_QPT_XRC_SEND) [[unlikely]]
+    return deliver_to_srq(visit, order);
   const device::Shared& target = peer_->side().shared;
   const uint64_t epochs = Shortcut::epochs(own_, target);
-  const Outcome outcome = Delivery(own_, *peer_, visit, order).run();
+  const Outcome outcome = Delivery(own_, *peer_, order, {*peer_, visit, order.qpn}).run();
   if (outcome.done() && qp_.type() != IBV_QPT_UD && Shortcut::suits(order.wr) &&
       target.qps[device::index_of(order.qpn)].mtu == order.request.mtu) {
     if (!shortcut_ || !shortcut_->dates_from(epochs)) {
@@ -154,6 +153,18 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
     shortcut_->allow(order.wr.opcode);
   }
   return outcome;
+}
+
+[[gnu::noinline]] Outcome LocalPath::deliver_to_srq(device::Visit& visit,
+                                                    const Delivery::Order& order) {
+  const uint32_t srqn = order.wr.qp_type.xrc.remote_srqn & device::kQpnMask;
+  bool soon = false;
+  const std::shared_ptr<Peer> owner = link_.find_ready(device::block_of(srqn), soon);
+  if (soon) return Outcome::busy();
+  // The QP itself is no inlet, so with that in the SRQ's place it refuses the request.
+  if (!owner) return Delivery(own_, *peer_, order, {*peer_, visit, order.qpn}).run();
+  device::Visit inner(own_.visits, inner_record_, srqn, visit.key());
+  return Delivery(own_, *peer_, order, {*owner, inner, srqn}).run();
 }
 
 [[gnu::noinline]] Outcome LocalPath::find_peer(uint32_t block) {
@@ -171,7 +182,7 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
     return qp_.type() == IBV_QPT_UD ? Outcome{Outcome::Kind::kApart}
                                     : Outcome::unanswered({Reason::kMemoryDenied, "dest_qp_num"});
   }
-  if (os::Clock::now() < peer_->since() + kGreetingTime) return Outcome::busy();
+  if (os::Clock::now() < peer_->since() + Peer::kGreetingTime) return Outcome::busy();
   return Outcome::unanswered({Reason::kPeerNotReady, "a process that does not answer"});
 }
 

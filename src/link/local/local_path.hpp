@@ -20,6 +20,7 @@ class LocalPath final : public device::Path {
   device::Outcome check_and_execute(const ibv_send_wr& wr, bool asleep);
   device::Outcome deliver(device::Visit& visit, const Delivery::Order& order);
   device::Outcome send_datagram(device::Visit& visit, Delivery::Order order);
+  device::Outcome deliver_to_srq(device::Visit& visit, const Delivery::Order& order);
   device::Outcome find_peer(uint32_t block);
 
   LocalLink& link_;
@@ -32,6 +33,7 @@ class LocalPath final : public device::Path {
   bool flush_asked_ = false;
   uint32_t served_ = 0;  // The last member that has the multicast in hand.
   uint32_t visit_record_ = 0;
+  uint32_t inner_record_ = device::VisitTable::kInner;
   uint32_t last_key_ = 0;
 };
 

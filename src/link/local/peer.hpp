@@ -16,6 +16,9 @@ class Peer {
  public:
   enum class State { kGreeting, kMapped, kReady, kApart };
 
+  // One that has not answered our Hello by then counts as one that does not answer requests.
+  static constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
+
   // The peer's side of things, known from its Hello.
   struct Side {
     Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, pid_t its_thread,

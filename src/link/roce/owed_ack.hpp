@@ -10,6 +10,8 @@ namespace hv::roce {
 // Relaxed: the word is the whole message.
 class OwedAck {
  public:
+  explicit OwedAck(ibv_qp_type type) : type_(type) {}
+
   // Returns how many packets it now covers.
   uint32_t set(const Packet& ack, uint32_t more_packets) {
     const uint64_t word = uint64_t{1} << 63 | uint64_t{ack.msn} << 32 | ack.psn;
@@ -28,15 +30,17 @@ class OwedAck {
   void clear() { word_.store(0, std::memory_order_relaxed); }
 
  private:
-  static std::optional<Packet> packet_of(uint64_t word, uint32_t qpn) {
+  [[nodiscard]] std::optional<Packet> packet_of(uint64_t word, uint32_t qpn) const {
     if (word == 0) return std::nullopt;
     return Packet{.kind = Packet::Kind::kAck,
+                  .type = type_,
                   .qpn = qpn,
                   .psn = static_cast<uint32_t>(word),
                   .syndrome = kAck,
                   .msn = static_cast<uint32_t>(word >> 32) % (1 << 24)};
   }
 
+  const ibv_qp_type type_;
   std::atomic<uint64_t> word_{0};  // The MSN and the PSN, with the top bit set; or 0.
   uint32_t packets_ = 0;
 };

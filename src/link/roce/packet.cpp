@@ -55,9 +55,12 @@ constexpr std::array<Operation, 25> kOperations{{
 }};
 
 // The top three bits of the opcode.
-constexpr uint8_t kRc = 0x00;
-constexpr uint8_t kUc = 0x20;
-constexpr uint8_t kUd = 0x60;
+struct Service {
+  uint8_t code;
+  ibv_qp_type type;
+};
+constexpr std::array<Service, 4> kServices{
+    {{0x00, IBV_QPT_RC}, {0x20, IBV_QPT_UC}, {0x60, IBV_QPT_UD}, {0xa0, IBV_QPT_XRC_SEND}}};
 
 const Operation& operation_of(const Packet& packet) {
   const int place = (packet.first ? kFirst : 0) | (packet.last ? kLast : 0);
@@ -70,6 +73,7 @@ const Operation& operation_of(const Packet& packet) {
 // The one description of the headers behind the BTH. `io(bytes, field)` moves a big-endian field.
 void describe(auto io, auto& packet, const Operation& operation, auto& flush, auto& immediate) {
   if (packet.type == IBV_QPT_UD) io(4, packet.qkey), io(4, packet.source_qpn);
+  if (packet.type == IBV_QPT_XRC_SEND && operation.kind == Kind::kRequest) io(4, packet.srqn);
   if (operation.opcode == newer::kWrFlush) io(4, flush);
   if (operation.parts & kReth) io(8, packet.address), io(4, packet.rkey), io(4, packet.length);
   if (device::is_atomic(operation.opcode)) {
@@ -93,6 +97,7 @@ constexpr size_t padding(size_t payload) { return -payload % 4; }
 
 Packet request_header(const ibv_send_wr& wr, ibv_qp_type type, uint32_t length) {
   Packet header{.type = type, .opcode = wr.opcode, .length = length, .immediate = wr.imm_data};
+  if (type == IBV_QPT_XRC_SEND) header.srqn = wr.qp_type.xrc.remote_srqn & device::kQpnMask;
   header.solicited = (wr.send_flags & IBV_SEND_SOLICITED) &&
                      (device::is_send(wr.opcode) || device::has_immediate(wr.opcode));
   if (wr.opcode == newer::kWrFlush) {
@@ -135,9 +140,7 @@ std::byte* encode(const Packet& packet, size_t payload, std::byte* to) {
     to = std::copy_n(reinterpret_cast<const std::byte*>(&value + 1) - bytes, bytes, to);
   };
   const Operation& operation = operation_of(packet);
-  put(1, operation.code | (packet.type == IBV_QPT_RC   ? kRc
-                           : packet.type == IBV_QPT_UC ? kUc
-                                                       : kUd));
+  put(1, operation.code | std::ranges::find(kServices, packet.type, &Service::type)->code);
   put(1, (packet.solicited ? 0x80 : 0) | padding(payload) << 4);
   put(2, device::kDefaultPkey);
   put(4, packet.qpn & device::kQpnMask);
@@ -169,37 +172,38 @@ std::optional<Packet> decode(Bytes bytes) {
   uint8_t ack = 0;
   get(1, opcode), get(1, flags), get(2, pkey), get(1, reserved), get(3, packet.qpn);
   get(1, ack), get(3, packet.psn);
-  const uint8_t transport = opcode & 0xe0;
+  const auto service = std::ranges::find(kServices, opcode & 0xe0, &Service::code);
   // The low bits of the flags are the header's version. A limited member has the key's top bit
   // clear.
-  if (flags % 16 != 0 || (pkey | 0x8000) != device::kDefaultPkey ||
-      (transport != kRc && transport != kUc && transport != kUd)) {
+  if (flags % 16 != 0 || (pkey | 0x8000) != device::kDefaultPkey || service == kServices.end()) {
     return std::nullopt;
   }
-  packet.type = transport == kRc ? IBV_QPT_RC : transport == kUc ? IBV_QPT_UC : IBV_QPT_UD;
+  packet.type = service->type;
+  const bool reliable = device::is_reliable(packet.type);
   packet.solicited = flags & 0x80;
   packet.wants_ack = ack & 0x80;
 
   const auto operation = std::ranges::find(kOperations, opcode % 32, &Operation::code);
   if (operation == kOperations.end()) {
     packet.kind = Kind::kUnknownRequest;
-    return transport == kRc ? std::optional(packet) : std::nullopt;
+    return reliable ? std::optional(packet) : std::nullopt;
   }
   packet.kind = operation->kind;
   packet.opcode = operation->opcode;
   packet.first = operation->parts & kFirst;
   packet.last = operation->parts & kLast;
   const bool belongs =
-      packet.is_request() ? device::opcodes_of(packet.type) >> packet.opcode & 1 : transport == kRc;
+      packet.is_request() ? device::opcodes_of(packet.type) >> packet.opcode & 1 : reliable;
   const size_t overhead = header_size(packet, *operation) + (flags >> 4) % 4 + kIcrcSize;
-  if (!belongs || (transport == kUd && !(packet.first && packet.last)) || bytes.size() < overhead ||
-      (!(operation->parts & kData) && bytes.size() != overhead)) {
+  if (!belongs || (packet.type == IBV_QPT_UD && !(packet.first && packet.last)) ||
+      bytes.size() < overhead || (!(operation->parts & kData) && bytes.size() != overhead)) {
     return std::nullopt;
   }
   uint32_t flush = 0;
   uint32_t immediate = 0;
   describe(get, packet, *operation, flush, immediate);
   packet.source_qpn &= device::kQpnMask;
+  packet.srqn &= device::kQpnMask;
   packet.placement = flush % 16;
   packet.level = flush / 16 % 4;
   if (device::has_immediate(packet.opcode)) packet.immediate = htobe32(immediate);

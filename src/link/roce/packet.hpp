@@ -31,7 +31,7 @@ struct Packet {
   [[nodiscard]] bool is_request() const { return kind <= Kind::kUnknownRequest; }
 
   Kind kind = Kind::kRequest;
-  ibv_qp_type type = IBV_QPT_RC;
+  ibv_qp_type type = IBV_QPT_RC;             // The requester's.
   ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;  // Only a last packet shows an immediate or a key.
   bool first = true;
   bool last = true;
@@ -41,6 +41,7 @@ struct Packet {
   uint32_t psn = 0;
   uint32_t qkey = 0;
   uint32_t source_qpn = 0;
+  uint32_t srqn = 0;
   uint64_t address = 0;
   uint32_t rkey = 0;
   uint32_t length = 0;    // Of the whole write, read or flush.

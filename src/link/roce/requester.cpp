@@ -70,7 +70,7 @@ bool Requester::send_next(const ibv_send_wr& wr, os::Instant now) {
     return false;
   }
 
-  Packet header = request_header(wr, IBV_QPT_RC, length);
+  Packet header = request_header(wr, type_, length);
   uint32_t size = wr.opcode == IBV_WR_ATOMIC_WRITE ? 8 : 0;
   if (reads) {
     header.address += offset;

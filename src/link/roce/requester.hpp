@@ -24,7 +24,8 @@ class Requester {
   };
 
   // It reads its limits from `attr` as it goes, starts at sq_psn, and moves that on.
-  Requester(Host& host, ibv_qp_attr& attr) : host_(host), attr_(attr) {}
+  Requester(Host& host, ibv_qp_attr& attr, ibv_qp_type type = IBV_QPT_RC)
+      : host_(host), attr_(attr), type_(type) {}
 
   // Sends what the window allows; without `may_start`, only of requests that it has begun.
   void push(os::Instant now, bool may_start);
@@ -51,6 +52,7 @@ class Requester {
 
   Host& host_;
   ibv_qp_attr& attr_;
+  const ibv_qp_type type_;
   Window window_;
   bool failed_ = false;
 

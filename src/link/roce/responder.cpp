@@ -12,13 +12,16 @@ constexpr uint32_t kMaxResponses = 8192;
 }  // namespace
 
 Packet Responder::answer(Kind kind, uint32_t psn, uint8_t syndrome) const {
-  return {
-      .kind = kind, .psn = psn & device::kPsnMask, .syndrome = syndrome, .msn = msn_ % (1 << 24)};
+  return {.kind = kind,
+          .type = type_,
+          .psn = psn & device::kPsnMask,
+          .syndrome = syndrome,
+          .msn = msn_ % (1 << 24)};
 }
 
 void Responder::receive(const Packet& packet) {
   answering_ = packet.psn;
-  if (type_ != IBV_QPT_RC) return receive_unreliable(packet);
+  if (!device::is_reliable(type_)) return receive_unreliable(packet);
   const int32_t ahead = psn_distance(packet.psn, expected_);
   if (ahead < 0) return receive_repeat(packet);
   if (ahead > 0) {
@@ -143,7 +146,7 @@ Outcome Responder::continue_message(const Packet& packet) {
   msn_ += packet.last;
   expected_ = (expected_ + 1) & device::kPsnMask;
   ++unacknowledged_;
-  owes_ |= packet.wants_ack && type_ == IBV_QPT_RC;
+  owes_ |= packet.wants_ack && device::is_reliable(type_);
   return {};
 }
 

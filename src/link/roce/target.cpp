@@ -20,20 +20,63 @@ Fault unmapped(const Extent& extent) {
 
 }  // namespace
 
-Target::Target(device::Qp& qp, const ibv_qp_attr& attr)
-    : qp_(qp),
+Target::Target(device::Qp& qp, const ibv_qp_attr& attr, link::PostOffice& neighbours)
+    : owed(device::requester_type(qp.type())),
+      qp_(qp),
       own_(qp.device().shared),
       record_(own_.qps[device::index_of(qp.number())]),
-      segment_(qp.device().segment.view()),
+      neighbours_(neighbours),
       peer_qpn_(attr.dest_qp_num),
       responder_(
-          *this, qp.type(),
+          *this, device::requester_type(qp.type()),
           static_cast<uint8_t>(qp.type() == IBV_QPT_UD ? device::kLargestMtu : attr.path_mtu),
           attr.rq_psn) {}
 
+template <class Work>
+void Target::at_home(device::Visit& visit, uint32_t srqn, Work work) {
+  device::Device& device = qp_.device();
+  const auto run = [&](Home home) {
+    if (qp_.type() == IBV_QPT_XRC_RECV) {
+      home.fault = device::check_inlet(record_, home.record, srqn);
+      if (holds_receive_ != 0 && holds_receive_ != srqn)
+        home.fault = {Reason::kBadValue, "remote_srqn", srqn, holds_receive_};
+    }
+    home_ = &home;
+    work();
+    home_ = nullptr;
+  };
+  const Home ours{nullptr, device.segment.view(), device.own_memory, visit, qp_.number()};
+  if (qp_.type() != IBV_QPT_XRC_RECV) [[likely]]
+    return run(ours);
+
+  const bool here = device::block_of(srqn) == device::block_of(qp_.number());
+  bool soon = false;
+  const auto peer = here ? nullptr : neighbours_.find_ready(device::block_of(srqn), soon);
+  if (soon) return;
+  if (!here && !peer) return run(ours);  // Which is no inlet.
+  device::Visit inner(own_.visits, inner_record_, srqn, 0);
+  run({peer.get(), peer ? peer->side().segment : ours.segment,
+       peer ? peer->side().memory : ours.memory, inner, srqn});
+}
+
+Target::~Target() {
+  if (holds_receive_ == 0 || qp_.type() != IBV_QPT_XRC_RECV) return;
+  // The SRQ's owner does not know of this QP, and would wait for that receive for ever.
+  device::Visit visit(own_.visits, visit_record_, qp_.number(), 0);
+  at_home(visit, holds_receive_, [&] {
+    if (home_->fault) return;
+    queue::Report report =
+        link::receive_report({.opcode = IBV_WR_SEND}, 0, home_->qpn, receive_, 0);
+    link::mark_passed_on(report, qp_.number());
+    link::mark_failed(report, {.for_receive = IBV_WC_WR_FLUSH_ERR});
+    queue::Inbox ring = inbox();
+    if (!ring.closed()) link::complete_receive(*this, ring, report, link::stamp_for(ring));
+  });
+}
+
 device::Request Target::request_of(const Packet& packet) const {
   // The responder itself sees to PSNs and packet sizes, and no packet names a connected sender.
-  return {.type = packet.type,
+  return {.type = device::responder_type(packet.type),
           .opcode = packet.opcode,
           .source_qpn = peer_qpn_,
           .psn = record_.expected_psn,
@@ -49,9 +92,9 @@ bool Target::receive(const Packet& packet, const Flow& flow, const Route& route,
     return false;
   }
   link::note_arrival(*this, record_, state, qp_.number());
-  Turn turn{packet, flow, route, outbox, visit};
+  Turn turn{packet, flow, route, outbox};
   turn_ = &turn;
-  responder_.receive(packet);
+  at_home(visit, packet.srqn, [&] { responder_.receive(packet); });
   turn_ = nullptr;
   record_.expected_psn = responder_.expected_psn();
   last_key_ = visit.key();
@@ -59,8 +102,10 @@ bool Target::receive(const Packet& packet, const Flow& flow, const Route& route,
 }
 
 void Target::notify(Notice notice) {
+  if (notice.kind != Notice::Kind::kQp && home_->peer) return home_->peer->notify(notice);
   // Waking a sleeper need not wait for the background thread, unless the CQ has overrun.
-  if (notice.kind != Notice::Kind::kCq || !qp_.recv_cq().attend()) qp_.device().later(notice);
+  if (notice.kind != Notice::Kind::kCq || qp_.type() == IBV_QPT_XRC_RECV || !qp_.recv_cq().attend())
+    qp_.device().later(notice);
 }
 
 void Target::note_drop(const Packet& packet, const Fault& fault) {
@@ -76,6 +121,7 @@ void Target::note_drop(const Packet& packet, const Fault& fault) {
 
 template <class Change>
 int Target::change(const Extent& extent, size_t length, Change make) {
+  if (home_->peer) return make();
   const auto& observers = qp_.device().observers;
   observers.tell(&device::Observer::changing, os::Range{extent.address, extent.address + length});
   const int error = make();
@@ -91,7 +137,7 @@ Outcome Target::reject(const Nak& nak) {
 
 Fault Target::resolve(ibv_wr_opcode opcode, uint32_t rkey, uint64_t address, uint64_t length,
                       Extent& extent) {
-  return link::resolve_remote(own_, record_, qp_.number(), turn_->visit, opcode,
+  return link::resolve_remote(home_->shared, home_->record, home_->qpn, home_->visit, opcode,
                               {address, static_cast<uint32_t>(length), rkey}, extent);
 }
 
@@ -99,6 +145,7 @@ Outcome Target::admit(const Packet& first) {
   if (const Fault fault = device::finds_invalid(record_, request_of(first))) {
     return reject(device::invalid_request(fault));
   }
+  if (home_->fault) return reject(device::invalid_request(home_->fault));
   if (!device::is_write(first.opcode) && first.opcode != IBV_WR_RDMA_READ) return {};
   // The whole range, so that a request that fails has changed nothing.
   Extent extent{};
@@ -107,16 +154,17 @@ Outcome Target::admit(const Packet& first) {
 }
 
 Outcome Target::take_receive() {
-  if (inbox().closed() || queue::ReceiveList::closed(segment_, record_.receives))
+  if (home_->fault) return reject(device::invalid_request(home_->fault));
+  if (inbox().closed() || queue::ReceiveList::closed(home_->segment, home_->record.receives))
     return Outcome::busy();
-  const queue::ReceiveList list(segment_, record_.receives);
-  for (unsigned tries = 0; !holds_receive_; ++tries) {
+  const queue::ReceiveList list = receives();
+  for (unsigned tries = 0; holds_receive_ == 0; ++tries) {
     if (tries == list.kMaxTries || !list.peek(receive_)) {
       const Outcome outcome = Outcome::not_ready(record_.min_rnr_timer);
-      if (qp_.type() != IBV_QPT_RC) note_drop(turn_->packet, outcome.fault);
+      if (!device::is_reliable(qp_.type())) note_drop(turn_->packet, outcome.fault);
       return outcome;
     }
-    holds_receive_ = link::take_receive(*this, list, receive_, qp_.number());
+    if (link::take_receive(*this, list, receive_, home_->qpn)) holds_receive_ = home_->qpn;
   }
   return {};
 }
@@ -142,20 +190,21 @@ Outcome Target::fill_receive(uint32_t offset, Bytes bytes) {
 }
 
 Outcome Target::scatter(uint32_t offset, Bytes bytes) {
-  const uint32_t pd = queue::ReceiveList(segment_, record_.receives).header().pd;
+  const uint32_t pd = receives().header().pd;
   for (const ibv_sge& sge : std::span(receive_.sges).first(receive_.num_sge)) {
     const uint32_t skipped = std::min(offset, sge.length);
     offset -= skipped;
     const auto size = static_cast<uint32_t>(std::min<size_t>(sge.length - skipped, bytes.size()));
     if (size == 0) continue;
     Extent extent{};
-    turn_->visit.use(sge.lkey);
-    Fault fault = link::resolve_receive(own_, pd, {sge.addr + skipped, size, sge.lkey}, extent);
+    home_->visit.use(sge.lkey);
+    Fault fault =
+        link::resolve_receive(home_->shared, pd, {sge.addr + skipped, size, sge.lkey}, extent);
     if (!fault && !memory::may_write(*extent.entry)) {
       notify({Notice::Kind::kDrain, sge.lkey});
       return Outcome::busy();
     }
-    if (!fault && qp_.device().own_memory.write(extent, bytes.data(), size) != 0) {
+    if (!fault && home_->memory.write(extent, bytes.data(), size) != 0) {
       fault = unmapped(extent);
     }
     if (fault) return finish_receive(turn_->packet, 0, device::receive_error(fault));
@@ -166,10 +215,11 @@ Outcome Target::scatter(uint32_t offset, Bytes bytes) {
 
 Outcome Target::complete(const Packet& last, uint32_t length) {
   if (last.opcode == IBV_WR_SEND_WITH_INV) {
-    const Nak nak = link::invalidate(own_, record_, qp_.number(), turn_->visit, last.immediate);
+    const Nak nak =
+        link::invalidate(home_->shared, home_->record, home_->qpn, home_->visit, last.immediate);
     if (nak.fault) return finish_receive(last, length, nak);
   }
-  if (qp_.type() == IBV_QPT_RC) {
+  if (device::is_reliable(qp_.type())) {
     // Before the program can see the message, so that its reply finds the ACK to take along.
     turn_->outbox.flush();
     owed.set(responder_.ack_for(last), 0);
@@ -185,14 +235,15 @@ Outcome Target::finish_receive(const Packet& last, uint32_t length, const Nak& n
                        .send_flags = last.solicited ? unsigned{IBV_SEND_SOLICITED} : 0,
                        .imm_data = last.immediate};
   queue::Report report = link::receive_report(wr, datagram ? last.source_qpn : peer_qpn_,
-                                              qp_.number(), receive_, length);
+                                              home_->qpn, receive_, length);
   if (datagram) {
     report.byte_len += device::kGrhSize;
     report.flags |= link::datagram_flags(turn_->flow.destination);
   }
+  if (qp_.type() == IBV_QPT_XRC_RECV) link::mark_passed_on(report, qp_.number());
   if (nak.fault) link::mark_failed(report, nak);
   const Outcome outcome = nak.fault ? reject(nak) : Outcome{};
-  holds_receive_ = false;
+  holds_receive_ = 0;
   queue::Inbox ring = inbox();
   return link::complete_receive(*this, ring, report, link::stamp_for(ring))
              ? outcome
@@ -200,12 +251,11 @@ Outcome Target::finish_receive(const Packet& last, uint32_t length, const Nak& n
 }
 
 Outcome Target::write(uint32_t rkey, uint64_t address, Bytes bytes) {
+  if (home_->fault) return reject(device::invalid_request(home_->fault));
   if (bytes.empty()) return {};
   Extent extent{};
   Fault fault = resolve(IBV_WR_RDMA_WRITE, rkey, address, bytes.size(), extent);
-  const auto copy = [&] {
-    return qp_.device().own_memory.write(extent, bytes.data(), bytes.size());
-  };
+  const auto copy = [&] { return home_->memory.write(extent, bytes.data(), bytes.size()); };
   if (!fault && change(extent, bytes.size(), copy) != 0) fault = unmapped(extent);
   return fault ? reject(device::access_error(fault)) : Outcome{};
 }
@@ -214,7 +264,7 @@ Outcome Target::execute(const Packet& packet, uint64_t& before) {
   if (packet.opcode == newer::kWrFlush) {
     const device::Flush flush{packet.rkey, packet.address, packet.length, packet.placement,
                               packet.level};
-    turn_->visit.use(flush.rkey);
+    home_->visit.use(flush.rkey);
     os::Range bytes;
     Nak nak = flush.resolve(own_, record_.pd, bytes);
     if (!nak.fault && flush.persistent()) nak = device::make_durable(bytes);
@@ -231,7 +281,7 @@ Outcome Target::execute(const Packet& packet, uint64_t& before) {
   link::Atomic atomic{packet.opcode, adds ? packet.swap_add : packet.compare, packet.swap_add};
   if (packet.opcode == IBV_WR_ATOMIC_WRITE) std::memcpy(&atomic.swap, packet.payload.data(), 8);
   const int error = change(extent, 8, [&] {
-    return execute_atomic(own_, own_, qp_.device().own_memory, extent, atomic, before);
+    return execute_atomic(own_, home_->shared, home_->memory, extent, atomic, before);
   });
   if (error == EBUSY) return Outcome::busy();
   return error == 0 ? Outcome{} : reject(device::access_error(unmapped(extent)));
@@ -245,8 +295,7 @@ Outcome Target::transmit(const Packet& header, uint32_t rkey, uint64_t address, 
   if (size > 0) {
     Extent extent{};
     Fault fault = resolve(IBV_WR_RDMA_READ, rkey, address, size, extent);
-    if (!fault && qp_.device().own_memory.read(extent, payload, size) != 0)
-      fault = unmapped(extent);
+    if (!fault && home_->memory.read(extent, payload, size) != 0) fault = unmapped(extent);
     if (fault) return reject(device::access_error(fault));
   }
   outbox.commit();

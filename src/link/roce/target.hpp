@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/qp.hpp"
+#include "link/local/peer.hpp"
 #include "link/roce/outbox.hpp"
 #include "link/roce/owed_ack.hpp"
 #include "link/roce/responder.hpp"
@@ -11,14 +12,15 @@ namespace hv::roce {
 
 class Target final : Responder::Host {
  public:
-  Target(device::Qp& qp, const ibv_qp_attr& attr);
+  Target(device::Qp& qp, const ibv_qp_attr& attr, link::PostOffice& neighbours);
+  ~Target() override;
 
   // Answers along `route`. False if the QP does not take such a packet now.
   bool receive(const Packet& packet, const Flow& flow, const Route& route, Outbox& outbox);
   Responder& responder() { return responder_; }
 
-  // For link/receiving.hpp. No peer has this token.
-  [[nodiscard]] static queue::Token token() { return 0; }
+  // For link/receiving.hpp. No peer has the token 0.
+  [[nodiscard]] queue::Token token() const { return home_->peer ? home_->peer->token() : 0; }
   void notify(device::Notice notice);
 
   OwedAck owed;
@@ -30,8 +32,23 @@ class Target final : Responder::Host {
     const Flow& flow;
     const Route& route;
     Outbox& outbox;
-    device::Visit& visit;
   };
+
+  // The QP whose PD, receives and CQ a packet uses: ours, or on XRC an SRQ's inlet.
+  struct Home {
+    link::Peer* peer;  // Null in this process.
+    os::SegmentView segment;
+    memory::Reach& memory;
+    device::Visit& visit;
+    uint32_t qpn;
+    Fault fault;  // Why the packet may not use it.
+    device::Shared& shared = *segment.at<device::Shared>(0);
+    device::QpRecord& record = shared.qps[device::index_of(qpn)];
+  };
+
+  // Runs `work` with home_ set; or not at all, while the SRQ's process has yet to greet us.
+  template <class Work>
+  void at_home(device::Visit& visit, uint32_t srqn, Work work);
 
   device::Outcome admit(const Packet& first) override;
   device::Outcome reject(const device::Nak& nak) override;
@@ -44,7 +61,10 @@ class Target final : Responder::Host {
                            uint32_t size) override;
 
   [[nodiscard]] device::Request request_of(const Packet& packet) const;
-  [[nodiscard]] queue::Inbox inbox() const { return {segment_, record_.load_inbox()}; }
+  [[nodiscard]] queue::Inbox inbox() const { return {home_->segment, home_->record.load_inbox()}; }
+  [[nodiscard]] queue::ReceiveList receives() const {
+    return {home_->segment, home_->record.receives};
+  }
   Fault resolve(ibv_wr_opcode opcode, uint32_t rkey, uint64_t address, uint64_t length,
                 memory::Extent& extent);
   void note_drop(const Packet& packet, const Fault& fault);
@@ -57,13 +77,15 @@ class Target final : Responder::Host {
   device::Qp& qp_;
   device::Shared& own_;
   device::QpRecord& record_;
-  os::SegmentView segment_;
+  link::PostOffice& neighbours_;
   const uint32_t peer_qpn_;
   Responder responder_;
   Turn* turn_ = nullptr;
+  Home* home_ = nullptr;
   uint32_t visit_record_ = 0;
+  uint32_t inner_record_ = device::VisitTable::kInner;
   uint32_t last_key_ = 0;
-  bool holds_receive_ = false;
+  uint32_t holds_receive_ = 0;  // The number of the Home that it is of, or 0.
   queue::Receive receive_;
 };
 

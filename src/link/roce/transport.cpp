@@ -27,11 +27,12 @@ Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const 
       peer_qpn_(attr.dest_qp_num),
       gates_(std::move(gates)),
       // Within a host an ACK is lost only if its receiver's socket is full of others.
-      linger_(qp.type() == IBV_QPT_RC && !qp.device().port.on_this_host(route.flow.destination)
+      linger_(device::is_reliable(qp.type()) &&
+                      !qp.device().port.on_this_host(route.flow.destination)
                   ? kLinger
                   : 0ms),
-      requester_(*this, qp.attributes()),
-      target_(qp, attr) {
+      requester_(*this, qp.attributes(), qp.type()),
+      target_(qp, attr, wire.post_office()) {
   wire.add(*this);
 }
 
@@ -52,12 +53,12 @@ void Transport::drive(Outbox& outbox, Step step) {
 
 Outcome Transport::execute(const ibv_send_wr& wr, bool) {
   if (device::is_local(wr.opcode)) return device::execute_locally(qp_, wr);
-  if (qp_.type() == IBV_QPT_RC) return Outcome::pending();
+  if (device::is_reliable(qp_.type())) return Outcome::pending();
   return send_unreliable(wr, route_, {.qpn = peer_qpn_});
 }
 
 void Transport::push() {
-  if (qp_.type() != IBV_QPT_RC) return;
+  if (!device::is_reliable(qp_.type())) return;
   if (!wire_.pushes_directly()) return wire_.schedule(*this, os::Clock::now());
   const Wire::Lease outbox(wire_);
   // This may be the reply to it, and the peer's send should complete first.
@@ -147,7 +148,8 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
 }
 
 bool Transport::receive(const Packet& packet, const Batch& batch, Outbox& outbox) {
-  if (packet.type != qp_.type() || (packet.type != IBV_QPT_UD && !route_.leads_back(batch)))
+  if (packet.type != device::requester_type(qp_.type()) ||
+      (packet.type != IBV_QPT_UD && !route_.leads_back(batch)))
     return false;
   if (packet.is_request()) return target_.receive(packet, batch.flow, route_, outbox);
   const std::lock_guard held(qp_.send_lock());

@@ -35,6 +35,8 @@ class Wire final : public device::Poller {
        const os::Settings& settings);
   ~Wire() override { ghosts_.clear(); }
 
+  [[nodiscard]] link::PostOffice& post_office() const { return post_; }
+
   // Under the control mutex, as is the release of the result. Says so if the port is taken.
   std::shared_ptr<Gate> open(const os::Address& address);
   void send_mad(const device::Correspondent& receiver, const device::Mad& mad);

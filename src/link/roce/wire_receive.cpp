@@ -159,9 +159,9 @@ void Wire::take(const Batch& batch, const Packet& packet, Bytes bytes, bool forw
 // For a QP that has ended since it executed the request.
 void Wire::answer_repeat(const Route& route, const Packet& ack, const Packet& packet,
                          const Batch& batch) {
-  if (packet.type == IBV_QPT_RC && packet.is_request() && packet.wants_ack &&
-      !device::is_answered(packet.opcode) && ack.msn > 0 && route.leads_back(batch) &&
-      psn_distance(packet.psn, ack.psn) <= 0) {
+  if (packet.type == ack.type && device::is_reliable(ack.type) && packet.is_request() &&
+      packet.wants_ack && !device::is_answered(packet.opcode) && ack.msn > 0 &&
+      route.leads_back(batch) && psn_distance(packet.psn, ack.psn) <= 0) {
     answers_.add(route, ack);
   }
 }

@@ -1,0 +1,157 @@
+// XRC: one connection reaches the SRQs of several processes.
+#include <fcntl.h>
+#include <gtest/gtest.h>
+
+#include "support/peer.hpp"
+
+namespace hv::test {
+namespace {
+
+using File = std::unique_ptr<FILE, int (*)(FILE*)>;
+
+ibv_xrcd* open_domain(ibv_context* context, int fd, int flags = O_CREAT) {
+  ibv_xrcd_init_attr attr{IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, fd, flags};
+  return ibv_open_xrcd(context, &attr);
+}
+
+// Gives the endpoint an XRC SRQ, and makes its QP a receiving one. Returns the SRQ's number.
+uint32_t enter_domain(Endpoint& e, int fd) {
+  e.xrcd = own(open_domain(e.context, fd), "ibv_open_xrcd");
+  ibv_srq_init_attr_ex queue{.attr = {.max_wr = 4, .max_sge = kSges},
+                             .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD |
+                                          IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+                             .srq_type = IBV_SRQT_XRC,
+                             .pd = e.pd,
+                             .xrcd = e.xrcd,
+                             .cq = e.cq};
+  e.srq = own(ibv_create_srq_ex(e.context, &queue), "ibv_create_srq_ex");
+  ibv_qp_init_attr_ex target{
+      .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = e.xrcd};
+  e.links[0].qp = own(ibv_create_qp_ex(e.context, &target), "ibv_create_qp_ex");
+  uint32_t number = 0;
+  require_zero(ibv_get_srq_num(e.srq, &number), "ibv_get_srq_num");
+  return number;
+}
+
+ibv_qp* open_target(const Endpoint& e, uint32_t qpn) {
+  ibv_qp_open_attr attr{
+      .comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+      .qp_num = qpn,
+      .xrcd = e.xrcd,
+      .qp_type = IBV_QPT_XRC_RECV};
+  return ibv_open_qp(e.context, &attr);
+}
+
+// We send to a QP of `near`, whose domain `far` has opened too.
+class Xrc : public testing::Test {
+ protected:
+  Xrc() { join(near, self); }
+
+  static uint32_t enter(Peer& peer, int fd) {
+    return peer([=](Endpoint& e) { return enter_domain(e, fd); });
+  }
+
+  File file{tmpfile(), fclose};
+  Peer near;
+  Peer far;
+  const uint32_t near_srq = enter(near, fileno(file.get()));
+  const uint32_t far_srq = enter(far, fileno(file.get()));
+  Endpoint self{{.type = IBV_QPT_XRC_SEND}};
+};
+
+TEST_F(Xrc, EachRequestUsesTheReceivesAndTheMemoryOfItsSrq) {
+  for (const uint32_t length : {8U, 3 * kPage}) {
+    for (const auto& [peer, srqn] : {std::pair(&near, near_srq), std::pair(&far, far_srq)}) {
+      fill(self.buffer.part(0, length), srqn);
+      self.post({.op = IBV_WR_SEND_WITH_IMM, .length = length, .immediate = 7, .srqn = srqn});
+      peer->receive({.id = srqn, .length = length});
+      EXPECT_EQ(self.next(), done(0));
+      const ibv_wc received = peer->next();
+      EXPECT_EQ(received, done(srqn));
+      EXPECT_EQ(received.qp_num, near.card().qpn);
+      EXPECT_EQ(received.byte_len, length);
+      EXPECT_EQ(received.wc_flags, IBV_WC_WITH_IMM);
+      EXPECT_TRUE(peer->holds(0, length, srqn));
+    }
+  }
+  self.links[0].remote = far.card();
+  fill(self.buffer.part(0, 2 * kPage), 1);
+  EXPECT_EQ(self.execute({.op = kWrite, .length = 2 * kPage, .srqn = far_srq}), IBV_WC_SUCCESS);
+  EXPECT_EQ(
+      self.execute(
+          {.op = IBV_WR_RDMA_READ, .length = 2 * kPage, .offset = 4 * kPage, .srqn = far_srq}),
+      IBV_WC_SUCCESS);
+  EXPECT_TRUE(holds(self.buffer.part(4 * kPage, 2 * kPage), 1));
+  EXPECT_EQ(self.execute({.op = IBV_WR_ATOMIC_FETCH_AND_ADD,
+                          .remote_offset = 8 * kPage,
+                          .compare_add = 3,
+                          .srqn = far_srq}),
+            IBV_WC_SUCCESS);
+  EXPECT_EQ(far.word(8 * kPage), 3U);
+  EXPECT_EQ(self.execute({.op = kWrite, .srqn = near_srq}), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(Xrc, WakesTheOwnerOfTheSrq) {
+  far.receive({});
+  far([](Endpoint& e) { EXPECT_EQ(ibv_req_notify_cq(e.cq, 0), 0); });
+  EXPECT_EQ(self.execute({.srqn = far_srq}), IBV_WC_SUCCESS);
+  EXPECT_TRUE(far([](Endpoint& e) { return readable(e.channel->fd, kDeadline); }));
+}
+
+TEST_F(Xrc, AnSrqOfAnotherDomainIsRefused) {
+  far([](Endpoint& e) { e.links[0].qp.reset(), e.srq.reset(); });
+  const uint32_t foreign = enter(far, -1);
+  far.receive({});
+  EXPECT_EQ(self.execute({.srqn = foreign}), IBV_WC_REM_INV_REQ_ERR);
+  EXPECT_EQ(near.next_event(), IBV_EVENT_QP_REQ_ERR);
+  EXPECT_TRUE(far.receives_nothing());
+}
+
+TEST_F(Xrc, AnSrqWhoseProcessHasEndedIsRefused) {
+  EXPECT_EQ(self.execute({.op = kWrite, .length = 0, .srqn = far_srq}), IBV_WC_SUCCESS);
+  far.kill();
+  EXPECT_EQ(self.execute({.srqn = far_srq}), IBV_WC_REM_INV_REQ_ERR);
+}
+
+TEST_F(Xrc, AnOverrunOfItsCqFailsTheSrq) {
+  far([](Endpoint& e) { EXPECT_EQ(ibv_resize_cq(e.cq, 1), 0); });
+  for (int i = 0; i < 2; ++i) far.receive({});
+  EXPECT_EQ(self.execute({.srqn = far_srq}), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute({.srqn = far_srq}), IBV_WC_REM_OP_ERR);
+  EXPECT_EQ(far.next_event(), IBV_EVENT_CQ_ERR);
+  EXPECT_EQ(far.next_event(), IBV_EVENT_SRQ_ERR);
+}
+
+TEST_F(Xrc, AReceivingQpLastsAsLongAsAHandleOfItsContext) {
+  const uint32_t qpn = near.card().qpn;
+  far([=](Endpoint& e) {
+    const auto handle = own(open_target(e, qpn));
+    EXPECT_EQ(state_of(handle), IBV_QPS_RTS);
+    EXPECT_EQ(set_state(handle, IBV_QPS_ERR), EOPNOTSUPP);
+    EXPECT_EQ(refusal(open_target(e, qpn + 100)), EINVAL);
+  });
+  near([=](Endpoint& e) { e.links[0].qp = own(open_target(e, qpn)); });
+  EXPECT_EQ(self.execute({.op = kWrite, .srqn = near_srq}), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute({.op = kWrite, .srqn = qpn}), IBV_WC_REM_INV_REQ_ERR);
+  near([=](Endpoint& e) {
+    EXPECT_EQ(next_event(e.context).element.qp, e.qp());
+    EXPECT_EQ(set_state(e.qp(), IBV_QPS_RESET), 0);
+    EXPECT_EQ(state_of(e.qp()), IBV_QPS_RESET);
+    e.links.clear();
+    EXPECT_EQ(refusal(open_target(e, qpn)), EINVAL);
+  });
+}
+
+TEST_F(Xrc, ADomainExistsWhileAnybodyHasItOpen) {
+  const int fd = fileno(file.get());
+  EXPECT_EQ(near([](Endpoint& e) { return ibv_close_xrcd(e.xrcd); }), EBUSY);
+  near.kill();
+  EXPECT_EQ(refusal(open_domain(self.context, fd, O_CREAT | O_EXCL)), EEXIST);
+  EXPECT_EQ(refusal(open_domain(self.context, fd, 0)), 0);
+  far.finish();
+  EXPECT_EQ(refusal(open_domain(self.context, fd, 0)), ENOENT);
+  EXPECT_EQ(refusal(open_domain(self.context, fd, O_CREAT | O_EXCL)), 0);
+}
+
+}  // namespace
+}  // namespace hv::test
