@@ -163,11 +163,12 @@ ibv_wc_status Link::sync_offered(const ibv_wc& request) {
 // waits for room, and a caller's event loop comes back for it.
 void Link::answer_request() {
   ibv_wc request;
+  // Before the poll, or a request that follows an empty wake-up could go unnoticed.
+  if (!unsent_reply_) rcq_->arm();
   // A failed receive means that the connection is ending.
   if (!unsent_reply_ && rcq_->poll({&request, 1}, nullptr) == 1 &&
       request.status == IBV_WC_SUCCESS) {
     unsent_reply_ = sync_offered(request);
-    rcq_->arm();
     expect_message();
   }
   if (unsent_reply_) {

@@ -14,6 +14,9 @@ gtest_discover_tests(rpma_tests TEST_PREFIX rpma. DISCOVERY_MODE PRE_TEST DISCOV
                      PROPERTIES TIMEOUT 120 LABELS rpma)
 wire_tests_of(rpma_tests -Killed* rpma.)
 
+add_test(NAME rpma.chaos COMMAND rpma_tests --gtest_filter=-Killed*)
+set_tests_properties(rpma.chaos PROPERTIES LABELS "rpma;slow" TIMEOUT 300 ENVIRONMENT HOSTVERBS_CHAOS=2)
+
 # The full counts, which the other runs scale down.
 add_test(NAME rpma.full_counts COMMAND rpma_tests --gtest_filter=KilledLog.*:*NeverJam*)
 set_tests_properties(rpma.full_counts PROPERTIES LABELS "rpma;slow" TIMEOUT 300

@@ -17,8 +17,9 @@ using check::printable;
 
 // Past this many, a finding is shown only if it is the first of its rule and level.
 constexpr size_t kMaxShown = 1000;
-// The report has them all.
+// The report has no such limits.
 constexpr size_t kFramesShown = 5;
+constexpr size_t kLongestName = 100;
 
 std::string last_part(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
@@ -26,7 +27,9 @@ std::string text_of(const Frame& frame) {
   const std::string place = frame.file.empty()
                                 ? fmt::format("{}+{:#x}", last_part(frame.module), frame.offset)
                                 : fmt::format("{}:{}", last_part(frame.file), frame.line);
-  return printable(frame.function.empty() ? place : frame.function + " " + place);
+  const bool cut = frame.function.size() > kLongestName;
+  const std::string name = frame.function.substr(0, kLongestName) + (cut ? "... " : " ");
+  return printable(frame.function.empty() ? place : name + place);
 }
 
 Json json_of(const std::vector<Frame>& frames) {
