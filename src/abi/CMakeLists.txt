@@ -7,7 +7,7 @@ function(private_library target soname)
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${HOSTVERBS_PRIVATE_DIR})
   target_link_options(${target} PRIVATE LINKER:-z,nodelete,-z,now,--gc-sections,--exclude-libs,ALL)
   if(NOT HOSTVERBS_SANITIZE)
-    target_link_options(${target} PRIVATE -static-libstdc++ LINKER:-z,defs)
+    target_link_options(${target} PRIVATE -static-libstdc++ LINKER:-z,defs,--as-needed)
   endif()
   install(TARGETS ${target} LIBRARY DESTINATION ${HOSTVERBS_PRIVATE_DIR})
 endfunction()
@@ -18,6 +18,8 @@ function(alias_library target soname)
   file(CONFIGURE OUTPUT empty.c CONTENT "")
   private_library(${target}_alias ${soname} ${CMAKE_CURRENT_BINARY_DIR}/empty.c)
   target_link_libraries(${target}_alias PRIVATE -Wl,--no-as-needed ${target} -Wl,--as-needed)
+  # Every program loads it, so it has as few pages and mappings as can be.
+  target_link_options(${target}_alias PRIVATE -nostartfiles LINKER:-z,noseparate-code)
 endfunction()
 
 include(vendor.cmake)
@@ -37,6 +39,8 @@ target_link_libraries(ibverbs PRIVATE hv_link hv_cm hv_check)
 target_link_options(ibverbs PRIVATE
   LINKER:-Bsymbolic-functions,--export-dynamic-symbol=msync,--version-script=${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)
 set_property(TARGET ibverbs PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)
+# It needs no library of ours, and the search for the others would delay every program's start.
+set_property(TARGET ibverbs PROPERTY INSTALL_RPATH "")
 alias_library(ibverbs libibverbs.so)
 
 include(rdmacm.cmake)

@@ -14,6 +14,11 @@ target_include_directories(hostverbs SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
 target_link_libraries(hostverbs PRIVATE hv_terms CLI11::CLI11 nlohmann_json::nlohmann_json
                                         ${CMAKE_DL_LIBS})
 set_target_properties(hostverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+if(NOT HOSTVERBS_SANITIZE)
+  # Loading the C++ runtime would take longer than all else that `run` does.
+  target_link_options(hostverbs PRIVATE -static-libstdc++ -static-libgcc
+                                        LINKER:--gc-sections,--as-needed)
+endif()
 add_dependencies(hostverbs ibverbs_alias rdmacm_alias hostverbs-check)
 install(TARGETS hostverbs RUNTIME DESTINATION bin)
 

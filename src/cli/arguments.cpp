@@ -122,7 +122,13 @@ void add_setting(CLI::App& app, const os::Setting& setting, Variables& given) {
   option->take_all()->each([&](const std::string& value) { accept(setting, value, given); });
 }
 
-void add_options(CLI::App& app, Action action, Arguments& arguments) {
+bool needs_option(std::span<char*> words, std::string_view option) {
+  return std::ranges::any_of(words, [&](std::string_view word) {
+    return word.starts_with(option) || word.starts_with("-h") || word.starts_with("--help");
+  });
+}
+
+void add_options(CLI::App& app, Action action, std::span<char*> words, Arguments& arguments) {
   if (action == Action::kPs) {
     app.add_flag("--json", arguments.json, "Print a JSON array, with an object for each process");
   } else if (action == Action::kTop) {
@@ -134,7 +140,7 @@ void add_options(CLI::App& app, Action action, Arguments& arguments) {
         ->check(CLI::Range(1, INT_MAX));
   } else {
     for (const os::Setting& setting : os::all_settings()) {
-      add_setting(app, setting, arguments.settings);
+      if (needs_option(words, setting.option)) add_setting(app, setting, arguments.settings);
     }
   }
 }
@@ -176,15 +182,20 @@ Arguments parse_arguments(std::span<char*> argv) {
   app.formatter(std::make_shared<Formatter>());
   app.set_version_flag("--version", "hostverbs " HOSTVERBS_VERSION, "Print the version and exit");
   app.footer(kExample)->require_subcommand(0, 1)->prefix_command();
-  for (const Subcommand& entry : kSubcommands) {
-    CLI::App* subcommand = app.add_subcommand(entry.name, entry.summary);
-    subcommand->group("Commands")->footer(entry.details);
-    subcommand->callback([&] { arguments.action = entry.action; });
-    add_options(*subcommand, entry.action, arguments);
-  }
 
   // The program's words are taken from argv, as CLI11 gives meanings to some, such as "[a,b]".
   const auto separator = std::ranges::find(argv, std::string_view("--"));
+  // Building the whole parser would delay the program by a millisecond, so it gets only the parts
+  // that these words need.
+  const bool runs = argv.size() > 1 && argv[1] == std::string_view("run");
+  for (const Subcommand& entry : kSubcommands) {
+    if (runs && entry.action != Action::kRun) continue;
+    CLI::App* subcommand = app.add_subcommand(entry.name, entry.summary);
+    subcommand->group("Commands")->footer(entry.details);
+    subcommand->callback([&] { arguments.action = entry.action; });
+    add_options(*subcommand, entry.action, {argv.begin(), separator}, arguments);
+  }
+
   try {
     app.parse(static_cast<int>(separator - argv.begin()), argv.data());
   } catch (const CLI::Success& answer) {
