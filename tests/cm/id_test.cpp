@@ -189,9 +189,9 @@ TEST(Addresses, OnlyASpecificOneGivesTheIdItsDevice) {
 
 TEST(Addresses, LoopbackCanBeBoundWithoutAGid) {
   CmSide side;
-  ASSERT_EQ(bind_new(side, "127.0.0.2"), 0);
+  ASSERT_EQ(bind_new(side, "::1"), 0);
   EXPECT_EQ(side.id->verbs, nullptr);
-  EXPECT_EQ(bind_new(side, "127.0.0.2"), EADDRINUSE);
+  EXPECT_EQ(bind_new(side, "::1"), EADDRINUSE);
 }
 
 // The device has only 127.0.0.1 here, and the other address is reserved for documentation.
