@@ -10,10 +10,7 @@ class OpenedQp final : public Qp {
  public:
   static OpenedQp& open(Context& context, const ibv_qp_open_attr& attr);
   // Null for a handle that ibv_open_qp did not make.
-  static OpenedQp* find(ibv_qp* handle) {
-    return handle->qp_num != Qp::of(handle).number() ? &static_cast<OpenedQp&>(Qp::of(handle))
-                                                     : nullptr;
-  }
+  static OpenedQp* find(ibv_qp* handle) { return dynamic_cast<OpenedQp*>(&Qp::of(handle)); }
   // Ends a receiving XRC QP's handle of either kind, and with the last one the QP.
   static void close(ibv_qp* handle);
 

@@ -36,6 +36,8 @@ struct Bench {
   device::Qp& make_qp(ibv_qp_type type, ibv_qp_attr& attr) {
     ibv_qp_init_attr_ex init{nullptr, cq.base(), cq.base(),           nullptr, {1, kDepth, 1, 1},
                              type,    0,         IBV_QP_INIT_ATTR_PD, &pd};
+    init.comp_mask |= IBV_QP_INIT_ATTR_XRCD;
+    init.xrcd = &xrcd;
     auto& qp = context.make<device::Qp>(init);
     const bool datagram = type == IBV_QPT_UD;
     attr = {.qp_state = IBV_QPS_INIT,
@@ -48,14 +50,16 @@ struct Bench {
     qp.modify(attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
                         (datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS));
     attr.qp_state = IBV_QPS_RTR;
-    qp.modify(attr,
-              IBV_QP_STATE |
-                  (datagram ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
-                  (type == IBV_QPT_RC ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0));
+    qp.modify(
+        attr,
+        IBV_QP_STATE |
+            (datagram ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
+            (device::is_reliable(type) ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0));
     ibv_sge sge{reinterpret_cast<uintptr_t>(regions[0]->addr), kPart, regions[0]->lkey};
     ibv_recv_wr wr{.sg_list = &sge, .num_sge = 1};
     ibv_recv_wr* refused = nullptr;
-    for (uint32_t i = 0; i < kDepth; ++i) qp.post_recv(&wr, &refused);
+    for (uint32_t i = 0; i < kDepth; ++i)
+      type == IBV_QPT_XRC_RECV ? srq.post(&wr, &refused) : qp.post_recv(&wr, &refused);
     return qp;
   }
 
@@ -75,6 +79,13 @@ struct Bench {
   device::Context context{device};
   device::Pd& pd = context.make<device::Pd>();
   device::Cq& cq = context.make<device::Cq>(ibv_cq_init_attr_ex{.cqe = 64});
+  device::Xrcd& xrcd = context.make<device::Xrcd>(
+      ibv_xrcd_init_attr{IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1});
+  ibv_srq_attr srq_shape{kDepth, 1};
+  device::Srq& srq = context.make<device::Srq>(pd, srq_shape, nullptr);
+  ibv_qp_init_attr_ex inlet_shape{
+      nullptr, cq.base(), cq.base(), &srq, {}, device::kInletType, 0, IBV_QP_INIT_ATTR_XRCD,
+      &pd,     &xrcd};
   std::vector<device::Mr*> regions;
   Nowhere nowhere;
   roce::Capture capture{""};
@@ -122,10 +133,12 @@ bool mad(Input input) {
 bool responder(Input input) {
   static Bench bench;
   if (input.empty()) return true;
-  const auto type = static_cast<ibv_qp_type>(IBV_QPT_RC + int(input[0]) % 3);
+  const auto type =
+      std::array{IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_RECV}[int(input[0]) % 4];
   ibv_qp_attr attr{};
   device::Qp& qp = bench.make_qp(type, attr);
-  roce::Target target(qp, attr, bench.nowhere);
+  auto& inlet = bench.context.make<device::Qp>(bench.inlet_shape);
+  std::optional<roce::Target> target(std::in_place, qp, attr, bench.nowhere);
   // Each packet is a size in words, and that many words less the payload, which is all ones.
   for (input = input.subspan(1); !input.empty();) {
     std::vector<std::byte> bytes(4 * size_t(input[0]), std::byte{0xff});
@@ -141,10 +154,13 @@ bool responder(Input input) {
       packet->rkey = region.rkey;
       packet->address += reinterpret_cast<uintptr_t>(region.addr);
     }
-    target.receive(*packet, {}, {}, bench.outbox);
+    if (packet->srqn == 0) packet->srqn = inlet.number();
+    target->receive(*packet, {}, {}, bench.outbox);
   }
   bench.outbox.flush();
+  target.reset();
   bench.context.destroy(qp);
+  bench.context.destroy(inlet);
   return bench.unharmed();
 }
 

@@ -59,6 +59,23 @@ TEST(Packets, OfSoftRoceDecodeAndEncodeToTheSameBytes) {
   }
 }
 
+TEST(Packets, OfXrcHaveTheSrqNumberRightBehindTheBth) {
+  ibv_send_wr wr{.opcode = IBV_WR_RDMA_WRITE, .wr = {.rdma = {0x1112131415161718, 0x21222324}}};
+  wr.qp_type.xrc.remote_srqn = 0xabcdef;
+  const std::vector<std::byte> bytes = bytes_of(request_header(wr, IBV_QPT_XRC_SEND, 0), {});
+  constexpr std::array<uint8_t, 6> kBehind{0, 0xab, 0xcd, 0xef, 0x11, 0x12};
+  EXPECT_EQ(bytes.size(), kBthSize + 4 + 16 + kIcrcSize);
+  EXPECT_EQ(bytes[0], std::byte{0xaa});
+  EXPECT_EQ(std::memcmp(&bytes[kBthSize], kBehind.data(), kBehind.size()), 0);
+}
+
+TEST(Packets, HaveTheKeyToInvalidateInNetworkOrder) {
+  const ibv_send_wr wr{.opcode = IBV_WR_SEND_WITH_INV, .invalidate_rkey = 0x01020304};
+  const std::vector<std::byte> bytes = bytes_of(request_header(wr, IBV_QPT_RC, 0), {});
+  EXPECT_EQ(bytes[0], std::byte{0x17});
+  EXPECT_EQ(std::memcmp(&bytes[kBthSize], "\1\2\3\4", 4), 0);
+}
+
 TEST(Packets, AreIntactWhateverTheirIpIdButNotWithABitFlipped) {
   for (const test::Packet& captured : all_captured()) {
     const Bytes bytes = test::udp_payload(captured);

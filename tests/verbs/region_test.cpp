@@ -6,6 +6,14 @@
 
 #include "support/peer.hpp"
 
+// rdma-core 44 has no declarations for these.
+extern "C" {
+struct ibv_buf;
+void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** buffer);
+ibv_mr* ibv_reg_buf_mr(ibv_pd* pd, ibv_buf* buffer, void* address, size_t length, int access);
+void ibv_free_buf(ibv_buf* buffer);
+}
+
 namespace hv::test {
 namespace {
 
@@ -161,6 +169,21 @@ TEST(Region, APeerFollowsRegionsThatComeAndGo) {
     ASSERT_EQ(self.execute({.op = IBV_WR_RDMA_WRITE, .length = 2 * kPage}), IBV_WC_SUCCESS);
     ASSERT_TRUE(peer.holds(offset, 2 * kPage, round));
   }
+}
+
+TEST(Region, MayLieInABufferThatTheDeviceAllocates) {
+  auto [peer, self] = Pair();
+  ibv_buf* buffer = nullptr;
+  auto* bytes = static_cast<uint8_t*>(ibv_alloc_buf(self.pd, kPage, &buffer));
+  ASSERT_NE(bytes, nullptr);
+  EXPECT_EQ(refusal(ibv_reg_buf_mr(self.pd, buffer, bytes + 1, kPage, kFullAccess)), EINVAL);
+  auto mr = own(ibv_reg_buf_mr(self.pd, buffer, bytes, kPage, kFullAccess));
+  peer([region = *mr](Endpoint& e) { e.aim_at(region); });
+  peer.fill(0, kPage, 1);
+  EXPECT_EQ(peer.execute({.op = kWrite, .length = kPage}), IBV_WC_SUCCESS);
+  EXPECT_TRUE(holds({bytes, kPage}, 1));
+  mr.reset();
+  ibv_free_buf(buffer);
 }
 
 TEST(Reregistration, MovesTheRange) {

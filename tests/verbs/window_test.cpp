@@ -131,6 +131,31 @@ TEST(Window, EndsByASendWithInvalidation) {
   EXPECT_EQ(peer.execute(write_through(mw->rkey)), IBV_WC_REM_ACCESS_ERR);
 }
 
+TEST(Window, IsBoundAndInvalidatedByTheBuilderOnUcToo) {
+  Options options = kWindowed;
+  options.type = IBV_QPT_UC;
+  options.send_ops = IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
+  auto [peer, self] = Pair(options);
+  const auto mw = own(ibv_alloc_mw(self.pd, IBV_MW_TYPE_2));
+  const ibv_mw_bind_info info = second_page(self);
+  const uint32_t rkey = ibv_inc_rkey(mw->rkey);
+  ibv_qp_ex* qp = ibv_qp_to_qp_ex(self.qp());
+  ibv_wr_start(qp);
+  qp->wr_flags = 0;
+  ibv_wr_bind_mw(qp, mw, ibv_inc_rkey(rkey), &info);
+  ibv_wr_local_inv(qp, ibv_inc_rkey(rkey));
+  qp->wr_flags = IBV_SEND_SIGNALED;
+  ibv_wr_bind_mw(qp, mw, rkey, &info);
+  ASSERT_EQ(ibv_wr_complete(qp), 0);
+  EXPECT_EQ(self.next().opcode, IBV_WC_BIND_MW);
+
+  self.receive({});
+  peer.fill(0, 8, 1);
+  peer.post({.op = IBV_WR_RDMA_WRITE_WITH_IMM, .remote_offset = kPage, .rkey = rkey});
+  EXPECT_EQ(self.next(), done(0));
+  EXPECT_TRUE(holds(self.buffer.part(kPage, 8), 1));
+}
+
 TEST(Window, APeerInvalidatesNoOtherKey) {
   auto [peer, self] = Pair(kWindowed);
   const auto first = bound_window(self, IBV_MW_TYPE_1);
