@@ -21,7 +21,7 @@ constexpr int kPatienceMs = 30'000;
 os::Fd connect_to_command() {
   const char* name = secure_getenv(kCollectorVariable);
   os::Fd socket = name ? os::connect_to(name) : os::Fd();
-  return socket && os::credentials(socket).uid == geteuid() ? std::move(socket) : os::Fd();
+  return socket && os::is_our_user(os::credentials(socket)) ? std::move(socket) : os::Fd();
 }
 
 bool becomes_ready(const os::Fd& socket, short event) {

@@ -1,11 +1,14 @@
 #include "os/unix_socket.hpp"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <csignal>
 #include <cstddef>
 #include <cstring>
 
@@ -41,6 +44,15 @@ struct alignas(cmsghdr) OneDescriptor {
   std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
 };
 
+bool every_user_has_an_id() {
+  const NoCancel no_cancel;
+  const Fd map(open("/proc/self/uid_map", O_RDONLY | O_CLOEXEC));
+  if (!map) return errno == ENOENT;  // A kernel without user namespaces.
+  std::array<char, 64> text{};
+  return read(map.get(), text.data(), text.size() - 1) > 0 &&
+         std::strstr(text.data(), " 4294967295\n");
+}
+
 }  // namespace
 
 Fd listen_on(std::string_view name) {
@@ -72,6 +84,13 @@ ucred credentials(const Fd& socket) {
   socklen_t size = sizeof who;
   getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &who, &size);
   return who;
+}
+
+bool is_our_user(const ucred& who) {
+  // All who have no id in our user namespace appear with this one. A signal tells them apart.
+  constexpr uid_t kOverflowUid = 65534;
+  return who.uid == geteuid() && (who.uid != kOverflowUid || every_user_has_an_id() ||
+                                  (who.pid > 0 && kill(who.pid, 0) == 0));
 }
 
 bool hung_up(const Fd& socket) {

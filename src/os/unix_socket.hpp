@@ -26,6 +26,9 @@ bool send_datagram(const Fd& socket, std::string_view name, std::span<const std:
 // Who made the other end. A failure gives ids that nobody has.
 ucred credentials(const Fd& socket);
 
+// Whether that is certainly our own user.
+bool is_our_user(const ucred& who);
+
 // True once the other end is closed.
 bool hung_up(const Fd& socket);
 

@@ -32,7 +32,7 @@ void Collector::finish() {
 void Collector::accept_all() {
   if (!listener_) return;
   while (os::Fd socket = os::accept_from(listener_)) {
-    if (os::credentials(socket).uid == geteuid()) add(std::move(socket));
+    if (os::is_our_user(os::credentials(socket))) add(std::move(socket));
   }
   out_of_descriptors_ = errno == EMFILE || errno == ENFILE;
 }

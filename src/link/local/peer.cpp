@@ -57,7 +57,7 @@ Peer::Side::Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, 
 Peer::Peer(device::Device& device, os::Fd socket, queue::Token token)
     : device_(device), socket_(std::move(socket)) {
   const ucred who = os::credentials(socket_);
-  trusted_ = who.uid == geteuid();
+  trusted_ = os::is_our_user(who);
   setsockopt(fd(), SOL_SOCKET, SO_SNDBUF, &kSocketBuffer, sizeof kSocketBuffer);
   pid_ = who.pid;
   const Hello hello{device::kLayoutVersion,
