@@ -93,7 +93,6 @@ int Reach::system_copy(bool write, uint64_t remote, std::byte* local, size_t len
   // Elsewhere the kernel's stores to two pieces may be seen in either order.
   if (write && length > 8) {
     if (const int error = system_copy_pieces(write, remote, local, length - 8)) return error;
-    std::atomic_thread_fence(std::memory_order_release);  // Pairs with the polling program's.
     return system_copy_pieces(write, remote + length - 8, local + length - 8, 8);
   }
 #endif
@@ -101,6 +100,7 @@ int Reach::system_copy(bool write, uint64_t remote, std::byte* local, size_t len
 }
 
 int Reach::system_copy_pieces(bool write, uint64_t remote, std::byte* local, size_t length) const {
+  follow_earlier_copies();
   // One call moves under 2 GiB, and stops at the first page that is missing.
   while (length > 0) {
     // The kernel's copy has no order within one piece, so the last bytes are a piece of their own.

@@ -10,8 +10,13 @@
 
 namespace hv::memory {
 
+// Keeps a copy behind those of earlier requests. It pairs with the fences of the program that owns
+// the memory, and on x86 is no instruction.
+inline void follow_earlier_copies() { std::atomic_thread_fence(std::memory_order_acq_rel); }
+
 // Copies so that the last bytes land last, since programs poll them.
 inline void copy_in_order(std::byte* to, const std::byte* from, size_t length) {
+  follow_earlier_copies();
   const size_t body = length > 8 ? length - 8 : 0;
   if (body > 0) std::memmove(to, from, body);
   // Each release pairs with whatever fence the polling program has, and keeps these in order.
