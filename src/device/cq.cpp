@@ -83,14 +83,21 @@ void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const 
 
 [[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take(int most, ibv_wc* wcs) {
   const std::lock_guard held(lock);
-  ring_.absorb(most, [&](const queue::Slot& slot, Completion& completion) {
+  const auto admit = [&](const queue::Slot& slot, Completion& completion) {
     return accept(slot, completion, Payload::kWrite);
-  });
-  return static_cast<int>(ring_.pop(most, [&](const Completion& completion) {
+  };
+  Qp* receiver = nullptr;
+  const auto deliver = [&](const Completion& completion) {
     Qp& qp = *device().qp_entry(completion.report.qp_index).qp;
     qp.retire_request(completion);
     describe(qp, completion, *wcs++);
-  }));
+    if (completion.receive) receiver = &qp;
+  };
+  const size_t polled = ring_.poll(most, admit, deliver);
+  if (polled > 2 && receiver) {
+    receiver->with_receives([&](queue::ReceiveQueue& queue) { queue.fetch_free(polled); });
+  }
+  return static_cast<int>(polled);
 }
 
 [[gnu::noinline]] int Cq::take_observed(int most, ibv_wc* wcs, uint64_t* ticks) {
@@ -129,7 +136,8 @@ void Cq::await_arrivals() {
 }
 
 bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload payload) {
-  Report& report = completion.report = slot.report;
+  Report& report = completion.report;
+  report.assign(slot.report);
   const QpEntry& entry = device().qp_entry(report.qp_index);
   if (entry.recv_cq != this) [[unlikely]]
     return false;
@@ -164,7 +172,7 @@ void Cq::scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, Repor
     return;
   }
   if (polling) {
-    std::memcpy(reinterpret_cast<void*>(to.address), slot.payload.data(), length);
+    memory::copy_in_order(reinterpret_cast<std::byte*>(to.address), slot.payload.data(), length);
   } else {
     // A program that no longer polls may have freed the buffer, which an adapter would survive.
     device().own_memory.write(to, slot.payload.data(), length);

@@ -53,12 +53,13 @@ static_assert(send_ops_flags_of(1 << IBV_WR_SEND) == IBV_QP_EX_WITH_SEND &&
               send_ops_flags_of(1 << newer::kWrFlush) == newer::kQpExWithFlush &&
               send_ops_flags_of(1 << IBV_WR_ATOMIC_WRITE) == IBV_QP_EX_WITH_ATOMIC_WRITE);
 
+constexpr std::array<uint8_t, 10> kOlderCompletions{
+    IBV_WC_RDMA_WRITE, IBV_WC_RDMA_WRITE, IBV_WC_SEND,      IBV_WC_SEND,    IBV_WC_RDMA_READ,
+    IBV_WC_COMP_SWAP,  IBV_WC_FETCH_ADD,  IBV_WC_LOCAL_INV, IBV_WC_BIND_MW, IBV_WC_SEND};
+
 constexpr uint8_t completion_opcode(ibv_wr_opcode opcode) {
-  constexpr std::array<uint8_t, 10> kOlder{
-      IBV_WC_RDMA_WRITE, IBV_WC_RDMA_WRITE, IBV_WC_SEND,      IBV_WC_SEND,    IBV_WC_RDMA_READ,
-      IBV_WC_COMP_SWAP,  IBV_WC_FETCH_ADD,  IBV_WC_LOCAL_INV, IBV_WC_BIND_MW, IBV_WC_SEND};
-  if (opcode < kOlder.size()) [[likely]]
-    return kOlder[opcode];
+  if (opcode < kOlderCompletions.size()) [[likely]]
+    return kOlderCompletions[opcode];
   return opcode == newer::kWrFlush ? newer::kWcFlush : IBV_WC_ATOMIC_WRITE;
 }
 

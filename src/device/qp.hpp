@@ -104,6 +104,7 @@ class Qp : public QpHandle, public Object {
     Outcome::Kind kind = Outcome::Kind::kDone;
     os::Instant deadline = os::kNever;
     os::Instant next_retry;
+    os::Instant last_try;
   };
 
   void retire() override;

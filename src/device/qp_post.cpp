@@ -6,6 +6,12 @@
 namespace hv::device {
 namespace {
 
+// A sender that looks for a receive without pause keeps taking the line from whoever posts it.
+constexpr os::Duration kBreather = std::chrono::microseconds(5);
+
+}  // namespace
+namespace {
+
 [[gnu::noinline]] Fault malformed(const ibv_send_wr& wr) {
   if (wr.opcode == IBV_WR_BIND_MW && !wr.bind_mw.mw) return {Reason::kBadValue, "a null mw"};
   return wr.opcode == newer::kWrFlush ? Flush::of(wr).malformed() : Fault{};
@@ -65,6 +71,7 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
     submit(*wr);
   }
   push();
+  if (receives_) receives_->fetch_upcoming();  // While the peer works on its reply.
   return error;
 }
 
@@ -152,6 +159,10 @@ void Qp::note_drained() {
 }
 
 [[gnu::noinline]] void Qp::run_waiting(bool asleep) {
+  if (stall_.kind == Outcome::Kind::kNotReady && !asleep && !send_cq_->armed() &&
+      record_.load_state() == IBV_QPS_RTS && os::Clock::now() < stall_.last_try + kBreather) {
+    return;
+  }
   sends_.ring([&](const ibv_send_wr& request, uint32_t count) {
     if (!run(request, count, asleep || send_cq_->armed())) return false;
     stall_ = {};
@@ -204,6 +215,7 @@ void Qp::note_retry(const Outcome& outcome) {
     const os::Instant now = os::Clock::now();
     const bool fresh = outcome.kind != stall_.kind;
     if (fresh) stall_ = {outcome.kind, deadline_for(outcome, attr_, now)};
+    stall_.last_try = now;
     if (now < stall_.deadline) {
       // Polls try it far more often than an adapter would, so only its time-outs count.
       if (outcome.kind != Outcome::Kind::kBusy && now >= stall_.next_retry) {

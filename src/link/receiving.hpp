@@ -95,9 +95,12 @@ bool complete_receive(Owner& owner, queue::Inbox& ring, const queue::Report& rep
     return false;
   }
   place.slot->report.assign(report);
-  place.slot->payload = payload;
+  for (size_t at = 0; at < payload.size(); at += sizeof(uint64_t)) {
+    memory::copy_in_order(&place.slot->payload[at], &payload[at], sizeof(uint64_t));
+  }
   queue::Inbox::publish(place);
   ring.notify(report.flags & queue::Report::kSolicited, ring_doorbell);
+  ring.fetch_ahead(place);
   return true;
 }
 

@@ -108,6 +108,24 @@ class CompletionRing {
     return popped;
   }
 
+  // absorb() and pop() in one. Entries that nothing waits in front of skip the private queue.
+  template <class Accept, class Deliver>
+  size_t poll(size_t most, Accept accept, Deliver deliver) {
+    size_t polled = 0;
+    if (idle_at_ != 0) {
+      for (const uint64_t end = head_ + size(); polled < most && head_ < end && is_ready(head_);
+           ++head_) {
+        if (polled > 0) __builtin_prefetch(&slot(head_ + kAhead));  // We are behind a stream.
+        if (Completion completion; accept(slot(head_), completion)) deliver(completion), ++polled;
+      }
+      publish_limit();
+      if (polled == most || idle()) [[likely]]
+        return polled;
+    }
+    absorb(most - polled, accept);
+    return polled + pop(most - polled, deliver);
+  }
+
   // The absorbed completion that has `place` others before it.
   const Completion& peek(uint32_t place) { return at(front_ + place); }
   // Lets it overtake, up to place `to`.

@@ -9,6 +9,7 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstring>
 #include <span>
 
@@ -25,7 +26,7 @@ constexpr Token kTokens = 1 << 12;
 constexpr unsigned kMaxCqOrder = 22;
 constexpr size_t kMaxCarried = 32;
 // How many entries ahead a stream asks for its cache lines.
-constexpr unsigned kAhead = 6;
+constexpr unsigned kAhead = 8;
 
 // The fields of a completion that do not come from the work request.
 struct Report {
@@ -113,8 +114,6 @@ class Inbox {
   // Pairs with the store in CompletionRing::close(), through the caller's visit.
   [[nodiscard]] bool closed() const { return header_.closed.load(std::memory_order_seq_cst); }
 
-  [[nodiscard]] Slot* next_slot() const { return &slots_[header_.tail & ((1U << order_) - 1)]; }
-
   struct Place {
     Slot* slot = nullptr;
     uint32_t lap = 0;
@@ -134,8 +133,6 @@ class Inbox {
       // Acquire pairs with the owner's unparking. Release shows the owner our earlier entries.
       if (slot.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) {
         header_.tail = position + 1;
-        // A claim waits for its line, so a stream would otherwise pay for each in turn.
-        os::prefetch_for_write(&slots_[(position + kAhead) & (size - 1)]);
         if (!parked) return {&slot, static_cast<uint32_t>(position >> order_)};
         seen = mine;
       }
@@ -151,6 +148,22 @@ class Inbox {
   static void publish(Place place) {
     // Pairs with the acquire in CompletionRing::is_ready().
     place.slot->ready_lap.store(place.lap, std::memory_order_release);
+  }
+
+  // After publish(). A claim waits for its line, so a stream would pay for each in turn. Plain
+  // stores fetch several at once, which a prefetch on AMD does not. These change nothing, whoever
+  // has the slot: a QP number's top byte is always 0.
+  [[gnu::no_sanitize("thread")]] void fetch_ahead(Place place) const {
+    const size_t index = place.slot - slots_;
+    // Not those that the owner has yet to read. Relaxed: only a hint.
+    if (index % kAhead != 0 ||
+        header_.tail + 2 * kAhead > header_.lazy_limit.load(std::memory_order_relaxed))
+      return;
+    for (size_t ahead = kAhead; ahead < 2 * kAhead; ++ahead) {
+      Report& report = slots_[(index + ahead) & ((1U << order_) - 1)].report;
+      reinterpret_cast<volatile uint8_t*>(
+          &report.src_qp)[std::endian::native == std::endian::little ? 3 : 0] = 0;
+    }
   }
 
   // After publish(): calls `ring` if the owner wants to hear of the entry.

@@ -45,6 +45,7 @@ struct Descriptor {
   std::atomic<uint64_t> state;
   os::Relaxed<uint16_t> next;
   os::Relaxed<uint16_t> num_sge;
+  os::Relaxed<uint8_t> unused;
 };
 static_assert((Descriptor::stride(kMaxSge) << 16) <= os::kLongestArray);
 

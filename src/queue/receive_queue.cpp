@@ -11,7 +11,7 @@ ReceiveQueue::ReceiveQueue(os::Segment& segment, const Shape& shape)
       spare_(static_cast<uint16_t>(shape.depth)),
       anchor_(static_cast<uint16_t>(shape.depth + 1)) {
   for (uint16_t i = 0; i < spare_; ++i) {
-    list_->at(i).next = shadows_[i].next = static_cast<uint16_t>(i + 1);
+    list_->at(i).next = shadows_[i].link = shadows_[i].next = static_cast<uint16_t>(i + 1);
   }
   shadows_[anchor()].next = shadows_[anchor()].previous = anchor();
 }

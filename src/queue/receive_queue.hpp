@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "queue/receive_list.hpp"
@@ -21,6 +22,7 @@ class ReceiveQueue {
     // The links of the free list; and of the posted descriptors, oldest first.
     uint16_t next = 0;
     uint16_t previous = 0;
+    uint16_t link = 0;  // As the descriptor has it.
     uint16_t mark = 0;  // An observer's.
     State state = State::kFree;
   };
@@ -53,7 +55,10 @@ class ReceiveQueue {
     free_ = shadow.next;
     shadow.wr_id = wr.wr_id;
     shadow.mark = mark;
-    shadow.first_sge = wr.num_sge > 0 ? wr.sg_list[0] : ibv_sge{};
+    // Field by field, for the reason that Report::assign() gives.
+    static constexpr ibv_sge kNone{};
+    const volatile ibv_sge& first = wr.num_sge > 0 ? wr.sg_list[0] : kNone;
+    shadow.first_sge = {first.addr, first.length, first.lkey};
     shadow.state = Shadow::State::kPosted;
     shadow.next = anchor();
     shadow.previous = shadows_[anchor()].previous;
@@ -70,8 +75,21 @@ class ReceiveQueue {
     header().next_ticket = next_ticket_ + 1;
     // The one store that publishes. Pairs with the acquire in ReceiveList::peek().
     descriptor.state.store(Descriptor::posted(next_ticket_++), std::memory_order_release);
-    // A peer has read that line last. Fetching it now keeps the wait out of the next post.
-    os::prefetch_for_write(&list_->at(free_));
+    upcoming_ = &list_->at(free_);
+  }
+
+  // A peer has read the next post's line last, and the lock after that post would wait for it. Call
+  // this when there is time to spare. It needs no lock, but the queue must never be resized.
+  void fetch_upcoming() const {
+    if (Descriptor* descriptor = upcoming_) descriptor->unused = 0;
+  }
+
+  // The same for the next few posts, under the lock. Stores in a row wait for their lines together.
+  void fetch_free(size_t most) const {
+    for (uint16_t index = free_; most-- > 0; index = shadows_[index].next) {
+      list_->at(index).unused = 0;
+      if (index == spare_) break;
+    }
   }
 
   // True, once, if a requester has asked to be woken by a post.
@@ -88,7 +106,6 @@ class ReceiveQueue {
     shadows_[shadow.previous].next = shadow.next;
     shadows_[shadow.next].previous = shadow.previous;
     shadow.state = Shadow::State::kCompleted;
-    os::prefetch_for_write(&list_->at(index));  // A peer has it, and its release will write there.
     return &shadow;
   }
 
@@ -102,7 +119,10 @@ class ReceiveQueue {
   // free list is never without a link.
   void release(uint16_t index) {
     shadows_[index].state = Shadow::State::kFree;
-    list_->at(spare_).next = shadows_[spare_].next = index;
+    Shadow& last = shadows_[spare_];
+    last.next = index;
+    // Receives that are polled in order keep their links, and the line may be in a peer's cache.
+    if (std::exchange(last.link, index) != index) list_->at(spare_).next = index;
     spare_ = index;
   }
 
@@ -137,6 +157,7 @@ class ReceiveQueue {
   os::Segment::Block descriptors_;
   std::optional<ReceiveList> list_;
   std::vector<Shadow> shadows_;
+  os::Relaxed<Descriptor*> upcoming_;
   uint64_t next_ticket_ = 0;
   uint16_t free_ = 0;
   uint16_t spare_;

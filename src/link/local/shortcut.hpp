@@ -46,12 +46,10 @@ class Shortcut {
     return wr.opcode == IBV_WR_RDMA_WRITE ? wr.wr.rdma.rkey : receive_.key;
   }
 
-  // Asks for the line that the peer watches, so that the checks run while it is on its way.
+  // Asks for the line that the peer may be watching, so that the checks run while it is on its way.
   void prefetch(const ibv_send_wr& wr) const {
-    const void* line = wr.opcode == IBV_WR_RDMA_WRITE
-                           ? static_cast<void*>(target_.at(wr.wr.rdma.remote_addr))
-                           : ring_.next_slot();
-    os::prefetch_for_write(line);
+    if (wr.opcode == IBV_WR_RDMA_WRITE && target_.first)
+      os::prefetch_for_write(target_.at(wr.wr.rdma.remote_addr));
   }
 
   enum class Result { kDeclined, kDone, kCqOverrun };
