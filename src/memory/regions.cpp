@@ -3,7 +3,6 @@
 #include <sys/auxv.h>
 
 #include "memory/invisible.hpp"
-#include "os/random.hpp"
 #include "os/valgrind.hpp"
 
 namespace hv::memory {
@@ -116,7 +115,7 @@ Region::Region(Regions& regions, const Registration& wanted)
       entry_(regions.keys_.entries[index_]) {
   const Regions::Survey found = regions.survey(wanted);
   // Tags are never zero, so that no key is; and they differ, so that a mix-up shows.
-  const uint64_t bits = os::random_bits();
+  const uint16_t bits = regions.tags_.take();
   const auto local_tag = static_cast<uint8_t>(1 + bits % 127);
   lkey_ = regions.keys_.key(index_, local_tag);
   rkey_ = regions.keys_.key(index_, static_cast<uint8_t>(128 + (bits >> 8) % 128));

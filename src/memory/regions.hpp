@@ -8,6 +8,7 @@
 #include "memory/arena.hpp"
 #include "os/newer_verbs.hpp"
 #include "os/number_pool.hpp"
+#include "os/random.hpp"
 
 namespace hv::memory {
 
@@ -58,6 +59,7 @@ class Regions {
   std::function<void(uint32_t)> scatter_;
   os::Maps maps_;
   os::NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
+  os::RandomStock tags_;
   Coverage coverage_;
   // Regions that may carry, by their end. They overlap no other region.
   std::map<uintptr_t, std::pair<os::Range, KeyEntry*>> carriers_;

@@ -2,6 +2,7 @@
 
 #include <sys/random.h>
 
+#include <array>
 #include <cstdint>
 
 #include "os/fault.hpp"
@@ -13,5 +14,21 @@ inline uint64_t random_bits() {
   checked(getrandom(&bits, sizeof bits, 0), "getrandom");
   return bits;
 }
+
+// Saves a system call where bits are wanted often. A forked child must not use its parent's.
+class RandomStock {
+ public:
+  uint16_t take() {
+    if (left_ == 0) {
+      checked(getrandom(stock_.data(), sizeof stock_, 0), "getrandom");
+      left_ = stock_.size();
+    }
+    return stock_[--left_];
+  }
+
+ private:
+  std::array<uint16_t, 128> stock_{};  // Up to 256 bytes, getrandom gives all or fails.
+  size_t left_ = 0;
+};
 
 }  // namespace hv::os

@@ -30,6 +30,13 @@ Fd create_file() {
   return fd;
 }
 
+// Small blocks are packed closely, as each QP has two. The unused pages of a large one cost
+// nothing.
+size_t rounded_up(size_t size) {
+  if (size > page_size()) return std::bit_ceil(size);
+  return (std::max<size_t>(size, 1) + kApart - 1) / kApart * kApart;
+}
+
 }  // namespace
 
 Mapping map_segment(int fd) {
@@ -53,15 +60,14 @@ bool punch_hole(int fd, uint64_t offset, uint64_t size) {
 Segment::Segment(size_t reserved)
     : fd_(create_file()), mapping_(map_segment(fd_.get())), unused_(reserved) {}
 
-uint32_t Segment::allocate(unsigned order) {
-  SizeClass& blocks = classes_.at(order);
+uint32_t Segment::allocate(size_t size) {
+  SizeClass& blocks = classes_[size];
   if (!blocks.free.empty()) {
     const uint32_t offset = blocks.free.back();
     blocks.free.pop_back();
     return offset;
   }
-  const uint64_t size = uint64_t{1} << order;
-  const uint64_t alignment = std::min<uint64_t>(size, page_size());
+  const uint64_t alignment = size > page_size() ? page_size() : kApart;
   const uint64_t offset = (unused_ + alignment - 1) & ~(alignment - 1);
   require_at_most("bytes of queues", offset + size, kOffsets, ENOMEM);
   // Room for every block of the class, so that releasing one cannot fail.
@@ -70,36 +76,33 @@ uint32_t Segment::allocate(unsigned order) {
   return static_cast<uint32_t>(offset);
 }
 
-void Segment::release(uint32_t offset, unsigned order) {
-  const size_t size = size_t{1} << order;
+void Segment::release(uint32_t offset, size_t size) {
   if (size <= 4 * page_size() || !punch_hole(fd(), offset, size)) {
     // Relaxed: a poller's unlocked look at a ring that has just been resized may still land here.
     for (uint64_t& word : std::span(view().at<uint64_t>(offset), size / sizeof(uint64_t))) {
       std::atomic_ref(word).store(0, std::memory_order_relaxed);
     }
   }
-  classes_.at(order).free.push_back(offset);
+  classes_.at(size).free.push_back(offset);
 }
 
 Segment::Block::Block(Segment& segment, size_t size)
-    : segment_(&segment),
-      order_(static_cast<unsigned>(std::bit_width(std::max(size, kApart) - 1))),
-      offset_(segment.allocate(order_)) {}
+    : segment_(&segment), size_(rounded_up(size)), offset_(segment.allocate(size_)) {}
 
 Segment::Block::Block(Block&& other) noexcept
     : segment_(std::exchange(other.segment_, nullptr)),
-      order_(other.order_),
+      size_(other.size_),
       offset_(other.offset_) {}
 
 Segment::Block& Segment::Block::operator=(Block&& other) noexcept {
   std::swap(segment_, other.segment_);
-  std::swap(order_, other.order_);
+  std::swap(size_, other.size_);
   std::swap(offset_, other.offset_);
   return *this;
 }
 
 Segment::Block::~Block() {
-  if (segment_) segment_->release(offset_, order_);
+  if (segment_) segment_->release(offset_, size_);
 }
 
 }  // namespace hv::os

@@ -2,8 +2,8 @@
 // refer to each other by 32-bit offsets. The rest holds the pages of registered memory.
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "os/fd.hpp"
@@ -55,7 +55,7 @@ class Segment {
 
    private:
     Segment* segment_;
-    unsigned order_;
+    size_t size_;
     uint32_t offset_ = 0;
   };
 
@@ -71,13 +71,13 @@ class Segment {
     size_t made = 0;
   };
 
-  uint32_t allocate(unsigned order);
-  void release(uint32_t offset, unsigned order);
+  uint32_t allocate(size_t size);
+  void release(uint32_t offset, size_t size);
 
   Fd fd_;
   Mapping mapping_;
   uint64_t unused_;
-  std::array<SizeClass, 32> classes_;
+  std::map<size_t, SizeClass> classes_;
 };
 
 }  // namespace hv::os
