@@ -148,6 +148,9 @@ bool LocalLink::post(uint32_t block, const Letter& letter, std::span<const std::
 bool LocalLink::keeps_apart(uint32_t block) {
   Fault why;
   const std::shared_ptr<Peer> peer = find(block, why);
+  // Later the program could only be told that its peer does not answer.
+  if (!peer && why.reason == Reason::kSystemCall && (why.seen == EMFILE || why.seen == ENFILE))
+    refuse(static_cast<int>(why.seen), why);
   return peer &&
          (!peer->trusted() || device_.profile.packets_only || peer->state() == Peer::State::kApart);
 }

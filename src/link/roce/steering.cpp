@@ -12,6 +12,7 @@ namespace {
 
 // A stopped process does not answer, and then gets its place when it does.
 constexpr os::Duration kCensusTime = std::chrono::milliseconds(20);
+constexpr os::Duration kTimePerPair = std::chrono::microseconds(250);
 // A probe past the last index goes to any socket, which has also had the one for its true index.
 constexpr unsigned kProbesAhead = 4;
 constexpr uint32_t kMadOffset = 20;
@@ -83,9 +84,18 @@ void Steering::probe_up_to(Gate& gate, uint32_t own_block, unsigned end) {
   }
 }
 
+// Every process may be taking a census, so the work grows with the square of their number. If they
+// gave up too soon, their partial programs would make strays, and those would start the next.
+os::Duration Steering::census_time() const {
+  const auto others = static_cast<int64_t>(neighbours.size());
+  return std::max(kCensusTime, others * others * kTimePerPair);
+}
+
+bool Steering::unsettled() const { return (wanted_ || counting_) && census_time() == kCensusTime; }
+
 os::Instant Steering::attend(Gate& gate, uint32_t own_block, os::Instant now) {
-  if (!unsettled()) return os::kNever;
-  if (now < started_ + kCensusTime) return started_ + kCensusTime;
+  if (!wanted_ && !counting_) return os::kNever;
+  if (const os::Instant end = started_ + census_time(); now < end) return end;
   if (std::exchange(counting_, false)) attach(gate.fd());
   if (!std::exchange(wanted_, false)) return os::kNever;
   counting_ = true;
@@ -94,7 +104,7 @@ os::Instant Steering::attend(Gate& gate, uint32_t own_block, os::Instant now) {
   indexes_.clear();
   probes_ = answers_ = 0;
   probe_up_to(gate, own_block, kProbesAhead);
-  return started_ + kCensusTime;
+  return started_ + census_time();
 }
 
 void Steering::hear(Gate& gate, uint32_t own_block, uint32_t block, uint16_t census,

@@ -35,7 +35,8 @@ class Steering {
   void note_others() { wanted_ = true; }
 
   // True from note_others() until a census has finished, or has been waited for long enough.
-  [[nodiscard]] bool unsettled() const { return wanted_ || counting_; }
+  // Among many processes that would take too long, and forwarding has to do.
+  [[nodiscard]] bool unsettled() const;
   // Starts a census that is wanted, or ends one that has stalled. Returns when to call again.
   os::Instant attend(Gate& gate, uint32_t own_block, os::Instant now);
   void hear(Gate& gate, uint32_t own_block, uint32_t block, uint16_t census, uint16_t index);
@@ -44,6 +45,7 @@ class Steering {
   std::set<uint32_t> neighbours;
 
  private:
+  [[nodiscard]] os::Duration census_time() const;
   void probe_up_to(Gate& gate, uint32_t own_block, unsigned end);
 
   std::map<uint32_t, uint16_t> indexes_;  // By block.
