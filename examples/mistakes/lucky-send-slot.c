@@ -2,7 +2,7 @@
 // polled. This program is lucky in a plain run, and gets ENOMEM under --chaos.
 #include "pair.h"
 
-enum { kRounds = 4 };
+enum { kRounds = kDepth };
 
 void server(void) {
   connect_qp();

@@ -30,6 +30,8 @@ private_library(ibverbs libibverbs.so.1
   ../shim/device_files.cpp ../shim/pages.cpp ../shim/paths.cpp ../shim/sync.cpp)
 if(NOT HOSTVERBS_SANITIZE)
   target_sources(ibverbs PRIVATE ../shim/tsan.cpp)
+  # TSan knows our calls by their return address, which a tail call would make the program's.
+  target_compile_options(ibverbs PRIVATE -fno-optimize-sibling-calls)
 endif()
 # Its assembly names its functions, which the link-time optimizer would not notice.
 set_source_files_properties(vendor.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)

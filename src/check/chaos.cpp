@@ -14,16 +14,20 @@ using std::chrono::microseconds;
 // only some are, so that a long one ends.
 class Pace {
  public:
-  Pace(uint64_t seed, uint64_t object, uint64_t stream) : dice({seed, object, stream}) {}
+  // The first `very_late` events outlast the time slices for which a busy machine holds up a peer.
+  Pace(uint64_t seed, uint64_t object, uint64_t stream, uint64_t very_late = 0)
+      : dice({seed, object, stream}), very_late_(very_late) {}
 
   bool next_is_late() { return ++events_ <= 256 || dice.one_in(16); }
   os::Duration next_delay(uint64_t least, uint64_t most) {
-    return microseconds(next_is_late() ? dice.between(least, most) : 0);
+    const uint64_t delay = next_is_late() ? dice.between(least, most) : 0;
+    return microseconds(events_ <= very_late_ ? 32 * delay : delay);
   }
 
   Dice dice;
 
  private:
+  uint64_t very_late_;
   uint64_t events_ = 0;
 };
 
@@ -44,7 +48,7 @@ class QpChaos final : public device::QpObserver {
  public:
   QpChaos(device::Qp& qp, uint64_t seed, uint64_t number)
       // A send's completion comes after the reply that it caused, and after that reply's delays.
-      : sends{{seed, number, 1}, 400, 800},
+      : sends{{seed, number, 1, number <= 4 ? 4U : 0U}, 400, 800},
         receives{{seed, number, 2}, 0, 60},
         qp_(qp),
         requests_(seed, number, 0) {}

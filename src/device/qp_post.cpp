@@ -9,9 +9,6 @@ namespace {
 // A sender that looks for a receive without pause keeps taking the line from whoever posts it.
 constexpr os::Duration kBreather = std::chrono::microseconds(5);
 
-}  // namespace
-namespace {
-
 [[gnu::noinline]] Fault malformed(const ibv_send_wr& wr) {
   if (wr.opcode == IBV_WR_BIND_MW && !wr.bind_mw.mw) return {Reason::kBadValue, "a null mw"};
   return wr.opcode == newer::kWrFlush ? Flush::of(wr).malformed() : Fault{};

@@ -8,26 +8,30 @@ Allocation allocate(size_t size) {
   return {new std::byte[size], std::default_delete<std::byte[]>()};
 }
 
-RequestStore::RequestStore(const ibv_qp_cap& cap, const Allocator& allocator)
-    : stride_(sizeof(Entry) +
-              sizeof(ibv_sge) * std::max<size_t>(cap.max_send_sge, 2 + cap.max_inline_data / 16)),
+RequestStore::RequestStore(const ibv_qp_cap& cap, bool datagram, const Allocator& allocator)
+    : datagram_(datagram),
+      sges_offset_(sizeof(ibv_send_wr) + (datagram ? sizeof(AddressVector) : 0)),
+      stride_(std::max(sizeof(ibv_send_wr) + sizeof(Bound),
+                       sges_offset_ + sizeof(ibv_sge) * std::max(cap.max_send_sge,
+                                                                 2 + cap.max_inline_data / 16))),
       bytes_(cap.max_send_wr > 0 ? allocator(stride_ * cap.max_send_wr) : nullptr) {}
 
-[[gnu::noinline]] void RequestStore::store(uint32_t index, const ibv_send_wr& wr, bool datagram) {
-  Entry& stored = entry(index);
-  stored.wr = wr;
-  stored.wr.next = nullptr;
-  stored.wr.sg_list = sges(index);
-  if (datagram) {
-    stored.wr.wr.ud.ah =
-        std::construct_at(&stored.address, *static_cast<const AddressVector*>(wr.wr.ud.ah));
+[[gnu::noinline]] void RequestStore::store(uint32_t index, const ibv_send_wr& wr) {
+  ibv_send_wr& stored = request(index);
+  stored = wr;
+  stored.next = nullptr;
+  stored.sg_list = sges(index);
+  void* named = &stored + 1;
+  if (datagram_) {
+    stored.wr.ud.ah = new (named) AddressVector(*static_cast<const AddressVector*>(wr.wr.ud.ah));
   } else if (wr.opcode == IBV_WR_BIND_MW) {
     // A bind of no length need not name a region.
     const ibv_mr* mr = wr.bind_mw.bind_info.length > 0 ? wr.bind_mw.bind_info.mr : nullptr;
-    std::construct_at(&stored.bound,
-                      Bound{{.handle = wr.bind_mw.mw->handle}, {.lkey = mr ? mr->lkey : 0}});
-    stored.wr.bind_mw.mw = &stored.bound.mw;
-    if (mr) stored.wr.bind_mw.bind_info.mr = &stored.bound.mr;
+    auto* bound = new (named) Bound{{.handle = wr.bind_mw.mw->handle}, {.lkey = mr ? mr->lkey : 0}};
+    stored.bind_mw.mw = &bound->mw;
+    if (mr) stored.bind_mw.bind_info.mr = &bound->mr;
+    stored.num_sge = 0;
+    return;
   }
   if (!is_inline(wr)) {
     std::copy_n(wr.sg_list, wr.num_sge, sges(index));
@@ -40,7 +44,7 @@ RequestStore::RequestStore(const ibv_qp_cap& cap, const Allocator& allocator)
   }
   *sges(index) = {.addr = reinterpret_cast<uintptr_t>(inline_data(index)),
                   .length = static_cast<uint32_t>(end - inline_data(index))};
-  stored.wr.num_sge = 1;
+  stored.num_sge = 1;
 }
 
 }  // namespace hv::queue

@@ -42,32 +42,31 @@ Allocation allocate(size_t size);
 // Room for requests that outlive the call that made them.
 class RequestStore {
  public:
-  explicit RequestStore(const ibv_qp_cap& cap, const Allocator& allocator = allocate);
+  explicit RequestStore(const ibv_qp_cap& cap, bool datagram = false,
+                        const Allocator& allocator = allocate);
 
-  ibv_send_wr& request(uint32_t index) { return entry(index).wr; }
+  ibv_send_wr& request(uint32_t index) {
+    return *reinterpret_cast<ibv_send_wr*>(&bytes_[index * stride_]);
+  }
   // Room for the SGEs; or for one, which points at inline_data().
-  ibv_sge* sges(uint32_t index) { return reinterpret_cast<ibv_sge*>(&entry(index) + 1); }
+  ibv_sge* sges(uint32_t index) {
+    return reinterpret_cast<ibv_sge*>(&bytes_[index * stride_ + sges_offset_]);
+  }
   std::byte* inline_data(uint32_t index) { return reinterpret_cast<std::byte*>(sges(index) + 1); }
 
   // Copies a request that fits the capacities, with everything that it points to.
-  void store(uint32_t index, const ibv_send_wr& wr, bool datagram);
+  void store(uint32_t index, const ibv_send_wr& wr);
 
  private:
+  // Behind a request are copies of the objects that it names, which may go first: a datagram's
+  // AddressVector, and then its SGEs; or, for a bind, which has no SGEs, these.
   struct Bound {
     ibv_mw mw;
     ibv_mr mr;
   };
-  struct Entry {
-    ibv_send_wr wr;
-    // Copies of the objects that it names, which may go first.
-    union {
-      AddressVector address;
-      Bound bound;
-    };
-  };
 
-  Entry& entry(uint32_t index) { return *reinterpret_cast<Entry*>(&bytes_[index * stride_]); }
-
+  bool datagram_;
+  size_t sges_offset_;
   size_t stride_;
   Allocation bytes_;
 };
@@ -85,7 +84,7 @@ class SendQueue {
  public:
   SendQueue(const ibv_qp_cap& cap, bool datagram, SendCounters& shown,
             const Allocator& allocator = allocate)
-      : store_(cap, allocator), shown_(shown), depth_(cap.max_send_wr), datagram_(datagram) {
+      : store_(cap, datagram, allocator), shown_(shown), depth_(cap.max_send_wr) {
     clear();
   }
 
@@ -105,7 +104,7 @@ class SendQueue {
     if (!waiting() && run(wr, posted_ + 1)) [[likely]] {
       ++finished_;
     } else {
-      store_.store((oldest_ + posted_ - finished_) % depth_, wr, datagram_);
+      store_.store((oldest_ + posted_ - finished_) % depth_, wr);
     }
     shown_.posted = ++posted_;
   }
@@ -138,7 +137,6 @@ class SendQueue {
   RequestStore store_;
   SendCounters& shown_;
   uint32_t depth_;
-  bool datagram_;
   uint32_t posted_ = 0;
   uint32_t finished_ = 0;
   uint32_t retired_ = 0;

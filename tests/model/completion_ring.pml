@@ -216,6 +216,15 @@ inline absorb() {
   publish_limit()
 }
 
+// The first part of poll(), for one entry. The rest is absorb() and pop().
+inline poll_directly() {
+  if
+  :: d_step { is_ready(head) -> take(head); count--; held--; freeing++; head++ }
+  :: else
+  fi;
+  publish_limit()
+}
+
 inline push() {
   if
   :: d_step { count >= SIZE || claimed(new_limit - 1) -> assert(held >= SIZE) }
@@ -260,6 +269,7 @@ active proctype Owner() {
   atomic { run Producer(0, ENTRIES_0); run Producer(1, ENTRIES_1) };
   do
   :: d_step { idle -> assert(absorbed[0] == published[0] && absorbed[1] == published[1]) }
+  :: count == 0 && parked_count == 0 -> poll_directly()
   :: d_step { !idle -> begin_absorb(1) };
      absorb();
      d_step { freeing = (count > 0); count = count - freeing; held = held - freeing };

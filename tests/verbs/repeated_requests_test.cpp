@@ -81,6 +81,88 @@ TEST_F(Repeated, SendFollowsAResizedCq) {
   repeat({});
 }
 
+// One post of writes, of which only the last is signaled. Write i takes word i to word i.
+struct WriteList : Repeated {
+  static constexpr size_t kWrites = 12;
+
+  WriteList() {
+    repeat({.op = kWrite, .remote_offset = kPage});
+    for (size_t i = 0; i < kWrites; ++i) {
+      self.buffer.word(8 * i) = i + 1;
+      sges[i] = self.sge(8 * i, 8);
+      wrs[i] = self.work_request({.op = kWrite, .id = i, .remote_offset = 8 * i, .flags = 0});
+      wrs[i].sg_list = &sges[i];
+      wrs[i].num_sge = 1;
+      if (i > 0) wrs[i - 1].next = &wrs[i];
+    }
+    wrs.back().send_flags = IBV_SEND_SIGNALED;
+  }
+
+  int post() { return ibv_post_send(self.qp(), wrs.data(), &bad); }
+
+  void expect_written(size_t writes) {
+    for (size_t i = 0; i < kWrites; ++i) EXPECT_EQ(peer.word(8 * i), i < writes ? i + 1 : 0) << i;
+  }
+
+  void expect_failure(size_t at, ibv_wc_status status) {
+    ASSERT_EQ(post(), 0);
+    EXPECT_EQ(self.next(), failed(at, status));
+    for (size_t i = at + 1; i < kWrites; ++i)
+      EXPECT_EQ(self.next(), failed(i, IBV_WC_WR_FLUSH_ERR));
+    expect_written(at);
+  }
+
+  std::array<ibv_sge, kWrites> sges{};
+  std::array<ibv_send_wr, kWrites> wrs{};
+  ibv_send_wr* bad = nullptr;
+};
+
+TEST_F(WriteList, ArrivesWholeAndKeepsThePsnsInStep) {
+  for (int round = 0; round < 3; ++round) {
+    ASSERT_EQ(post(), 0);
+    EXPECT_EQ(self.next(), done(kWrites - 1));
+  }
+  expect_written(kWrites);
+  EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_READ}), IBV_WC_SUCCESS);
+}
+
+TEST_F(WriteList, MayMixKeysSignalsAndInlineData) {
+  wrs[3].wr.rdma.rkey = peer.expose(0, kPage).rkey;
+  wrs[6].send_flags = IBV_SEND_SIGNALED;
+  wrs[8].send_flags = IBV_SEND_INLINE;
+  sges[8].lkey = 0;
+  ASSERT_EQ(post(), 0);
+  EXPECT_EQ(self.next(), done(6));
+  EXPECT_EQ(self.next(), done(kWrites - 1));
+  expect_written(kWrites);
+}
+
+TEST_F(WriteList, StopsAtAKeyWithoutAccess) {
+  wrs[5].wr.rdma.rkey = peer.expose(0, kPage, IBV_ACCESS_REMOTE_READ).rkey;
+  expect_failure(5, IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(WriteList, StopsAtTheRegionsEnd) {
+  wrs[5].wr.rdma.remote_addr = wrs[0].wr.rdma.remote_addr + self.buffer.size() - 7;
+  expect_failure(5, IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(WriteList, StopsAtABadSource) {
+  sges[5].lkey ^= 1;
+  expect_failure(5, IBV_WC_LOC_PROT_ERR);
+}
+
+TEST_F(WriteList, NoticesADeregisteredTarget) {
+  peer([](Endpoint& e) { e.mr.reset(); });
+  expect_failure(0, IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(WriteList, StopsWhereTheQueueIsFull) {
+  ASSERT_EQ(post(), 0);
+  EXPECT_EQ(post(), ENOMEM);
+  EXPECT_EQ(bad, &wrs[self.options.send_depth - kWrites]);
+}
+
 TEST(RepeatedSend, OfChangingLengthsArrivesWhole) {
   auto [peer, self] = Pair({.mr_access = IBV_ACCESS_LOCAL_WRITE});
   uint32_t seed = 0;
