@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <chrono>
 #include <cstdlib>
 #include <string>
 
@@ -106,10 +105,9 @@ int main(int argc, char** argv) try {
   if (read(ends[0], &address, sizeof address) <= 0) throw std::runtime_error("the server failed");
   static Side side;
   connect_and_close(side, &address, kWarmUp);
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = bench::Clock::now();
   connect_and_close(side, &address, count);
-  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  fmt::print("{:.0f}\n", count / time.count());
+  fmt::print("{:.0f}\n", 1e9 * count / bench::nanoseconds_since(start));
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "bench_connect: {}\n", error.what());

@@ -2,13 +2,11 @@
 // one, on the wire. Each keeps 16 writes of 64 KiB in flight, and sleeps until one completes.
 #include <fmt/format.h>
 #include <rdma/rdma_verbs.h>
-#include <sys/mman.h>
 
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
-#include <cstring>
 #include <deque>
 #include <string>
 #include <thread>
@@ -80,22 +78,19 @@ int main(int argc, char** argv) try {
   if (count <= 0) throw std::invalid_argument("usage: bench_incast SENDERS");
   setenv("HOSTVERBS_ADDRESS", "127.0.0.1", 1);
   setenv("HOSTVERBS_WIRE", "1", 1);
-  void* page =
-      mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  require(page != MAP_FAILED, "mmap");
-  Board& board = *static_cast<Board*>(page);
+  const auto shared = bench::map_shared<Board>();
+  Board& board = *shared;
 
   std::deque<bench::Child> senders;
   for (int i = 0; i < count; ++i) senders.emplace_back([&] { send(board); });
   accept_all(board, count);
 
   std::this_thread::sleep_for(100ms);  // For the windows to find their size.
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = bench::Clock::now();
   board.bytes = 0;
   std::this_thread::sleep_for(400ms);
   const auto bytes = static_cast<double>(board.bytes);
-  const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
-  fmt::print("{:.0f}\n", bytes / time.count());
+  fmt::print("{:.0f}\n", 1e3 * bytes / bench::nanoseconds_since(start));
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "bench_incast: {}\n", error.what());

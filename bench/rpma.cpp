@@ -14,9 +14,12 @@
 #include <hostverbs/rpma.hpp>
 #include <vector>
 
+#include "tools.hpp"
+
 namespace {
 
 using namespace hostverbs::rpma;
+using bench::require;
 
 constexpr const char* kAddress = "127.0.0.1";
 constexpr int kRounds = 4001;
@@ -25,10 +28,6 @@ constexpr size_t kBytes = 8;
 
 // Whole pages, which the device maps.
 alignas(4096) std::array<std::byte, 4096> memory;
-
-void require(bool succeeded, const char* what) {
-  if (!succeeded) throw std::runtime_error(std::string(what) + " failed");
-}
 
 [[noreturn]] void serve(int port_pipe) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -183,13 +182,14 @@ struct Row {
 // Nanoseconds per operation.
 template <class Client>
 [[gnu::noinline]] double time_round(Client& client, Row row) {
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = bench::Clock::now();
   for (int done = 0; done < kOperations; done += row.batch) {
-    for (int i = 1; i <= row.batch; ++i) require(client.post(row.read, i == row.batch), "posting");
-    require(client.complete(), "an operation");
+    for (int i = 1; i <= row.batch; ++i) {
+      if (!client.post(row.read, i == row.batch)) throw std::runtime_error("posting failed");
+    }
+    if (!client.complete()) throw std::runtime_error("an operation failed");
   }
-  const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
-  return time.count() / kOperations;
+  return bench::nanoseconds_since(start) / kOperations;
 }
 
 }  // namespace
@@ -201,7 +201,7 @@ int main(int argc, char** argv) try {
   if (fork() == 0) serve(ends[1]);
   close(ends[1]);
   uint16_t number = 0;
-  require(read(ends[0], &number, sizeof number) == sizeof number, "the server");
+  if (read(ends[0], &number, sizeof number) <= 0) throw std::runtime_error("the server failed");
   const std::string port = std::to_string(number);
 
   Verbs verbs(port.c_str());
