@@ -57,14 +57,13 @@ Envelope::Envelope(const Flow& flow, size_t packet_size, uint16_t id)
     data[at] = static_cast<uint8_t>(value >> 8);
     data[at + 1] = static_cast<uint8_t>(value);
   };
-  constexpr uint8_t kHops = 64;
   if (flow.destination.is_v4()) {
     put(0, 0x4500), put(2, size + packet_size), put(4, id), put(6, 0x4000);
-    put(8, kHops << 8 | IPPROTO_UDP);
+    put(8, kAssumedHopLimit << 8 | IPPROTO_UDP);
     std::copy_n(&flow.source.bytes[12], 4, &data[12]);
     std::copy_n(&flow.destination.bytes[12], 4, &data[16]);
   } else {
-    put(0, 0x6000), put(4, kUdpSize + packet_size), put(6, IPPROTO_UDP << 8 | kHops);
+    put(0, 0x6000), put(4, kUdpSize + packet_size), put(6, IPPROTO_UDP << 8 | kAssumedHopLimit);
     std::ranges::copy(flow.source.bytes, &data[8]);
     std::ranges::copy(flow.destination.bytes, &data[24]);
   }

@@ -6,6 +6,9 @@
 
 namespace hv::roce {
 
+// Stands for a packet's hop limit, which the ICRC leaves out.
+constexpr uint8_t kAssumedHopLimit = 64;
+
 // Where a datagram goes. Its destination port is always os::kRocePort.
 struct Flow {
   os::Address source;

@@ -6,7 +6,7 @@ namespace {
 // What one send with UDP_SEGMENT can take.
 constexpr size_t kMaxBytes = 65535 - 48;
 constexpr size_t kMaxSegments = 64;
-constexpr size_t kAckSize = 20;
+constexpr size_t kAckSize = kBthSize + kAethSize + kIcrcSize;
 
 }  // namespace
 

@@ -37,7 +37,7 @@ class OwedAck {
                   .qpn = qpn,
                   .psn = static_cast<uint32_t>(word),
                   .syndrome = kAck,
-                  .msn = static_cast<uint32_t>(word >> 32) % (1 << 24)};
+                  .msn = static_cast<uint32_t>(word >> 32) & kMsnMask};
   }
 
   const ibv_qp_type type_;

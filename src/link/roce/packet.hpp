@@ -9,8 +9,11 @@
 namespace hv::roce {
 
 constexpr size_t kBthSize = 12;
+constexpr size_t kAethSize = 4;
 constexpr size_t kIcrcSize = 4;
-constexpr size_t kLongestPacket = kBthSize + 28 + 4096 + kIcrcSize;
+constexpr size_t kLongestPacket =
+    kBthSize + 28 + device::mtu_bytes(device::kLargestMtu) + kIcrcSize;
+constexpr uint32_t kMsnMask = (1 << 24) - 1;
 
 using Bytes = std::span<const std::byte>;
 

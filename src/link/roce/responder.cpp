@@ -16,7 +16,7 @@ Packet Responder::answer(Kind kind, uint32_t psn, uint8_t syndrome) const {
           .type = type_,
           .psn = psn & device::kPsnMask,
           .syndrome = syndrome,
-          .msn = msn_ % (1 << 24)};
+          .msn = msn_ & kMsnMask};
 }
 
 void Responder::receive(const Packet& packet) {

@@ -39,7 +39,7 @@ class Responder {
   // And for the message that this packet is about to end.
   [[nodiscard]] Packet ack_for(const Packet& last) const {
     Packet next = answer(Packet::Kind::kAck, last.psn);
-    next.msn = (next.msn + 1) % (1 << 24);
+    next.msn = (next.msn + 1) & kMsnMask;
     return next;
   }
   // If an ACK has been asked for, how many packets it covers; and it is now the caller's to send.

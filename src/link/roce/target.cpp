@@ -181,7 +181,7 @@ Outcome Target::fill_receive(uint32_t offset, Bytes bytes) {
     queue::AddressVector address{};
     address.source = turn_->flow.source;
     address.destination = turn_->flow.destination;
-    address.hop_limit = 64;
+    address.hop_limit = kAssumedHopLimit;
     const auto header = device::datagram_header(address, static_cast<uint32_t>(bytes.size()),
                                                 device::has_immediate(turn_->packet.opcode));
     if (const Outcome outcome = scatter(0, header); !outcome.done()) return outcome;

@@ -12,6 +12,9 @@ using link::Letter;
 constexpr uint32_t kPromptAck = 12;
 constexpr size_t kMaxErrands = 4096;
 constexpr int kBatchesAtATime = 64;
+// A packet's first byte is its opcode. RC's sends and writes come first.
+constexpr std::byte kLastRcWrite{0x0b};
+constexpr std::byte kRcAck{0x11};
 
 Letter letter_for(Letter::Kind kind, const Flow& flow) {
   return {.kind = kind,
@@ -74,9 +77,8 @@ void Wire::take(const Batch& batch, bool forwarded) {
   if (batch.segment == 0) return counters_.malformed.add();
   const size_t packets = (batch.bytes.size() + batch.segment - 1) / batch.segment;
   // An ACK comes behind the request that took it along, but its completion belongs before.
-  const bool ack_last = packets > 1 &&
-                        batch.bytes[(packets - 1) * batch.segment] == std::byte{0x11} &&
-                        batch.bytes[0] <= std::byte{0x0b};
+  const bool ack_last = packets > 1 && batch.bytes[(packets - 1) * batch.segment] == kRcAck &&
+                        batch.bytes[0] <= kLastRcWrite;
   for (size_t turn = 0; turn < packets; ++turn) {
     const size_t index = ack_last ? (turn + packets - 1) % packets : turn;
     const size_t at = index * batch.segment;
