@@ -36,6 +36,10 @@ constexpr uint32_t kGids = 32;
 constexpr ibv_mtu kLargestMtu = IBV_MTU_4096;
 constexpr unsigned mtu_bits(unsigned mtu) { return 7 + mtu % 8; }
 constexpr uint32_t mtu_bytes(unsigned mtu) { return 1U << mtu_bits(mtu); }
+// The ibv_mtu of a QP's packets. A UD QP has no path_mtu.
+constexpr uint8_t packet_mtu(ibv_qp_type type, const ibv_qp_attr& attr) {
+  return static_cast<uint8_t>(type == IBV_QPT_UD ? kLargestMtu : attr.path_mtu);
+}
 
 // The LID of an InfiniBand port. All processes of a host share the port.
 constexpr uint16_t kLid = 1;

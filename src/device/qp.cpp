@@ -204,7 +204,7 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
   record_.access = next.qp_access_flags;
   record_.qkey = next.qkey;
   record_.dest_qpn = next.dest_qp_num;
-  record_.mtu = static_cast<uint8_t>(type_ == IBV_QPT_UD ? kLargestMtu : next.path_mtu);
+  record_.mtu = packet_mtu(type_, next);
   record_.min_rnr_timer = next.min_rnr_timer;
   record_.max_dest_rd_atomic = next.max_dest_rd_atomic;
   if (mask & IBV_QP_RQ_PSN) record_.expected_psn = next.rq_psn;

@@ -27,10 +27,8 @@ Target::Target(device::Qp& qp, const ibv_qp_attr& attr, link::PostOffice& neighb
       record_(own_.qps[device::index_of(qp.number())]),
       neighbours_(neighbours),
       peer_qpn_(attr.dest_qp_num),
-      responder_(
-          *this, device::requester_type(qp.type()),
-          static_cast<uint8_t>(qp.type() == IBV_QPT_UD ? device::kLargestMtu : attr.path_mtu),
-          attr.rq_psn) {}
+      responder_(*this, device::requester_type(qp.type()), device::packet_mtu(qp.type(), attr),
+                 attr.rq_psn) {}
 
 template <class Work>
 void Target::at_home(device::Visit& visit, uint32_t srqn, Work work) {

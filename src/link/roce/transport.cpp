@@ -130,8 +130,7 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
   if (const Outcome checked = gather_present(qp_, wr, buffers, length); !checked.done())
     return checked;
   ibv_qp_attr& attr = qp_.attributes();
-  const auto mtu =
-      static_cast<uint8_t>(qp_.type() == IBV_QPT_UD ? device::kLargestMtu : attr.path_mtu);
+  const uint8_t mtu = device::packet_mtu(qp_.type(), attr);
   Packet header = request_header(wr, qp_.type(), length);
   header.qpn = to.qpn;
   header.qkey = to.qkey;
