@@ -8,6 +8,8 @@
 
 namespace hv::link {
 
+static_assert(device::kMaxInline <= memory::Reach::kLongestUnregistered);
+
 // Checked pieces of this process's memory, which are used up from the front.
 class Buffers {
  public:

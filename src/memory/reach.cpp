@@ -71,7 +71,7 @@ Reach::~Reach() {
                                       size_t length) {
   // Inline data is not registered, so another thread may be moving its page, which would fail the
   // system call.
-  std::array<std::byte, 1024> bounce;
+  std::array<std::byte, kLongestUnregistered> bounce;
   if (write && length <= bounce.size()) {
     std::copy_n(local, length, bounce.data());
     local = bounce.data();

@@ -46,6 +46,9 @@ bool fault_in(os::Range bytes, bool write);
 // Thread-safe. The caller's visit keeps an extent's region registered. Results are errno values.
 class Reach {
  public:
+  // A write of up to this many bytes may come from memory that is not registered.
+  static constexpr size_t kLongestUnregistered = 1024;
+
   Reach(pid_t process, int segment_fd, const SpanTable& spans, bool own = false);
   ~Reach();
   Reach(const Reach&) = delete;
