@@ -43,6 +43,8 @@ int with_id(rdma_cm_id* handle, Work work, Verb verb = Verb()) {
       verb);
 }
 
+// Acknowledges the event that a synchronous id's last call has left in it, if any.
+void acknowledge_last(cm::Id& id);
 // Waits for the event that ends a synchronous id's call. A cancellation point.
 int complete(rdma_cm_id* handle);
 

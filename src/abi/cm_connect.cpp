@@ -102,7 +102,7 @@ HV_EXPORT int hv_rdma_accept(rdma_cm_id* handle, rdma_conn_param* given) {
   return zero_or_minus_one([&] {
     Id& id = usable(handle);
     accept(id);
-    if (id.own_channel && id.event) hv_rdma_ack_cm_event(std::exchange(id.event, nullptr));
+    if (id.own_channel) acknowledge_last(id);
   });
 }
 

@@ -29,10 +29,6 @@ std::unique_ptr<Channel> make_channel() {
   return std::make_unique<Channel>(device::Context::generation);
 }
 
-void acknowledge_last(Id& id) {
-  if (id.event) hv_rdma_ack_cm_event(std::exchange(id.event, nullptr));
-}
-
 // Without a descriptor or memory for the new id, it refuses the request.
 bool claim_request(Event& event) {
   auto& listener = *static_cast<Id*>(event.listen_id);
@@ -233,6 +229,10 @@ HV_EXPORT int hv_rdma_ack_cm_event(rdma_cm_event* handle) {
     const std::unique_ptr<Event> event(static_cast<Event*>(handle));
     event->seat->queue->acknowledge(event->seat->source, 1);
   });
+}
+
+void acknowledge_last(Id& id) {
+  if (id.event) hv_rdma_ack_cm_event(std::exchange(id.event, nullptr));
 }
 
 int complete(rdma_cm_id* handle) {

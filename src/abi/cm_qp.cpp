@@ -54,7 +54,7 @@ void destroy_cqs(rdma_cm_id& id) {
 
 Id& with_device(rdma_cm_id* handle) {
   Id& id = usable(handle);
-  if (!id.verbs) refuse(EINVAL, {Reason::kWrongState, "an id that has no device yet"});
+  id.require_device();
   return id;
 }
 

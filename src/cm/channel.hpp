@@ -3,9 +3,9 @@
 
 #include <rdma/rdma_cma.h>
 
-#include <array>
 #include <memory>
 
+#include "cm/message.hpp"
 #include "os/event_queue.hpp"
 
 namespace hv::cm {
@@ -15,7 +15,7 @@ struct Seat;
 
 struct Event : rdma_cm_event {
   std::shared_ptr<Seat> seat;  // Where it is acknowledged.
-  std::array<uint8_t, 224> private_data{};
+  decltype(Message::private_data) private_data{};
 };
 
 using EventQueue = os::EventQueue<Event>;

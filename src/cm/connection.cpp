@@ -200,8 +200,9 @@ void Connection::receive_request(const Message& request) {
 
 void Connection::receive_reply(const Message& reply, os::Instant now) {
   if (state_ == State::kRequested && lookup_) {
-    output_.report(reply.verdict == 0 ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_UNREACHABLE,
-                   reply.verdict, &reply);
+    output_.report(
+        reply.verdict == kSidrAccepted ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_UNREACHABLE,
+        reply.verdict, &reply);
     end(now);
   } else if (state_ == State::kRequested) {
     peer_id_ = reply.local_id;

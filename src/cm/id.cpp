@@ -68,6 +68,10 @@ void Id::require_stage(Stage stage) const {
   refuse(EINVAL, {Reason::kWrongState, kPhrases.at(static_cast<size_t>(stage_))});
 }
 
+void Id::require_device() const {
+  if (!verbs) refuse(EINVAL, {Reason::kWrongState, "an id that has no device yet"});
+}
+
 void Id::set_option(int level, int name, const void* value, size_t size) {
   if (level != RDMA_OPTION_ID) refuse(ENOSYS, {Reason::kUnsupported, "level", uint32_t(level)});
   if (name == RDMA_OPTION_ID_TOS) {

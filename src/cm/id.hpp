@@ -24,6 +24,7 @@ class Id : public rdma_cm_id {
   void bind(const sockaddr* address);
   void listen(int backlog);
   void require_listening() const { require_stage(Stage::kListening); }
+  void require_device() const;
   void resolve_address(const sockaddr* source, const sockaddr* destination);
   void resolve_route();
   void join(const sockaddr* address, bool send_only, void* user_context);
@@ -93,6 +94,9 @@ class Id : public rdma_cm_id {
   void set_path(ibv_mtu mtu, uint32_t flow_label);
   [[nodiscard]] ibv_ah_attr path_to(const os::Address& destination) const;
   [[nodiscard]] bool datagram() const { return qp_type == IBV_QPT_UD; }
+  [[nodiscard]] uint8_t ack_timeout() const {
+    return ack_timeout_.value_or(path_.packet_life_time + 1);
+  }
   void agree(const Message& peer);
   template <class Step>
   void advance(Step step);

@@ -69,7 +69,7 @@ void Id::connect(const rdma_conn_param& parameters) {
     request.transport = qp_type == IBV_QPT_UC;
     request.retry_count = terms_.retry_count = at_most(parameters.retry_count, 7);
     request.mtu = path_.mtu;
-    request.ack_timeout = ack_timeout_.value_or(path_.packet_life_time + 1);
+    request.ack_timeout = ack_timeout();
     request.sender_gid = ours;
     request.receiver_gid = theirs;
     request.flow_label = be32toh(path_.flow_label);
@@ -217,7 +217,7 @@ void Id::report(rdma_cm_event_type type, int status, const Message* cause) {
 
 int Id::qp_attributes(ibv_qp_attr& attr) const {
   const ibv_qp_state state = attr.qp_state;
-  if (!verbs) refuse(EINVAL, {Reason::kWrongState, "an id that has no device yet"});
+  require_device();
   attr = {.qp_state = state, .port_num = device::kPort};
   if (datagram()) {
     attr.qkey = RDMA_UDP_QKEY;
@@ -244,7 +244,7 @@ int Id::qp_attributes(ibv_qp_attr& attr) const {
            reliable(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
   }
   attr.sq_psn = terms_.send_psn;
-  attr.timeout = ack_timeout_.value_or(path_.packet_life_time + 1);
+  attr.timeout = ack_timeout();
   attr.retry_cnt = terms_.retry_count;
   attr.rnr_retry = terms_.rnr_retry_count;
   attr.max_rd_atomic = terms_.initiator_depth;

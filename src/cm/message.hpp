@@ -23,6 +23,10 @@ enum class Kind : uint16_t {
   kSidrRep,
 };
 
+static_assert(static_cast<uint32_t>(Kind::kReq) == device::MadLayout::kReq &&
+              static_cast<uint32_t>(Kind::kSidrReq) == device::MadLayout::kSidrReq &&
+              static_cast<uint32_t>(Kind::kSidrRep) == device::MadLayout::kSidrRep);
+
 // What a REJ or an MRA is about.
 enum Subject : uint8_t { kAboutReq, kAboutRep, kAboutOther };
 
