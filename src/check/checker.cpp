@@ -99,7 +99,7 @@ void Checker::deregistering(const memory::Region& region) {
     reporter.report({Rule::kUnmappedWhileRegistered, site, {}, true}, [&] {
       Finding finding{fmt::format("a region is deregistered after its page at {:#x} was {}",
                                   loss->address, loss->how),
-                      {reporter.detail("call", "in " + describe_process(getpid()), "made", site)}};
+                      {reporter.call_detail(site)}};
       own.describe_region(finding.details, region.lkey());
       return finding;
     });

@@ -87,10 +87,6 @@ std::pair<const char*, std::string> describe_event(const rdma_cm_event& event) {
   }
 }
 
-Detail call_detail(Reporter& reporter, Site site) {
-  return reporter.detail("call", "in " + describe_process(getpid()), "made", site);
-}
-
 class RefusalRules final : public device::CallObserver {
  public:
   void refused(int error, const Fault& fault) override {
@@ -108,7 +104,7 @@ class RefusalRules final : public device::CallObserver {
             fmt::format("{} is stuck on {} that the program has fetched and not acknowledged",
                         verb_of(device::Call::current),
                         counted(events, fmt::format("{} event", kind))),
-            {call_detail(reporter, site),
+            {reporter.call_detail(site),
              help(fmt::format("call {} for every event first", name == "CQ" ? "ibv_ack_cq_events"
                                                                : name == "CM"
                                                                    ? "rdma_ack_cm_event"
@@ -164,7 +160,7 @@ std::string verb_of(const device::Call* call) {
 Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& fault) {
   const device::Call* call = device::Call::current;
   std::string what = verb_of(call);
-  Detail where = call_detail(reporter, site);
+  Detail where = reporter.call_detail(site);
   std::string why = explain(fault);
   if (const device::Qp* qp = call ? call->qp : nullptr) {
     what += fmt::format(" from {} to {}", name_of(kQpStates, qp->state()),

@@ -39,6 +39,10 @@ class Reporter {
     return {std::move(label), std::move(text), std::move(action), stacks.text(site)};
   }
 
+  Detail call_detail(Site site) {
+    return detail("call", "in " + describe_process(getpid()), "made", site);
+  }
+
   // At exit. Waits for a collector of our own, and tells whether that has shown an error.
   bool finish();
 

@@ -92,7 +92,7 @@ void SleepRules::tick() {
           fmt::format(
               "ibv_get_cq_event has blocked for a second on a channel that has {}, and none armed",
               counted(unarmed, "CQ")),
-          {reporter_.detail("call", "in " + describe_process(getpid()), "made", sleeper.site),
+          {reporter_.call_detail(sleeper.site),
            help("call ibv_req_notify_cq before the first wait, and again after each event")}};
     });
   }
