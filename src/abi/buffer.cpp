@@ -16,8 +16,8 @@ HV_EXPORT void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** handle) {
   return pointer([&] {
     if (size == 0) refuse(EINVAL, {Reason::kBadValue, "size", 0, 1});
     require_at_most("size", size, device::kMaxRegionSize, ENOMEM);
-    const size_t page = os::page_size();
-    ibv_buf made{pd, size, {std::aligned_alloc(page, (size + page - 1) / page * page), std::free}};
+    ibv_buf made{
+        pd, size, {std::aligned_alloc(os::page_size(), os::page_ceiling(size)), std::free}};
     if (!made.bytes) throw std::bad_alloc();
     *handle = new ibv_buf(std::move(made));
     return (*handle)->bytes.get();

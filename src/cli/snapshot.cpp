@@ -4,7 +4,6 @@
 
 #include <filesystem>
 #include <fstream>
-#include <map>
 
 #include "check/words.hpp"
 #include "device/shared.hpp"

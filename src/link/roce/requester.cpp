@@ -1,7 +1,5 @@
 #include "link/roce/requester.hpp"
 
-#include <cstring>
-
 namespace hv::roce {
 namespace {
 

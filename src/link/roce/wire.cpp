@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <cstring>
-
 #include "os/complain.hpp"
 
 namespace hv::roce {

@@ -1,6 +1,4 @@
 // From a socket to a QP, the connection manager, or the process that a packet is really for.
-#include <cstring>
-
 #include "link/roce/wire.hpp"
 
 namespace hv::roce {
