@@ -11,8 +11,8 @@ hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp send_queue.c
 hostverbs_layer(memory SOURCES arena.cpp coverage.cpp invisible.cpp page_mover.cpp reach.cpp
                                regions.cpp USES os)
 target_link_libraries(hv_memory PUBLIC ${CMAKE_DL_LIBS})
-hostverbs_layer(device SOURCES context.cpp cq.cpp device.cpp device_memory.cpp flush.cpp pd.cpp
-                               opened_qp.cpp port.cpp qp.cpp
+hostverbs_layer(device SOURCES context.cpp cq.cpp device.cpp device_attributes.cpp
+                               device_memory.cpp flush.cpp pd.cpp opened_qp.cpp port.cpp qp.cpp
                                qp_attributes.cpp qp_post.cpp request_builder.cpp srq.cpp
                                waiters.cpp window.cpp xrcd.cpp
                        USES queue memory)

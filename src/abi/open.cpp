@@ -6,6 +6,7 @@
 #include "abi/entry.hpp"
 #include "check/options.hpp"
 #include "cm/manager.hpp"
+#include "device/device_attributes.hpp"
 #include "link/links.hpp"
 #include "memory/invisible.hpp"
 #include "os/complain.hpp"

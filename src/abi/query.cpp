@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "abi/entry.hpp"
+#include "device/device_attributes.hpp"
 
 #undef ibv_query_port
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cm/id.hpp"
+#include "device/device_attributes.hpp"
 #include "os/random.hpp"
 
 namespace hv::cm {

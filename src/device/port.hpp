@@ -10,8 +10,6 @@ namespace hv::device {
 constexpr size_t kGrhSize = sizeof(ibv_grh);
 constexpr Fault kNoGrh{Reason::kBadValue, "is_global", 0, 1};
 
-__be64 node_guid();
-ibv_device_attr device_attributes(const Profile& profile);
 void check_port(uint32_t port);
 
 class Port {
