@@ -15,7 +15,7 @@ include_directories(${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 
 # librpma.so.0 has a hidden copy, so that it stands alone where it replaces the original.
 add_library(hostverbs_rpma_core OBJECT
-  connection.cpp cq.cpp errors.cpp flush.cpp operations.cpp peer.cpp region.cpp)
+  connection.cpp cq.cpp errors.cpp flush.cpp operations.cpp peer.cpp region.cpp srq.cpp)
 target_link_libraries(hostverbs_rpma_core PRIVATE hostverbs::verbs)
 
 # rpma_library(NAME FILE PACKAGE VERSION LANGUAGE SOURCES...) makes hostverbs::NAME, and PACKAGE.pc.

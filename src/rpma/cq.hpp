@@ -95,15 +95,4 @@ class Cq {
   bool request_failed_ = false;
 };
 
-// The queue of a SharedReceiveQueue.
-struct Srq {
-  Srq(std::shared_ptr<Domain> owner, const SharedReceiveConfig& config);
-
-  std::shared_ptr<Domain> domain;
-  uint32_t size;
-  uint32_t max_pieces;
-  Owned<ibv_srq> srq;
-  std::shared_ptr<Cq> rcq;
-};
-
 }  // namespace hostverbs::internal

@@ -5,6 +5,7 @@
 
 #include "rpma/cq.hpp"
 #include "rpma/region.hpp"
+#include "rpma/srq.hpp"
 
 namespace hostverbs::internal {
 

@@ -1,0 +1,18 @@
+// The queue of a SharedReceiveQueue.
+#pragma once
+
+#include "rpma/cq.hpp"
+
+namespace hostverbs::internal {
+
+struct Srq {
+  Srq(std::shared_ptr<Domain> owner, const SharedReceiveConfig& config);
+
+  std::shared_ptr<Domain> domain;
+  uint32_t size;
+  uint32_t max_pieces;
+  Owned<ibv_srq> srq;
+  std::shared_ptr<Cq> rcq;
+};
+
+}  // namespace hostverbs::internal
