@@ -60,7 +60,7 @@ void Checker::note(Journal::Stack& stack, Site site) {
     offset = texts_used_;
     texts_used_ += static_cast<uint32_t>(text.copy(&journal_.texts[offset], text.size()) + 1);
   }
-  stack.store(offset, std::memory_order_release);
+  stack.store(offset, std::memory_order_release);  // Pairs with Party::stack().
 }
 
 void Checker::registered(const memory::Region& region) {

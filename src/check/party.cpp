@@ -35,13 +35,14 @@ Journal* Party::journal() const {
 std::string Party::stack(const Journal::Stack& stack) const {
   constexpr size_t kLongest = 1 << 14;
   const auto& texts = journal()->texts;
+  // Pairs with the release in Checker::note().
   const size_t start = stack.load(std::memory_order_acquire) % texts.size();
   return {&texts[start], strnlen(&texts[start], std::min(kLongest, texts.size() - start))};
 }
 
 const KeyEntry* Party::region(uint32_t key) const {
   const KeyEntry* entry = shared.keys.find(key);
-  // Acquire pairs with the release in Region's constructor.
+  // Acquire pairs with the release in Region::publish().
   return entry && (entry->access.load(std::memory_order_acquire) & KeyEntry::kLive) &&
                  (entry->lkey == key || entry->rkey == key)
              ? entry

@@ -37,6 +37,7 @@ Process* Process::peek() {
 }
 
 Process* Process::get() {
+  // Pairs with the release below. Under the mutex, relaxed is enough.
   if (making.done.load(std::memory_order_acquire)) return making.process;
   const std::lock_guard held(making.mutex);
   if (making.done.load(std::memory_order_relaxed)) return making.process;

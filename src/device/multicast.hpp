@@ -33,6 +33,7 @@ struct GroupTable {
   [[nodiscard]] uint32_t next(const os::Address& group, uint32_t after) const {
     uint32_t lowest = kMulticastQpn;
     for (const Entry& entry : std::span(entries).first(std::min<uint32_t>(used, kMaxAttachments))) {
+      // Both loads pair with the release in add().
       const uint32_t qpn = entry.qpn.load(std::memory_order_acquire);
       // The second look keeps a reused entry's old QP out of its new group.
       if (qpn > after && Words{entry.group[0], entry.group[1]} == std::bit_cast<Words>(group) &&

@@ -134,7 +134,7 @@ void Qp::retire() {
 }
 
 void Qp::follow_inbox(const Cq& cq) {
-  // Pairs with the load in a requester's visit: it finds the new ring, or a resize waits for it.
+  // Pairs with QpRecord::load_inbox(): a requester finds the new ring, or a resize waits for it.
   if (&cq == recv_cq_) record_.inbox.store(cq.inbox(), std::memory_order_seq_cst);
 }
 

@@ -49,6 +49,7 @@ struct QpRecord {
   void fail(std::optional<ibv_event_type> raised) {
     uint32_t now = load_state();
     if (can_receive(now) && raised) event = static_cast<uint8_t>(*raised + 1);
+    // Pairs with load_state(), which then shows the event too.
     while (can_receive(now) && !state.compare_exchange_weak(now, IBV_QPS_ERR)) {
     }
   }

@@ -60,6 +60,7 @@ class BiasedLock {
 
   // Only the holder of held_ changes owner_, so whoever finds kEverybody finds the revocation done.
   [[gnu::noinline]] void enter_by_exchange() {
+    // Both acquires pair with the release in ~Guard.
     while (held_.exchange(true, std::memory_order_acquire)) sched_yield();
     const uintptr_t owner = owner_.load(std::memory_order_relaxed);
     if (owner == kEverybody || owner == self()) return;
