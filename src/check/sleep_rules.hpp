@@ -33,7 +33,7 @@ class SleepRules {
   };
   // A thread may still sleep when the device is closed.
   struct State {
-    std::mutex mutex;  // The last of all locks.
+    std::mutex mutex;  // Comes after the device's locks, and before the reporter's.
     std::list<Sleeper> sleepers;
     std::map<const device::Cq*, Leftovers> leftovers;
     bool ticking = false;

@@ -1,4 +1,4 @@
-// The device's limits, as ibv_query_device reports them.
+// The device's limits, and the profile through which options change them.
 #pragma once
 
 #include "memory/keys.hpp"

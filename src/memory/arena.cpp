@@ -155,7 +155,7 @@ void Arena::free_span(uint32_t index, os::Maps& maps) {
 bool Arena::holds(const os::Vma& vma) const {
   if (!vma.shared || vma.inode != inode_ || vma.device != device_) return false;
   const uint64_t index = vma.offset / kOffsetsPerIndex;
-  // A window (reach.cpp) starts just before a span, at the far end of another stride.
+  // A Reach::Window starts just before a span, at the far end of another stride.
   return index < used_ && records_[index].id != 0 &&
          vma.offset - offset_of(static_cast<uint32_t>(index)) < kStride - os::page_size();
 }

@@ -37,7 +37,7 @@ class Outbox {
   bool flush();
   [[nodiscard]] bool has_lost() const { return lost_; }
 
-  os::SpinLock lock;  // Comes after all others.
+  os::SpinLock lock;  // Held by a Wire::Lease. Comes after a CQ's.
 
  private:
   [[nodiscard]] bool has_room(const Route& route, size_t size) const;
