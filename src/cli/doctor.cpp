@@ -15,9 +15,6 @@
 namespace hv::cli {
 namespace {
 
-// A process maps the tables and queues of its own segment, and those of each peer.
-constexpr uint64_t kControlArea = uint64_t{4} << 30;
-
 // In order of gravity.
 enum class Grade { kOk, kLimited, kFailed };
 
@@ -65,11 +62,11 @@ Finding file_size_limit() {
 Finding address_space_limit() {
   const auto limit = soft_limit(RLIMIT_AS);
   if (!limit) return {Grade::kOk, "address space limit", "none"};
-  return {probe_address_space(2 * kControlArea) ? Grade::kFailed : Grade::kLimited,
+  return {probe_address_space(2 * os::kControlArea) ? Grade::kFailed : Grade::kLimited,
           "address space limit",
           fmt::format("{} MiB", *limit >> 20),
           {fmt::format("A process reserves {} GiB of addresses for itself, and for each peer.",
-                       kControlArea >> 30),
+                       os::kControlArea >> 30),
            "Only the pages in use take memory. Lift the limit with: ulimit -v unlimited"}};
 }
 

@@ -47,9 +47,7 @@ Device::Device(const os::Settings& settings, const Profile& chosen)
           [this] { link_->keep_up(); }),
       waiters(loop),
       qp_table_(os::Mapping::zeroed(sizeof(QpEntry) * kMaxQp)),
-      chores_timer_(loop, [this] { do_chores(); }) {
-  if (!qp_table_) refuse(errno, {Reason::kSystemCall, "mmap"});
-}
+      chores_timer_(loop, [this] { do_chores(); }) {}
 
 [[gnu::noinline]] void Device::later(Notice notice, os::Duration delay) {
   const std::lock_guard lock(chores_lock_);

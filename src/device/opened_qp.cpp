@@ -68,8 +68,9 @@ void OpenedQp::close(ibv_qp* handle) {
   std::unique_lock control(context.device.control);
   Qp* target = opened ? std::exchange(opened->target_, nullptr) : &closed;
   const bool last = target && std::erase(target->handles, &closed) > 0 && target->handles.empty();
-  control.unlock();
+  // Under the mutex, after which the closing of another handle may free it.
   if (!opened) context.events.close(closed.async_events);
+  control.unlock();
   if (opened) context.destroy(*opened);
   if (last) context.destroy(*target);
 }

@@ -212,8 +212,10 @@ void Qp::note_retry(const Outcome& outcome) {
     const os::Instant now = os::Clock::now();
     const bool fresh = outcome.kind != stall_.kind;
     if (fresh) stall_ = {outcome.kind, deadline_for(outcome, attr_, now)};
+    // Only a try that began after the deadline fails it: we may have been held up since this one.
+    const os::Instant began = fresh ? now : stall_.last_try;
     stall_.last_try = now;
-    if (now < stall_.deadline) {
+    if (began < stall_.deadline) {
       // Polls try it far more often than an adapter would, so only its time-outs count.
       if (outcome.kind != Outcome::Kind::kBusy && now >= stall_.next_retry) {
         stall_.next_retry = now + retry_delay(outcome, attr_);
@@ -230,6 +232,7 @@ void Qp::note_retry(const Outcome& outcome) {
     record_.fail(std::nullopt);
     device().later({Notice::Kind::kQp, qpn_});  // The receives are behind another lock.
   } else {
+    // Pairs with QpRecord::load_state(). A QP that has just failed stays so.
     uint32_t expected = IBV_QPS_RTS;
     record_.state.compare_exchange_strong(expected, IBV_QPS_SQE);
   }

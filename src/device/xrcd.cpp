@@ -27,7 +27,8 @@ os::Fd claim_name(uint64_t identity, int flags) {
   const bool exclusive = (flags & O_CREAT) && (flags & O_EXCL);
   constexpr Fault kExists{Reason::kInUse, "the file's XRC domain"};
   if (exclusive && exists()) refuse(EEXIST, kExists);
-  if (!(flags & O_CREAT) && !exists())
+  // Twice, since the search may have passed a slot that the only holder then took.
+  if (!(flags & O_CREAT) && !exists() && !exists())
     refuse(ENOENT, {Reason::kBadValue, "a file that has no XRC domain, without O_CREAT"});
   for (uint32_t slot = 0; slot < kMaxOpenings; ++slot) {
     if (os::Fd socket = os::datagram_socket(name(slot))) return socket;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "device/link.hpp"
 #include "os/address.hpp"
 
 namespace hv::link {
@@ -37,8 +38,8 @@ class PostOffice {
   virtual ~PostOffice() = default;
   // Never waits, and may lose it. False if nobody holds the block, or its socket is full.
   virtual bool post(uint32_t block, const Letter& letter, std::span<const std::byte> body) = 0;
-  // The holder of a block, if we can play its adapter. If not, `soon` says that we may shortly.
-  virtual std::shared_ptr<Peer> find_ready(uint32_t block, bool& soon) = 0;
+  // The holder of a block, if we can play its adapter. If we may yet, it sets `wait`.
+  virtual std::shared_ptr<Peer> find_ready(uint32_t block, device::Outcome& wait) = 0;
 };
 
 }  // namespace hv::link

@@ -27,9 +27,7 @@ Reach::Reach(pid_t process, int segment_fd, const SpanTable& spans, bool own)
       own_(own),
       segment_fd_(segment_fd),
       spans_(spans),
-      table_(os::Mapping::zeroed(sizeof(Window) * kMaxSpans)) {
-  if (!table_) refuse(errno, {Reason::kSystemCall, "mmap"});
-}
+      table_(os::Mapping::zeroed(sizeof(Window) * kMaxSpans)) {}
 
 Reach::~Reach() {
   for (uint32_t i = 0; i < windows_used_; ++i) {

@@ -43,7 +43,8 @@ class EventQueue {
   }
 
   // Waits as read() does: it is a cancellation point, heeds O_NONBLOCK, and sets errno on failure.
-  std::optional<Event> pop() {
+  // A cancellation would leave ASan's marks for this frame on the stack.
+  [[gnu::no_sanitize_address]] std::optional<Event> pop() {
     for (;;) {
       eventfd_t token = 0;
       if (read(fd(), &token, sizeof token) < 0) return std::nullopt;

@@ -1,5 +1,6 @@
 #include "os/mapping.hpp"
 
+#include "os/fault.hpp"
 #include "os/valgrind.hpp"
 
 namespace hv::os {
@@ -27,7 +28,11 @@ Mapping Mapping::shared(int fd, uint64_t offset, size_t size) {
   return {MAP_SHARED, fd, offset, size};
 }
 
-Mapping Mapping::zeroed(size_t size) { return {MAP_PRIVATE | MAP_ANONYMOUS, -1, 0, size}; }
+Mapping Mapping::zeroed(size_t size) {
+  Mapping made(MAP_PRIVATE | MAP_ANONYMOUS, -1, 0, size);
+  if (!made) refuse(errno, {Reason::kSystemCall, "mmap"});
+  return made;
+}
 
 Mapping::~Mapping() {
   if (*this) munmap(range_.data(), range_.size());

@@ -35,8 +35,9 @@ struct Range {
 class Mapping {
  public:
   Mapping() = default;
-  // Both return an empty Mapping, with errno set, on failure.
+  // On failure it is empty, and errno is set.
   static Mapping shared(int fd, uint64_t offset, size_t size);
+  // Refuses on failure.
   static Mapping zeroed(size_t size);
 
   Mapping(Mapping&& other) noexcept : range_(std::exchange(other.range_, {})) {}

@@ -15,8 +15,6 @@
 namespace hv::os {
 namespace {
 
-constexpr uint64_t kOffsets = uint64_t{1} << 32;
-
 Fd create_file() {
   // Growing a file past the limit would raise SIGXFSZ.
   rlimit limit{};
@@ -48,7 +46,7 @@ Mapping map_segment(int fd) {
   if (size < kSegmentSize || !(seals & F_SEAL_SHRINK)) {
     refuse(EPROTO, {Reason::kBadValue, "segment size", size, kSegmentSize});
   }
-  Mapping mapping = Mapping::shared(fd, 0, kOffsets + kLongestArray);
+  Mapping mapping = Mapping::shared(fd, 0, kControlArea + kLongestArray);
   if (!mapping) refuse(errno, {Reason::kSystemCall, "mmap of 4 GiB of addresses"});
   return mapping;
 }
@@ -69,7 +67,7 @@ uint32_t Segment::allocate(size_t size) {
   }
   const uint64_t alignment = size > page_size() ? page_size() : kApart;
   const uint64_t offset = (unused_ + alignment - 1) & ~(alignment - 1);
-  require_at_most("bytes of queues", offset + size, kOffsets, ENOMEM);
+  require_at_most("bytes of queues", offset + size, kControlArea, ENOMEM);
   // Room for every block of the class, so that releasing one cannot fail.
   blocks.free.reserve(std::bit_ceil(++blocks.made));
   unused_ = offset + size;

@@ -13,6 +13,8 @@ namespace hv::os {
 
 constexpr const char* kSegmentName = "hostverbs";
 constexpr uint64_t kSegmentSize = uint64_t{1} << 62;
+// A process maps this part of its own segment, and of each peer's.
+constexpr uint64_t kControlArea = uint64_t{1} << 32;
 // No array in the segment is longer, even by a damaged index. The mapping extends this far past
 // the last offset, which is what bounds every offset read from shared memory.
 constexpr size_t kLongestArray = size_t{256} << 20;

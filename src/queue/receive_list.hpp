@@ -47,6 +47,7 @@ struct Descriptor {
   os::Relaxed<uint16_t> num_sge;
   os::Relaxed<uint8_t> unused;
 };
+static_assert(kTokens << 2 == 1 << 14, "a state and a claim have 12 bits for a token");
 static_assert((Descriptor::stride(kMaxSge) << 16) <= os::kLongestArray);
 
 struct ReceiveHeader {
@@ -137,7 +138,7 @@ class ReceiveList {
     } else {
       uint64_t posted = Descriptor::posted(receive.ticket());
       const uint64_t taken = Descriptor::taken(receive.ticket(), token, qp_index);
-      // Release keeps the reads of peek() before it.
+      // Pairs with the release in ReceiveQueue::post(), and keeps the reads of peek() before it.
       if (!descriptor.state.compare_exchange_strong(posted, taken, std::memory_order_acq_rel)) {
         return false;
       }

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <string_view>
 
+#include "check/options.hpp"
 #include "device/port.hpp"
 #include "os/thread.hpp"
 
@@ -45,7 +46,9 @@ std::optional<DeviceFile> sysfs_file(std::string_view path) {
   } else if (consume(path, "ports/1/gid_attrs/ndevs/")) {
     if (const auto name = interface_of_gid(path)) return {{Kind::kAttribute, kAnyAttribute, *name}};
   } else if (consume(path, "ports/1/gid_attrs/types/")) {
-    if (interface_of_gid(path)) return {{Kind::kAttribute, kAnyAttribute, {"RoCE v2"}}};
+    const bool infiniband = check::Options(os::Settings::from_environment()).profile.infiniband;
+    if (interface_of_gid(path))
+      return {{Kind::kAttribute, kAnyAttribute, infiniband ? Line{"IB/RoCE v1"} : Line{"RoCE v2"}}};
   }
   return std::nullopt;
 }

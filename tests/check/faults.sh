@@ -57,6 +57,11 @@ test_port_down() {
   gives port-down=20ms@1 port-down "port error, port active, 0" --wire
 }
 
+test_multicast_is_refused_among_packets() {
+  gives drop@1% multicast "Operation not supported"
+  gives ibv_resize_cq=ENOMEM multicast Success
+}
+
 test_device_fatal() {
   gives device-fatal@1 device-fatal "local catastrophic error, 5, Input/output error, 0"
 }

@@ -30,6 +30,7 @@ static void impatient(void) {
 }
 
 static void system_call(void) {
+  ibv_create_cq(context, 0, NULL, NULL, 0);  // UBSan needs a pipe to look at the first refusal.
   struct rlimit files;
   getrlimit(RLIMIT_NOFILE, &files);
   setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, files.rlim_max});

@@ -31,6 +31,8 @@ test_infiniband() {
   shows infiniband link_layer=InfiniBand 'port_lid=[1-9][0-9]*' max_sge=30
   exits 0 "${checked[@]}" --like infiniband -- "$mistakes/missing-grh"
   nothing_reported
+  exits 0 "${run[@]}" --like infiniband -- cat /sys/class/infiniband/hostverbs0/ports/1/gid_attrs/types/0
+  output_is "IB/RoCE v1"
   refuses 2 "does not go with --wire" hostverbs run --like infiniband --wire -- true
 }
 

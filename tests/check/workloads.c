@@ -107,6 +107,14 @@ static void capacities(void) {
          ibv_create_cq(context, 5, NULL, NULL, 0)->cqe);
 }
 
+static void multicast(void) {
+  shape.qp_type = IBV_QPT_UD;
+  remake_qp();
+  const union ibv_gid group = {{0xff, 0x0e}};
+  printf("%s", serving ? "" : strerror(ibv_attach_mcast(qp, &group, 0)));
+  ibv_detach_mcast(qp, &group, 0);
+}
+
 // The junk of a failed completion, which comes from the seed.
 static void junk(void) {
   connect_qp();
@@ -199,6 +207,7 @@ const struct Scenario kWorkloads[] = {{"far-fence", far_fence},
                                       {"device-fatal", device_fatal},
                                       {"inline-sizes", inline_sizes},
                                       {"capacities", capacities},
+                                      {"multicast", multicast},
                                       {"junk", junk},
                                       {"hung", hung},
                                       {NULL}};

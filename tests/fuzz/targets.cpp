@@ -15,7 +15,7 @@ struct Deaf final : cm::Connection::Output {
 
 struct Nowhere final : link::PostOffice {
   bool post(uint32_t, const link::Letter&, Input) override { return true; }
-  std::shared_ptr<link::Peer> find_ready(uint32_t, bool&) override { return nullptr; }
+  std::shared_ptr<link::Peer> find_ready(uint32_t, device::Outcome&) override { return nullptr; }
 };
 
 // A device with a region for each kind of access, and untouchable bytes around them.

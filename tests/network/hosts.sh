@@ -12,7 +12,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../clients/harness.sh"
 unshare -nu sleep 600 &
 holder=$!
 trap 'stop_pair; kill $holder; rm -rf "$scratch"' EXIT
-while [[ $(readlink "/proc/$holder/ns/net") == $(readlink /proc/$$/ns/net) ]]; do sleep 0.01; done
+while [[ $(readlink "/proc/$holder/ns/net") == "$(readlink /proc/$$/ns/net)" ]]; do sleep 0.01; done
 far=(nsenter -n -u -t "$holder")
 
 # The far end takes batches whole. The near end has them cut up, as a real link would.

@@ -113,6 +113,16 @@ TEST_F(Xrc, AnSrqWhoseProcessHasEndedIsRefused) {
   EXPECT_EQ(self.execute({.srqn = far_srq}), IBV_WC_REM_INV_REQ_ERR);
 }
 
+TEST_F(Xrc, AnSrqWhoseProcessIsSlowToAnswerIsWaitedFor) {
+  far.receive({.id = 1});
+  far.stop();
+  self.post({.srqn = far_srq});
+  std::this_thread::sleep_for(std::chrono::milliseconds(2200));  // Past the time for a greeting.
+  far.resume();
+  EXPECT_EQ(self.next(), done(0));
+  EXPECT_EQ(far.next(), done(1));
+}
+
 TEST_F(Xrc, AnOverrunOfItsCqFailsTheSrq) {
   far([](Endpoint& e) { EXPECT_EQ(ibv_resize_cq(e.cq, 1), 0); });
   for (int i = 0; i < 2; ++i) far.receive({});

@@ -32,7 +32,6 @@ LocalLink::LocalLink(device::Device& device, Peer::Reader reader)
       reader_(std::move(reader)),
       letter_(os::Mapping::zeroed(kLongestLetter)),
       listener_(claim_block()) {
-  if (!letter_) refuse(errno, {Reason::kSystemCall, "mmap"});
   // Under Yama only an ancestor could otherwise use process_vm_writev on us. Without it this fails.
   prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
 }
@@ -85,11 +84,12 @@ std::shared_ptr<Peer> LocalLink::find(uint32_t block, Fault& why) {
   return nullptr;
 }
 
-std::shared_ptr<Peer> LocalLink::find_ready(uint32_t block, bool& soon) {
+std::shared_ptr<Peer> LocalLink::find_ready(uint32_t block, device::Outcome& wait) {
   Fault why;
   const std::shared_ptr<Peer> peer = find(block, why);
   const Peer::State state = peer ? peer->state() : Peer::State::kApart;
-  soon = state < Peer::State::kReady && os::Clock::now() < peer->since() + Peer::kGreetingTime;
+  if (state < Peer::State::kReady) wait = peer->await_greeting();
+  if (!peer && why.reason == Reason::kSystemCall) wait = device::Outcome::unanswered(why);
   return state == Peer::State::kReady && peer->alive() ? peer : nullptr;
 }
 
@@ -156,6 +156,8 @@ bool LocalLink::keeps_apart(uint32_t block) {
 }
 
 void LocalLink::join_multicast() {
+  if (device_.profile.packets_only)
+    refuse(EOPNOTSUPP, {Reason::kUnsupported, "multicast under a fault that needs packets"});
   const std::lock_guard once(joining_);
   if (multicast_name_) return;
   const auto name = [](uint32_t block) { return fmt::format("hostverbs/multicast/{}", block); };

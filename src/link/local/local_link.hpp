@@ -29,7 +29,7 @@ class LocalLink final : public PostOffice {
 
   // The holder of a block, to which it connects if need be. Null, with `why` set, if there is none.
   std::shared_ptr<Peer> find(uint32_t block, Fault& why);
-  std::shared_ptr<Peer> find_ready(uint32_t block, bool& soon) override;
+  std::shared_ptr<Peer> find_ready(uint32_t block, device::Outcome& wait) override;
   // The lowest QP number above `after` that is attached to a group, or kMulticastQpn.
   uint32_t next_member(const os::Address& group, uint32_t after);
 

@@ -80,12 +80,11 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
   device::Visit visit(own_.visits, visit_record_, qpn, one_sided ? wr.wr.rdma.rkey : last_key_);
 
   Buffers buffers;
-  device::Request request{
-      .type = device::responder_type(qp_.type()),
-      .opcode = wr.opcode,
-      .source_qpn = qp_.number(),
-      .psn = attr.sq_psn,
-      .mtu = static_cast<uint8_t>(datagram ? device::kLargestMtu : attr.path_mtu)};
+  device::Request request{.type = device::responder_type(qp_.type()),
+                          .opcode = wr.opcode,
+                          .source_qpn = qp_.number(),
+                          .psn = attr.sq_psn,
+                          .mtu = device::packet_mtu(qp_.type(), attr)};
   if (const Outcome checked = gather_present(qp_, wr, buffers, request.length); !checked.done())
       [[unlikely]]
     return checked;
@@ -158,9 +157,9 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
 [[gnu::noinline]] Outcome LocalPath::deliver_to_srq(device::Visit& visit,
                                                     const Delivery::Order& order) {
   const uint32_t srqn = order.wr.qp_type.xrc.remote_srqn & device::kQpnMask;
-  bool soon = false;
-  const std::shared_ptr<Peer> owner = link_.find_ready(device::block_of(srqn), soon);
-  if (soon) return Outcome::busy();
+  Outcome wait;
+  const std::shared_ptr<Peer> owner = link_.find_ready(device::block_of(srqn), wait);
+  if (!wait.done()) return wait;
   // The QP itself is no inlet, so with that in the SRQ's place it refuses the request.
   if (!owner) return Delivery(own_, *peer_, order, {*peer_, visit, order.qpn}).run();
   device::Visit inner(own_.visits, inner_record_, srqn, visit.key());
@@ -182,8 +181,7 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
     return qp_.type() == IBV_QPT_UD ? Outcome{Outcome::Kind::kApart}
                                     : Outcome::unanswered({Reason::kMemoryDenied, "dest_qp_num"});
   }
-  if (os::Clock::now() < peer_->since() + Peer::kGreetingTime) return Outcome::busy();
-  return Outcome::unanswered({Reason::kPeerNotReady, "a process that does not answer"});
+  return peer_->await_greeting();
 }
 
 void LocalPath::drop_dead_peer() {

@@ -20,6 +20,7 @@ struct Hello {
   uint64_t sample;  // An address that can be read.
 };
 
+constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
 constexpr int kSocketBuffer = 1 << 20;  // For packets. The kernel grants what it may.
 
 // A sandbox, Yama, or another pid namespace may forbid it. A peer that has died does not count.
@@ -130,6 +131,11 @@ bool Peer::hear(std::span<std::byte> buffer, const Reader& reader) {
   return true;
 }
 
+device::Outcome Peer::await_greeting() const {
+  if (os::Clock::now() < since() + kGreetingTime) return device::Outcome::busy();
+  return device::Outcome::unanswered({Reason::kPeerNotReady, "a process that does not answer"});
+}
+
 bool Peer::post(const Letter& letter, std::span<const std::byte> body) {
   return os::send_message(socket_, std::as_bytes(std::span(&letter, 1)), body);
 }
@@ -146,7 +152,7 @@ bool Peer::gone() const {
 
 [[gnu::noinline]] void Peer::notify(Notice notice) {
   if (send(socket_, notice)) return;
-  // If the second try fails too, the peer has yet to read on, and then finds the flag.
+  // Pairs with the exchange in hear(). If the second try fails too, the peer has yet to read on.
   side_->shared.missed_notice.store(1, std::memory_order_seq_cst);
   send(socket_, notice);
 }

@@ -16,9 +16,6 @@ class Peer {
  public:
   enum class State { kGreeting, kMapped, kReady, kApart };
 
-  // One that has not answered our Hello by then counts as one that does not answer requests.
-  static constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
-
   // The peer's side of things, known from its Hello.
   struct Side {
     Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, pid_t its_thread,
@@ -42,6 +39,8 @@ class Peer {
   [[nodiscard]] os::Instant since() const { return since_; }
   // Pairs with the stores in hear(), which follow the making of side().
   [[nodiscard]] State state() const { return state_.load(std::memory_order_seq_cst); }
+  // What a request gets before it is ready: after a while, the same as if it did not answer.
+  [[nodiscard]] device::Outcome await_greeting() const;
   [[nodiscard]] queue::Token token() const { return side_->token; }
   [[nodiscard]] Side& side() { return *side_; }
   [[nodiscard]] bool mapped() const {

@@ -14,9 +14,7 @@ Outbox::Outbox(link::PostOffice& post, const Capture& capture, const os::Relaxed
     : post_(post),
       capture_(capture),
       down_(down),
-      buffer_(os::Mapping::zeroed(link::Letter::kLongestBody)) {
-  if (!buffer_) refuse(errno, {Reason::kSystemCall, "mmap"});
-}
+      buffer_(os::Mapping::zeroed(link::Letter::kLongestBody)) {}
 
 bool Outbox::has_room(const Route& route, size_t size) const {
   return count_ > 0 && route == route_ && size <= segment_ && size_ == count_ * segment_ &&

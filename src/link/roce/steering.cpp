@@ -10,12 +10,13 @@
 namespace hv::roce {
 namespace {
 
-// A stopped process does not answer, and then gets its place when it does.
-constexpr os::Duration kCensusTime = std::chrono::milliseconds(20);
+// A census ends after so long without an answer. A stopped process gets its place when it gives
+// one.
+constexpr os::Duration kSilence = std::chrono::milliseconds(20);
 constexpr os::Duration kTimePerPair = std::chrono::microseconds(250);
 // A probe past the last index goes to any socket, which has also had the one for its true index.
 constexpr unsigned kProbesAhead = 4;
-constexpr uint32_t kMadOffset = 20;
+constexpr uint32_t kMadOffset = kBthSize + 8;  // After the DETH.
 
 }  // namespace
 
@@ -84,33 +85,35 @@ void Steering::probe_up_to(Gate& gate, uint32_t own_block, unsigned end) {
   }
 }
 
-// Every process may be taking a census, so the work grows with the square of their number. If they
-// gave up too soon, their partial programs would make strays, and those would start the next.
-os::Duration Steering::census_time() const {
+// Every process may be taking a census, so the work grows with the square of their number. Their
+// partial programs make strays, and those would otherwise keep starting the next.
+os::Duration Steering::interval() const {
   const auto others = static_cast<int64_t>(neighbours.size());
-  return std::max(kCensusTime, others * others * kTimePerPair);
+  return std::max(kSilence, others * others * kTimePerPair);
 }
 
-bool Steering::unsettled() const { return (wanted_ || counting_) && census_time() == kCensusTime; }
+bool Steering::unsettled() const { return counting_ || (wanted_ && interval() == kSilence); }
 
 os::Instant Steering::attend(Gate& gate, uint32_t own_block, os::Instant now) {
-  if (!wanted_ && !counting_) return os::kNever;
-  if (const os::Instant end = started_ + census_time(); now < end) return end;
+  if (counting_ && now < heard_ + kSilence) return heard_ + kSilence;
   if (std::exchange(counting_, false)) attach(gate.fd());
-  if (!std::exchange(wanted_, false)) return os::kNever;
+  if (!wanted_) return os::kNever;
+  if (const os::Instant next = started_ + interval(); now < next) return next;
+  wanted_ = false;
   counting_ = true;
-  started_ = now;
+  started_ = heard_ = now;
   ++census_;
   indexes_.clear();
   probes_ = answers_ = 0;
   probe_up_to(gate, own_block, kProbesAhead);
-  return started_ + census_time();
+  return heard_ + kSilence;
 }
 
 void Steering::hear(Gate& gate, uint32_t own_block, uint32_t block, uint16_t census,
                     uint16_t index) {
   if (block != own_block) neighbours.insert(block);
   if (census != census_ || index >= probes_) return;
+  heard_ = os::Clock::now();
   const auto [known, added] = indexes_.try_emplace(block, index);
   known->second = std::min(known->second, index);
   if (added) probe_up_to(gate, own_block, index + 1 + kProbesAhead);

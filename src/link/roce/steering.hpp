@@ -35,7 +35,7 @@ class Steering {
   void note_others() { wanted_ = true; }
 
   // True from note_others() until a census has finished, or has been waited for long enough.
-  // Among many processes that would take too long, and forwarding has to do.
+  // Among many processes the next census may be far off, and forwarding has to do until then.
   [[nodiscard]] bool unsettled() const;
   // Starts a census that is wanted, or ends one that has stalled. Returns when to call again.
   os::Instant attend(Gate& gate, uint32_t own_block, os::Instant now);
@@ -45,7 +45,7 @@ class Steering {
   std::set<uint32_t> neighbours;
 
  private:
-  [[nodiscard]] os::Duration census_time() const;
+  [[nodiscard]] os::Duration interval() const;
   void probe_up_to(Gate& gate, uint32_t own_block, unsigned end);
 
   std::map<uint32_t, uint16_t> indexes_;  // By block.
@@ -55,6 +55,7 @@ class Steering {
   unsigned probes_ = 0;
   unsigned answers_ = 0;
   os::Instant started_;
+  os::Instant heard_;
 };
 
 }  // namespace hv::roce

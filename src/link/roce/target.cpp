@@ -48,9 +48,9 @@ void Target::at_home(device::Visit& visit, uint32_t srqn, Work work) {
     return run(ours);
 
   const bool here = device::block_of(srqn) == device::block_of(qp_.number());
-  bool soon = false;
-  const auto peer = here ? nullptr : neighbours_.find_ready(device::block_of(srqn), soon);
-  if (soon) return;
+  Outcome wait;
+  const auto peer = here ? nullptr : neighbours_.find_ready(device::block_of(srqn), wait);
+  if (!wait.done()) return;
   if (!here && !peer) return run(ours);  // Which is no inlet.
   device::Visit inner(own_.visits, inner_record_, srqn, 0);
   run({peer.get(), peer ? peer->side().segment : ours.segment,

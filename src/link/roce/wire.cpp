@@ -47,7 +47,6 @@ Wire::Wire(device::Device& device, link::PostOffice& post, uint32_t block,
       buffer_(os::Mapping::zeroed(link::Letter::kLongestBody)),
       answers_(post, capture_, device.port_down),
       timer_(device.loop, [this] { tick(); }) {
-  if (!buffer_) refuse(errno, {Reason::kSystemCall, "mmap"});
   for (size_t i = 0; i < kOutboxes; ++i) outboxes_.emplace_back(post, capture_, device.port_down);
 }
 
