@@ -47,7 +47,8 @@ class Node {
 
   // For sends and receives alone.
   [[nodiscard]] ibv_mr* messages(std::span<char> bytes) const {
-    return made(ibv_reg_mr(pd_, bytes.data(), bytes.size(), IBV_ACCESS_LOCAL_WRITE), "ibv_reg_mr");
+    return made(ibv_reg_mr(pd_, bytes.data(), bytes.size(), int{IBV_ACCESS_LOCAL_WRITE}),
+                "ibv_reg_mr");
   }
 
   [[nodiscard]] ibv_srq* make_srq(uint32_t depth) const {

@@ -8,6 +8,8 @@ mistakes=$BUILD_DIR/examples/mistakes
 PATH=$BUILD_DIR/tests/check:$PATH
 run=(hostverbs run --address 127.0.0.1)
 checked=("${run[@]}" --report report)
+# These suites start hundreds of programs, and TSan would sleep for a second at the end of each.
+export TSAN_OPTIONS=atexit_sleep_ms=0:${TSAN_OPTIONS-}
 : >stdout
 : >stderr
 

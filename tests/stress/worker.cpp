@@ -155,7 +155,7 @@ void Worker::take_async_events() {
       }
     } else if (event.event_type != IBV_EVENT_QP_ACCESS_ERR &&
                // A packet of an earlier epoch may arrive in RTR.
-               !(event.event_type == IBV_EVENT_COMM_EST && on_the_wire())) {
+               (event.event_type != IBV_EVENT_COMM_EST || !on_the_wire())) {
       fail(ibv_event_type_str(event.event_type));
     }
   }
