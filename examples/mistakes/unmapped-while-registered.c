@@ -12,7 +12,7 @@ void client(void) {
   munmap(buffer, kBufferBytes);
   if (fixed) {
     buffer = mmap(NULL, kBufferBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    mr = ibv_reg_mr(pd, buffer, kBufferBytes, IBV_ACCESS_LOCAL_WRITE);
+    mr = ibv_reg_mr(pd, buffer, kBufferBytes, (int)IBV_ACCESS_LOCAL_WRITE);
   }
   receive(8);
 }

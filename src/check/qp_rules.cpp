@@ -59,16 +59,15 @@ void QpRules::posting(const ibv_send_wr& wr, uint32_t) {
   request.signaled = qp_.signals(wr);
   // A request that is only flushed touches nothing.
   if (qp_.state() != IBV_QPS_ERR) {
-    const auto user = [&] { return describe(request); };
-    for (const ibv_sge& sge : request.buffers) {
-      request.reported |= checker_.has_lost_pages(checker_.own, sge, request.site, user);
-    }
-    if (peer_ && request.remote.length > 0) {
-      request.reported |= checker_.has_lost_pages(*peer_, request.remote, request.site, user);
-    }
     const bool sampled = request.length < kLongRequest ||
                          (long_bytes_ += request.length) <= kAllLongBytes ||
                          ++long_requests_ % kLongRequestsPerSample == 0;
+    // Looking at pages takes system calls, and a stream may use the same ones again and again.
+    if (sampled || posted_.empty() || !request.has_bytes_of(posted_.back())) {
+      check_pages(request);
+    } else {
+      request.reported = posted_.back().reported;
+    }
     if (sampled && !request.reported && !device::is_fetch(request.opcode)) {
       request.arrivals = arrivals_from(request.peer_qpn);
       request.digest = digest_of(request, true);
@@ -77,6 +76,16 @@ void QpRules::posting(const ibv_send_wr& wr, uint32_t) {
   }
   fetches_ += device::is_fetch(request.opcode);
   posted_.push_back(std::move(request));
+}
+
+void QpRules::check_pages(Posted& request) {
+  const auto user = [&] { return describe(request); };
+  for (const ibv_sge& sge : request.buffers) {
+    request.reported |= checker_.has_lost_pages(checker_.own, sge, request.site, user);
+  }
+  if (peer_ && request.remote.length > 0) {
+    request.reported |= checker_.has_lost_pages(*peer_, request.remote, request.site, user);
+  }
 }
 
 void QpRules::check_fence(Posted& request) {
@@ -133,8 +142,8 @@ std::optional<uint32_t> QpRules::digest_of(const Posted& request, bool posting) 
                                    ? reinterpret_cast<std::byte*>(extent.address)
                                    : device.own_memory.mapped(extent, size);
       if (!bytes && device.own_memory.read(extent, copy.data(), size) != 0) return std::nullopt;
-      digest = crc32_gzip_refl(
-          digest, reinterpret_cast<const unsigned char*>(bytes ? bytes : copy.data()), size);
+      const auto* first = reinterpret_cast<const unsigned char*>(bytes ? bytes : copy.data());
+      digest = crc32_iscsi(const_cast<unsigned char*>(first), static_cast<int>(size), digest);
     }
   }
   return digest;

@@ -45,6 +45,7 @@ class QpRules final : public device::QpObserver {
   Detail describe(const Posted& request, const char* label = "request");
   static std::string title(const Request& request);
 
+  void check_pages(Posted& request);
   void check_fence(Posted& request);
   std::optional<uint32_t> digest_of(const Posted& request, bool posting);
   [[nodiscard]] uint64_t arrivals_from(uint32_t peer_qpn) const;

@@ -23,6 +23,13 @@ struct Request {
     }
   }
 
+  [[nodiscard]] bool has_bytes_of(const Request& other) const {
+    const auto same = [](const ibv_sge& ours, const ibv_sge& theirs) {
+      return range_of(ours) == range_of(theirs) && ours.lkey == theirs.lkey;
+    };
+    return same(remote, other.remote) && std::ranges::equal(buffers, other.buffers, same);
+  }
+
   // The first of its own bytes that are the other's too.
   [[nodiscard]] os::Range shared_locally(const Request& other) const {
     for (const ibv_sge& ours : buffers) {

@@ -139,7 +139,7 @@ static void unmap_then_deregister(void) {
 
 static void unmapped(void) {
   unmap_then_deregister();
-  ibv_reg_mr(pd, buffer, 8, IBV_ACCESS_LOCAL_WRITE);
+  ibv_reg_mr(pd, buffer, 8, (int)IBV_ACCESS_LOCAL_WRITE);
 }
 
 static void replaced(void) {
