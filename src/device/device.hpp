@@ -1,7 +1,8 @@
 // What all of a process's contexts share: the segment, the tables and the background thread.
 //
-// Locks, in the order in which they are taken: a QP's `modifying`, `control`, CQs by address, an
-// SRQ or `binding`, the waiters. Only the first is ever held while we wait for another process.
+// Locks, in the order in which they are taken: a QP's `modifying`, `control`, the wire's
+// `receiving_`, CQs by address, an outbox, an SRQ or `binding`, the waiters, timers and the link.
+// Only the first is ever held while we wait for another process.
 #pragma once
 
 #include <map>
