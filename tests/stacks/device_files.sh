@@ -3,6 +3,7 @@
 # shellcheck source=tests/network/hosts.sh
 source "$(dirname "$0")/../network/hosts.sh"
 
+unset HOSTVERBS_CHECK # Its summary would be part of the output.
 sysfs=/sys/class/infiniband/hostverbs0
 gids=$sysfs/ports/1/gid_attrs
 

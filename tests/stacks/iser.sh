@@ -43,7 +43,7 @@ initiator "" qemu-img convert -n -f raw new --target-image-opts "$image"
 cmp new disk || fail "the data changed on the way to the disk"
 # The Async tests are left out: libiscsi crashes with more than 256 commands in flight.
 for test in {Read10,Write10}.{Simple,BeyondEol} Verify10.Mismatch; do
-  initiator "Test: ${test#*.} \.+passed" iscsi-test-cu -i $us -I $us --dataloss --test "SCSI.$test" $url
+  initiator "asserts( +[1-9][0-9]*){3} +0 " iscsi-test-cu -i $us -I $us --dataloss --test "SCSI.$test" $url
 done
 
 # A session lasts until its TIMEWAIT_EXIT, and tgt crashes if it is made to drop one sooner.
