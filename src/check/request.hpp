@@ -5,7 +5,7 @@
 
 #include "device/opcodes.hpp"
 #include "os/mapping.hpp"
-#include "queue/send_queue.hpp"
+#include "queue/request_store.hpp"
 
 namespace hv::check {
 

@@ -95,6 +95,7 @@ void Device::attend(Notice notice) {
       for (const auto& [handle, cq] : cqs) attend_cq(*cq);
       for (const auto& [handle, srq] : srqs) srq->attend();
       for (const auto& [qpn, qp] : qps) qp->attend();
+      link_->wake_requesters();
       waiters.try_all();
       break;
     case Notice::Kind::kCq:
@@ -108,6 +109,9 @@ void Device::attend(Notice notice) {
       break;
     case Notice::Kind::kDrain:
       regions.stop_carrying(notice.name);
+      link_->wake_requesters();
+      break;
+    case Notice::Kind::kPosted:
       link_->wake_requesters();
       break;
     case Notice::Kind::kRetry:

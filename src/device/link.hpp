@@ -51,9 +51,13 @@ class Path {
   virtual ~Path() = default;
   // `asleep` says that the program may not poll, and so will not try again by itself.
   virtual Outcome execute(const ibv_send_wr& wr, bool asleep) = 0;
-  // A quicker way through the first `most` of a list, which are writes. It stops at any that needs
-  // more than a copy, and moves `wr` there. Returns how many it has done.
-  virtual uint32_t execute_writes(ibv_send_wr*& /*wr*/, uint32_t /*most*/) { return 0; }
+  // A quicker way through the first `most` of a list, which have one opcode. It stops at any that
+  // needs more than a copy, or that has failed, and moves `wr` there.
+  struct Run {
+    uint32_t done = 0;
+    Outcome failure;
+  };
+  virtual Run execute_run(ibv_send_wr*& /*wr*/, uint32_t /*most*/) { return {}; }
   // Goes on with the requests that are pending, and those behind them.
   virtual void push() {}
   // True while a request is under way.
@@ -122,7 +126,7 @@ class Link {
 
 // Asks the background thread to look at something. It is only a hint: the state is in the segment.
 struct Notice {
-  enum class Kind : uint32_t { kEverything, kCq, kQp, kSrq, kDrain, kRetry };
+  enum class Kind : uint32_t { kEverything, kCq, kQp, kSrq, kDrain, kRetry, kPosted };
 
   Kind kind;
   uint32_t name = 0;  // A handle, a QP number or an lkey.

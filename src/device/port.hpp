@@ -3,7 +3,7 @@
 
 #include "device/limits.hpp"
 #include "os/settings.hpp"
-#include "queue/send_queue.hpp"
+#include "queue/request_store.hpp"
 
 namespace hv::device {
 

@@ -127,7 +127,7 @@ class Qp : public QpHandle, public Object {
     if (sends_.waiting()) [[unlikely]]
       path_->push();
   }
-  ibv_send_wr* post_quiet_writes(ibv_send_wr* wr);
+  ibv_send_wr* post_quiet_run(ibv_send_wr* wr);
   void note_drained();
   bool conclude(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome);
   bool wait_or_fail(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome);

@@ -60,7 +60,7 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
     run_waiting(false);
   int error = 0;
   for (; wr; wr = wr->next) {
-    if (wr->next && wr->opcode == IBV_WR_RDMA_WRITE) wr = post_quiet_writes(wr);
+    if (wr->next && is_plain(wr->opcode)) wr = post_quiet_run(wr);
     if ((error = check_send(*wr, 0))) [[unlikely]] {
       *bad_wr = wr;
       break;
@@ -72,19 +72,26 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   return error;
 }
 
-// Runs the unsignaled writes at the head of a list as one. Returns the rest, which is never empty.
-[[gnu::flatten, gnu::noinline]] ibv_send_wr* Qp::post_quiet_writes(ibv_send_wr* wr) {
+// Runs the like, unsignaled requests at the head of a list as one. Returns the rest, which is never
+// empty.
+[[gnu::flatten, gnu::noinline]] ibv_send_wr* Qp::post_quiet_run(ibv_send_wr* wr) {
   constexpr uint32_t kLongestRun = 32;
   if (sends_.waiting() || record_.load_state() != IBV_QPS_RTS) return wr;
-  uint32_t run = 0;
-  for (const ibv_send_wr* one = wr;
-       run < kLongestRun && one->next && one->opcode == IBV_WR_RDMA_WRITE && !signals(*one) &&
-       check_send(*one, run) == 0;
+  uint32_t like = 0;
+  for (const ibv_send_wr* one = wr; like < kLongestRun && one->next && one->opcode == wr->opcode &&
+                                    !signals(*one) && check_send(*one, like) == 0;
        one = one->next) {
-    ++run;
+    ++like;
   }
-  if (run > 0) sends_.count_done(path_->execute_writes(wr, run));
-  return wr;
+  if (like == 0) return wr;
+  const Path::Run run = path_->execute_run(wr, like);
+  sends_.count_done(run.done);
+  if (run.failure.done()) [[likely]]
+    return wr;
+  sends_.post(*wr, [&](const ibv_send_wr& failed, uint32_t count) {
+    return wait_or_fail(failed, count, run.failure);
+  });
+  return wr->next;
 }
 
 int Qp::post_all(const ibv_send_wr* list) {

@@ -34,6 +34,12 @@ inline device::Nak invalidate(device::Shared& target, const device::QpRecord& qp
   return fault ? device::late_access_error(fault) : device::Nak{};
 }
 
+// The QP's CQ or SRQ is, so nothing can be received for a moment.
+inline bool being_resized(os::SegmentView segment, const device::QpRecord& qp,
+                          const queue::Inbox& ring) {
+  return ring.closed() || queue::ReceiveList::closed(segment, qp.receives);
+}
+
 // False if another requester was faster.
 template <class Owner>
 bool take_receive(Owner& owner, const queue::ReceiveList& list, const queue::Receive& receive,

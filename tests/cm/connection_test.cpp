@@ -231,12 +231,14 @@ void expect_private_data(rdma_port_space space, int asking, int answering) {
       EXPECT_EQ(rdma_accept(side.id, &terms), 0);
     });
     expect_data(client.expect(RDMA_CM_EVENT_ESTABLISHED), full ? answering : 5, answering);
-    if (space == RDMA_PS_TCP) server.expect(RDMA_CM_EVENT_ESTABLISHED);
+    if (!is_datagram(space)) server.expect(RDMA_CM_EVENT_ESTABLISHED);
   }
 }
 
 TEST(PrivateData, OfAConnection) { expect_private_data(RDMA_PS_TCP, 56, 196); }
 TEST(PrivateData, OfALookup) { expect_private_data(RDMA_PS_UDP, 180, 136); }
+TEST(PrivateData, OfAConnectionInTheIbSpace) { expect_private_data(RDMA_PS_IB, 56, 196); }
+TEST(PrivateData, OfALookupInTheIpoibSpace) { expect_private_data(RDMA_PS_IPOIB, 180, 136); }
 
 TEST(Rejection, CarriesPrivateDataAndFailsTheQp) {
   CmPeer server;

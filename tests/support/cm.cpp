@@ -87,7 +87,7 @@ ibv_qp_init_attr CmSide::qp_init_attributes() const {
   return {.send_cq = send_cq,
           .recv_cq = recv_cq,
           .cap = {.max_send_wr = 4, .max_recv_wr = 4, .max_send_sge = 1, .max_recv_sge = 1},
-          .qp_type = space == RDMA_PS_UDP ? IBV_QPT_UD : IBV_QPT_RC};
+          .qp_type = is_datagram(space) ? IBV_QPT_UD : IBV_QPT_RC};
 }
 
 void CmSide::add_qp() const {

@@ -11,6 +11,10 @@
 
 namespace hv::test {
 
+inline bool is_datagram(rdma_port_space space) {
+  return space == RDMA_PS_UDP || space == RDMA_PS_IPOIB;
+}
+
 // This test's own, and its children's. It is below the ephemeral ones, so no other test gets it.
 extern const uint16_t kCmPort;
 

@@ -103,6 +103,24 @@ TEST(Channel, ASleepingRequesterLearnsThatItsWaitingSendWent) {
   EXPECT_EQ(self.next(), done(1));
 }
 
+// Wakings that follow closely on each other are postponed, and must still come.
+TEST(Channel, ASleepingRequesterFollowsAnSrqThatIsPostedOneByOne) {
+  constexpr uint32_t kSends = 200;
+  auto [peer, self] = Pair({.srq_depth = 1}, {.send_depth = kSends});
+  arm(self);
+  for (uint32_t i = 1; i < kSends; ++i) self.post({.flags = 0});
+  self.post({.id = 1});
+  peer.launch([](Endpoint& e) {
+    for (uint32_t i = 0; i < kSends; ++i) {
+      e.receive({.id = i});
+      ASSERT_EQ(e.next(), done(i));
+    }
+  });
+  EXPECT_TRUE(notified(self));
+  EXPECT_EQ(self.next(), done(1));
+  peer.result();
+}
+
 TEST(Channel, NoWakeUpIsLostBetweenArmingAndPolling) {
   constexpr int kRounds = 2000;
   const auto play = [](Endpoint& e, bool serve) {

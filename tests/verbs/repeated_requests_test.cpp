@@ -163,6 +163,91 @@ TEST_F(WriteList, StopsWhereTheQueueIsFull) {
   EXPECT_EQ(bad, &wrs[self.options.send_depth - kWrites]);
 }
 
+// One post of sends, of which only the last is signaled. Send i has word i, which holds i + 1.
+struct SendList : Pair {
+  static constexpr size_t kSends = 12;
+
+  explicit SendList(const Options& options = {}) : Pair(options) {
+    for (int i = 0; i < 2; ++i) {
+      peer.receive({.offset = kPage});
+      EXPECT_EQ(self.execute({}), IBV_WC_SUCCESS);
+      EXPECT_EQ(peer.next(), done(0));
+    }
+    for (size_t i = 0; i < kSends; ++i) {
+      self.buffer.word(8 * i) = i + 1;
+      sges[i] = self.sge(8 * i, 8);
+      wrs[i] = self.work_request({.id = i, .flags = 0});
+      wrs[i].sg_list = &sges[i];
+      wrs[i].num_sge = 1;
+      if (i > 0) wrs[i - 1].next = &wrs[i];
+    }
+    wrs.back().send_flags = IBV_SEND_SIGNALED;
+  }
+
+  void post() {
+    ibv_send_wr* bad = nullptr;
+    EXPECT_EQ(ibv_post_send(self.qp(), wrs.data(), &bad), 0);
+  }
+
+  void receive(size_t from, size_t to) {
+    for (size_t i = from; i < to; ++i) peer.receive({.id = i, .length = 8, .offset = 8 * i});
+  }
+
+  void expect_received(size_t sends) {
+    for (size_t i = 0; i < sends; ++i) {
+      EXPECT_EQ(peer.next(), done(i));
+      EXPECT_EQ(peer.word(8 * i), i + 1);
+    }
+  }
+
+  void expect_failure(size_t at, ibv_wc_status status) {
+    EXPECT_EQ(self.next(), failed(at, status));
+    for (size_t i = at + 1; i < kSends; ++i) EXPECT_EQ(self.next(), failed(i, IBV_WC_WR_FLUSH_ERR));
+  }
+
+  std::array<ibv_sge, kSends> sges{};
+  std::array<ibv_send_wr, kSends> wrs{};
+};
+
+TEST(SendList, ArrivesWholeAndKeepsThePsnsInStep) {
+  for (const unsigned access : {kFullAccess, unsigned{IBV_ACCESS_LOCAL_WRITE}}) {
+    SendList list({.mr_access = access});
+    for (int round = 0; round < 3; ++round) {
+      list.receive(0, list.kSends);
+      list.post();
+      EXPECT_EQ(list.self.next(), done(list.kSends - 1));
+      list.expect_received(list.kSends);
+    }
+  }
+}
+
+TEST(SendList, WaitsWhereTheReceivesEnd) {
+  SendList list;
+  list.receive(0, 5);
+  list.post();
+  list.receive(5, list.kSends);
+  EXPECT_EQ(list.self.next(), done(list.kSends - 1));
+  list.expect_received(list.kSends);
+}
+
+TEST(SendList, StopsAtAShortReceive) {
+  SendList list;
+  list.receive(0, 5);
+  list.peer.receive({.id = 5, .length = 7});
+  list.post();
+  list.expect_failure(5, IBV_WC_REM_INV_REQ_ERR);
+  list.expect_received(5);
+  EXPECT_EQ(list.peer.next(), failed(5, IBV_WC_LOC_LEN_ERR));
+}
+
+TEST(SendList, StopsWhereTheReceiversCqOverruns) {
+  SendList list({.cq_size = 8});
+  list.receive(0, 9);
+  list.post();
+  list.expect_failure(8, IBV_WC_REM_OP_ERR);
+  list.expect_received(8);
+}
+
 TEST(RepeatedSend, OfChangingLengthsArrivesWhole) {
   auto [peer, self] = Pair({.mr_access = IBV_ACCESS_LOCAL_WRITE});
   uint32_t seed = 0;

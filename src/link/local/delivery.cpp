@@ -90,8 +90,7 @@ Outcome Delivery::write_with_immediate() {
     return reject(device::access_error(fault));
   }
   queue::Inbox ring(side_.segment, home_.load_inbox());
-  if (ring.closed() || queue::ReceiveList::closed(side_.segment, home_.receives))
-    return Outcome::busy();
+  if (being_resized(side_.segment, home_, ring)) return Outcome::busy();
   const queue::ReceiveList list(side_.segment, home_.receives);
   queue::Receive receive;
   unsigned tries = 0;
@@ -110,13 +109,12 @@ Outcome Delivery::write_with_immediate() {
 Outcome Delivery::atomic() {
   const ibv_send_wr& wr = order_.wr;
   const bool writes = wr.opcode == IBV_WR_ATOMIC_WRITE;
-  const uint64_t address = writes ? wr.wr.rdma.remote_addr : wr.wr.atomic.remote_addr;
+  const uint64_t address = device::remote_address_of(wr);
   if (const Fault fault = device::check_alignment(address)) {
     return reject(device::invalid_request(fault));
   }
   Extent extent{};
-  if (const Fault fault =
-          resolve_remote(writes ? wr.wr.rdma.rkey : wr.wr.atomic.rkey, address, extent)) {
+  if (const Fault fault = resolve_remote(device::rkey_of(wr), address, extent)) {
     return reject(device::access_error(fault));
   }
   Atomic atomic{wr.opcode, wr.wr.atomic.compare_add, wr.wr.atomic.swap};
@@ -214,7 +212,7 @@ Fault Delivery::scatter(const queue::Receive& receive, uint32_t pd, Extent first
 
 Outcome Delivery::send() {
   queue::Inbox ring(side_.segment, home_.load_inbox());
-  if (ring.closed() || queue::ReceiveList::closed(side_.segment, home_.receives)) [[unlikely]]
+  if (being_resized(side_.segment, home_, ring)) [[unlikely]]
     return Outcome::busy();
   const queue::ReceiveList list(side_.segment, home_.receives);
   const uint32_t pd = list.header().pd;

@@ -5,7 +5,7 @@ namespace {
 
 using device::Outcome;
 
-// A run of writes is one visit, for whose end a peer may be waiting.
+// A run of requests is one visit, for whose end a peer may be waiting.
 constexpr uint32_t kLongestOfARun = 4096;
 
 // An awkward device finds out as hardware does, by its retries.
@@ -33,7 +33,7 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
                                   .mtu = static_cast<uint8_t>(attr.path_mtu)};
     device::Visit visit(own_.visits, visit_record_, attr.dest_qp_num, shortcut_->key_for(wr));
     const Shortcut::Result result = shortcut_->run(wr, request, visit);
-    if (result == Shortcut::Result::kCqOverrun && qp_.type() == IBV_QPT_RC) [[unlikely]]
+    if (overran(result)) [[unlikely]]
       return receiver_overrun();
     if (result != Shortcut::Result::kDeclined) [[likely]] {
       attr.sq_psn = device::psn_after(request);
@@ -43,29 +43,41 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
   return check_and_execute(wr, asleep);
 }
 
-[[gnu::flatten, gnu::hot]] uint32_t LocalPath::execute_writes(ibv_send_wr*& wr, uint32_t most) {
-  if (!shortcut_ || !shortcut_->allows(*wr)) return 0;
+template <bool kWrites>
+LocalPath::Run LocalPath::execute_run(ibv_send_wr*& wr, uint32_t most) {
   ibv_qp_attr& attr = qp_.attributes();
-  const uint32_t rkey = wr->wr.rdma.rkey;
-  const device::Visit visit(own_.visits, visit_record_, attr.dest_qp_num, rkey);
-  if (!shortcut_->holds()) return 0;
-  device::Request request{.psn = attr.sq_psn, .mtu = static_cast<uint8_t>(attr.path_mtu)};
-  uint32_t done = 0;
+  device::Visit visit(own_.visits, visit_record_, attr.dest_qp_num, shortcut_->key_for(*wr));
+  if (!shortcut_->holds()) return {};
+  device::Request request{
+      .source_qpn = qp_.number(), .psn = attr.sq_psn, .mtu = static_cast<uint8_t>(attr.path_mtu)};
+  Run run;
   uint64_t bytes = 0;
   ibv_send_wr* next = wr;
-  for (; done < most && next->num_sge == 1 && next->wr.rdma.rkey == rkey;
-       ++done, next = next->next) {
+  for (; run.done < most && next->num_sge == 1; ++run.done, next = next->next) {
     request.length = next->sg_list->length;
-    if (request.length > kLongestOfARun) break;
+    if (request.length > kLongestOfARun || (kWrites && next->wr.rdma.rkey != visit.key())) break;
     const std::byte* from = shortcut_->source_of(*next);
-    if (!from || shortcut_->write(*next, from, request.length) != Shortcut::Result::kDone) break;
+    if (!from) break;
+    const Shortcut::Result result = kWrites ? shortcut_->write(*next, from, request.length)
+                                            : shortcut_->send(*next, request, from, visit);
+    if (result == Shortcut::Result::kDeclined) break;
+    if (overran(result)) [[unlikely]] {
+      run.failure = receiver_overrun();
+      break;
+    }
     request.psn = device::psn_after(request);
     bytes += request.length;
   }
-  if (done > 0) shortcut_->expect(attr.sq_psn = request.psn);
+  if (run.done > 0) shortcut_->expect(attr.sq_psn = request.psn);
   qp_.statistics().sent_bytes.add(bytes);
   wr = next;
-  return done;
+  return run;
+}
+
+[[gnu::flatten, gnu::hot]] LocalPath::Run LocalPath::execute_run(ibv_send_wr*& wr, uint32_t most) {
+  if (!shortcut_ || !shortcut_->allows(*wr)) return {};
+  return wr->opcode == IBV_WR_RDMA_WRITE ? execute_run<true>(wr, most)
+                                         : execute_run<false>(wr, most);
 }
 
 [[gnu::flatten, gnu::hot, gnu::noinline]] Outcome LocalPath::check_and_execute(

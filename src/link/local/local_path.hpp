@@ -13,15 +13,21 @@ class LocalPath final : public device::Path {
   LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> neighbour);
 
   device::Outcome execute(const ibv_send_wr& wr, bool asleep) override;
-  uint32_t execute_writes(ibv_send_wr*& wr, uint32_t most) override;
+  Run execute_run(ibv_send_wr*& wr, uint32_t most) override;
   void drop_dead_peer() override;
 
  private:
+  template <bool kWrites>
+  Run execute_run(ibv_send_wr*& wr, uint32_t most);
   device::Outcome check_and_execute(const ibv_send_wr& wr, bool asleep);
   device::Outcome deliver(device::Visit& visit, const Delivery::Order& order);
   device::Outcome send_datagram(device::Visit& visit, Delivery::Order order);
   device::Outcome deliver_to_srq(device::Visit& visit, const Delivery::Order& order);
   device::Outcome find_peer(uint32_t block);
+  // Only a reliable QP hears of it.
+  [[nodiscard]] bool overran(Shortcut::Result result) const {
+    return result == Shortcut::Result::kCqOverrun && qp_.type() == IBV_QPT_RC;
+  }
 
   LocalLink& link_;
   device::Qp& qp_;

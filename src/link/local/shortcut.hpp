@@ -30,8 +30,7 @@ class Shortcut {
         qpn_(qpn) {}
 
   static bool suits(const ibv_send_wr& wr) {
-    return wr.num_sge == 1 && (wr.opcode == IBV_WR_RDMA_WRITE || wr.opcode == IBV_WR_SEND ||
-                               wr.opcode == IBV_WR_SEND_WITH_IMM);
+    return wr.num_sge == 1 && device::is_plain(wr.opcode);
   }
 
   [[nodiscard]] bool dates_from(uint64_t now) const { return now == since_; }
@@ -71,7 +70,7 @@ class Shortcut {
     return result;
   }
 
-  // The steps of run(), for a caller that has several writes.
+  // The steps of run(), for a caller that has several requests.
 
   const std::byte* source_of(const ibv_send_wr& wr) {
     const ibv_sge& sge = *wr.sg_list;
@@ -87,23 +86,6 @@ class Shortcut {
     memory::copy_in_order(target_.at(to.addr), from, length);
     return Result::kDone;
   }
-
-  void expect(uint32_t psn) { qp_.expected_psn = psn; }
-
- private:
-  // Bytes that a key has been found to allow, and where we reach them.
-  struct Grant {
-    [[nodiscard]] bool has(const ibv_sge& sge) const {
-      const uint64_t start = sge.addr - iova;
-      return sge.lkey == key && start < length && sge.length <= length - start;
-    }
-    [[nodiscard]] std::byte* at(uint64_t address) const { return first + (address - iova); }
-
-    uint32_t key = 0;
-    uint64_t iova = 0;
-    uint64_t length = 0;
-    std::byte* first = nullptr;
-  };
 
   Result send(const ibv_send_wr& wr, const device::Request& request, const std::byte* from,
               device::Visit& visit) {
@@ -128,6 +110,23 @@ class Shortcut {
     if (carried) report.flags |= queue::Report::kCarried;
     return complete_receive(peer_, ring_, report, payload) ? Result::kDone : Result::kCqOverrun;
   }
+
+  void expect(uint32_t psn) { qp_.expected_psn = psn; }
+
+ private:
+  // Bytes that a key has been found to allow, and where we reach them.
+  struct Grant {
+    [[nodiscard]] bool has(const ibv_sge& sge) const {
+      const uint64_t start = sge.addr - iova;
+      return sge.lkey == key && start < length && sge.length <= length - start;
+    }
+    [[nodiscard]] std::byte* at(uint64_t address) const { return first + (address - iova); }
+
+    uint32_t key = 0;
+    uint64_t iova = 0;
+    uint64_t length = 0;
+    std::byte* first = nullptr;
+  };
 
   bool learn_source(ibv_sge sge);
   bool learn_target(ibv_sge to);

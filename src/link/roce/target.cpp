@@ -153,8 +153,7 @@ Outcome Target::admit(const Packet& first) {
 
 Outcome Target::take_receive() {
   if (home_->fault) return reject(device::invalid_request(home_->fault));
-  if (inbox().closed() || queue::ReceiveList::closed(home_->segment, home_->record.receives))
-    return Outcome::busy();
+  if (link::being_resized(home_->segment, home_->record, inbox())) return Outcome::busy();
   const queue::ReceiveList list = receives();
   for (unsigned tries = 0; holds_receive_ == 0; ++tries) {
     if (tries == list.kMaxTries || !list.peek(receive_)) {

@@ -1,4 +1,4 @@
-#include "queue/send_queue.hpp"
+#include "queue/request_store.hpp"
 
 #include <algorithm>
 
