@@ -6,6 +6,9 @@
 source "$(dirname "$0")/../network/hosts.sh"
 
 libraries=${1-}
+# RxM loses the last completions if it is preempted between polling its CQ and reading its peer's
+# disconnection. With this many microseconds between such reads, none falls at the end of a run.
+export FI_OFI_RXM_CM_PROGRESS_INTERVAL=1000000
 
 # pingpong PROVIDER ENDPOINT BYTES
 pingpong() {
