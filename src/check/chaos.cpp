@@ -61,8 +61,9 @@ class QpChaos final : public device::QpObserver {
   }
 
   void posting(const ibv_send_wr& wr, uint32_t count) override {
-    Held& request =
-        held_.emplace_back(Held{Request(wr), os::Clock::now() + requests_.next_delay(20, 120)});
+    const os::Duration delay = requests_.next_delay(20, 120);
+    Held& request = held_.emplace_back(
+        Held{Request(wr), delay > os::Duration() ? os::Clock::now() + delay : os::Instant()});
     first_ = count - static_cast<uint32_t>(held_.size()) + 1;
     if (!request.fenced && request.opcode < IBV_WR_RDMA_READ) overtake(wr, request);
   }
@@ -78,7 +79,9 @@ class QpChaos final : public device::QpObserver {
 
   device::Outcome admit(uint32_t count) override {
     os::Instant& due = held_.at(count - first_).due;
-    if (due != os::Instant() && os::Clock::now() < due) return device::Outcome::busy();
+    // On a slow or busy machine the post itself may outlast the delay.
+    const bool in_post = device::Call::current && device::Call::current->posts;
+    if (due != os::Instant() && (in_post || os::Clock::now() < due)) return device::Outcome::busy();
     due = {};
     return {};
   }

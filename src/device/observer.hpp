@@ -32,6 +32,7 @@ struct Call {
   // For ibv_modify_qp.
   Qp* qp = nullptr;
   std::optional<uint32_t> next_state;
+  bool posts = false;     // It is posting sends.
   uint32_t accepted = 0;  // How many of a list of requests.
 };
 

@@ -109,6 +109,7 @@ int Qp::post_all(const ibv_send_wr* list) {
 
 // Observers hear of the whole list before anything that was waiting runs.
 [[gnu::noinline]] int Qp::post_observed(const ibv_send_wr*& wr) {
+  Call::current->posts = true;
   int error = 0;
   for (; wr && !(error = check_send(*wr, 0)); wr = wr->next, ++Call::current->accepted) {
     observers.tell(&QpObserver::posting, *wr, sends_.posted() + 1);
