@@ -67,6 +67,19 @@ void Device::do_chores() {
   for (const Notice& notice : std::span(chores.notices).first(chores.count)) attend(notice);
 }
 
+[[gnu::noinline]] void Device::announce_receives() {
+  const os::Duration left = os::Instant(next_waking_) - os::Clock::now();
+  left > os::Duration() ? later({Notice::Kind::kPosted}, left) : wake_senders();
+}
+
+// A crowd that is woken for each receive would leave the program no time to post more.
+void Device::wake_senders() {
+  constexpr os::Duration kPausePerSender = std::chrono::microseconds(50);
+  constexpr unsigned kLargestCrowd = 20;
+  const unsigned woken = std::min(link_->wake_requesters(), kLargestCrowd);
+  if (woken > 1) next_waking_ = os::Clock::now() + (woken - 1) * kPausePerSender;
+}
+
 bool Device::await_requesters(const Picker& picks, os::Instant deadline) {
   std::vector<uint32_t> picked;
   {
@@ -112,7 +125,7 @@ void Device::attend(Notice notice) {
       link_->wake_requesters();
       break;
     case Notice::Kind::kPosted:
-      link_->wake_requesters();
+      wake_senders();
       break;
     case Notice::Kind::kRetry:
       waiters.try_all();

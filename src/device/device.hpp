@@ -54,6 +54,9 @@ class Device {
   // Has the background thread attend to something. The caller may hold any lock.
   void later(Notice notice, os::Duration delay = {});
 
+  // Wakes the senders that sleep for want of a receive, at once or soon. The caller holds no lock.
+  void announce_receives();
+
   // These two are about the requesters at the QPs that `picks`. The caller holds no lock.
   using Picker = std::function<bool(const Qp&)>;
   // Waits for those that are at work now. False at the deadline.
@@ -104,9 +107,11 @@ class Device {
 
   void do_chores();
   void attend_cq(Cq& cq);
+  void wake_senders();
 
   Link* link_ = nullptr;
   os::Mapping qp_table_;
+  os::Relaxed<os::Instant> next_waking_;
   os::SpinLock chores_lock_;
   Chores chores_;
   os::EventLoop::Timer chores_timer_;

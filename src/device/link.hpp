@@ -103,8 +103,8 @@ class Link {
   virtual PortHold hold_ports(const os::Address& listening, bool both_families) = 0;
   // Receives and repeats packets, for a thread that holds the control mutex for long.
   virtual void keep_up() = 0;
-  // Tells requesters that sleep on us to try again.
-  virtual void wake_requesters() = 0;
+  // Tells requesters that sleep on us to try again. Returns how many processes it told.
+  virtual unsigned wake_requesters() = 0;
 
   // The holder of a block, if we know it.
   virtual std::optional<Neighbour> neighbour(uint32_t block) = 0;

@@ -274,7 +274,7 @@ void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Re
   const bool wanted = receives_->take_wanted();
   held.unlock();
   if (wanted) [[unlikely]]
-    device().link().wake_requesters();
+    device().announce_receives();
   device().waiters.try_one();
   return error;
 }

@@ -36,22 +36,12 @@ Srq::Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context)
   handle = number_;
 }
 
-// A crowd of senders that is woken for each receive would leave the program no time to post more.
-[[gnu::noinline]] bool Srq::postpone_waking() {
-  constexpr os::Duration kBetweenWakings = std::chrono::microseconds(50);
-  const os::Instant now = os::Clock::now();
-  if (now >= waking_) waking_ = std::max(now, waking_ + kBetweenWakings);
-  if (now == waking_) return false;
-  device().later({Notice::Kind::kPosted}, waking_ - now);
-  return true;
-}
-
 int Srq::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   std::unique_lock held(lock);
   const int error = post_receives(device(), receives, wr, bad_wr);
-  const bool wanted = receives.take_wanted() && !postpone_waking();
+  const bool wanted = receives.take_wanted();
   held.unlock();
-  if (wanted) device().link().wake_requesters();
+  if (wanted) device().announce_receives();
   device().waiters.try_one();
   return error;
 }

@@ -42,13 +42,11 @@ class Srq : public ibv_srq, public Object {
 
  private:
   void resize(uint32_t depth);
-  bool postpone_waking();
 
   std::mutex modifying_;
   Hold<Pd> pd_;
   os::PooledNumber number_;
   Listing<Srq> listing_;
-  os::Instant waking_;  // The last time that senders were woken, or the next.
 
  public:
   Qp* inlet = nullptr;  // Of an XRC SRQ.

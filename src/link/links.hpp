@@ -18,7 +18,7 @@ class Links final : public device::Link {
   device::PortHold hold_port(const os::Address& ours) override;
   device::PortHold hold_ports(const os::Address& listening, bool both_families) override;
   void keep_up() override { wire_.keep_up(); }
-  void wake_requesters() override { local_.wake_requesters(); }
+  unsigned wake_requesters() override { return local_.wake_requesters(); }
   std::optional<device::Neighbour> neighbour(uint32_t block) override {
     return local_.neighbour(block);
   }

@@ -103,22 +103,28 @@ TEST(Channel, ASleepingRequesterLearnsThatItsWaitingSendWent) {
   EXPECT_EQ(self.next(), done(1));
 }
 
-// Wakings that follow closely on each other are postponed, and must still come.
-TEST(Channel, ASleepingRequesterFollowsAnSrqThatIsPostedOneByOne) {
-  constexpr uint32_t kSends = 200;
-  auto [peer, self] = Pair({.srq_depth = 1}, {.send_depth = kSends});
-  arm(self);
-  for (uint32_t i = 1; i < kSends; ++i) self.post({.flags = 0});
-  self.post({.id = 1});
-  peer.launch([](Endpoint& e) {
-    for (uint32_t i = 0; i < kSends; ++i) {
-      e.receive({.id = i});
-      ASSERT_EQ(e.next(), done(i));
-    }
-  });
-  EXPECT_TRUE(notified(self));
-  EXPECT_EQ(self.next(), done(1));
-  peer.result();
+// The wakings of several processes are spaced out, and must still come.
+TEST(Channel, SleepingRequestersFollowAnSrqThatIsPostedOneByOne) {
+  constexpr uint32_t kSends = 100;
+  std::array senders{Peer({.send_depth = kSends}), Peer({.send_depth = kSends})};
+  Endpoint self({.srq_depth = 1});
+  join(self, senders[0]);
+  join(self, senders[1], self.add_qp());
+  for (Peer& sender : senders) {
+    sender([](Endpoint& e) {
+      arm(e);
+      for (uint32_t i = 1; i < kSends; ++i) e.post({.flags = 0});
+      e.post({.id = 1});
+    });
+  }
+  for (uint32_t i = 0; i < 2 * kSends; ++i) {
+    self.receive({.id = i});
+    ASSERT_EQ(self.next(), done(i));
+  }
+  for (Peer& sender : senders) {
+    EXPECT_TRUE(sender([](Endpoint& e) { return notified(e); }));
+    EXPECT_EQ(sender.next(), done(1));
+  }
 }
 
 TEST(Channel, NoWakeUpIsLostBetweenArmingAndPolling) {

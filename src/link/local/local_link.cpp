@@ -196,13 +196,16 @@ std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
   return nullptr;
 }
 
-[[gnu::noinline]] void LocalLink::wake_requesters() {
+[[gnu::noinline]] unsigned LocalLink::wake_requesters() {
+  unsigned woken = 0;
   queue::Token token = 0;
   while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
     if (!peer->side().shared.wants_wake) continue;
     peer->side().shared.wants_wake = 0;
     peer->notify({device::Notice::Kind::kRetry});
+    ++woken;
   }
+  return woken;
 }
 
 bool LocalLink::await_visitors(const device::Revoked& revoked, os::Instant deadline) {

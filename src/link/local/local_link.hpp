@@ -17,7 +17,7 @@ class LocalLink final : public PostOffice {
   void listen();
 
   [[nodiscard]] uint32_t block() const { return block_; }
-  void wake_requesters();
+  unsigned wake_requesters();
   std::optional<device::Neighbour> neighbour(uint32_t block);
   bool reach(uint32_t block);
   bool post(uint32_t block, const Letter& letter, std::span<const std::byte> body) override;
