@@ -23,6 +23,10 @@ add_test(NAME bench.figures
   COMMAND bash -c [[awk -f ../figures.awk values.txt ../figures.txt | diff medians.txt -]]
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/testdata)
 
+add_test(NAME bench.ucx COMMAND awk -f ../ucx.awk ucx.txt
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/testdata)
+set_tests_properties(bench.ucx PROPERTIES PASS_REGULAR_EXPRESSION "^277624\n$")
+
 # `cmake --build build --target run_bench_rpma` builds it and runs it.
 add_executable(bench_rpma EXCLUDE_FROM_ALL rpma.cpp)
 target_link_libraries(bench_rpma PRIVATE hostverbs::rpma ${CMAKE_DL_LIBS})
