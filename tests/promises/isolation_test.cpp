@@ -10,6 +10,7 @@
 #include <array>
 #include <csignal>
 #include <random>
+#include <vector>
 
 #include "promises/proc.hpp"
 #include "support/peer.hpp"
@@ -17,7 +18,7 @@
 namespace hv::test {
 namespace {
 
-constexpr Options kImpatient{.timeout = 8, .retry_cnt = 1, .rnr_retry = 1, .min_rnr_timer = 1};
+const Options kImpatient{.timeout = 8, .retry_cnt = 1, .rnr_retry = 1, .min_rnr_timer = 1};
 
 Endpoint* open_in(Process& process, const Options& options) {
   return process.call([=] { return keep(std::make_unique<Endpoint>(options)).get(); });
@@ -165,7 +166,7 @@ TEST(Fork, AChildOpensTheDeviceAfreshAndTalksToItsParent) {
 void scribble(const std::string& path, std::mt19937& random, uint32_t rarity) {
   const int file = open(path.c_str(), O_RDWR);
   require(file >= 0, "opening a segment");
-  std::array<uint32_t, kPage / 4> page{};
+  std::vector<uint32_t> page(kPage / 4);
   for (off_t at = lseek(file, 0, SEEK_DATA); at >= 0; at = lseek(file, at + kPage, SEEK_DATA)) {
     if (pread(file, page.data(), kPage, at) != kPage) break;
     for (size_t i = 0; i < page.size(); ++i) {

@@ -81,7 +81,7 @@ TEST(Order, ASmallSendDoesNotOverwriteALaterWrite) {
 }
 
 TEST(Order, AReceiveCompletionVouchesForEarlierWrites) {
-  constexpr uint32_t kLength = 12 * kPage + 5;
+  static const uint32_t kLength = 12 * kPage + 5;
   auto [peer, self] = Pair();
   for (uint32_t round = 1; round <= 100; ++round) {
     self.receive({.length = 0});
@@ -194,7 +194,7 @@ TEST(Atomicity, HoldsAcrossTheWaysToAFile) { expect_atomicity(Memory::kSharedFil
 
 // Deregisters in the middle of a stream of requests, then looks for a late byte.
 void deregister_under_fire(ibv_wr_opcode op, Memory memory) {
-  constexpr uint32_t kLength = 64 * kPage;
+  static const uint32_t kLength = 64 * kPage;
   auto [peer, self] = Pair({.bytes = kLength, .memory = memory});
   peer.fill(0, kLength, 1);
   for (int round = 0; round < 20; ++round) {

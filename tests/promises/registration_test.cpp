@@ -18,7 +18,7 @@
 namespace hv::test {
 namespace {
 
-constexpr size_t kSize = 16 * kPage;
+const uint32_t kSize = 16 * kPage;
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 
 // The test's own buffer, full of pattern 1, which the peer has already reached once.
@@ -69,20 +69,22 @@ TEST(Registration, KeepsTheContentsAndTheNeighbours) {
   }
 }
 
+constexpr size_t kFrame = 16 << 10;
+
 // The kernel maps a stack only as far as it has been used.
 [[gnu::noinline]] void grow_stack() {
-  std::array<uint8_t, 16 * kPage> deep;
+  std::array<uint8_t, 4 * kFrame> deep;
   fill(deep, 0);
 }
 
 TEST(Registration, WorksOnTheStackThatIsInUse) {
   Exposed exposed;
-  std::array<uint8_t, 4 * kPage> local{};
+  std::array<uint8_t, kFrame> local{};
   grow_stack();
   // The range reaches far below this frame, over those of the calls that register it.
-  const auto mr = register_memory(exposed.self.pd, {local.data() - 8 * kPage, 12 * kPage});
+  const auto mr = register_memory(exposed.self.pd, {local.data() - 2 * kFrame, 3 * kFrame});
   exposed.peer([region = *mr](Endpoint& e) { e.aim_at(region); });
-  exposed.write(8 * kPage, local.size(), 2);
+  exposed.write(2 * kFrame, local.size(), 2);
   EXPECT_TRUE(holds(local, 2));
 }
 

@@ -163,10 +163,9 @@ TEST(Exhaustion, WithoutMappingsWhatExistsWorks) {
   fill(middle, 3);
 
   // Each protected page splits a mapping in three.
-  const size_t page = getpagesize();
-  const Buffer hog(most * page);
-  size_t at = page;
-  while (at < hog.size() && mprotect(hog.data() + at, page, PROT_NONE) == 0) at += 2 * page;
+  const Buffer hog(most * kPage);
+  size_t at = kPage;
+  while (at < hog.size() && mprotect(hog.data() + at, kPage, PROT_NONE) == 0) at += 2 * kPage;
   ASSERT_LT(at, hog.size());
   expect_traffic(peer, self);
   expect_registration(peer, self, fresh.part(kPage, size_t{4} * kPage));

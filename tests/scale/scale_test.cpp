@@ -58,7 +58,7 @@ TEST_F(Scale, TenThousandQpsCarryAMessageEach) {
 
 // Each has a whole page, and none adjoins another, which takes the most mappings.
 TEST_F(Scale, AHundredThousandRegionsCanBeReached) {
-  constexpr size_t kStride = size_t{2} * kPage;
+  static const size_t kStride = size_t{2} * kPage;
   constexpr size_t kSampled = 11;
   const Shared<std::array<uint32_t, kRegions>> keys;
   auto [peer, self] = Pair();

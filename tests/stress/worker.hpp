@@ -26,7 +26,7 @@ class Worker {
 
   static constexpr uint32_t kOperations = 4;  // Under way on one QP.
   static constexpr uint32_t kReceives = 32;
-  static constexpr uint32_t kLongest = 3 * kPage;
+  static constexpr uint32_t kLongest = 12 << 10;
 
   struct Operation {
     std::atomic<bool> busy;  // Hands the rest from the posting thread to the polling one, and back.

@@ -1,6 +1,8 @@
 // Memory of each kind that programs register, and patterns that show where bytes came from.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -10,7 +12,7 @@ namespace hv::test {
 
 using Bytes = std::span<uint8_t>;
 
-inline constexpr uint32_t kPage = 4096;
+inline const uint32_t kPage = getpagesize();
 
 // The pattern of seed 0 is all zeros. Any other has no zero, and depends on the position.
 void fill(Bytes bytes, uint32_t seed);

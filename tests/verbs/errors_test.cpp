@@ -297,7 +297,7 @@ TEST(Rnr, ALateReceiveWithinTheRetriesIsUsed) {
 }
 
 // Three tries of 4.096 us * 2^10.
-constexpr Options kImpatient{.timeout = 10, .retry_cnt = 2};
+const Options kImpatient{.timeout = 10, .retry_cnt = 2};
 
 // `prepare` gets both ends in RESET and returns the card that the requester is to use.
 void expect_timeout(Card (*prepare)(Peer&, const Endpoint&)) {

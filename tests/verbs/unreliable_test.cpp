@@ -10,8 +10,9 @@
 namespace hv::test {
 namespace {
 
-constexpr Options kUc{.type = IBV_QPT_UC};
-constexpr Options kUd{.type = IBV_QPT_UD};
+const Options kUc{.type = IBV_QPT_UC};
+const Options kUd{.type = IBV_QPT_UD};
+constexpr uint32_t kMtu = 4096;
 
 void expect_drop_without_a_receive(const Options& options) {
   auto [peer, self] = Pair(options);
@@ -57,7 +58,7 @@ TEST(Ud, DoesNotNoticeADeadPeer) { expect_success_towards_a_dead_peer(kUd); }
 
 TEST(Uc, CarriesSendsAndWritesOfSeveralPackets) {
   auto [peer, self] = Pair(kUc);
-  constexpr uint32_t kLength = 3 * kPage + 1;
+  static const uint32_t kLength = 3 * kPage + 1;
   fill(self.buffer.part(0, kLength), 1);
   peer.receive({.id = 1, .length = kLength});
   peer.receive({.id = 2, .length = 0});
@@ -99,7 +100,7 @@ TEST(Uc, IgnoresAnRcRequester) {
 
 void expect_datagrams(unsigned access) {
   auto [peer, self] = Pair({.type = IBV_QPT_UD, .mr_access = access});
-  for (const uint32_t length : {0U, 1U, 32U, 33U, kPage}) {
+  for (const uint32_t length : {0U, 1U, 32U, 33U, kMtu}) {
     SCOPED_TRACE(length);
     fill(self.buffer.all(), 0);
     peer.fill(0, length, 1);
@@ -201,8 +202,8 @@ TEST(Ud, HasOnlySends) {
 
 TEST(Ud, ADatagramIsAtMostTheMtu) {
   auto [peer, self] = Pair(kUd);
-  peer.receive({.length = 2 * kPage});
-  EXPECT_EQ(self.execute({.length = kPage + 1}), IBV_WC_LOC_LEN_ERR);
+  peer.receive({.length = 2 * kMtu});
+  EXPECT_EQ(self.execute({.length = kMtu + 1}), IBV_WC_LOC_LEN_ERR);
   EXPECT_TRUE(peer.receives_nothing());
 }
 

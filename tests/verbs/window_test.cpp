@@ -6,7 +6,7 @@
 namespace hv::test {
 namespace {
 
-constexpr Options kWindowed{.mr_access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND};
+const Options kWindowed{.mr_access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND};
 
 // The buffer's second page.
 ibv_mw_bind_info second_page(const Endpoint& e, unsigned access = kRemoteAccess) {

@@ -15,7 +15,7 @@
 namespace hv::test {
 namespace {
 
-constexpr Request kLongWrite{.op = IBV_WR_RDMA_WRITE, .length = 3 * kPage};
+const Request kLongWrite{.op = IBV_WR_RDMA_WRITE, .length = 3 * kPage};
 
 // Empty if the port is in use.
 os::Fd take_port(const os::Address& address) {
