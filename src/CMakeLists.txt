@@ -8,22 +8,25 @@ add_compile_options(-fno-tree-slp-vectorize)
 hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp mapping.cpp maps.cpp segment.cpp
                            settings.cpp thread.cpp unix_socket.cpp)
 hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp request_store.cpp USES os)
-hostverbs_layer(memory SOURCES arena.cpp coverage.cpp invisible.cpp page_mover.cpp reach.cpp
-                               regions.cpp USES os)
-target_link_libraries(hv_memory PUBLIC ${CMAKE_DL_LIBS})
+hostverbs_layer(mr USES os SOURCES
+  own_memory.cpp
+  regions.cpp
+  system_copy.cpp
+)
+target_link_libraries(hv_mr PUBLIC ${CMAKE_DL_LIBS})
 hostverbs_layer(device SOURCES context.cpp cq.cpp device.cpp device_attributes.cpp
                                device_memory.cpp flush.cpp pd.cpp opened_qp.cpp port.cpp qp.cpp
                                qp_attributes.cpp qp_post.cpp request_builder.cpp srq.cpp
                                waiters.cpp window.cpp xrcd.cpp
-                       USES queue memory)
+                       USES queue mr)
 target_compile_definitions(hv_device PRIVATE HOSTVERBS_VERSION="${PROJECT_VERSION}")
-hostverbs_layer(link SOURCES links.cpp
-  local/delivery.cpp local/local_link.cpp local/local_path.cpp local/peer.cpp local/shortcut.cpp
+hostverbs_layer(transport SOURCES links.cpp
+  local/delivery.cpp local/local_link.cpp local/local_path.cpp local/peer.cpp
   roce/capture.cpp roce/gate.cpp roce/icrc.cpp roce/outbox.cpp roce/packet.cpp roce/requester.cpp
   roce/responder.cpp roce/steering.cpp roce/target.cpp roce/transport.cpp roce/wire.cpp
   roce/wire_receive.cpp USES device)
 find_library(ISAL_LIBRARY isal REQUIRED)
-target_link_libraries(hv_link PRIVATE ${ISAL_LIBRARY})
+target_link_libraries(hv_transport PRIVATE ${ISAL_LIBRARY})
 hostverbs_layer(cm SOURCES connection.cpp id.cpp id_connect.cpp manager.cpp message.cpp ports.cpp
                    USES device)
 # The command shares the terms: options, rules, names and findings.

@@ -7,9 +7,8 @@
 #include "check/options.hpp"
 #include "cm/manager.hpp"
 #include "device/device_attributes.hpp"
-#include "link/links.hpp"
-#include "memory/invisible.hpp"
 #include "os/complain.hpp"
+#include "transport/links.hpp"
 
 namespace hv::abi {
 namespace {
@@ -30,7 +29,7 @@ struct Running {
 
   const os::Settings settings = os::Settings::from_environment(check::Options::review);
   device::Device device{settings, check::Options(settings).profile};
-  link::Links links{check::with_observers(device), settings};
+  transport::Links links{check::with_observers(device), settings};
   cm::Manager manager{device};
 };
 
@@ -74,18 +73,14 @@ void stop_if_unused() {
 
 // The child abandons its parent's objects, whose locks and containers may be in any state.
 void after_fork_in_child() {
-  memory::after_fork_in_child();
   os::close_uninherited();
   device::Context::generation = device::Context::generation + 1;
   std::construct_at(&process);
   check::after_fork_in_child();
 }
 
-// Early, so that ours is the last handler before a fork and the first after it: the others then
-// find their memory as it should be.
-[[gnu::constructor]] void watch_forks() {
-  pthread_atfork(memory::before_fork, memory::after_fork_in_parent, after_fork_in_child);
-}
+// Early, so that ours is the first handler in a child, and the others may open the device.
+[[gnu::constructor]] void watch_forks() { pthread_atfork(nullptr, nullptr, after_fork_in_child); }
 
 }  // namespace
 

@@ -183,13 +183,13 @@ class QpChaos final : public device::QpObserver {
       const uint64_t skipped = std::min<uint64_t>(offset, sge.length);
       const size_t size = std::min<size_t>(sge.length - skipped, bytes.size());
       offset -= skipped;
-      memory::Extent extent{};
+      mr::Extent extent{};
       if (size == 0) continue;
-      if (device.shared.keys.resolve(sge.lkey, {false, qp_.pd_number(), memory::KeyEntry::kLive},
+      if (device.shared.keys.resolve(sge.lkey, {false, qp_.pd_number(), mr::KeyEntry::kLive},
                                      sge.addr + skipped, size, extent) ||
-          (write
-               ? device.own_memory.write(extent, bytes.data(), size)
-               : device.own_memory.read(extent, const_cast<std::byte*>(bytes.data()), size)) != 0) {
+          (write ? device.regions.memory.write(extent, bytes.data(), size)
+                 : device.regions.memory.read(extent, const_cast<std::byte*>(bytes.data()),
+                                              size)) != 0) {
         return false;
       }
       bytes = bytes.subspan(size);

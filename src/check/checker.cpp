@@ -10,7 +10,7 @@
 namespace hv::check {
 namespace {
 
-uint64_t pinned_bytes(const memory::Registration& registration) {
+uint64_t pinned_bytes(const mr::Registration& registration) {
   if (registration.range.empty() || (registration.access & IBV_ACCESS_ON_DEMAND)) return 0;
   return os::page_ceiling(registration.range.end) - os::page_floor(registration.range.begin);
 }
@@ -63,8 +63,8 @@ void Checker::note(Journal::Stack& stack, Site site) {
   stack.store(offset, std::memory_order_release);  // Pairs with Party::stack().
 }
 
-void Checker::registered(const memory::Region& region) {
-  const memory::Registration& wanted = region.registration();
+void Checker::registered(const mr::Region& region) {
+  const mr::Registration& wanted = region.registration();
   const Site site = here();
   Journal::RegionEntry& entry =
       journal_.regions[own.index_of(*device.shared.keys.find(region.lkey()))];
@@ -91,9 +91,9 @@ void Checker::registered(const memory::Region& region) {
   });
 }
 
-void Checker::deregistering(const memory::Region& region) {
-  const memory::Registration& was = region.registration();
-  const memory::KeyEntry& entry = *device.shared.keys.find(region.lkey());
+void Checker::deregistering(const mr::Region& region) {
+  const mr::Registration& was = region.registration();
+  const mr::KeyEntry& entry = *device.shared.keys.find(region.lkey());
   const Site site = here();
   if (const auto loss = own.find_loss(entry, was.range)) {
     reporter.report({Rule::kUnmappedWhileRegistered, site, {}, true}, [&] {

@@ -14,8 +14,8 @@ class Checker final : public device::Observer {
 
   std::unique_ptr<device::QpObserver> observe(device::Qp& qp) override;
   std::unique_ptr<device::CqObserver> observe(device::Cq& cq) override;
-  void registered(const memory::Region& region) override;
-  void deregistering(const memory::Region& region) override;
+  void registered(const mr::Region& region) override;
+  void deregistering(const mr::Region& region) override;
   void posting(const ibv_recv_wr& wr, uint16_t& mark) override;
   std::shared_ptr<void> sleeping_on(device::Channel& channel) override {
     return sleep.watch(channel);

@@ -38,11 +38,11 @@ std::string explain_access(const Fault& fault, const ibv_sge& bytes, const Party
 
 // The first SGE, among those that `length` bytes fill, that its key does not allow.
 std::pair<ibv_sge, Fault> first_bad(Party& own, std::span<const ibv_sge> sges, uint64_t length,
-                                    memory::Use use) {
+                                    mr::Use use) {
   for (ibv_sge sge : sges) {
     sge.length = static_cast<uint32_t>(std::min<uint64_t>(sge.length, length));
     length -= sge.length;
-    memory::Extent extent{};
+    mr::Extent extent{};
     if (sge.length == 0) continue;
     if (const Fault fault = own.shared.keys.resolve(sge.lkey, use, sge.addr, sge.length, extent))
       return {sge, fault};
@@ -68,11 +68,10 @@ Fault QpRules::look_closer(const Posted& request, const Fault& fault, Party* pee
   Fault found = fault.reason == Reason::kNoAnswer
                     ? device::ignores(target, target.load_state(), sent)
                     : device::finds_invalid(target, sent);
-  if (memory::Extent extent{}; !found && fault.reason == Reason::kNak &&
-                               !device::is_xrc(qp_.type()) && request.remote.length > 0) {
-    const memory::Use use{true, target.pd,
-                          device::access_needed(request.opcode) | memory::KeyEntry::kLive,
-                          request.peer_qpn};
+  if (mr::Extent extent{}; !found && fault.reason == Reason::kNak && !device::is_xrc(qp_.type()) &&
+                           request.remote.length > 0) {
+    const mr::Use use{true, target.pd, device::access_needed(request.opcode) | mr::KeyEntry::kLive,
+                      request.peer_qpn};
     found = peer->shared.keys.resolve(request.remote.lkey, use, request.remote.addr,
                                       request.remote.length, extent);
   }
@@ -133,7 +132,7 @@ void QpRules::report_failure(const Posted& request, const Outcome& outcome, std:
         {describe(request)}};
     if (status == IBV_WC_LOC_PROT_ERR && is_about_key(fault)) {
       const uint32_t access =
-          memory::KeyEntry::kLive | (device::is_fetch(request.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0);
+          mr::KeyEntry::kLive | (device::is_fetch(request.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0);
       const ibv_sge sge =
           first_bad(own, request.buffers, request.length, {false, qp_.pd_number(), access}).first;
       finding.message = title(request) + " " + explain_access(fault, sge, &own, own);
@@ -277,7 +276,7 @@ void QpRules::check_receive(const queue::Completion& completion) {
       return;
   }
 
-  const memory::Use use{false, pd, memory::KeyEntry::kLive | IBV_ACCESS_LOCAL_WRITE};
+  const mr::Use use{false, pd, mr::KeyEntry::kLive | IBV_ACCESS_LOCAL_WRITE};
   auto bad = first_bad(checker_.own, sges, UINT64_MAX, use);
   Fault& fault = bad.second;
   if (report.reason == Reason::kReceiveTooShort)

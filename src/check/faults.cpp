@@ -33,13 +33,13 @@ class Faults final : public device::Observer {
 
   std::unique_ptr<device::QpObserver> observe(device::Qp& qp) override;
 
-  void registered(const memory::Region& region) override {
-    const memory::Registration& wanted = region.registration();
+  void registered(const mr::Region& region) override {
+    const mr::Registration& wanted = region.registration();
     if (loses_power_ && (wanted.access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC))) {
       process_.undo_log.add_region(region.lkey(), wanted.range);
     }
   }
-  void deregistering(const memory::Region& region) override {
+  void deregistering(const mr::Region& region) override {
     process_.undo_log.remove_region(region.lkey());
   }
 
@@ -51,7 +51,7 @@ class Faults final : public device::Observer {
   }
 
   void changing(os::Range bytes) override {
-    changes_a_file_ = loses_power_ && process_.undo_log.record(device_.own_memory, bytes);
+    changes_a_file_ = loses_power_ && process_.undo_log.record(device_.regions.memory, bytes);
   }
   void changed() override {
     if (changes_a_file_ && fired(Mishap::kPowerLoss)) lose_power();
@@ -82,7 +82,7 @@ class Faults final : public device::Observer {
   }
 
   void lose_power() {
-    process_.undo_log.lose_power(device_.own_memory, Dice({process_.triggers.seed}));
+    process_.undo_log.lose_power(device_.regions.memory, Dice({process_.triggers.seed}));
   }
 
   // With no spec, the port comes back.

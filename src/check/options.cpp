@@ -29,7 +29,6 @@ Options::Options(const os::Settings& settings)
   if (profile.infiniband && (settings.wire || !settings.pcap.empty())) {
     throw os::BadSetting("InfiniBand has no RoCE packets, so it does not go with --wire or --pcap");
   }
-  profile.checked = check;
   profile.awkward = chaos;
   profile.packets_only = std::ranges::any_of(
       faults.specs, [](const FaultSpec& spec) { return spec.kind < FaultSpec::Kind::kRequest; });

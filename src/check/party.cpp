@@ -1,7 +1,6 @@
 #include "check/party.hpp"
 
 #include <fmt/format.h>
-#include <sys/stat.h>
 
 #include <cstring>
 
@@ -10,15 +9,12 @@
 
 namespace hv::check {
 
-using memory::KeyEntry;
+using mr::KeyEntry;
 
 Party::Party(device::Neighbour neighbour)
     : shared(*neighbour.segment.at<device::Shared>(0)),
       pid(neighbour.pid),
       neighbour_(std::move(neighbour)) {
-  struct stat segment {};
-  fstat(neighbour_.segment_fd, &segment);
-  segment_inode_ = segment.st_ino;
   try {
     maps_.emplace(neighbour_.thread);
   } catch (const Refusal&) {
@@ -82,18 +78,11 @@ std::optional<Party::Loss> Party::find_loss(const KeyEntry& entry, os::Range add
 }
 
 std::optional<Party::Loss> Party::look(const KeyEntry& entry, os::Range addresses) {
-  const memory::Span& span = shared.spans[entry.span % memory::kMaxSpans];
-  const os::Range moved{span.address, span.address + span.length};
   const uint64_t inode = journal() ? uint64_t{journal()->regions[index_of(entry)].inode} : 0;
   maps_->rewind();
   for (uintptr_t at = addresses.begin; at < addresses.end;) {
     const std::optional<os::Vma> vma = maps_->next(at);
     if (!vma || vma->range.begin > at) return Loss{at, "unmapped"};
-    const os::Vma part = vma->within(addresses & moved);
-    if (!part.range.empty() && (part.inode != segment_inode_ ||
-                                part.offset - span.offset != part.range.begin - moved.begin)) {
-      return Loss{part.range.begin, "replaced"};
-    }
     if (inode != 0 && vma->inode != inode) return Loss{at, "replaced"};
     at = vma->range.end;
   }

@@ -32,7 +32,7 @@ struct Journal {
   };
 
   std::array<QpEntry, device::kMaxQp> qps;
-  std::array<RegionEntry, memory::kMaxRegions> regions;
+  std::array<RegionEntry, mr::kMaxRegions> regions;
   std::array<Grave, 4096> graves;  // The regions that were deregistered last.
   std::array<char, 8 << 20> texts;
 };
@@ -50,13 +50,13 @@ class Party {
   [[nodiscard]] Journal* journal() const;
   [[nodiscard]] std::string stack(const Journal::Stack& stack) const;
   // For a window, that of its region.
-  [[nodiscard]] uint32_t index_of(const memory::KeyEntry& entry) const {
-    const memory::KeyEntry* bound = entry.window ? shared.keys.find(entry.region) : nullptr;
+  [[nodiscard]] uint32_t index_of(const mr::KeyEntry& entry) const {
+    const mr::KeyEntry* bound = entry.window ? shared.keys.find(entry.region) : nullptr;
     return static_cast<uint32_t>((bound ? bound : &entry) - shared.keys.entries.data());
   }
 
   // The live region that has this lkey or rkey.
-  [[nodiscard]] const memory::KeyEntry* region(uint32_t key) const;
+  [[nodiscard]] const mr::KeyEntry* region(uint32_t key) const;
   [[nodiscard]] const Journal::Grave* grave(uint32_t key) const;
 
   struct Loss {
@@ -65,7 +65,7 @@ class Party {
   };
   // The first of `bytes`, which the key names by their iova, that the region no longer has.
   std::optional<Loss> find_loss(const ibv_sge& bytes);
-  std::optional<Loss> find_loss(const memory::KeyEntry& entry, os::Range addresses);
+  std::optional<Loss> find_loss(const mr::KeyEntry& entry, os::Range addresses);
 
   // Of a live or a deregistered region. Adds nothing if there is neither.
   void describe_region(std::vector<Detail>& details, uint32_t key) const;
@@ -75,10 +75,9 @@ class Party {
   const pid_t pid;
 
  private:
-  std::optional<Loss> look(const memory::KeyEntry& entry, os::Range addresses);
+  std::optional<Loss> look(const mr::KeyEntry& entry, os::Range addresses);
 
   device::Neighbour neighbour_;
-  ino_t segment_inode_ = 0;
   std::mutex looking_;
   std::optional<os::Maps> maps_;
   os::Instant paid_until_;

@@ -32,7 +32,7 @@ const os::Vma* UndoLog::mapping_at(uintptr_t address) const {
   return nullptr;
 }
 
-bool UndoLog::record(memory::Reach& memory, os::Range bytes) {
+bool UndoLog::record(mr::OwnMemory& memory, os::Range bytes) {
   const std::lock_guard held(mutex_);
   const uint64_t before = recorded_;
   for (uintptr_t at = bytes.begin; at < bytes.end; at = os::page_ceiling(at + 1)) {
@@ -58,7 +58,7 @@ void UndoLog::synced(const Part& part, uint64_t before) {
       [&](const Write& write) { return write.number <= before && write.part.overlaps(part); });
 }
 
-void UndoLog::lose_power(memory::Reach& memory, Dice dice) {
+void UndoLog::lose_power(mr::OwnMemory& memory, Dice dice) {
   // Held to the end, so that no later write or sync returns, and none is acknowledged.
   const std::lock_guard held(mutex_);
   if (mappings_.empty()) return;

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "check/dice.hpp"
-#include "memory/reach.hpp"
+#include "mr/own_memory.hpp"
 #include "os/maps.hpp"
 
 namespace hv::check {
@@ -33,13 +33,13 @@ class UndoLog {
   void remove_region(uint32_t key);
 
   // Before a write. False if it touches no file.
-  bool record(memory::Reach& memory, os::Range bytes);
+  bool record(mr::OwnMemory& memory, os::Range bytes);
   // A sync covers the writes that were recorded before it began.
   uint64_t recorded();
   void synced(const Part& part, uint64_t before);
 
   // Undoes some of the writes, and kills the process. Returns only if it has no such region.
-  void lose_power(memory::Reach& memory, Dice dice);
+  void lose_power(mr::OwnMemory& memory, Dice dice);
 
  private:
   // Never more than one page's part of a write.

@@ -129,19 +129,17 @@ std::optional<uint32_t> QpRules::digest_of(const Posted& request, bool posting) 
   const device::Visit visit(device.shared.visits, visit_record_, qp_.number(), 0);
   uint32_t digest = 0;
   for (const ibv_sge& sge : request.buffers) {
-    memory::Extent extent{};
+    mr::Extent extent{};
     if (sge.length == 0) continue;
-    if (device.shared.keys.resolve(sge.lkey, {false, qp_.pd_number(), memory::KeyEntry::kLive},
+    if (device.shared.keys.resolve(sge.lkey, {false, qp_.pd_number(), mr::KeyEntry::kLive},
                                    sge.addr, sge.length, extent)) {
       return std::nullopt;
     }
     std::array<std::byte, 16 << 10> copy;
     for (size_t left = sge.length, size = 0; left > 0; left -= size, extent.address += size) {
       size = std::min(left, copy.size());
-      const std::byte* bytes = posting && !extent.entry->on_demand()
-                                   ? reinterpret_cast<std::byte*>(extent.address)
-                                   : device.own_memory.mapped(extent, size);
-      if (!bytes && device.own_memory.read(extent, copy.data(), size) != 0) return std::nullopt;
+      const std::byte* bytes = posting && extent.cautions(size) == 0 ? extent.data() : nullptr;
+      if (!bytes && device.regions.memory.read(extent, copy.data(), size) != 0) return std::nullopt;
       const auto* first = reinterpret_cast<const unsigned char*>(bytes ? bytes : copy.data());
       digest = crc32_iscsi(const_cast<unsigned char*>(first), static_cast<int>(size), digest);
     }

@@ -77,14 +77,6 @@ Finding page_map() {
                 "Use a kernel with CONFIG_PROC_PAGE_MONITOR, and let the sandbox read the file."});
 }
 
-Finding write_protection() {
-  return judge("userfaultfd", probe_write_protection(),
-               "programs with several threads get mapped pages too", Grade::kLimited,
-               {"Memory that is registered while a second thread exists costs a system call per",
-                "operation. Register it before starting threads, or use Linux 5.11 or later and",
-                "allow userfaultfd in the sandbox's seccomp profile (Docker's default does not)."});
-}
-
 Finding sibling_access() {
   return judge("process_vm_readv", probe_sibling_access(),
                "peers can reach memory that is not mapped", Grade::kLimited,
@@ -156,11 +148,18 @@ bool doctor(const os::Settings& settings) {
       "The device works here, within the limits above.",
       "The device cannot work here until the failures above are mended."};
   const auto gid = settings.address ? *settings.address : os::host_addresses().front();
-  const std::array findings{
-      memfd(),         abstract_sockets(), file_size_limit(),        address_space_limit(),
-      page_map(),      write_protection(), sibling_access(),         yama(),
-      other_users(),   device(),           first_gid(settings, gid), udp_port(gid),
-      receive_buffer()};
+  const std::array findings{memfd(),
+                            abstract_sockets(),
+                            file_size_limit(),
+                            address_space_limit(),
+                            page_map(),
+                            sibling_access(),
+                            yama(),
+                            other_users(),
+                            device(),
+                            first_gid(settings, gid),
+                            udp_port(gid),
+                            receive_buffer()};
 
   Grade worst = Grade::kOk;
   for (const Finding& finding : findings) {

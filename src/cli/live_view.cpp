@@ -41,10 +41,11 @@ Json json_of(const QpSnapshot& qp) {
 }
 
 Json json_of(const ProcessSnapshot& process) {
-  Json object{{"pid", process.pid},
-              {"name", process.name},
-              {"stopped", process.stopped},
-              {"memory", process.moves_pages ? "map" : "copy"}};
+  Json object{
+      {"pid", process.pid},
+      {"name", process.name},
+      {"stopped", process.stopped},
+      {"memory", std::array{"map", "copy", "share"}.at(static_cast<size_t>(process.memory) % 3)}};
   for (const auto& [name, count] : process.packets) object["packets"][name] = count;
   Json& qps = object["qps"] = Json::array();
   for (const QpSnapshot& qp : process.qps) qps.push_back(json_of(qp));

@@ -4,8 +4,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <infiniband/verbs.h>
-#include <linux/userfaultfd.h>
-#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -127,24 +125,6 @@ Problem probe_page_map() {
     const os::Fd file(open(kPath, O_RDONLY));
     uint64_t entry = 0;
     require(file && read(file.get(), &entry, sizeof entry) > 0, kPath);
-  });
-}
-
-Problem probe_write_protection() {
-  return in_child([] {
-    const int fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
-    require(fd >= 0, "userfaultfd");
-    uffdio_api api{.api = UFFD_API, .features = UFFD_FEATURE_PAGEFAULT_FLAG_WP};
-    require(ioctl(fd, UFFDIO_API, &api) == 0, "UFFDIO_API");
-
-    const auto size = static_cast<size_t>(getpagesize());
-    void* page = map(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE);
-    const uffdio_range range{.start = reinterpret_cast<uintptr_t>(page), .len = size};
-    uffdio_register watch{.range = range,
-                          .mode = UFFDIO_REGISTER_MODE_MISSING | UFFDIO_REGISTER_MODE_WP};
-    require(ioctl(fd, UFFDIO_REGISTER, &watch) == 0, "UFFDIO_REGISTER");
-    uffdio_writeprotect protect{.range = range, .mode = UFFDIO_WRITEPROTECT_MODE_WP};
-    require(ioctl(fd, UFFDIO_WRITEPROTECT, &protect) == 0, "UFFDIO_WRITEPROTECT");
   });
 }
 

@@ -106,7 +106,7 @@ std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t p
   ProcessSnapshot snapshot{pid,
                            name_of_process(process),
                            state.starts_with('t'),
-                           identity.moves_pages,
+                           identity.memory,
                            {{"received", shared.wire.received},
                             {"malformed", shared.wire.malformed},
                             {"corrupt", shared.wire.corrupt},

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "os/settings.hpp"
+
 namespace hv::cli {
 
 struct Fill {
@@ -41,7 +43,7 @@ struct ProcessSnapshot {
   pid_t pid;
   std::string name;
   bool stopped;
-  bool moves_pages;
+  os::MemoryMode memory;
   std::vector<std::pair<const char*, uint64_t>> packets;  // Those received, and dropped by cause.
   std::vector<QpSnapshot> qps;
 };

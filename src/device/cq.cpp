@@ -135,7 +135,7 @@ void Cq::await_arrivals() {
   if (armed() && hidden() > 0) device().later({Notice::Kind::kCq, handle}, delay);
 }
 
-bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload payload) {
+bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload) {
   Report& report = completion.report;
   report.assign(slot.report);
   const QpEntry& entry = device().qp_entry(report.qp_index);
@@ -146,9 +146,6 @@ bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload payload
     if (!shadow) [[unlikely]]
       return false;
     completion.wr_id = shadow->wr_id;
-    if ((report.flags & Report::kCarried) && payload != Payload::kDrop) {
-      scatter(slot, shadow->first_sge, receives.shape().pd, report, payload == Payload::kWrite);
-    }
     return true;
   });
   completion.receive = true;
@@ -157,26 +154,6 @@ bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload payload
   if (known && armed()) [[unlikely]]
     notify(report);
   return known;
-}
-
-void Cq::scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, Report& report,
-                 bool polling) {
-  const size_t length = std::min<size_t>({report.byte_len, sge.length, queue::kMaxCarried});
-  memory::Extent to{};
-  // A deregistration takes our lock before it ends.
-  const Fault fault = device().shared.keys.resolve(sge.lkey, {false, pd, IBV_ACCESS_LOCAL_WRITE},
-                                                   sge.addr, length, to);
-  if (fault) [[unlikely]] {
-    report.status = IBV_WC_LOC_PROT_ERR;
-    report.reason = fault.reason;
-    return;
-  }
-  if (polling) {
-    memory::copy_in_order(reinterpret_cast<std::byte*>(to.address), slot.payload.data(), length);
-  } else {
-    // A program that no longer polls may have freed the buffer, which an adapter would survive.
-    device().own_memory.write(to, slot.payload.data(), length);
-  }
 }
 
 void Cq::absorb() {

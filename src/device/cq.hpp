@@ -103,8 +103,6 @@ class Cq : public ibv_cq_ex, public Object {
   void describe(const Qp& qp, const queue::Completion& completion, ibv_wc& wc) const;
   void await_arrivals();
   bool accept(const queue::Slot& slot, queue::Completion& completion, Payload payload);
-  void scatter(const queue::Slot& slot, const ibv_sge& sge, uint32_t pd, queue::Report& report,
-               bool polling);
   void notify(const queue::Report& report);
   void stamp();
   void note_overrun();

@@ -1,7 +1,6 @@
 #include "device/device.hpp"
 
 #include "device/qp.hpp"
-#include "os/valgrind.hpp"
 
 namespace hv::device {
 namespace {
@@ -10,15 +9,9 @@ Shared& lay_out(const os::Segment& segment, const os::Settings& settings) {
   Shared& shared = *segment.view().at<Shared>(0);
   std::construct_at(&shared.locks);
   shared.identity.pid = getpid();
-  shared.identity.moves_pages = settings.move_pages;
+  shared.identity.memory = settings.memory;
   shared.identity.layout = kLayoutVersion;
   return shared;
-}
-
-memory::Moving moving(const os::Settings& settings, const Profile& profile) {
-  // Valgrind knows no userfaultfd, and would forget what it knows of a page that moves.
-  if (!settings.move_pages || os::valgrind::running()) return memory::Moving::kNone;
-  return profile.checked ? memory::Moving::kAll : memory::Moving::kForPeers;
 }
 
 template <class T>
@@ -35,16 +28,7 @@ Device::Device(const os::Settings& settings, const Profile& chosen)
       segment(sizeof(Shared)),
       shared(lay_out(segment, settings)),
       loop(control, shared.locks.alive),
-      own_memory(loop.thread_id(), segment.fd(), shared.spans, true),
-      regions(
-          loop.thread_id(), segment.fd(), shared.keys, shared.spans, moving(settings, profile),
-          [this](uint32_t handle) {
-            if (Cq* cq = find(cqs, handle)) {
-              const std::lock_guard lock(cq->lock);
-              cq->absorb();
-            }
-          },
-          [this] { link_->keep_up(); }),
+      regions(*this, loop.thread_id(), shared.keys, shared.exports, settings.memory),
       waiters(loop),
       qp_table_(os::Mapping::zeroed(sizeof(QpEntry) * kMaxQp)),
       chores_timer_(loop, [this] { do_chores(); }) {}
@@ -102,6 +86,10 @@ void Device::shut_out_requesters(const Picker& picks, const std::function<void(b
   }
 }
 
+void Device::quiesce(uint32_t lkey) { link_->await_visitors(Revoked::region(lkey)); }
+
+void Device::withdrawn() {}
+
 void Device::attend(Notice notice) {
   switch (notice.kind) {
     case Notice::Kind::kEverything:
@@ -119,10 +107,6 @@ void Device::attend(Notice notice) {
       break;
     case Notice::Kind::kSrq:
       if (Srq* srq = find(srqs, notice.name)) srq->attend();
-      break;
-    case Notice::Kind::kDrain:
-      regions.stop_carrying(notice.name);
-      link_->wake_requesters();
       break;
     case Notice::Kind::kPosted:
       wake_senders();

@@ -11,8 +11,7 @@
 #include "device/port.hpp"
 #include "device/shared.hpp"
 #include "device/waiters.hpp"
-#include "memory/reach.hpp"
-#include "memory/regions.hpp"
+#include "mr/regions.hpp"
 
 namespace hv::device {
 
@@ -38,7 +37,7 @@ class Unlocked {
   std::unique_lock<std::mutex>& control_;
 };
 
-class Device {
+class Device final : mr::Regions::Host {
  public:
   explicit Device(const os::Settings& settings, const Profile& chosen = {});
   ~Device() { loop.stop(); }
@@ -78,8 +77,7 @@ class Device {
   os::Segment segment;
   Shared& shared;
   os::EventLoop loop;
-  memory::Reach own_memory;
-  memory::Regions regions;
+  mr::Regions regions;
   Waiters waiters;
   Observers<Observer> observers;  // Complete before the link is attached.
   os::Relaxed<bool> port_down;
@@ -105,6 +103,8 @@ class Device {
     os::Instant due = os::kNever;
   };
 
+  void quiesce(uint32_t lkey) override;
+  void withdrawn() override;
   void do_chores();
   void attend_cq(Cq& cq);
   void wake_senders();

@@ -16,17 +16,16 @@ Fault Flush::malformed() const {
 
 Nak Flush::resolve(Shared& target, uint32_t pd, os::Range& bytes) const {
   if (const Fault fault = malformed()) return invalid_request(fault);
-  const uint32_t access = memory::KeyEntry::kLive |
+  const uint32_t access = mr::KeyEntry::kLive |
                           (placement & newer::kFlushGlobal ? newer::kAccessFlushGlobal : 0) |
                           (persistent() ? newer::kAccessFlushPersistent : 0);
   uint64_t start = address;
   uint64_t size = length;
-  if (const memory::KeyEntry* region = target.keys.find(rkey);
-      region && level == newer::kFlushRegion) {
+  if (const mr::KeyEntry* region = target.keys.find(rkey); region && level == newer::kFlushRegion) {
     start = region->iova;
     size = region->length;
   }
-  memory::Extent extent{};
+  mr::Extent extent{};
   if (const Fault fault = target.keys.resolve(rkey, {true, pd, access}, start, size, extent)) {
     return access_error(fault);
   }

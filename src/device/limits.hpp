@@ -1,7 +1,7 @@
 // The device's limits, and the profile through which options change them.
 #pragma once
 
-#include "memory/keys.hpp"
+#include "mr/keys.hpp"
 #include "queue/receive_list.hpp"
 
 namespace hv::device {
@@ -63,7 +63,6 @@ struct Profile {
   bool awkward = false;
   // No peer touches our memory, so all that they ask passes through our own code.
   bool packets_only = false;
-  bool checked = false;
 };
 
 }  // namespace hv::device

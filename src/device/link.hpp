@@ -101,8 +101,6 @@ class Link {
   virtual PortHold hold_port(const os::Address& ours) = 0;
   // At the addresses where other hosts could reach a listener. It leaves out what is taken.
   virtual PortHold hold_ports(const os::Address& listening, bool both_families) = 0;
-  // Receives and repeats packets, for a thread that holds the control mutex for long.
-  virtual void keep_up() = 0;
   // Tells requesters that sleep on us to try again. Returns how many processes it told.
   virtual unsigned wake_requesters() = 0;
 
@@ -126,10 +124,10 @@ class Link {
 
 // Asks the background thread to look at something. It is only a hint: the state is in the segment.
 struct Notice {
-  enum class Kind : uint32_t { kEverything, kCq, kQp, kSrq, kDrain, kRetry, kPosted };
+  enum class Kind : uint32_t { kEverything, kCq, kQp, kSrq, kRetry, kPosted };
 
   Kind kind;
-  uint32_t name = 0;  // A handle, a QP number or an lkey.
+  uint32_t name = 0;  // A handle or a QP number.
 };
 
 }  // namespace hv::device

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "device/link.hpp"
-#include "memory/regions.hpp"
+#include "mr/regions.hpp"
 #include "os/event_queue.hpp"
 #include "queue/completion_ring.hpp"
 
@@ -125,8 +125,8 @@ class Observer {
   // The first three have the control mutex.
   virtual std::unique_ptr<QpObserver> observe(Qp&) { return nullptr; }
   virtual std::unique_ptr<CqObserver> observe(Cq&) { return nullptr; }
-  virtual void registered(const memory::Region&) {}
-  virtual void deregistering(const memory::Region&) {}
+  virtual void registered(const mr::Region&) {}
+  virtual void deregistering(const mr::Region&) {}
 
   // May set a mark, which the receive keeps.
   virtual void posting(const ibv_recv_wr&, uint16_t& /*mark*/) {}

@@ -8,10 +8,10 @@ namespace {
 // Beyond any address that a process can have.
 constexpr uintptr_t kAddressLimit = uintptr_t{1} << 57;
 
-memory::Registration registration_of(const Mr::Wanted& wanted) {
+mr::Registration registration_of(const Mr::Wanted& wanted) {
   // Optional flags, such as relaxed ordering, may be ignored.
   const uint32_t access = wanted.access & (IBV_ACCESS_OPTIONAL_FIRST - 1);
-  constexpr uint32_t kKnown = IBV_ACCESS_LOCAL_WRITE | memory::kRemoteAccess | IBV_ACCESS_MW_BIND |
+  constexpr uint32_t kKnown = IBV_ACCESS_LOCAL_WRITE | mr::kRemoteAccess | IBV_ACCESS_MW_BIND |
                               IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB | IBV_ACCESS_ON_DEMAND;
   if (access & ~kKnown) refuse(EINVAL, {Reason::kBadValue, "access", access, kKnown});
   if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
@@ -117,7 +117,7 @@ void Mr::register_again(const Wanted& wanted) {
   if (memory_) refuse(EOPNOTSUPP, {Reason::kUnsupported, "changes to a region of device memory"});
   std::unique_lock control(device().control);
   Hold<Pd> other_pd(owner(), wanted.pd);
-  const memory::Registration next = registration_of(wanted);
+  const mr::Registration next = registration_of(wanted);
   device().regions.check(next);
   require_unused();
   {
@@ -139,11 +139,11 @@ void prefetch(const Pd& pd, uint32_t advice, uint32_t flags, std::span<const ibv
     refuse(EOPNOTSUPP, {Reason::kUnsupported, "advice", advice});
   require_at_most("flags", flags, IBV_ADVISE_MR_FLAG_FLUSH);
   const bool write = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
-  const memory::Use use{
+  const mr::Use use{
       false, pd.handle,
-      memory::KeyEntry::kLive | IBV_ACCESS_ON_DEMAND | (write ? IBV_ACCESS_LOCAL_WRITE : 0)};
+      mr::KeyEntry::kLive | IBV_ACCESS_ON_DEMAND | (write ? IBV_ACCESS_LOCAL_WRITE : 0)};
   for (const ibv_sge& sge : sges) {
-    memory::Extent extent{};
+    mr::Extent extent{};
     // This takes no visit, as a page fault harms nothing that has taken the region's place.
     if (const Fault fault =
             pd.device().shared.keys.resolve(sge.lkey, use, sge.addr, sge.length, extent)) {
@@ -155,7 +155,7 @@ void prefetch(const Pd& pd, uint32_t advice, uint32_t flags, std::span<const ibv
     }
     // The device uses the process's own page tables, so it has all pages that are present.
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
-    if (!memory::fault_in({extent.address, extent.address + sge.length}, write) &&
+    if (!mr::fault_in({extent.address, extent.address + sge.length}, write) &&
         (flags & IBV_ADVISE_MR_FLAG_FLUSH)) {
       refuse(EFAULT, {Reason::kUnmapped, "sg_list", sge.addr});
     }

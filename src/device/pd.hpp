@@ -52,7 +52,7 @@ class Mr : public ibv_mr, public Object {
   Wanted wanted_;
   Hold<Pd> pd_;
   Hold<DeviceMemory> memory_;
-  memory::Region region_;
+  mr::Region region_;
 };
 
 // ibv_advise_mr.

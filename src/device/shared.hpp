@@ -5,13 +5,15 @@
 
 #include "device/multicast.hpp"
 #include "device/visits.hpp"
+#include "mr/exports.hpp"
 #include "os/robust_mutex.hpp"
+#include "os/settings.hpp"
 #include "queue/send_queue.hpp"
 
 namespace hv::device {
 
 // Changes with any structure in the segment. Processes with different layouts do not talk.
-constexpr uint32_t kLayoutVersion = 0x68760003;
+constexpr uint32_t kLayoutVersion = 0x68760004;
 
 // What `hostverbs ps` shows of a QP. Each counter has one writer at a time.
 struct QpStatistics {
@@ -109,7 +111,7 @@ struct Shared {
     os::Relaxed<uint32_t> block;
     os::Relaxed<uint32_t> qps_used;  // No higher index has had a QP.
     os::Relaxed<uint32_t> journal;   // The checker's, or 0.
-    os::Relaxed<bool> moves_pages;
+    os::Relaxed<os::MemoryMode> memory;
   } identity;
 
   struct Locks {
@@ -124,9 +126,9 @@ struct Shared {
   VisitTable visits;
   alignas(os::kApart) WireCounters wire;
   GroupTable groups;
-  memory::SpanTable spans;
+  mr::ExportTable exports;
   std::array<QpRecord, kMaxQp> qps;
-  memory::KeyTable keys;
+  mr::KeyTable keys;
 };
 
 }  // namespace hv::device

@@ -6,7 +6,7 @@
 namespace hv::device {
 namespace {
 
-using memory::KeyEntry;
+using mr::KeyEntry;
 
 bool is_bound(const KeyEntry& window) {
   // Pairs with the store in bind(), for a peer that goes on to read the window's QP.
@@ -24,7 +24,7 @@ bool try_to_free(Device& device, KeyEntry& window) {
   return device.link().await_visitors(Revoked::window(window.rkey), os::Clock::now());
 }
 
-KeyEntry* find_type_2(memory::KeyTable& keys, uint32_t pd, uint32_t rkey) {
+KeyEntry* find_type_2(mr::KeyTable& keys, uint32_t pd, uint32_t rkey) {
   KeyEntry* window = keys.find(rkey);
   return window && window->window == IBV_MW_TYPE_2 && window->rkey == rkey && window->pd == pd
              ? window
@@ -49,12 +49,11 @@ Fault check_window(const Qp& qp, const ibv_send_wr& wr, const KeyEntry* window) 
   return info.length == 0 ? bad("a type 2 window of no length") : Fault{};
 }
 
-Fault find_bytes(const Qp& qp, const ibv_mw_bind_info& info, memory::Extent& bytes) {
+Fault find_bytes(const Qp& qp, const ibv_mw_bind_info& info, mr::Extent& bytes) {
   if (!info.mr) return {Reason::kBadValue, "a null mr"};
   const bool changes = info.mw_access_flags & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
-  const memory::Use use{
-      false, qp.pd_number(),
-      KeyEntry::kLive | IBV_ACCESS_MW_BIND | (changes ? IBV_ACCESS_LOCAL_WRITE : 0)};
+  const mr::Use use{false, qp.pd_number(),
+                    KeyEntry::kLive | IBV_ACCESS_MW_BIND | (changes ? IBV_ACCESS_LOCAL_WRITE : 0)};
   Fault fault = qp.device().shared.keys.resolve(info.mr->lkey, use, info.addr, info.length, bytes);
   fault.subject = "mr's key";
   return fault;
@@ -63,7 +62,7 @@ Fault find_bytes(const Qp& qp, const ibv_mw_bind_info& info, memory::Extent& byt
 Outcome bind(Qp& qp, const ibv_send_wr& wr) {
   const ibv_mw_bind_info& info = wr.bind_mw.bind_info;
   KeyEntry* window = qp.device().shared.keys.find(wr.bind_mw.mw->handle);
-  memory::Extent bytes{};
+  mr::Extent bytes{};
   Fault fault = check_window(qp, wr, window);
   if (!fault && info.length > 0) fault = find_bytes(qp, info, bytes);
   if (fault) return Outcome::failed(IBV_WC_MW_BIND_ERR, fault);
@@ -77,12 +76,11 @@ Outcome bind(Qp& qp, const ibv_send_wr& wr) {
   window->iova = info.mw_access_flags & IBV_ACCESS_ZERO_BASED ? 0 : info.addr;
   window->address = bytes.address;
   window->length = info.length;
-  window->span = bytes.span;
   constexpr uint32_t kRights =
       IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
   // Publishes the fields above. Pairs with the load in KeyTable::resolve().
   window->access.store((info.mw_access_flags & kRights) | KeyEntry::kLive |
-                           (bytes.entry->on_demand() ? IBV_ACCESS_ON_DEMAND : 0),
+                           (bytes.region->on_demand() ? IBV_ACCESS_ON_DEMAND : 0),
                        std::memory_order_release);
   return {};
 }
@@ -97,7 +95,7 @@ Mw::Mw(Context& opened, Pd& domain, uint32_t wanted_type)
       listing_(device().windows, index_, this) {
   if (wanted_type != IBV_MW_TYPE_1 && wanted_type != IBV_MW_TYPE_2)
     refuse(EINVAL, {Reason::kBadValue, "type", wanted_type, IBV_MW_TYPE_2});
-  memory::KeyTable& keys = device().shared.keys;
+  mr::KeyTable& keys = device().shared.keys;
   type = static_cast<ibv_mw_type>(wanted_type);
   handle = rkey = keys.key(index_, static_cast<uint8_t>(os::random_bits()));
   const std::lock_guard held(device().binding);

@@ -11,7 +11,7 @@ class Mw : public ibv_mw, public Object {
   Mw(Context& opened, Pd& domain, uint32_t wanted_type);
   ~Mw() override;
 
-  memory::KeyEntry& entry() { return device().shared.keys.entries[index_]; }
+  mr::KeyEntry& entry() { return device().shared.keys.entries[index_]; }
 
  private:
   void retire() override;

@@ -90,11 +90,9 @@ void EventLoop::stop() {
 }
 
 void EventLoop::run() {
-  // Between handlers the thread touches only its stack, so pages can move while `control_` is held.
-  const int epoll = epoll_.get();
   std::array<epoll_event, 32> events{};
   for (;;) {
-    const int count = epoll_wait(epoll, events.data(), events.size(), -1);
+    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), -1);
     if (count < 0 && errno != EINTR) return;
     for (int i = 0; i < count; ++i) {
       if (events[i].data.u64 == kStopId) return;

@@ -23,10 +23,12 @@ void parse_address(Settings& settings, const std::string& value) {
 }
 
 void parse_memory(Settings& settings, const std::string& value) {
-  if (value != "map" && value != "copy") {
-    throw BadSetting(fmt::format("{:?} is neither map nor copy", value));
+  if (value != "map" && value != "copy" && value != "share") {
+    throw BadSetting(fmt::format("{:?} is not map, copy or share", value));
   }
-  settings.move_pages = value == "map";
+  settings.memory = value == "map"    ? MemoryMode::kMap
+                    : value == "copy" ? MemoryMode::kCopy
+                                      : MemoryMode::kShare;
 }
 
 template <bool Settings::*kFlag>
@@ -48,9 +50,10 @@ constexpr std::array kSettings{
     Setting{"--address", "HOSTVERBS_ADDRESS", "ADDR",
             "Make this IP address of the host the device's only GID (default: all of them)",
             parse_address},
-    Setting{"--memory", "HOSTVERBS_MEMORY", "map|copy",
-            "map: peers map registered pages (default, fastest). copy: pages stay where they are, "
-            "and peers reach them by system calls",
+    Setting{"--memory", "HOSTVERBS_MEMORY", "map|copy|share",
+            "map: peers map memory that is shareable already (default). share: page-aligned "
+            "allocations become shareable too, and a forked child lacks them. copy: peers map "
+            "nothing",
             parse_memory},
     Setting{"--wire", "HOSTVERBS_WIRE", nullptr,
             "Send RoCEv2 packets even to peers on this host, which need this option too",

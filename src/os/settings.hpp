@@ -11,9 +11,15 @@
 
 namespace hv::os {
 
+enum class MemoryMode : uint8_t {
+  kMap,    // Peers map what is shareable already.
+  kCopy,   // Peers map nothing.
+  kShare,  // As kMap, and page-aligned allocations are shareable.
+};
+
 struct Settings {
   std::optional<InterfaceAddress> address;
-  bool move_pages = true;
+  MemoryMode memory = MemoryMode::kMap;
   bool wire = false;
   bool doorbell = false;
   std::string pcap;

@@ -1,7 +1,6 @@
 #include "os/thread.hpp"
 
 #include <sched.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <ctime>
@@ -25,12 +24,6 @@ namespace hv::os {
     nanosleep(&nap, nullptr);
   }
   pauses_ = std::min(pauses_ + 1, kSpins + kYields + kDoublings);
-}
-
-bool only_application_thread() {
-  // The folder has two links, and one more for each thread.
-  struct stat tasks {};
-  return stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 2 + 2;
 }
 
 }  // namespace hv::os

@@ -45,7 +45,4 @@ class Backoff {
   unsigned pauses_ = 0;
 };
 
-// True if the process has no thread but the caller and the device's own.
-bool only_application_thread();
-
 }  // namespace hv::os

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "cm/connection.hpp"
-#include "link/links.hpp"
+#include "transport/links.hpp"
 
 namespace hv::fuzz {
 namespace {
@@ -13,9 +13,11 @@ struct Deaf final : cm::Connection::Output {
   void report(rdma_cm_event_type, int, const cm::Message*) override {}
 };
 
-struct Nowhere final : link::PostOffice {
-  bool post(uint32_t, const link::Letter&, Input) override { return true; }
-  std::shared_ptr<link::Peer> find_ready(uint32_t, device::Outcome&) override { return nullptr; }
+struct Nowhere final : transport::PostOffice {
+  bool post(uint32_t, const transport::Letter&, Input) override { return true; }
+  std::shared_ptr<transport::Peer> find_ready(uint32_t, device::Outcome&) override {
+    return nullptr;
+  }
 };
 
 // A device with a region for each kind of access, and untouchable bytes around them.
@@ -75,7 +77,7 @@ struct Bench {
   std::array<std::byte, 7 * kPart> memory{};
   const os::Settings settings{.address = os::InterfaceAddress{os::Address::loopback()}};
   device::Device device{settings};
-  link::Links links{device, settings};
+  transport::Links links{device, settings};
   device::Context context{device};
   device::Pd& pd = context.make<device::Pd>();
   device::Cq& cq = context.make<device::Cq>(ibv_cq_init_attr_ex{.cqe = 64});

@@ -1,4 +1,4 @@
-// Registration is invisible, although it may move the pages onto a memfd.
+// Registration leaves the program's pages as they are.
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
@@ -45,15 +45,9 @@ struct Exposed : Pair {
   Bytes all() const { return self.buffer.all(); }
 };
 
-// Without this, the tests below could pass by never moving a page.
-TEST(Registration, MovesPagesUnlessToldToCopy) {
-  const char* setting = getenv("HOSTVERBS_MEMORY");
-  const bool copies = setting != nullptr && setting == std::string("copy");
-#ifdef __SANITIZE_THREAD__
-  if (!copies) GTEST_SKIP() << "the sanitizer's own thread may rule the move out";
-#endif
+TEST(Registration, LeavesThePagesPrivate) {
   const Exposed exposed;
-  EXPECT_EQ(is_memfd(mapping_at(exposed.start() + kPage).name), !copies);
+  EXPECT_FALSE(is_memfd(mapping_at(exposed.start() + kPage).name));
 }
 
 TEST(Registration, KeepsTheContentsAndTheNeighbours) {
@@ -86,19 +80,6 @@ TEST(Registration, WorksOnTheStackThatIsInUse) {
   exposed.peer([region = *mr](Endpoint& e) { e.aim_at(region); });
   exposed.write(2 * kFrame, local.size(), 2);
   EXPECT_TRUE(holds(local, 2));
-}
-
-TEST(Registration, GivesBackAtOnceThePagesThatNoRegionCovers) {
-  const Endpoint self;
-  const Buffer pages(kSize);
-  fill(pages.all(), 1);
-  auto whole = register_memory(self.pd, pages.all());
-  const auto small = register_memory(self.pd, pages.part(4 * kPage + 100, 64));
-  whole.reset();
-  for (const size_t page : {0, 3, 5, 15}) {
-    EXPECT_FALSE(is_memfd(mapping_at(pages.data() + page * kPage).name)) << page;
-  }
-  EXPECT_TRUE(holds(pages.all(), 1));
 }
 
 TEST(Registration, DestroyingAQpLeavesItsUnpolledBuffersAlone) {

@@ -4,10 +4,8 @@
 #include <numeric>
 #include <set>
 
-#include "memory/arena.hpp"
-#include "memory/coverage.hpp"
-#include "memory/keys.hpp"
-#include "memory/reach.hpp"
+#include "mr/copy.hpp"
+#include "mr/keys.hpp"
 #include "os/maps.hpp"
 #include "os/number_pool.hpp"
 #include "os/segment.hpp"
@@ -17,56 +15,6 @@ namespace hv::test {
 namespace {
 
 using os::Range;
-
-constexpr uint32_t kPages = 16;
-
-// Not empty. Its ends are on page boundaries, or just beside them.
-Range any_range(Choices& choices) {
-  const auto address = [&] {
-    const uint32_t number = choices.below(3 * kPages);
-    return (1 + number / 3) * os::page_size() + number % 3 - 1;
-  };
-  const uintptr_t one = address();
-  const uintptr_t other = address();
-  return {std::min(one, other), std::max(one, other) + (one == other)};
-}
-
-bool any_touches(const std::vector<Range>& ranges, Range range) {
-  return std::ranges::any_of(ranges, [&](Range other) { return !(range & other).empty(); });
-}
-
-size_t longest_free_run(const std::vector<Range>& ranges, Range range) {
-  size_t longest = 0;
-  size_t run = 0;
-  const Range pages = range.whole_pages();
-  for (uintptr_t page = pages.begin; page < pages.end; page += os::page_size()) {
-    run = any_touches(ranges, {page, page + os::page_size()}) ? 0 : run + os::page_size();
-    longest = std::max(longest, run);
-  }
-  return longest;
-}
-
-TEST(Coverage, AgreesWithAListOfRanges) {
-  check_property([](Choices& choices) {
-    memory::Coverage coverage;
-    std::vector<Range> ranges;
-    while (choices.left()) {
-      // The more there are, the likelier one goes, so that gaps remain.
-      if (const uint32_t index = choices.below(5); index < ranges.size()) {
-        coverage.remove(ranges[index]);
-        ranges.erase(ranges.begin() + index);
-      } else {
-        coverage.add(ranges.emplace_back(any_range(choices)));
-      }
-      const Range asked = any_range(choices);
-      require_equal(coverage.touches(asked), any_touches(ranges, asked));
-      const Range found = coverage.longest_free_pages(asked);
-      require_equal(found.size(), longest_free_run(ranges, asked));
-      require(found.empty() || (found & asked).whole_pages() == found);
-      require(!any_touches(ranges, found));
-    }
-  });
-}
 
 TEST(CopyInOrder, CopiesJustTheBytesAtAnyAlignment) {
   check_property([](Choices& choices) {
@@ -79,8 +27,8 @@ TEST(CopyInOrder, CopiesJustTheBytesAtAnyAlignment) {
       alignas(8) std::array<uint8_t, 64> to{};
       std::array<uint8_t, 64> expected{};
       std::copy_n(source, length, expected.data() + offset);
-      memory::copy_in_order(reinterpret_cast<std::byte*>(to.data() + offset),
-                            reinterpret_cast<const std::byte*>(source), length);
+      mr::copy_in_order(reinterpret_cast<std::byte*>(to.data() + offset),
+                        reinterpret_cast<const std::byte*>(source), length);
       require(to == expected);
     }
   });
@@ -92,7 +40,7 @@ class OneRegion {
   static constexpr uint32_t kIndex = 5;
   static constexpr uint32_t kPd = 7;
   static constexpr uint64_t kAddress = 0x10000;
-  static constexpr uint32_t kAccess = memory::KeyEntry::kLive | IBV_ACCESS_REMOTE_READ;
+  static constexpr uint32_t kAccess = mr::KeyEntry::kLive | IBV_ACCESS_REMOTE_READ;
 
   OneRegion(uint64_t iova, uint64_t length) {
     keys.factor = 3;
@@ -108,17 +56,17 @@ class OneRegion {
     entry.access = kAccess;
   }
 
-  Reason resolve(uint32_t key, memory::Use use, uint64_t iova = 0, uint64_t length = 1) {
+  Reason resolve(uint32_t key, mr::Use use, uint64_t iova = 0, uint64_t length = 1) {
     return keys.resolve(key, use, iova, length, extent).reason;
   }
 
-  os::Mapping table = os::Mapping::zeroed(sizeof(memory::KeyTable));
-  memory::KeyTable& keys = *reinterpret_cast<memory::KeyTable*>(table.data());
-  memory::KeyEntry& entry = keys.entries[kIndex];
-  memory::Extent extent{};
+  os::Mapping table = os::Mapping::zeroed(sizeof(mr::KeyTable));
+  mr::KeyTable& keys = *reinterpret_cast<mr::KeyTable*>(table.data());
+  mr::KeyEntry& entry = keys.entries[kIndex];
+  mr::Extent extent{};
 };
 
-constexpr memory::Use kRead{true, OneRegion::kPd, OneRegion::kAccess};
+constexpr mr::Use kRead{true, OneRegion::kPd, OneRegion::kAccess};
 
 TEST(KeyTable, ResolvesOnlyBytesInsideTheRegion) {
   check_property([](Choices& choices) {
@@ -155,13 +103,13 @@ TEST(KeyTable, SaysWhyAKeyDoesNotServe) {
   }
 
   // Once deregistration has begun, only the owner's scattering gets through.
-  region.entry.access &= ~memory::KeyEntry::kLive;
+  region.entry.access &= ~mr::KeyEntry::kLive;
   EXPECT_EQ(region.resolve(rkey, kRead), Reason::kUnknownKey);
   EXPECT_EQ(region.resolve(lkey, {false, kRead.pd, 0}), Reason::kNone);
 
   // A damaged count does not lead past the table.
   region.keys.used = UINT32_MAX;
-  EXPECT_EQ(region.keys.find(region.keys.key(memory::kMaxRegions, 0)), nullptr);
+  EXPECT_EQ(region.keys.find(region.keys.key(mr::kMaxRegions, 0)), nullptr);
 }
 
 TEST(NumberPool, HandsOutEachNumberOnceAndTheLongestRestedFirst) {
@@ -270,23 +218,6 @@ TEST(Maps, GivesTheSameAnswersByBothMethods) {
       text.rewind();
     }
   });
-}
-
-TEST(Arena, PausesInALongMoveWithAllMemoryUsable) {
-  const os::Segment segment(os::page_size());
-  const auto spans = std::make_unique<memory::SpanTable>();
-  const os::Mapping pages = os::Mapping::zeroed(100 << 20);
-  const auto begin = reinterpret_cast<uintptr_t>(pages.data());
-  const Range range{begin, begin + (100 << 20)};
-  auto* first = reinterpret_cast<uint8_t*>(range.begin);
-  auto* last = reinterpret_cast<uint8_t*>(range.end - 1);
-  const auto arena =
-      std::make_unique<memory::Arena>(segment.fd(), *spans, [&] { ++*first, ++*last; });
-  ASSERT_NE(arena->move_in(range), 0U);
-  EXPECT_EQ(*first, 3);
-  arena->release(range, memory::Coverage());
-  EXPECT_EQ(*first, 6);
-  EXPECT_EQ(*last, 6);
 }
 
 }  // namespace

@@ -7,10 +7,10 @@
 #include <random>
 
 #include "fuzz/targets.hpp"
-#include "link/roce/icrc.hpp"
-#include "link/roce/requester.hpp"
-#include "link/roce/responder.hpp"
 #include "support/capture.hpp"
+#include "transport/roce/icrc.hpp"
+#include "transport/roce/requester.hpp"
+#include "transport/roce/responder.hpp"
 
 namespace hv::roce {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <bit>
 
-#include "link/roce/icrc.hpp"
 #include "os/fd.hpp"
 #include "support/endpoint.hpp"
+#include "transport/roce/icrc.hpp"
 #include "wire/address.hpp"
 
 namespace hv::test {

@@ -1,0 +1,114 @@
+#include "mr/regions.hpp"
+
+#include "os/valgrind.hpp"
+
+namespace hv::mr {
+namespace {
+
+// Newton's iteration doubles the correct bits each time, and an odd number starts with three.
+uint32_t inverse_of(uint32_t odd) {
+  uint32_t inverse = odd;
+  for (int i = 0; i < 4; ++i) inverse *= 2 - odd * inverse;
+  return inverse;
+}
+
+}  // namespace
+
+Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports,
+                 os::MemoryMode mode)
+    : memory(thread), keys_(keys), mode_(mode), maps_(thread), exports_(exports, [&host] {
+        host.withdrawn();
+      }) {
+  const uint64_t bits = os::random_bits();
+  keys.factor = static_cast<uint32_t>(bits) | 1;
+  keys.inverse = inverse_of(keys.factor);
+  keys.addend = static_cast<uint32_t>(bits >> 32);
+}
+
+Regions::Survey Regions::survey(const Registration& wanted) {
+  const int needed = wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : PROT_READ;
+  // Such a region stands for whatever is at its addresses when a request comes.
+  const bool on_demand = wanted.access & IBV_ACCESS_ON_DEMAND;
+  Survey found{.cautions = on_demand ? KeyEntry::kMayVanish : 0};
+  if (on_demand && !(wanted.access & newer::kAccessFlushPersistent)) return found;
+  maps_.rewind();
+  for (uintptr_t at = wanted.range.begin; at < wanted.range.end;) {
+    const std::optional<os::Vma> vma = maps_.next(at);
+    if (!vma || vma->range.begin > at) refuse(EFAULT, {Reason::kUnmapped, "addr", at});
+    if (!(vma->protection & needed)) {
+      refuse(EFAULT, {Reason::kRegionAccess, "page protection",
+                      static_cast<uint64_t>(vma->protection), static_cast<uint64_t>(needed)});
+    }
+    if ((wanted.access & newer::kAccessFlushPersistent) && !os::maps_named_file(*vma)) {
+      refuse(EINVAL,
+             {Reason::kBadValue, "persistent flushes of memory that is no shared file mapping"});
+    }
+    const os::Range part = vma->range & wanted.range;
+    at = part.end;
+    os::valgrind::count_as_written(part.data(), part.size());
+    if (vma->shared && part.begin == wanted.range.begin && !on_demand &&
+        mode_ != os::MemoryMode::kCopy) {
+      found.shared = vma;
+    }
+  }
+  return found;
+}
+
+Region::Region(Regions& regions, const Registration& wanted)
+    : regions_(regions),
+      registration_(wanted),
+      index_(regions.indexes_),
+      entry_(regions.keys_.entries[index_]) {
+  const Regions::Survey found = regions.survey(wanted);
+  // Tags are never zero, so that no key is; and they differ, so that a mix-up shows.
+  const uint16_t bits = regions.tags_.take();
+  const auto local_tag = static_cast<uint8_t>(1 + bits % 127);
+  lkey_ = regions.keys_.key(index_, local_tag);
+  rkey_ = regions.keys_.key(index_, static_cast<uint8_t>(128 + (bits >> 8) % 128));
+  cover(wanted, found);
+  entry_.lkey = lkey_;
+  entry_.rkey = rkey_;
+  regions.keys_.used = std::max<uint32_t>(regions.keys_.used, index_ + 1);
+  publish();
+}
+
+void Region::cover(const Registration& wanted, const Regions::Survey& found) {
+  const os::Range range = wanted.range;
+  export_ = found.shared ? regions_.exports_.add(range, *found.shared) : Exports::Use();
+  registration_ = wanted;
+  entry_.export_id = export_.id();
+  entry_.pd = wanted.pd;
+  entry_.iova = wanted.iova;
+  entry_.address = range.begin;
+  entry_.length = range.size();
+  // Relaxed: publish() follows.
+  entry_.cautions.store(found.cautions, std::memory_order_relaxed);
+  entry_.payload_cq.store(0, std::memory_order_relaxed);
+}
+
+void Region::publish() {
+  // Publishes the other fields. Pairs with the load in KeyTable::resolve().
+  entry_.access.store(registration_.access | KeyEntry::kLive, std::memory_order_release);
+}
+
+void Region::change(const Registration& wanted) {
+  try {
+    cover(wanted, regions_.survey(wanted));
+  } catch (const std::exception&) {
+    publish();
+    throw;
+  }
+  publish();
+}
+
+void Region::revoke() {
+  // Pairs with the load in KeyTable::resolve(): that sees this, or the caller sees its visit.
+  entry_.access.store(registration_.access, std::memory_order_seq_cst);
+}
+
+Region::~Region() {
+  entry_.lkey = 0;
+  entry_.rkey = 0;
+}
+
+}  // namespace hv::mr

@@ -1,0 +1,102 @@
+// Registered memory: its keys, and what peers need to know of its pages.
+#pragma once
+
+#include <functional>
+
+#include "mr/exports.hpp"
+#include "mr/keys.hpp"
+#include "mr/own_memory.hpp"
+#include "os/newer_verbs.hpp"
+#include "os/number_pool.hpp"
+#include "os/random.hpp"
+#include "os/settings.hpp"
+
+namespace hv::mr {
+
+constexpr uint32_t kRemoteAccess = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
+                                   IBV_ACCESS_REMOTE_ATOMIC | newer::kAccessFlushGlobal |
+                                   newer::kAccessFlushPersistent;
+
+struct Registration {
+  os::Range range;
+  uint64_t iova;
+  uint32_t pd;
+  uint32_t access;
+};
+
+// All of a process's regions. The caller holds the control mutex, here and for Region.
+class Regions {
+ public:
+  // What regions need of the device.
+  class Host {
+   public:
+    // After a change to an MR's cautions: returns once every request that missed it has ended, and
+    // every payload for the MR is placed. The MR may have gone. The caller holds no lock of ours.
+    virtual void quiesce(uint32_t lkey) = 0;
+    // Tells peers that an export has been withdrawn. The caller holds the control mutex.
+    virtual void withdrawn() = 0;
+
+   protected:
+    ~Host() = default;
+  };
+
+  // `thread` is one of ours that outlives this object.
+  Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports, os::MemoryMode mode);
+
+  // Of the key table, which windows share.
+  os::NumberPool& indexes() { return indexes_; }
+
+  // Refuses what a Region would.
+  void check(const Registration& wanted) { (void)survey(wanted); }
+
+  OwnMemory memory;  // Thread-safe.
+
+ private:
+  friend class Region;
+
+  // What a range's mappings mean for its MR.
+  struct Survey {
+    uint32_t cautions = 0;
+    std::optional<os::Vma> shared;  // The first mapping, if peers may try to map it.
+  };
+
+  [[nodiscard]] Survey survey(const Registration& wanted);
+
+  KeyTable& keys_;
+  os::MemoryMode mode_;
+  os::Maps maps_;
+  os::NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
+  os::RandomStock tags_;
+  Exports exports_;
+};
+
+class Region {
+ public:
+  Region(Regions& regions, const Registration& wanted);
+  // Revoke it first, and wait for the visits that had begun.
+  ~Region();
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  void revoke();
+  // Keeps the keys, and makes them valid again, also if it fails. Revoke it first, and wait.
+  void change(const Registration& wanted);
+
+  [[nodiscard]] const Registration& registration() const { return registration_; }
+  [[nodiscard]] uint32_t lkey() const { return lkey_; }
+  [[nodiscard]] uint32_t rkey() const { return rkey_; }
+
+ private:
+  void cover(const Registration& wanted, const Regions::Survey& found);
+  void publish();
+
+  Regions& regions_;
+  Registration registration_;
+  os::PooledNumber index_;
+  KeyEntry& entry_;
+  Exports::Use export_;
+  uint32_t lkey_ = 0;
+  uint32_t rkey_ = 0;
+};
+
+}  // namespace hv::mr

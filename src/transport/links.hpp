@@ -1,0 +1,43 @@
+// The device's two links as one: which of them serves a QP, a datagram or a MAD.
+#pragma once
+
+#include "transport/local/local_link.hpp"
+#include "transport/roce/wire.hpp"
+
+namespace hv::transport {
+
+class Links final : public device::Link {
+ public:
+  // Attaches itself to the device.
+  Links(device::Device& device, const os::Settings& settings);
+  ~Links() override;
+
+  [[nodiscard]] uint32_t block() const override { return local_.block(); }
+  [[nodiscard]] bool uses_wire(const os::Address& destination) const override;
+  std::unique_ptr<device::Path> open_path(device::Qp& qp, const ibv_qp_attr& attr) override;
+  device::PortHold hold_port(const os::Address& ours) override;
+  device::PortHold hold_ports(const os::Address& listening, bool both_families) override;
+  unsigned wake_requesters() override { return local_.wake_requesters(); }
+  std::optional<device::Neighbour> neighbour(uint32_t block) override {
+    return local_.neighbour(block);
+  }
+  bool reach(uint32_t block) override;
+  void send_mad(const device::Correspondent& receiver, const device::Mad& mad) override;
+
+  void introduce(uint32_t qpn) override { local_.introduce(qpn); }
+  void await_ports() override { wire_.await_steering(); }
+  void join_multicast() override { local_.join_multicast(); }
+  bool await_visitors(const device::Revoked& revoked, os::Instant deadline) override;
+  os::Instant wind_down() { return wire_.wind_down(); }
+
+ private:
+  std::vector<std::shared_ptr<roce::Gate>> open_gates(const os::Address& listening, bool both);
+  void hear(uint32_t block, bool trusted, const Letter& letter, std::span<const std::byte> body);
+
+  device::Device& device_;
+  const bool always_wire_;
+  LocalLink local_;
+  roce::Wire wire_;
+};
+
+}  // namespace hv::transport

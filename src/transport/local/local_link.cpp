@@ -1,0 +1,231 @@
+#include "transport/local/local_link.hpp"
+
+#include <fmt/format.h>
+#include <sys/prctl.h>
+
+#include "os/random.hpp"
+#include "os/unix_socket.hpp"
+
+namespace hv::transport {
+namespace {
+
+// The first block has QPs 0 and 1, and the last the multicast QP.
+constexpr uint32_t kBlocks = device::block_of(device::kQpnMask) - 1;
+
+// How long connecting a QP waits for its peer to answer. One that runs takes microseconds.
+constexpr os::Duration kIntroduction = std::chrono::milliseconds(500);
+
+constexpr size_t kLongestLetter = sizeof(Letter) + Letter::kLongestBody;
+
+// No user id in the name: QP numbers are unique on a host, whoever has them.
+std::string name_of(uint32_t block) { return fmt::format("hostverbs/qp/{}", block); }
+
+}  // namespace
+
+LocalLink::Connection::Connection(LocalLink& link, os::Fd socket)
+    : token(link.tokens_),
+      peer(std::make_shared<Peer>(link.device_, std::move(socket), token)),
+      watch(link.device_.loop, peer->fd(), [&link, name = uint32_t{token}] { link.hear(name); }) {}
+
+LocalLink::LocalLink(device::Device& device, Peer::Reader reader)
+    : device_(device),
+      reader_(std::move(reader)),
+      letter_(os::Mapping::zeroed(kLongestLetter)),
+      listener_(claim_block()) {
+  // Under Yama only an ancestor could otherwise use process_vm_writev on us. Without it this fails.
+  prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+}
+
+void LocalLink::listen() {
+  accepting_.emplace(device_.loop, listener_.get(), [this] {
+    os::Fd socket = os::accept_from(listener_);
+    if (!socket && errno != EAGAIN) refuse(errno, {Reason::kSystemCall, "accept"});
+    const std::lock_guard lock(mutex_);
+    try {
+      if (socket) add(std::move(socket));
+    } catch (const Refusal&) {
+      // Too many peers. This one finds the socket closed.
+    }
+  });
+}
+
+os::Fd LocalLink::claim_block() {
+  // From a random start, so that a dead process's numbers are not soon seen again.
+  const uint64_t start = os::random_bits() % kBlocks;
+  for (uint32_t i = 0; i < kBlocks; ++i) {
+    block_ = static_cast<uint32_t>(1 + (start + i) % kBlocks);
+    if (os::Fd listener = os::listen_on(name_of(block_))) return listener;
+    if (errno != EADDRINUSE) refuse(errno, {Reason::kSystemCall, "binding a Unix socket"});
+  }
+  refuse(ENOMEM, {Reason::kPastLimit, "processes with the device open", kBlocks + 1, kBlocks});
+}
+
+std::shared_ptr<Peer> LocalLink::add(os::Fd socket, uint32_t block) {
+  auto connection = std::make_unique<Connection>(*this, std::move(socket));
+  connection->block = block;
+  const queue::Token token = connection->token;
+  return connections_.emplace(token, std::move(connection)).first->second->peer;
+}
+
+std::shared_ptr<Peer> LocalLink::find(uint32_t block, Fault& why) {
+  const std::lock_guard lock(mutex_);
+  if (const auto known = by_block_.find(block); known != by_block_.end()) return known->second;
+  why = {Reason::kPeerMissing, "dest_qp_num"};
+  try {
+    if (os::Fd socket = os::connect_to(name_of(block)))
+      return by_block_[block] = add(std::move(socket), block);
+    if (errno != ECONNREFUSED) why = {Reason::kSystemCall, "connect", static_cast<uint64_t>(errno)};
+  } catch (const Refusal& refusal) {
+    why = refusal.fault;
+  } catch (const std::bad_alloc&) {
+    why = {Reason::kSystemCall, "malloc"};
+  }
+  by_block_.erase(block);
+  return nullptr;
+}
+
+std::shared_ptr<Peer> LocalLink::find_ready(uint32_t block, device::Outcome& wait) {
+  Fault why;
+  const std::shared_ptr<Peer> peer = find(block, why);
+  const Peer::State state = peer ? peer->state() : Peer::State::kApart;
+  if (state < Peer::State::kReady) wait = peer->await_greeting();
+  if (!peer && why.reason == Reason::kSystemCall) wait = device::Outcome::unanswered(why);
+  return state == Peer::State::kReady && peer->alive() ? peer : nullptr;
+}
+
+void LocalLink::hear(queue::Token token) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Peer> peer = connections_.at(token)->peer;
+  lock.unlock();
+  const bool was_ready = peer->state() >= Peer::State::kReady;
+  if (!peer->hear({letter_.data(), kLongestLetter}, reader_)) {
+    peer->close();
+    lock.lock();
+    std::erase_if(by_block_, [&](const auto& entry) { return entry.second == peer; });
+    lock.unlock();
+    // Its token stays taken until nothing in our queues bears it.
+    if (peer->mapped()) device_.forget_peer(token);
+    lock.lock();
+    const uint32_t block = connections_.extract(token).mapped()->block;
+    // Two processes that connect to each other at once have two sockets.
+    const bool last = std::ranges::none_of(
+        connections_, [&](const auto& other) { return other.second->block == block; });
+    lock.unlock();
+    if (last && block != 0) {
+      reader_(block, peer->trusted(), {.kind = Letter::Kind::kLeft}, {});
+      if (device_.management) device_.management->lose(block);
+    }
+  } else if (!was_ready) {
+    lock.lock();
+    // Another user could claim any block, so for that we connect to the name ourselves.
+    uint32_t& block = connections_.at(token)->block;
+    if (block == 0) block = peer->block();
+    if (block != 0 && peer->trusted()) by_block_.try_emplace(block, peer);
+  }
+  if (!was_ready) greeted_.notify_all();
+}
+
+std::optional<device::Neighbour> LocalLink::neighbour(uint32_t block) {
+  const std::lock_guard lock(mutex_);
+  const auto known = by_block_.find(block);
+  if (known == by_block_.end() || !known->second->mapped()) return std::nullopt;
+  const Peer::Side& side = known->second->side();
+  return device::Neighbour{known->second, side.segment, side.fd.get(), known->second->pid(),
+                           side.thread};
+}
+
+bool LocalLink::reach(uint32_t block) {
+  Fault why;
+  return find(block, why) != nullptr;
+}
+
+bool LocalLink::post(uint32_t block, const Letter& letter, std::span<const std::byte> body) {
+  Fault why;
+  const std::shared_ptr<Peer> peer = find(block, why);
+  return peer && peer->post(letter, body);
+}
+
+bool LocalLink::keeps_apart(uint32_t block) {
+  Fault why;
+  const std::shared_ptr<Peer> peer = find(block, why);
+  // Later the program could only be told that its peer does not answer.
+  if (!peer && why.reason == Reason::kSystemCall && (why.seen == EMFILE || why.seen == ENFILE))
+    refuse(static_cast<int>(why.seen), why);
+  return peer &&
+         (!peer->trusted() || device_.profile.packets_only || peer->state() == Peer::State::kApart);
+}
+
+void LocalLink::join_multicast() {
+  if (device_.profile.packets_only)
+    refuse(EOPNOTSUPP, {Reason::kUnsupported, "multicast under a fault that needs packets"});
+  const std::lock_guard once(joining_);
+  if (multicast_name_) return;
+  const auto name = [](uint32_t block) { return fmt::format("hostverbs/multicast/{}", block); };
+  // Binding comes before looking, so of two processes at least one sees the other.
+  multicast_name_ = os::datagram_socket(name(block_));
+  if (!multicast_name_) refuse(errno, {Reason::kSystemCall, "binding a Unix socket"});
+  for (uint32_t block = 1; block <= kBlocks; ++block) {
+    if (os::is_bound(name(block))) introduce(block << device::kQpIndexBits);
+  }
+}
+
+uint32_t LocalLink::next_member(const os::Address& group, uint32_t after) {
+  uint32_t lowest = device::kMulticastQpn;
+  queue::Token token = 0;
+  while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
+    lowest = std::min(lowest, peer->side().shared.groups.next(group, after));
+  }
+  return lowest;
+}
+
+void LocalLink::introduce(uint32_t qpn) {
+  Fault why;
+  const std::shared_ptr<Peer> peer = find(device::block_of(qpn), why);
+  if (!peer) return;
+  std::unique_lock lock(mutex_);
+  greeted_.wait_until(lock, peer->since() + kIntroduction,
+                      [&] { return peer->closed() || peer->state() >= Peer::State::kReady; });
+}
+
+std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
+  const std::lock_guard lock(mutex_);
+  for (auto entry = connections_.upper_bound(token); entry != connections_.end(); ++entry) {
+    token = entry->first;
+    if (entry->second->peer->mapped()) return entry->second->peer;
+  }
+  return nullptr;
+}
+
+[[gnu::noinline]] unsigned LocalLink::wake_requesters() {
+  unsigned woken = 0;
+  queue::Token token = 0;
+  while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
+    if (!peer->side().shared.wants_wake) continue;
+    peer->side().shared.wants_wake = 0;
+    peer->notify({device::Notice::Kind::kRetry});
+    ++woken;
+  }
+  return woken;
+}
+
+bool LocalLink::await_visitors(const device::Revoked& revoked, os::Instant deadline) {
+  const auto await = [&](const device::VisitTable& visits, const Peer* peer) {
+    return visits.await(revoked, block_, !peer, [&](const auto& done) {
+      for (os::Backoff backoff; !done(); backoff.pause()) {
+        if (backoff.spinning()) continue;
+        if (peer && peer->gone()) break;
+        if (os::Clock::now() >= deadline) return false;
+      }
+      return true;
+    });
+  };
+  // A peer that is mapped after this loop has passed it sees the revocation.
+  queue::Token token = 0;
+  while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
+    if (peer->side().block != block_ && !await(peer->side().shared.visits, peer.get()))
+      return false;
+  }
+  return await(device_.shared.visits, nullptr);
+}
+
+}  // namespace hv::transport

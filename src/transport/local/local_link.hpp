@@ -1,0 +1,68 @@
+// The link between the processes of one host: who they are, and which of them we know.
+#pragma once
+
+#include <condition_variable>
+#include <map>
+
+#include "transport/local/peer.hpp"
+
+namespace hv::transport {
+
+// The calls that it shares with device::Link are explained there.
+class LocalLink final : public PostOffice {
+ public:
+  // Claims a block of QP numbers. `reader` gets the letters that come.
+  LocalLink(device::Device& device, Peer::Reader reader);
+  // Once the device has its link.
+  void listen();
+
+  [[nodiscard]] uint32_t block() const { return block_; }
+  unsigned wake_requesters();
+  std::optional<device::Neighbour> neighbour(uint32_t block);
+  bool reach(uint32_t block);
+  bool post(uint32_t block, const Letter& letter, std::span<const std::byte> body) override;
+  void join_multicast();
+  void introduce(uint32_t qpn);
+  bool await_visitors(const device::Revoked& revoked, os::Instant deadline);
+  // True if the holder of the block is known to share no memory with us.
+  bool keeps_apart(uint32_t block);
+
+  // The holder of a block, to which it connects if need be. Null, with `why` set, if there is none.
+  std::shared_ptr<Peer> find(uint32_t block, Fault& why);
+  std::shared_ptr<Peer> find_ready(uint32_t block, device::Outcome& wait) override;
+  // The lowest QP number above `after` that is attached to a group, or kMulticastQpn.
+  uint32_t next_member(const os::Address& group, uint32_t after);
+
+ private:
+  struct Connection {
+    Connection(LocalLink& link, os::Fd socket);
+
+    os::PooledNumber token;
+    std::shared_ptr<Peer> peer;
+    os::EventLoop::Watch watch;
+    uint32_t block = 0;  // Once it is known.
+  };
+
+  os::Fd claim_block();
+  std::shared_ptr<Peer> add(os::Fd socket, uint32_t block = 0);
+  void hear(queue::Token token);
+  // The mapped peer whose token follows `token`, which it advances.
+  std::shared_ptr<Peer> next_mapped(queue::Token& token);
+
+  device::Device& device_;
+  Peer::Reader reader_;
+  os::Mapping letter_;
+  uint32_t block_ = 0;
+  os::Fd listener_;
+  std::mutex joining_;
+  os::Fd multicast_name_;
+
+  std::mutex mutex_;  // Comes after all of the device's locks.
+  std::condition_variable greeted_;
+  os::NumberPool tokens_{"peers", 1, queue::kTokens - 1};
+  std::map<queue::Token, std::unique_ptr<Connection>> connections_;
+  std::map<uint32_t, std::shared_ptr<Peer>> by_block_;
+  std::optional<os::EventLoop::Watch> accepting_;
+};
+
+}  // namespace hv::transport

@@ -1,0 +1,22 @@
+// A pcap file to which all of a command's processes append.
+#pragma once
+
+#include <string>
+
+#include "transport/roce/gate.hpp"
+
+namespace hv::roce {
+
+class Capture {
+ public:
+  // With no path it records nothing.
+  explicit Capture(const std::string& path);
+
+  explicit operator bool() const { return static_cast<bool>(file_); }
+  void record(const Batch& batch) const;
+
+ private:
+  os::Fd file_;
+};
+
+}  // namespace hv::roce

@@ -1,0 +1,77 @@
+#include "transport/roce/outbox.hpp"
+
+namespace hv::roce {
+namespace {
+
+// What one send with UDP_SEGMENT can take.
+constexpr size_t kMaxBytes = 65535 - 48;
+constexpr size_t kMaxSegments = 64;
+constexpr size_t kAckSize = kBthSize + kAethSize + kIcrcSize;
+
+}  // namespace
+
+Outbox::Outbox(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down)
+    : post_(post),
+      capture_(capture),
+      down_(down),
+      buffer_(os::Mapping::zeroed(transport::Letter::kLongestBody)) {}
+
+bool Outbox::has_room(const Route& route, size_t size) const {
+  return count_ > 0 && route == route_ && size <= segment_ && size_ == count_ * segment_ &&
+         size_ + size <= kMaxBytes && count_ < kMaxSegments &&
+         (!route.gate || route.gate->segments());
+}
+
+std::byte* Outbox::begin(const Route& route, const Packet& header, size_t payload) {
+  const size_t size = packet_size(header, payload);
+  if (!has_room(route, size)) {
+    if (count_ > 0) send();
+    route_ = route;
+    segment_ = size;
+  }
+  pending_ = size;
+  return encode(header, payload, buffer_.data() + size_);
+}
+
+void Outbox::commit() {
+  seal(route_.flow, count_++, {buffer_.data() + size_, pending_});
+  size_ += pending_;
+}
+
+void Outbox::send() {
+  if (ack_) {
+    const auto [route, ack] = *std::exchange(ack_, std::nullopt);
+    std::array<std::byte, kAckSize> alone;
+    if (has_room(route, alone.size())) {
+      add(route, ack);
+    } else {
+      encode(ack, 0, alone.data());
+      seal(route.flow, 0, alone);
+      transmit(route, alone, alone.size());
+    }
+  }
+  if (std::exchange(count_, 0) > 0) {
+    transmit(route_, {buffer_.data(), std::exchange(size_, 0)}, segment_);
+  }
+}
+
+void Outbox::transmit(const Route& route, Bytes bytes, size_t segment) {
+  if (down_) return;
+  const Flow& flow = route.flow;
+  if (capture_) capture_.record({flow, bytes, segment});
+  lost_ |= route.gate ? !route.gate->send(flow.destination, route.traffic_class, bytes, segment)
+                      : !post_.post(route.block,
+                                    {.kind = transport::Letter::Kind::kPackets,
+                                     .segment = static_cast<uint16_t>(segment),
+                                     .source_port = flow.source_port,
+                                     .source = flow.source,
+                                     .destination = flow.destination},
+                                    bytes);
+}
+
+bool Outbox::flush() {
+  send();
+  return !std::exchange(lost_, false);
+}
+
+}  // namespace hv::roce

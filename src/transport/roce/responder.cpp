@@ -1,0 +1,174 @@
+#include "transport/roce/responder.hpp"
+
+namespace hv::roce {
+namespace {
+
+using device::Outcome;
+using Kind = Packet::Kind;
+
+// One request gets no more responses, so that it cannot hold the thread. It is asked for again.
+constexpr uint32_t kMaxResponses = 8192;
+
+}  // namespace
+
+Packet Responder::answer(Kind kind, uint32_t psn, uint8_t syndrome) const {
+  return {.kind = kind,
+          .type = type_,
+          .psn = psn & device::kPsnMask,
+          .syndrome = syndrome,
+          .msn = msn_ & kMsnMask};
+}
+
+void Responder::receive(const Packet& packet) {
+  answering_ = packet.psn;
+  if (!device::is_reliable(type_)) return receive_unreliable(packet);
+  const int32_t ahead = psn_distance(packet.psn, expected_);
+  if (ahead < 0) return receive_repeat(packet);
+  if (ahead > 0) {
+    // If the PSNs have gone back, the requester has started over and lost that packet again.
+    if (!not_ready_ && (!ignored_ || ahead <= *ignored_)) {
+      host_.transmit(answer(Kind::kAck, expected_, kSequenceNak));
+    }
+    ignored_ = ahead;
+    return;
+  }
+  const Outcome outcome = execute(packet);
+  not_ready_ = outcome.kind == Outcome::Kind::kNotReady;
+  ignored_.reset();
+  if (!outcome.done()) refuse(outcome);
+}
+
+void Responder::refuse(const Outcome& outcome) {
+  if (outcome.kind == Outcome::Kind::kBusy) return;
+  const int syndrome = outcome.kind == Outcome::Kind::kNotReady   ? kRnrNak + outcome.rnr_timer % 32
+                       : outcome.status == IBV_WC_REM_INV_REQ_ERR ? kInvalidRequestNak
+                       : outcome.status == IBV_WC_REM_ACCESS_ERR  ? kAccessNak
+                                                                  : kOperationNak;
+  host_.transmit(answer(Kind::kAck, answering_, static_cast<uint8_t>(syndrome)));
+}
+
+void Responder::receive_unreliable(const Packet& packet) {
+  // A message with a gap is dropped, and the next one may begin anywhere.
+  if (packet.first || packet.psn != expected_) message_.reset();
+  if (!packet.first && !message_) return;
+  expected_ = packet.psn;
+  if (!execute(packet).done()) message_.reset();
+}
+
+void Responder::receive_repeat(const Packet& packet) {
+  if (packet.kind != Kind::kRequest) return;
+  if (!device::is_answered(packet.opcode)) {
+    owes_ |= packet.wants_ack;
+    unacknowledged_ += packet.wants_ack;
+  } else if (packet.opcode == IBV_WR_RDMA_READ) {
+    // It may not claim PSNs that are still to come.
+    const auto behind = static_cast<uint32_t>(-psn_distance(packet.psn, expected_));
+    if (device::packets_of(packet.length, mtu_) > behind) return;
+    const Outcome outcome = host_.admit(packet);
+    if (const Outcome sent = outcome.done() ? answer_read(packet) : outcome; !sent.done()) {
+      refuse(sent);
+    }
+  } else if (const auto known = std::ranges::find(results_, packet.psn, &Result::psn);
+             known != results_.end()) {
+    answer_once(packet, known->before);
+  }
+}
+
+Fault Responder::out_of_place(const Packet& packet) const {
+  if (packet.kind != Kind::kRequest) return {Reason::kUnsupported, "opcode"};
+  if (packet.first == message_.has_value() ||
+      (message_ && message_->sends != device::is_send(packet.opcode))) {
+    return {Reason::kBadValue, "opcode sequence"};
+  }
+  const size_t size = packet.payload.size();
+  const uint32_t mtu = device::mtu_bytes(mtu_);
+  if (size > mtu || (!packet.last && size != mtu)) {
+    return {Reason::kMtuMismatch, "path_mtu", size, mtu};
+  }
+  const uint64_t end = (message_ ? message_->offset : 0) + size;
+  const bool bounded = device::is_write(packet.opcode) || packet.opcode == IBV_WR_ATOMIC_WRITE;
+  const uint32_t length = message_ ? message_->length : packet.length;
+  if (bounded && (packet.last ? end != length : end >= length)) {
+    return {Reason::kBadLength, "DMA length", end, length};
+  }
+  if (packet.opcode == IBV_WR_ATOMIC_WRITE && size != 8)
+    return {Reason::kBadLength, "length", size, 8};
+  if (packet.opcode != newer::kWrFlush && std::max<uint64_t>(end, length) > device::kMaxMessage) {
+    return {Reason::kBadLength, "length", std::max<uint64_t>(end, length), device::kMaxMessage};
+  }
+  return {};
+}
+
+Outcome Responder::execute(const Packet& packet) {
+  if (const Fault fault = out_of_place(packet)) return host_.reject(device::invalid_request(fault));
+  if (packet.first) {
+    if (const Outcome admitted = host_.admit(packet); !admitted.done()) return admitted;
+  }
+  if (!device::is_answered(packet.opcode)) return continue_message(packet);
+
+  uint32_t packets = 1;
+  if (packet.opcode == IBV_WR_RDMA_READ) {
+    ++msn_;
+    const Outcome sent = answer_read(packet);
+    if (sent.kind == Outcome::Kind::kFailed) return sent;
+    packets = device::packets_of(packet.length, mtu_);
+  } else {
+    uint64_t before = 0;
+    if (const Outcome executed = host_.execute(packet, before); !executed.done()) return executed;
+    ++msn_;
+    std::shift_right(results_.begin(), results_.end(), 1);
+    results_.front() = {packet.psn, before};
+    answer_once(packet, before);
+  }
+  // A response acknowledges all before it.
+  owes_ = false;
+  unacknowledged_ = 0;
+  expected_ = (expected_ + packets) & device::kPsnMask;
+  return {};
+}
+
+Outcome Responder::continue_message(const Packet& packet) {
+  // Nothing is kept until the whole packet has succeeded, so that it can come again.
+  Message message = message_.value_or(
+      Message{device::is_send(packet.opcode), packet.rkey, packet.address, packet.length});
+  const bool receives = message.sends || device::has_immediate(packet.opcode);
+  Outcome outcome = receives ? host_.take_receive() : Outcome{};
+  if (outcome.done()) {
+    outcome = message.sends
+                  ? host_.fill_receive(message.offset, packet.payload)
+                  : host_.write(message.rkey, message.address + message.offset, packet.payload);
+  }
+  message.offset += static_cast<uint32_t>(packet.payload.size());
+  if (outcome.done() && receives && packet.last) outcome = host_.complete(packet, message.offset);
+  if (!outcome.done()) return outcome;
+
+  message_ = packet.last ? std::nullopt : std::optional(message);
+  msn_ += packet.last;
+  expected_ = (expected_ + 1) & device::kPsnMask;
+  ++unacknowledged_;
+  owes_ |= packet.wants_ack && device::is_reliable(type_);
+  return {};
+}
+
+Outcome Responder::answer_read(const Packet& packet) {
+  const uint32_t mtu = device::mtu_bytes(mtu_);
+  const uint32_t count = device::packets_of(packet.length, mtu_);
+  for (uint32_t index = 0; index < std::min(count, kMaxResponses); ++index) {
+    const uint32_t offset = index * mtu;
+    answering_ = packet.psn + index;
+    const Outcome sent =
+        host_.transmit(segment_of(answer(Kind::kResponse, answering_), index, count), packet.rkey,
+                       packet.address + offset, std::min(packet.length - offset, mtu));
+    if (!sent.done()) return sent;
+  }
+  return {};
+}
+
+void Responder::answer_once(const Packet& packet, uint64_t before) {
+  Packet response = answer(
+      device::is_atomic(packet.opcode) ? Kind::kAtomicResponse : Kind::kResponse, packet.psn);
+  response.swap_add = before;
+  host_.transmit(response);
+}
+
+}  // namespace hv::roce

@@ -1,0 +1,124 @@
+#include "transport/roce/steering.hpp"
+
+#include <linux/filter.h>
+#include <sys/socket.h>
+
+#include <cstring>
+
+#include "transport/roce/gate.hpp"
+
+namespace hv::roce {
+namespace {
+
+// A census ends after so long without an answer. A stopped process gets its place when it gives
+// one.
+constexpr os::Duration kSilence = std::chrono::milliseconds(20);
+constexpr os::Duration kTimePerPair = std::chrono::microseconds(250);
+// A probe past the last index goes to any socket, which has also had the one for its true index.
+constexpr unsigned kProbesAhead = 4;
+constexpr uint32_t kMadOffset = kBthSize + 8;  // After the DETH.
+
+}  // namespace
+
+std::optional<Probe> Probe::in(Bytes bytes) {
+  Probe probe;
+  if (bytes.size() != sizeof probe) return std::nullopt;
+  std::memcpy(static_cast<void*>(&probe), bytes.data(), sizeof probe);
+  return probe.mark == kMark ? std::optional(probe) : std::nullopt;
+}
+
+uint32_t addressee(const Packet& packet) {
+  return packet.qpn == device::kManagementQpn ? device::receiver_of(packet.payload)
+                                              : device::block_of(packet.qpn);
+}
+
+void Steering::attach(int socket) const {
+  using device::MadLayout;
+  constexpr uint16_t kLoad = BPF_LD | BPF_W | BPF_ABS;
+  constexpr uint16_t kLoadHalf = BPF_LD | BPF_H | BPF_ABS;
+  constexpr uint16_t kIfEqual = BPF_JMP | BPF_JEQ | BPF_K;
+  constexpr uint16_t kShift = BPF_ALU | BPF_RSH | BPF_K;
+  // The same choice as addressee(). Jumps count the instructions that they skip.
+  std::vector<sock_filter> program{
+      {kLoadHalf, 0, 0, 0},
+      {kIfEqual, 0, 2, Probe::kMark},
+      {kLoadHalf, 0, 0, offsetof(Probe, index)},
+      {BPF_RET | BPF_A},
+      {kLoad, 0, 0, 4},
+      {BPF_ALU | BPF_AND | BPF_K, 0, 0, device::kQpnMask},
+      {kIfEqual, 2, 0, device::kManagementQpn},
+      {kShift, 0, 0, device::kQpIndexBits},
+      {BPF_JMP | BPF_JA, 0, 0, 11},
+      {kLoadHalf, 0, 0, kMadOffset + MadLayout::kAttribute},
+      {kIfEqual, 1, 0, MadLayout::kReq},
+      {kIfEqual, 0, 3, MadLayout::kSidrReq},
+      // Anybody passes a request on. At random, so that a repeat gets past a stopped process.
+      {kLoad, 0, 0, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_RANDOM)},
+      {BPF_ALU | BPF_MOD | BPF_K, 0, 0,
+       std::max<uint32_t>(static_cast<uint32_t>(indexes_.size()), 1)},
+      {BPF_RET | BPF_A},
+      {kIfEqual, 0, 2, MadLayout::kSidrRep},
+      {kLoad, 0, 0, kMadOffset + MadLayout::kFirstId},
+      {BPF_JMP | BPF_JA, 0, 0, 1},
+      {kLoad, 0, 0, kMadOffset + MadLayout::kSecondId},
+      {kShift, 0, 0, MadLayout::kSerialBits},
+  };
+  for (const auto& [block, index] : indexes_) {
+    program.push_back({kIfEqual, 0, 1, block});
+    program.push_back({BPF_RET | BPF_K, 0, 0, index});
+  }
+  program.push_back({BPF_RET | BPF_K, 0, 0, UINT32_MAX});  // The kernel then picks by flow.
+  sock_fprog whole;
+  std::memset(&whole, 0, sizeof whole);  // Valgrind checks the padding too.
+  whole.len = static_cast<uint16_t>(program.size());
+  whole.filter = program.data();
+  // If a sandbox refuses, forwarding does the whole job.
+  setsockopt(socket, SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &whole, sizeof whole);
+}
+
+void Steering::probe_up_to(Gate& gate, uint32_t own_block, unsigned end) {
+  for (; probes_ < end; ++probes_) {
+    const Probe probe{.index = htobe16(static_cast<uint16_t>(probes_)),
+                      .asker = static_cast<uint16_t>(own_block),
+                      .census = census_};
+    gate.send(gate.address(), 0, std::as_bytes(std::span(&probe, 1)), sizeof probe);
+  }
+}
+
+// Every process may be taking a census, so the work grows with the square of their number. Their
+// partial programs make strays, and those would otherwise keep starting the next.
+os::Duration Steering::interval() const {
+  const auto others = static_cast<int64_t>(neighbours.size());
+  return std::max(kSilence, others * others * kTimePerPair);
+}
+
+bool Steering::unsettled() const { return counting_ || (wanted_ && interval() == kSilence); }
+
+os::Instant Steering::attend(Gate& gate, uint32_t own_block, os::Instant now) {
+  if (counting_ && now < heard_ + kSilence) return heard_ + kSilence;
+  if (std::exchange(counting_, false)) attach(gate.fd());
+  if (!wanted_) return os::kNever;
+  if (const os::Instant next = started_ + interval(); now < next) return next;
+  wanted_ = false;
+  counting_ = true;
+  started_ = heard_ = now;
+  ++census_;
+  indexes_.clear();
+  probes_ = answers_ = 0;
+  probe_up_to(gate, own_block, kProbesAhead);
+  return heard_ + kSilence;
+}
+
+void Steering::hear(Gate& gate, uint32_t own_block, uint32_t block, uint16_t census,
+                    uint16_t index) {
+  if (block != own_block) neighbours.insert(block);
+  if (census != census_ || index >= probes_) return;
+  heard_ = os::Clock::now();
+  const auto [known, added] = indexes_.try_emplace(block, index);
+  known->second = std::min(known->second, index);
+  if (added) probe_up_to(gate, own_block, index + 1 + kProbesAhead);
+  if (++answers_ == probes_) counting_ = false;
+  if (!counting_) attach(gate.fd());
+}
+
+}  // namespace hv::roce

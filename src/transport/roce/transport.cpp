@@ -1,0 +1,174 @@
+#include "transport/roce/transport.hpp"
+
+#include "device/window.hpp"
+#include "transport/buffers.hpp"
+#include "transport/roce/wire.hpp"
+
+namespace hv::roce {
+namespace {
+
+using namespace std::chrono_literals;
+using device::Outcome;
+
+// Long enough for several of our own repeats, and for one of an adapter's with the usual timeout.
+constexpr os::Duration kLinger = 100ms;
+
+Outcome unmapped(const ibv_send_wr& wr) {
+  return Outcome::failed(IBV_WC_LOC_PROT_ERR, {Reason::kUnmapped, "sg_list", wr.sg_list->addr});
+}
+
+}  // namespace
+
+Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const Route& route,
+                     std::vector<std::shared_ptr<Gate>> gates)
+    : wire_(wire),
+      qp_(qp),
+      route_(route),
+      peer_qpn_(attr.dest_qp_num),
+      gates_(std::move(gates)),
+      // Within a host an ACK is lost only if its receiver's socket is full of others.
+      linger_(device::is_reliable(qp.type()) &&
+                      !qp.device().port.on_this_host(route.flow.destination)
+                  ? kLinger
+                  : 0ms),
+      requester_(*this, qp.attributes(), qp.type()),
+      target_(qp, attr, wire.post_office()) {
+  wire.add(*this);
+}
+
+Transport::~Transport() { wire_.remove(*this); }
+
+template <class Step>
+void Transport::drive(Outbox& outbox, Step step) {
+  const auto sends = [&] { return qp_.state() == IBV_QPS_RTS || qp_.state() == IBV_QPS_SQD; };
+  if (!sends()) return;
+  const os::Instant now = os::Clock::now();
+  const device::Visit visit(qp_.device().shared.visits, visit_record_, qp_.number(), 0);
+  outbox_ = &outbox;
+  step(now);
+  if (sends()) requester_.push(now, qp_.state() == IBV_QPS_RTS);
+  outbox_ = nullptr;
+  wire_.schedule(*this, requester_.due());
+}
+
+Outcome Transport::execute(const ibv_send_wr& wr, bool) {
+  if (device::is_local(wr.opcode)) return device::execute_locally(qp_, wr);
+  if (device::is_reliable(qp_.type())) return Outcome::pending();
+  return send_unreliable(wr, route_, {.qpn = peer_qpn_});
+}
+
+void Transport::push() {
+  if (!device::is_reliable(qp_.type())) return;
+  if (!wire_.pushes_directly()) return wire_.schedule(*this, os::Clock::now());
+  const Wire::Lease outbox(wire_);
+  // This may be the reply to it, and the peer's send should complete first.
+  if (const auto ack = target_.owed.take(peer_qpn_)) outbox->take_along(route_, *ack);
+  posting_ = true;
+  drive(*outbox, [](os::Instant) {});
+  posting_ = false;
+}
+
+void Transport::expire(os::Instant now) {
+  const std::lock_guard held(qp_.send_lock());
+  const Wire::Lease outbox(wire_);
+  drive(*outbox, [&](os::Instant) { requester_.expire(now); });
+}
+
+void Transport::finish_oldest(const Outcome& outcome) {
+  // The requester has done all the waiting.
+  qp_.finish_oldest(
+      outcome.done() ? outcome
+                     : Outcome::failed(static_cast<ibv_wc_status>(outcome.status), outcome.fault));
+}
+
+Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
+                            uint32_t size) {
+  transport::Buffers buffers;
+  uint32_t length = 0;
+  if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
+  buffers.skip(offset);
+  std::byte* payload = outbox_->begin(route_, header, size);
+  // A program that is shutting down may free a buffer whose request has yet to be repeated.
+  if ((posting_ && !buffers.on_demand()) || queue::is_inline(wr)) {
+    buffers.copy_to(payload, size);
+  } else if (buffers.read(qp_.device().regions.memory, payload, size) != 0) {
+    return unmapped(wr);
+  }
+  outbox_->commit();
+  return {};
+}
+
+Outcome Transport::place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) {
+  transport::Buffers buffers;
+  uint32_t length = 0;
+  if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
+  buffers.skip(offset);
+  const int error = buffers.write(qp_.device().regions.memory, bytes.data(), bytes.size());
+  return error == 0 ? Outcome{} : unmapped(wr);
+}
+
+Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
+  const auto& address = *static_cast<const queue::AddressVector*>(wr.wr.ud.ah);
+  const uint32_t qpn = wr.wr.ud.remote_qpn & device::kQpnMask;
+  const auto gate = std::ranges::find(gates_, address.source, &Gate::address);
+  if (by_udp && gate == gates_.end()) {
+    qp_.note_drop({Reason::kNoRoute, "a source address whose UDP port is not open"});
+    return {};
+  }
+  const Route route{by_udp ? gate->get() : nullptr,
+                    {address.source, address.destination},
+                    device::block_of(qpn),
+                    address.traffic_class};
+  return send_unreliable(wr, route, {.qpn = qpn, .qkey = transport::qkey_of(wr, qp_.attributes())});
+}
+
+Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Packet to) {
+  const Wire::Lease outbox(wire_);  // Before the visit, as in drive().
+  const device::Visit visit(qp_.device().shared.visits, visit_record_, qp_.number(), 0);
+  transport::Buffers buffers;
+  uint32_t length = 0;
+  if (const Outcome checked = gather_present(qp_, wr, buffers, length); !checked.done())
+    return checked;
+  ibv_qp_attr& attr = qp_.attributes();
+  const uint8_t mtu = device::packet_mtu(qp_.type(), attr);
+  Packet header = request_header(wr, qp_.type(), length);
+  header.qpn = to.qpn;
+  header.qkey = to.qkey;
+  header.source_qpn = qp_.number();
+
+  const uint32_t count = device::packets_of(length, mtu);
+  for (uint32_t index = 0; index < count; ++index) {
+    header.psn = std::exchange(attr.sq_psn, (attr.sq_psn + 1) & device::kPsnMask);
+    const uint32_t size = std::min(length - index * device::mtu_bytes(mtu), device::mtu_bytes(mtu));
+    buffers.copy_to(outbox->begin(route, segment_of(header, index, count), size), size);
+    outbox->commit();
+  }
+  return {};
+}
+
+bool Transport::receive(const Packet& packet, const Batch& batch, Outbox& outbox) {
+  if (packet.type != device::requester_type(qp_.type()) ||
+      (packet.type != IBV_QPT_UD && !route_.leads_back(batch)))
+    return false;
+  if (packet.is_request()) return target_.receive(packet, batch.flow, route_, outbox);
+  const std::lock_guard held(qp_.send_lock());
+  drive(outbox, [&](os::Instant now) { requester_.receive(packet, now); });
+  return true;
+}
+
+Packet Transport::last_ack() {
+  Packet ack = target_.responder().ack();
+  ack.qpn = peer_qpn_;
+  return ack;
+}
+
+uint32_t Transport::publish_ack() {
+  const uint32_t packets = target_.responder().take_owed();
+  return packets == 0 ? 0 : target_.owed.set(target_.responder().ack(), packets);
+}
+
+void Transport::add_ack(Outbox& outbox) {
+  if (const auto ack = target_.owed.peek(peer_qpn_)) outbox.add(route_, *ack);
+}
+
+}  // namespace hv::roce
