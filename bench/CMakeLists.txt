@@ -1,10 +1,11 @@
-foreach(tool connect floor incast ordinary plot report scale)
+foreach(tool connect floor incast ordinary plot registration report scale writev)
   add_executable(bench_${tool} ${tool}.cpp)
   target_link_libraries(bench_${tool} PRIVATE fmt::fmt)
 endforeach()
 target_link_libraries(bench_connect PRIVATE rdmacm)
 target_link_libraries(bench_incast PRIVATE rdmacm)
 target_link_libraries(bench_ordinary PRIVATE ibverbs Threads::Threads)
+target_link_libraries(bench_registration PRIVATE ibverbs)
 target_link_libraries(bench_scale PRIVATE ibverbs)
 # These two time nothing.
 target_compile_options(bench_plot PRIVATE -O0)
@@ -15,8 +16,12 @@ add_test(NAME bench.incast COMMAND bench_incast 2)
 set_tests_properties(bench.connect bench.incast PROPERTIES
   PASS_REGULAR_EXPRESSION "^[1-9][0-9]*\n$" TIMEOUT 120)
 
+add_test(NAME bench.ordinary COMMAND bench_ordinary sleep 256 1)
+set_tests_properties(bench.ordinary PROPERTIES PASS_REGULAR_EXPRESSION "^[1-9][0-9.]*\n$" TIMEOUT 120)
+
 add_test(NAME bench.report
-  COMMAND bash -c [["$0" rows.txt samples.txt | diff report.txt -]] $<TARGET_FILE:bench_report>
+  COMMAND bash -c [["$0" rows.txt headlines.txt samples.txt | diff report.txt -]]
+          $<TARGET_FILE:bench_report>
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/testdata)
 
 add_test(NAME bench.figures

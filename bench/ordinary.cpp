@@ -1,5 +1,9 @@
-// bench_ordinary heap|sleep|srq|crowd measures what programs do and perftest does not. Each line
-// that it prints is a name from figures.txt, and the nanoseconds per message over all processes.
+// bench_ordinary MODE BYTES COUNT measures what programs do and perftest does not, with buffers
+// from malloc. It prints the nanoseconds per message, over all processes.
+//   spin   COUNT pairs play ping-pong, and poll their CQs
+//   sleep  the same, asleep on completion channels
+//   pipe   the same with one byte through pipes, whatever BYTES is
+//   srq    COUNT senders stream into one SRQ
 #include <fmt/format.h>
 
 #include <array>
@@ -7,6 +11,7 @@
 #include <chrono>
 #include <cstring>
 #include <deque>
+#include <string>
 #include <string_view>
 #include <thread>
 #include <vector>
@@ -15,6 +20,7 @@
 
 namespace {
 
+using bench::await;
 using bench::Node;
 using bench::require;
 using bench::Waiting;
@@ -35,14 +41,8 @@ struct alignas(128) Desk {
 };
 using Board = std::array<Desk, kMostProcesses>;
 
-template <class T>
-T await(const std::atomic<T>& word) {
-  while (!word) std::this_thread::sleep_for(100us);
-  return word;
-}
-
 // Runs `work(board, index)`, which never returns, in that many processes. Two get a CPU each.
-void measure(std::string_view name, size_t processes, auto work) {
+void measure(size_t processes, auto work) {
   const auto board = bench::map_shared<Board>();
   std::deque<bench::Child> children;
   for (size_t index = 0; index < processes; ++index) {
@@ -64,52 +64,43 @@ void measure(std::string_view name, size_t processes, auto work) {
   const uint64_t messages = received() - before;
   const double time = bench::nanoseconds_since(start);
   for (const bench::Child& child : children) child.stop();  // Or it would report its peer's death.
-  if (messages == 0) throw std::runtime_error(fmt::format("{}: no message arrived", name));
-  fmt::print("{} {:.0f}\n", name, time / static_cast<double>(messages));
-  fflush(stdout);
+  if (messages == 0) throw std::runtime_error("no message arrived");
+  fmt::print("{:.1f}\n", time / static_cast<double>(messages));
 }
 
-struct Game {
-  uint32_t bytes = 8;
-  bool from_malloc = false;
-  Waiting waiting = Waiting::kSpin;
-};
-
-std::span<char> allocate(const Game& game) {
-  const size_t page = getpagesize();
-  const size_t size = game.from_malloc ? game.bytes : (game.bytes + page - 1) / page * page;
-  void* bytes = game.from_malloc ? malloc(size) : aligned_alloc(page, size);
+std::span<char> allocate(size_t size) {
+  void* bytes = malloc(size);
   require(bytes != nullptr, "malloc");
   return {static_cast<char*>(std::memset(bytes, 1, size)), size};
 }
 
 // Each process has a second thread, and plays with its neighbour.
-void ping_pong(std::string_view name, size_t pairs, Game game) {
-  measure(name, 2 * pairs, [&](Board& board, size_t index) {
+void ping_pong(uint32_t bytes, size_t pairs, Waiting waiting) {
+  measure(2 * pairs, [&](Board& board, size_t index) {
     std::thread(pause).detach();
-    Node node(game.waiting);
-    const ibv_mr* out = node.messages(allocate(game));
-    const ibv_mr* in = node.messages(allocate(game));
+    Node node(waiting);
+    const ibv_mr* out = node.messages(allocate(bytes));
+    const ibv_mr* in = node.messages(allocate(bytes));
     ibv_qp* qp = node.make_qp();
     board[index].qps[0] = qp->qp_num;
     Node::connect(qp, await(board[index ^ 1].qps[0]));
-    for (int i = 0; i < 2; ++i) Node::receive(qp, in, game.bytes);
+    for (int i = 0; i < 2; ++i) Node::receive(qp, in, bytes);
     board[index].ready = true;
     await(board[index ^ 1].ready);
-    if (index % 2 == 0) Node::send(qp, out, game.bytes);
+    if (index % 2 == 0) Node::send(qp, out, bytes);
     for (;; board[index].count()) {
       node.next_receive();
-      Node::send(qp, out, game.bytes);
-      Node::receive(qp, in, game.bytes);
+      Node::send(qp, out, bytes);
+      Node::receive(qp, in, bytes);
     }
   });
 }
 
 // The floor of a ping-pong that sleeps: one wake-up a message.
-void ping_pong_by_pipes(std::string_view name, size_t pairs) {
+void ping_pong_by_pipes(size_t pairs) {
   std::vector<std::array<int, 2>> pipes(2 * pairs);
   for (auto& ends : pipes) require(pipe(ends.data()) == 0, "pipe");
-  measure(name, 2 * pairs, [&](Board& board, size_t index) {
+  measure(2 * pairs, [&](Board& board, size_t index) {
     board[index].ready = true;
     char byte = 0;
     for (bool serves = index % 2 == 0;; serves = true, board[index].count()) {
@@ -120,12 +111,11 @@ void ping_pong_by_pipes(std::string_view name, size_t pairs) {
 }
 
 // Each sender keeps its queue full. All sleep when they have nothing to do.
-void into_one_srq(std::string_view name, size_t senders) {
-  constexpr uint32_t kBytes = 64;
+void into_one_srq(uint32_t bytes, size_t senders) {
   constexpr uint32_t kReceives = 512;
-  measure(name, senders + 1, [&](Board& board, size_t index) {
+  measure(senders + 1, [&](Board& board, size_t index) {
     Node node(Waiting::kSleep, kReceives);
-    const ibv_mr* region = node.messages(allocate({kBytes * kReceives}));
+    const ibv_mr* region = node.messages(allocate(size_t{bytes} * kReceives));
     ibv_qp* qp = nullptr;
     if (index < senders) {
       qp = node.make_qp();
@@ -134,7 +124,7 @@ void into_one_srq(std::string_view name, size_t senders) {
       board[index].ready = true;
       await(board[senders].ready);
       for (uint64_t posted = 1;; ++posted) {
-        Node::send(qp, region, kBytes);
+        Node::send(qp, region, bytes);
         if (posted >= Node::kDepth) node.next();
       }
     }
@@ -144,33 +134,29 @@ void into_one_srq(std::string_view name, size_t senders) {
       board[index].qps[sender] = qp->qp_num;
       Node::connect(qp, await(board[sender].qps[0]));
     }
-    for (uint32_t part = 0; part < kReceives; ++part) Node::receive(qp, region, kBytes, part);
+    for (uint32_t part = 0; part < kReceives; ++part) Node::receive(qp, region, bytes, part);
     board[index].ready = true;
-    for (;; board[index].count()) Node::receive(qp, region, kBytes, node.next().wr_id);
+    for (;; board[index].count()) Node::receive(qp, region, bytes, node.next().wr_id);
   });
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::string_view row = argc == 2 ? argv[1] : "";
-  if (row == "heap") {
-    for (const uint32_t bytes : {8, 256, 65536}) {
-      ping_pong(fmt::format("pages_{}", bytes), 1, {bytes});
-      ping_pong(fmt::format("heap_{}", bytes), 1, {.bytes = bytes, .from_malloc = true});
-    }
-  } else if (row == "sleep") {
-    ping_pong("sleep", 1, {.waiting = Waiting::kSleep});
-    ping_pong_by_pipes("sleep_floor", 1);
-  } else if (row == "srq") {
-    into_one_srq("srq_one", 1);
-    into_one_srq("srq_many", kMany);
-  } else if (row == "crowd") {
-    ping_pong("crowd_spin", kMany, {});
-    ping_pong("crowd_sleep", kMany, {.waiting = Waiting::kSleep});
-    ping_pong_by_pipes("crowd_floor", kMany);
+  constexpr const char* kUsage = "usage: bench_ordinary spin|sleep|pipe|srq BYTES 1..8";
+  if (argc != 4) throw std::invalid_argument(kUsage);
+  const std::string_view mode = argv[1];
+  const auto bytes = static_cast<uint32_t>(std::stoul(argv[2]));
+  const size_t count = std::stoul(argv[3]);
+  if (count == 0 || count > kMany) throw std::invalid_argument(kUsage);
+  if (mode == "spin" || mode == "sleep") {
+    ping_pong(bytes, count, mode == "spin" ? Waiting::kSpin : Waiting::kSleep);
+  } else if (mode == "pipe") {
+    ping_pong_by_pipes(count);
+  } else if (mode == "srq") {
+    into_one_srq(bytes, count);
   } else {
-    throw std::invalid_argument("usage: bench_ordinary heap|sleep|srq|crowd");
+    throw std::invalid_argument(kUsage);
   }
   return 0;
 } catch (const std::exception& error) {

@@ -32,12 +32,13 @@ struct Series {
   const char* label;
   const char* style;
 };
-constexpr std::array<Series, 5> kSeries{
+constexpr std::array<Series, 6> kSeries{
     {{"", "floor", R"(stroke="#777" stroke-dasharray="5 4")"},
      {"libfabric", "libfabric shm", R"(stroke="#009e73")"},
      {"conda", "UCX, conda-forge", R"(stroke="#cc79a7")"},
      {"ucx", "UCX", R"(stroke="#e69f00")"},
-     {"hostverbs", "hostverbs", R"(stroke="#0060b0" stroke-width="2.5")"}}};
+     {"share", "--memory=share", R"(stroke="#56b4e9" stroke-width="2.5")"},
+     {"map", "hostverbs, default", R"(stroke="#0060b0" stroke-width="2.5")"}}};
 
 // The binary logarithm of a size, and the decimal one of its value.
 using Curve = std::vector<std::pair<double, double>>;
@@ -128,7 +129,7 @@ int main(int argc, char** argv) try {
     if (*series->side && std::ranges::count(samples, series->side, &Sample::side) == 0) continue;
     path(fmt::format("M{} {}h24", left, 2 * kDown + 12), series->style);
     text(left + 30, 2 * kDown + 16, "start", series->label);
-    left += 165;
+    left += 145;
   }
   text(kLeft, 2 * kDown + 40, "start",
        fmt::format("{}; a cache line takes {:.0f} ns", argv[2],

@@ -1,10 +1,10 @@
 // bench_scale measures how costs grow from a tenth of the scale that hostverbs supports to all of
-// it. Each line that it prints is a name from figures.txt, and a value.
+// it, and bench_scale idle only the memory of an idle QP. Each line that it prints is a name from
+// figures.txt, and a value.
 #include <fmt/format.h>
 
 #include <array>
 #include <atomic>
-#include <cstring>
 #include <deque>
 #include <fstream>
 #include <string>
@@ -16,9 +16,9 @@
 namespace {
 
 using bench::Clock;
+using bench::fresh_pages;
 using bench::nanoseconds_since;
 using bench::Node;
-using bench::require;
 using namespace std::chrono_literals;
 
 constexpr size_t kQps = 10'000;
@@ -40,13 +40,6 @@ double memory_in_use() {
     if (double kib = 0; (word == "Pss_Anon:" || word == "Pss_Shmem:") && lines >> kib) sum += kib;
   }
   return sum * 1024;
-}
-
-std::span<char> fresh_pages(size_t size) {
-  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  require(pages != MAP_FAILED, "mmap");
-  return {static_cast<char*>(pages), size};
 }
 
 std::array<ibv_qp*, 2> connected_pair(const Node& node) {
@@ -139,38 +132,27 @@ Cost of_processes(size_t count) {
   return cost;
 }
 
-Cost print_growth(const char* name, size_t count, Cost (*measure)(size_t)) {
+void print_growth(const char* name, size_t count, Cost (*measure)(size_t)) {
   const size_t tenth = (count + 9) / 10;
   const Cost few = apart([&] { return measure(tenth); });
   const Cost all = apart([&] { return measure(count); });
   fmt::print("{0}_ms {1}\n{0}_time {2}\n{0}_memory {3}\n{0}_latency {4}\n", name, all.time / 1e6,
              all.time / few.time, all.memory / few.memory, all.latency / few.latency);
-  return all;
-}
-
-double registration_time(std::span<char> bytes, size_t pieces) {
-  const Node node;
-  const size_t size = bytes.size() / pieces;
-  const auto start = Clock::now();
-  for (size_t i = 0; i < pieces; ++i) (void)node.expose(bytes.subspan(i * size, size));
-  return nanoseconds_since(start) / static_cast<double>(pieces);
 }
 
 }  // namespace
 
-int main() try {
+int main(int argc, char** argv) try {
   setvbuf(stdout, nullptr, _IONBF, 0);  // Or a child would print it again.
-  fmt::print("qp_bytes {}\n", print_growth("qps", kQps, of_qps).memory / kQps);
-  fmt::print("register_small {}\n", print_growth("regions", kRegions, of_regions).time / kRegions);
+  if (argc > 1) {
+    if (std::string_view(argv[1]) != "idle")
+      throw std::invalid_argument("usage: bench_scale [idle]");
+    fmt::print("qp_bytes {}\n", apart([] { return of_qps(kQps); }).memory / kQps);
+    return 0;
+  }
+  print_growth("qps", kQps, of_qps);
+  print_growth("regions", kRegions, of_regions);
   print_growth("processes", kProcesses, of_processes);
-  fmt::print("register_page {}\n", apart([] {
-               constexpr size_t kPages = 1000;
-               const std::span<char> bytes = fresh_pages(kPages * getpagesize());
-               std::memset(bytes.data(), 1, bytes.size());
-               return registration_time(bytes, kPages);
-             }));
-  fmt::print("register_huge {}\n",
-             apart([] { return registration_time(fresh_pages(size_t{8} << 30), 1) / 1e6; }));
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "bench_scale: {}\n", error.what());

@@ -9,12 +9,15 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <memory>
+#include <span>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 namespace bench {
@@ -36,6 +39,21 @@ auto map_shared(size_t size = sizeof(T)) {
   require(pages != MAP_FAILED, "mmap");
   const auto unmap = [size](T* address) { munmap(address, size); };
   return std::unique_ptr<T, decltype(unmap)>(static_cast<T*>(pages), unmap);
+}
+
+// Private pages, untouched. They last as long as the process.
+inline std::span<char> fresh_pages(size_t size) {
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  require(pages != MAP_FAILED, "mmap");
+  return {static_cast<char*>(pages), size};
+}
+
+// Sleeps until another process has set the word. The time limit of Child bounds the wait.
+template <class T>
+T await(const std::atomic<T>& word) {
+  while (word == T{}) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  return word;
 }
 
 inline void move_to(int cpu) {
@@ -94,6 +112,8 @@ class Child {
   }
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
+
+  [[nodiscard]] pid_t pid() const { return pid_; }
 
   void stop() const {
     kill(pid_, SIGSTOP);
