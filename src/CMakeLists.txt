@@ -5,10 +5,11 @@ endif()
 # Merging neighbouring fields into vectors makes loads wait for the narrower stores before them.
 add_compile_options(-fno-tree-slp-vectorize)
 
-hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp mapping.cpp maps.cpp segment.cpp
+hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp mapping.cpp maps.cpp memory_lock.cpp segment.cpp
                            settings.cpp thread.cpp unix_socket.cpp)
 hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp request_store.cpp USES os)
 hostverbs_layer(mr USES os SOURCES
+  memory_events.cpp
   own_memory.cpp
   regions.cpp
   system_copy.cpp

@@ -6,6 +6,7 @@
 
 #include "check/calls.hpp"
 #include "device/context.hpp"
+#include "os/in_library.hpp"
 
 #define HV_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -21,6 +22,7 @@ struct Verb {
 template <class Work>
 int status(Work work, Verb verb = Verb()) noexcept {
   const os::NoCancel no_cancel;
+  const os::InLibrary in_library;
   const device::Call call(verb.name);
   try {
     check::begin(call);

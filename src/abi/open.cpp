@@ -8,6 +8,7 @@
 #include "cm/manager.hpp"
 #include "device/device_attributes.hpp"
 #include "os/complain.hpp"
+#include "shim/memory.hpp"
 #include "transport/links.hpp"
 
 namespace hv::abi {
@@ -56,6 +57,7 @@ Running* start() {
 
 void stop_if_unused() {
   if (process.contexts > 0) return;
+  process.running->device.regions.await_events();
   std::this_thread::sleep_until(process.running->links.wind_down());
   delete std::exchange(process.running, nullptr);
 }
@@ -101,6 +103,7 @@ HV_EXPORT int ibv_get_device_index(ibv_device*) { return -1; }
 HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
   return pointer([&] {
     if (found != &the_device.device) refuse(ENODEV, {Reason::kBadValue, "device"});
+    shim::probe_memory_wrappers();
     const std::lock_guard lock(process.mutex);
     if (!process.running) process.running = start();
     device::Context* context = nullptr;

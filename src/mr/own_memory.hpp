@@ -1,9 +1,10 @@
 // Reaches this process's registered bytes as an adapter reaches pinned pages: whatever the program
-// has done to their mappings, an access never raises a signal.
+// has done to their mappings, an access raises no signal, and ignores their protection.
 #pragma once
 
 #include "mr/copy.hpp"
 #include "mr/keys.hpp"
+#include "os/fd.hpp"
 
 namespace hv::mr {
 
@@ -15,15 +16,59 @@ bool fault_in(os::Range bytes, bool write);
 class OwnMemory {
  public:
   // `thread` is one of ours that outlives this object.
-  explicit OwnMemory(pid_t thread) : thread_(thread) {}
+  explicit OwnMemory(pid_t thread);
 
   // The last bytes land last.
-  int write(const Extent& to, const std::byte* from, size_t length);
-  int read(const Extent& from, std::byte* to, size_t length);
-  int apply(const Extent& word, const Atomic& atomic, uint64_t& before);
+  int write(const Extent& to, const std::byte* from, size_t length) {
+    if (const uint32_t cautions = to.cautions(length)) [[unlikely]]
+      return copy_cautiously(to, cautions,
+                             {true, to.address, const_cast<std::byte*>(from), length});
+    copy_in_order(to.data(), from, length);
+    return 0;
+  }
+
+  int read(const Extent& from, std::byte* to, size_t length) {
+    if (const uint32_t cautions = from.cautions(length)) [[unlikely]]
+      return copy_cautiously(from, cautions, {false, from.address, to, length});
+    copy_in_order(to, from.data(), length);
+    return 0;
+  }
+
+  int apply(const Extent& word, const Atomic& atomic, uint64_t& before) {
+    if (const uint32_t cautions = word.cautions(8)) [[unlikely]]
+      return apply_cautiously(word, cautions, atomic, before);
+    before = atomic.apply(word.data());
+    return 0;
+  }
 
  private:
+  // Between registered bytes and a buffer.
+  struct Copy {
+    [[nodiscard]] os::Range bytes() const { return {address, address + length}; }
+    [[nodiscard]] Copy first(size_t count) const { return {write, address, buffer, count}; }
+    [[nodiscard]] Copy after(size_t count) const {
+      return {write, address + count, buffer + count, length - count};
+    }
+
+    bool write;
+    uint64_t address;
+    std::byte* buffer;
+    size_t length;
+  };
+
+  int copy_cautiously(const Extent& extent, uint32_t cautions, const Copy& copy);
+  int apply_cautiously(const Extent& word, uint32_t cautions, const Atomic& atomic,
+                       uint64_t& before);
+  // This one respects protection, and the next two do not.
+  bool copy_by_kernel(const Copy& copy);
+  bool copy_by_force(Copy copy, bool maybe_shared);
+  // Returns how many bytes it copied.
+  [[nodiscard]] size_t copy_by_file(const Copy& copy) const;
+
   pid_t thread_;
+  // /proc/self/mem. It is opened early, since setuid or PR_SET_DUMPABLE gives the file to root.
+  os::Fd file_;
+  os::Relaxed<bool> sandboxed_;  // process_vm_readv and process_vm_writev are refused.
 };
 
 }  // namespace hv::mr

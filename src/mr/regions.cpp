@@ -16,9 +16,12 @@ uint32_t inverse_of(uint32_t odd) {
 
 Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports,
                  os::MemoryMode mode)
-    : memory(thread), keys_(keys), mode_(mode), maps_(thread), exports_(exports, [&host] {
-        host.withdrawn();
-      }) {
+    : memory(thread),
+      keys_(keys),
+      mode_(mode),
+      maps_(thread),
+      exports_(exports, [&host] { host.withdrawn(); }),
+      listener_([&host](uint32_t lkey) { host.quiesce(lkey); }) {
   const uint64_t bits = os::random_bits();
   keys.factor = static_cast<uint32_t>(bits) | 1;
   keys.inverse = inverse_of(keys.factor);
@@ -29,7 +32,7 @@ Regions::Survey Regions::survey(const Registration& wanted) {
   const int needed = wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : PROT_READ;
   // Such a region stands for whatever is at its addresses when a request comes.
   const bool on_demand = wanted.access & IBV_ACCESS_ON_DEMAND;
-  Survey found{.cautions = on_demand ? KeyEntry::kMayVanish : 0};
+  Survey found{.cautions = on_demand || !events::hears_mappings ? KeyEntry::kMayVanish : 0};
   if (on_demand && !(wanted.access & newer::kAccessFlushPersistent)) return found;
   maps_.rewind();
   for (uintptr_t at = wanted.range.begin; at < wanted.range.end;) {
@@ -46,6 +49,9 @@ Regions::Survey Regions::survey(const Registration& wanted) {
     const os::Range part = vma->range & wanted.range;
     at = part.end;
     os::valgrind::count_as_written(part.data(), part.size());
+    found.any_shared |= vma->shared;
+    if (!vma->shared && !events::hears_heap) found.cautions |= KeyEntry::kMayVanish;
+    if (vma->shared) found.cautions |= KeyEntry::kMayShrink;
     if (vma->shared && part.begin == wanted.range.begin && !on_demand &&
         mode_ != os::MemoryMode::kCopy) {
       found.shared = vma;
@@ -75,6 +81,7 @@ Region::Region(Regions& regions, const Registration& wanted)
 void Region::cover(const Registration& wanted, const Regions::Survey& found) {
   const os::Range range = wanted.range;
   export_ = found.shared ? regions_.exports_.add(range, *found.shared) : Exports::Use();
+  watch_.reset();
   registration_ = wanted;
   entry_.export_id = export_.id();
   entry_.pd = wanted.pd;
@@ -84,6 +91,9 @@ void Region::cover(const Registration& wanted, const Regions::Survey& found) {
   // Relaxed: publish() follows.
   entry_.cautions.store(found.cautions, std::memory_order_relaxed);
   entry_.payload_cq.store(0, std::memory_order_relaxed);
+  if (range.empty() || (wanted.access & IBV_ACCESS_ON_DEMAND) || !events::hears_mappings) return;
+  const int protection = PROT_READ | (wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : 0);
+  watch_.emplace(regions_.listener_, entry_, lkey_, range, protection, found.any_shared);
 }
 
 void Region::publish() {

@@ -5,6 +5,7 @@
 
 #include "mr/exports.hpp"
 #include "mr/keys.hpp"
+#include "mr/memory_events.hpp"
 #include "mr/own_memory.hpp"
 #include "os/newer_verbs.hpp"
 #include "os/number_pool.hpp"
@@ -49,6 +50,10 @@ class Regions {
   // Refuses what a Region would.
   void check(const Registration& wanted) { (void)survey(wanted); }
 
+  // Returns once no memory event is inside the host. Call it when the last MR has gone, with no
+  // lock, before the host is taken apart.
+  void await_events() const { listener_.await_events(); }
+
   OwnMemory memory;  // Thread-safe.
 
  private:
@@ -57,6 +62,7 @@ class Regions {
   // What a range's mappings mean for its MR.
   struct Survey {
     uint32_t cautions = 0;
+    bool any_shared = false;
     std::optional<os::Vma> shared;  // The first mapping, if peers may try to map it.
   };
 
@@ -68,6 +74,7 @@ class Regions {
   os::NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
   os::RandomStock tags_;
   Exports exports_;
+  events::Listener listener_;
 };
 
 class Region {
@@ -95,6 +102,7 @@ class Region {
   os::PooledNumber index_;
   KeyEntry& entry_;
   Exports::Use export_;
+  std::optional<events::Watch> watch_;
   uint32_t lkey_ = 0;
   uint32_t rkey_ = 0;
 };

@@ -9,6 +9,7 @@
 #include <future>
 
 #include "os/fault.hpp"
+#include "os/in_library.hpp"
 #include "os/thread.hpp"
 
 namespace hv::os {
@@ -75,6 +76,7 @@ EventLoop::EventLoop(std::mutex& control, RobustMutex& alive)
   std::future<pid_t> id = started.get_future();
   const NoSignals inherited_by_the_thread;
   thread_ = std::thread([this, &alive, report = std::move(started)]() mutable {
+    const InLibrary in_library;
     pthread_setname_np(pthread_self(), "hostverbs");
     const std::unique_lock held(alive, std::try_to_lock);
     report.set_value(gettid());

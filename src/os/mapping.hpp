@@ -24,14 +24,20 @@ struct Range {
   [[nodiscard]] bool empty() const { return end <= begin; }
   [[nodiscard]] void* data() const { return reinterpret_cast<void*>(begin); }
   [[nodiscard]] bool contains(uintptr_t address) const { return address >= begin && address < end; }
-  [[nodiscard]] Range whole_pages() const { return {page_ceiling(begin), page_floor(end)}; }
+  // Those that it touches.
+  [[nodiscard]] Range pages() const { return {page_floor(begin), page_ceiling(end)}; }
   Range operator&(const Range& other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+  // The hull.
+  Range operator|(const Range& other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {std::min(begin, other.begin), std::max(end, other.end)};
   }
   bool operator==(const Range&) const = default;
 };
 
-// Memory of our own, which a forked child does not get and a core dump leaves out.
+// Memory of our own, which a forked child does not get, and a core dump and mlockall leave out.
 class Mapping {
  public:
   Mapping() = default;
@@ -47,6 +53,9 @@ class Mapping {
   }
   ~Mapping();
 
+  // Gives a forked child zeros in its place, and not a hole. For private memory.
+  void wipe_on_fork() const;
+
   [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(range_.data()); }
   explicit operator bool() const { return !range_.empty(); }
 
@@ -55,16 +64,15 @@ class Mapping {
   Range range_;
 };
 
-// These go round libc, and so round the shim and the memory hooks of libraries such as UCX, which
-// would take a page that we move for one that the program has freed. They give -1 on failure.
+// These go round libc, and so round the shim and the memory hooks of libraries such as UCX. They
+// give -1 on failure.
 namespace raw {
 
 inline intptr_t map(Range range, int protection, int flags, int fd = -1, uint64_t offset = 0) {
   return syscall(SYS_mmap, range.begin, range.size(), protection, flags, fd, offset);
 }
-inline intptr_t move(Range range, uintptr_t to) {
-  return syscall(SYS_mremap, range.begin, range.size(), range.size(), MREMAP_MAYMOVE | MREMAP_FIXED,
-                 to);
+inline intptr_t protect(Range range, int protection) {
+  return syscall(SYS_mprotect, range.begin, range.size(), protection);
 }
 inline intptr_t unmap(Range range) { return syscall(SYS_munmap, range.begin, range.size()); }
 inline intptr_t advise(Range range, int advice) {

@@ -14,6 +14,8 @@ class Next {
  public:
   explicit constexpr Next(const char* name) : name_(name) {}
 
+  [[nodiscard]] bool found() const { return found_ != nullptr; }
+
   Function* get() {
     if (!found_) found_ = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name_));
     return found_;

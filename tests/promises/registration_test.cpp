@@ -1,21 +1,26 @@
 // Registration leaves the program's pages as they are.
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <linux/io_uring.h>
+#include <malloc.h>
+#include <semaphore.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
-#include <sys/time.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <csignal>
 #include <cstring>
+#include <sstream>
 
 #include "promises/proc.hpp"
+#include "promises/restrictions.hpp"
 #include "support/peer.hpp"
 
-namespace hv::test {
+namespace hv::test::registration {
 namespace {
 
 const uint32_t kSize = 16 * kPage;
@@ -48,19 +53,6 @@ struct Exposed : Pair {
 TEST(Registration, LeavesThePagesPrivate) {
   const Exposed exposed;
   EXPECT_FALSE(is_memfd(mapping_at(exposed.start() + kPage).name));
-}
-
-TEST(Registration, KeepsTheContentsAndTheNeighbours) {
-  const Endpoint self;
-  for (const Memory memory : {Memory::kPages, Memory::kHeap, Memory::kStack, Memory::kSharedFile}) {
-    const Buffer buffer(kSize, memory);
-    fill(buffer.all(), 1);
-    auto mr = register_memory(self.pd, buffer.part(kPage + 100, 8 * kPage));
-    EXPECT_TRUE(holds(buffer.all(), 1));
-    fill(buffer.all(), 2);
-    mr.reset();
-    EXPECT_TRUE(holds(buffer.all(), 2));
-  }
 }
 
 constexpr size_t kFrame = 16 << 10;
@@ -109,87 +101,225 @@ TEST(Registration, KeepsProtections) {
   EXPECT_EQ(protection(8), "---");
 }
 
-// Adds one to the first word of each page. The race with the library's copy is the point.
-__attribute__((no_sanitize("thread"))) void count_in_each_page(uint8_t* start, size_t size) {
-  for (size_t offset = 0; offset < size; offset += kPage) {
-    auto* counter = reinterpret_cast<volatile uint64_t*>(start + offset);
-    *counter = *counter + 1;
-  }
+// The value of a line of a file under /proc, the first such line after `start`.
+std::string field_after(const std::string& text, const std::string& name, size_t start = 0) {
+  const size_t value = text.find(name, start) + name.size();
+  return text.substr(value, text.find('\n', value) - value);
 }
 
-void expect_counts(const Buffer& pages, uint64_t count) {
-  for (size_t offset = 0; offset < pages.size(); offset += kPage) {
-    ASSERT_EQ(pages.word(offset), count) << "page " << offset / kPage;
-  }
+std::string vm_flags_at(const void* address) {
+  const std::string smaps = read_file("/proc/self/smaps");
+  std::ostringstream start;
+  start << '\n' << std::hex << mapping_at(address).start << '-';
+  return field_after(smaps, "VmFlags:", smaps.find(start.str()));
 }
 
-TEST(NoStoreIsLost, FromAnotherThread) {
+TEST(Registration, KeepsWhatMadviseHasSet) {
+  const Endpoint self;
+  const Buffer pages(kSize);
+  for (const int advice : {MADV_DONTDUMP, MADV_WIPEONFORK, MADV_RANDOM}) {
+    ASSERT_EQ(madvise(pages.data(), kSize, advice), 0);
+  }
+  fill(pages.all(), 1);
+  const std::string flags = vm_flags_at(pages.data());
+  ASSERT_NE(flags.find(" dd"), std::string::npos);
+  auto mr = register_memory(self.pd, pages.all());
+  EXPECT_EQ(vm_flags_at(pages.data()), flags);
+  mr.reset();
+  EXPECT_EQ(vm_flags_at(pages.data()), flags);
+}
+
+TEST(Registration, AddsNoMappings) {
+  constexpr size_t kRegions = 1000;
+  const Endpoint self;
+  const Buffer pages(2 * kRegions * kPage);
+  std::vector<Owned<ibv_mr>> regions;
+  const size_t before = mappings_of(getpid()).size();
+  for (size_t i = 0; i < kRegions; ++i) {
+    regions.push_back(register_memory(self.pd, pages.part(2 * i * kPage, kPage)));
+  }
+  // The slack is for an allocator that maps as it grows.
+  EXPECT_LT(mappings_of(getpid()).size(), before + 50);
+}
+
+// The kernel knows a shared futex by its page, and a waiter on a replaced page would never wake.
+TEST(Registration, LosesNoWakeUp) {
+  const Endpoint self;
+  const Buffer pages(kSize);
+  auto* semaphore = reinterpret_cast<sem_t*>(pages.data() + kPage);
+  ASSERT_EQ(sem_init(semaphore, 1, 0), 0);
+  std::atomic<pid_t> id = 0;
+  const std::jthread waiter([&] {
+    const timespec deadline{time(nullptr) + kDeadline.count()};
+    id = gettid();
+    EXPECT_EQ(sem_timedwait(semaphore, &deadline), 0);
+    EXPECT_LT(time(nullptr), deadline.tv_sec);
+  });
+  EXPECT_TRUE(eventually([&] {
+    return id != 0 && read_file("/proc/self/task/" + std::to_string(id) + "/stat").find(") S") !=
+                          std::string::npos;
+  }));
+  const auto mr = register_memory(self.pd, pages.all());
+  EXPECT_EQ(sem_post(semaphore), 0);
+}
+
+TEST(KernelIo, GoesOnDuringRegistration) {
   const Endpoint self;
   const Buffer pages(64 * kPage);
-  std::atomic<uint64_t> passes = 0;
-  std::jthread storer([&](const std::stop_token& stop) {
-    for (; !stop.stop_requested(); ++passes) count_in_each_page(pages.data(), pages.size());
-  });
-  ASSERT_TRUE(eventually([&] { return passes > 0; }));
-  for (int round = 0; round < 100; ++round) register_memory(self.pd, pages.all());
-  storer = {};
-  expect_counts(pages, passes);
-}
-
-TEST(NoStoreIsLost, ToAPageThatWasNeverTouched) {
-  const Endpoint self;
-  for (int round = 0; round < 20; ++round) {
-    const Buffer pages(512 * kPage);
-    std::atomic<int> phase = 0;
-    std::jthread storer([&] {
-      phase = 1;
-      count_in_each_page(pages.data(), pages.size());
-      phase = 2;
-    });
-    while (phase == 0) std::this_thread::yield();
-    for (int i = 0; i < 20 && phase == 1; ++i) register_memory(self.pd, pages.all());
-    storer.join();
-    expect_counts(pages, 1);
-  }
-}
-
-TEST(NoStoreIsLost, FromASignalHandler) {
-  const Endpoint self;
-  static const Buffer pages(64 * kPage);
-  static std::atomic<uint64_t> passes = 0;
-  signal(SIGALRM, [](int) {
-    count_in_each_page(pages.data(), pages.size());
-    ++passes;
-  });
-  const itimerval often{{0, 500}, {0, 500}};
-  const itimerval never{};
-  ASSERT_EQ(setitimer(ITIMER_REAL, &often, nullptr), 0);
-  EXPECT_TRUE(eventually([&] { return register_memory(self.pd, pages.all()) && passes > 100; }));
-  setitimer(ITIMER_REAL, &never, nullptr);
-  signal(SIGALRM, SIG_IGN);
-  expect_counts(pages, passes);
-}
-
-TEST(NoStoreIsLost, FromAPeerThroughAnOverlappingRegion) {
-  constexpr uint64_t kStores = 5000;
-  auto [peer, self] = Pair();
-  // The word's page is only partly in the peer's region, but wholly in those that come and go.
-  self.mr = register_memory(self.pd, self.buffer.part(kPage + 8, 64));
-  peer([region = *self.mr](Endpoint& e) { e.aim_at(region); });
-  self.receive({.length = 0});
-  peer.launch([](Endpoint& e) {
-    for (uint64_t n = 0; n < kStores; ++n) {
-      ASSERT_EQ(e.execute({.op = IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = 1}), IBV_WC_SUCCESS);
+  const int zeros = open("/dev/zero", O_RDONLY);
+  std::atomic<int> reads = 0;
+  std::jthread reader([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); ++reads) {
+      ASSERT_EQ(read(zeros, pages.data(), pages.size()), pages.size()) << strerror(errno);
     }
-    e.post({.length = 0});
   });
-  ibv_wc last{};
-  EXPECT_TRUE(eventually([&, &e = self] {
-    return register_memory(e.pd, e.buffer.all()) && ibv_poll_cq(e.cq, 1, &last) == 1;
-  }));
-  peer.result();
-  EXPECT_EQ(self.buffer.word(kPage + 8), kStores);
+  EXPECT_TRUE(eventually([&] { return register_memory(self.pd, pages.all()) && reads > 500; }));
+  reader = {};
+  close(zeros);
 }
+
+// An io_uring with one fixed buffer, whose pages the kernel has pinned. It serves one request.
+class PinningRing {
+ public:
+  explicit PinningRing(Bytes bytes) : bytes_(bytes) {
+    const iovec buffer{bytes.data(), bytes.size()};
+    pinned = syscall(SYS_io_uring_register, ring_, IORING_REGISTER_BUFFERS, &buffer, 1) == 0;
+  }
+  ~PinningRing() { close(ring_); }
+  PinningRing(const PinningRing&) = delete;
+  PinningRing& operator=(const PinningRing&) = delete;
+
+  void transfer(uint8_t opcode, const std::string& path) const {
+    const int file = open(path.c_str(), O_RDWR);
+    auto* entry = static_cast<io_uring_sqe*>(map(IORING_OFF_SQES));
+    entry->opcode = opcode;
+    entry->fd = file;
+    entry->addr = address_of(bytes_.data());
+    entry->len = static_cast<uint32_t>(bytes_.size());
+    static_cast<uint32_t*>(map(IORING_OFF_SQ_RING))[parameters_.sq_off.tail / 4] = 1;
+    EXPECT_EQ(syscall(SYS_io_uring_enter, ring_, 1, 1, IORING_ENTER_GETEVENTS, nullptr, 0), 1);
+    close(file);
+  }
+
+  bool pinned;
+
+ private:
+  void* map(off_t part) const {
+    void* start = mmap(nullptr, kPage, kReadWrite, MAP_SHARED, ring_, part);
+    require(start != MAP_FAILED, "mmap");
+    return start;
+  }
+
+  Bytes bytes_;
+  io_uring_params parameters_{};
+  int ring_ = static_cast<int>(syscall(SYS_io_uring_setup, 1, &parameters_));
+};
+
+TEST(KernelIo, SharesPinnedPagesWithARegion) {
+  Exposed exposed;
+  exposed.self.mr.reset();
+  const PinningRing in(exposed.all());
+  const PinningRing out(exposed.all());
+  if (!in.pinned || !out.pinned) GTEST_SKIP() << "io_uring is not available";
+  const auto mr = register_memory(exposed.self.pd, exposed.all());
+  exposed.peer([region = *mr](Endpoint& e) { e.aim_at(region); });
+  const Buffer file(kSize, Memory::kSharedFile);
+  fill(file.all(), 2);
+  in.transfer(IORING_OP_READ_FIXED, file.path());
+  EXPECT_TRUE(exposed.peer_reads(0, kSize, 2));
+  exposed.write(0, kSize, 3);
+  out.transfer(IORING_OP_WRITE_FIXED, file.path());
+  EXPECT_TRUE(holds(file.all(), 3));
+}
+
+// The sanitizers turn mlockall into nothing.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+
+size_t locked_bytes() {
+  return std::stoul(field_after(read_file("/proc/self/status"), "VmLck:")) << 10;
+}
+
+bool resident(const Buffer& pages) {
+  uint8_t state = 0;
+  return mincore(pages.data(), kPage, &state) == 0 && (state & 1);
+}
+
+// Room for the program, with its threads' arenas, but not for one segment.
+constexpr rlim_t kLockLimit = 1 << 30;
+
+bool limit_locking(rlim_t bytes) {
+  const rlimit limit{bytes, bytes};
+  if (setrlimit(RLIMIT_MEMLOCK, &limit) != 0) return false;
+  drop_capabilities();
+  return true;
+}
+
+bool may_lock_without_limit() {
+  const std::string capabilities = field_after(read_file("/proc/self/status"), "CapEff:");
+  return std::stoull(capabilities, nullptr, 16) & (1 << CAP_IPC_LOCK);
+}
+
+void expect_only_the_program_locked(Exposed& exposed, const Buffer& earlier) {
+  exposed.write(0, kSize, 2);
+  EXPECT_TRUE(resident(earlier));
+  EXPECT_NE(vm_flags_at(earlier.data()).find(" lo"), std::string::npos);
+  EXPECT_TRUE(resident(Buffer(kPage)));
+  EXPECT_LT(locked_bytes(), kLockLimit);
+}
+
+TEST(Mlockall, AfterOpeningLocksOnlyTheProgram) {
+  if (!may_lock_without_limit()) GTEST_SKIP() << "needs CAP_IPC_LOCK";
+  Exposed exposed;
+  const Buffer earlier(kPage);
+  ASSERT_EQ(mlockall(MCL_CURRENT | MCL_FUTURE), 0);
+  expect_only_the_program_locked(exposed, earlier);
+}
+
+TEST(Mlockall, AfterOpeningCountsOnlyTheProgramAgainstTheLimit) {
+  if (!limit_locking(kLockLimit)) GTEST_SKIP() << "RLIMIT_MEMLOCK is too low";
+  Exposed exposed;
+  const Buffer earlier(kPage);
+  void* too_much = mmap(nullptr, kLockLimit, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  EXPECT_EQ(mlockall(MCL_CURRENT), -1);
+  EXPECT_EQ(errno, ENOMEM);
+  ASSERT_EQ(munmap(too_much, kLockLimit), 0);
+  ASSERT_EQ(mlockall(MCL_CURRENT | MCL_FUTURE), 0);
+  expect_only_the_program_locked(exposed, earlier);
+}
+
+TEST(Mlockall, BeforeOpeningCountsOnlyTheProgramAgainstTheLimit) {
+  // The usual limit has no room for a thread's usual stack and arena.
+  if (!limit_locking(8 << 20)) GTEST_SKIP() << "RLIMIT_MEMLOCK is too low";
+  mallopt(M_ARENA_MAX, 1);
+  pthread_attr_t small_stack;
+  pthread_attr_init(&small_stack);
+  pthread_attr_setstacksize(&small_stack, 256 << 10);
+  ASSERT_EQ(pthread_setattr_default_np(&small_stack), 0);
+  ASSERT_EQ(mlockall(MCL_FUTURE), 0);
+  const Buffer earlier(kPage);
+  Exposed exposed;
+  expect_only_the_program_locked(exposed, earlier);
+}
+
+// The allocator's own records lie in a freed block, so a child must get them from the same moment.
+TEST(ForkedChild, HasAWholeHeapUnderAStaleRegion) {
+  const Endpoint self;
+  mallopt(M_ARENA_MAX, 1);
+  void* block = malloc(kSize);
+  const auto mr = register_memory(self.pd, {static_cast<uint8_t*>(block), kSize});
+  free(block);
+  const auto churn = [] {
+    std::array<std::string, 16> texts;
+    for (size_t i = 0; i < 200; ++i) texts[i * 7 % texts.size()] = std::string(1500 + 13 * i, 'x');
+    return texts[0].back() == 'x';
+  };
+  const std::jthread other([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) churn();
+  });
+  for (int i = 0; i < 30; ++i) EXPECT_TRUE(Process().call(churn));
+}
+
+#endif
 
 void expect_own_copy_in_a_child(Memory memory) {
   Exposed exposed(memory);
@@ -211,18 +341,6 @@ TEST(ForkedChild, HasItsOwnPages) { expect_own_copy_in_a_child(Memory::kPages); 
 TEST(ForkedChild, HasItsOwnHeap) { expect_own_copy_in_a_child(Memory::kHeap); }
 TEST(ForkedChild, HasItsOwnStack) { expect_own_copy_in_a_child(Memory::kStack); }
 
-TEST(ForkedChild, KeepsItsCopyWhenTheParentDeregistersAndMayDiscardIt) {
-  Exposed exposed;
-  Process child;
-  exposed.self.mr.reset();
-  child.call([bytes = exposed.all()] {
-    EXPECT_TRUE(holds(bytes, 1));
-    EXPECT_EQ(madvise(bytes.data(), kSize, MADV_DONTNEED), 0);
-    EXPECT_TRUE(holds(bytes, 0));
-  });
-  EXPECT_TRUE(holds(exposed.all(), 1));
-}
-
 TEST(ForkedChild, StillSharesASharedMapping) {
   Exposed exposed(Memory::kSharedFile);
   Process().call([bytes = exposed.all()] { fill(bytes, 2); });
@@ -239,23 +357,6 @@ TEST(WhileRegistered, DiscardedPagesReadAsZeroAndOthersStay) {
   EXPECT_TRUE(holds(buffer.part(4 * kPage, kPage), 2));
   exposed.self.mr.reset();
   EXPECT_TRUE(holds(buffer.part(2 * kPage, 2 * kPage), 0));
-}
-
-TEST(WhileRegistered, AdviceMayCoverRegisteredAndOtherPages) {
-  const Endpoint self;
-  const Buffer pages(kSize);
-  const auto mr = register_memory(self.pd, pages.part(4 * kPage, 4 * kPage));
-  fill(pages.all(), 1);
-  EXPECT_EQ(madvise(pages.data() + 4 * kPage + 1, kPage, MADV_DONTNEED), -1);
-  EXPECT_EQ(errno, EINVAL);
-  EXPECT_EQ(madvise(pages.data(), kSize, MADV_WILLNEED), 0);
-  EXPECT_TRUE(holds(pages.all(), 1));
-  EXPECT_EQ(madvise(pages.data(), kSize - 1, MADV_DONTNEED), 0);
-  EXPECT_TRUE(holds(pages.all(), 0));
-
-  EXPECT_EQ(madvise(pages.data(), kSize, MADV_FREE), 0);
-  fill(pages.all(), 2);
-  EXPECT_TRUE(holds(pages.all(), 2));
 }
 
 // Grows a mapping of pattern 1, and expects what private anonymous memory does.
@@ -305,37 +406,7 @@ TEST(WhileRegistered, MallocMayResizeOrFreeTheBlock) {
   }
 }
 
-TEST(AfterDeregistration, DiscardingWorks) {
-  Exposed exposed;
-  exposed.self.mr.reset();
-  EXPECT_TRUE(holds(exposed.all(), 1));
-  EXPECT_EQ(mapping_at(exposed.start()).permissions, "rw-p");
-  // Allocators inside libc, and other runtimes, make the system call themselves.
-  EXPECT_EQ(syscall(SYS_madvise, exposed.start(), kSize, MADV_DONTNEED), 0);
-  EXPECT_TRUE(holds(exposed.all(), 0));
-  EXPECT_EQ(madvise(exposed.start(), kSize, MADV_FREE), 0);
-}
-
-TEST(AfterDeregistration, AMappingCanGrow) {
-  const Endpoint self;
-  for (const size_t margin : {size_t{0}, size_t{kPage + 8}}) {
-    uint8_t* start = map_pattern();
-    register_memory(self.pd, {start + margin, kSize - 2 * margin}).reset();
-    expect_growth(start);
-  }
-}
-
-TEST(AfterDeregistration, TheMemoryIsNotTiedToALaterRegion) {
-  Exposed exposed;
-  exposed.self.mr.reset();
-  ASSERT_EQ(madvise(exposed.start(), kSize, MADV_DONTNEED), 0);
-  const Buffer later(kSize);
-  const auto mr = register_memory(exposed.self.pd, later.all());
-  fill(later.all(), 2);
-  EXPECT_TRUE(holds(exposed.all(), 0));
-}
-
-TEST(AfterDeregistration, UntouchedPagesStillTakeNoMemory) {
+TEST(Registration, FillsNoPage) {
   const Endpoint self;
   const Buffer pages(16384 * kPage);
   register_memory(self.pd, pages.all()).reset();
@@ -400,46 +471,18 @@ TEST(Files, TheProgramKeepsItsLocks) {
 }
 
 // Replaces pages 4 to 7 of the registered buffer by a new mapping, of pattern 2.
-Bytes replace_middle(const Exposed& exposed, int kind) {
+Bytes replace_middle(const Exposed& exposed) {
   const Bytes middle = exposed.self.buffer.part(4 * kPage, 4 * kPage);
-  require(mmap(middle.data(), middle.size(), kReadWrite, kind | MAP_ANONYMOUS | MAP_FIXED, -1, 0) !=
-              MAP_FAILED,
+  require(mmap(middle.data(), middle.size(), kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
+               -1, 0) != MAP_FAILED,
           "mmap");
   fill(middle, 2);
   return middle;
 }
 
-TEST(Successor, IsLeftAloneByDeregistration) {
-  Exposed exposed;
-  const Bytes middle = replace_middle(exposed, MAP_PRIVATE);
-  exposed.self.mr.reset();
-  EXPECT_TRUE(holds(middle, 2));
-  EXPECT_TRUE(holds(exposed.all().first(4 * kPage), 1));
-  EXPECT_EQ(mapping_at(exposed.start()).permissions, "rw-p");
-}
-
-TEST(Successor, StaysSharedThroughAForkAndDeregistration) {
-  Exposed exposed;
-  const Bytes middle = replace_middle(exposed, MAP_SHARED);
-  Process child;
-  exposed.self.mr.reset();
-  child.call([=] {
-    EXPECT_TRUE(holds(middle, 2));
-    fill(middle, 3);
-  });
-  EXPECT_TRUE(holds(middle, 3));
-}
-
-TEST(Successor, TakesAdviceAsItsOwnKindOfMemory) {
-  Exposed exposed;
-  const Bytes middle = replace_middle(exposed, MAP_SHARED);
-  EXPECT_EQ(madvise(middle.data(), middle.size(), MADV_DONTNEED), 0);
-  EXPECT_TRUE(holds(middle, 2));
-}
-
 TEST(Successor, CanBeRegisteredBeforeTheOldRegionGoes) {
   Exposed exposed;
-  const Bytes middle = replace_middle(exposed, MAP_PRIVATE);
+  const Bytes middle = replace_middle(exposed);
   const auto mr = register_memory(exposed.self.pd, middle);
   exposed.peer([region = *mr](Endpoint& e) { e.aim_at(region); });
   EXPECT_TRUE(exposed.peer_reads(0, 4 * kPage, 2));
@@ -448,14 +491,5 @@ TEST(Successor, CanBeRegisteredBeforeTheOldRegionGoes) {
   EXPECT_TRUE(holds(middle, 3));
 }
 
-TEST(Successor, AHoleStaysAHole) {
-  Exposed exposed;
-  uint8_t* hole = exposed.start() + 4 * kPage;
-  ASSERT_EQ(munmap(hole, kPage), 0);
-  exposed.self.mr.reset();
-  EXPECT_EQ(msync(hole, kPage, MS_ASYNC), -1);
-  EXPECT_TRUE(holds(exposed.all().first(4 * kPage), 1));
-}
-
 }  // namespace
-}  // namespace hv::test
+}  // namespace hv::test::registration

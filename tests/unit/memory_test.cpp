@@ -1,11 +1,17 @@
 // The bookkeeping of registered memory, and what it needs of the system layer.
 #include <algorithm>
+#include <bitset>
 #include <deque>
+#include <list>
 #include <numeric>
 #include <set>
+#include <thread>
 
 #include "mr/copy.hpp"
 #include "mr/keys.hpp"
+#include "mr/range_index.hpp"
+#include "mr/range_set.hpp"
+#include "mr/regions.hpp"
 #include "os/maps.hpp"
 #include "os/number_pool.hpp"
 #include "os/segment.hpp"
@@ -110,6 +116,212 @@ TEST(KeyTable, SaysWhyAKeyDoesNotServe) {
   // A damaged count does not lead past the table.
   region.keys.used = UINT32_MAX;
   EXPECT_EQ(region.keys.find(region.keys.key(mr::kMaxRegions, 0)), nullptr);
+}
+
+TEST(RangeSet, HoldsWhatWasAddedAndNotRemoved) {
+  check_property([](Choices& choices) {
+    constexpr uint32_t kAddresses = 32;
+    mr::RangeSet set(std::pmr::new_delete_resource());
+    std::bitset<kAddresses> model;
+    while (choices.left()) {
+      const Range range{choices.below(kAddresses), choices.below(kAddresses + 1)};
+      const bool adds = choices.one_in(2);
+      size_t held = 0;
+      for (uintptr_t at = range.begin; at < range.end; ++at) {
+        held += model[at];
+        model[at] = adds;
+      }
+      require(set.overlaps(range) == (held > 0));
+      require(range.empty() || set.covers(range) == (held == range.size()));
+      adds ? set.add(range) : set.remove(range);
+      Range hull;
+      for (uintptr_t at = 0; at < kAddresses; ++at) {
+        if (model[at]) hull = hull | Range{at, at + 1};
+      }
+      require(set.hull() == hull);
+    }
+  });
+}
+
+struct Indexed {
+  Range range;
+  uint32_t slot = 0;
+};
+
+struct SmallIndex {
+  using Index = mr::RangeIndex<Indexed, 1024>;
+  os::Mapping zeros = os::Mapping::zeroed(sizeof(Index));
+  Index& index = *reinterpret_cast<Index*>(zeros.data());
+};
+
+TEST(RangeIndex, FindsEachOverlapOnceAtAnyScale) {
+  check_property([](Choices& choices) {
+    const SmallIndex small;
+    std::list<Indexed> model;
+    // Near the edges of granules of every size.
+    const auto number = [&] {
+      return (uintptr_t{1 + choices.below(8)} << 3 * choices.below(14)) + choices.below(3) - 1;
+    };
+    while (choices.left()) {
+      const uintptr_t begin = number();
+      const Range range{begin, begin + 1 + number()};
+      std::multiset<const Indexed*> expected;
+      std::multiset<const Indexed*> found;
+      for (const Indexed& one : model) {
+        if (!(one.range & range).empty()) expected.insert(&one);
+      }
+      small.index.any_of(range, [&](const Indexed& one) { return found.insert(&one), false; });
+      require(found == expected && small.index.may_overlap(range) == !expected.empty());
+      if (!model.empty() && choices.one_in(3)) {
+        const auto gone = std::next(model.begin(), choices.below(model.size()));
+        small.index.erase(gone->slot);
+        model.erase(gone);
+      } else {
+        Indexed& added = model.emplace_back(Indexed{range});
+        added.slot = small.index.insert(range, added);
+      }
+    }
+  });
+}
+
+TEST(RangeIndex, NeverHidesARangeWhileItsNeighboursComeAndGo) {
+  const SmallIndex small;
+  Indexed item;
+  constexpr Range kSteady{4096, 4100};
+  small.index.insert(kSteady, item);
+  std::atomic<bool> done = false;
+  const std::jthread writer([&] {
+    // One slot moves between the steady range's chain and another.
+    for (uintptr_t i = 0; i < 200'000; ++i) {
+      const uintptr_t begin = i % 2 ? 4200 : 1 << 20;
+      small.index.erase(small.index.insert({begin, begin + 4}, item));
+    }
+    done = true;
+  });
+  while (!done) ASSERT_TRUE(small.index.may_overlap(kSteady));
+}
+
+// One MR of four pages. The tests report its events themselves, as the shim would.
+class Events : public testing::Test, mr::Regions::Host {
+ protected:
+  using Change = mr::events::Change;
+  static constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+
+  explicit Events(int kind = MAP_PRIVATE) {
+    mr::events::hears_mappings = true;
+    mr::events::hears_heap = true;
+    const Range anywhere{0, 4 * os::page_size()};
+    const uintptr_t start = os::raw::map(anywhere, kReadWrite, kind | MAP_ANONYMOUS);
+    all = {start, start + anywhere.size()};
+    region.emplace(regions, mr::Registration{all, 0, 1, IBV_ACCESS_LOCAL_WRITE});
+  }
+  ~Events() override { os::raw::unmap(all); }
+
+  [[nodiscard]] Range page(size_t index) const {
+    return {all.begin + index * os::page_size(), all.begin + (index + 1) * os::page_size()};
+  }
+  mr::Extent at(uintptr_t address) { return {address, keys.find(region->lkey())}; }
+  bool irregular(size_t index) {
+    return at(page(index).begin).cautions(1) & mr::KeyEntry::kIrregular;
+  }
+
+  static void protect(Range pages, int protection) {
+    const Change change(Change::Kind::kProtect, pages, protection);
+    change.protection_set(os::raw::protect(pages, protection) == 0, false);
+  }
+
+  // Across three pages, of which only the middle one is protected.
+  void expect_access_to_a_closed_page() {
+    protect(page(1), PROT_NONE);
+    std::vector<std::byte> out(2 * os::page_size(), std::byte{7});
+    std::vector<std::byte> in(out.size());
+    const mr::Extent bytes = at(page(0).begin + 100);
+    EXPECT_EQ(regions.memory.write(bytes, out.data(), out.size()), 0);
+    EXPECT_EQ(regions.memory.read(bytes, in.data(), in.size()), 0);
+    EXPECT_EQ(in, out);
+    uint64_t before = 0;
+    EXPECT_EQ(regions.memory.apply(at(page(1).begin), {IBV_WR_ATOMIC_FETCH_AND_ADD, 1}, before), 0);
+    EXPECT_EQ(before, 0x0707070707070707U);
+    EXPECT_EQ(os::Maps().next(page(1).begin)->protection, PROT_NONE);
+    protect(page(1), kReadWrite);
+    EXPECT_EQ(*static_cast<uint64_t*>(page(1).data()), before + 1);
+  }
+
+  int grace_periods = 0;
+  std::function<void()> during_grace_period = [] {};
+  Range all;
+  os::Mapping tables = os::Mapping::zeroed(sizeof(mr::KeyTable) + sizeof(mr::ExportTable));
+  mr::KeyTable& keys = *reinterpret_cast<mr::KeyTable*>(tables.data());
+  mr::Regions regions{*this, gettid(), keys, *reinterpret_cast<mr::ExportTable*>(&keys + 1),
+                      os::MemoryMode::kCopy};
+  std::optional<mr::Region> region;
+
+ private:
+  void quiesce(uint32_t) override { ++grace_periods, during_grace_period(); }
+  void withdrawn() override {}
+};
+
+struct EventsOfSharedPages : Events {
+  EventsOfSharedPages() : Events(MAP_SHARED) {}
+};
+
+TEST_F(Events, ProtectionIsIgnored) { expect_access_to_a_closed_page(); }
+TEST_F(EventsOfSharedPages, ProtectionIsIgnored) { expect_access_to_a_closed_page(); }
+
+TEST_F(Events, TheCautionPrecedesTheGracePeriodAndEndsWithTheProtection) {
+  during_grace_period = [&] { EXPECT_TRUE(irregular(1)); };
+  protect(all, kReadWrite | PROT_EXEC);
+  EXPECT_EQ(grace_periods, 0);
+  protect(page(1), PROT_READ);
+  EXPECT_TRUE(irregular(1) && !irregular(0) && !irregular(2));
+  protect(page(1), PROT_NONE);
+  protect(page(1), kReadWrite);
+  EXPECT_EQ(grace_periods, 1);
+  EXPECT_EQ(at(all.begin).cautions(all.size()), 0U);
+  protect(page(1), PROT_READ);
+  EXPECT_EQ(grace_periods, 2);
+}
+
+TEST_F(Events, OnlyHolesAreRefused) {
+  for (const size_t index : {0, 2}) Change(Change::Kind::kUnmap, page(index)).unmapped(page(index));
+  const auto write = [&](uintptr_t address) {
+    const std::array<std::byte, 2> bytes{};
+    return regions.memory.write(at(address), bytes.data(), bytes.size());
+  };
+  EXPECT_EQ(write(page(0).begin), EFAULT);
+  EXPECT_EQ(write(page(1).begin), 0);
+  EXPECT_EQ(write(page(1).end - 1), EFAULT);
+  EXPECT_FALSE(irregular(3));
+}
+
+TEST_F(Events, ACallThatChangesNothingLeavesNoCaution) {
+  { const Change change(Change::Kind::kUnmap, all); }
+  EXPECT_EQ(at(all.begin).cautions(all.size()), 0U);
+}
+
+TEST_F(Events, OnlyTheFirstFreePassesTheFilter) {
+  EXPECT_TRUE(mr::events::touch_unfreed(page(1)));
+  mr::events::before_free(page(1));
+  EXPECT_EQ(grace_periods, 1);
+  EXPECT_EQ(at(all.begin).cautions(1), mr::KeyEntry::kMayVanish);
+  EXPECT_FALSE(mr::events::touch_unfreed(all));
+  EXPECT_TRUE(mr::events::touch(all) && mr::events::any_freed());
+  region.reset();
+  EXPECT_FALSE(mr::events::any() || mr::events::any_freed());
+}
+
+TEST_F(Events, TheLibrarysOwnCallsWaitForNobody) {
+  const os::InLibrary in_library;
+  protect(page(1), PROT_NONE);
+  EXPECT_TRUE(irregular(1));
+  EXPECT_EQ(grace_periods, 0);
+}
+
+TEST_F(Events, AnMrThatIsRegisteredMeanwhileGetsNoHole) {
+  during_grace_period = [&] { region.emplace(regions, mr::Registration{all, 0, 1, 0}); };
+  Change(Change::Kind::kUnmap, all).unmapped(all);
+  EXPECT_EQ(grace_periods, 1);
+  EXPECT_FALSE(irregular(0));
 }
 
 TEST(NumberPool, HandsOutEachNumberOnceAndTheLongestRestedFirst) {

@@ -3,7 +3,9 @@
 # into.
 cmake_minimum_required(VERSION 3.22)
 
-set(wrappers __tsan_default_suppressions fdatasync fsync madvise mremap msync
+set(wrappers __tsan_default_suppressions fdatasync fsync msync
+             brk free malloc_trim realloc reallocarray sbrk
+             mlockall mmap mmap64 mprotect mremap munmap pkey_mprotect shmat shmdt
              __xstat access closedir open opendir readdir readdir64 stat stat64 statx)
 
 function(exported library out)

@@ -1,0 +1,26 @@
+// mlockall for a process that has the device open. Our mappings are huge and sparse, and locking
+// them would fill them.
+#pragma once
+
+#include <mutex>
+
+#include "os/mapping.hpp"
+
+namespace hv::os {
+
+// The list of the mappings that mlockall leaves out. While this object lives, no mlockall runs.
+class SparseMappings {
+ public:
+  SparseMappings();
+
+  void add(Range range);
+  void remove(Range range);
+
+ private:
+  std::lock_guard<std::mutex> held_;
+};
+
+// Does what `mlockall(flags)` would, to all other mappings.
+int lock_all_but_ours(int flags, int (*mlockall)(int));
+
+}  // namespace hv::os

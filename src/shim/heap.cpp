@@ -1,0 +1,240 @@
+// The wrappers of the calls that give back heap memory. See memory.hpp.
+//
+// glibc's allocator unmaps pages without calling the exported munmap, so they are worked out here:
+// those of a block that has a mapping of its own, and those above the program break when it falls.
+#include <gnu/libc-version.h>
+#include <malloc.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "mr/memory_events.hpp"
+#include "mr/shareable.hpp"
+#include "shim/memory.hpp"
+#include "shim/next.hpp"
+
+// glibc's copy of the program break. Unlike sbrk(0), it runs no other library's hook.
+extern "C" void* __curbrk;
+
+namespace hv::shim {
+namespace {
+
+namespace events = mr::events;
+namespace shareable = mr::shareable;
+using events::Change;
+
+constinit Next<void(void*) noexcept> next_free("free");
+constinit Next<void*(void*, size_t) noexcept> next_realloc("realloc");
+constinit Next<void*(void*, size_t, size_t) noexcept> next_reallocarray("reallocarray");
+constinit Next<size_t(void*) noexcept> next_usable_size("malloc_usable_size");
+constinit Next<int(size_t) noexcept> next_malloc_trim("malloc_trim");
+constinit Next<int(void*) noexcept> next_brk("brk");
+constinit Next<void*(intptr_t) noexcept> next_sbrk("sbrk");
+
+constinit os::Relaxed<bool> free_probed;
+constinit os::Relaxed<bool> sizes_known;  // The next allocator has its own malloc_usable_size.
+constinit os::Relaxed<bool> is_glibc;
+
+// dlsym frees the text of an earlier error, which brings it back here. That call leaks its block.
+[[gnu::noinline]] void free_before_constructors(void* block) noexcept {
+  [[gnu::tls_model("initial-exec")]] static constinit thread_local volatile bool finding = false;
+  if (finding) return;
+  finding = true;
+  next_free.get();
+  finding = false;
+  next_free.get()(block);
+}
+
+[[gnu::constructor]] void find_next_heap_functions() {
+  free_before_constructors(nullptr);
+  next_realloc.get(), next_reallocarray.get(), next_usable_size.get(), next_malloc_trim.get();
+  next_brk.get(), next_sbrk.get();
+}
+
+template <class Function>
+void* library_of(Function* function) {
+  Dl_info found{};
+  return dladdr(reinterpret_cast<void*>(function), &found) ? found.dli_fbase : nullptr;
+}
+
+os::Range bytes_of(void* block) {
+  const auto begin = reinterpret_cast<uintptr_t>(block);
+  return {begin, begin + (shareable::owns(block) ? shareable::size_of(block)
+                                                 : next_usable_size.get()(block))};
+}
+
+// The word before a block of glibc's is its chunk's size, with the flag IS_MMAPPED
+// (malloc/malloc.c).
+bool has_own_mapping(void* block) { return is_glibc && (static_cast<size_t*>(block)[-1] & 2); }
+
+// Whether giving back a block, which is not null, could change an MR.
+[[gnu::always_inline]] inline bool matters(void* block, const void* caller) {
+  if (shareable::owns(block)) return true;
+  if (!events::any() || !sizes_known) [[likely]]
+    return false;
+  if (is_glibc && events::any_freed()) return true;
+  if (is_ours(caller)) return false;
+  return has_own_mapping(block) ? events::touch(bytes_of(block).pages())
+                                : events::touch_unfreed(bytes_of(block));
+}
+
+// Makes holes of the pages that the program break falls past while this object lives.
+class BreakWatch {
+ public:
+  BreakWatch() = default;
+  ~BreakWatch() {
+    const uintptr_t after = now();
+    if (after >= before_) [[likely]]
+      return;
+    const os::Range pages{os::page_ceiling(after), os::page_ceiling(before_)};
+    if (events::touch(pages)) Change(Change::Kind::kUnmapFreed, pages).unmapped(pages);
+  }
+  BreakWatch(const BreakWatch&) = delete;
+  BreakWatch& operator=(const BreakWatch&) = delete;
+
+  // Relaxed: another thread may be inside the allocator, and will see its own change.
+  static uintptr_t now() {
+    return reinterpret_cast<uintptr_t>(__atomic_load_n(&__curbrk, __ATOMIC_RELAXED));
+  }
+
+ private:
+  uintptr_t before_ = now();
+};
+
+// A block of the library's own is no buffer of the program's, even if an MR covers it.
+void announce_free(os::Range bytes) {
+  if (!os::InLibrary::now() && events::touch_unfreed(bytes)) events::before_free(bytes);
+}
+
+// The pages of a block that has a mapping of its own, if they are in an MR. Otherwise empty.
+os::Range registered_mapping(void* block) {
+  if (!has_own_mapping(block)) return {};
+  const os::Range pages = bytes_of(block).pages();
+  return events::touch(pages) ? pages : os::Range{};
+}
+
+// The functions that take a `caller` are the wrappers' slow paths. They are never inlined, since a
+// function whose locals have their addresses taken makes no tail call.
+
+[[gnu::noinline]] void free_registered(void* block, const void* caller) {
+  const Caller mark(caller);
+  if (shareable::owns(block)) {
+    announce_free(bytes_of(block));
+    shareable::release(block);
+  } else if (const os::Range pages = registered_mapping(block); !pages.empty()) {
+    const Change change(Change::Kind::kUnmap, pages);
+    next_free.get()(block);
+    change.unmapped(pages);
+  } else {
+    announce_free(bytes_of(block));
+    const BreakWatch watch;
+    next_free.get()(block);
+  }
+}
+
+void* realloc_shareable(void* block, size_t size, const void* caller) {
+  const size_t old_size = shareable::size_of(block);
+  if (size != 0 && size <= old_size) return block;
+  void* moved = nullptr;
+  if (size != 0) {
+    if (!(moved = malloc(size))) return nullptr;
+    announce_free(bytes_of(block));  // The copy takes the payloads along.
+    std::memcpy(moved, block, old_size);
+  }
+  free_registered(block, caller);
+  return moved;
+}
+
+[[gnu::noinline]] void* realloc_registered(void* block, size_t size, const void* caller) {
+  const Caller mark(caller);
+  if (shareable::owns(block)) return realloc_shareable(block, size, caller);
+  if (const os::Range pages = registered_mapping(block); !pages.empty()) {
+    const Change change(Change::Kind::kUnmap, pages);
+    void* result = next_realloc.get()(block, size);
+    if (result == block) {
+      change.unmapped({bytes_of(block).pages().end, pages.end});
+    } else if (result || size == 0) {
+      change.unmapped(pages);
+    }
+    return result;
+  }
+  announce_free(bytes_of(block));
+  const BreakWatch watch;
+  return next_realloc.get()(block, size);
+}
+
+// The pages that are lost if the program break moves to `address`.
+os::Range pages_above(uintptr_t address) {
+  if (!events::any()) return {};
+  return {os::page_ceiling(address), os::page_ceiling(BreakWatch::now())};
+}
+
+template <class Call>
+[[gnu::noinline]] auto lower_break(os::Range pages, Call call) {
+  const Change change(Change::Kind::kUnmap, pages);
+  const auto result = call();
+  change.unmapped(pages & os::Range{os::page_ceiling(BreakWatch::now()), pages.end});
+  return result;
+}
+
+}  // namespace
+
+bool heap_wrappers_work(void* program) {
+  if (auto* found = reinterpret_cast<decltype(&free)>(dlsym(program, "free"))) found(nullptr);
+  void* allocator = library_of(next_free.get());
+  is_glibc = allocator == library_of(&gnu_get_libc_version);
+  sizes_known = allocator == library_of(next_usable_size.get());
+#ifdef HOSTVERBS_SANITIZED
+  // The sanitizer's allocator stands before us, and this build is there to test the usual paths.
+  return true;
+#else
+  return free_probed && sizes_known;
+#endif
+}
+
+#pragma GCC visibility push(default)
+
+extern "C" void free(void* block) noexcept {
+  if (!block) {
+    if (!free_probed) free_probed = true;
+    return;
+  }
+  if (!next_free.found()) [[unlikely]]
+    return free_before_constructors(block);
+  const void* caller = __builtin_return_address(0);
+  return matters(block, caller) ? free_registered(block, caller) : next_free.get()(block);
+}
+
+extern "C" void* realloc(void* block, size_t size) noexcept {
+  const void* caller = __builtin_return_address(0);
+  if (!block || !matters(block, caller)) return next_realloc.get()(block, size);
+  return realloc_registered(block, size, caller);
+}
+
+extern "C" void* reallocarray(void* block, size_t count, size_t size) noexcept {
+  const void* caller = __builtin_return_address(0);
+  if (!block || (size != 0 && count > SIZE_MAX / size) || !matters(block, caller))
+    return next_reallocarray.get()(block, count, size);
+  return realloc_registered(block, count * size, caller);
+}
+
+extern "C" int malloc_trim(size_t pad) noexcept {
+  const BreakWatch watch;
+  return next_malloc_trim.get()(pad);
+}
+
+extern "C" int brk(void* address) noexcept {
+  const os::Range pages = pages_above(reinterpret_cast<uintptr_t>(address));
+  if (!events::touch(pages)) return next_brk.get()(address);
+  return lower_break(pages, [=] { return next_brk.get()(address); });
+}
+
+extern "C" void* sbrk(intptr_t increment) noexcept {
+  const os::Range pages = pages_above(BreakWatch::now() + increment);
+  if (!events::touch(pages)) return next_sbrk.get()(increment);
+  return lower_break(pages, [=] { return next_sbrk.get()(increment); });
+}
+
+#pragma GCC visibility pop
+
+}  // namespace hv::shim

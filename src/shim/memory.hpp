@@ -1,0 +1,39 @@
+// What the wrappers of libc's memory calls have in common. They report to mr/memory_events.hpp.
+//
+// A call that touches no MR goes on by a tail call. ThreadSanitizer ignores calls whose return
+// address is in this library (tsan.cpp), and has to see the program's. The compiler makes such
+// a call from a noexcept wrapper only if the next function's type is noexcept too.
+#pragma once
+
+#include <optional>
+
+#include "os/in_library.hpp"
+
+// The linker's bounds of this library's code.
+extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[], __etext[];
+
+namespace hv::shim {
+
+// Finds out whether the program's calls reach the wrappers. They do not if the library was only
+// opened by dlopen, or if an allocator stands before it. It takes the loader's lock.
+void probe_memory_wrappers();
+// `program` is the loader's handle for the global scope.
+bool heap_wrappers_work(void* program);
+
+// The data path holds locks without os::InLibrary, so its calls are known by their return address.
+inline bool is_ours(const void* return_address) {
+  return return_address >= __ehdr_start && return_address < __etext;
+}
+
+// Puts a wrapper inside os::InLibrary if its caller is.
+class Caller {
+ public:
+  explicit Caller(const void* return_address) {
+    if (is_ours(return_address)) in_library_.emplace();
+  }
+
+ private:
+  std::optional<os::InLibrary> in_library_;
+};
+
+}  // namespace hv::shim

@@ -1,0 +1,41 @@
+// What a program may give up while it runs. None can be undone, and each test has a process to
+// itself.
+#pragma once
+
+#include <linux/capability.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstddef>
+
+#include "support/failure.hpp"
+
+namespace hv::test {
+
+// In all threads of this process.
+inline void refuse_process_vm() {
+  std::array<sock_filter, 5> program{{{BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
+                                      {BPF_JMP | BPF_JEQ, 2, 0, SYS_process_vm_readv},
+                                      {BPF_JMP | BPF_JEQ, 1, 0, SYS_process_vm_writev},
+                                      {BPF_RET, 0, 0, SECCOMP_RET_ALLOW},
+                                      {BPF_RET, 0, 0, SECCOMP_RET_ERRNO | EPERM}}};
+  const sock_fprog filter{program.size(), program.data()};
+  require(
+      prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+          syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter) == 0,
+      "seccomp");
+}
+
+// In this thread, and in those that it starts later.
+inline void drop_capabilities() {
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> none{};
+  require(syscall(SYS_capset, &header, none.data()) == 0, "capset");
+}
+
+}  // namespace hv::test
