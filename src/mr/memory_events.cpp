@@ -146,8 +146,10 @@ Change::Change(Kind kind, os::Range pages, int protection)
       if (!concerns(watch)) return false;
       affected_.add(watch);
       ++watch.changes_;
-      watch.changing_ = watch.changing_ | (pages & watch.bytes_);
-      watch.publish();
+      if (endangers(watch)) {
+        watch.changing_ = watch.changing_ | (pages & watch.bytes_);
+        watch.publish();
+      }
       return false;
     });
   }
@@ -155,7 +157,7 @@ Change::Change(Kind kind, os::Range pages, int protection)
   if (may_wait_) {
     affected_.quiesce([&](const Watch& watch) {
       const os::Range part = pages & watch.bytes_;
-      return (part & watch.settled_) != part;
+      return endangers(watch) && (part & watch.settled_) != part;
     });
   }
   no_signals_.emplace();
@@ -177,10 +179,11 @@ Change::~Change() {
 bool Change::concerns(const Watch& watch) const {
   const os::Range part = pages_ & watch.bytes_;
   if (watch.holes_.covers(part)) return false;
-  if (kind_ == Kind::kProtect)
-    return (watch.needed_ & ~protection_) || watch.protected_.overlaps(part);
+  if (kind_ == Kind::kProtect) return endangers(watch) || watch.protected_.overlaps(part);
   return kind_ == Kind::kUnmap || watch.unfreed_slot_ == 0;
 }
+
+bool Change::endangers(const Watch& watch) const { return watch.needed_ & ~protection_; }
 
 template <class Visit>
 void Change::record(Visit visit) const {
@@ -201,7 +204,7 @@ void Change::may_have_unmapped() const {
 void Change::protection_set(bool succeeded, bool keyed) const {
   record([&](Watch& watch) {
     watch.keyed_ |= keyed;
-    if (watch.needed_ & ~protection_) {
+    if (endangers(watch)) {
       watch.protected_.add(pages_ & watch.bytes_);
     } else if (succeeded && !watch.keyed_) {
       watch.protected_.remove(pages_);

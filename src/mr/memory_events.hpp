@@ -23,6 +23,9 @@ namespace hv::mr::events {
 inline constinit os::Relaxed<bool> hears_mappings;
 inline constinit os::Relaxed<bool> hears_heap;
 
+// Changes before each call that may map or protect pages, wherever they are.
+inline constinit std::atomic<uint32_t> mapping_calls;
+
 class Watch;
 
 // The watched MRs of the whole process. A forked child finds zeros here, which is to say none.
@@ -170,6 +173,8 @@ class Change {
 
  private:
   [[nodiscard]] bool concerns(const Watch& watch) const;
+  // Whether a plain access might fail after the call, where it works now.
+  [[nodiscard]] bool endangers(const Watch& watch) const;
   template <class Visit>
   void record(Visit visit) const;
 

@@ -47,8 +47,7 @@ bool fault_in(os::Range bytes, bool write) {
   const int advice = write ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
   if (bytes.empty() || os::raw::advise(pages, advice) == 0) return true;
   // Before Linux 5.14, which refuses even an empty range, we learn only whether they are mapped.
-  return os::raw::advise({}, advice) != 0 &&
-         syscall(SYS_msync, pages.begin, pages.size(), MS_ASYNC) == 0;
+  return os::raw::advise({}, advice) != 0 && os::is_mapped(pages);
 }
 
 OwnMemory::OwnMemory(pid_t thread)

@@ -28,6 +28,14 @@ Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports,
   keys.addend = static_cast<uint32_t>(bits >> 32);
 }
 
+std::optional<os::Vma> Regions::next_mapping(os::Range bytes) {
+  if (maps_.method() == os::Maps::Method::kQuery || !events::hears_mappings)
+    return maps_.next(bytes.begin);
+  std::optional<os::Vma> vma = recent_.find(bytes);
+  if (!vma && (vma = maps_.next(bytes.begin))) recent_.add(*vma);
+  return vma;
+}
+
 Regions::Survey Regions::survey(const Registration& wanted) {
   const int needed = wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : PROT_READ;
   // Such a region stands for whatever is at its addresses when a request comes.
@@ -36,7 +44,7 @@ Regions::Survey Regions::survey(const Registration& wanted) {
   if (on_demand && !(wanted.access & newer::kAccessFlushPersistent)) return found;
   maps_.rewind();
   for (uintptr_t at = wanted.range.begin; at < wanted.range.end;) {
-    const std::optional<os::Vma> vma = maps_.next(at);
+    const std::optional<os::Vma> vma = next_mapping({at, wanted.range.end});
     if (!vma || vma->range.begin > at) refuse(EFAULT, {Reason::kUnmapped, "addr", at});
     if (!(vma->protection & needed)) {
       refuse(EFAULT, {Reason::kRegionAccess, "page protection",

@@ -7,6 +7,7 @@
 #include "mr/keys.hpp"
 #include "mr/memory_events.hpp"
 #include "mr/own_memory.hpp"
+#include "mr/recent_mappings.hpp"
 #include "os/newer_verbs.hpp"
 #include "os/number_pool.hpp"
 #include "os/random.hpp"
@@ -67,10 +68,13 @@ class Regions {
   };
 
   [[nodiscard]] Survey survey(const Registration& wanted);
+  // The first mapping that ends after the start of `bytes`.
+  std::optional<os::Vma> next_mapping(os::Range bytes);
 
   KeyTable& keys_;
   os::MemoryMode mode_;
   os::Maps maps_;
+  RecentMappings recent_;
   os::NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
   os::RandomStock tags_;
   Exports exports_;

@@ -37,6 +37,11 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
+// Whether every page is mapped, with whatever protection. MS_ASYNC does nothing else (msync(2)).
+inline bool is_mapped(Range pages) {
+  return syscall(SYS_msync, pages.begin, pages.size(), MS_ASYNC) == 0;
+}
+
 // Memory of our own, which a forked child does not get, and a core dump and mlockall leave out.
 class Mapping {
  public:

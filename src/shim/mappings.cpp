@@ -43,6 +43,9 @@ os::Range pages_at(const void* address, size_t length) {
   return {begin, os::page_ceiling(begin + length)};
 }
 
+// Relaxed: the program itself orders a call before its registration of the same pages.
+void count_call() { events::mapping_calls.fetch_add(1, std::memory_order_relaxed); }
+
 // The functions that take a `caller` are the wrappers' slow paths. They are never inlined, since a
 // function whose locals have their addresses taken makes no tail call.
 
@@ -178,6 +181,7 @@ extern "C" int munmap(void* address, size_t length) noexcept {
 
 extern "C" void* mmap(void* address, size_t length, int protection, int flags, int fd,
                       off_t offset) noexcept {
+  count_call();
   Mmap* next = next_mmap.get();
   if (!mmap_matters(address, length, flags))
     return next(address, length, protection, flags, fd, offset);
@@ -187,6 +191,7 @@ extern "C" void* mmap(void* address, size_t length, int protection, int flags, i
 
 extern "C" void* mmap64(void* address, size_t length, int protection, int flags, int fd,
                         off64_t offset) noexcept {
+  count_call();
   Mmap* next = next_mmap64.get();
   if (!mmap_matters(address, length, flags))
     return next(address, length, protection, flags, fd, offset);
@@ -196,6 +201,7 @@ extern "C" void* mmap64(void* address, size_t length, int protection, int flags,
 
 // A function with a va_list makes no tail call, but ThreadSanitizer does not watch this one.
 extern "C" void* mremap(void* address, size_t old_size, size_t new_size, int flags, ...) noexcept {
+  count_call();
   void* to = nullptr;
   if (flags & (MREMAP_FIXED | MREMAP_DONTUNMAP)) {
     va_list more;
@@ -211,18 +217,21 @@ extern "C" void* mremap(void* address, size_t old_size, size_t new_size, int fla
 }
 
 extern "C" int mprotect(void* address, size_t length, int protection) noexcept {
+  count_call();
   if (!events::touch(pages_at(address, length)))
     return next_mprotect.get()(address, length, protection);
   return mprotect_registered(address, length, protection, -1, __builtin_return_address(0));
 }
 
 extern "C" int pkey_mprotect(void* address, size_t length, int protection, int key) noexcept {
+  count_call();
   if (!events::touch(pages_at(address, length)))
     return next_pkey_mprotect.get()(address, length, protection, key);
   return mprotect_registered(address, length, protection, key, __builtin_return_address(0));
 }
 
 extern "C" void* shmat(int id, const void* address, int flags) noexcept {
+  count_call();
   if (!(flags & SHM_REMAP) || !events::any()) return next_shmat.get()(id, address, flags);
   return shmat_replacing(id, address, flags, __builtin_return_address(0));
 }

@@ -17,11 +17,18 @@ class Next {
   [[nodiscard]] bool found() const { return found_ != nullptr; }
 
   Function* get() {
-    if (!found_) found_ = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name_));
+    if (!found_) [[unlikely]]
+      find();
     return found_;
   }
 
  private:
+  [[gnu::noinline]] void find() {
+    void* next = dlsym(RTLD_NEXT, name_);
+    // Nothing follows us if libc was loaded first. Only our own calls reach the wrappers then.
+    found_ = reinterpret_cast<Function*>(next ? next : dlsym(RTLD_DEFAULT, name_));
+  }
+
   const char* name_;
   os::Relaxed<Function*> found_;
 };

@@ -129,6 +129,21 @@ TEST(Registration, KeepsWhatMadviseHasSet) {
   EXPECT_EQ(vm_flags_at(pages.data()), flags);
 }
 
+// Such a kernel lacks the ioctl PROCMAP_QUERY, so the library remembers what it has read.
+TEST(Registration, SeesChangedMappingsOnAnOldKernel) {
+  const Endpoint self;
+  refuse_system_call(SYS_ioctl, ENOTTY);
+  const Buffer pages(kSize);
+  const auto error = [&] { return refusal(ibv_reg_mr(self.pd, pages.data(), kSize, kFullAccess)); };
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(error(), 0);
+  ASSERT_EQ(mprotect(pages.data() + kPage, kPage, PROT_READ), 0);
+  EXPECT_EQ(error(), EFAULT);
+  ASSERT_EQ(mprotect(pages.data() + kPage, kPage, kReadWrite), 0);
+  EXPECT_EQ(error(), 0);
+  ASSERT_EQ(syscall(SYS_munmap, pages.data() + kPage, kPage), 0);
+  EXPECT_EQ(error(), EFAULT);
+}
+
 TEST(Registration, AddsNoMappings) {
   constexpr size_t kRegions = 1000;
   const Endpoint self;

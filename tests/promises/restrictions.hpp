@@ -18,17 +18,21 @@
 namespace hv::test {
 
 // In all threads of this process.
-inline void refuse_process_vm() {
-  std::array<sock_filter, 5> program{{{BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
-                                      {BPF_JMP | BPF_JEQ, 2, 0, SYS_process_vm_readv},
-                                      {BPF_JMP | BPF_JEQ, 1, 0, SYS_process_vm_writev},
+inline void refuse_system_call(uint32_t number, uint32_t error) {
+  std::array<sock_filter, 4> program{{{BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
+                                      {BPF_JMP | BPF_JEQ, 1, 0, number},
                                       {BPF_RET, 0, 0, SECCOMP_RET_ALLOW},
-                                      {BPF_RET, 0, 0, SECCOMP_RET_ERRNO | EPERM}}};
+                                      {BPF_RET, 0, 0, SECCOMP_RET_ERRNO | error}}};
   const sock_fprog filter{program.size(), program.data()};
   require(
       prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
           syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter) == 0,
       "seccomp");
+}
+
+inline void refuse_process_vm() {
+  refuse_system_call(SYS_process_vm_readv, EPERM);
+  refuse_system_call(SYS_process_vm_writev, EPERM);
 }
 
 // In this thread, and in those that it starts later.

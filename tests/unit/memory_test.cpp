@@ -275,7 +275,7 @@ TEST_F(Events, TheCautionPrecedesTheGracePeriodAndEndsWithTheProtection) {
   protect(page(1), PROT_READ);
   EXPECT_TRUE(irregular(1) && !irregular(0) && !irregular(2));
   protect(page(1), PROT_NONE);
-  protect(page(1), kReadWrite);
+  protect(all, kReadWrite);
   EXPECT_EQ(grace_periods, 1);
   EXPECT_EQ(at(all.begin).cautions(all.size()), 0U);
   protect(page(1), PROT_READ);
