@@ -6,12 +6,17 @@ endif()
 add_compile_options(-fno-tree-slp-vectorize)
 
 hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp mapping.cpp maps.cpp memory_lock.cpp segment.cpp
-                           settings.cpp thread.cpp unix_socket.cpp)
+                           own_descriptors.cpp settings.cpp thread.cpp unix_socket.cpp)
 hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp request_store.cpp USES os)
 hostverbs_layer(mr USES os SOURCES
+  backing.cpp
+  bus_guard.cpp
+  exports.cpp
+  imports.cpp
   memory_events.cpp
   own_memory.cpp
   regions.cpp
+  shareable.cpp
   system_copy.cpp
 )
 target_link_libraries(hv_mr PUBLIC ${CMAKE_DL_LIBS})

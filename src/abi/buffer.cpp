@@ -1,13 +1,13 @@
 // Buffers that the device allocates for a program. rdma-core 44 has no declarations for these.
 #include "abi/entry.hpp"
-#include "os/mapping.hpp"
+#include "mr/shareable.hpp"
 
 #undef ibv_reg_mr
 
 struct ibv_buf {
   ibv_pd* pd;
   size_t size;
-  std::unique_ptr<void, void (*)(void*)> bytes;
+  hv::mr::shareable::Pages bytes;
 };
 
 namespace hv::abi {
@@ -16,10 +16,7 @@ HV_EXPORT void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** handle) {
   return pointer([&] {
     if (size == 0) refuse(EINVAL, {Reason::kBadValue, "size", 0, 1});
     require_at_most("size", size, device::kMaxRegionSize, ENOMEM);
-    ibv_buf made{
-        pd, size, {std::aligned_alloc(os::page_size(), os::page_ceiling(size)), std::free}};
-    if (!made.bytes) throw std::bad_alloc();
-    *handle = new ibv_buf(std::move(made));
+    *handle = new ibv_buf{pd, size, mr::shareable::allocate_pages(size)};
     return (*handle)->bytes.get();
   });
 }

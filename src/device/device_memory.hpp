@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/context.hpp"
+#include "mr/shareable.hpp"
 
 namespace hv::device {
 
@@ -20,7 +21,8 @@ class DeviceMemory : public ibv_dm, public Object {
 
  private:
   const size_t size_;
-  std::unique_ptr<void, void (*)(void*)> bytes_;
+  const unsigned generation_ = Context::generation;  // A forked child lacks the bytes.
+  mr::shareable::Pages bytes_;
 };
 
 }  // namespace hv::device

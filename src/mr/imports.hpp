@@ -1,6 +1,8 @@
 // The requester's side of mapped memory: our mappings of what one peer exports.
 #pragma once
 
+#include <mutex>
+
 #include "mr/exports.hpp"
 #include "os/atomic.hpp"
 
@@ -14,9 +16,18 @@ struct Import {
     return start < pages.size() && length <= pages.size() - start ? first + start : nullptr;
   }
 
+  // Reads `broken` after the caller's access.
+  [[nodiscard]] bool intact() const {
+    // Keeps the compiler from reading it first: the access's own signal handler sets it.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    return !broken;
+  }
+
   os::Range pages;  // In the peer.
   std::byte* first = nullptr;
   bool writable = false;
+  // An access may raise SIGBUS, so a thread that blocks that signal must not make one.
+  bool may_fault = false;
   // An access has met a page that its file no longer has. Look after each access: if this is set,
   // the access may have had no effect, and the import must not be used again.
   os::Relaxed<bool> broken;
@@ -26,13 +37,27 @@ struct Import {
 class Imports {
  public:
   // `process` is the peer, or one of its threads, by its id in our namespace.
-  Imports(pid_t /*process*/, const ExportTable&) {}
+  Imports(pid_t process, const ExportTable& table);
+  ~Imports();
 
-  // Maps the export on first use. Null if it cannot be mapped, which is remembered. The caller's
-  // hazard pointer shows a key whose MR has this id, and the result is valid while that MR is.
-  const Import* find(uint64_t /*id*/) { return nullptr; }
+  // Maps the export on first use. Null if it cannot be mapped, which is remembered; if it is
+  // broken; and if it may fault and this thread blocks SIGBUS. The caller's hazard pointer shows a
+  // key whose MR has this id, and the result is valid while that MR is.
+  const Import* find(uint64_t id) noexcept;
   // Unmaps what the peer has withdrawn.
-  void sweep() {}
+  void sweep();
+
+ private:
+  class Mapped;
+  struct Known {
+    uint64_t id = 0;
+    std::unique_ptr<Mapped> mapped;  // Null if the export cannot be mapped.
+  };
+
+  pid_t process_;
+  const ExportTable& table_;
+  std::mutex mutex_;
+  std::map<uint32_t, Known> known_;  // By the index of the export's entry.
 };
 
 }  // namespace hv::mr

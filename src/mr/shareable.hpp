@@ -1,15 +1,65 @@
 // Memory that is shareable from birth: ibv_alloc_buf's, device memory, and under --memory=share the
 // program's page-aligned allocations. Thread-safe, and fit to be called from inside free().
+//
+// The blocks lie in the arena: one sealed, sparse memfd in one reserved range of addresses. They do
+// not depend on an open device. A forked child lacks them, and may free them to no effect.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <memory>
+
+#include "os/atomic.hpp"
+#include "os/mapping.hpp"
 
 namespace hv::mr::shareable {
 
+// The part of the arena that has been in use, here or in an ancestor. It only grows.
+struct Bounds {
+  os::Relaxed<uintptr_t> begin;
+  std::atomic<size_t> size;
+};
+inline constinit Bounds bounds;
+
 // Whether the block is one of these. It costs one range test.
-inline bool owns(const void* /*block*/) { return false; }
-// These two are for a block that is.
-inline size_t size_of(const void* /*block*/) { return 0; }
-inline void release(void* /*block*/) {}
+inline bool owns(const void* block) {
+  // Acquire: `begin` is valid once the size is not 0. Pairs with the store in Arena::grow().
+  const size_t size = bounds.size.load(std::memory_order_acquire);
+  return reinterpret_cast<uintptr_t>(block) - bounds.begin < size;
+}
+// These two are for a block that is. The size is in whole pages, and 0 for an ancestor's block.
+size_t size_of(const void* block);
+void release(void* block);
+
+// Null if the arena cannot serve. `alignment` is a power of two. These all leave errno alone.
+void* allocate(size_t size, size_t alignment);
+
+// Whole pages for the device's own allocations: from the arena, or else from the heap.
+struct FreePages {
+  void operator()(void* block) const;
+};
+using Pages = std::unique_ptr<void, FreePages>;
+// Throws std::bad_alloc.
+Pages allocate_pages(size_t size);
+
+// Keeps the blocks under an MR from being reused, so that a request for a block that the program
+// has freed never reaches a later allocation.
+class Pin {
+ public:
+  Pin() = default;
+  explicit Pin(os::Range range);
+  Pin(Pin&& other) noexcept : range_(std::exchange(other.range_, {})), serial_(other.serial_) {}
+  Pin& operator=(Pin other) noexcept {
+    std::swap(range_, other.range_);
+    std::swap(serial_, other.serial_);
+    return *this;
+  }
+  ~Pin();
+
+ private:
+  os::Range range_;
+  uint64_t serial_ =
+      0;  // Of the latest block at that time. Later ones in the range are not pinned.
+};
 
 }  // namespace hv::mr::shareable

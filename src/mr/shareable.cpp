@@ -1,0 +1,309 @@
+#include "mr/shareable.hpp"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+
+#include <bit>
+#include <cerrno>
+#include <cstdlib>
+#include <mutex>
+
+#include "mr/free_ranges.hpp"
+#include "os/maps.hpp"
+#include "os/thread.hpp"
+#include "os/valgrind.hpp"
+
+namespace hv::mr::shareable {
+namespace {
+
+constexpr size_t kLeastGrowth = 2 << 20;
+
+// The arena's records stay off the heap: it is called from inside allocators and memory hooks.
+class MappedResource final : public std::pmr::memory_resource {
+  void* do_allocate(size_t size, size_t /*alignment*/) override {
+    const intptr_t start =
+        os::raw::map({0, size}, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
+    if (start == -1) throw std::bad_alloc();
+    return reinterpret_cast<void*>(start);
+  }
+  void do_deallocate(void* start, size_t size, size_t /*alignment*/) override {
+    const auto begin = reinterpret_cast<uintptr_t>(start);
+    os::raw::unmap({begin, begin + size});
+  }
+  [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept override {
+    return this == &other;
+  }
+};
+
+uint64_t soft_limit(decltype(RLIMIT_AS) resource) {
+  rlimit limit{};
+  getrlimit(resource, &limit);
+  return limit.rlim_cur;
+}
+
+// Empty on failure. Unless `range` begins at 0, it is there or nowhere.
+os::Range reserve(os::Range range) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (range.begin ? MAP_FIXED_NOREPLACE : 0);
+  const intptr_t start = os::raw::map(range, PROT_NONE, flags | MAP_NORESERVE);
+  if (start == -1) return {};
+  return {static_cast<uintptr_t>(start), start + range.size()};
+}
+
+// As many addresses as the machine has memory, if that leaves the program most of its own.
+os::Range reserve_arena() {
+  struct sysinfo machine {};
+  sysinfo(&machine);
+  const uint64_t memory = uint64_t{machine.totalram + machine.totalswap} * machine.mem_unit;
+  // Valgrind manages only some tens of GiB.
+  const uint64_t wanted = os::valgrind::running() ? uint64_t{4} << 30 : std::bit_ceil(memory);
+  for (uint64_t size = std::bit_floor(std::min(wanted, soft_limit(RLIMIT_AS) / 8));
+       size >= kLeastGrowth; size /= 2) {
+    const os::Range range = reserve({0, size});
+    // EAGAIN: after mlockall, a smaller range would use up the program's RLIMIT_MEMLOCK.
+    if (!range.empty() || errno == EAGAIN) return range;
+  }
+  return {};
+}
+
+// This process's blocks. The caller holds the mutex.
+class Arena {
+ public:
+  struct Block {
+    size_t size;
+    uint64_t serial;
+    size_t pins = 0;
+    bool freed = false;
+  };
+
+  // Maps a new file over the start of `reserved`, without access. Throws std::bad_alloc.
+  explicit Arena(os::Range reserved) : used_{reserved.begin, reserved.begin} {
+    // Growing a file past the limit would raise SIGXFSZ.
+    const size_t size = os::page_floor(std::min(reserved.size(), soft_limit(RLIMIT_FSIZE)));
+    range_ = {reserved.begin, reserved.begin + size};
+    file_ = os::Fd::uninherited(memfd_create("hostverbs-arena", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (ftruncate(file_.get(), static_cast<off_t>(size)) != 0 ||
+        fcntl(file_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0 ||
+        os::raw::map(range_, PROT_NONE, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file_.get()) ==
+            -1) {
+      throw std::bad_alloc();
+    }
+    os::raw::advise(range_, MADV_DONTFORK);
+    // A core dump would fill the whole file with zeros.
+    os::raw::advise(range_, MADV_DONTDUMP);
+  }
+
+  [[nodiscard]] os::Range range() const { return range_; }
+  // A child that bypassed fork() has our records, but not our pages.
+  [[nodiscard]] bool ours() const { return process_ == getpid(); }
+
+  void* allocate(size_t size, size_t alignment) {
+    if (size > range_.size() || alignment > range_.size()) return nullptr;
+    size = os::page_ceiling(std::max<size_t>(size, 1));
+    alignment = std::max<size_t>(alignment, os::page_size());
+    os::Range block = free_.take(size, alignment);
+    if (block.empty() && grow(size + alignment)) block = free_.take(size, alignment);
+    if (!block.empty()) blocks_.emplace(block.begin, Block{size, ++serial_});
+    return block.data();
+  }
+
+  Block* find(const void* start) {
+    const auto found = blocks_.find(reinterpret_cast<uintptr_t>(start));
+    return found == blocks_.end() || found->second.freed ? nullptr : &found->second;
+  }
+
+  void release(const void* start) {
+    Block* block = find(start);
+    if (!block) return;
+    block->freed = true;
+    if (block->pins == 0) recycle(reinterpret_cast<uintptr_t>(start));
+  }
+
+  // Returns the argument for unpin().
+  uint64_t pin(os::Range range) {
+    for (auto at = first_in(range); at != blocks_.end() && at->first < range.end; ++at) {
+      ++at->second.pins;
+    }
+    return serial_;
+  }
+
+  void unpin(os::Range range, uint64_t serial) {
+    for (auto at = first_in(range); at != blocks_.end() && at->first < range.end;) {
+      auto& [begin, block] = *at++;
+      if (block.serial <= serial && --block.pins == 0 && block.freed) recycle(begin);
+    }
+  }
+
+ private:
+  using Blocks = std::pmr::map<uintptr_t, Block>;
+
+  Blocks::iterator first_in(os::Range range) {
+    const auto after = blocks_.upper_bound(range.begin);
+    if (after == blocks_.begin()) return after;
+    const auto before = std::prev(after);
+    return before->first + before->second.size > range.begin ? before : after;
+  }
+
+  // By a quarter at least, since peers map the used part anew when an MR lies beyond what they
+  // have.
+  bool grow(size_t needed) {
+    const size_t step = os::page_ceiling(std::max({needed, used_.size() / 4, kLeastGrowth}));
+    const os::Range more = os::Range{used_.end, used_.end + step} & range_;
+    if (more.size() < needed || !make_usable(more)) return false;
+    os::raw::advise(more, MADV_DODUMP);
+    used_.end = more.end;
+    // Release: publishes `begin`. Pairs with the load in owns().
+    bounds.size.store(used_.end - bounds.begin, std::memory_order_release);
+    free_.give(more);
+    return true;
+  }
+
+  static bool make_usable(os::Range pages) {
+    return syscall(SYS_mprotect, pages.begin, pages.size(), PROT_READ | PROT_WRITE) == 0;
+  }
+
+  // Gives a block's pages back to the system, whatever the program has protected, advised or
+  // locked.
+  void recycle(uintptr_t begin) {
+    const os::Range pages{begin, begin + blocks_.extract(begin).mapped().size};
+    if (!make_usable(pages)) return;  // The program has unmapped some.
+    os::raw::advise(pages, MADV_DONTFORK);
+    if (os::raw::advise(pages, MADV_REMOVE) != 0) {
+      // MADV_REMOVE refuses locked pages.
+      syscall(SYS_munlock, pages.begin, pages.size());
+      os::raw::advise(pages, MADV_REMOVE);
+    }
+    try {
+      free_.give(pages);
+    } catch (const std::bad_alloc&) {
+      // Only the addresses are lost.
+    }
+  }
+
+  const pid_t process_ = getpid();
+  os::Fd file_;  // Exports finds the file through it.
+  os::Range range_;
+  os::Range used_;
+  uint64_t serial_ = 0;
+  MappedResource pages_;
+  std::pmr::unsynchronized_pool_resource records_{&pages_};
+  FreeRanges free_{&records_};
+  Blocks blocks_{&records_};
+};
+
+// Has no destructor: blocks may be freed at any point of the process's exit.
+struct State {
+  std::mutex mutex;
+  os::Range reserved;  // For this process's arena: the addresses that no ancestor has used.
+  bool tried_to_reserve = false;
+  Arena* arena = nullptr;
+  alignas(Arena) std::array<std::byte, sizeof(Arena)> storage{};
+};
+constinit State state;
+
+// Holds the mutex, and restores errno, as free() and posix_memalign() must.
+class Entered {
+ public:
+  Entered() = default;
+  ~Entered() { errno = error_; }
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+
+ private:
+  const int error_ = errno;
+  const std::lock_guard<std::mutex> lock_{state.mutex};
+};
+
+// For a child whose parent has asked, by MADV_DOFORK, that it inherit some blocks.
+void reserve_gaps(os::Range range) {
+  const os::NoCancel no_cancel;
+  uintptr_t gap = range.begin;
+  os::Maps().for_each(range, [&](const os::Vma& vma) {
+    reserve({std::exchange(gap, vma.range.end), vma.range.begin});
+  });
+  reserve({gap, range.end});
+}
+
+// The child reserves the hole that the arena has left, so that nothing else is ever taken for a
+// block. Its own arena will lie behind its parent's blocks.
+void start_child() {
+  if (const Arena* parents = std::exchange(state.arena, nullptr)) {
+    const bool kept = reserve(parents->range()) == parents->range();
+    if (!kept) reserve_gaps(parents->range());
+    const uintptr_t unused = bounds.begin + bounds.size.load(std::memory_order_relaxed);
+    state.reserved = kept ? os::Range{unused, state.reserved.end} : os::Range{};
+  }
+  state.mutex.unlock();
+}
+
+// Before other constructors, so that no other handler maps anything into the hole first.
+[[gnu::constructor(101)]] void watch_forks() {
+  pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, start_child);
+}
+
+}  // namespace
+
+void* allocate(size_t size, size_t alignment) {
+  const Entered entered;
+  if (!std::exchange(state.tried_to_reserve, true)) {
+    state.reserved = reserve_arena();
+    bounds.begin = state.reserved.begin;
+  }
+  if (state.reserved.empty()) return nullptr;
+  try {
+    if (!state.arena) state.arena = new (state.storage.data()) Arena(state.reserved);
+    return state.arena->ours() ? state.arena->allocate(size, alignment) : nullptr;
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
+
+size_t size_of(const void* block) {
+  const Entered entered;
+  const Arena::Block* found = state.arena ? state.arena->find(block) : nullptr;
+  return found ? found->size : 0;
+}
+
+void release(void* block) {
+  size_t size = 0;
+  {
+    const Entered entered;
+    const Arena::Block* found = state.arena ? state.arena->find(block) : nullptr;
+    if (!found || !state.arena->ours()) return;
+    if (found->pins == 0) return state.arena->release(block);
+    size = found->size;
+  }
+  // A registration cache, such as UCX's, keeps an MR until its hooks in libc hear that the pages
+  // have gone, so the block would stay pinned for good. Shared pages keep their contents.
+  const int error = errno;
+  madvise(block, size, MADV_DONTNEED);
+  errno = error;
+  const Entered entered;
+  state.arena->release(block);
+}
+
+void FreePages::operator()(void* block) const { owns(block) ? release(block) : std::free(block); }
+
+Pages allocate_pages(size_t size) {
+  Pages block(allocate(size, os::page_size()));
+  if (!block) block.reset(std::aligned_alloc(os::page_size(), os::page_ceiling(size)));
+  if (!block) throw std::bad_alloc();
+  return block;
+}
+
+Pin::Pin(os::Range range) {
+  if (range.empty() || !owns(range.data())) return;
+  const Entered entered;
+  if (!state.arena) return;
+  range_ = range;
+  serial_ = state.arena->pin(range);
+}
+
+Pin::~Pin() {
+  if (range_.empty()) return;
+  const Entered entered;
+  if (state.arena) state.arena->unpin(range_, serial_);
+}
+
+}  // namespace hv::mr::shareable
