@@ -8,7 +8,7 @@ _hostverbs_value() {
     --address)
       _hostverbs_offer -W "$(ip -o address 2>/dev/null | sed -En 's/.* inet6? ([^ /]+).*/\1/p')"
       ;;
-    --memory) _hostverbs_offer -W "map copy" ;;
+    --memory) _hostverbs_offer -W "map copy share" ;;
     --allow | --deny) _hostverbs_offer -W "@rules@" ;;
     --like)
       compopt -o filenames 2>/dev/null

@@ -34,14 +34,14 @@ if(NOT HOSTVERBS_SANITIZE)
   target_compile_options(ibverbs PRIVATE -fno-optimize-sibling-calls)
 endif()
 # These pass the program's calls on by tail calls, in every build. They may run before a sanitizer.
-set(memory_wrappers ../shim/heap.cpp ../shim/mappings.cpp)
+set(memory_wrappers ../shim/aligned.cpp ../shim/heap.cpp ../shim/mappings.cpp)
 target_sources(ibverbs PRIVATE ${memory_wrappers})
 set_source_files_properties(${memory_wrappers} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "-O2;-foptimize-sibling-calls;-fno-lto;-fno-builtin;-fno-sanitize=all"
   COMPILE_DEFINITIONS "$<$<BOOL:${HOSTVERBS_SANITIZE}>:HOSTVERBS_SANITIZED>")
 # A block goes back to the allocator that malloc led to, which may stand before us.
 target_link_options(ibverbs PRIVATE
-  LINKER:--export-dynamic-symbol=free,--export-dynamic-symbol=realloc)
+  LINKER:--export-dynamic-symbol=free,--export-dynamic-symbol=realloc,--export-dynamic-symbol=aligned_alloc)
 # Its assembly names its functions, which the link-time optimizer would not notice.
 set_source_files_properties(vendor.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)
 target_include_directories(ibverbs PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})

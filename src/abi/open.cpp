@@ -8,6 +8,7 @@
 #include "cm/manager.hpp"
 #include "device/device_attributes.hpp"
 #include "os/complain.hpp"
+#include "shim/aligned.hpp"
 #include "shim/memory.hpp"
 #include "transport/links.hpp"
 
@@ -103,7 +104,9 @@ HV_EXPORT int ibv_get_device_index(ibv_device*) { return -1; }
 HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
   return pointer([&] {
     if (found != &the_device.device) refuse(ENODEV, {Reason::kBadValue, "device"});
+    // Both may take the loader's lock, whose holder could be waiting for the mutex.
     shim::probe_memory_wrappers();
+    shim::probe_aligned_wrappers();
     const std::lock_guard lock(process.mutex);
     if (!process.running) process.running = start();
     device::Context* context = nullptr;
@@ -114,6 +117,7 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
       throw;
     }
     ++process.contexts;
+    shim::share_aligned_allocations(process.running->settings.memory == os::MemoryMode::kShare);
     context->verbs.context.device = found;
     add_device_slots(context->verbs);
     add_memory_slots(context->verbs);

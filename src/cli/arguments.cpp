@@ -150,7 +150,7 @@ void add_options(CLI::App& app, Action action, std::span<char*> words, Arguments
   throw Failure(Exit::kUsage, fmt::format("{}; see 'hostverbs{} --help'", problem, name));
 }
 
-// CLI11 says "--memory: 1 required map|copy missing".
+// CLI11 says "--memory: 1 required map|copy|share missing".
 std::string reworded(const CLI::ParseError& error) {
   const std::string text = error.what();
   return text.ends_with(" missing") ? text.substr(0, text.find(':')) + " needs a value" : text;

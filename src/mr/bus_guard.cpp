@@ -18,7 +18,7 @@ bool replace_by_anonymous(os::Range pages) {
   syscall(SYS_munlock, start, fresh.size());
   os::raw::advise(fresh, MADV_DONTFORK);
   os::raw::advise(fresh, MADV_DONTDUMP);
-  return syscall(SYS_mprotect, start, fresh.size(), PROT_READ | PROT_WRITE) == 0 &&
+  return os::raw::protect(fresh, PROT_READ | PROT_WRITE) == 0 &&
          syscall(SYS_mremap, start, fresh.size(), fresh.size(), MREMAP_MAYMOVE | MREMAP_FIXED,
                  pages.begin) != -1;
 }

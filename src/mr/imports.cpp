@@ -9,6 +9,8 @@
 #include <cstdlib>
 
 #include "mr/bus_guard.hpp"
+#include "os/in_library.hpp"
+#include "os/memory_lock.hpp"
 #include "os/own_descriptors.hpp"
 #include "os/thread.hpp"
 
@@ -109,6 +111,7 @@ class Imports::Mapped {
   static std::unique_ptr<Mapped> make(pid_t process, const Offer& offer) {
     if (!offer.valid()) return nullptr;
     const os::NoCancel no_cancel;
+    const os::InLibrary in_library;
     auto made = std::make_unique<Mapped>();
     offer.fd == ExportEntry::kSystemV ? made->attach(process, offer)
                                       : made->map_file(process, offer);
@@ -125,7 +128,10 @@ class Imports::Mapped {
   Mapped() = default;
   ~Mapped() {
     guard_.reset();
-    if (!mapping_.empty()) os::raw::unmap(mapping_);  // This also detaches a System V segment.
+    if (mapping_.empty()) return;
+    os::SparseMappings sparse;
+    sparse.remove(mapping_);
+    os::raw::unmap(mapping_);  // This also detaches a System V segment.
   }
   Mapped(const Mapped&) = delete;
   Mapped& operator=(const Mapped&) = delete;
@@ -152,7 +158,7 @@ class Imports::Mapped {
       const size_t size = offer.pages.size();
       if (adopt(os::raw::map({0, size}, PROT_NONE, MAP_SHARED | MAP_NORESERVE, fd, offer.offset),
                 size) &&
-          syscall(SYS_mprotect, mapping_.begin, size, offer.protection()) == 0) {
+          os::raw::protect(mapping_, offer.protection()) == 0) {
         import.first = static_cast<std::byte*>(mapping_.data());
       }
     });
@@ -182,6 +188,7 @@ class Imports::Mapped {
   bool adopt(intptr_t start, size_t size) {
     if (start == -1) return false;
     mapping_ = {static_cast<uintptr_t>(start), start + size};
+    os::SparseMappings().add(mapping_);
     syscall(SYS_munlock, start, size);
     os::raw::advise(mapping_, MADV_DONTFORK);
     os::raw::advise(mapping_, MADV_DONTDUMP);

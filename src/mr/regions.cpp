@@ -60,10 +60,7 @@ Regions::Survey Regions::survey(const Registration& wanted) {
     found.any_shared |= vma->shared;
     if (!vma->shared && !events::hears_heap) found.cautions |= KeyEntry::kMayVanish;
     if (vma->shared) found.cautions |= KeyEntry::kMayShrink;
-    if (vma->shared && part.begin == wanted.range.begin && !on_demand &&
-        mode_ != os::MemoryMode::kCopy) {
-      found.shared = vma;
-    }
+    if (vma->shared && part.begin == wanted.range.begin && !on_demand) found.shared = vma;
   }
   return found;
 }
@@ -88,7 +85,9 @@ Region::Region(Regions& regions, const Registration& wanted)
 
 void Region::cover(const Registration& wanted, const Regions::Survey& found) {
   const os::Range range = wanted.range;
-  export_ = found.shared ? regions_.exports_.add(range, *found.shared) : Exports::Use();
+  export_ = !found.shared                             ? Exports::Use()
+            : regions_.mode_ == os::MemoryMode::kCopy ? Exports::withhold(range, *found.shared)
+                                                      : regions_.exports_.add(range, *found.shared);
   watch_.reset();
   registration_ = wanted;
   entry_.export_id = export_.id();
@@ -97,7 +96,8 @@ void Region::cover(const Registration& wanted, const Regions::Survey& found) {
   entry_.address = range.begin;
   entry_.length = range.size();
   // Relaxed: publish() follows.
-  entry_.cautions.store(found.cautions, std::memory_order_relaxed);
+  entry_.cautions.store(found.cautions & ~(export_.may_shrink() ? 0 : KeyEntry::kMayShrink),
+                        std::memory_order_relaxed);
   entry_.payload_cq.store(0, std::memory_order_relaxed);
   if (range.empty() || (wanted.access & IBV_ACCESS_ON_DEMAND) || !events::hears_mappings) return;
   const int protection = PROT_READ | (wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : 0);

@@ -64,7 +64,7 @@ class Regions {
   struct Survey {
     uint32_t cautions = 0;
     bool any_shared = false;
-    std::optional<os::Vma> shared;  // The first mapping, if peers may try to map it.
+    std::optional<os::Vma> shared;  // The first mapping, if it is a shared one.
   };
 
   [[nodiscard]] Survey survey(const Registration& wanted);

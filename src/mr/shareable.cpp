@@ -12,6 +12,7 @@
 
 #include "mr/free_ranges.hpp"
 #include "os/maps.hpp"
+#include "os/memory_lock.hpp"
 #include "os/thread.hpp"
 #include "os/valgrind.hpp"
 
@@ -160,7 +161,7 @@ class Arena {
   }
 
   static bool make_usable(os::Range pages) {
-    return syscall(SYS_mprotect, pages.begin, pages.size(), PROT_READ | PROT_WRITE) == 0;
+    return os::raw::protect(pages, PROT_READ | PROT_WRITE) == 0;
   }
 
   // Gives a block's pages back to the system, whatever the program has protected, advised or
@@ -242,21 +243,44 @@ void start_child() {
   pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, start_child);
 }
 
-}  // namespace
-
-void* allocate(size_t size, size_t alignment) {
-  const Entered entered;
+// Null if there can be none. The caller holds the mutex. Throws std::bad_alloc.
+Arena* arena_on_demand() {
   if (!std::exchange(state.tried_to_reserve, true)) {
     state.reserved = reserve_arena();
     bounds.begin = state.reserved.begin;
   }
-  if (state.reserved.empty()) return nullptr;
-  try {
-    if (!state.arena) state.arena = new (state.storage.data()) Arena(state.reserved);
-    return state.arena->ours() ? state.arena->allocate(size, alignment) : nullptr;
-  } catch (const std::bad_alloc&) {
-    return nullptr;
+  if (!state.arena && !state.reserved.empty()) {
+    state.arena = new (state.storage.data()) Arena(state.reserved);
   }
+  return state.arena && state.arena->ours() ? state.arena : nullptr;
+}
+
+// Blocks are the program's memory. The rest of the arena must not count against RLIMIT_MEMLOCK.
+// This uses the heap, so the caller does not hold the mutex.
+void hide_unused_from_mlockall() {
+  os::SparseMappings sparse;
+  // Relaxed: the caller has held the mutex, and a thread that grows the arena further comes here.
+  sparse.add({bounds.begin + bounds.size.load(std::memory_order_relaxed), state.reserved.end});
+}
+
+}  // namespace
+
+void* allocate(size_t size, size_t alignment) {
+  void* block = nullptr;
+  try {
+    bool grown = false;
+    {
+      const Entered entered;
+      // Relaxed, twice: the size changes only under the mutex.
+      const size_t before = bounds.size.load(std::memory_order_relaxed);
+      if (Arena* arena = arena_on_demand()) block = arena->allocate(size, alignment);
+      grown = bounds.size.load(std::memory_order_relaxed) != before;
+    }
+    if (grown) hide_unused_from_mlockall();
+  } catch (const std::bad_alloc&) {
+    // The caller has another allocator.
+  }
+  return block;
 }
 
 size_t size_of(const void* block) {

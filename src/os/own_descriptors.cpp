@@ -7,12 +7,14 @@
 
 #include <new>
 
+#include "os/in_library.hpp"
 #include "os/thread.hpp"
 
 namespace hv::os {
 
 void with_own_descriptors(std::function<void()> work) {
   const auto run = [](void* argument) -> void* {
+    const InLibrary in_library;  // The thread that waits may hold locks.
     // The first call (Linux 5.9) spares copying a large table, and containers allow it. The
     // standard streams stay, so that no message can land in a file that takes their number.
     if (syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, CLOSE_RANGE_UNSHARE) == 0 ||

@@ -19,7 +19,7 @@ test_help_lists_options_with_their_variables() {
     output_has "^Usage: hostverbs $command "
     output_has "--address ADDR"
     output_has "HOSTVERBS_ADDRESS"
-    output_has "--memory map\|copy"
+    output_has "--memory map\|copy\|share"
     output_has "HOSTVERBS_MEMORY"
   done
 }
@@ -55,7 +55,7 @@ test_option_without_a_value() {
 }
 
 test_bad_option_value() {
-  refuses 2 '--memory: "fast" is neither map nor copy' hostverbs run --memory=fast -- true
+  refuses 2 '--memory: "fast" is not map, copy or share' hostverbs run --memory=fast -- true
   refuses 2 '--address: "1.2.3" is not an IPv4 or IPv6 address' hostverbs env --address 1.2.3
   refuses 2 "not an address of this host" hostverbs env --address 0.0.0.0
 }

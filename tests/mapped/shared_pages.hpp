@@ -11,6 +11,7 @@
 #include <array>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 
 #include "promises/proc.hpp"
 #include "support/buffer.hpp"
@@ -131,5 +132,14 @@ struct FileName {
   ino_t inode = 0;
   std::array<char, 256> name{};
 };
+
+// Whether the mapping at an address has a two-letter flag among its VmFlags (proc(5)).
+inline bool has_flag(uint64_t address, const std::string& flag) {
+  std::ostringstream range;
+  range << '\n' << std::hex << mapping_at(reinterpret_cast<void*>(address)).start << '-';
+  const std::string smaps = read_file("/proc/self/smaps");
+  const size_t line = smaps.find("VmFlags:", smaps.find(range.str()));
+  return smaps.find(' ' + flag, line) < smaps.find('\n', line);
+}
 
 }  // namespace hv::test

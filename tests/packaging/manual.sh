@@ -28,9 +28,9 @@ for command in $commands; do
   done
 done
 
-offers "map copy" run --wire --memory ""
+offers "map copy share" run --wire --memory ""
 offers copy run --memory = c
-offers "map copy" run --memory =
+offers "map copy share" run --memory =
 offers "sq-unsignaled-full sq-full" env --allow sq
 offers --wire run --memory copy --fault write = RETRY_EXC_ERR @ 2s --address :: 1 --w
 offers hostverbs run --check hostverb
