@@ -4,13 +4,16 @@
 cmake_minimum_required(VERSION 3.22)
 
 set(wrappers __tsan_default_suppressions fdatasync fsync msync
-             aligned_alloc free_aligned_sized malloc_usable_size memalign posix_memalign pvalloc valloc
+             aligned_alloc free_aligned_sized malloc_usable_size memalign posix_memalign
+             pvalloc valloc
              brk free malloc_trim realloc reallocarray sbrk
              mlockall mmap mmap64 mprotect mremap munmap pkey_mprotect shmat shmdt
              __xstat access closedir open opendir readdir readdir64 stat stat64 statx)
 
 function(exported library out)
-  execute_process(COMMAND ${NM} --dynamic --defined-only --with-symbol-versions ${library}
+  # The linker may leave a local symbol in the dynamic table, where the loader passes it over.
+  execute_process(COMMAND ${NM} --dynamic --defined-only --extern-only --with-symbol-versions
+                          ${library}
                   OUTPUT_VARIABLE text COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL "[^\n]+" lines "${text}")
   # Absolute symbols only name the version nodes.
