@@ -19,7 +19,8 @@
 
 namespace hv::mr::events {
 
-// Which of the program's calls reach the shim's wrappers. Set before the device is opened.
+// Whether every such call of the program's reaches the shim's wrappers; otherwise some may. Set
+// before the device is opened.
 inline constinit os::Relaxed<bool> hears_mappings;
 inline constinit os::Relaxed<bool> hears_heap;
 

@@ -99,7 +99,7 @@ void Region::cover(const Registration& wanted, const Regions::Survey& found) {
   entry_.cautions.store(found.cautions & ~(export_.may_shrink() ? 0 : KeyEntry::kMayShrink),
                         std::memory_order_relaxed);
   entry_.payload_cq.store(0, std::memory_order_relaxed);
-  if (range.empty() || (wanted.access & IBV_ACCESS_ON_DEMAND) || !events::hears_mappings) return;
+  if (range.empty() || (wanted.access & IBV_ACCESS_ON_DEMAND)) return;
   const int protection = PROT_READ | (wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : 0);
   watch_.emplace(regions_.listener_, entry_, lkey_, range, protection, found.any_shared);
 }

@@ -157,18 +157,11 @@ os::Range attachment_at(uintptr_t address) {
 
 }  // namespace
 
-void probe_memory_wrappers() {
-  static constinit std::atomic<bool> probed;
-  // Acquire: the results are stored. Pairs with the release below.
-  if (probed.load(std::memory_order_acquire)) return;
-  void* program = dlopen(nullptr, RTLD_LAZY);
+bool mapping_wrappers_work(void* program) {
   // Calling the program's munmap also finds ours behind another wrapper, or behind a PLT entry.
   if (auto* found = reinterpret_cast<decltype(&munmap)>(dlsym(program, "munmap")))
     found(nullptr, 0);
-  events::hears_mappings = bool{munmap_probed};
-  events::hears_heap = heap_wrappers_work(program);
-  dlclose(program);
-  probed.store(true, std::memory_order_release);
+  return munmap_probed;
 }
 
 #pragma GCC visibility push(default)

@@ -14,10 +14,12 @@ extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[], __etext[];
 
 namespace hv::shim {
 
-// Finds out whether the program's calls reach the wrappers. They do not if the library was only
-// opened by dlopen, or if an allocator stands before it. It takes the loader's lock.
+// Finds out whether all the program's calls reach the wrappers. They do not if an allocator stands
+// before the library, or libc does. In the latter case this hooks the calls of the objects that are
+// loaded now. It takes the loader's lock.
 void probe_memory_wrappers();
-// `program` is the loader's handle for the global scope.
+// For these two, `program` is the loader's handle for the global scope.
+bool mapping_wrappers_work(void* program);
 bool heap_wrappers_work(void* program);
 
 // The data path holds locks without os::InLibrary, so its calls are known by their return address.

@@ -7,6 +7,13 @@
 
 namespace hv::shim {
 
+// Always inlined, so that no copy that a sanitizer has instrumented runs before the sanitizer.
+[[gnu::always_inline]] inline void* next_definition(const char* name) {
+  void* next = dlsym(RTLD_NEXT, name);
+  // Nothing follows us if libc was loaded first.
+  return next ? next : dlsym(RTLD_DEFAULT, name);
+}
+
 // Declare one `constinit`: an allocator may call a wrapper before any constructor, or from inside
 // dlsym, so neither a dynamic initializer nor a guarded static will do.
 template <class Function>
@@ -23,11 +30,7 @@ class Next {
   }
 
  private:
-  [[gnu::noinline]] void find() {
-    void* next = dlsym(RTLD_NEXT, name_);
-    // Nothing follows us if libc was loaded first. Only our own calls reach the wrappers then.
-    found_ = reinterpret_cast<Function*>(next ? next : dlsym(RTLD_DEFAULT, name_));
-  }
+  [[gnu::noinline]] void find() { found_ = reinterpret_cast<Function*>(next_definition(name_)); }
 
   const char* name_;
   os::Relaxed<Function*> found_;
