@@ -8,6 +8,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -53,6 +54,31 @@ struct Exposed : Pair {
 TEST(Registration, LeavesThePagesPrivate) {
   const Exposed exposed;
   EXPECT_FALSE(is_memfd(mapping_at(exposed.start() + kPage).name));
+}
+
+// The filter ends the test's process if the library so much as tries.
+TEST(Registration, NeverReplacesRemapsOrProtectsAPage) {
+  Exposed exposed;
+  void* room = mmap(nullptr, 2 * kSize, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  ASSERT_NE(room, MAP_FAILED);
+  size_t space = 2 * kSize;
+  const Bytes pages(static_cast<uint8_t*>(std::align(kSize, kSize, room, space)), kSize);
+  for (const uint32_t call : {SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_pkey_mprotect})
+    kill_at_system_call(call, address_of(pages.data()), kSize);
+  auto mr = register_memory(exposed.self.pd, pages);
+  exposed.peer([region = *mr](Endpoint& e) { e.aim_at(region); });
+  // Repeated, in case the library treats a busy region differently.
+  for (uint32_t seed = 2; seed < 50; ++seed) {
+    EXPECT_EQ(exposed.peer.execute({.op = IBV_WR_ATOMIC_FETCH_AND_ADD}), IBV_WC_SUCCESS);
+    ASSERT_EQ(exposed.self.try_receive({}, {{address_of(pages.data()), kSize, mr->lkey}}), 0);
+    EXPECT_EQ(exposed.peer.execute({.length = kSize}), IBV_WC_SUCCESS);
+    EXPECT_EQ(exposed.self.next_receive(), done(0));
+    exposed.write(0, kSize, seed);
+    EXPECT_TRUE(exposed.peer_reads(0, kSize, seed));
+  }
+  Process().call([=] { EXPECT_TRUE(holds(pages, 49)); });
+  mr.reset();
+  EXPECT_TRUE(holds(pages, 49));
 }
 
 constexpr size_t kFrame = 16 << 10;
@@ -120,6 +146,7 @@ TEST(Registration, KeepsWhatMadviseHasSet) {
   for (const int advice : {MADV_DONTDUMP, MADV_WIPEONFORK, MADV_RANDOM}) {
     ASSERT_EQ(madvise(pages.data(), kSize, advice), 0);
   }
+  madvise(pages.data(), kSize, MADV_HUGEPAGE);  // Not every kernel has it.
   fill(pages.all(), 1);
   const std::string flags = vm_flags_at(pages.data());
   ASSERT_NE(flags.find(" dd"), std::string::npos);
@@ -247,6 +274,36 @@ TEST(KernelIo, SharesPinnedPagesWithARegion) {
   EXPECT_TRUE(holds(file.all(), 3));
 }
 
+// A direct transfer pins its pages while it lasts, so one on a replaced page would be lost.
+TEST(KernelIo, DirectTransfersGoOnDuringRegistration) {
+  Exposed exposed;
+  exposed.self.mr.reset();
+  const Buffer file(kSize, Memory::kSharedFile);
+  const int direct = open(file.path().c_str(), O_RDWR | O_DIRECT);
+  if (direct < 0) GTEST_SKIP() << "the temporary folder's file system lacks O_DIRECT";
+  fill(file.all(), 2);
+  std::atomic<int> reads = 0;
+  std::jthread reader([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); ++reads) {
+      fill(exposed.all(), 0);
+      EXPECT_EQ(pread(direct, exposed.start(), kSize, 0), kSize) << strerror(errno);
+      EXPECT_TRUE(holds(exposed.all(), 2));
+    }
+  });
+  EXPECT_TRUE(
+      eventually([&] { return register_memory(exposed.self.pd, exposed.all()) && reads > 50; }));
+  reader = {};
+  const auto mr = register_memory(exposed.self.pd, exposed.all());
+  exposed.peer([region = *mr](Endpoint& e) { e.aim_at(region); });
+  exposed.write(0, kSize, 3);
+  EXPECT_EQ(pwrite(direct, exposed.start(), kSize, 0), kSize);
+  EXPECT_TRUE(holds(file.all(), 3));
+  exposed.write(0, kSize, 4);
+  EXPECT_EQ(pread(direct, exposed.start(), kSize, 0), kSize);
+  EXPECT_TRUE(exposed.peer_reads(0, kSize, 3));
+  close(direct);
+}
+
 // The sanitizers turn mlockall into nothing.
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 
@@ -280,6 +337,9 @@ void expect_only_the_program_locked(Exposed& exposed, const Buffer& earlier) {
   EXPECT_NE(vm_flags_at(earlier.data()).find(" lo"), std::string::npos);
   EXPECT_TRUE(resident(Buffer(kPage)));
   EXPECT_LT(locked_bytes(), kLockLimit);
+  // One connection uses a few pages of the two segments.
+  EXPECT_LT(std::stoul(field_after(read_file("/proc/self/status"), "RssShmem:")) << 10,
+            1024 * kPage);
 }
 
 TEST(Mlockall, AfterOpeningLocksOnlyTheProgram) {
@@ -355,6 +415,37 @@ void expect_own_copy_in_a_child(Memory memory) {
 TEST(ForkedChild, HasItsOwnPages) { expect_own_copy_in_a_child(Memory::kPages); }
 TEST(ForkedChild, HasItsOwnHeap) { expect_own_copy_in_a_child(Memory::kHeap); }
 TEST(ForkedChild, HasItsOwnStack) { expect_own_copy_in_a_child(Memory::kStack); }
+
+TEST(ForkedChild, HasItsOwnPagesThoughNoDescriptorIsFree) {
+  Exposed exposed;
+  rlimit limit{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &limit), 0);
+  const rlimit none{0, limit.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
+  const pid_t child = fork();
+  if (child == 0) {
+    const bool inherited = holds(exposed.all(), 1);
+    fill(exposed.all(), 2);
+    _exit(inherited ? 0 : 1);
+  }
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+  EXPECT_TRUE(exposed.peer_reads(0, kSize, 1));
+}
+
+// A thread counts in a region and then outside it, so at no moment is the second count ahead.
+TEST(ForkedChild, SeesRegisteredAndOtherMemoryAtOneMoment) {
+  const Exposed exposed;
+  auto* inside = new (exposed.start()) std::atomic<uint64_t>(0);
+  std::atomic<uint64_t> outside = 0;
+  const std::jthread counter([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) ++*inside, ++outside;
+  });
+  ASSERT_TRUE(eventually([&] { return outside > 0; }));
+  for (int i = 0; i < 20; ++i) EXPECT_LE(Process().call([&] { return *inside - outside; }), 1);
+}
 
 TEST(ForkedChild, StillSharesASharedMapping) {
   Exposed exposed(Memory::kSharedFile);
@@ -504,6 +595,32 @@ TEST(Successor, CanBeRegisteredBeforeTheOldRegionGoes) {
   exposed.self.mr.reset();
   exposed.write(0, 4 * kPage, 3);
   EXPECT_TRUE(holds(middle, 3));
+}
+
+// A registration cache evicts regions that overlap a live one, while the peer writes each word
+// once.
+TEST(Eviction, LosesNoWriteToAnOverlappingRegion) {
+  constexpr uint64_t kWords = 4096;
+  Exposed exposed;
+  auto stale = std::move(exposed.self.mr);
+  replace_middle(exposed);
+  const auto live = register_memory(exposed.self.pd, exposed.all());
+  ASSERT_EQ(exposed.self.try_receive({}, {}), 0);
+  exposed.peer.launch([region = *live](Endpoint& e) {
+    e.aim_at(region);
+    for (uint64_t i = 0; i < kWords; ++i) {
+      e.buffer.word(0) = i;
+      ASSERT_EQ(e.execute({.op = kWrite, .remote_offset = i * kSize / kWords}), IBV_WC_SUCCESS);
+    }
+    e.execute({.length = 0});
+  });
+  ibv_wc last{};
+  EXPECT_TRUE(eventually([&] {
+    stale = register_memory(exposed.self.pd, exposed.all());
+    return ibv_poll_cq(exposed.self.cq, 1, &last) == 1;
+  }));
+  exposed.peer.result();
+  for (uint64_t i = 0; i < kWords; ++i) ASSERT_EQ(exposed.self.buffer.word(i * kSize / kWords), i);
 }
 
 }  // namespace

@@ -10,24 +10,54 @@
 #include <unistd.h>
 
 #include <array>
+#include <bit>
 #include <cerrno>
 #include <cstddef>
+#include <span>
 
 #include "support/failure.hpp"
 
 namespace hv::test {
 
-// In all threads of this process.
-inline void refuse_system_call(uint32_t number, uint32_t error) {
-  std::array<sock_filter, 4> program{{{BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
-                                      {BPF_JMP | BPF_JEQ, 1, 0, number},
-                                      {BPF_RET, 0, 0, SECCOMP_RET_ALLOW},
-                                      {BPF_RET, 0, 0, SECCOMP_RET_ERRNO | error}}};
-  const sock_fprog filter{program.size(), program.data()};
+// This and the other filters hold in all threads of this process.
+inline void filter_system_calls(std::span<sock_filter> program) {
+  const sock_fprog filter{static_cast<uint16_t>(program.size()), program.data()};
   require(
       prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
           syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter) == 0,
       "seccomp");
+}
+
+inline void answer_system_call(uint32_t number, uint32_t action) {
+  std::array<sock_filter, 4> program{{{BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
+                                      {BPF_JMP | BPF_JEQ, 1, 0, number},
+                                      {BPF_RET, 0, 0, SECCOMP_RET_ALLOW},
+                                      {BPF_RET, 0, 0, action}}};
+  filter_system_calls(program);
+}
+
+inline void refuse_system_call(uint32_t number, uint32_t error) {
+  answer_system_call(number, SECCOMP_RET_ERRNO | error);
+}
+
+inline void kill_at_system_call(uint32_t number) {
+  answer_system_call(number, SECCOMP_RET_KILL_PROCESS);
+}
+
+// Only if its first argument lies in a block of `size` bytes, a power of two that divides `start`.
+inline void kill_at_system_call(uint32_t number, uint64_t start, uint32_t size) {
+  static_assert(std::endian::native == std::endian::little);
+  constexpr uint32_t kFirst = offsetof(seccomp_data, args);
+  std::array<sock_filter, 9> program{{{BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
+                                      {BPF_JMP | BPF_JEQ, 0, 6, number},
+                                      {BPF_LD | BPF_W | BPF_ABS, 0, 0, kFirst + 4},
+                                      {BPF_JMP | BPF_JEQ, 0, 4, static_cast<uint32_t>(start >> 32)},
+                                      {BPF_LD | BPF_W | BPF_ABS, 0, 0, kFirst},
+                                      {BPF_ALU | BPF_AND, 0, 0, ~(size - 1)},
+                                      {BPF_JMP | BPF_JEQ, 0, 1, static_cast<uint32_t>(start)},
+                                      {BPF_RET, 0, 0, SECCOMP_RET_KILL_PROCESS},
+                                      {BPF_RET, 0, 0, SECCOMP_RET_ALLOW}}};
+  filter_system_calls(program);
 }
 
 inline void refuse_process_vm() {

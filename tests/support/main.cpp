@@ -18,7 +18,8 @@ extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
 
 void hv::test::add_failure(const std::string& message) { ADD_FAILURE() << message; }
 
-int main(int argc, char** argv) {
+// Visible, for a program that loads the tests by dlopen.
+[[gnu::visibility("default")]] int main(int argc, char** argv) {
   // No test may send anything beyond this host.
   setenv("HOSTVERBS_ADDRESS", "127.0.0.1", 1);
 
