@@ -25,6 +25,7 @@ function(pair_test name pattern command)
 endfunction()
 
 set(copying ENV HOSTVERBS_MEMORY=copy)
+set(sharing ENV HOSTVERBS_MEMORY=share)
 
 # rdma-core's examples
 
@@ -37,6 +38,7 @@ foreach(type rc uc ud srq)
   pair_test(${program}.polling "^600 iters in" "${command}")
   pair_test(${program}.events "^600 iters in" "${command} -e")
   pair_test(${program}.copying "^600 iters in" "${command}" ${copying})
+  pair_test(${program}.sharing "^600 iters in" "${command}" ${sharing})
 endforeach()
 pair_test(ibv_rc_pingpong.new_send "^600 iters in" "ibv_rc_pingpong -p {port} -g 0 -n 600 -c -N")
 foreach(option odp ts dm)
@@ -68,6 +70,7 @@ foreach(verb send write read atomic)
   perftest_test(ib_${verb}_lat copying ${small} "-n 600" ${copying})
   perftest_test(ib_${verb}_bw default ${large} "-n 1000")
   perftest_test(ib_${verb}_bw copying ${large} "-n 1000" ${copying})
+  perftest_test(ib_${verb}_bw sharing ${large} "-n 1000" ${sharing})
   perftest_test(ib_${verb}_bw bidirectional ${large} "-n 1000 -b")
   perftest_test(ib_${verb}_bw many_qps ${large} "-n 200 -q 16")
 endforeach()
