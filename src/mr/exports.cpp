@@ -86,7 +86,7 @@ Exports::~Exports() { withdrawn_ = nullptr; }
 Exports::Use Exports::withhold(os::Range range, const os::Vma& first) {
   Use use;
   use.pin_ = shareable::Pin(range);
-  use.may_shrink_ = !(shareable::owns(range.data()) && range.end <= first.range.end);
+  use.may_shrink_ = !shareable::is_arena(first) || range.end > first.range.end;
   return use;
 }
 
@@ -99,7 +99,7 @@ Exports::Use Exports::add(os::Range range, const os::Vma& first) {
       use.export_ ? use.export_->backing : backing_of(first);
   if (!use.export_ && backing->reachable()) {
     use.export_ = create(*whole, backing);
-    if (shareable::owns(range.data())) arena_ = use.export_;
+    if (shareable::is_arena(first)) arena_ = use.export_;
   }
   use.may_shrink_ &= whole->offset + (range.end - whole->range.begin) > backing->least_size;
   return use;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/sysinfo.h>
 
 #include <bit>
@@ -11,7 +12,7 @@
 #include <mutex>
 
 #include "mr/free_ranges.hpp"
-#include "os/maps.hpp"
+#include "os/in_library.hpp"
 #include "os/memory_lock.hpp"
 #include "os/thread.hpp"
 #include "os/valgrind.hpp"
@@ -84,23 +85,23 @@ class Arena {
     const size_t size = os::page_floor(std::min(reserved.size(), soft_limit(RLIMIT_FSIZE)));
     range_ = {reserved.begin, reserved.begin + size};
     file_ = os::Fd::uninherited(memfd_create("hostverbs-arena", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-    if (ftruncate(file_.get(), static_cast<off_t>(size)) != 0 ||
+    if (fstat(file_.get(), &identity_) != 0 ||
+        ftruncate(file_.get(), static_cast<off_t>(size)) != 0 ||
         fcntl(file_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0 ||
-        os::raw::map(range_, PROT_NONE, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file_.get()) ==
-            -1) {
+        !map_file(range_, PROT_NONE)) {
       throw std::bad_alloc();
     }
-    os::raw::advise(range_, MADV_DONTFORK);
     // A core dump would fill the whole file with zeros.
     os::raw::advise(range_, MADV_DONTDUMP);
   }
 
   [[nodiscard]] os::Range range() const { return range_; }
-  // A child that bypassed fork() has our records, but not our pages.
-  [[nodiscard]] bool ours() const { return process_ == getpid(); }
+  [[nodiscard]] bool is_file(dev_t device, ino_t inode) const {
+    return device == identity_.st_dev && inode == identity_.st_ino;
+  }
 
   void* allocate(size_t size, size_t alignment) {
-    if (size > range_.size() || alignment > range_.size()) return nullptr;
+    if (size > range_.size() || alignment > range_.size() || !has_file()) return nullptr;
     size = os::page_ceiling(std::max<size_t>(size, 1));
     alignment = std::max<size_t>(alignment, os::page_size());
     os::Range block = free_.take(size, alignment);
@@ -151,7 +152,7 @@ class Arena {
   bool grow(size_t needed) {
     const size_t step = os::page_ceiling(std::max({needed, used_.size() / 4, kLeastGrowth}));
     const os::Range more = os::Range{used_.end, used_.end + step} & range_;
-    if (more.size() < needed || !make_usable(more)) return false;
+    if (more.size() < needed || os::raw::protect(more, PROT_READ | PROT_WRITE) != 0) return false;
     os::raw::advise(more, MADV_DODUMP);
     used_.end = more.end;
     // Release: publishes `begin`. Pairs with the load in owns().
@@ -160,21 +161,34 @@ class Arena {
     return true;
   }
 
-  static bool make_usable(os::Range pages) {
-    return os::raw::protect(pages, PROT_READ | PROT_WRITE) == 0;
+  // False in a child that bypassed fork(), which has our records but not our pages, and once the
+  // program has closed our descriptor, whose number may by now be that of a file of its own.
+  [[nodiscard]] bool has_file() const {
+    struct stat file {};
+    return process_ == getpid() && fstat(file_.get(), &file) == 0 &&
+           is_file(file.st_dev, file.st_ino);
   }
 
-  // Gives a block's pages back to the system, whatever the program has protected, advised or
-  // locked.
+  [[nodiscard]] off_t offset_of(os::Range pages) const {
+    return static_cast<off_t>(pages.begin - range_.begin);
+  }
+
+  bool map_file(os::Range pages, int protection) {
+    return os::raw::map(pages, protection, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file_.get(),
+                        offset_of(pages)) != -1 &&
+           os::raw::advise(pages, MADV_DONTFORK) == 0;
+  }
+
+  // Gives a freed block's pages back to the system. Mapping them anew undoes whatever the program
+  // has protected, advised, locked or mapped there, as glibc's munmap of a large block does.
   void recycle(uintptr_t begin) {
     const os::Range pages{begin, begin + blocks_.extract(begin).mapped().size};
-    if (!make_usable(pages)) return;  // The program has unmapped some.
-    os::raw::advise(pages, MADV_DONTFORK);
-    if (os::raw::advise(pages, MADV_REMOVE) != 0) {
-      // MADV_REMOVE refuses locked pages.
-      syscall(SYS_munlock, pages.begin, pages.size());
-      os::raw::advise(pages, MADV_REMOVE);
-    }
+    if (!has_file()) return;
+    const bool usable = map_file(pages, PROT_READ | PROT_WRITE);
+    const os::NoCancel no_cancel;
+    fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset_of(pages),
+              static_cast<off_t>(pages.size()));
+    if (!usable) return;
     try {
       free_.give(pages);
     } catch (const std::bad_alloc&) {
@@ -184,6 +198,7 @@ class Arena {
 
   const pid_t process_ = getpid();
   os::Fd file_;  // Exports finds the file through it.
+  struct stat identity_ {};
   os::Range range_;
   os::Range used_;
   uint64_t serial_ = 0;
@@ -252,15 +267,32 @@ Arena* arena_on_demand() {
   if (!state.arena && !state.reserved.empty()) {
     state.arena = new (state.storage.data()) Arena(state.reserved);
   }
-  return state.arena && state.arena->ours() ? state.arena : nullptr;
+  return state.arena;
 }
 
-// Blocks are the program's memory. The rest of the arena must not count against RLIMIT_MEMLOCK.
-// This uses the heap, so the caller does not hold the mutex.
+// Blocks are the program's memory. The other reserved addresses must not count against
+// RLIMIT_MEMLOCK. This uses the heap, so the caller does not hold the mutex.
 void hide_unused_from_mlockall() {
-  os::SparseMappings sparse;
-  // Relaxed: the caller has held the mutex, and a thread that grows the arena further comes here.
-  sparse.add({bounds.begin + bounds.size.load(std::memory_order_relaxed), state.reserved.end});
+  if (state.reserved.empty()) return;
+  const os::InLibrary in_library;
+  try {
+    os::SparseMappings sparse;
+    const os::Range ancestors{bounds.begin, state.reserved.begin};
+    if (!ancestors.empty()) sparse.add(ancestors);
+    // Relaxed: the caller has held the mutex, and a thread that grows the arena further comes here.
+    sparse.add({bounds.begin + bounds.size.load(std::memory_order_relaxed), state.reserved.end});
+  } catch (const std::bad_alloc&) {
+    // mlockall will count them, and may fail.
+  }
+}
+
+// A child starts with no sparse mappings. Registered this late, the handler runs after the ones
+// that empty that list and unlock the heap.
+void hide_unused_in_children() {
+  static constinit std::atomic_flag registered;
+  // Relaxed: the flag only picks the one thread that registers.
+  if (registered.test_and_set(std::memory_order_relaxed)) return;
+  pthread_atfork(nullptr, nullptr, hide_unused_from_mlockall);
 }
 
 }  // namespace
@@ -276,7 +308,10 @@ void* allocate(size_t size, size_t alignment) {
       if (Arena* arena = arena_on_demand()) block = arena->allocate(size, alignment);
       grown = bounds.size.load(std::memory_order_relaxed) != before;
     }
-    if (grown) hide_unused_from_mlockall();
+    if (grown) {
+      hide_unused_from_mlockall();
+      hide_unused_in_children();
+    }
   } catch (const std::bad_alloc&) {
     // The caller has another allocator.
   }
@@ -294,7 +329,7 @@ void release(void* block) {
   {
     const Entered entered;
     const Arena::Block* found = state.arena ? state.arena->find(block) : nullptr;
-    if (!found || !state.arena->ours()) return;
+    if (!found) return;
     if (found->pins == 0) return state.arena->release(block);
     size = found->size;
   }
@@ -305,6 +340,11 @@ void release(void* block) {
   errno = error;
   const Entered entered;
   state.arena->release(block);
+}
+
+bool is_arena(const os::Vma& vma) {
+  const Entered entered;
+  return state.arena && state.arena->is_file(vma.device, vma.inode);
 }
 
 void FreePages::operator()(void* block) const { owns(block) ? release(block) : std::free(block); }

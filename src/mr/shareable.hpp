@@ -10,7 +10,7 @@
 #include <memory>
 
 #include "os/atomic.hpp"
-#include "os/mapping.hpp"
+#include "os/maps.hpp"
 
 namespace hv::mr::shareable {
 
@@ -30,6 +30,9 @@ inline bool owns(const void* block) {
 // These two are for a block that is. The size is in whole pages, and 0 for an ancestor's block.
 size_t size_of(const void* block);
 void release(void* block);
+
+// Whether a mapping is of the arena's file. The program may have mapped another over a block.
+bool is_arena(const os::Vma& vma);
 
 // Null if the arena cannot serve. `alignment` is a power of two. These all leave errno alone.
 void* allocate(size_t size, size_t alignment);
@@ -58,8 +61,8 @@ class Pin {
 
  private:
   os::Range range_;
-  uint64_t serial_ =
-      0;  // Of the latest block at that time. Later ones in the range are not pinned.
+  // Of the latest block when the pin was made. Later blocks in the range are not pinned.
+  uint64_t serial_ = 0;
 };
 
 }  // namespace hv::mr::shareable

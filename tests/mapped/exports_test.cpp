@@ -9,6 +9,7 @@
 
 #include "mapped/shared_pages.hpp"
 #include "mr/imports.hpp"
+#include "os/memory_lock.hpp"
 #include "os/thread.hpp"
 #include "support/process.hpp"
 
@@ -162,6 +163,19 @@ TEST_F(Exporting, ShareableAllocationsStayMappedBetweenMrs) {
   expect_the_same_pages(second);
 }
 
+TEST_F(Exporting, OnlyTheArenasOwnFileIsTakenNotToShrink) {
+  in_owner([](Owner& o) {
+    const Bytes block{static_cast<uint8_t*>(mr::shareable::allocate(kPage, kPage)), kPage};
+    o.add(block);
+    EXPECT_FALSE(o.uses.back().may_shrink());
+    o.make(Kind::kMemfd);
+    ASSERT_EQ(mmap(block.data(), kPage, PROT_READ, MAP_SHARED | MAP_FIXED, o.memory[0].fd(), 0),
+              block.data());
+    o.add(block);
+    EXPECT_TRUE(o.uses.back().may_shrink());
+  });
+}
+
 TEST_F(Exporting, ALaterExportOfTheSameEntryHasAnotherId) {
   const Offered first = offer(Kind::kMemfd);
   expect_the_same_pages(first);
@@ -256,6 +270,16 @@ TEST_F(Exporting, AForkedChildInheritsNoDescriptorAndNoImport) {
     child.call(os::close_uninherited);  // As the library's fork handler does.
     EXPECT_EQ(offered.file.descriptors_in(child.pid()), 0U);
   });
+}
+
+TEST_F(Exporting, MlockallLeavesOutAnImport) {
+  const Offered offered = offer(Kind::kMemfd);
+  const Bytes ours = reach(offered.id, offered.bytes);
+  ASSERT_FALSE(ours.empty());
+  if (os::lock_all_but_ours(MCL_CURRENT | MCL_ONFAULT, mlockall) != 0) {
+    GTEST_SKIP() << "RLIMIT_MEMLOCK is too low";
+  }
+  EXPECT_FALSE(has_flag(address_of(ours.data()), "lo"));
 }
 
 TEST_F(Exporting, ADamagedEntryMapsNothing) {

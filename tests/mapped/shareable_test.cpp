@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "mapped/shared_pages.hpp"
+#include "os/memory_lock.hpp"
 #include "support/process.hpp"
 
 namespace hv::test {
@@ -83,6 +84,45 @@ TEST(Arena, FreedPagesGoBackToTheSystemEvenIfLockedOrProtected) {
   EXPECT_FALSE(resident(block.data()));
   EXPECT_FALSE(resident(block.data() + kPage));
   EXPECT_TRUE(holds(block, 0));
+}
+
+TEST(Arena, FreeingSparesAFileThatTheProgramMappedOverTheBlock) {
+  const SharedPages file(Kind::kMemfd, kPage);
+  fill(file.all(), 1);
+  const Bytes block = allocate(kPage);
+  const Mapping before = mapping_at(block.data());
+  ASSERT_EQ(mmap(block.data(), kPage, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.fd(), 0),
+            block.data());
+  shareable::release(block.data());
+  ASSERT_EQ(allocate(kPage).data(), block.data());
+  fill(block, 2);
+  EXPECT_TRUE(holds(file.all(), 1));
+  EXPECT_EQ(mapping_at(block.data()).end, before.end) << "the arena's mapping stays split";
+}
+
+TEST(Arena, SparesAFileThatHasTakenItsDescriptorsNumber) {
+  const SharedPages file(Kind::kMemfd, kPage);
+  fill(file.all(), 1);
+  const int number = dup(file.fd());
+  close(number);
+  const Bytes block = allocate(kPage);
+  ASSERT_EQ(dup2(file.fd(), number), number);
+  shareable::release(block.data());
+  EXPECT_TRUE(holds(file.all(), 1));
+  EXPECT_EQ(shareable::allocate(kPage, kPage), nullptr);
+}
+
+TEST(Arena, AChildsMlockallLeavesOutTheReservedAddresses) {
+  const Bytes block = allocate(kPage);
+  const uint64_t unused = mapping_at(block.data()).end;
+  Process child;
+  if (child.call([] { return os::lock_all_but_ours(MCL_CURRENT | MCL_ONFAULT, mlockall); }) != 0) {
+    GTEST_SKIP() << "RLIMIT_MEMLOCK is too low";
+  }
+  child.call([block, unused] {
+    EXPECT_FALSE(has_flag(address_of(block.data()), "lo"));
+    EXPECT_FALSE(has_flag(unused, "lo"));
+  });
 }
 
 TEST(Arena, APinnedBlockIsNotReusedUntilItsLastPinGoes) {

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <fcntl.h>
-#include <linux/capability.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
-#include <sys/syscall.h>
 
 #include <algorithm>
 #include <array>
@@ -14,6 +12,7 @@
 #include <sstream>
 
 #include "promises/proc.hpp"
+#include "promises/restrictions.hpp"
 #include "support/buffer.hpp"
 #include "support/failure.hpp"
 
@@ -102,13 +101,6 @@ inline bool can_export(Kind kind) {
   }
   std::error_code denied;
   return exists(std::filesystem::directory_iterator("/proc/self/map_files")->path(), denied);
-}
-
-// Makes the calling thread an ordinary user's, as far as /proc/*/map_files is concerned.
-inline void drop_capabilities() {
-  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
-  std::array<__user_cap_data_struct, 2> none{};
-  require(syscall(SYS_capset, &header, none.data()) == 0, "capset");
 }
 
 // What a mapping shows of its file. A System V segment's inode number may be 0.
