@@ -37,8 +37,10 @@ endif()
 set(memory_wrappers ../shim/aligned.cpp ../shim/heap.cpp ../shim/mappings.cpp)
 target_sources(ibverbs PRIVATE ${memory_wrappers})
 set_source_files_properties(${memory_wrappers} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-  COMPILE_OPTIONS "-O2;-foptimize-sibling-calls;-fno-lto;-fno-builtin;-fno-sanitize=all"
-  COMPILE_DEFINITIONS "$<$<BOOL:${HOSTVERBS_SANITIZE}>:HOSTVERBS_SANITIZED>")
+  COMPILE_OPTIONS "-O2;-foptimize-sibling-calls;-fno-lto;-fno-builtin;-fno-sanitize=all")
+if(HOSTVERBS_SANITIZE)
+  set_source_files_properties(${memory_wrappers} PROPERTIES COMPILE_DEFINITIONS HOSTVERBS_SANITIZED)
+endif()
 # A block goes back to the allocator that malloc led to, which may stand before us.
 target_link_options(ibverbs PRIVATE
   LINKER:--export-dynamic-symbol=free,--export-dynamic-symbol=realloc,--export-dynamic-symbol=aligned_alloc)
