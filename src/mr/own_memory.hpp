@@ -6,7 +6,27 @@
 #include "mr/keys.hpp"
 #include "os/fd.hpp"
 
+#ifdef __SANITIZE_THREAD__
+extern "C" {
+void AnnotateIgnoreReadsBegin(const char* file, int line);
+void AnnotateIgnoreReadsEnd(const char* file, int line);
+}
+#endif
+
 namespace hv::mr {
+
+// Hides a thread's accesses from ThreadSanitizer while it lives, as an adapter's DMA is hidden. A
+// program may order its own accesses against them through its peer, which the sanitizer cannot see.
+class [[maybe_unused]] Dma {
+#ifdef __SANITIZE_THREAD__
+ public:
+  // Despite their names, these two cover writes as well.
+  Dma() { AnnotateIgnoreReadsBegin(__FILE__, __LINE__); }
+  ~Dma() { AnnotateIgnoreReadsEnd(__FILE__, __LINE__); }
+  Dma(const Dma&) = delete;
+  Dma& operator=(const Dma&) = delete;
+#endif
+};
 
 // Takes the page faults that an access to our own `bytes` would. False if it would get a signal.
 bool fault_in(os::Range bytes, bool write);
@@ -20,6 +40,7 @@ class OwnMemory {
 
   // The last bytes land last.
   int write(const Extent& to, const std::byte* from, size_t length) {
+    const Dma dma;
     if (const uint32_t cautions = to.cautions(length)) [[unlikely]]
       return copy_cautiously(to, cautions,
                              {true, to.address, const_cast<std::byte*>(from), length});
@@ -28,6 +49,7 @@ class OwnMemory {
   }
 
   int read(const Extent& from, std::byte* to, size_t length) {
+    const Dma dma;
     if (const uint32_t cautions = from.cautions(length)) [[unlikely]]
       return copy_cautiously(from, cautions, {false, from.address, to, length});
     copy_in_order(to, from.data(), length);
@@ -35,6 +57,7 @@ class OwnMemory {
   }
 
   int apply(const Extent& word, const Atomic& atomic, uint64_t& before) {
+    const Dma dma;
     if (const uint32_t cautions = word.cautions(8)) [[unlikely]]
       return apply_cautiously(word, cautions, atomic, before);
     before = atomic.apply(word.data());

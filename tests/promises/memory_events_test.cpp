@@ -206,6 +206,9 @@ TEST(MemoryEvents, PassOverCallsBetweenTwoRegions) {
 }
 
 TEST(AForkedChild, UnmapsOnlyItsOwnCopyOfARegion) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "the sanitizer cannot start a thread in the child of a process with threads";
+#endif
   Scene scene;
   const Bytes bytes = map_pages(1);
   scene.expose(bytes);

@@ -56,6 +56,18 @@ TEST(Registration, LeavesThePagesPrivate) {
   EXPECT_FALSE(is_memfd(mapping_at(exposed.start() + kPage).name));
 }
 
+// Behind libc the library stores its wrappers in GOTs that the loader has made read-only.
+TEST(OpeningTheDevice, LeavesLoadedObjectsProtected) {
+  const std::vector<Mapping> before = mappings_of(getpid());
+  const Endpoint self;
+  for (const Mapping& mapping : before) {
+    if (mapping.inode == 0) continue;
+    const Mapping after = mapping_at(reinterpret_cast<void*>(mapping.start));
+    EXPECT_EQ(after.permissions, mapping.permissions) << mapping.name;
+    EXPECT_EQ(after.end, mapping.end) << mapping.name;
+  }
+}
+
 // The filter ends the test's process if the library so much as tries.
 TEST(Registration, NeverReplacesRemapsOrProtectsAPage) {
   Exposed exposed;
@@ -176,6 +188,7 @@ TEST(Registration, AddsNoMappings) {
   const Endpoint self;
   const Buffer pages(2 * kRegions * kPage);
   std::vector<Owned<ibv_mr>> regions;
+  regions.reserve(kRegions);
   const size_t before = mappings_of(getpid()).size();
   for (size_t i = 0; i < kRegions; ++i) {
     regions.push_back(register_memory(self.pd, pages.part(2 * i * kPage, kPage)));
