@@ -220,7 +220,7 @@ class CqChaos final : public device::CqObserver {
       uint32_t place = 0;
       for (uint32_t i = 0; i < std::min(cq_.hidden(), kWindow); ++i) {
         const queue::Completion& completion = cq_.peek_hidden(i);
-        const device::Qp& qp = *cq_.device().qp_entry(completion.report.qp_index).qp;
+        const device::Qp& qp = *cq_.device().qp_entry(completion.cqe.qp_index).qp;
         Gate& gate = completion.receive ? QpChaos::of(qp).receives : QpChaos::of(qp).sends;
         // An adapter has written a QP's flushes by the time that it is in error.
         if (qp.state() == IBV_QPS_ERR) gate.opens = os::Instant();
@@ -228,8 +228,7 @@ class CqChaos final : public device::CqObserver {
         gate.next_opening(now);
       }
       if (*first->opens > now) {
-        if (cq_.armed() && std::exchange(wakes_early_, false))
-          cq_.wake(cq_.peek_hidden(place).report);
+        if (cq_.armed() && std::exchange(wakes_early_, false)) cq_.wake(cq_.peek_hidden(place).cqe);
         return *first->opens - now;
       }
       first->opens.reset();

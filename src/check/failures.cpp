@@ -254,13 +254,13 @@ void QpRules::report_full_queue(Site site, const Fault& fault) {
 }
 
 void QpRules::check_receive(const queue::Completion& completion) {
-  const queue::Report& report = completion.report;
-  if (report.status == IBV_WC_WR_FLUSH_ERR) return;
+  const queue::Cqe& cqe = completion.cqe;
+  if (cqe.status == IBV_WC_WR_FLUSH_ERR) return;
   queue::Receive receive;
   uint32_t pd = 0;
   const Site site = qp_.with_receives([&](const queue::ReceiveQueue& queue) {
     pd = queue.shape().pd;
-    return queue.recall(report.descriptor, receive);
+    return queue.recall(cqe.wqe, receive);
   });
   const std::span sges(receive.sges.data(), receive.num_sge);
   const auto user = [&] {
@@ -269,24 +269,23 @@ void QpRules::check_receive(const queue::Completion& completion) {
                                         describe_process(getpid())),
                             "posted", site);
   };
-  if (report.status == IBV_WC_SUCCESS || report.reason == Reason::kUnmapped) {
-    const bool filled = report.opcode == IBV_WC_RECV && report.byte_len > 0 && !sges.empty();
+  if (cqe.status == IBV_WC_SUCCESS || cqe.reason == Reason::kUnmapped) {
+    const bool filled = cqe.opcode == IBV_WC_RECV && cqe.byte_len > 0 && !sges.empty();
     if ((filled && checker_.has_lost_pages(checker_.own, sges.front(), site, user)) ||
-        report.status == IBV_WC_SUCCESS)
+        cqe.status == IBV_WC_SUCCESS)
       return;
   }
 
   const mr::Use use{false, pd, mr::KeyEntry::kLive | IBV_ACCESS_LOCAL_WRITE};
   auto bad = first_bad(checker_.own, sges, UINT64_MAX, use);
   Fault& fault = bad.second;
-  if (report.reason == Reason::kReceiveTooShort)
-    fault = device::check_room(receive, report.byte_len);
-  if (!fault) fault = {report.reason, "the receive's buffer", sges.empty() ? 0 : sges.front().addr};
+  if (cqe.reason == Reason::kReceiveTooShort) fault = device::check_room(receive, cqe.byte_len);
+  if (!fault) fault = {cqe.reason, "the receive's buffer", sges.empty() ? 0 : sges.front().addr};
   reporter_.report({rule_for(fault, IBV_WC_LOC_PROT_ERR, nullptr, 0), site, fault}, [&] {
     Finding finding{"a receive " + explain_access(fault, bad.first, &checker_.own, checker_.own),
                     {user()}};
     if (is_about_key(fault)) checker_.own.describe_region(finding.details, bad.first.lkey);
-    finding.details.push_back({"result", status_name(report.status) + "; the QP is now in error"});
+    finding.details.push_back({"result", status_name(cqe.status) + "; the QP is now in error"});
     add_help(finding, fault);
     return finding;
   });

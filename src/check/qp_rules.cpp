@@ -196,9 +196,9 @@ void QpRules::check_buffers(const Posted& request) {
   });
 }
 
-void QpRules::received(const queue::Report& report) {
+void QpRules::received(const queue::Cqe& cqe) {
   receives_.add();
-  checker_.arrivals[device::block_of(report.src_qp)].fetch_add(1, std::memory_order_relaxed);
+  checker_.arrivals[device::block_of(cqe.src_qp)].fetch_add(1, std::memory_order_relaxed);
 }
 
 void QpRules::polled(const queue::Completion& completion, ibv_wc&) {

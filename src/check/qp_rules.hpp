@@ -21,7 +21,7 @@ class QpRules final : public device::QpObserver {
   void finished(uint32_t count, const device::Outcome& outcome) override;
   void send_refused(const ibv_send_wr& wr, int error, const Fault& fault) override;
   void emptied(bool destroyed) override;
-  void received(const queue::Report& report) override;
+  void received(const queue::Cqe& cqe) override;
   void polled(const queue::Completion& completion, ibv_wc& wc) override;
   void modified(ibv_qp_state from, const ibv_qp_attr& attr) override;
   void event_fetched(ibv_event_type event) override;

@@ -8,7 +8,7 @@ namespace {
 using queue::Arm;
 using queue::Completion;
 using queue::CompletionRing;
-using queue::Report;
+using queue::Cqe;
 
 CompletionRing::Storage storage_for(Device& device, int64_t entries) {
   if (entries < 1) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), 1});
@@ -62,22 +62,22 @@ void Cq::acknowledge(unsigned events) {
   if (channel_) channel_->events.acknowledge(channel_events_, events);
 }
 
-// Field by field, for the reason that Report::assign() gives.
+// Field by field, for the reason that Cqe::assign() gives.
 void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const {
-  const Report& report = completion.report;
+  const Cqe& fields = completion.cqe;
   wc.wr_id = completion.wr_id;
-  wc.status = static_cast<ibv_wc_status>(report.status);
-  wc.opcode = static_cast<ibv_wc_opcode>(report.opcode);
-  wc.vendor_err = static_cast<uint32_t>(report.reason);
-  wc.byte_len = report.byte_len;
-  wc.imm_data = report.imm_data;
-  wc.qp_num = report.flags & Report::kXrc ? report.src_qp : qp.number();
-  wc.src_qp = report.src_qp;
-  wc.wc_flags = report.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV};
+  wc.status = static_cast<ibv_wc_status>(fields.status);
+  wc.opcode = static_cast<ibv_wc_opcode>(fields.opcode);
+  wc.vendor_err = static_cast<uint32_t>(fields.reason);
+  wc.byte_len = fields.byte_len;
+  wc.imm_data = fields.imm_data;
+  wc.qp_num = fields.flags & Cqe::kXrc ? fields.src_qp : qp.number();
+  wc.src_qp = fields.src_qp;
+  wc.wc_flags = fields.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV};
   wc.pkey_index = 0;
   wc.slid = source_lid_;
   // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.
-  wc.sl = report.flags & Report::kIpv4 ? 2 : 0;
+  wc.sl = fields.flags & Cqe::kIpv4 ? 2 : 0;
   wc.dlid_path_bits = 0;
 }
 
@@ -88,7 +88,7 @@ void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const 
   };
   Qp* receiver = nullptr;
   const auto deliver = [&](const Completion& completion) {
-    Qp& qp = *device().qp_entry(completion.report.qp_index).qp;
+    Qp& qp = *device().qp_entry(completion.cqe.qp_index).qp;
     qp.retire_request(completion);
     describe(qp, completion, *wcs++);
     if (completion.receive) receiver = &qp;
@@ -113,7 +113,7 @@ void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const 
     const Completion completion = ring_.peek(0);
     ring_.pop(1, [](const Completion&) {});
     revealed_ -= late_;
-    Qp& qp = *device().qp_entry(completion.report.qp_index).qp;
+    Qp& qp = *device().qp_entry(completion.cqe.qp_index).qp;
     describe(qp, completion, wcs[taken]);
     if (ticks && stamped_) *ticks = completion.ticks;
     qp.observers.tell(&QpObserver::polled, completion, wcs[taken]);
@@ -125,7 +125,7 @@ void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const 
 
 void Cq::reveal(uint32_t place) {
   ring_.promote(revealed_ + place, revealed_);
-  wake(ring_.peek(revealed_++).report);
+  wake(ring_.peek(revealed_++).cqe);
 }
 
 // While the program may sleep, the background thread sees to it that hidden completions arrive.
@@ -136,13 +136,13 @@ void Cq::await_arrivals() {
 }
 
 bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload) {
-  Report& report = completion.report;
-  report.assign(slot.report);
-  const QpEntry& entry = device().qp_entry(report.qp_index);
+  Cqe& fields = completion.cqe;
+  fields.assign(slot.cqe);
+  const QpEntry& entry = device().qp_entry(fields.qp_index);
   if (entry.recv_cq != this) [[unlikely]]
     return false;
   const bool known = entry.qp->with_receives([&](queue::ReceiveQueue& receives) {
-    const queue::ReceiveQueue::Shadow* shadow = receives.complete(report.descriptor);
+    const queue::ReceiveQueue::Shadow* shadow = receives.complete(fields.wqe);
     if (!shadow) [[unlikely]]
       return false;
     completion.wr_id = shadow->wr_id;
@@ -150,9 +150,9 @@ bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload) {
   });
   completion.receive = true;
   std::memcpy(&completion.ticks, slot.payload.data(), sizeof completion.ticks);
-  if (known) entry.qp->observers.tell(&QpObserver::received, report);
+  if (known) entry.qp->observers.tell(&QpObserver::received, fields);
   if (known && armed()) [[unlikely]]
-    notify(report);
+    notify(fields);
   return known;
 }
 
@@ -165,28 +165,27 @@ void Cq::absorb() {
 void Cq::purge(Qp& qp) {
   // Its payloads are dropped with their completions: the program may have freed the buffers.
   ring_.absorb(CompletionRing::kAll, [&](const queue::Slot& slot, Completion& completion) {
-    const bool dropped = index_of(slot.report.qp_index) == index_of(qp.number());
+    const bool dropped = index_of(slot.cqe.qp_index) == index_of(qp.number());
     return accept(slot, completion, dropped ? Payload::kDrop : Payload::kWriteIfMapped);
   });
   uint32_t kept = 0;
   ring_.purge([&](const Completion& completion) {
-    if (index_of(completion.report.qp_index) != index_of(qp.number())) return ++kept, false;
+    if (index_of(completion.cqe.qp_index) != index_of(qp.number())) return ++kept, false;
     revealed_ -= kept < revealed_;
     qp.retire_request(completion);
     return true;
   });
 }
 
-[[gnu::noinline]] void Cq::notify(const Report& report) {
-  late_ ? device().later({Notice::Kind::kCq, handle}) : wake(report);
+[[gnu::noinline]] void Cq::notify(const Cqe& fields) {
+  late_ ? device().later({Notice::Kind::kCq, handle}) : wake(fields);
 }
 
-void Cq::wake(const Report& report) {
-  if (!queue::Inbox::wakes(armed_, report.status != 0 || (report.flags & Report::kSolicited)))
-    return;
+void Cq::wake(const Cqe& fields) {
+  if (!queue::CqRing::wakes(armed_, fields.status != 0 || (fields.flags & Cqe::kSolicited))) return;
   ring_.arm(armed_ = Arm::kNo);
   if (held_back_) {
-    *held_back_ = device().qp_entry(report.qp_index).qp;
+    *held_back_ = device().qp_entry(fields.qp_index).qp;
   } else {
     channel_->events.push(channel_events_, this);
   }
@@ -271,7 +270,7 @@ void Cq::resize(int64_t entries) {
     if (stamped_) ring_.ask_for_stamps();
     ring_.arm(armed_);
     cqe = static_cast<int>(size);
-    for (const auto& [qpn, qp] : device().qps) qp->follow_inbox(*this);
+    for (const auto& [qpn, qp] : device().qps) qp->follow_cq(*this);
   } else {
     ring_.close(false);
   }

@@ -49,7 +49,7 @@ class Cq : public ibv_cq_ex, public Object {
 
   // The caller of the rest holds `lock`.
 
-  [[nodiscard]] uint32_t inbox() const { return ring_.offset(); }
+  [[nodiscard]] uint32_t ring_offset() const { return ring_.offset(); }
   [[nodiscard]] bool armed() const { return armed_ != queue::Arm::kNo; }
 
   // Adds a completion that this process made. False if the CQ has overrun.
@@ -61,7 +61,7 @@ class Cq : public ibv_cq_ex, public Object {
     if (stamped_) [[unlikely]]
       stamp();
     if (armed()) [[unlikely]]
-      notify(completion.report);
+      notify(completion.cqe);
     return true;
   }
 
@@ -77,7 +77,7 @@ class Cq : public ibv_cq_ex, public Object {
   const queue::Completion& peek_hidden(uint32_t place) { return ring_.peek(revealed_ + place); }
   void reveal(uint32_t place);
   // Raises the event if the CQ is armed for such a completion.
-  void wake(const queue::Report& report);
+  void wake(const queue::Cqe& fields);
 
   [[nodiscard]] Channel* events() const { return channel_; }
 
@@ -103,7 +103,7 @@ class Cq : public ibv_cq_ex, public Object {
   void describe(const Qp& qp, const queue::Completion& completion, ibv_wc& wc) const;
   void await_arrivals();
   bool accept(const queue::Slot& slot, queue::Completion& completion, Payload payload);
-  void notify(const queue::Report& report);
+  void notify(const queue::Cqe& fields);
   void stamp();
   void note_overrun();
 

@@ -90,7 +90,7 @@ class QpObserver {
   virtual void emptied(bool /*destroyed*/) {}
 
   // These have the lock of the CQ concerned.
-  virtual void received(const queue::Report&) {}
+  virtual void received(const queue::Cqe&) {}
   virtual void polled(const queue::Completion&, ibv_wc&) {}
 
   // These have no lock of the QP's.

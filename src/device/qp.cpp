@@ -113,7 +113,7 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   record_.type = type_;
   record_.pd = pd_number_;
   record_.receives = srq_ ? srq_->receives.offset() : receives_->offset();
-  follow_inbox(*recv_cq_);
+  follow_cq(*recv_cq_);
   device().qp_entry(qpn_).qp = this;
   device().qp_entry(qpn_).recv_cq = recv_cq_;
   record_.xrc_domain = xrcd_ ? xrcd_->identity() : 0;
@@ -133,9 +133,9 @@ void Qp::retire() {
   revoke(IBV_QPS_RESET);
 }
 
-void Qp::follow_inbox(const Cq& cq) {
-  // Pairs with QpRecord::load_inbox(): a requester finds the new ring, or a resize waits for it.
-  if (&cq == recv_cq_) record_.inbox.store(cq.inbox(), std::memory_order_seq_cst);
+void Qp::follow_cq(const Cq& cq) {
+  // Pairs with QpRecord::load_cq(): a requester finds the new ring, or a resize waits for it.
+  if (&cq == recv_cq_) record_.cq.store(cq.ring_offset(), std::memory_order_seq_cst);
 }
 
 void Qp::raise(ibv_event_type event) {
@@ -268,11 +268,11 @@ void Qp::settle_error() {
 
 [[gnu::noinline]] void Qp::flush_receives() {
   receives_->withdraw([&](uint16_t index, uint64_t wr_id) {
-    const queue::Report report{.qp_index = index_of(qpn_),
-                               .descriptor = index,
-                               .status = IBV_WC_WR_FLUSH_ERR,
-                               .opcode = IBV_WC_RECV};
-    if (!recv_cq_->complete({.wr_id = wr_id, .receive = true, .report = report})) {
+    const queue::Cqe cqe{.qp_index = index_of(qpn_),
+                         .wqe = index,
+                         .status = IBV_WC_WR_FLUSH_ERR,
+                         .opcode = IBV_WC_RECV};
+    if (!recv_cq_->complete({.wr_id = wr_id, .receive = true, .cqe = cqe})) {
       receives_->release(index);
     }
   });

@@ -77,7 +77,7 @@ class Qp : public QpHandle, public Object {
   void note_drop(const Fault& fault);
 
   // For a CQ of this QP, under its lock.
-  void follow_inbox(const Cq& cq);
+  void follow_cq(const Cq& cq);
 
   template <class Use>
   auto with_receives(Use use) {
@@ -88,12 +88,12 @@ class Qp : public QpHandle, public Object {
 
   void retire_request(const queue::Completion& completion) {
     if (!completion.receive) return sends_.retire(completion.send_count);
-    if (const uint8_t status = completion.report.status; status == IBV_WC_SUCCESS) [[likely]] {
-      statistics().received_bytes.add(completion.report.byte_len);
+    if (const uint8_t status = completion.cqe.status; status == IBV_WC_SUCCESS) [[likely]] {
+      statistics().received_bytes.add(completion.cqe.byte_len);
     } else if (status != IBV_WC_WR_FLUSH_ERR) {
       statistics().receive_errors.add();
     }
-    with_receives([&](queue::ReceiveQueue& queue) { queue.release(completion.report.descriptor); });
+    with_receives([&](queue::ReceiveQueue& queue) { queue.release(completion.cqe.wqe); });
   }
 
  private:

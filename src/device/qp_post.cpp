@@ -252,12 +252,12 @@ void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Re
   send_cq_->complete(
       {.wr_id = wr.wr_id,
        .send_count = count,
-       .report = {.byte_len = static_cast<uint32_t>(queue::total_length(wr)),
-                  .qp_index = index_of(qpn_),
-                  .status = status,
-                  .opcode = completion_opcode(wr.opcode),
-                  .flags = static_cast<uint8_t>(has_immediate(wr.opcode) ? IBV_WC_WITH_IMM : 0),
-                  .reason = reason}});
+       .cqe = {.byte_len = static_cast<uint32_t>(queue::total_length(wr)),
+               .qp_index = index_of(qpn_),
+               .status = status,
+               .opcode = completion_opcode(wr.opcode),
+               .flags = static_cast<uint8_t>(has_immediate(wr.opcode) ? IBV_WC_WITH_IMM : 0),
+               .reason = reason}});
 }
 
 [[gnu::flatten, gnu::hot]] int Qp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {

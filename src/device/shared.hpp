@@ -41,8 +41,8 @@ struct QpRecord {
     return static_cast<ibv_qp_state>(state.load(std::memory_order_seq_cst) % 8);
   }
 
-  // Pairs with the store in Qp::follow_inbox().
-  [[nodiscard]] uint32_t load_inbox() const { return inbox.load(std::memory_order_seq_cst); }
+  // Pairs with the store in Qp::follow_cq().
+  [[nodiscard]] uint32_t load_cq() const { return cq.load(std::memory_order_seq_cst); }
 
   static bool can_receive(uint32_t now) { return now >= IBV_QPS_RTR && now <= IBV_QPS_SQE; }
 
@@ -64,7 +64,7 @@ struct QpRecord {
   os::Relaxed<uint32_t> qkey;
   os::Relaxed<uint32_t> dest_qpn;
   os::Relaxed<uint32_t> receives;  // A queue::ReceiveHeader.
-  std::atomic<uint32_t> inbox;     // A queue::InboxHeader.
+  std::atomic<uint32_t> cq;        // A queue::CqHeader.
   os::Relaxed<uint64_t> xrc_domain;
   os::Relaxed<uint8_t> mtu;
   os::Relaxed<uint8_t> min_rnr_timer;

@@ -13,18 +13,18 @@ constexpr uint32_t kMaxParked = 256;
 CompletionRing::Storage::Storage(os::Segment& segment, uint32_t entries, uint32_t most)
     : order(static_cast<unsigned>(std::bit_width(entries - 1))),
       capacity(std::min(uint32_t{1} << order, most)),
-      header(segment, sizeof(InboxHeader)),
+      header(segment, sizeof(CqHeader)),
       slots(segment, sizeof(Slot) << order),
       completions(std::make_unique_for_overwrite<Completion[]>(size_t{2} << order)) {}
 
 CompletionRing::CompletionRing(Storage storage, uint32_t cq, bool has_channel)
     : storage_(std::move(storage)), cq_(cq), has_channel_(has_channel) {
   parked_.reserve(kMaxParked);
-  open_inbox();
+  open_ring();
 }
 
-void CompletionRing::open_inbox() {
-  header_ = storage_.header.as<InboxHeader>();
+void CompletionRing::open_ring() {
+  header_ = storage_.header.as<CqHeader>();
   header_->slots = storage_.slots.offset();
   header_->order = storage_.order;
   header_->cq = cq_;
@@ -48,7 +48,7 @@ bool CompletionRing::park(uint64_t claim) {
 }
 
 void CompletionRing::release_parked(uint64_t claim) {
-  // Pairs with the acquire in Inbox::claim(): the slot has been read.
+  // Pairs with the acquire in CqRing::claim(): the slot has been read.
   slot(Claim::position(claim)).claim.fetch_and(~Claim::kParked, std::memory_order_release);
 }
 
@@ -70,12 +70,12 @@ void CompletionRing::forget(Token token) {
 
 void CompletionRing::arm(Arm arm) {
   header_->armed = ++arm_serial_ * 4 + static_cast<uint32_t>(arm);
-  // Pairs with the fence in Inbox::notify().
+  // Pairs with the fence in CqRing::notify().
   if (arm != Arm::kNo) std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 void CompletionRing::close(bool closed) {
-  // Pairs with Inbox::closed(): a producer sees this, or the caller sees its visit.
+  // Pairs with CqRing::closed(): a producer sees this, or the caller sees its visit.
   header_->closed.store(closed, std::memory_order_seq_cst);
 }
 
@@ -87,7 +87,7 @@ void CompletionRing::resize(Storage& storage) {
   idle_at_ = 0;
   parked_.clear();
   std::swap(storage_, storage);
-  open_inbox();
+  open_ring();
 }
 
 }  // namespace hv::queue

@@ -1,14 +1,14 @@
 // A completion ring with no spare entry, as its owner sees it.
 //
-// Peers write to the inbox (inbox.hpp). The owner's own completions stay off those lines, in a
-// private queue, to which absorb() also moves the inbox's entries. That queue is the one order in
-// which completions are polled, and the ring's size bounds both parts together.
+// Peers write to the shared ring (cq_ring.hpp). The owner's own completions stay off those lines,
+// in a private queue, to which absorb() also moves the shared ring's entries. That queue is the one
+// order in which completions are polled, and the ring's size bounds both parts together.
 #pragma once
 
 #include <memory>
 #include <vector>
 
-#include "queue/inbox.hpp"
+#include "queue/cq_ring.hpp"
 
 namespace hv::queue {
 
@@ -16,7 +16,7 @@ struct Completion {
   uint64_t wr_id;
   uint32_t send_count;  // For a send: how many of its QP's requests polling it retires.
   bool receive;
-  Report report;
+  Cqe cqe;
   uint64_t ticks;  // Only on a CQ with timestamps.
 };
 
@@ -54,7 +54,7 @@ class CompletionRing {
 
   // Adds one of the owner's completions. False if that overruns the ring.
   bool push(const Completion& completion) {
-    // Positions are claimed in order, so this one is taken only if the inbox fills the rest.
+    // Positions are claimed in order, so this one is taken only if the shared ring fills the rest.
     const uint64_t last = head_ + capacity() - count() - 1;
     if (count() >= capacity() || overrun() ||
         Claim::position(slot(last).claim.load(std::memory_order_relaxed)) == last) [[unlikely]] {
@@ -65,7 +65,7 @@ class CompletionRing {
     added.wr_id = completion.wr_id;
     added.send_count = completion.send_count;
     added.receive = completion.receive;
-    added.report.assign(completion.report);
+    added.cqe.assign(completion.cqe);
     publish_limit();
     return true;
   }
@@ -75,8 +75,8 @@ class CompletionRing {
   // Of the completion that was pushed last.
   void stamp(uint64_t ticks) { at(back_ - 1).ticks = ticks; }
 
-  // Moves up to `most` entries out of the inbox. `accept(slot, completion)` makes the completion
-  // of one, or returns false to drop it.
+  // Moves up to `most` entries out of the shared ring. `accept(slot, completion)` makes the
+  // completion of one, or returns false to drop it.
   template <class Accept>
   void absorb(size_t most, Accept accept) {
     const auto take = [&](const Slot& entry) {
@@ -160,13 +160,13 @@ class CompletionRing {
   Completion& at(uint32_t index) { return storage_.completions[index & (2 * size() - 1)]; }
 
   [[nodiscard]] bool is_ready(uint64_t position) const {
-    // Pairs with the release in Inbox::publish().
+    // Pairs with the release in CqRing::publish().
     return slot(position).ready_lap.load(std::memory_order_acquire) ==
            static_cast<uint32_t>(position >> storage_.order);
   }
 
   bool pass_over_head() {
-    // Pairs with the release in Inbox::claim().
+    // Pairs with the release in CqRing::claim().
     const uint64_t claim = slot(head_).claim.load(std::memory_order_acquire);
     return Claim::position(claim) == head_ && ((claim & Claim::kVoid) || park(claim));
   }
@@ -183,7 +183,7 @@ class CompletionRing {
   }
 
   void publish_limit() {
-    // Releases pair with Inbox::has_room().
+    // Releases pair with CqRing::has_room().
     const uint64_t limit = head_ + capacity() - count();
     if (limit < lazy_limit_ || limit - lazy_limit_ > size() / 2) {
       lazy_limit_ = limit - std::min<uint64_t>(limit, size() / 4);
@@ -193,12 +193,12 @@ class CompletionRing {
     idle_at_ = count() == 0 && parked_.empty() ? head_ : 0;
   }
 
-  void open_inbox();
+  void open_ring();
   bool park(uint64_t claim);
   void release_parked(uint64_t claim);
 
   Storage storage_;
-  InboxHeader* header_ = nullptr;
+  CqHeader* header_ = nullptr;
   os::Relaxed<Slot*> slots_;
   os::Relaxed<uint32_t> mask_;
   os::Relaxed<uint64_t> idle_at_;  // The head while nothing else waits, or 0.

@@ -8,7 +8,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "queue/inbox.hpp"
+#include "queue/cq_ring.hpp"
 
 namespace hv::queue {
 
@@ -22,7 +22,7 @@ struct SharedSge {
 };
 
 // Its SGEs follow it.
-struct Descriptor {
+struct ReceiveWqe {
   static constexpr uint64_t kTaken = 1;
 
   // A state is a ticket; and, once taken, by whom and for which QP.
@@ -38,7 +38,7 @@ struct Descriptor {
 
   // Whole cache lines, so that posting one does not disturb the reader of another.
   static constexpr size_t stride(uint32_t max_sge) {
-    return (sizeof(Descriptor) + max_sge * sizeof(SharedSge) + 63) / 64 * 64;
+    return (sizeof(ReceiveWqe) + max_sge * sizeof(SharedSge) + 63) / 64 * 64;
   }
   SharedSge* sges() { return reinterpret_cast<SharedSge*>(this + 1); }
 
@@ -48,7 +48,7 @@ struct Descriptor {
   os::Relaxed<uint8_t> unused;
 };
 static_assert(kTokens << 2 == 1 << 14, "a state and a claim have 12 bits for a token");
-static_assert((Descriptor::stride(kMaxSge) << 16) <= os::kLongestArray);
+static_assert((ReceiveWqe::stride(kMaxSge) << 16) <= os::kLongestArray);
 
 struct ReceiveHeader {
   alignas(os::kApart) os::Relaxed<uint32_t> descriptors;
@@ -85,7 +85,7 @@ class ReceiveList {
 
   ReceiveList(os::SegmentView segment, uint32_t offset)
       : header_(*segment.at<ReceiveHeader>(offset)),
-        descriptors_(reinterpret_cast<std::byte*>(segment.at<Descriptor>(header_.descriptors))),
+        descriptors_(reinterpret_cast<std::byte*>(segment.at<ReceiveWqe>(header_.descriptors))),
         max_sge_(std::min<uint32_t>(header_.max_sge, kMaxSge)) {}
 
   // Ask before making a view. Pairs with ReceiveQueue::close(), through the caller's visit.
@@ -94,12 +94,12 @@ class ReceiveList {
   }
 
   [[nodiscard]] ReceiveHeader& header() const { return header_; }
-  [[nodiscard]] Descriptor& at(uint16_t index) const {
-    return *reinterpret_cast<Descriptor*>(descriptors_ + index * Descriptor::stride(max_sge_));
+  [[nodiscard]] ReceiveWqe& at(uint16_t index) const {
+    return *reinterpret_cast<ReceiveWqe*>(descriptors_ + index * ReceiveWqe::stride(max_sge_));
   }
 
   void read(uint16_t index, Receive& receive) const {
-    Descriptor& descriptor = at(index);
+    ReceiveWqe& descriptor = at(index);
     receive.num_sge = std::min<uint32_t>(descriptor.num_sge, max_sge_);
     for (uint32_t i = 0; i < receive.num_sge; ++i) {
       const SharedSge& sge = descriptor.sges()[i];
@@ -112,14 +112,14 @@ class ReceiveList {
     for (unsigned tries = 0; tries < kMaxTries; ++tries) {
       // Pairs with the release in advance(): no descriptor then looks older than the cursor.
       receive.cursor = header_.cursor.load(std::memory_order_acquire);
-      Descriptor& descriptor = at(receive.index());
+      ReceiveWqe& descriptor = at(receive.index());
       // Pairs with the release in ReceiveQueue::post().
       const uint64_t state = descriptor.state.load(std::memory_order_acquire);
-      if (state == Descriptor::posted(receive.ticket())) [[likely]] {
+      if (state == ReceiveWqe::posted(receive.ticket())) [[likely]] {
         read(receive.index(), receive);
         return true;
       }
-      if (Descriptor::has_ticket(state, receive.ticket())) {
+      if (ReceiveWqe::has_ticket(state, receive.ticket())) {
         advance(receive);  // Its taker has not got that far, and may never.
       } else if (header_.cursor.load(std::memory_order_relaxed) == receive.cursor) {
         break;
@@ -130,14 +130,14 @@ class ReceiveList {
 
   // False if another consumer was faster.
   [[nodiscard]] bool take(const Receive& receive, Token token, uint32_t qp_index) const {
-    Descriptor& descriptor = at(receive.index());
+    ReceiveWqe& descriptor = at(receive.index());
     const uint16_t next = descriptor.next;
     if (header_.exclusive) {
       // Relaxed: the one consumer orders its own calls, and the owner reads this only at a flush.
       header_.cursor.store((receive.ticket() + 1) << 16 | next, std::memory_order_relaxed);
     } else {
-      uint64_t posted = Descriptor::posted(receive.ticket());
-      const uint64_t taken = Descriptor::taken(receive.ticket(), token, qp_index);
+      uint64_t posted = ReceiveWqe::posted(receive.ticket());
+      const uint64_t taken = ReceiveWqe::taken(receive.ticket(), token, qp_index);
       // Pairs with the release in ReceiveQueue::post(), and keeps the reads of peek() before it.
       if (!descriptor.state.compare_exchange_strong(posted, taken, std::memory_order_acq_rel)) {
         return false;

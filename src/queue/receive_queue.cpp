@@ -5,7 +5,7 @@ namespace hv::queue {
 ReceiveQueue::ReceiveQueue(os::Segment& segment, const Shape& shape)
     : shape_(shape),
       header_(segment, sizeof(ReceiveHeader)),
-      descriptors_(segment, (shape.depth + 1) * Descriptor::stride(shape.max_sge)),
+      descriptors_(segment, (shape.depth + 1) * ReceiveWqe::stride(shape.max_sge)),
       list_(describe(segment.view())),
       shadows_(shape.depth + 2),
       spare_(static_cast<uint16_t>(shape.depth)),
@@ -27,7 +27,7 @@ ReceiveList ReceiveQueue::describe(os::SegmentView segment) {
 }
 
 void ReceiveQueue::grow(os::Segment& segment, uint32_t descriptors) {
-  const size_t stride = Descriptor::stride(shape_.max_sge);
+  const size_t stride = ReceiveWqe::stride(shape_.max_sge);
   os::Segment::Block larger(segment, descriptors * stride);
   shadows_.resize(descriptors + 1);
   std::copy_n(descriptors_.as<std::byte>(), anchor_ * stride, larger.as<std::byte>());
@@ -64,11 +64,11 @@ void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
   const uint16_t newest = shadows_[anchor()].previous;
   for (uint16_t index = shadows_[anchor()].next; index != anchor();) {
     const uint16_t following = index == newest ? anchor() : shadows_[index].next;
-    Descriptor& descriptor = list_->at(index);
+    ReceiveWqe& descriptor = list_->at(index);
     // Relaxed: whoever took it has finished.
     const uint64_t state = descriptor.state.load(std::memory_order_relaxed);
-    if (!(state & Descriptor::kTaken)) break;  // They are taken in order.
-    if (lost(Descriptor::token(state), Descriptor::qp_index(state))) {
+    if (!(state & ReceiveWqe::kTaken)) break;  // They are taken in order.
+    if (lost(ReceiveWqe::token(state), ReceiveWqe::qp_index(state))) {
       list_->peek(receive);  // Moves the cursor past it, if its taker did not.
       const uint16_t mark = recall(index, receive);
       const uint64_t wr_id = complete(index)->wr_id;

@@ -55,7 +55,7 @@ class ReceiveQueue {
     free_ = shadow.next;
     shadow.wr_id = wr.wr_id;
     shadow.mark = mark;
-    // Field by field, for the reason that Report::assign() gives.
+    // Field by field, for the reason that Cqe::assign() gives.
     static constexpr ibv_sge kNone{};
     const volatile ibv_sge& first = wr.num_sge > 0 ? wr.sg_list[0] : kNone;
     shadow.first_sge = {first.addr, first.length, first.lkey};
@@ -64,7 +64,7 @@ class ReceiveQueue {
     shadow.previous = shadows_[anchor()].previous;
     shadows_[shadow.previous].next = shadows_[anchor()].previous = index;
 
-    Descriptor& descriptor = list_->at(index);
+    ReceiveWqe& descriptor = list_->at(index);
     descriptor.num_sge = static_cast<uint16_t>(wr.num_sge);
     for (int i = 0; i < wr.num_sge; ++i) {
       SharedSge& sge = descriptor.sges()[i];
@@ -74,14 +74,14 @@ class ReceiveQueue {
     }
     header().next_ticket = next_ticket_ + 1;
     // The one store that publishes. Pairs with the acquire in ReceiveList::peek().
-    descriptor.state.store(Descriptor::posted(next_ticket_++), std::memory_order_release);
+    descriptor.state.store(ReceiveWqe::posted(next_ticket_++), std::memory_order_release);
     upcoming_ = &list_->at(free_);
   }
 
   // A peer has read the next post's line last, and the lock after that post would wait for it. Call
   // this when there is time to spare. It needs no lock, but the queue must never be resized.
   void fetch_upcoming() const {
-    if (Descriptor* descriptor = upcoming_) descriptor->unused = 0;
+    if (ReceiveWqe* descriptor = upcoming_) descriptor->unused = 0;
   }
 
   // The same for the next few posts, under the lock. Stores in a row wait for their lines together.
@@ -157,7 +157,7 @@ class ReceiveQueue {
   os::Segment::Block descriptors_;
   std::optional<ReceiveList> list_;
   std::vector<Shadow> shadows_;
-  os::Relaxed<Descriptor*> upcoming_;
+  os::Relaxed<ReceiveWqe*> upcoming_;
   uint64_t next_ticket_ = 0;
   uint16_t free_ = 0;
   uint16_t spare_;

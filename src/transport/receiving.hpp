@@ -36,7 +36,7 @@ inline device::Nak invalidate(device::Shared& target, const device::QpRecord& qp
 
 // The QP's CQ or SRQ is, so nothing can be received for a moment.
 inline bool being_resized(os::SegmentView segment, const device::QpRecord& qp,
-                          const queue::Inbox& ring) {
+                          const queue::CqRing& ring) {
   return ring.closed() || queue::ReceiveList::closed(segment, qp.receives);
 }
 
@@ -51,8 +51,8 @@ bool take_receive(Owner& owner, const queue::ReceiveList& list, const queue::Rec
 }
 
 // Of a receive that succeeded.
-inline queue::Report receive_report(const ibv_send_wr& wr, uint32_t source_qpn, uint32_t qpn,
-                                    const queue::Receive& receive, uint32_t length) {
+inline queue::Cqe receive_cqe(const ibv_send_wr& wr, uint32_t source_qpn, uint32_t qpn,
+                              const queue::Receive& receive, uint32_t length) {
   const bool written = wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
   // The key to invalidate is where an immediate would be.
   const unsigned with = device::has_immediate(wr.opcode)    ? IBV_WC_WITH_IMM
@@ -63,49 +63,49 @@ inline queue::Report receive_report(const ibv_send_wr& wr, uint32_t source_qpn, 
           .imm_data = with != 0 ? wr.imm_data : 0,
           .src_qp = source_qpn,
           .qp_index = device::index_of(qpn),
-          .descriptor = receive.index(),
+          .wqe = receive.index(),
           .opcode = static_cast<uint8_t>(written ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV),
-          .flags = static_cast<uint8_t>(with | (solicited ? queue::Report::kSolicited : 0))};
+          .flags = static_cast<uint8_t>(with | (solicited ? queue::Cqe::kSolicited : 0))};
 }
 
 inline uint8_t datagram_flags(const os::Address& destination) {
-  return IBV_WC_GRH | (destination.is_v4() ? queue::Report::kIpv4 : 0);
+  return IBV_WC_GRH | (destination.is_v4() ? queue::Cqe::kIpv4 : 0);
 }
 
 // For a receive of an XRC SRQ, which the QP `qpn` has used up.
-inline void mark_passed_on(queue::Report& report, uint32_t qpn) {
-  report.src_qp = qpn;
-  report.flags |= queue::Report::kXrc;
+inline void mark_passed_on(queue::Cqe& cqe, uint32_t qpn) {
+  cqe.src_qp = qpn;
+  cqe.flags |= queue::Cqe::kXrc;
 }
 
-inline void mark_failed(queue::Report& report, const device::Nak& nak) {
-  report.status = static_cast<uint8_t>(nak.for_receive);
-  report.reason = nak.fault.reason;
-  report.flags |= queue::Report::kSolicited;
+inline void mark_failed(queue::Cqe& cqe, const device::Nak& nak) {
+  cqe.status = static_cast<uint8_t>(nak.for_receive);
+  cqe.reason = nak.fault.reason;
+  cqe.flags |= queue::Cqe::kSolicited;
 }
 
 // Of a receive whose bytes are not carried.
-inline Payload stamp_for(const queue::Inbox& ring) {
+inline Payload stamp_for(const queue::CqRing& ring) {
   return std::bit_cast<Payload>(std::array<uint64_t, 4>{ring.stamped() ? os::ticks() : 0});
 }
 
 // The owner polls the slot's line, so all is made ready first and then written in one burst. False
 // if the CQ has overrun.
 template <class Owner>
-bool complete_receive(Owner& owner, queue::Inbox& ring, const queue::Report& report,
+bool complete_receive(Owner& owner, queue::CqRing& ring, const queue::Cqe& cqe,
                       const Payload& payload) {
   const auto ring_doorbell = [&] { owner.notify({device::Notice::Kind::kCq, ring.cq()}); };
-  const queue::Inbox::Place place = ring.claim(owner.token());
+  const queue::CqRing::Place place = ring.claim(owner.token());
   if (!place.slot) [[unlikely]] {
     ring_doorbell();
     return false;
   }
-  place.slot->report.assign(report);
+  place.slot->cqe.assign(cqe);
   for (size_t at = 0; at < payload.size(); at += sizeof(uint64_t)) {
     mr::copy_in_order(&place.slot->payload[at], &payload[at], sizeof(uint64_t));
   }
-  queue::Inbox::publish(place);
-  ring.notify(report.flags & queue::Report::kSolicited, ring_doorbell);
+  queue::CqRing::publish(place);
+  ring.notify(cqe.flags & queue::Cqe::kSolicited, ring_doorbell);
   ring.fetch_ahead(place);
   return true;
 }

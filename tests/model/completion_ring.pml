@@ -1,4 +1,4 @@
-// The completion ring of src/queue/inbox.hpp and completion_ring.*, with two producers.
+// The completion ring of src/queue/cq_ring.hpp and completion_ring.*, with two producers.
 //
 // Names are those of the C++. A step has at most one access that races with another process, and
 // memory is sequentially consistent. Spin tries every schedule, so also those in which a producer

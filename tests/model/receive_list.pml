@@ -16,7 +16,7 @@
 
 mtype = { UNUSED, FREE, POSTED, TAKEN };
 
-typedef Descriptor {
+typedef ReceiveWqe {
   mtype state = UNUSED;  // These three are the state word.
   byte ticket;
   byte token;
@@ -25,7 +25,7 @@ typedef Descriptor {
 }
 
 // Shared memory.
-Descriptor descriptors[DEPTH + 1];
+ReceiveWqe descriptors[DEPTH + 1];
 byte cursor_ticket, cursor_index;  // One word.
 bool arrived[DEPTH + 1];           // The CQ has a completion for the descriptor.
 

@@ -14,7 +14,7 @@ namespace {
 
 using queue::Completion;
 using queue::CompletionRing;
-using queue::Inbox;
+using queue::CqRing;
 using queue::Token;
 
 // Mapping one for each case would take most of the time.
@@ -45,16 +45,16 @@ class RingModel {
   [[nodiscard]] bool writing(Token token) const { return producers_[token].place.slot; }
 
   void claim(Token token) {
-    const Inbox::Place place = Inbox(segment().view(), ring_.offset()).claim(token);
+    const CqRing::Place place = CqRing(segment().view(), ring_.offset()).claim(token);
     if (!admitted(place.slot)) return;
     producers_[token].place = place;
-    place.slot->report.imm_data = 0;  // Half written: nobody may read it yet.
+    place.slot->cqe.imm_data = 0;  // Half written: nobody may read it yet.
   }
 
   void publish(Token token) {
     Producer& producer = producers_[token];
-    producer.place.slot->report = {.imm_data = ++last_entry_, .src_qp = token};
-    Inbox::publish(std::exchange(producer.place, {}));
+    producer.place.slot->cqe = {.imm_data = ++last_entry_, .src_qp = token};
+    CqRing::publish(std::exchange(producer.place, {}));
     producer.published.push_back(last_entry_);
   }
 
@@ -74,9 +74,9 @@ class RingModel {
   void absorb(size_t most, uint32_t dropped = 0) {
     size_t moved = 0;
     ring_.absorb(most, [&](const queue::Slot& slot, Completion& completion) {
-      std::deque<uint32_t>& published = producers_.at(slot.report.src_qp).published;
+      std::deque<uint32_t>& published = producers_.at(slot.cqe.src_qp).published;
       require(!published.empty());
-      require_equal(completion.wr_id = slot.report.imm_data, published.front());
+      require_equal(completion.wr_id = slot.cqe.imm_data, published.front());
       published.pop_front();
       ++moved;
       if (completion.wr_id != dropped) absorbed_.push_back(completion.wr_id);
@@ -107,7 +107,7 @@ class RingModel {
   }
 
   void resize(uint32_t entries) {
-    const Inbox old(segment().view(), ring_.offset());
+    const CqRing old(segment().view(), ring_.offset());
     ring_.close(true);
     require(old.closed());
     finish_writing();
@@ -116,7 +116,7 @@ class RingModel {
     CompletionRing::Storage storage(segment(), entries);
     ring_.resize(storage);
     require_equal(ring_.size(), std::bit_ceil(entries));
-    require(old.closed() && !Inbox(segment().view(), ring_.offset()).closed());
+    require(old.closed() && !CqRing(segment().view(), ring_.offset()).closed());
   }
 
   void drain() {
@@ -128,7 +128,7 @@ class RingModel {
 
  private:
   struct Producer {
-    Inbox::Place place;
+    CqRing::Place place;
     std::deque<uint32_t> published;
   };
 

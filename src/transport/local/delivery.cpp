@@ -14,7 +14,7 @@ using device::Notice;
 using device::Outcome;
 using mr::Extent;
 using mr::KeyEntry;
-using queue::Report;
+using queue::Cqe;
 
 [[gnu::cold, gnu::noinline]] Fault copy_fault(int error, uint64_t address) {
   if (error == EFAULT) return {Reason::kUnmapped, "registered address", address};
@@ -88,7 +88,7 @@ Outcome Delivery::write_with_immediate() {
           resolve_remote(order_.wr.wr.rdma.rkey, order_.wr.wr.rdma.remote_addr, extent)) {
     return reject(device::access_error(fault));
   }
-  queue::Inbox ring(side_.segment, home_.load_inbox());
+  queue::CqRing ring(side_.segment, home_.load_cq());
   if (being_resized(side_.segment, home_, ring)) return Outcome::busy();
   const queue::ReceiveList list(side_.segment, home_.receives);
   queue::Receive receive;
@@ -171,7 +171,7 @@ Fault Delivery::resolve(const ibv_sge& sge, uint32_t pd, uint32_t length, Extent
   return resolve_receive(side_.shared, pd, {sge.addr, length, sge.lkey}, extent);
 }
 
-Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, const queue::Inbox&,
+Delivery::Plan Delivery::plan(const queue::Receive& receive, uint32_t pd, const queue::CqRing&,
                               uint32_t length) {
   Plan result{.fault = device::check_room(receive, length)};
   for (uint32_t i = 0, left = length; left > 0 && !result.fault; ++i) {
@@ -200,7 +200,7 @@ Fault Delivery::scatter(const queue::Receive& receive, uint32_t pd, Extent first
 }
 
 Outcome Delivery::send() {
-  queue::Inbox ring(side_.segment, home_.load_inbox());
+  queue::CqRing ring(side_.segment, home_.load_cq());
   if (being_resized(side_.segment, home_, ring)) [[unlikely]]
     return Outcome::busy();
   const queue::ReceiveList list(side_.segment, home_.receives);
@@ -224,18 +224,18 @@ Outcome Delivery::send() {
   return Outcome::not_ready(qp_.min_rnr_timer);
 }
 
-Outcome Delivery::complete(queue::Inbox& ring, const queue::Receive& receive, const Nak& nak,
+Outcome Delivery::complete(queue::CqRing& ring, const queue::Receive& receive, const Nak& nak,
                            bool carried) {
-  Report report = receive_report(order_.wr, order_.request.source_qpn, home_qpn_, receive,
-                                 order_.header_length + order_.request.length);
-  report.flags |= static_cast<uint8_t>(order_.flags | (carried ? Report::kCarried : 0));
-  if (order_.request.type == IBV_QPT_XRC_RECV) mark_passed_on(report, order_.qpn);
-  if (nak.fault) mark_failed(report, nak);
+  Cqe cqe = receive_cqe(order_.wr, order_.request.source_qpn, home_qpn_, receive,
+                        order_.header_length + order_.request.length);
+  cqe.flags |= static_cast<uint8_t>(order_.flags | (carried ? Cqe::kCarried : 0));
+  if (order_.request.type == IBV_QPT_XRC_RECV) mark_passed_on(cqe, order_.qpn);
+  if (nak.fault) mark_failed(cqe, nak);
   Payload payload = stamp_for(ring);
-  if (carried) order_.buffers.copy_to(payload.data(), report.byte_len);
+  if (carried) order_.buffers.copy_to(payload.data(), cqe.byte_len);
   // Whoever polls a failed receive finds the QP failed. Its flushes wait for the end of our visit.
   const Outcome outcome = nak.fault ? reject(nak) : Outcome{};
-  return complete_receive(owner_, ring, report, payload) ? outcome : receiver_overrun();
+  return complete_receive(owner_, ring, cqe, payload) ? outcome : receiver_overrun();
 }
 
 }  // namespace hv::transport

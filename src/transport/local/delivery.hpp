@@ -17,7 +17,7 @@ class Delivery {
     uint32_t qpn;
     Buffers& buffers;
     uint32_t header_length;  // How much of the buffers is a datagram's header.
-    uint8_t flags;           // For the receive's queue::Report.
+    uint8_t flags;           // For the receive's queue::Cqe.
     bool asleep;
     bool& flush_asked;                 // The target has yet to answer this request.
     device::QpStatistics& statistics;  // The requester's.
@@ -58,14 +58,14 @@ class Delivery {
   device::Outcome atomic();
   device::Outcome flush();
 
-  Plan plan(const queue::Receive& receive, uint32_t pd, const queue::Inbox& ring, uint32_t length);
+  Plan plan(const queue::Receive& receive, uint32_t pd, const queue::CqRing& ring, uint32_t length);
   Fault scatter(const queue::Receive& receive, uint32_t pd, mr::Extent first, uint32_t length);
   Fault resolve(const ibv_sge& sge, uint32_t pd, uint32_t length, mr::Extent& extent);
   Fault resolve_remote(uint32_t rkey, uint64_t address, mr::Extent& extent);
   Fault copy(mr::Extent extent, uint32_t length);
 
   bool peek(const queue::ReceiveList& list, queue::Receive& receive);
-  device::Outcome complete(queue::Inbox& ring, const queue::Receive& receive,
+  device::Outcome complete(queue::CqRing& ring, const queue::Receive& receive,
                            const device::Nak& nak, bool carried);
   device::Outcome reject(const device::Nak& nak);
 

@@ -63,13 +63,11 @@ Target::~Target() {
   device::Visit visit(own_.visits, visit_record_, qp_.number(), 0);
   at_home(visit, holds_receive_, [&] {
     if (home_->fault) return;
-    queue::Report report =
-        transport::receive_report({.opcode = IBV_WR_SEND}, 0, home_->qpn, receive_, 0);
-    transport::mark_passed_on(report, qp_.number());
-    transport::mark_failed(report, {.for_receive = IBV_WC_WR_FLUSH_ERR});
-    queue::Inbox ring = inbox();
-    if (!ring.closed())
-      transport::complete_receive(*this, ring, report, transport::stamp_for(ring));
+    queue::Cqe cqe = transport::receive_cqe({.opcode = IBV_WR_SEND}, 0, home_->qpn, receive_, 0);
+    transport::mark_passed_on(cqe, qp_.number());
+    transport::mark_failed(cqe, {.for_receive = IBV_WC_WR_FLUSH_ERR});
+    queue::CqRing ring = inbox();
+    if (!ring.closed()) transport::complete_receive(*this, ring, cqe, transport::stamp_for(ring));
   });
 }
 
@@ -229,18 +227,18 @@ Outcome Target::finish_receive(const Packet& last, uint32_t length, const Nak& n
   const ibv_send_wr wr{.opcode = last.opcode,
                        .send_flags = last.solicited ? unsigned{IBV_SEND_SOLICITED} : 0,
                        .imm_data = last.immediate};
-  queue::Report report = transport::receive_report(wr, datagram ? last.source_qpn : peer_qpn_,
-                                                   home_->qpn, receive_, length);
+  queue::Cqe cqe = transport::receive_cqe(wr, datagram ? last.source_qpn : peer_qpn_, home_->qpn,
+                                          receive_, length);
   if (datagram) {
-    report.byte_len += device::kGrhSize;
-    report.flags |= transport::datagram_flags(turn_->flow.destination);
+    cqe.byte_len += device::kGrhSize;
+    cqe.flags |= transport::datagram_flags(turn_->flow.destination);
   }
-  if (qp_.type() == IBV_QPT_XRC_RECV) transport::mark_passed_on(report, qp_.number());
-  if (nak.fault) transport::mark_failed(report, nak);
+  if (qp_.type() == IBV_QPT_XRC_RECV) transport::mark_passed_on(cqe, qp_.number());
+  if (nak.fault) transport::mark_failed(cqe, nak);
   const Outcome outcome = nak.fault ? reject(nak) : Outcome{};
   holds_receive_ = 0;
-  queue::Inbox ring = inbox();
-  return transport::complete_receive(*this, ring, report, transport::stamp_for(ring))
+  queue::CqRing ring = inbox();
+  return transport::complete_receive(*this, ring, cqe, transport::stamp_for(ring))
              ? outcome
              : transport::receiver_overrun();
 }

@@ -61,7 +61,7 @@ class Target final : Responder::Host {
                            uint32_t size) override;
 
   [[nodiscard]] device::Request request_of(const Packet& packet) const;
-  [[nodiscard]] queue::Inbox inbox() const { return {home_->segment, home_->record.load_inbox()}; }
+  [[nodiscard]] queue::CqRing inbox() const { return {home_->segment, home_->record.load_cq()}; }
   [[nodiscard]] queue::ReceiveList receives() const {
     return {home_->segment, home_->record.receives};
   }

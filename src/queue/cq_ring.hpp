@@ -29,20 +29,20 @@ constexpr size_t kMaxCarried = 32;
 constexpr unsigned kAhead = 8;
 
 // The fields of a completion that do not come from the work request.
-struct Report {
+struct Cqe {
   // Beside the three IBV_WC_ flags that we use.
   static constexpr uint8_t kXrc = 0x10;  // `src_qp` is the XRC QP that passed the message on.
   static constexpr uint8_t kSolicited = 0x20;
   static constexpr uint8_t kCarried = 0x40;
   static constexpr uint8_t kIpv4 = 0x80;
 
-  // Field by field. A plain copy of a fresh report is wide loads, which wait for its narrow stores.
-  void assign(const Report& from) {
+  // Field by field. A plain copy of a fresh CQE is wide loads, which wait for its narrow stores.
+  void assign(const Cqe& from) {
     byte_len = from.byte_len;
     imm_data = from.imm_data;
     src_qp = from.src_qp;
     qp_index = from.qp_index;
-    descriptor = from.descriptor;
+    wqe = from.wqe;
     status = from.status;
     opcode = from.opcode;
     flags = from.flags;
@@ -53,7 +53,7 @@ struct Report {
   uint32_t imm_data;
   uint32_t src_qp;
   uint16_t qp_index;
-  uint16_t descriptor;
+  uint16_t wqe;
   uint8_t status;
   uint8_t opcode;
   uint8_t flags;
@@ -74,14 +74,14 @@ struct Claim {
 struct alignas(64) Slot {
   std::atomic<uint64_t> claim;
   std::atomic<uint32_t> ready_lap;
-  Report report;
+  Cqe cqe;
   std::array<std::byte, kMaxCarried> payload;
 };
 static_assert(sizeof(Slot) == 64 && (sizeof(Slot) << kMaxCqOrder) <= os::kLongestArray);
 
 enum class Arm : uint32_t { kNo, kSolicited, kAny };
 
-struct InboxHeader {
+struct CqHeader {
   alignas(os::kApart) os::Relaxed<uint32_t> slots;
   os::Relaxed<uint32_t> order;
   os::Relaxed<uint32_t> cq;
@@ -102,10 +102,10 @@ struct InboxHeader {
 };
 
 // A producer's view.
-class Inbox {
+class CqRing {
  public:
-  Inbox(os::SegmentView segment, uint32_t offset)
-      : header_(*segment.at<InboxHeader>(offset)),
+  CqRing(os::SegmentView segment, uint32_t offset)
+      : header_(*segment.at<CqHeader>(offset)),
         slots_(segment.at<Slot>(header_.slots)),
         order_(std::min<uint32_t>(header_.order, kMaxCqOrder)) {}
 
@@ -160,9 +160,9 @@ class Inbox {
         header_.tail + 2 * kAhead > header_.lazy_limit.load(std::memory_order_relaxed))
       return;
     for (size_t ahead = kAhead; ahead < 2 * kAhead; ++ahead) {
-      Report& report = slots_[(index + ahead) & ((1U << order_) - 1)].report;
+      Cqe& cqe = slots_[(index + ahead) & ((1U << order_) - 1)].cqe;
       reinterpret_cast<volatile uint8_t*>(
-          &report.src_qp)[std::endian::native == std::endian::little ? 3 : 0] = 0;
+          &cqe.src_qp)[std::endian::native == std::endian::little ? 3 : 0] = 0;
     }
   }
 
@@ -192,7 +192,7 @@ class Inbox {
                                 position < header_.limit.load(std::memory_order_acquire));
   }
 
-  InboxHeader& header_;
+  CqHeader& header_;
   Slot* slots_;
   unsigned order_;
 };
