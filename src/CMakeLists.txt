@@ -5,8 +5,10 @@ endif()
 # Merging neighbouring fields into vectors makes loads wait for the narrower stores before them.
 add_compile_options(-fno-tree-slp-vectorize)
 
-hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp mapping.cpp maps.cpp memory_lock.cpp segment.cpp
-                           own_descriptors.cpp settings.cpp thread.cpp unix_socket.cpp)
+hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp guarded_copy.cpp mapping.cpp maps.cpp
+                           memory_lock.cpp own_descriptors.cpp process.cpp queue_lock.cpp
+                           segment.cpp settings.cpp thread.cpp unix_socket.cpp)
+hostverbs_layer(shm SOURCES payload_pool.cpp USES os)
 hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp request_store.cpp USES os)
 hostverbs_layer(mr USES os SOURCES
   backing.cpp
@@ -20,16 +22,17 @@ hostverbs_layer(mr USES os SOURCES
   system_copy.cpp
 )
 target_link_libraries(hv_mr PUBLIC ${CMAKE_DL_LIBS})
-hostverbs_layer(device SOURCES context.cpp cq.cpp device.cpp device_attributes.cpp
+hostverbs_layer(device SOURCES channel.cpp context.cpp cq.cpp device.cpp device_attributes.cpp
                                device_memory.cpp flush.cpp pd.cpp opened_qp.cpp port.cpp qp.cpp
-                               qp_attributes.cpp qp_post.cpp request_builder.cpp srq.cpp
-                               waiters.cpp window.cpp xrcd.cpp
-                       USES queue mr)
+                               qp_attributes.cpp qp_post.cpp request_builder.cpp scatter.cpp
+                               srq.cpp stragglers.cpp waiters.cpp window.cpp xrcd.cpp
+                       USES queue mr shm)
 target_compile_definitions(hv_device PRIVATE HOSTVERBS_VERSION="${PROJECT_VERSION}")
-hostverbs_layer(transport SOURCES links.cpp
-  local/delivery.cpp local/local_link.cpp local/local_path.cpp local/peer.cpp
+hostverbs_layer(transport SOURCES links.cpp owner.cpp responder.cpp
+  local/fast_path.cpp local/local_link.cpp local/local_path.cpp local/payload_log.cpp local/peer.cpp
+  local/ring_client.cpp local/ring_server.cpp
   roce/capture.cpp roce/gate.cpp roce/icrc.cpp roce/outbox.cpp roce/packet.cpp roce/requester.cpp
-  roce/responder.cpp roce/steering.cpp roce/target.cpp roce/transport.cpp roce/wire.cpp
+  roce/sequencer.cpp roce/steering.cpp roce/target.cpp roce/transport.cpp roce/wire.cpp
   roce/wire_receive.cpp USES device)
 find_library(ISAL_LIBRARY isal REQUIRED)
 target_link_libraries(hv_transport PRIVATE ${ISAL_LIBRARY})

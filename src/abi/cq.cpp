@@ -143,10 +143,10 @@ HV_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** us
     }
   });
   if (error != 0) return -1;
-  const std::optional<Cq*> event = events.events.pop();
+  Cq* event = events.next_event();
   if (!event) return -1;
-  *cq = (*event)->base();
-  *user_context = (*event)->cq_context;
+  *cq = event->base();
+  *user_context = event->cq_context;
   return 0;
 }
 

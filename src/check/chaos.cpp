@@ -178,7 +178,7 @@ class QpChaos final : public device::QpObserver {
   bool transfer(bool write, const Request& request, uint64_t offset,
                 std::span<const std::byte> bytes) {
     device::Device& device = qp_.device();
-    const device::Visit visit(device.shared.visits, visit_record_, qp_.number(), 0);
+    const shm::Hazard hazard(hint_, qp_.number(), 0);
     for (const ibv_sge& sge : request.buffers) {
       const uint64_t skipped = std::min<uint64_t>(offset, sge.length);
       const size_t size = std::min<size_t>(sge.length - skipped, bytes.size());
@@ -203,7 +203,7 @@ class QpChaos final : public device::QpObserver {
   std::deque<Held> held_;  // Those that are not finished.
   uint32_t first_ = 0;     // The count of the oldest.
   uint64_t kept_ = 0;      // The bytes that they have copied.
-  uint32_t visit_record_ = 0;
+  shm::HazardHint hint_{qp_.device().shared.hazards};
 };
 
 class CqChaos final : public device::CqObserver {
@@ -220,7 +220,7 @@ class CqChaos final : public device::CqObserver {
       uint32_t place = 0;
       for (uint32_t i = 0; i < std::min(cq_.hidden(), kWindow); ++i) {
         const queue::Completion& completion = cq_.peek_hidden(i);
-        const device::Qp& qp = *cq_.device().qp_entry(completion.cqe.qp_index).qp;
+        const device::Qp& qp = *cq_.device().qp_entry(completion.cqe.qp_tag).qp;
         Gate& gate = completion.receive ? QpChaos::of(qp).receives : QpChaos::of(qp).sends;
         // An adapter has written a QP's flushes by the time that it is in error.
         if (qp.state() == IBV_QPS_ERR) gate.opens = os::Instant();

@@ -5,7 +5,7 @@
 #include "check/qp_rules.hpp"
 #include "check/reasons.hpp"
 #include "check/refusals.hpp"
-#include "device/responder.hpp"
+#include "device/responder_rules.hpp"
 
 namespace hv::check {
 namespace {
@@ -62,7 +62,7 @@ Fault QpRules::look_closer(const Posted& request, const Fault& fault, Party* pee
   const device::Request sent{.type = device::responder_type(qp_.type()),
                              .opcode = request.opcode,
                              .source_qpn = qp_.number(),
-                             .psn = has_worked_ ? uint32_t{target.expected_psn} : first_psn_,
+                             .psn = has_worked_ ? target.expected_psn() : first_psn_,
                              .length = static_cast<uint32_t>(request.length),
                              .mtu = static_cast<uint8_t>(qp_.attributes().path_mtu)};
   Fault found = fault.reason == Reason::kNoAnswer
@@ -181,7 +181,7 @@ void QpRules::waits(uint32_t count, const Outcome& outcome) {
   const os::Instant now = os::Clock::now();
   request->waiting_since = std::min(request->waiting_since, now);
   if (now - request->waiting_since < device::kLongWait ||
-      device::deadline_for(outcome, qp_.attributes(), now) != os::kNever)
+      device::RetryTimer().note(outcome, qp_.attributes(), now) != os::kNever)
     return;
   report_failure(*request, outcome,
                  fmt::format("it has waited for a second, and {} lets it wait for ever",

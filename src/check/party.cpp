@@ -86,6 +86,10 @@ std::optional<Party::Loss> Party::look(const KeyEntry& entry, os::Range addresse
     if (inode != 0 && vma->inode != inode) return Loss{at, "replaced"};
     at = vma->range.end;
   }
+  // Private pages have no inode, but their owner has heard of it.
+  if (pid == getpid() && (entry.cautions_for(addresses) & KeyEntry::kIrregular) &&
+      mr::events::Inspection(entry, addresses).unmapped)
+    return Loss{std::max<uintptr_t>(addresses.begin, entry.irregular_begin), "replaced"};
   return std::nullopt;
 }
 
@@ -121,7 +125,7 @@ Detail Party::describe_qp(std::string label, uint32_t qpn) const {
     text += fmt::format("qkey {:#x}, ", uint32_t{record.qkey});
   } else if (state >= IBV_QPS_RTR) {
     text += fmt::format("dest_qp_num {:#x}, rq_psn {:#x}, MTU {}, ", uint32_t{record.dest_qpn},
-                        uint32_t{record.expected_psn}, device::mtu_bytes(record.mtu));
+                        record.expected_psn(), device::mtu_bytes(record.mtu));
   }
   Detail detail{std::move(label), text + describe_process(pid)};
   if (const Journal* sites = journal()) {

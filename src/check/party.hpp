@@ -42,7 +42,7 @@ class Party {
  public:
   explicit Party(device::Neighbour neighbour);
 
-  [[nodiscard]] bool alive() const { return shared.locks.alive.held(); }
+  [[nodiscard]] bool alive() const { return shared.alive.held(); }
   [[nodiscard]] device::QpRecord& qp(uint32_t qpn) const {
     return shared.qps[device::index_of(qpn)];
   }

@@ -126,7 +126,7 @@ void QpRules::check_fence(Posted& request) {
 std::optional<uint32_t> QpRules::digest_of(const Posted& request, bool posting) {
   if (request.buffers.empty()) return std::nullopt;
   device::Device& device = checker_.device;
-  const device::Visit visit(device.shared.visits, visit_record_, qp_.number(), 0);
+  const shm::Hazard hazard(hint_, qp_.number(), 0);
   uint32_t digest = 0;
   for (const ibv_sge& sge : request.buffers) {
     mr::Extent extent{};
@@ -156,19 +156,19 @@ uint64_t QpRules::arrivals_from(uint32_t peer_qpn) const {
                                 : checker_.arrivals[block].load(std::memory_order_relaxed);
   // A protocol over datagrams may give one up on any word from the peer, however early it landed.
   const uint32_t polled = qp_.type() == IBV_QPT_UD ? uint32_t{receives_polled_} : 0;
-  return uint64_t{checker_.own.qp(qp_.number()).expected_psn} << 32 |
+  return uint64_t{checker_.own.qp(qp_.number()).expected_psn()} << 32 |
          (messages + receives_ + polled);
 }
 
 bool QpRules::something_arrived(const Posted& request) {
   if (device::is_xrc(qp_.type())) return true;  // Replies come to other QPs.
   // A request shows in the counts only after its bytes have landed.
-  const auto visiting = [&](const Party& party) {
-    return !party.shared.visits.await(device::Revoked::qp(qp_.number()), 0, false,
-                                      [](const auto&) { return false; });
+  const auto at_work = [&](const Party& party) {
+    return !party.shared.hazards.await(device::Revoked::qp(qp_.number()), 0, false,
+                                       [](auto&, auto&) { return false; });
   };
   const std::shared_ptr<Party> peer = checker_.party_of(request.peer_qpn);
-  if (visiting(checker_.own) || (peer && visiting(*peer))) return true;
+  if (at_work(checker_.own) || (peer && at_work(*peer))) return true;
   device::Cq& cq = qp_.recv_cq();
   std::unique_lock held(cq.lock, std::defer_lock);
   if (&cq != &qp_.send_cq() && !held.try_lock()) return true;

@@ -77,7 +77,7 @@ class QpRules final : public device::QpObserver {
   bool has_worked_ = false;
   uint64_t long_bytes_ = 0;
   uint32_t long_requests_ = 0;
-  uint32_t visit_record_ = 0;
+  shm::HazardHint hint_{qp_.device().shared.hazards};
 
   // Written under the receive CQ's lock.
   os::Relaxed<uint32_t> receives_;

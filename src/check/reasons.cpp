@@ -39,11 +39,9 @@ constexpr auto kWordings = std::to_array<Wording>({
     {"region-access", "it needs {1}, and the {0} allows {2}"},
     {"qp-access", "it needs {1}, and the target QP's {0} are {2}", "",
      "set them with IBV_QP_ACCESS_FLAGS when the target QP enters INIT"},
-    {"unmapped", "nothing is mapped at {0} {1}", "",
+    {"unmapped", "the page at {0} {1} is not mapped, or was replaced", "",
      "keep memory mapped from before ibv_reg_mr until after ibv_dereg_mr"},
-    {"memory-denied", "{0} on the peer's memory failed with {1}",
-     "the memory behind {0} cannot be reached",
-     "`hostverbs doctor` shows what this machine allows"},
+    {"reserved", ""},
     {"misaligned", "{0} is {1}, which does not align with {2}"},
     {"bad-length", "{0} is {1}, where {2} is allowed"},
     {"mtu-mismatch", "{0} is {1} bytes, and the other end takes {2}", "",
@@ -85,8 +83,7 @@ std::string value_text(const Fault& fault, uint64_t value) {
   const std::string_view subject = fault.subject;
   const auto about = [&](auto... endings) { return (subject.ends_with(endings) || ...); };
   const Reason reason = fault.reason;
-  if (reason == Reason::kSystemCall || reason == Reason::kMemoryDenied)
-    return errno_name(static_cast<int>(value));
+  if (reason == Reason::kSystemCall) return errno_name(static_cast<int>(value));
   if (reason == Reason::kOutOfRange || reason == Reason::kOtherPd)
     return std::to_string(static_cast<int64_t>(value));
   if (about("protection"))

@@ -23,7 +23,7 @@ void SleepRules::keep_ticking() {
 }
 
 std::shared_ptr<void> SleepRules::watch(device::Channel& channel) {
-  if (!channel.events.empty() || (fcntl(channel.fd, F_GETFL) & O_NONBLOCK)) return nullptr;
+  if (channel.has_events() || (fcntl(channel.fd, F_GETFL) & O_NONBLOCK)) return nullptr;
   const Site site = reporter_.stacks.here();
   const std::lock_guard held(state_->mutex);
   for (const auto& [cq, left] : state_->leftovers) {

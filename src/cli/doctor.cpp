@@ -55,7 +55,7 @@ Finding file_size_limit() {
   return {Grade::kFailed,
           "file size limit",
           fmt::format("{} MiB", *limit >> 20),
-          {"Each process keeps its queues and registered pages in one huge sparse memfd.",
+          {"Each process keeps its queues in one sparse memfd of over 4 GiB.",
            "Only the pages in use take memory. Lift the limit with: ulimit -f unlimited"}};
 }
 
@@ -70,17 +70,18 @@ Finding address_space_limit() {
            "Only the pages in use take memory. Lift the limit with: ulimit -v unlimited"}};
 }
 
-Finding page_map() {
-  return judge("page map", probe_page_map(), "registered memory can be mapped by peers",
+Finding sibling_files() {
+  return judge("peers' files", probe_sibling_files(), "peers can map memory that is shareable",
                Grade::kLimited,
-               {"Operations on private memory cost a system call each, as under --memory=copy.",
-                "Use a kernel with CONFIG_PROC_PAGE_MONITOR, and let the sandbox read the file."});
+               {"Shareable memory is then reached as private memory is, which is slower.",
+                "Mount /proc, and let the sandbox open /proc/PID/fd of this user's processes."});
 }
 
 Finding sibling_access() {
   return judge("process_vm_readv", probe_sibling_access(),
-               "peers can reach memory that is not mapped", Grade::kLimited,
-               {"Peers on this host fall back to packets over a Unix socket, which is slower.",
+               "peers can reach private memory with no help from its owner", Grade::kLimited,
+               {"Reads and writes of private memory then need a thread of its owner, and wait",
+                "while that process is stopped.",
                 "Allow process_vm_readv and process_vm_writev in the sandbox's seccomp profile",
                 "(in Docker: --cap-add SYS_PTRACE), and keep Yama's ptrace_scope below 2."});
 }
@@ -93,14 +94,16 @@ Finding yama() {
   const std::string seen = fmt::format("ptrace_scope is {}", scope);
   if (scope == 0) return {Grade::kOk, "Yama", seen};
   if (scope == 1) {
-    return {Grade::kOk, "Yama", seen + "; programs on the device let their user trace them"};
+    return {Grade::kOk, "Yama",
+            seen + "; the processes of one `hostverbs run` may trace each other"};
   }
-  return {Grade::kLimited,
-          "Yama",
-          seen,
-          {"This denies process_vm_readv to ordinary users, whose peers fall back to packets.",
-           scope == 2 ? "Lower it with: sudo sysctl kernel.yama.ptrace_scope=1"
-                      : "Set kernel.yama.ptrace_scope=1 in /etc/sysctl.d, and reboot."}};
+  return {
+      Grade::kLimited,
+      "Yama",
+      seen,
+      {"This denies process_vm_readv to ordinary users, so the owner of private memory serves it.",
+       scope == 2 ? "Lower it with: sudo sysctl kernel.yama.ptrace_scope=1"
+                  : "Set kernel.yama.ptrace_scope=1 in /etc/sysctl.d, and reboot."}};
 }
 
 Finding device() {
@@ -152,7 +155,7 @@ bool doctor(const os::Settings& settings) {
                             abstract_sockets(),
                             file_size_limit(),
                             address_space_limit(),
-                            page_map(),
+                            sibling_files(),
                             sibling_access(),
                             yama(),
                             other_users(),

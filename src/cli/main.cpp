@@ -12,6 +12,7 @@
 #include "libraries.hpp"
 #include "live_view.hpp"
 #include "os/fd.hpp"
+#include "os/process.hpp"
 #include "profile_file.hpp"
 
 namespace hv::cli {
@@ -86,6 +87,7 @@ int perform(Arguments arguments) {
     return 0;
   }
   set_variables(loader_variables());
+  set_variables({{os::kRunVariable, std::to_string(getpid())}});
   const check::Options options(settings);
   settle_seed(options, given);
   if (needs_collector(options, given)) become_collector_of(arguments.command);

@@ -68,8 +68,8 @@ Problem in_child(const std::function<void()>& trial) {
   return std::nullopt;
 }
 
-// Starts a process that lets anyone trace it, as the library does, and that lives until this one
-// exits.
+// Starts a process that lets this one's descendants trace it, as the library does, and that lives
+// until this one exits.
 pid_t start_target() {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0, "socketpair");
@@ -78,7 +78,7 @@ pid_t start_target() {
   char byte = 0;
   if (target == 0) {
     close(ends[0]);
-    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);  // Fails without Yama, where it is not needed.
+    prctl(PR_SET_PTRACER, getppid());  // Fails without Yama, where it is not needed.
     _exit(write(ends[1], &byte, 1) == 1 && read(ends[1], &byte, 1) == 0 ? 0 : 1);
   }
   close(ends[1]);
@@ -119,12 +119,12 @@ Problem probe_abstract_sockets() {
   });
 }
 
-Problem probe_page_map() {
+Problem probe_sibling_files() {
   return in_child([] {
-    constexpr const char* kPath = "/proc/thread-self/pagemap";
-    const os::Fd file(open(kPath, O_RDONLY));
-    uint64_t entry = 0;
-    require(file && read(file.get(), &entry, sizeof entry) > 0, kPath);
+    const int fd = memfd_create("hostverbs-doctor", MFD_CLOEXEC);
+    require(fd >= 0, "memfd_create");
+    const pid_t target = start_target();
+    require(open(fmt::format("/proc/{}/fd/{}", target, fd).c_str(), O_RDWR) >= 0, "/proc/PID/fd");
   });
 }
 

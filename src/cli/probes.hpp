@@ -16,7 +16,7 @@ using Problem = std::optional<std::string>;
 Problem probe_memfd();
 Problem probe_address_space(uint64_t bytes);
 Problem probe_abstract_sockets();
-Problem probe_page_map();
+Problem probe_sibling_files();
 Problem probe_sibling_access();
 Problem probe_device();
 Problem probe_udp_port(const os::InterfaceAddress& gid);

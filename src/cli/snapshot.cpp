@@ -44,9 +44,18 @@ std::string name_of_process(const fs::path& process) {
 const char* way_to_memory(const device::QpRecord& record) {
   if (record.statistics.link == LinkKind::kNone) return "";
   if (record.statistics.link != LinkKind::kLocal) return "packets";
-  const uint64_t copies = record.statistics.copies;
-  if (copies == 0) return record.sends.posted == 0 ? "" : "mapped";
-  return copies >= record.sends.retired ? "copied" : "mixed";
+  switch (record.statistics.ways) {
+    case 0:
+      return "";
+    case device::QpStatistics::kMapped:
+      return "mapped";
+    case device::QpStatistics::kRing:
+      return "ring";
+    case device::QpStatistics::kSystemCall:
+      return "copied";
+    default:
+      return "mixed";
+  }
 }
 
 // The owner counts on while we read, so a difference may be anything.
@@ -83,7 +92,7 @@ QpSnapshot snapshot_qp(os::SegmentView segment, const device::QpRecord& record, 
   if (const uint32_t offset = record.receives; offset != 0) {
     const auto& header = *segment.at<queue::ReceiveHeader>(offset);
     // Relaxed: only the number is used.
-    const uint64_t taken = queue::Receive{header.cursor.load(std::memory_order_relaxed)}.ticket();
+    const uint64_t taken = queue::Cursor{header.cursor.load(std::memory_order_relaxed)}.ticket();
     qp.receives = {distance(taken, header.next_ticket, header.depth), header.depth};
     qp.srq = header.srq;
   }
@@ -98,7 +107,7 @@ std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t p
   const os::SegmentView segment(mapping);
   const device::Shared& shared = *segment.at<device::Shared>(0);
   const device::Shared::Identity& identity = shared.identity;
-  if (identity.layout != device::kLayoutVersion || !shared.locks.alive.held() ||
+  if (identity.layout != device::kLayoutVersion || !shared.alive.held() ||
       std::to_string(identity.pid) != status_field(process, "NSpid:")) {
     return std::nullopt;
   }

@@ -35,7 +35,7 @@ Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
       parent_domain_(opened, parent_domain_of(init)),
       number_(device().cq_handles),
       ring_(storage_for(device(), static_cast<int32_t>(init.cqe)), number_,
-            init.channel != nullptr),
+            channel_ ? channel_->number() : 0),
       stamped_(init.wc_flags & kTimestampFlags),
       late_(device().profile.awkward),
       source_lid_(device().profile.infiniband ? kLid : 0),
@@ -50,16 +50,19 @@ Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
 
 void Cq::retire() {
   if (observers) attend();  // An overrun is told even if nobody has looked since.
-  if (channel_) channel_->events.close(channel_events_);
+  if (!channel_) return;
+  const std::lock_guard held(lock);
+  disarm();
+  channel_->close(source_);
 }
 
 void Cq::await_acknowledgements() {
-  if (channel_) await_acknowledged(channel_->events, channel_events_, "CQ");
+  if (channel_) await_acknowledged(*channel_, source_, "CQ");
   Object::await_acknowledgements();
 }
 
 void Cq::acknowledge(unsigned events) {
-  if (channel_) channel_->events.acknowledge(channel_events_, events);
+  if (channel_) channel_->acknowledge(source_, events);
 }
 
 // Field by field, for the reason that Cqe::assign() gives.
@@ -81,14 +84,20 @@ void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const 
   wc.dlid_path_bits = 0;
 }
 
+[[gnu::noinline]] void Cq::make_progress() {
+  const os::InLibrary in_library;
+  if (waiting.size() != 0) waiting.retry_next(true);
+  if (Poller* poller = device().poller; poller && ring_.idle()) poller->poll(!armed());
+}
+
 [[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take(int most, ibv_wc* wcs) {
   const std::lock_guard held(lock);
   const auto admit = [&](const queue::Slot& slot, Completion& completion) {
-    return accept(slot, completion, Payload::kWrite);
+    return accept(slot, completion);
   };
   Qp* receiver = nullptr;
   const auto deliver = [&](const Completion& completion) {
-    Qp& qp = *device().qp_entry(completion.cqe.qp_index).qp;
+    Qp& qp = *device().qp_entry(completion.cqe.qp_tag).qp;
     qp.retire_request(completion);
     describe(qp, completion, *wcs++);
     if (completion.receive) receiver = &qp;
@@ -103,6 +112,7 @@ void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const 
 [[gnu::noinline]] int Cq::take_observed(int most, ibv_wc* wcs, uint64_t* ticks) {
   if (!was_polled) was_polled = true;
   if (ring_.idle() || most <= 0) return 0;
+  const os::InLibrary in_library;
   const std::lock_guard held(lock);
   absorb();
   observers.tell(&CqObserver::let_arrive);
@@ -113,7 +123,7 @@ void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const 
     const Completion completion = ring_.peek(0);
     ring_.pop(1, [](const Completion&) {});
     revealed_ -= late_;
-    Qp& qp = *device().qp_entry(completion.cqe.qp_index).qp;
+    Qp& qp = *device().qp_entry(completion.cqe.qp_tag).qp;
     describe(qp, completion, wcs[taken]);
     if (ticks && stamped_) *ticks = completion.ticks;
     qp.observers.tell(&QpObserver::polled, completion, wcs[taken]);
@@ -135,42 +145,54 @@ void Cq::await_arrivals() {
   if (armed() && hidden() > 0) device().later({Notice::Kind::kCq, handle}, delay);
 }
 
-bool Cq::accept(const queue::Slot& slot, Completion& completion, Payload) {
+bool Cq::accept(const queue::Slot& slot, Completion& completion) {
   Cqe& fields = completion.cqe;
   fields.assign(slot.cqe);
-  const QpEntry& entry = device().qp_entry(fields.qp_index);
-  if (entry.recv_cq != this) [[unlikely]]
-    return false;
-  const bool known = entry.qp->with_receives([&](queue::ReceiveQueue& receives) {
+  const QpEntry& entry = device().qp_entry(fields.qp_tag);
+  ibv_sge buffer{};
+  uint32_t pd = 0;
+  const auto find_receive = [&](queue::ReceiveQueue& receives) {
     const queue::ReceiveQueue::Shadow* shadow = receives.complete(fields.wqe);
     if (!shadow) [[unlikely]]
       return false;
     completion.wr_id = shadow->wr_id;
+    buffer = shadow->first_sge;
+    pd = receives.shape().pd;
     return true;
-  });
+  };
+  // A straggler's CQE is for a QP that has since been flushed or reset.
+  if (entry.recv_cq != this || entry.tag != fields.qp_tag || !entry.qp->with_receives(find_receive))
+      [[unlikely]] {
+    scatter_.release_cell(slot, fields);
+    return false;
+  }
+  if (!scatter_.consume(slot, fields, buffer, pd)) [[unlikely]]
+    fail_receive(*entry.qp, fields);
   completion.receive = true;
   std::memcpy(&completion.ticks, slot.payload.data(), sizeof completion.ticks);
-  if (known) entry.qp->observers.tell(&QpObserver::received, fields);
-  if (known && armed()) [[unlikely]]
+  entry.qp->observers.tell(&QpObserver::received, fields);
+  if (may_be_armed_) [[unlikely]]
     notify(fields);
-  return known;
+  return true;
 }
 
-void Cq::absorb() {
+void Cq::fail_receive(Qp& qp, Cqe& fields) {
+  fields.status = IBV_WC_LOC_PROT_ERR;
+  fields.reason = Reason::kUnknownKey;
+  qp.fail_soon();
+}
+
+[[gnu::flatten, gnu::noinline]] void Cq::absorb() {
   ring_.absorb(CompletionRing::kAll, [&](const queue::Slot& slot, Completion& completion) {
-    return accept(slot, completion, Payload::kWriteIfMapped);
+    return accept(slot, completion);
   });
 }
 
 void Cq::purge(Qp& qp) {
-  // Its payloads are dropped with their completions: the program may have freed the buffers.
-  ring_.absorb(CompletionRing::kAll, [&](const queue::Slot& slot, Completion& completion) {
-    const bool dropped = index_of(slot.cqe.qp_index) == index_of(qp.number());
-    return accept(slot, completion, dropped ? Payload::kDrop : Payload::kWriteIfMapped);
-  });
+  absorb();
   uint32_t kept = 0;
   ring_.purge([&](const Completion& completion) {
-    if (index_of(completion.cqe.qp_index) != index_of(qp.number())) return ++kept, false;
+    if (index_of(completion.cqe.qp_tag) != index_of(qp.number())) return ++kept, false;
     revealed_ -= kept < revealed_;
     qp.retire_request(completion);
     return true;
@@ -182,27 +204,45 @@ void Cq::purge(Qp& qp) {
 }
 
 void Cq::wake(const Cqe& fields) {
-  if (!queue::CqRing::wakes(armed_, fields.status != 0 || (fields.flags & Cqe::kSolicited))) return;
-  ring_.arm(armed_ = Arm::kNo);
-  if (held_back_) {
-    *held_back_ = device().qp_entry(fields.qp_index).qp;
-  } else {
-    channel_->events.push(channel_events_, this);
-  }
+  const bool solicited = fields.status != 0 || (fields.flags & Cqe::kSolicited);
+  const queue::Arming seen = ring_.arming();
+  if (seen.armed() && !seen.wants(solicited)) return;
+  // A sender may still be the first to claim the event.
+  if (disarm() != Arm::kNo) channel_->raise(source_);
+}
+
+// Returns what the CQ was still armed for.
+Arm Cq::disarm() {
+  if (!may_be_armed_) return Arm::kNo;
+  may_be_armed_ = false;
+  const queue::Arming before = ring_.disarm();
+  if (before.state == Arm::kFiring) channel_->expect_bit(source_, before.bit);
+  if (!before.armed()) return Arm::kNo;
+  if (before.bit != 0) channel_->return_bit(source_, before.bit);
+  return before.state;
+}
+
+// For a CQ that is disarmed.
+void Cq::rearm(Arm wanted) {
+  if (wanted == Arm::kNo) return;
+  may_be_armed_ = true;
+  // Observers have a say in every event, so senders must leave it to us.
+  ring_.arm(wanted, observers || late_ ? 0 : channel_->lend_bit(source_));
 }
 
 void Cq::arm(bool solicited_only) {
   if (!channel_) return;
+  const os::InLibrary in_library;
   observers.tell(&CqObserver::arming);
   {
     const std::lock_guard held(lock);
     absorb();  // What came before the call raises no event.
-    ring_.arm(armed_ = std::max<Arm>(armed_, solicited_only ? Arm::kSolicited : Arm::kAny));
+    rearm(std::max(disarm(), solicited_only ? Arm::kSolicited : Arm::kAny));
     observers.tell(&CqObserver::armed);
     absorb();
     if (late_) await_arrivals();
   }
-  device().waiters.try_one();
+  if (waiting.size() != 0) waiting.retry_next(true);
   if (Poller* poller = device().poller) poller->expect_sleep();
 }
 
@@ -213,28 +253,14 @@ void Cq::arm(bool solicited_only) {
   if (!std::exchange(overrun_noted_, true)) device().later({Notice::Kind::kCq, handle});
 }
 
-bool Cq::attend_in_order() {
-  Qp* cause = nullptr;
-  const bool sound = attend(&cause);
-  if (cause) {
-    // A reply may have overtaken its request's post, whose event on another CQ belongs first.
-    const std::lock_guard posted(cause->send_lock());
-    channel_->events.push(channel_events_, this);
-  }
-  return sound;
-}
-
-bool Cq::attend(Qp** held_back) {
+bool Cq::attend() {
   const std::lock_guard held(lock);
-  held_back_ = held_back;
-  if (armed()) absorb();
-  if (armed()) {
-    // The doorbell was for an entry from before the arming, and producers now think it rung.
-    ring_.arm(armed_);
-    absorb();
-  }
+  absorb();
+  // A sender that has claimed the event may never signal it. And if a notice was for a CQE that
+  // raised none, senders would send no other for this arming.
+  rearm(disarm());
+  absorb();
   if (late_) await_arrivals();
-  held_back_ = nullptr;
   overrun_noted_ = false;
   if (ring_.overrun() && !std::exchange(overrun_raised_, true)) {
     observers.tell(&CqObserver::overran);
@@ -266,9 +292,10 @@ void Cq::resize(int64_t entries) {
   const uint32_t count = ring_.count();
   const bool fits = count <= entries && !ring_.overrun();
   if (fits) {
+    const Arm armed_for = disarm();
     ring_.resize(storage);
     if (stamped_) ring_.ask_for_stamps();
-    ring_.arm(armed_);
+    rearm(armed_for);
     cqe = static_cast<int>(size);
     for (const auto& [qpn, qp] : device().qps) qp->follow_cq(*this);
   } else {

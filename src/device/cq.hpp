@@ -1,7 +1,10 @@
-// A completion queue, and the channel that tells of its completions.
+// A completion queue.
 #pragma once
 
+#include "device/channel.hpp"
 #include "device/pd.hpp"
+#include "device/scatter.hpp"
+#include "os/queue_lock.hpp"
 #include "queue/completion_ring.hpp"
 #include "queue/receive_queue.hpp"
 
@@ -9,15 +12,6 @@ namespace hv::device {
 
 constexpr uint64_t kTimestampFlags =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
-
-class Channel : public ibv_comp_channel, public Object {
- public:
-  explicit Channel(Context& opened) : ibv_comp_channel{opened.handle()}, Object(opened) {
-    fd = events.fd();
-  }
-
-  os::EventQueue<Cq*> events;
-};
 
 // ibv_cq_ex begins with the fields of ibv_cq.
 class Cq : public ibv_cq_ex, public Object {
@@ -30,9 +24,9 @@ class Cq : public ibv_cq_ex, public Object {
 
   // `ticks` takes the time of the last completion, if the CQ has timestamps.
   int poll(int most, ibv_wc* wcs, uint64_t* ticks = nullptr) {
-    device().waiters.try_one();
-    if (Poller* poller = device().poller; poller && ring_.idle()) [[unlikely]]
-      poller->poll(!armed());
+    device().serve_requests();
+    if (waiting.size() != 0 || device().poller) [[unlikely]]
+      make_progress();
     if (one_by_one_) [[unlikely]]
       return take_observed(most, wcs, ticks);
     return ring_.idle() || most <= 0 ? 0 : take(most, wcs);
@@ -41,16 +35,17 @@ class Cq : public ibv_cq_ex, public Object {
   void acknowledge(unsigned events);
   void resize(int64_t entries);
 
-  // Answers a doorbell. False if the CQ has overrun.
-  bool attend() { return attend(nullptr); }
-  // The same for a peer's doorbell, under the control mutex.
-  bool attend_in_order();
+  // Takes in what peers have written, and raises the event if it is due. False if the CQ has
+  // overrun.
+  bool attend();
   void forget(queue::Token token);
+  // Any thread may ask.
+  [[nodiscard]] bool armed() const { return may_be_armed_ && ring_.arming().armed(); }
 
   // The caller of the rest holds `lock`.
 
   [[nodiscard]] uint32_t ring_offset() const { return ring_.offset(); }
-  [[nodiscard]] bool armed() const { return armed_ != queue::Arm::kNo; }
+  [[nodiscard]] uint32_t slots_offset() const { return ring_.slots_offset(); }
 
   // Adds a completion that this process made. False if the CQ has overrun.
   bool complete(const queue::Completion& completion) {
@@ -60,14 +55,14 @@ class Cq : public ibv_cq_ex, public Object {
     }
     if (stamped_) [[unlikely]]
       stamp();
-    if (armed()) [[unlikely]]
+    if (may_be_armed_) [[unlikely]]
       notify(completion.cqe);
     return true;
   }
 
-  // Takes in all that peers have written so far.
+  // Takes in all that peers have written so far, and places its payloads.
   void absorb();
-  // Removes a QP's completions, and frees their receive descriptors.
+  // Removes a QP's completions, and frees their receive WQEs.
   void purge(Qp& qp);
 
   // Completions that have been taken in, and not yet polled.
@@ -83,8 +78,8 @@ class Cq : public ibv_cq_ex, public Object {
 
   Observers<CqObserver> observers;
   os::Relaxed<bool> was_polled;  // Set by every poll if there are observers, who may clear it.
-  // Also guards the send queues, and the QPs' own receive queues, that complete here.
-  os::SpinLock lock;
+  os::QueueLock lock;
+  WaitList waiting;  // The QPs that complete here, and whose sends wait.
 
   // For ibv_start_poll, whose caller may post while it reads.
   os::SpinLock reading;
@@ -92,17 +87,18 @@ class Cq : public ibv_cq_ex, public Object {
   uint64_t current_ticks = 0;
 
  private:
-  enum class Payload { kWrite, kWriteIfMapped, kDrop };
-
   void retire() override;
   void await_acknowledgements() override;
 
-  bool attend(Qp** held_back);
+  void make_progress();
   int take(int most, ibv_wc* wcs);
   int take_observed(int most, ibv_wc* wcs, uint64_t* ticks);
   void describe(const Qp& qp, const queue::Completion& completion, ibv_wc& wc) const;
   void await_arrivals();
-  bool accept(const queue::Slot& slot, queue::Completion& completion, Payload payload);
+  bool accept(const queue::Slot& slot, queue::Completion& completion);
+  void fail_receive(Qp& qp, queue::Cqe& fields);
+  queue::Arm disarm();
+  void rearm(queue::Arm wanted);
   void notify(const queue::Cqe& fields);
   void stamp();
   void note_overrun();
@@ -111,8 +107,9 @@ class Cq : public ibv_cq_ex, public Object {
   Hold<Pd> parent_domain_;
   os::PooledNumber number_;
   queue::CompletionRing ring_;
-  os::Relaxed<queue::Arm> armed_;
-  Qp** held_back_ = nullptr;  // If set, takes the QP of an event in place of the channel.
+  Scatter scatter_{device()};
+  // The ring's word is the truth. This saves looking at it, once it is known to have fired.
+  os::Relaxed<bool> may_be_armed_;
   const bool stamped_;
   bool one_by_one_ = false;  // It has observers, or timestamps.
   const bool late_;
@@ -120,7 +117,7 @@ class Cq : public ibv_cq_ex, public Object {
   uint32_t revealed_ = 0;
   bool overrun_noted_ = false;
   bool overrun_raised_ = false;
-  os::EventSource channel_events_;
+  Channel::Source source_{{}, this};
   std::mutex resizing_;
   Listing<Cq> listing_;
 };

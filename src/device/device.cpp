@@ -1,13 +1,14 @@
 #include "device/device.hpp"
 
 #include "device/qp.hpp"
+#include "device/window.hpp"
 
 namespace hv::device {
 namespace {
 
 Shared& lay_out(const os::Segment& segment, const os::Settings& settings) {
   Shared& shared = *segment.view().at<Shared>(0);
-  std::construct_at(&shared.locks);
+  std::construct_at(&shared.alive);
   shared.identity.pid = getpid();
   shared.identity.memory = settings.memory;
   shared.identity.layout = kLayoutVersion;
@@ -27,9 +28,10 @@ Device::Device(const os::Settings& settings, const Profile& chosen)
       port(settings, profile),
       segment(sizeof(Shared)),
       shared(lay_out(segment, settings)),
-      loop(control, shared.locks.alive),
+      loop(control, shared.alive),
       regions(*this, loop.thread_id(), shared.keys, shared.exports, settings.memory),
       waiters(loop),
+      stragglers(loop),
       qp_table_(os::Mapping::zeroed(sizeof(QpEntry) * kMaxQp)),
       chores_timer_(loop, [this] { do_chores(); }) {}
 
@@ -72,8 +74,9 @@ bool Device::await_requesters(const Picker& picks, os::Instant deadline) {
       if (picks(*qp)) picked.push_back(qpn);
     }
   }
-  return std::ranges::all_of(
-      picked, [&](uint32_t qpn) { return link_->await_visitors(Revoked::qp(qpn), deadline); });
+  return std::ranges::all_of(picked, [&](uint32_t qpn) {
+    return link_->await_hazards(Revoked::qp(qpn), deadline, Grace::Stopped::kAwait).over;
+  });
 }
 
 void Device::shut_out_requesters(const Picker& picks, const std::function<void(bool)>& close) {
@@ -86,18 +89,62 @@ void Device::shut_out_requesters(const Picker& picks, const std::function<void(b
   }
 }
 
-void Device::quiesce(uint32_t lkey) { link_->await_visitors(Revoked::region(lkey)); }
+void Device::quiesce(uint32_t lkey) {
+  const os::InLibrary in_library;
+  const os::NoCancel no_cancel;
+  for (const uint32_t rkey : windows_of(*this, lkey)) link_->await_hazards(Revoked::window(rkey));
+  place_payloads(lkey, link_->await_hazards(Revoked::region(lkey)).stragglers);
+}
 
-void Device::withdrawn() {}
+void Device::absorb_all() {
+  for (const auto& [handle, cq] : cqs) {
+    const std::lock_guard held(cq->lock);
+    cq->absorb();
+  }
+}
+
+// After the MR's grace period.
+void Device::place_payloads(uint32_t lkey, std::vector<Straggler> left_behind) {
+  mr::KeyEntry* entry = shared.keys.find(lkey);
+  if (!entry) return;
+  // Relaxed: a sender marks the entry before its hazard pointer ends, and the count is ours.
+  const uint32_t marked = entry->payload_cq.load(std::memory_order_relaxed);
+  const bool unsure = entry->stragglers.load(std::memory_order_relaxed) != 0;
+  if (marked == 0 && !unsure && left_behind.empty()) return;
+  std::unique_lock held(control);
+  if (marked == mr::KeyEntry::kManyCqs || unsure) {
+    absorb_all();
+  } else if (Cq* cq = find(cqs, marked)) {
+    const std::lock_guard queue(cq->lock);
+    cq->absorb();
+  }
+  if (left_behind.empty()) return;
+
+  // From now on senders leave no payload for this entry, and those that come are placed with care.
+  // Pairs with KeyEntry::accepts_payload() and Scatter::place_slowly().
+  entry->stragglers.fetch_add(1, std::memory_order_seq_cst);
+  stragglers.add({.requesters = std::move(left_behind), .ended = [this, entry] {
+                    absorb_all();
+                    entry->stragglers.fetch_sub(1, std::memory_order_seq_cst);
+                  }});
+  {
+    const Unlocked meanwhile(held);
+    link_->await_hazards(Revoked::region(lkey));
+  }
+  absorb_all();  // Waits, too, for a poller that is placing one without care.
+}
+
+void Device::withdrawn() { link_->broadcast({Notice::Kind::kWithdrawn}); }
 
 void Device::attend(Notice notice) {
   switch (notice.kind) {
     case Notice::Kind::kEverything:
       for (const auto& [handle, cq] : cqs) attend_cq(*cq);
+      for (const auto& [number, channel] : channels) channel->attend();
       for (const auto& [handle, srq] : srqs) srq->attend();
       for (const auto& [qpn, qp] : qps) qp->attend();
       link_->wake_requesters();
-      waiters.try_all();
+      waiters.retry_all();
       break;
     case Notice::Kind::kCq:
       if (Cq* cq = find(cqs, notice.name)) attend_cq(*cq);
@@ -108,18 +155,31 @@ void Device::attend(Notice notice) {
     case Notice::Kind::kSrq:
       if (Srq* srq = find(srqs, notice.name)) srq->attend();
       break;
+    case Notice::Kind::kPayloads:
+      if (Cq* cq = find(cqs, notice.name)) attend_cq(*cq);
+      link_->wake_requesters();
+      break;
+    case Notice::Kind::kChannel:
+      if (Channel* channel = find(channels, notice.name)) channel->attend();
+      break;
     case Notice::Kind::kPosted:
       wake_senders();
       break;
     case Notice::Kind::kRetry:
-      waiters.try_all();
+      waiters.retry_all();
+      break;
+    default:
       break;
   }
 }
 
 void Device::attend_cq(Cq& cq) {
-  if (cq.attend_in_order()) return;
+  if (cq.attend()) return;
   for (const auto& [qpn, qp] : qps) qp->lose(cq);
+}
+
+void Device::reopen_paths(uint32_t block) {
+  for (const auto& [qpn, qp] : qps) qp->reopen_path(block);
 }
 
 void Device::announce(ibv_event_type event) {
@@ -134,6 +194,7 @@ void Device::forget_peer(queue::Token token) {
     srq->repost([&](queue::Token taker, uint32_t) { return taker == token; });
   }
   for (const auto& [qpn, qp] : qps) qp->forget(token);
+  stragglers.sweep();
   // It may have died just before it would have told us of something.
   attend({Notice::Kind::kEverything});
 }

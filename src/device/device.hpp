@@ -1,8 +1,9 @@
 // What all of a process's contexts share: the segment, the tables and the background thread.
 //
 // Locks, in the order in which they are taken: a QP's `modifying`, `control`, the wire's
-// `receiving_`, CQs by address, an outbox, an SRQ or `binding`, the waiters, timers and the link.
-// Only the first is ever held while we wait for another process.
+// `receiving_`, a QP's send queue, an outbox, CQs by address, a receive queue or `binding`, a
+// channel, the waiters, timers and the link. Only the first is held for as long as another process
+// is stopped.
 #pragma once
 
 #include <map>
@@ -10,8 +11,11 @@
 #include "device/observer.hpp"
 #include "device/port.hpp"
 #include "device/shared.hpp"
+#include "device/stragglers.hpp"
 #include "device/waiters.hpp"
 #include "mr/regions.hpp"
+#include "os/in_library.hpp"
+#include "shm/request_ring.hpp"
 
 namespace hv::device {
 
@@ -21,8 +25,11 @@ class Srq;
 
 // Finds the QP of a completion. An entry changes only under the lock of the CQ that it names.
 struct QpEntry {
+  static constexpr uint32_t kNoTag = UINT32_MAX;
+
   os::Relaxed<Cq*> recv_cq;
   Qp* qp;
+  uint32_t tag;  // That of the CQEs which it accepts.
 };
 
 // Gives up the control mutex for a while, as one must to wait for another process.
@@ -50,6 +57,17 @@ class Device final : mr::Regions::Host {
     return reinterpret_cast<QpEntry*>(qp_table_.data())[index_of(qpn)];
   }
 
+  // Executes what a peer has posted to its request ring. True if there was anything.
+  bool serve_requests() {
+    const uint32_t ring = shared.doorbell;
+    return ring != 0 && segment.view().at<shm::RequestRing>(ring)->has_requests() &&
+           link_->serve(ring);
+  }
+
+  // After a change to an MR's keys or cautions: returns once no request that missed it can reach
+  // the MR's bytes, and the payloads for them are placed. The caller holds no lock.
+  void quiesce(uint32_t lkey) override;
+
   // Has the background thread attend to something. The caller may hold any lock.
   void later(Notice notice, os::Duration delay = {});
 
@@ -58,15 +76,20 @@ class Device final : mr::Regions::Host {
 
   // These two are about the requesters at the QPs that `picks`. The caller holds no lock.
   using Picker = std::function<bool(const Qp&)>;
-  // Waits for those that are at work now. False at the deadline.
+  // Waits for those that are at work now, stopped or not. False at the deadline.
   bool await_requesters(const Picker& picks, os::Instant deadline = os::kNever);
   // Returns once `close(true)` is in force, and each has either left or will see that.
   void shut_out_requesters(const Picker& picks, const std::function<void(bool)>& close);
 
-  // These two are for the background thread.
+  // These are for the background thread.
   void attend(Notice notice);
   // Clears up what a peer that has died left half done.
   void forget_peer(queue::Token token);
+  // Gives other paths to the QPs that were connected to a block before its holder turned out to
+  // share no memory with us.
+  void reopen_paths(uint32_t block);
+  // Takes in what peers have written to any CQ.
+  void absorb_all();
   // Tells every context of an event of the port or the device.
   void announce(ibv_event_type event);
 
@@ -79,6 +102,7 @@ class Device final : mr::Regions::Host {
   os::EventLoop loop;
   mr::Regions regions;
   Waiters waiters;
+  Stragglers stragglers;
   Observers<Observer> observers;  // Complete before the link is attached.
   os::Relaxed<bool> port_down;
   Management* management = nullptr;
@@ -90,6 +114,8 @@ class Device final : mr::Regions::Host {
   os::NumberPool srq_handles{"max_srq", 1, kMaxSrq};
   os::NumberPool qp_indexes{"max_qp", 0, kMaxQp - 1};
   std::list<Context*> contexts;
+  uint32_t channels_made = 0;
+  std::map<uint32_t, Channel*> channels;
   std::map<uint32_t, Cq*> cqs;
   std::map<uint32_t, Srq*> srqs;
   std::map<uint32_t, Qp*> qps;
@@ -103,8 +129,8 @@ class Device final : mr::Regions::Host {
     os::Instant due = os::kNever;
   };
 
-  void quiesce(uint32_t lkey) override;
   void withdrawn() override;
+  void place_payloads(uint32_t lkey, std::vector<Straggler> left_behind);
   void do_chores();
   void attend_cq(Cq& cq);
   void wake_senders();

@@ -1,7 +1,7 @@
 // RDMA FLUSH: its rules, and the sync that only a region's owner can make.
 #pragma once
 
-#include "device/responder.hpp"
+#include "device/responder_rules.hpp"
 
 namespace hv::device {
 
@@ -19,7 +19,7 @@ struct Flush {
   [[nodiscard]] bool persistent() const { return placement & newer::kFlushPersistent; }
   // The requester checks this when it posts, and a packet's receiver again.
   [[nodiscard]] Fault malformed() const;
-  // The caller's visit shows the key. `bytes` are the owner's addresses.
+  // The caller's hazard pointer shows the key. `bytes` are the owner's addresses.
   Nak resolve(Shared& target, uint32_t pd, os::Range& bytes) const;
 
   uint32_t rkey;

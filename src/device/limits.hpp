@@ -3,17 +3,18 @@
 
 #include "mr/keys.hpp"
 #include "queue/receive_list.hpp"
+#include "shm/qp_number.hpp"
 
 namespace hv::device {
 
-// A QP number is a block, which one process holds, and an index in it.
-constexpr unsigned kQpIndexBits = 14;
-constexpr uint32_t kMaxQp = 1 << kQpIndexBits;
-constexpr uint32_t kQpnMask = (1 << 24) - 1;
+using shm::block_of;
+using shm::index_of;
+using shm::kMaxQp;
+using shm::kQpIndexBits;
+using shm::kQpnMask;
+
 constexpr uint32_t kMulticastQpn = kQpnMask;
 constexpr uint32_t kPsnMask = (1 << 24) - 1;
-constexpr uint32_t block_of(uint32_t qpn) { return (qpn & kQpnMask) >> kQpIndexBits; }
-constexpr uint16_t index_of(uint32_t qpn) { return qpn % kMaxQp; }
 
 constexpr uint32_t kMaxCq = 1 << 16;
 constexpr uint32_t kMaxSrq = 1 << 16;

@@ -1,17 +1,21 @@
 // What the device asks of a link, and what a link may tell the device.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
+#include "device/limits.hpp"
 #include "device/management.hpp"
-#include "device/visits.hpp"
 #include "os/clock.hpp"
 #include "os/segment.hpp"
+#include "shm/hazard.hpp"
 
 namespace hv::device {
 
 class Qp;
+using shm::Revoked;
 
 // What became of one try of a request.
 struct Outcome {
@@ -22,6 +26,7 @@ struct Outcome {
     kUnanswered,  // Hardware would get no reply. Counts against retry_cnt.
     kBusy,        // Something is in the way for a moment.
     kPending,     // The path has taken it on, and calls Qp::finish_oldest().
+    kCompleted,   // The path has passed it to Qp::complete_with().
     kApart,       // The peer shares no memory with us. Only between the links.
   };
 
@@ -45,23 +50,23 @@ struct Outcome {
   Fault fault;
 };
 
-// Carries one QP's requests. The caller holds the lock of the QP's send CQ, so nothing here waits.
+// Carries one QP's requests. The caller holds the QP's send lock, so nothing here waits for long.
 class Path {
  public:
   virtual ~Path() = default;
   // `asleep` says that the program may not poll, and so will not try again by itself.
   virtual Outcome execute(const ibv_send_wr& wr, bool asleep) = 0;
-  // A quicker way through the first `most` of a list, which have one opcode. It stops at any that
-  // needs more than a copy, or that has failed, and moves `wr` there.
-  struct Run {
-    uint32_t done = 0;
-    Outcome failure;
-  };
-  virtual Run execute_run(ibv_send_wr*& /*wr*/, uint32_t /*most*/) { return {}; }
+  // The fast path, for a QP in RTS with nothing waiting: posts and finishes requests from the head
+  // of a list, and returns the first that it declines.
+  virtual ibv_send_wr* post_directly(ibv_send_wr* wr) { return wr; }
   // Goes on with the requests that are pending, and those behind them.
   virtual void push() {}
   // True while a request is under way.
-  [[nodiscard]] virtual bool has_begun() const { return false; }
+  [[nodiscard]] virtual bool has_begun() const { return has_begun_waiting(); }
+  // True if that is the oldest, which has had to wait, and needs execute() to go on.
+  [[nodiscard]] virtual bool has_begun_waiting() const { return false; }
+  // The oldest request, which had to wait, will not be tried again.
+  virtual void abandon() {}
   // Lets go of a peer that has died.
   virtual void drop_dead_peer() {}
 };
@@ -75,6 +80,22 @@ class Poller {
   virtual void expect_sleep() = 0;
 };
 
+// A requester whose hazard pointer has been cancelled (shm/hazard.hpp).
+struct Straggler {
+  const shm::HazardRecord* record;
+  uint64_t cancelled_at;  // With the record, it tells one straggler from another.
+  std::function<bool()> has_ended;
+};
+
+// How a grace period went.
+struct Grace {
+  // Whether a requester that is stopped may be left behind.
+  enum class Stopped { kCancel, kAwait };
+
+  bool over = true;  // False at the deadline.
+  std::vector<Straggler> stragglers;
+};
+
 // Keeps the wire's port open. Release it under the control mutex.
 using PortHold = std::shared_ptr<void>;
 
@@ -85,6 +106,30 @@ struct Neighbour {
   int segment_fd;
   pid_t pid;
   pid_t thread;
+};
+
+// Asks the background thread to look at something. It is only a hint: the state is in the segment.
+struct Notice {
+  enum class Kind : uint32_t {
+    kEverything,
+    kCq,
+    kQp,
+    kSrq,
+    kRetry,
+    kPosted,
+    kPayloads,  // A request overlaps a payload that waits in the CQ.
+    kChannel,
+    // These are about the link between two processes, which handles them itself.
+    kReady,     // Names the shm::PeerArea that the receiver may use, or 0 to stay apart.
+    kRequests,  // The sender's request ring needs a thread.
+    kChannelWanted,
+    kChannelLent,  // It comes with the channel's eventfd.
+    kChannelGone,
+    kWithdrawn,  // Some exports are.
+  };
+
+  Kind kind;
+  uint32_t name = 0;  // A handle or a QP number.
 };
 
 class Link {
@@ -104,6 +149,11 @@ class Link {
   // Tells requesters that sleep on us to try again. Returns how many processes it told.
   virtual unsigned wake_requesters() = 0;
 
+  // Executes what waits in the shm::RequestRing at this offset. False if this thread did nothing.
+  virtual bool serve(uint32_t ring) = 0;
+  // Passes a notice on to the peers that it concerns: kWithdrawn or kChannelGone.
+  virtual void broadcast(Notice notice) = 0;
+
   // The holder of a block, if we know it.
   virtual std::optional<Neighbour> neighbour(uint32_t block) = 0;
   // Connects to the holder of a block, whose end Management then hears of. False if there is none.
@@ -118,16 +168,9 @@ class Link {
   virtual void await_ports() = 0;
   // Gets to know all processes of the host that use multicast, now and later.
   virtual void join_multicast() = 0;
-  // True once no requester uses what was revoked. False at the deadline.
-  virtual bool await_visitors(const Revoked& revoked, os::Instant deadline = os::kNever) = 0;
-};
-
-// Asks the background thread to look at something. It is only a hint: the state is in the segment.
-struct Notice {
-  enum class Kind : uint32_t { kEverything, kCq, kQp, kSrq, kRetry, kPosted };
-
-  Kind kind;
-  uint32_t name = 0;  // A handle or a QP number.
+  // A grace period: waits until no requester uses what was revoked.
+  virtual Grace await_hazards(const Revoked& revoked, os::Instant deadline = os::kNever,
+                              Grace::Stopped stopped = Grace::Stopped::kCancel) = 0;
 };
 
 }  // namespace hv::device

@@ -59,8 +59,8 @@ inline os::Relaxed<CallObserver*> call_observer;
 constexpr os::Duration kLongWait = std::chrono::seconds(1);
 
 // Every wait for acknowledgements passes through here.
-template <class Event>
-void await_acknowledged(os::EventQueue<Event>& queue, os::EventSource& source, const char* kind) {
+inline void await_acknowledged(os::Acknowledgements& queue, os::EventSource& source,
+                               const char* kind) {
   if (CallObserver* observer = call_observer) {
     if (const int left = queue.unacknowledged_after(source, kLongWait); left > 0) {
       observer->stuck(kind, left);

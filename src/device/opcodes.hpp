@@ -67,11 +67,6 @@ constexpr bool is_send(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_SEND_WITH_INV;
 }
 
-// These only copy bytes to one place.
-constexpr bool is_plain(ibv_wr_opcode opcode) {
-  return opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
-}
-
 // These send nothing.
 constexpr bool is_local(ibv_wr_opcode opcode) { return kWindowOpcodes >> opcode & 1; }
 

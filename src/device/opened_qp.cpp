@@ -19,7 +19,7 @@ ibv_qp_attr look_up(Device& device, uint32_t qpn, const Xrcd& domain) {
   return {.qp_state = state,
           .cur_qp_state = state,
           .path_mtu = static_cast<ibv_mtu>(record.mtu % 8),
-          .rq_psn = record.expected_psn,
+          .rq_psn = record.expected_psn(),
           .dest_qp_num = record.dest_qpn,
           .qp_access_flags = record.access,
           .max_dest_rd_atomic = record.max_dest_rd_atomic,

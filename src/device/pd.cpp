@@ -109,8 +109,8 @@ void Mr::require_unused() {
 void Mr::retire() {
   device().observers.tell(&Observer::deregistering, region_);
   region_.revoke();
-  if (wanted_.access & IBV_ACCESS_MW_BIND) revoke_windows(device(), region_.lkey());
-  device().link().await_visitors(Revoked::region(region_.rkey()));
+  if (wanted_.access & IBV_ACCESS_MW_BIND) unbind_windows(device(), region_.lkey());
+  device().quiesce(region_.lkey());
 }
 
 void Mr::register_again(const Wanted& wanted) {
@@ -144,7 +144,8 @@ void prefetch(const Pd& pd, uint32_t advice, uint32_t flags, std::span<const ibv
       mr::KeyEntry::kLive | IBV_ACCESS_ON_DEMAND | (write ? IBV_ACCESS_LOCAL_WRITE : 0)};
   for (const ibv_sge& sge : sges) {
     mr::Extent extent{};
-    // This takes no visit, as a page fault harms nothing that has taken the region's place.
+    // This takes no hazard pointer, as a page fault harms nothing that has taken the region's
+    // place.
     if (const Fault fault =
             pd.device().shared.keys.resolve(sge.lkey, use, sge.addr, sge.length, extent)) {
       const bool access = fault.reason == Reason::kRegionAccess;

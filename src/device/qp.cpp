@@ -47,18 +47,26 @@ ibv_qp_cap grant(const Profile& profile, ibv_qp_init_attr_ex& init) {
 
 }  // namespace
 
-// A QP's sends and receives may complete on different CQs.
-class Qp::BothLocks {
+// The send lock, and those of both CQs. Its holder sends nothing: a thread that has an outbox of
+// the wire may be waiting for one of the CQs.
+class Qp::AllLocks {
  public:
-  explicit BothLocks(const Qp& qp)
-      : first_(std::min<Cq*>(qp.send_cq_, qp.recv_cq_, std::less())->lock) {
-    Cq* second = std::max<Cq*>(qp.send_cq_, qp.recv_cq_, std::less());
-    if (qp.send_cq_ != qp.recv_cq_) second_ = std::unique_lock(second->lock);
+  explicit AllLocks(Qp& qp) : qp_(qp) {
+    if (&qp.send_lock_ == &qp.own_send_lock_) sends_ = std::unique_lock(qp.send_lock_);
+    const auto [first, second] = std::minmax<Cq*>({qp.send_cq_, qp.recv_cq_}, std::less());
+    first_ = std::unique_lock(first->lock);
+    if (second != first) second_ = std::unique_lock(second->lock);
+    qp.has_send_cq_lock_ = true;
   }
+  ~AllLocks() { qp_.has_send_cq_lock_ = !sends_; }
+  AllLocks(const AllLocks&) = delete;
+  AllLocks& operator=(const AllLocks&) = delete;
 
  private:
-  std::lock_guard<os::SpinLock> first_;
-  std::unique_lock<os::SpinLock> second_;
+  Qp& qp_;
+  std::unique_lock<os::QueueLock> sends_;
+  std::unique_lock<os::QueueLock> first_;
+  std::unique_lock<os::QueueLock> second_;
 };
 
 Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
@@ -82,13 +90,7 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
       record_(device().shared.qps[index_]),
       sends_(cap_, type_ == IBV_QPT_UD, record_.sends, pd_ ? pd_->allocator() : queue::allocate),
       listing_(device().qps, qpn_, this) {
-  if (!srq_) {
-    receives_.emplace(device().segment,
-                      queue::ReceiveQueue::Shape{.depth = cap_.max_recv_wr,
-                                                 .max_sge = cap_.max_recv_sge,
-                                                 .pd = pd_number_,
-                                                 .exclusive = type_ != IBV_QPT_UD});
-  }
+  make_receive_queue();
   if (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
     builder_ = std::make_unique<RequestBuilder>(*this, init.send_ops_flags);
   }
@@ -109,20 +111,39 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   auto& used = device().shared.identity.qps_used;
   used = std::max<uint32_t>(used, index_ + 1);
 
-  const BothLocks locks(*this);
+  const AllLocks locks(*this);
   record_.type = type_;
   record_.pd = pd_number_;
-  record_.receives = srq_ ? srq_->receives.offset() : receives_->offset();
   follow_cq(*recv_cq_);
   device().qp_entry(qpn_).qp = this;
   device().qp_entry(qpn_).recv_cq = recv_cq_;
   record_.xrc_domain = xrcd_ ? xrcd_->identity() : 0;
-  // Publishes the above to QpRecord::load_state().
-  if (type_ == kInletType) record_.state.store(IBV_QPS_RTR, std::memory_order_release);
+  device().qp_entry(qpn_).tag = record_.load_word().tag(qpn_);
+  if (type_ == kInletType) set_state(IBV_QPS_RTR);
+}
+
+void Qp::make_receive_queue() {
+  const queue::ReceiveQueue::Shape shape{.depth = cap_.max_recv_wr,
+                                         .max_sge = cap_.max_recv_sge,
+                                         .pd = pd_number_,
+                                         .exclusive = type_ != IBV_QPT_UD};
+  auto made = srq_ ? nullptr : std::make_unique<queue::ReceiveQueue>(device().segment, shape);
+  const std::lock_guard held(receive_lock_);
+  own_receives_ = std::move(made);
+  receives_ = srq_ ? &srq_->receives : own_receives_.get();
+  // Release: whoever reads the new offset then finds the new generation. Pairs with QpView().
+  std::atomic_thread_fence(std::memory_order_release);
+  record_.receives = receives_->offset();
+}
+
+void Qp::set_state(ibv_qp_state state) {
+  // Pairs with QpRecord::load_word(): a requester sees this and the fields before it, or we see its
+  // hazard pointer. Only we change the generation.
+  record_.word.store(record_.load_word().in(state).bits, std::memory_order_seq_cst);
 }
 
 Qp::~Qp() {
-  const BothLocks locks(*this);
+  const AllLocks locks(*this);
   device().qp_entry(qpn_).recv_cq = nullptr;
   record_.type = 0;
 }
@@ -152,7 +173,7 @@ void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init) {
   attr = attr_;
   base()->state = attr.qp_state = attr.cur_qp_state = record_.load_state();
   attr.sq_draining = attr.qp_state == IBV_QPS_SQD && path_->has_begun();
-  if (type_ != IBV_QPT_UD && attr.qp_state != IBV_QPS_RESET) attr.rq_psn = record_.expected_psn;
+  if (type_ != IBV_QPT_UD && attr.qp_state != IBV_QPS_RESET) attr.rq_psn = record_.expected_psn();
   init = {base()->qp_context, base()->send_cq, base()->recv_cq, base()->srq, cap_, type_,
           signal_all_};
 }
@@ -196,7 +217,7 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
   std::unique_ptr<Path> path;
   if (next.qp_state == IBV_QPS_RTR) path = device().link().open_path(*this, next);
 
-  const BothLocks locks(*this);
+  std::optional<AllLocks> locks(std::in_place, *this);
   if (path) path_ = std::move(path);
   const uint32_t sq_psn = mask & IBV_QP_SQ_PSN ? next.sq_psn : attr_.sq_psn;  // Sends move it on.
   attr_ = next;
@@ -207,12 +228,13 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
   record_.mtu = packet_mtu(type_, next);
   record_.min_rnr_timer = next.min_rnr_timer;
   record_.max_dest_rd_atomic = next.max_dest_rd_atomic;
-  if (mask & IBV_QP_RQ_PSN) record_.expected_psn = next.rq_psn;
-  // Publishes the above to QpRecord::load_state(). If the QP has just failed, it stays so.
-  uint32_t expected = from;
-  record_.state.compare_exchange_strong(expected, next.qp_state);
+  if (mask & IBV_QP_RQ_PSN) progress().expected_psn = next.rq_psn;
+  StateWord expected = record_.load_word().in(from);
+  record_.change_state(expected, next.qp_state);  // If the QP has just failed, it stays so.
   device().shared.advance_epoch();
+  locks.reset();
 
+  const std::lock_guard held(send_lock());
   ring_doorbell(false);
   if (next.qp_state == IBV_QPS_RTR) device().link().wake_requesters();
 }
@@ -220,55 +242,107 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
 void Qp::revoke(ibv_qp_state state) {
   std::unique_lock control(device().control);
   {
-    const BothLocks locks(*this);
-    // Pairs with QpRecord::load_state(): a requester sees this, or we see its visit.
-    record_.state.store(state, std::memory_order_seq_cst);
+    const AllLocks locks(*this);
+    set_state(state);
     if (state == IBV_QPS_RESET) {
+      if (path_) path_->abandon();
       sends_.clear();
       send_cq_->purge(*this);  // Polling these now would retire requests that are gone.
     }
     ring_doorbell(false);
   }
-  {
-    const Unlocked meanwhile(control);
-    device().link().await_visitors(Revoked::qp(qpn_));
-  }
+  Grace grace = await_requesters(os::kNever, &control);
 
   std::unique_ptr<Path> old_path;  // It goes after the locks.
-  const BothLocks locks(*this);
+  const AllLocks locks(*this);
+  leave_behind(std::move(grace.stragglers));
   if (state == IBV_QPS_ERR) return settle_error();
   recv_cq_->purge(*this);
-  if (srq_) {
-    srq_->repost([&](queue::Token, uint32_t index) { return index == index_; });
-  } else {
-    receives_->withdraw([&](uint16_t index, uint64_t) { receives_->release(index); });
-  }
+  with_receives([&](queue::ReceiveQueue& queue) {
+    flushing_ = false;
+    if (srq_)
+      return queue.repost([&](queue::Token, uint32_t tag) { return index_of(tag) == index_; });
+    queue.withdraw([&](uint16_t index, uint64_t) { queue.release(index); });
+  });
   sends_.clear();
   observers.tell(&QpObserver::emptied, retired_);
   statistics().link = QpStatistics::Link::kNone;
   old_path = std::move(path_);
   attr_ = {.cap = cap_};
-  flushing_ = established_raised_ = false;
+  established_raised_ = false;
   settle_delay_ = {};
-  record_.established = 0;
-  record_.event = 0;
+  const bool straggling =
+      device().stragglers.incarnations_of(qpn_) >> record_.load_word().incarnation() & 1;
+  begin_generation();
+  if (straggling && !retired_) make_receive_queue();  // They may yet take from the old one.
+}
+
+// The QP's grace period. It gives up `control` meanwhile, if that is not null.
+Grace Qp::await_requesters(os::Instant deadline, std::unique_lock<std::mutex>* control) {
+  // One incarnation must stay free of stragglers, for the QP's next life.
+  const unsigned spoiled =
+      device().stragglers.incarnations_of(qpn_) | 1U << record_.load_word().incarnation();
+  const bool last = std::popcount(spoiled) == StateWord::kIncarnations;
+  std::optional<Unlocked> meanwhile;
+  if (control) meanwhile.emplace(*control);
+  return device().link().await_hazards(Revoked::qp(qpn_), deadline,
+                                       last ? Grace::Stopped::kAwait : Grace::Stopped::kCancel);
+}
+
+void Qp::leave_behind(std::vector<Straggler> stragglers) {
+  // One that has been cancelled never looks at a later generation.
+  std::erase_if(stragglers, [&](const Straggler& one) { return device().stragglers.at_a_qp(one); });
+  if (stragglers.empty()) return;
+  const uint16_t tag = record_.load_word().tag(qpn_);
+  const uint32_t srq = srq_ ? srq_->handle : 0;
+  Stragglers::Group group{.requesters = std::move(stragglers), .qp_tag = tag, .srq = srq};
+  for (const uint32_t block : {recv_cq_->ring_offset(), recv_cq_->slots_offset(),
+                               receives_->offset(), receives_->wqes_offset()}) {
+    group.pins.push_back(device().segment.pin(block));
+  }
+  // Their CQEs are dropped, so what they take from an SRQ must go back. The pin keeps its offset
+  // from being another SRQ's.
+  group.ended = [&owner = device(), tag, srq, offset = receives_->offset()] {
+    owner.absorb_all();
+    const auto found = owner.srqs.find(srq);
+    if (found == owner.srqs.end() || found->second->receives.offset() != offset) return;
+    found->second->repost([&](queue::Token, uint32_t taker) { return taker == tag; });
+  };
+  device().stragglers.add(std::move(group));
+}
+
+// For a QP in RESET.
+void Qp::begin_generation() {
+  const unsigned spoiled = device().stragglers.incarnations_of(qpn_);
+  StateWord word = record_.load_word().next_generation();
+  for (uint32_t i = 1; i < StateWord::kIncarnations && (spoiled >> word.incarnation() & 1); ++i)
+    word = word.next_generation();
+  std::construct_at(&record_.progress[word.incarnation()]);
+  std::construct_at(&record_.consumption[word.incarnation()]);
+  device().qp_entry(qpn_).tag = word.tag(qpn_);
+  record_.word.store(word.bits, std::memory_order_seq_cst);  // As in set_state().
 }
 
 void Qp::settle_error() {
-  if (std::exchange(flushing_, true)) return;
-  if (const uint8_t event = record_.event; event != 0 && event <= IBV_EVENT_QP_ACCESS_ERR + 1) {
+  if (flushing_) return;
+  if (const uint8_t event = progress().event; event != 0 && event <= IBV_EVENT_QP_ACCESS_ERR + 1) {
     raise(static_cast<ibv_event_type>(event - 1));
   }
   recv_cq_->absorb();  // What has arrived goes before the flushes.
+  device().qp_entry(qpn_).tag = QpEntry::kNoTag;
+  with_receives([&](queue::ReceiveQueue&) { flushing_ = true; });
   ring_doorbell(false);
   while (recv_cq_->hidden() > 0) recv_cq_->reveal(0);  // The last-WQE event must follow them.
   if (srq_) return raise(IBV_EVENT_QP_LAST_WQE_REACHED);
   flush_receives();
 }
 
+// The caller holds the receive CQ's lock.
 [[gnu::noinline]] void Qp::flush_receives() {
+  const std::lock_guard held(receive_lock_);
+  if (!flushing_) return;
   receives_->withdraw([&](uint16_t index, uint64_t wr_id) {
-    const queue::Cqe cqe{.qp_index = index_of(qpn_),
+    const queue::Cqe cqe{.qp_tag = index_of(qpn_),
                          .wqe = index,
                          .status = IBV_WC_WR_FLUSH_ERR,
                          .opcode = IBV_WC_RECV};
@@ -279,12 +353,12 @@ void Qp::settle_error() {
 }
 
 void Qp::serve_flush() {
-  // Acquire and release pair with those in Delivery::flush().
+  // Acquire and release pair with those in Responder::flush().
   const uint32_t asked = record_.flushes_asked.load(std::memory_order_acquire);
   if (asked == record_.flushes_made.load(std::memory_order_relaxed)) return;
   const Flush flush{record_.flush_key, record_.flush_address, record_.flush_length,
                     newer::kFlushPersistent, record_.flush_level};
-  // The control mutex keeps the region as a visit would.
+  // The control mutex keeps the region as a hazard pointer would.
   os::Range bytes;
   const bool allowed = !flush.resolve(device().shared, pd_number_, bytes).fault;
   record_.flush_error = allowed ? static_cast<int32_t>(make_durable(bytes).fault.seen) : EFAULT;
@@ -295,18 +369,21 @@ void Qp::serve_flush() {
 void Qp::attend() {
   const ibv_qp_state state = record_.load_state();
   if (state == IBV_QPS_RESET) return;
-  if (record_.established && !std::exchange(established_raised_, true)) raise(IBV_EVENT_COMM_EST);
+  if (progress().established && !std::exchange(established_raised_, true))
+    raise(IBV_EVENT_COMM_EST);
   if (QpRecord::can_receive(state)) serve_flush();
   if (state != IBV_QPS_ERR || flushing_) return;
 
-  // This thread serves everybody, so it cannot wait for a requester that may be stopped.
+  // This thread serves everybody, so it only looks, and comes back.
   using std::chrono::microseconds;
-  if (!device().link().await_visitors(Revoked::qp(qpn_), os::Clock::now() + microseconds(20))) {
+  Grace grace = await_requesters(os::Clock::now() + microseconds(20), nullptr);
+  if (!grace.over) {
     settle_delay_ =
         std::clamp<os::Duration>(2 * settle_delay_, microseconds(50), microseconds(250'000));
     return device().later({Notice::Kind::kQp, qpn_}, settle_delay_);
   }
-  const BothLocks locks(*this);
+  const AllLocks locks(*this);
+  leave_behind(std::move(grace.stragglers));
   settle_error();
 }
 
@@ -315,14 +392,36 @@ void Qp::lose(const Cq& overrun) {
 }
 
 void Qp::fail(std::optional<ibv_event_type> event) {
-  record_.fail(event);
+  record_.fail(record_.load_word(), event);
   attend();
 }
 
+[[gnu::noinline]] void Qp::fail_soon() {
+  record_.fail(record_.load_word(), std::nullopt);
+  device().later({Notice::Kind::kQp, qpn_});
+}
+
+void Qp::reopen_path(uint32_t block) {
+  if (type_ == IBV_QPT_UD || statistics().link != QpStatistics::Link::kLocal ||
+      block_of(record_.dest_qpn) != block)
+    return;
+  std::unique_lock held(send_lock());
+  const ibv_qp_attr attr = attr_;
+  held.unlock();
+  std::unique_ptr<Path> path = device().link().open_path(*this, attr);
+  const std::lock_guard sends(send_lock());
+  std::swap(path_, path);
+  stop_waiting();
+  ring_doorbell(false);
+}
+
 void Qp::forget(queue::Token token) {
-  const BothLocks locks(*this);
+  const AllLocks locks(*this);
   if (path_) path_->drop_dead_peer();
-  if (receives_) receives_->repost([&](queue::Token taker, uint32_t) { return taker == token; });
+  if (srq_) return;
+  with_receives([&](queue::ReceiveQueue& queue) {
+    queue.repost([&](queue::Token taker, uint32_t) { return taker == token; });
+  });
 }
 
 }  // namespace hv::device

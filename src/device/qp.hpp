@@ -3,6 +3,7 @@
 
 #include "device/cq.hpp"
 #include "device/opcodes.hpp"
+#include "device/retry_timer.hpp"
 #include "device/srq.hpp"
 #include "device/xrcd.hpp"
 
@@ -46,7 +47,7 @@ class Qp : public QpHandle, public Object {
 
   int post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   // Posts the whole list, or nothing.
-  int post_all(const ibv_send_wr* list);
+  int post_all(ibv_send_wr* list);
   int post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
 
   Observers<QpObserver> observers;
@@ -60,11 +61,50 @@ class Qp : public QpHandle, public Object {
   void lose(const Cq& overrun);
   void fail(std::optional<ibv_event_type> event);
   void forget(queue::Token token);
+  void reopen_path(uint32_t block);
+  // Moves it to the error state, and leaves the rest to that thread. The caller may hold any lock.
+  void fail_soon();
 
   // For the holder of send_lock().
-  [[nodiscard]] os::SpinLock& send_lock() const { return send_cq_->lock; }
+  [[nodiscard]] os::QueueLock& send_lock() const { return send_lock_; }
   void ring_doorbell(bool asleep);
+  // Tries the waiting sends again. True if the program has polled since the background thread did.
+  bool retry(bool polling);
   ibv_qp_attr& attributes() { return attr_; }
+
+  // For the fast path: true if check_send() would pass a request whose opcode the QP has, behind
+  // `ahead` others, and it has one SGE.
+  [[nodiscard]] bool takes_simply(const ibv_send_wr& wr, uint32_t ahead = 0) const {
+    return wr.num_sge == 1 && sends_.room() > ahead &&
+           (!(wr.send_flags & IBV_SEND_INLINE) || wr.sg_list->length <= cap_.max_inline_data);
+  }
+  // Posts and finishes such a request, if `publish()` then gives true. See complete_with().
+  template <class Publish>
+  bool post_done(const ibv_send_wr& wr, uint32_t length, Publish publish) {
+    if (signals(wr)) {
+      const std::lock_guard held(send_cq_->lock);
+      if (!publish()) [[unlikely]]
+        return false;
+      record_.sends.signaled = sends_.posted() + 1;
+      send_cq_->complete(send_completion(wr, sends_.posted() + 1, length));
+    } else if (!publish()) [[unlikely]] {
+      return false;
+    }
+    sends_.count_done();
+    statistics().sent_bytes.add(length);
+    return true;
+  }
+
+  // For Path::execute(). `publish()` shows the request to its target, and gives an Outcome. Its own
+  // completion is made under the same lock, since programs expect it before that of a reply.
+  template <class Publish>
+  Outcome complete_with(const ibv_send_wr& wr, Publish publish) {
+    const SendCqLock held(*this);
+    if (const Outcome outcome = publish(); !outcome.done()) return outcome;
+    succeed(wr, sends_.finished() + 1);
+    return {Outcome::Kind::kCompleted};
+  }
+
   // For a path that has several requests under way. The outcome is kDone or kFailed.
   const ibv_send_wr* unfinished(uint32_t n) {
     const ibv_send_wr* wr = sends_.waiting(n);
@@ -81,9 +121,8 @@ class Qp : public QpHandle, public Object {
 
   template <class Use>
   auto with_receives(Use use) {
-    if (!srq_) return use(*receives_);
-    const std::lock_guard held(srq_->lock);
-    return use(srq_->receives);
+    const std::lock_guard held(receive_lock_);
+    return use(*receives_);
   }
 
   void retire_request(const queue::Completion& completion) {
@@ -97,12 +136,29 @@ class Qp : public QpHandle, public Object {
   }
 
  private:
-  class BothLocks;
+  class AllLocks;
+
+  // Takes the send CQ's lock, unless the holder of the send lock has it already.
+  class SendCqLock {
+   public:
+    explicit SendCqLock(Qp& qp) : qp_(qp), taken_(!std::exchange(qp.has_send_cq_lock_, true)) {
+      if (taken_) qp.send_cq_->lock.lock();
+    }
+    ~SendCqLock() {
+      if (taken_) qp_.has_send_cq_lock_ = false, qp_.send_cq_->lock.unlock();
+    }
+    SendCqLock(const SendCqLock&) = delete;
+    SendCqLock& operator=(const SendCqLock&) = delete;
+
+   private:
+    Qp& qp_;
+    bool taken_;
+  };
 
   // Why the first waiting request waits, and until when it may.
   struct Stall {
     Outcome::Kind kind = Outcome::Kind::kDone;
-    os::Instant deadline = os::kNever;
+    RetryTimer timer;
     os::Instant next_retry;
     os::Instant last_try;
   };
@@ -110,7 +166,15 @@ class Qp : public QpHandle, public Object {
   void retire() override;
   void change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask);
   void revoke(ibv_qp_state state);
+  void set_state(ibv_qp_state state);
+  Grace await_requesters(os::Instant deadline, std::unique_lock<std::mutex>* control);
+  void leave_behind(std::vector<Straggler> stragglers);
+  void make_receive_queue();
+  void begin_generation();
   void settle_error();
+  [[nodiscard]] Progress& progress() const {
+    return record_.progress[record_.load_word().incarnation()];
+  }
   void flush_receives();
   void serve_flush();
   void raise(ibv_event_type event);
@@ -127,11 +191,23 @@ class Qp : public QpHandle, public Object {
     if (sends_.waiting()) [[unlikely]]
       path_->push();
   }
-  ibv_send_wr* post_quiet_run(ibv_send_wr* wr);
+  int post_generally(ibv_send_wr* wr, ibv_send_wr** bad_wr);
+  void wait_until(os::Instant now, os::Instant deadline, bool fresh);
+  void stop_waiting();
   void note_drained();
   bool conclude(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome);
   bool wait_or_fail(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome);
+  void succeed(const ibv_send_wr& wr, uint32_t count);
   void complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Reason reason);
+  [[nodiscard]] queue::Completion send_completion(const ibv_send_wr& wr, uint32_t count,
+                                                  uint32_t length) const {
+    return {.wr_id = wr.wr_id,
+            .send_count = count,
+            .cqe = {.byte_len = length,
+                    .qp_tag = index_of(qpn_),
+                    .opcode = completion_opcode(wr.opcode),
+                    .flags = static_cast<uint8_t>(has_immediate(wr.opcode) ? IBV_WC_WITH_IMM : 0)}};
+  }
 
   const ibv_qp_type type_;
   const ibv_qp_cap cap_;
@@ -148,15 +224,27 @@ class Qp : public QpHandle, public Object {
   const uint32_t pd_number_;
   QpRecord& record_;
 
-  // Guarded by the send CQ's lock.
+  // Observers follow a request from its post to its poll, so with them the CQ's lock is the send
+  // lock.
+  os::QueueLock own_send_lock_;
+  os::QueueLock& send_lock_ = device().observers ? send_cq_->lock : own_send_lock_;
+  os::QueueLock own_receive_lock_;
+  os::QueueLock& receive_lock_ = srq_ ? srq_->lock : own_receive_lock_;
+
+  // Guarded by the send lock.
   queue::SendQueue sends_;
   std::unique_ptr<Path> path_;
   Stall stall_;
+  bool has_send_cq_lock_ = &send_lock_ != &own_send_lock_;
   bool drain_wanted_ = false;
-  Waiters::Seat seat_{*this};
-  // Guarded by the receive CQ's lock.
-  std::optional<queue::ReceiveQueue> receives_;
-  // Changed under both.
+  bool polled_ = false;  // A poll has tried the waiting sends since the background thread did.
+  WaitList::Hook in_device_{*this};
+  WaitList::Hook in_send_cq_{*this};
+  WaitList::Hook in_recv_cq_{*this};
+  // Guarded by the receive lock.
+  std::unique_ptr<queue::ReceiveQueue> own_receives_;
+  queue::ReceiveQueue* receives_ = nullptr;  // That, or the SRQ's.
+  // Changed under all of the QP's locks.
   ibv_qp_attr attr_{};
   bool flushing_ = false;  // In the error state, and no requester is at work here any more.
 

@@ -1,7 +1,7 @@
 // Posting, and what becomes of a send: its completion, its retries, or the QP's failure.
 #include "device/flush.hpp"
 #include "device/qp.hpp"
-#include "device/responder.hpp"
+#include "device/responder_rules.hpp"
 
 namespace hv::device {
 namespace {
@@ -48,8 +48,17 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   return 0;
 }
 
-[[gnu::flatten, gnu::hot]] int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+[[gnu::hot]] int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   const std::lock_guard held(send_lock());
+  if (wr && !sends_.waiting() && record_.load_state() == IBV_QPS_RTS) [[likely]]
+    wr = path_->post_directly(wr);
+  const int error = wr || sends_.waiting() ? post_generally(wr, bad_wr) : 0;
+  if (own_receives_) own_receives_->fetch_upcoming();  // While the peer works on its reply.
+  return error;
+}
+
+[[gnu::flatten, gnu::noinline]] int Qp::post_generally(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+  const os::InLibrary in_library;
   if (observers) [[unlikely]] {
     const ibv_send_wr* left = wr;
     const int error = post_observed(left);
@@ -59,52 +68,29 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   if (sends_.waiting()) [[unlikely]]
     run_waiting(false);
   int error = 0;
-  for (; wr; wr = wr->next) {
-    if (wr->next && is_plain(wr->opcode)) wr = post_quiet_run(wr);
+  while (wr) {
     if ((error = check_send(*wr, 0))) [[unlikely]] {
       *bad_wr = wr;
       break;
     }
     submit(*wr);
+    wr = wr->next;
+    if (wr && !sends_.waiting() && state() == IBV_QPS_RTS) wr = path_->post_directly(wr);
   }
   push();
-  if (receives_) receives_->fetch_upcoming();  // While the peer works on its reply.
   return error;
 }
 
-// Runs the like, unsignaled requests at the head of a list as one. Returns the rest, which is never
-// empty.
-[[gnu::flatten, gnu::noinline]] ibv_send_wr* Qp::post_quiet_run(ibv_send_wr* wr) {
-  constexpr uint32_t kLongestRun = 32;
-  if (sends_.waiting() || record_.load_state() != IBV_QPS_RTS) return wr;
-  uint32_t like = 0;
-  for (const ibv_send_wr* one = wr; like < kLongestRun && one->next && one->opcode == wr->opcode &&
-                                    !signals(*one) && check_send(*one, like) == 0;
-       one = one->next) {
-    ++like;
-  }
-  if (like == 0) return wr;
-  const Path::Run run = path_->execute_run(wr, like);
-  sends_.count_done(run.done);
-  if (run.failure.done()) [[likely]]
-    return wr;
-  sends_.post(*wr, [&](const ibv_send_wr& failed, uint32_t count) {
-    return wait_or_fail(failed, count, run.failure);
-  });
-  return wr->next;
-}
-
-int Qp::post_all(const ibv_send_wr* list) {
+int Qp::post_all(ibv_send_wr* list) {
   const std::lock_guard held(send_lock());
   uint32_t ahead = 0;
   for (const ibv_send_wr* wr = list; wr; wr = wr->next) {
     if (const int error = check_send(*wr, ahead++)) return error;
   }
-  if (observers) return post_observed(list);
-  if (sends_.waiting()) run_waiting(false);
-  for (const ibv_send_wr* wr = list; wr; wr = wr->next) submit(*wr);
-  push();
-  return 0;
+  if (!sends_.waiting() && state() == IBV_QPS_RTS) list = path_->post_directly(list);
+  const int error = list ? post_generally(list, &list) : 0;
+  if (own_receives_) own_receives_->fetch_upcoming();
+  return error;
 }
 
 // Observers hear of the whole list before anything that was waiting runs.
@@ -131,7 +117,7 @@ int Qp::post_all(const ibv_send_wr* list) {
 
 bool Qp::admitted(uint32_t n) {
   if (admit(sends_.finished() + n + 1).done()) return true;
-  device().waiters.add(seat_, os::Clock::now(), os::kNever, true);
+  wait_until(os::Clock::now(), os::kNever, true);
   return false;
 }
 
@@ -158,7 +144,7 @@ void Qp::finish_oldest(const Outcome& outcome) {
 }
 
 void Qp::note_drained() {
-  if (!drain_wanted_ || path_->has_begun()) return;
+  if (!drain_wanted_ || state() != IBV_QPS_SQD || path_->has_begun()) return;
   drain_wanted_ = false;
   raise(IBV_EVENT_SQ_DRAINED);
 }
@@ -173,14 +159,36 @@ void Qp::note_drained() {
     stall_ = {};
     return true;
   });
-  if (sends_.waiting() && record_.load_state() != IBV_QPS_SQD) return;
+  if (sends_.waiting() && (state() != IBV_QPS_SQD || path_->has_begun_waiting())) return;
+  stop_waiting();
+  note_drained();
+}
+
+bool Qp::retry(bool polling) {
+  // While the program polls, asking peers to wake us would only cost them system calls.
+  const bool attended = std::exchange(polled_, polling) || polling;
+  ring_doorbell(!attended);
+  return attended;
+}
+
+void Qp::wait_until(os::Instant now, os::Instant deadline, bool fresh) {
+  send_cq_->waiting.add(in_send_cq_);
+  if (recv_cq_ != send_cq_) recv_cq_->waiting.add(in_recv_cq_);
+  device().waiters.add(in_device_, now, deadline, fresh);
+}
+
+void Qp::stop_waiting() {
   stall_ = {};
-  device().waiters.remove(seat_);
+  send_cq_->waiting.remove(in_send_cq_);
+  recv_cq_->waiting.remove(in_recv_cq_);
+  device().waiters.remove(in_device_);
 }
 
 bool Qp::run(const ibv_send_wr& wr, uint32_t count, bool asleep) {
   if (const ibv_qp_state state = record_.load_state(); state != IBV_QPS_RTS) [[unlikely]] {
-    if (state == IBV_QPS_SQD) return false;
+    if (state == IBV_QPS_SQD)
+      return path_->has_begun_waiting() && conclude(wr, count, path_->execute(wr, asleep));
+    if (path_) path_->abandon();
     observers.tell(&QpObserver::finished, count, Outcome::failed(IBV_WC_WR_FLUSH_ERR, {}));
     complete_send(wr, count, IBV_WC_WR_FLUSH_ERR, Reason::kNone);
     return true;
@@ -193,13 +201,18 @@ bool Qp::run(const ibv_send_wr& wr, uint32_t count, bool asleep) {
 }
 
 bool Qp::conclude(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome) {
+  if (outcome.kind == Outcome::Kind::kCompleted) return true;
   if (!outcome.done()) [[unlikely]]
     return wait_or_fail(wr, count, outcome);
+  succeed(wr, count);
+  return true;
+}
+
+void Qp::succeed(const ibv_send_wr& wr, uint32_t count) {
   statistics().sent_bytes.add(queue::total_length(wr));
   if (observers) [[unlikely]]
     observers.tell(&QpObserver::finished, uint32_t{count}, Outcome{});
   if (signals(wr)) complete_send(wr, count, IBV_WC_SUCCESS, Reason::kNone);
-  return true;
 }
 
 void Qp::note_retry(const Outcome& outcome) {
@@ -219,49 +232,46 @@ void Qp::note_retry(const Outcome& outcome) {
   if (outcome.kind != Outcome::Kind::kFailed) {
     const os::Instant now = os::Clock::now();
     const bool fresh = outcome.kind != stall_.kind;
-    if (fresh) stall_ = {outcome.kind, deadline_for(outcome, attr_, now)};
+    if (fresh) stall_.kind = outcome.kind, stall_.next_retry = {};
+    const os::Instant deadline = stall_.timer.note(outcome, attr_, now);
     // Only a try that began after the deadline fails it: we may have been held up since this one.
     const os::Instant began = fresh ? now : stall_.last_try;
     stall_.last_try = now;
-    if (began < stall_.deadline) {
+    if (began < deadline) {
       // Polls try it far more often than an adapter would, so only its time-outs count.
       if (outcome.kind != Outcome::Kind::kBusy && now >= stall_.next_retry) {
         stall_.next_retry = now + retry_delay(outcome, attr_);
         note_retry(outcome);
       }
-      device().waiters.add(seat_, now, stall_.deadline, fresh);
+      wait_until(now, deadline, fresh);
       return false;
     }
   }
   stall_ = {};
+  path_->abandon();
   statistics().send_errors.add();
   observers.tell(&QpObserver::finished, count, outcome);
   if (is_reliable(type_)) {
-    record_.fail(std::nullopt);
-    device().later({Notice::Kind::kQp, qpn_});  // The receives are behind another lock.
+    fail_soon();  // The receives are behind another lock.
   } else {
-    // Pairs with QpRecord::load_state(). A QP that has just failed stays so.
-    uint32_t expected = IBV_QPS_RTS;
-    record_.state.compare_exchange_strong(expected, IBV_QPS_SQE);
+    StateWord expected = record_.load_word().in(IBV_QPS_RTS);
+    record_.change_state(expected, IBV_QPS_SQE);  // A QP that has just failed stays so.
   }
   complete_send(wr, count, outcome.status, outcome.fault.reason);
   return true;
 }
 
 void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Reason reason) {
-  send_cq_->complete(
-      {.wr_id = wr.wr_id,
-       .send_count = count,
-       .cqe = {.byte_len = static_cast<uint32_t>(queue::total_length(wr)),
-               .qp_index = index_of(qpn_),
-               .status = status,
-               .opcode = completion_opcode(wr.opcode),
-               .flags = static_cast<uint8_t>(has_immediate(wr.opcode) ? IBV_WC_WITH_IMM : 0),
-               .reason = reason}});
+  queue::Completion completion =
+      send_completion(wr, count, static_cast<uint32_t>(queue::total_length(wr)));
+  completion.cqe.status = status;
+  completion.cqe.reason = reason;
+  const SendCqLock held(*this);
+  send_cq_->complete(completion);
 }
 
 [[gnu::flatten, gnu::hot]] int Qp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  std::unique_lock held(recv_cq_->lock);
+  std::unique_lock held(own_receive_lock_);
   if (srq_ || record_.load_state() == IBV_QPS_RESET) [[unlikely]] {
     *bad_wr = wr;
     return refused(EINVAL,
@@ -269,13 +279,15 @@ void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Re
                         : Fault{Reason::kWrongState, "qp_state", IBV_QPS_RESET, IBV_QPS_INIT});
   }
   const int error = post_receives(device(), *receives_, wr, bad_wr);
-  if (flushing_) [[unlikely]]
-    flush_receives();
+  const bool flushing = flushing_;
   const bool wanted = receives_->take_wanted();
   held.unlock();
+  if (flushing) [[unlikely]] {
+    const std::lock_guard completions(recv_cq_->lock);
+    flush_receives();
+  }
   if (wanted) [[unlikely]]
     device().announce_receives();
-  device().waiters.try_one();
   return error;
 }
 

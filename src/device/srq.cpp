@@ -42,17 +42,21 @@ int Srq::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   const bool wanted = receives.take_wanted();
   held.unlock();
   if (wanted) device().announce_receives();
-  device().waiters.try_one();
   return error;
 }
 
 void Srq::resize(uint32_t depth) {
   const auto close = [&](bool closed) {
     const std::lock_guard held(lock);
-    // Requesters remember where the descriptors are for as long as the epoch lasts.
+    // Requesters remember where the WQEs are for as long as the epoch lasts.
     device().shared.advance_epoch();
     receives.close(closed);
   };
+  const auto has_stragglers = [&] {
+    const std::lock_guard control(device().control);
+    return device().stragglers.any_at_srq(handle);
+  };
+  for (os::Backoff backoff; has_stragglers();) backoff.pause();  // Their QPs may have gone.
   device().shut_out_requesters([&](const Qp& qp) { return qp.srq() == this; }, close);
   const auto reopen = [&] { close(false), device().link().wake_requesters(); };
   try {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/pd.hpp"
+#include "os/queue_lock.hpp"
 #include "queue/receive_queue.hpp"
 
 namespace hv::device {
@@ -50,7 +51,7 @@ class Srq : public ibv_srq, public Object {
 
  public:
   Qp* inlet = nullptr;  // Of an XRC SRQ.
-  os::SpinLock lock;
+  os::QueueLock lock;
   queue::ReceiveQueue receives;
 };
 

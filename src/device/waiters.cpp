@@ -10,55 +10,56 @@ constexpr os::Duration kLongest = std::chrono::milliseconds(256);
 
 }  // namespace
 
+void WaitList::add(Hook& hook) {
+  if (hook.listed()) return;
+  const std::lock_guard lock(lock_);
+  waiting_.splice(waiting_.end(), hook.unlisted_);
+  size_ = waiting_.size();
+}
+
+void WaitList::remove(Hook& hook) {
+  if (!hook.listed()) return;
+  const std::lock_guard lock(lock_);
+  hook.unlisted_.splice(hook.unlisted_.end(), waiting_, hook.node_);
+  size_ = waiting_.size();
+}
+
+[[gnu::noinline]] bool WaitList::retry_next(bool polling) {
+  std::unique_lock list(lock_);
+  if (waiting_.empty()) return false;
+  Qp& qp = *waiting_.front();
+  waiting_.splice(waiting_.end(), waiting_, waiting_.begin());
+  // A QP leaves the list under this lock before it is destroyed.
+  const std::unique_lock sends(qp.send_lock(), std::try_to_lock);
+  if (!sends) return true;
+  list.unlock();
+  return qp.retry(polling);
+}
+
 void Waiters::schedule(os::Instant due) {
   if (due >= due_) return;
   due_ = due;
   timer_.set(due);
 }
 
-void Waiters::add(Seat& seat, os::Instant now, os::Instant deadline, bool fresh) {
+void Waiters::add(WaitList::Hook& hook, os::Instant now, os::Instant deadline, bool fresh) {
+  list_.add(hook);
   const std::lock_guard lock(lock_);
-  waiting_.splice(waiting_.end(), seat.parked_);
-  count_ = waiting_.size();
   if (fresh) interval_ = kShortest;
   schedule(std::min(deadline, now + interval_));
 }
 
-void Waiters::remove(Seat& seat) {
-  if (!seat.parked_.empty()) return;
-  // The timer runs on: a QP that waits often would otherwise make two system calls each time.
-  const std::lock_guard lock(lock_);
-  seat.parked_.splice(seat.parked_.end(), waiting_, seat.node_);
-  count_ = waiting_.size();
-}
-
-[[gnu::noinline]] void Waiters::try_next(bool asleep) {
-  std::unique_lock list(lock_);
-  if (waiting_.empty()) return;
-  Qp& qp = *waiting_.front();
-  waiting_.splice(waiting_.end(), waiting_, waiting_.begin());
-  // A QP leaves the list under this lock before it is destroyed.
-  const std::unique_lock sends(qp.send_lock(), std::try_to_lock);
-  if (!sends) {
-    if (asleep) schedule(os::Clock::now() + kShortest);
-    return;
-  }
-  list.unlock();
-  qp.ring_doorbell(asleep);
-}
-
-void Waiters::try_all() {
-  // While the program polls, asking peers to wake us would only cost them system calls.
-  const bool asleep = !attended_;
-  attended_ = false;
-  {
-    const std::lock_guard lock(lock_);
-    interval_ = asleep ? std::min(2 * interval_, kLongest) : kShortest;
-    const os::Instant now = os::Clock::now();
-    if (due_ <= now) due_ = os::kNever;
-    if (!waiting_.empty()) schedule(now + interval_);
-  }
-  for (size_t left = count_; left > 0; --left) try_next(asleep);
+void Waiters::retry_all() {
+  std::unique_lock lock(lock_);
+  interval_ = std::min(2 * interval_, kLongest);
+  if (due_ <= os::Clock::now()) due_ = os::kNever;
+  lock.unlock();
+  bool attended = false;
+  for (size_t left = list_.size(); left > 0; --left) attended |= list_.retry_next(false);
+  lock.lock();
+  // The program may stop polling at any moment, and no peer has been asked to wake us.
+  if (attended) interval_ = kShortest;
+  if (list_.size() > 0) schedule(os::Clock::now() + interval_);
 }
 
 }  // namespace hv::device

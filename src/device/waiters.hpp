@@ -1,5 +1,6 @@
-// The QPs whose sends wait. A polling program tries them again itself. For one that is elsewhere
-// the background thread does, when a peer says so and, as a backstop, ever less often by a timer.
+// The QPs whose sends wait. A poll of one of a QP's CQs tries them again. For a program that is
+// elsewhere the background thread does, when a peer says so and, as a backstop, ever less often by
+// a timer.
 #pragma once
 
 #include <list>
@@ -12,45 +13,53 @@ namespace hv::device {
 
 class Qp;
 
-class Waiters {
+// Thread-safe.
+class WaitList {
  public:
-  // A QP's list node, made beforehand so that waiting allocates nothing. Its send CQ's lock guards
-  // it.
-  class Seat {
+  // A QP's node, made beforehand so that waiting allocates nothing. The QP's send lock guards it.
+  class Hook {
    public:
-    explicit Seat(Qp& qp) : parked_{&qp}, node_(parked_.begin()) {}
+    explicit Hook(Qp& qp) : unlisted_{&qp}, node_(unlisted_.begin()) {}
+    [[nodiscard]] bool listed() const { return unlisted_.empty(); }
 
    private:
-    friend class Waiters;
-    std::list<Qp*> parked_;
+    friend class WaitList;
+    std::list<Qp*> unlisted_;
     std::list<Qp*>::iterator node_;
   };
 
-  explicit Waiters(os::EventLoop& loop) : timer_(loop, [this] { try_all(); }) {}
+  void add(Hook& hook);
+  void remove(Hook& hook);
+  [[nodiscard]] size_t size() const { return size_; }
 
-  // Has the QP tried again by `deadline`; and soon, if its request is `fresh`.
-  void add(Seat& seat, os::Instant now, os::Instant deadline, bool fresh);
-  void remove(Seat& seat);
-
-  // For the program's threads, which hold no lock.
-  void try_one() {
-    if (count_ != 0) [[unlikely]] {
-      attended_ = true;
-      try_next(false);
-    }
-  }
-
-  // For the background thread.
-  void try_all();
+  // Has the QP whose turn it is try again; the caller holds no lock of a queue. True if the
+  // program is at work on that QP.
+  bool retry_next(bool polling);
 
  private:
-  void try_next(bool asleep);
+  os::Relaxed<size_t> size_;
+  os::SpinLock lock_;  // Comes after a QP's and a CQ's.
+  std::list<Qp*> waiting_;
+};
+
+// The background thread's list, of all such QPs.
+class Waiters {
+ public:
+  explicit Waiters(os::EventLoop& loop) : timer_(loop, [this] { retry_all(); }) {}
+
+  // Has the QP tried again by `deadline`; and soon, if its request is `fresh`.
+  void add(WaitList::Hook& hook, os::Instant now, os::Instant deadline, bool fresh);
+  // The timer runs on: a QP that waits often would otherwise make two system calls each time.
+  void remove(WaitList::Hook& hook) { list_.remove(hook); }
+
+  // For the background thread.
+  void retry_all();
+
+ private:
   void schedule(os::Instant due);
 
-  os::Relaxed<size_t> count_;
-  os::Relaxed<bool> attended_;
-  os::SpinLock lock_;  // Comes after a CQ's.
-  std::list<Qp*> waiting_;
+  WaitList list_;
+  os::SpinLock lock_;  // Guards the rest.
   os::Duration interval_{};
   os::Instant due_ = os::kNever;
   os::EventLoop::Timer timer_;

@@ -14,14 +14,15 @@ bool is_bound(const KeyEntry& window) {
 }
 
 void unbind(KeyEntry& window) {
-  // Pairs with the load in KeyTable::resolve(): that sees this, or the caller sees its visit.
+  // Pairs with the load in KeyTable::resolve(): that sees this, or the caller sees its hazard
+  // pointer.
   window.access.store(0, std::memory_order_seq_cst);
 }
 
 // False if a requester is still at work on what the window was bound to.
 bool try_to_free(Device& device, KeyEntry& window) {
   unbind(window);
-  return device.link().await_visitors(Revoked::window(window.rkey), os::Clock::now());
+  return device.link().await_hazards(Revoked::window(window.rkey), os::Clock::now()).over;
 }
 
 KeyEntry* find_type_2(mr::KeyTable& keys, uint32_t pd, uint32_t rkey) {
@@ -49,28 +50,29 @@ Fault check_window(const Qp& qp, const ibv_send_wr& wr, const KeyEntry* window) 
   return info.length == 0 ? bad("a type 2 window of no length") : Fault{};
 }
 
-Fault find_bytes(const Qp& qp, const ibv_mw_bind_info& info, mr::Extent& bytes) {
-  if (!info.mr) return {Reason::kBadValue, "a null mr"};
+Fault find_bytes(const Qp& qp, const ibv_mw_bind_info& info, uint32_t lkey, mr::Extent& bytes) {
+  if (lkey == 0) return {Reason::kBadValue, "a null mr"};
   const bool changes = info.mw_access_flags & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
   const mr::Use use{false, qp.pd_number(),
                     KeyEntry::kLive | IBV_ACCESS_MW_BIND | (changes ? IBV_ACCESS_LOCAL_WRITE : 0)};
-  Fault fault = qp.device().shared.keys.resolve(info.mr->lkey, use, info.addr, info.length, bytes);
+  Fault fault = qp.device().shared.keys.resolve(lkey, use, info.addr, info.length, bytes);
   fault.subject = "mr's key";
   return fault;
 }
 
 Outcome bind(Qp& qp, const ibv_send_wr& wr) {
   const ibv_mw_bind_info& info = wr.bind_mw.bind_info;
-  KeyEntry* window = qp.device().shared.keys.find(wr.bind_mw.mw->handle);
+  const auto keys = queue::BindKeys::of(wr);
+  KeyEntry* window = qp.device().shared.keys.find(keys.window);
   mr::Extent bytes{};
   Fault fault = check_window(qp, wr, window);
-  if (!fault && info.length > 0) fault = find_bytes(qp, info, bytes);
+  if (!fault && info.length > 0) fault = find_bytes(qp, info, keys.region, bytes);
   if (fault) return Outcome::failed(IBV_WC_MW_BIND_ERR, fault);
   if (!try_to_free(qp.device(), *window)) return Outcome::busy();
 
   window->rkey =
       (window->rkey & ~0xffU) | (wr.bind_mw.rkey & 0xff);  // Only the tag is the program's.
-  window->region = info.length > 0 ? info.mr->lkey : 0;
+  window->region = keys.region;
   if (info.length == 0) return {};
   window->qpn = window->window == IBV_MW_TYPE_2 ? qp.number() : 0;
   window->iova = info.mw_access_flags & IBV_ACCESS_ZERO_BASED ? 0 : info.addr;
@@ -112,7 +114,7 @@ void Mw::retire() {
     entry().window = 0;
     unbind(entry());
   }
-  device().link().await_visitors(Revoked::window(handle));
+  device().link().await_hazards(Revoked::window(handle));
 }
 
 Mw::~Mw() {
@@ -151,18 +153,26 @@ uint32_t count_windows(Device& device, uint32_t lkey) {
   }));
 }
 
-void revoke_windows(Device& device, uint32_t lkey) {
-  std::vector<uint32_t> rkeys;
-  {
-    const std::lock_guard control(device.control);
-    const std::lock_guard held(device.binding);
-    for (const auto& [index, mw] : device.windows) {
-      if (mw->entry().region != lkey) continue;
-      unbind(mw->entry());
-      rkeys.push_back(mw->handle);
-    }
+void unbind_windows(Device& device, uint32_t lkey) {
+  const std::lock_guard control(device.control);
+  const std::lock_guard held(device.binding);
+  for (const auto& [index, mw] : device.windows) {
+    if (mw->entry().region == lkey) unbind(mw->entry());
   }
-  for (const uint32_t rkey : rkeys) device.link().await_visitors(Revoked::window(rkey));
+}
+
+std::vector<uint32_t> windows_of(Device& device, uint32_t lkey) {
+  std::vector<uint32_t> rkeys;
+  // Relaxed: the MR's flags do not change while the caller has a use for them.
+  const KeyEntry* region = device.shared.keys.find(lkey);
+  if (!region || !(region->access.load(std::memory_order_relaxed) & IBV_ACCESS_MW_BIND))
+    return rkeys;
+  const std::lock_guard control(device.control);
+  const std::lock_guard held(device.binding);
+  for (const auto& [index, mw] : device.windows) {
+    if (mw->entry().region == lkey) rkeys.push_back(mw->handle);
+  }
+  return rkeys;
 }
 
 }  // namespace hv::device

@@ -28,12 +28,14 @@ constexpr unsigned kBindsType1 = 1U << 31;
 // still using the window as it was.
 Outcome execute_locally(Qp& qp, const ibv_send_wr& wr);
 
-// For a send with invalidation that has reached QP `qpn`. The caller's visit shows the key.
+// For a send with invalidation that has reached QP `qpn`. The caller's hazard pointer shows the
+// key.
 Fault invalidate_remotely(Shared& target, uint32_t pd, uint32_t qpn, uint32_t rkey);
 
 // How many windows are bound to a region. The caller holds the control mutex.
 uint32_t count_windows(Device& device, uint32_t lkey);
-// Ends every window's use of a region that has been revoked. It waits, so hold no lock.
-void revoke_windows(Device& device, uint32_t lkey);
+// These two take that mutex, and are about the windows that were last bound to a region.
+void unbind_windows(Device& device, uint32_t lkey);
+std::vector<uint32_t> windows_of(Device& device, uint32_t lkey);
 
 }  // namespace hv::device

@@ -39,6 +39,19 @@ inline void copy_in_order(std::byte* to, const std::byte* from, size_t length) {
   }
 }
 
+// For up to 32 bytes, where a call of memcpy would cost more than the copy.
+inline void copy_short(std::byte* to, const std::byte* from, size_t length) {
+  const auto both_ends = [&](size_t width) {
+    std::memcpy(to, from, width);
+    std::memcpy(to + length - width, from + length - width, width);
+  };
+  if (length >= 8) [[likely]]
+    return length > 16 ? both_ends(16) : both_ends(8);
+  if (length >= 4) return both_ends(4);
+  if (length >= 2) return both_ends(2);
+  if (length == 1) *to = *from;
+}
+
 // A fetch-and-add, a compare-and-swap or an atomic write.
 struct Atomic {
   // One atomic instruction, so it excludes every other process and processor. Returns the old

@@ -42,6 +42,21 @@ struct alignas(128) KeyEntry {
     return (bytes & os::Range{irregular_begin, irregular_end}).empty() ? all & ~kIrregular : all;
   }
 
+  // Pairs as the load in cautions_for() does.
+  [[nodiscard]] bool has_cautions() const { return cautions.load(std::memory_order_seq_cst) != 0; }
+
+  // For a sender that has resolved the lkey: true if it may leave a payload for these bytes in a
+  // CQE of that CQ. Its hazard pointer orders the mark before the owner's look at it.
+  bool accepts_payload(os::Range bytes, uint32_t cq) {
+    // Pairs with Device::place_payloads(), as cautions do with their grace period.
+    if (cautions_for(bytes) != 0 || stragglers.load(std::memory_order_seq_cst) != 0) return false;
+    uint32_t marked = payload_cq.load(std::memory_order_relaxed);
+    while (marked != cq && marked != kManyCqs &&
+           !payload_cq.compare_exchange_weak(marked, marked == 0 ? cq : kManyCqs)) {
+    }
+    return true;
+  }
+
   std::atomic<uint32_t> access;
   os::Relaxed<uint32_t> lkey;  // 0 for a window.
   os::Relaxed<uint32_t> rkey;
@@ -63,6 +78,9 @@ struct alignas(128) KeyEntry {
   // The handle of the CQ whose CQEs may hold payloads for it; 0 for none, or kManyCqs.
   static constexpr uint32_t kManyCqs = UINT32_MAX;
   std::atomic<uint32_t> payload_cq;
+  // How many grace periods have left stragglers (shm/hazard.hpp) that may yet publish a payload for
+  // this entry. It outlasts the MR.
+  std::atomic<uint32_t> stragglers;
 };
 static_assert(sizeof(KeyEntry) == 128);
 
@@ -107,7 +125,7 @@ struct KeyTable {
   Fault resolve(uint32_t wanted, Use use, uint64_t iova, uint64_t length, Extent& extent) {
     const char* name = use.remote ? "rkey" : "lkey";
     KeyEntry* entry = find(wanted);
-    // Pairs with the stores in Region: a revoker sees the caller's visit, or we see it revoked.
+    // Pairs with the stores in Region: a revoker sees the caller's hazard, or we see it revoked.
     const uint32_t access = entry ? entry->access.load(std::memory_order_seq_cst) : 0;
     if (!entry || wanted == 0 || (use.remote ? entry->rkey : entry->lkey) != wanted ||
         (use.access & ~access & KeyEntry::kLive)) [[unlikely]] {

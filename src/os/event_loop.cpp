@@ -94,7 +94,8 @@ void EventLoop::stop() {
 void EventLoop::run() {
   std::array<epoll_event, 32> events{};
   for (;;) {
-    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), -1);
+    if (work_ && !work_()) work_ = nullptr;
+    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), work_ ? 0 : -1);
     if (count < 0 && errno != EINTR) return;
     for (int i = 0; i < count; ++i) {
       if (events[i].data.u64 == kStopId) return;

@@ -51,6 +51,10 @@ class EventLoop {
   EventLoop(std::mutex& control, RobustMutex& alive);
   ~EventLoop() { stop(); }
 
+  // For a handler: until `work` returns false the thread does not sleep, but calls it between
+  // handlers, and without `control`.
+  void spin(std::function<bool()> work) { work_ = std::move(work); }
+
   void stop();
   [[nodiscard]] pid_t thread_id() const { return thread_id_; }
 
@@ -64,6 +68,7 @@ class EventLoop {
   std::mutex handlers_mutex_;
   std::unordered_map<uint64_t, std::shared_ptr<Handler>> handlers_;
   uint64_t last_id_ = 0;
+  std::function<bool()> work_;
   pid_t thread_id_ = 0;
   std::thread thread_;
 };

@@ -24,8 +24,36 @@ struct EventSource {
   bool closed = false;
 };
 
+// Counts the events that a program has fetched from a queue, until it acknowledges them.
+class Acknowledgements {
+ public:
+  void acknowledge(EventSource& source, unsigned count) {
+    const std::lock_guard lock(mutex_);
+    source.unacknowledged = static_cast<int>(static_cast<unsigned>(source.unacknowledged) - count);
+    if (source.closed) acknowledged_.notify_all();
+  }
+
+  // These two are for a closed source.
+  int unacknowledged_after(EventSource& source, std::chrono::nanoseconds patience) {
+    std::unique_lock lock(mutex_);
+    acknowledged_.wait_for(lock, patience, [&] { return source.unacknowledged <= 0; });
+    return source.unacknowledged;
+  }
+
+  void await_acknowledgements(EventSource& source) {
+    std::unique_lock lock(mutex_);
+    acknowledged_.wait(lock, [&] { return source.unacknowledged <= 0; });
+  }
+
+ protected:
+  std::mutex mutex_;  // Also guards the queue.
+
+ private:
+  std::condition_variable acknowledged_;
+};
+
 template <class Event>
-class EventQueue {
+class EventQueue : public Acknowledgements {
  public:
   [[nodiscard]] int fd() const { return fd_.get(); }
 
@@ -61,12 +89,6 @@ class EventQueue {
     }
   }
 
-  void acknowledge(EventSource& source, unsigned count) {
-    const std::lock_guard lock(mutex_);
-    source.unacknowledged = static_cast<int>(static_cast<unsigned>(source.unacknowledged) - count);
-    if (source.closed) acknowledged_.notify_all();
-  }
-
   // Drops the source's queued events, and any that come later.
   void close(EventSource& source) {
     const std::lock_guard lock(mutex_);
@@ -89,18 +111,6 @@ class EventQueue {
     return events_.empty();
   }
 
-  // These two are for a closed source.
-  int unacknowledged_after(EventSource& source, std::chrono::nanoseconds patience) {
-    std::unique_lock lock(mutex_);
-    acknowledged_.wait_for(lock, patience, [&] { return source.unacknowledged <= 0; });
-    return source.unacknowledged;
-  }
-
-  void await_acknowledgements(EventSource& source) {
-    std::unique_lock lock(mutex_);
-    acknowledged_.wait(lock, [&] { return source.unacknowledged <= 0; });
-  }
-
  private:
   void drop(EventSource& source) {
     source.closed = true;
@@ -115,8 +125,6 @@ class EventQueue {
   }
 
   Fd fd_{checked(eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC), "eventfd")};
-  std::mutex mutex_;
-  std::condition_variable acknowledged_;
   std::deque<std::pair<EventSource*, Event>> events_;
   unsigned stale_tokens_ = 0;
 };

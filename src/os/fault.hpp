@@ -27,7 +27,7 @@ enum class Reason : uint8_t {
   kRegionAccess,
   kQpAccess,
   kUnmapped,
-  kMemoryDenied,
+  kReserved,  // Never given.
   kMisaligned,
   kBadLength,
   kMtuMismatch,

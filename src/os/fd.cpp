@@ -1,5 +1,6 @@
 #include "os/fd.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -38,6 +39,10 @@ Fd::~Fd() {
   const int error = errno;
   close(fd_);
   errno = error;
+}
+
+void add_to_eventfd(const Fd& eventfd, uint64_t amount) {
+  syscall(SYS_write, eventfd.get(), &amount, sizeof amount);
 }
 
 void close_uninherited() {

@@ -1,6 +1,7 @@
 // Owned file descriptors.
 #pragma once
 
+#include <cstdint>
 #include <utility>
 
 namespace hv::os {
@@ -26,6 +27,9 @@ class Fd {
  private:
   int fd_ = -1;
 };
+
+// Unlike eventfd_write(), this is no cancellation point.
+void add_to_eventfd(const Fd& eventfd, uint64_t amount);
 
 // For a forked child, which then must never destroy the Fds that it inherited.
 void close_uninherited();

@@ -21,11 +21,6 @@ class alignas(64) RobustMutex {
   RobustMutex(const RobustMutex&) = delete;
   RobustMutex& operator=(const RobustMutex&) = delete;
 
-  // `intact` is any mutex of our own: glibc asserts on the kind, which a peer may have damaged.
-  [[nodiscard]] bool same_kind(const RobustMutex& intact) const {
-    return __atomic_load_n(&mutex_.__data.__kind, __ATOMIC_RELAXED) == intact.mutex_.__data.__kind;
-  }
-
   bool try_lock() {
     const int error = pthread_mutex_trylock(&mutex_);
     return error == 0 || (error == EOWNERDEAD && pthread_mutex_consistent(&mutex_) == 0);

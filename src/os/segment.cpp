@@ -35,6 +35,11 @@ size_t rounded_up(size_t size) {
   return (std::max<size_t>(size, 1) + kApart - 1) / kApart * kApart;
 }
 
+// Gives a range back to the system. It then reads as zeros.
+bool punch_hole(int fd, uint64_t offset, uint64_t size) {
+  return fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size) == 0;
+}
+
 }  // namespace
 
 Mapping map_segment(int fd) {
@@ -46,13 +51,9 @@ Mapping map_segment(int fd) {
   if (size < kSegmentSize || !(seals & F_SEAL_SHRINK)) {
     refuse(EPROTO, {Reason::kBadValue, "segment size", size, kSegmentSize});
   }
-  Mapping mapping = Mapping::shared(fd, 0, kControlArea + kLongestArray);
+  Mapping mapping = Mapping::shared(fd, 0, kSegmentSize);
   if (!mapping) refuse(errno, {Reason::kSystemCall, "mmap of 4 GiB of addresses"});
   return mapping;
-}
-
-bool punch_hole(int fd, uint64_t offset, uint64_t size) {
-  return fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size) == 0;
 }
 
 Segment::Segment(size_t reserved)
@@ -74,7 +75,21 @@ uint32_t Segment::allocate(size_t size) {
   return static_cast<uint32_t>(offset);
 }
 
+Segment::Pin Segment::pin(uint32_t offset) {
+  Pinned& block = pinned_[offset];
+  ++block.pins;
+  return {&block, [this, offset](Pinned* unpinned) {
+            if (--unpinned->pins > 0) return;
+            const size_t size = pinned_.extract(offset).mapped().released_size;
+            if (size > 0) release(offset, size);
+          }};
+}
+
 void Segment::release(uint32_t offset, size_t size) {
+  if (const auto block = pinned_.find(offset); block != pinned_.end()) {
+    block->second.released_size = size;
+    return;
+  }
   if (size <= 4 * page_size() || !punch_hole(fd(), offset, size)) {
     // Relaxed: a poller's unlocked look at a ring that has just been resized may still land here.
     for (uint64_t& word : std::span(view().at<uint64_t>(offset), size / sizeof(uint64_t))) {

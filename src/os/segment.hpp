@@ -1,9 +1,10 @@
-// The memfd that a process shares with its peers. Its first 4 GiB hold tables and queues, which
-// refer to each other by 32-bit offsets. The rest holds the pages of registered memory.
+// The memfd that a process shares with its peers. It holds tables and queues, which refer to each
+// other by 32-bit offsets.
 #pragma once
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "os/fd.hpp"
@@ -12,12 +13,12 @@
 namespace hv::os {
 
 constexpr const char* kSegmentName = "hostverbs";
-constexpr uint64_t kSegmentSize = uint64_t{1} << 62;
-// A process maps this part of its own segment, and of each peer's.
+// Offsets reach this far.
 constexpr uint64_t kControlArea = uint64_t{1} << 32;
 // No array in the segment is longer, even by a damaged index. The mapping extends this far past
 // the last offset, which is what bounds every offset read from shared memory.
 constexpr size_t kLongestArray = size_t{256} << 20;
+constexpr uint64_t kSegmentSize = kControlArea + kLongestArray;
 
 class SegmentView {
  public:
@@ -28,15 +29,16 @@ class SegmentView {
     return reinterpret_cast<T*>(base_ + (offset & ~uint32_t{alignof(T) - 1}));
   }
 
+  [[nodiscard]] uint32_t offset_of(const void* part) const {
+    return static_cast<uint32_t>(static_cast<const std::byte*>(part) - base_);
+  }
+
  private:
   std::byte* base_;
 };
 
-// Maps the tables and queues of a segment, after checking that `fd` is one.
+// Maps a segment, after checking that `fd` is one.
 Mapping map_segment(int fd);
-
-// Gives a range of the segment back to the system. It then reads as zeros.
-bool punch_hole(int fd, uint64_t offset, uint64_t size);
 
 // Our own segment. Not thread-safe.
 class Segment {
@@ -61,6 +63,10 @@ class Segment {
     uint32_t offset_ = 0;
   };
 
+  // Keeps the block at an offset from being used for anything else, although its Block may go.
+  using Pin = std::shared_ptr<void>;
+  Pin pin(uint32_t offset);
+
   // The first `reserved` bytes are the caller's.
   explicit Segment(size_t reserved);
 
@@ -73,6 +79,11 @@ class Segment {
     size_t made = 0;
   };
 
+  struct Pinned {
+    unsigned pins = 0;
+    size_t released_size = 0;  // Once its Block has gone.
+  };
+
   uint32_t allocate(size_t size);
   void release(uint32_t offset, size_t size);
 
@@ -80,6 +91,7 @@ class Segment {
   Mapping mapping_;
   uint64_t unused_;
   std::map<size_t, SizeClass> classes_;
+  std::map<uint32_t, Pinned> pinned_;
 };
 
 }  // namespace hv::os

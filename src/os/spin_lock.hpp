@@ -6,7 +6,7 @@
 
 namespace hv::os {
 
-// The data path's lock. Unlocking is a plain store: a mutex's atomic exchange would wait there for
+// A lock for short work. Unlocking is a plain store: a mutex's atomic exchange would wait there for
 // the cache lines that the request has just written into a peer.
 class SpinLock {
  public:

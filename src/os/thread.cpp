@@ -8,15 +8,10 @@
 namespace hv::os {
 
 [[gnu::noinline]] void Backoff::pause() {
-  constexpr unsigned kYields = 20;
   constexpr unsigned kDoublings = 9;
   if (spinning()) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  } else if (pauses_ < kSpins + kYields) {
+    relax();
+  } else if (!sleeping()) {
     sched_yield();
   } else {
     const NoCancel no_cancel;

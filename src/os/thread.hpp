@@ -5,6 +5,8 @@
 
 #include <csignal>
 
+#include "os/clock.hpp"
+
 namespace hv::os {
 
 // Keeps pthread_cancel from unwinding through a lock or a half-made object.
@@ -34,14 +36,38 @@ class NoSignals {
   sigset_t before_{};
 };
 
+// One turn of a loop that spins.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Spins until `done()`, for about `limit` at most. A short wait never reads the clock.
+template <class Done>
+bool spin_until(Done done, Duration limit) {
+  Instant end = kNever;
+  for (unsigned turn = 1; !done(); ++turn, relax()) {
+    if (turn % 16 != 0) continue;
+    const Instant now = Clock::now();
+    if (now >= end) return false;
+    if (end == kNever) end = now + limit;
+  }
+  return true;
+}
+
 // Waits a little longer each time: first by spinning, then by yielding, then by sleeping.
 class Backoff {
  public:
   void pause();
   [[nodiscard]] bool spinning() const { return pauses_ < kSpins; }
+  [[nodiscard]] bool sleeping() const { return pauses_ >= kSpins + kYields; }
 
  private:
   static constexpr unsigned kSpins = 200;
+  static constexpr unsigned kYields = 20;
   unsigned pauses_ = 0;
 };
 

@@ -17,22 +17,22 @@ CompletionRing::Storage::Storage(os::Segment& segment, uint32_t entries, uint32_
       slots(segment, sizeof(Slot) << order),
       completions(std::make_unique_for_overwrite<Completion[]>(size_t{2} << order)) {}
 
-CompletionRing::CompletionRing(Storage storage, uint32_t cq, bool has_channel)
-    : storage_(std::move(storage)), cq_(cq), has_channel_(has_channel) {
+CompletionRing::CompletionRing(Storage storage, uint32_t cq, uint32_t channel)
+    : storage_(std::move(storage)), cq_(cq), channel_(channel) {
   parked_.reserve(kMaxParked);
   open_ring();
 }
 
 void CompletionRing::open_ring() {
   header_ = storage_.header.as<CqHeader>();
-  header_->slots = storage_.slots.offset();
-  header_->order = storage_.order;
-  header_->cq = cq_;
-  header_->has_channel = has_channel_;
+  header().slots = storage_.slots.offset();
+  header().order = storage_.order;
+  header().cq = cq_;
+  header().channel = channel_;
   slots_ = storage_.slots.as<Slot>();
   mask_ = (uint32_t{1} << storage_.order) - 1;
   // Zeroed slots show lap 0, so we start in lap 1.
-  header_->tail = head_ = size();
+  header().tail = head_ = size();
   lazy_limit_ = 0;
   publish_limit();
 }
@@ -68,15 +68,18 @@ void CompletionRing::forget(Token token) {
   }
 }
 
-void CompletionRing::arm(Arm arm) {
-  header_->armed = ++arm_serial_ * 4 + static_cast<uint32_t>(arm);
-  // Pairs with the fence in CqRing::notify().
-  if (arm != Arm::kNo) std::atomic_thread_fence(std::memory_order_seq_cst);
+void CompletionRing::arm(Arm arm, uint8_t bit) {
+  // A parked CQE has an earlier position than the head, and has yet to be taken in.
+  const uint64_t first = parked_.empty() ? head_ : Claim::position(parked_.front());
+  header().arming.store({static_cast<uint32_t>(first), ++arm_serial_, bit, arm},
+                        std::memory_order_relaxed);
+  // Pairs with the fence in CqRing::wake(): it sees the ring armed, or the caller sees its CQE.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 void CompletionRing::close(bool closed) {
-  // Pairs with CqRing::closed(): a producer sees this, or the caller sees its visit.
-  header_->closed.store(closed, std::memory_order_seq_cst);
+  // Pairs with CqRing::closed(): a producer sees this, or the caller sees its hazard pointer.
+  header().closed.store(closed, std::memory_order_seq_cst);
 }
 
 void CompletionRing::resize(Storage& storage) {

@@ -20,7 +20,7 @@ struct Completion {
   uint64_t ticks;  // Only on a CQ with timestamps.
 };
 
-// The caller serializes all calls but idle().
+// The caller serializes all calls but idle() and arming().
 class CompletionRing {
  public:
   static constexpr size_t kAll = SIZE_MAX;
@@ -38,13 +38,14 @@ class CompletionRing {
     std::unique_ptr<Completion[]> completions;
   };
 
-  CompletionRing(Storage storage, uint32_t cq, bool has_channel);
+  CompletionRing(Storage storage, uint32_t cq, uint32_t channel);
 
   [[nodiscard]] uint32_t offset() const { return storage_.header.offset(); }
+  [[nodiscard]] uint32_t slots_offset() const { return storage_.slots.offset(); }
   [[nodiscard]] uint32_t size() const { return mask_ + 1; }
   [[nodiscard]] uint32_t capacity() const { return storage_.capacity; }
   [[nodiscard]] uint32_t count() const { return back_ - front_; }
-  [[nodiscard]] bool overrun() const { return header_->overrun; }
+  [[nodiscard]] bool overrun() const { return header().overrun; }
 
   // True if there is nothing to poll. It takes no lock, so a polling thread starves no poster.
   [[nodiscard]] bool idle() const {
@@ -58,7 +59,7 @@ class CompletionRing {
     const uint64_t last = head_ + capacity() - count() - 1;
     if (count() >= capacity() || overrun() ||
         Claim::position(slot(last).claim.load(std::memory_order_relaxed)) == last) [[unlikely]] {
-      header_->overrun = 1;
+      header().overrun = 1;
       return false;
     }
     Completion& added = at(back_++);
@@ -71,7 +72,7 @@ class CompletionRing {
   }
 
   // Has producers give the time with each entry. Call it before there are any.
-  void ask_for_stamps() { header_->stamped = 1; }
+  void ask_for_stamps() { header().stamped = 1; }
   // Of the completion that was pushed last.
   void stamp(uint64_t ticks) { at(back_ - 1).ticks = ticks; }
 
@@ -147,15 +148,25 @@ class CompletionRing {
   // Frees the slots that a dead producer had claimed. Absorb everything before and after.
   void forget(Token token);
 
-  // Asks producers for the doorbell. Absorb afterwards: an entry may have just missed it.
-  void arm(Arm arm);
+  // Relaxed, as in CqRing::wake(). Any thread may ask.
+  [[nodiscard]] Arming arming() const { return header().arming.load(std::memory_order_relaxed); }
+  // False if a sender has changed it since it was `seen`.
+  bool change_arming(Arming seen, Arm next) {
+    return header().arming.compare_exchange_strong(seen, seen.in(next), std::memory_order_relaxed);
+  }
+  // Returns what it was.
+  Arming disarm() { return header().arming.exchange({}, std::memory_order_relaxed); }
+  // For a ring that is disarmed. Absorb afterwards: a CQE may have just missed it.
+  void arm(Arm arm, uint8_t bit);
 
   // Tells producers to wait, or to go on.
   void close(bool closed);
-  // Swaps in other storage. The ring is closed, has no producer, and is absorbed; count() fits.
+  // Swaps in other storage. The ring is closed, disarmed and absorbed, has no producer, and
+  // count() fits.
   void resize(Storage& storage);
 
  private:
+  [[nodiscard]] CqHeader& header() const { return *header_; }
   [[nodiscard]] Slot& slot(uint64_t position) const { return slots_[position & mask_]; }
   Completion& at(uint32_t index) { return storage_.completions[index & (2 * size() - 1)]; }
 
@@ -187,9 +198,9 @@ class CompletionRing {
     const uint64_t limit = head_ + capacity() - count();
     if (limit < lazy_limit_ || limit - lazy_limit_ > size() / 2) {
       lazy_limit_ = limit - std::min<uint64_t>(limit, size() / 4);
-      header_->lazy_limit.store(lazy_limit_, std::memory_order_release);
+      header().lazy_limit.store(lazy_limit_, std::memory_order_release);
     }
-    header_->limit.store(limit, std::memory_order_release);
+    header().limit.store(limit, std::memory_order_release);
     idle_at_ = count() == 0 && parked_.empty() ? head_ : 0;
   }
 
@@ -198,7 +209,7 @@ class CompletionRing {
   void release_parked(uint64_t claim);
 
   Storage storage_;
-  CqHeader* header_ = nullptr;
+  os::Relaxed<CqHeader*> header_;
   os::Relaxed<Slot*> slots_;
   os::Relaxed<uint32_t> mask_;
   os::Relaxed<uint64_t> idle_at_;  // The head while nothing else waits, or 0.
@@ -207,9 +218,9 @@ class CompletionRing {
   uint32_t front_ = 0;
   uint32_t back_ = 0;
   std::vector<uint64_t> parked_;  // Claims, oldest first.
-  uint32_t arm_serial_ = 0;
+  uint16_t arm_serial_ = 0;
   uint32_t cq_;
-  bool has_channel_;
+  uint32_t channel_;
 };
 
 }  // namespace hv::queue

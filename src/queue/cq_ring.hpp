@@ -16,6 +16,7 @@
 #include "os/atomic.hpp"
 #include "os/fault.hpp"
 #include "os/segment.hpp"
+#include "queue/arming.hpp"
 
 namespace hv::queue {
 
@@ -24,7 +25,7 @@ using Token = uint32_t;
 constexpr Token kTokens = 1 << 12;
 
 constexpr unsigned kMaxCqOrder = 22;
-constexpr size_t kMaxCarried = 32;
+constexpr size_t kMaxInlinePayload = 32;
 // How many entries ahead a stream asks for its cache lines.
 constexpr unsigned kAhead = 8;
 
@@ -33,7 +34,9 @@ struct Cqe {
   // Beside the three IBV_WC_ flags that we use.
   static constexpr uint8_t kXrc = 0x10;  // `src_qp` is the XRC QP that passed the message on.
   static constexpr uint8_t kSolicited = 0x20;
-  static constexpr uint8_t kCarried = 0x40;
+  // The owner has yet to place the payload, which is in the slot, or in the cell that this names.
+  static constexpr uint8_t kInline = 0x40;
+  static constexpr uint8_t kInCell = 0x04;
   static constexpr uint8_t kIpv4 = 0x80;
 
   // Field by field. A plain copy of a fresh CQE is wide loads, which wait for its narrow stores.
@@ -41,7 +44,7 @@ struct Cqe {
     byte_len = from.byte_len;
     imm_data = from.imm_data;
     src_qp = from.src_qp;
-    qp_index = from.qp_index;
+    qp_tag = from.qp_tag;
     wqe = from.wqe;
     status = from.status;
     opcode = from.opcode;
@@ -52,7 +55,7 @@ struct Cqe {
   uint32_t byte_len;
   uint32_t imm_data;
   uint32_t src_qp;
-  uint16_t qp_index;
+  uint16_t qp_tag;  // The QP's index, and above it the incarnation that a peer found.
   uint16_t wqe;
   uint8_t status;
   uint8_t opcode;
@@ -75,18 +78,18 @@ struct alignas(64) Slot {
   std::atomic<uint64_t> claim;
   std::atomic<uint32_t> ready_lap;
   Cqe cqe;
-  std::array<std::byte, kMaxCarried> payload;
+  // The payload itself; or the time of completion, and at kCellAt the name of the payload's cell.
+  static constexpr size_t kCellAt = 8;
+  std::array<std::byte, kMaxInlinePayload> payload;
 };
 static_assert(sizeof(Slot) == 64 && (sizeof(Slot) << kMaxCqOrder) <= os::kLongestArray);
-
-enum class Arm : uint32_t { kNo, kSolicited, kAny };
 
 struct CqHeader {
   alignas(os::kApart) os::Relaxed<uint32_t> slots;
   os::Relaxed<uint32_t> order;
   os::Relaxed<uint32_t> cq;
-  os::Relaxed<uint8_t> has_channel;
-  os::Relaxed<uint8_t> stamped;  // Each payload is the time of its completion.
+  os::Relaxed<uint32_t> channel;  // A number that no other channel of the owner has had, or 0.
+  os::Relaxed<uint8_t> stamped;   // Each slot's payload begins with the time of its completion.
   os::Relaxed<uint8_t> overrun;
   std::atomic<uint8_t> closed;  // While the CQ is resized.
   // Never above `limit`, and seldom written, so that producers keep this line in their caches.
@@ -96,9 +99,8 @@ struct CqHeader {
   alignas(os::kApart) std::atomic<uint64_t> limit;
   // Where producers start to look. It may lag.
   alignas(os::kApart) os::Relaxed<uint64_t> tail;
-  // A serial number and an Arm; and the last such word for which the doorbell was rung.
-  alignas(os::kApart) os::Relaxed<uint32_t> armed;
-  os::Relaxed<uint32_t> rung;
+  alignas(os::kApart) std::atomic<Arming> arming;
+  os::Relaxed<Arming> noticed;  // The last value about which a sender has sent a notice.
 };
 
 // A producer's view.
@@ -110,13 +112,15 @@ class CqRing {
         order_(std::min<uint32_t>(header_.order, kMaxCqOrder)) {}
 
   [[nodiscard]] uint32_t cq() const { return header_.cq; }
+  [[nodiscard]] uint32_t channel() const { return header_.channel; }
   [[nodiscard]] bool stamped() const { return header_.stamped; }
-  // Pairs with the store in CompletionRing::close(), through the caller's visit.
+  // Pairs with the store in CompletionRing::close(), through the caller's hazard pointer.
   [[nodiscard]] bool closed() const { return header_.closed.load(std::memory_order_seq_cst); }
 
   struct Place {
     Slot* slot = nullptr;
     uint32_t lap = 0;
+    uint32_t position = 0;  // Its low bits.
   };
 
   // Gives no slot if the CQ has overrun.
@@ -133,7 +137,9 @@ class CqRing {
       // Acquire pairs with the owner's unparking. Release shows the owner our earlier entries.
       if (slot.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) {
         header_.tail = position + 1;
-        if (!parked) return {&slot, static_cast<uint32_t>(position >> order_)};
+        if (!parked)
+          return {&slot, static_cast<uint32_t>(position >> order_),
+                  static_cast<uint32_t>(position)};
         seen = mine;
       }
       if (Claim::position(seen) >= position) {
@@ -148,6 +154,19 @@ class CqRing {
   static void publish(Place place) {
     // Pairs with the acquire in CompletionRing::is_ready().
     place.slot->ready_lap.store(place.lap, std::memory_order_release);
+  }
+
+  // Both, with `fill(payload)` in between. The owner polls the slot's line, so the caller has all
+  // ready, and it is written in one burst.
+  template <class Fill>
+  Place push(Token token, const Cqe& cqe, Fill fill) {
+    const Place place = claim(token);
+    if (!place.slot) [[unlikely]]
+      return place;
+    place.slot->cqe.assign(cqe);
+    fill(place.slot->payload.data());
+    publish(place);
+    return place;
   }
 
   // After publish(). A claim waits for its line, so a stream would pay for each in turn. Plain
@@ -166,20 +185,27 @@ class CqRing {
     }
   }
 
-  // After publish(): calls `ring` if the owner wants to hear of the entry.
-  template <class Ring>
-  void notify(bool solicited, Ring ring) {
-    if (!header_.has_channel) return;
-    // Pairs with the fence in CompletionRing::arm(): it sees the entry, or we see it armed.
+  // After publish(), on a CQ that has a channel: raises the event, if it is due. `signal(bit)` adds
+  // to the channel's eventfd, if `can_signal()`; `notice()` asks the owner to look.
+  template <class CanSignal, class Signal, class Notice>
+  void wake(Place place, bool solicited, CanSignal can_signal, Signal signal, Notice notice) {
+    // Pairs with the fence in CompletionRing::arm(): it sees the CQE, or we see it armed.
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    const uint32_t armed = header_.armed;
-    if (!wakes(static_cast<Arm>(armed % 4), solicited) || header_.rung == armed) return;
-    ring();
-    header_.rung = armed;  // Only now, or our death would silence the other producers.
-  }
-
-  static bool wakes(Arm arm, bool solicited) {
-    return arm == Arm::kAny || (arm == Arm::kSolicited && solicited);
+    // Relaxed: the word guards nothing but itself, and the eventfd orders the rest.
+    Arming seen = header_.arming.load(std::memory_order_relaxed);
+    const auto due = [&] { return seen.wants(solicited) && !seen.follows(place.position); };
+    if (due() && seen.bit != 0 && can_signal()) {
+      Arming firing = seen.in(Arm::kFiring);
+      if (header_.arming.compare_exchange_strong(seen, firing, std::memory_order_relaxed)) {
+        signal(firing.bit);
+        header_.arming.compare_exchange_strong(firing, firing.in(Arm::kFired),
+                                               std::memory_order_relaxed);
+        return;
+      }
+    }
+    if ((!due() && seen.state != Arm::kFiring) || Arming(header_.noticed) == seen) return;
+    notice();
+    header_.noticed = seen;  // Only now, or our death would silence the other senders.
   }
 
  private:

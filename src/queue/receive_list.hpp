@@ -26,15 +26,15 @@ struct ReceiveWqe {
   static constexpr uint64_t kTaken = 1;
 
   // A state is a ticket; and, once taken, by whom and for which QP.
-  static uint64_t posted(uint64_t ticket) { return ticket << 28 | 2; }
-  static uint64_t taken(uint64_t ticket, Token token, uint32_t qp_index) {
-    return posted(ticket) | qp_index << 14 | token << 2 | kTaken;
+  static uint64_t posted(uint64_t ticket) { return ticket << 30 | 2; }
+  static uint64_t taken(uint64_t ticket, Token token, uint32_t qp_tag) {
+    return posted(ticket) | qp_tag << 14 | token << 2 | kTaken;
   }
   static bool has_ticket(uint64_t state, uint64_t ticket) {
-    return (state & ~uint64_t{0xffffffd}) == posted(ticket);
+    return (state & ~uint64_t{0x3ffffffd}) == posted(ticket);
   }
   static Token token(uint64_t state) { return (state >> 2) % kTokens; }
-  static uint32_t qp_index(uint64_t state) { return (state >> 14) % (1 << 14); }
+  static uint32_t qp_tag(uint64_t state) { return (state >> 14) % (1 << 16); }
 
   // Whole cache lines, so that posting one does not disturb the reader of another.
   static constexpr size_t stride(uint32_t max_sge) {
@@ -67,14 +67,18 @@ struct ReceiveHeader {
   alignas(os::kApart) os::Relaxed<uint64_t> next_ticket;
 };
 
-// A posted receive, copied out of shared memory.
-struct Receive {
-  uint64_t cursor;
-  uint32_t num_sge;
-  std::array<ibv_sge, kMaxSge> sges;
-
+// Names one post of one WQE.
+struct Cursor {
   [[nodiscard]] uint16_t index() const { return static_cast<uint16_t>(cursor); }
   [[nodiscard]] uint64_t ticket() const { return cursor >> 16; }
+
+  uint64_t cursor;
+};
+
+// A posted receive, copied out of shared memory.
+struct Receive : Cursor {
+  uint32_t num_sge;
+  std::array<ibv_sge, kMaxSge> sges;
 };
 
 // A consumer's view.
@@ -86,16 +90,18 @@ class ReceiveList {
   ReceiveList(os::SegmentView segment, uint32_t offset)
       : header_(*segment.at<ReceiveHeader>(offset)),
         descriptors_(reinterpret_cast<std::byte*>(segment.at<ReceiveWqe>(header_.descriptors))),
-        max_sge_(std::min<uint32_t>(header_.max_sge, kMaxSge)) {}
+        max_sge_(std::min<uint32_t>(header_.max_sge, kMaxSge)),
+        stride_(ReceiveWqe::stride(max_sge_)) {}
 
-  // Ask before making a view. Pairs with ReceiveQueue::close(), through the caller's visit.
+  // Ask before making a view. Pairs with ReceiveQueue::close(), through the caller's hazard
+  // pointer.
   static bool closed(os::SegmentView segment, uint32_t offset) {
     return segment.at<ReceiveHeader>(offset)->closed.load(std::memory_order_seq_cst);
   }
 
   [[nodiscard]] ReceiveHeader& header() const { return header_; }
   [[nodiscard]] ReceiveWqe& at(uint16_t index) const {
-    return *reinterpret_cast<ReceiveWqe*>(descriptors_ + index * ReceiveWqe::stride(max_sge_));
+    return *reinterpret_cast<ReceiveWqe*>(descriptors_ + index * stride_);
   }
 
   void read(uint16_t index, Receive& receive) const {
@@ -105,6 +111,18 @@ class ReceiveList {
       const SharedSge& sge = descriptor.sges()[i];
       receive.sges[i] = {sge.addr, sge.length, sge.lkey};
     }
+  }
+
+  // As peek(), but it reads only the first SGE, and gives up if another consumer is at work.
+  bool peek_first(Cursor& next, ibv_sge& sge) const {
+    // Both as in peek().
+    next.cursor = header_.cursor.load(std::memory_order_acquire);
+    ReceiveWqe& wqe = at(next.index());
+    if (wqe.state.load(std::memory_order_acquire) != ReceiveWqe::posted(next.ticket()))
+      return false;
+    const SharedSge& first = *wqe.sges();
+    sge = {first.addr, first.length, first.lkey};
+    return wqe.num_sge != 0;
   }
 
   // Reads the oldest posted receive, if there is one. What it read counts only if take() succeeds.
@@ -129,7 +147,7 @@ class ReceiveList {
   }
 
   // False if another consumer was faster.
-  [[nodiscard]] bool take(const Receive& receive, Token token, uint32_t qp_index) const {
+  [[nodiscard]] bool take(Cursor receive, Token token, uint32_t qp_tag) const {
     ReceiveWqe& descriptor = at(receive.index());
     const uint16_t next = descriptor.next;
     if (header_.exclusive) {
@@ -137,7 +155,7 @@ class ReceiveList {
       header_.cursor.store((receive.ticket() + 1) << 16 | next, std::memory_order_relaxed);
     } else {
       uint64_t posted = ReceiveWqe::posted(receive.ticket());
-      const uint64_t taken = ReceiveWqe::taken(receive.ticket(), token, qp_index);
+      const uint64_t taken = ReceiveWqe::taken(receive.ticket(), token, qp_tag);
       // Pairs with the release in ReceiveQueue::post(), and keeps the reads of peek() before it.
       if (!descriptor.state.compare_exchange_strong(posted, taken, std::memory_order_acq_rel)) {
         return false;
@@ -150,7 +168,7 @@ class ReceiveList {
   }
 
   // After take(): true if the owner should hear that the SRQ has fallen below its limit.
-  [[nodiscard]] bool crossed_limit(const Receive& taken) const {
+  [[nodiscard]] bool crossed_limit(Cursor taken) const {
     const uint32_t limit = header_.srq_limit;
     if (limit == 0 || header_.next_ticket - taken.ticket() - 1 >= limit) return false;
     header_.below_limit = 1;
@@ -158,7 +176,7 @@ class ReceiveList {
   }
 
  private:
-  void advance(const Receive& from) const {
+  void advance(Cursor from) const {
     // If the descriptor has been reused, its link is stale, but then the cursor has moved too.
     uint64_t expected = from.cursor;
     const uint64_t next = (from.ticket() + 1) << 16 | at(from.index()).next;
@@ -169,6 +187,7 @@ class ReceiveList {
   ReceiveHeader& header_;
   std::byte* descriptors_;
   uint32_t max_sge_;
+  size_t stride_;
 };
 
 }  // namespace hv::queue

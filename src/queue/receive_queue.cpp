@@ -68,7 +68,7 @@ void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
     // Relaxed: whoever took it has finished.
     const uint64_t state = descriptor.state.load(std::memory_order_relaxed);
     if (!(state & ReceiveWqe::kTaken)) break;  // They are taken in order.
-    if (lost(ReceiveWqe::token(state), ReceiveWqe::qp_index(state))) {
+    if (lost(ReceiveWqe::token(state), ReceiveWqe::qp_tag(state))) {
       list_->peek(receive);  // Moves the cursor past it, if its taker did not.
       const uint16_t mark = recall(index, receive);
       const uint64_t wr_id = complete(index)->wr_id;

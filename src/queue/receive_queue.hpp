@@ -38,6 +38,7 @@ class ReceiveQueue {
   ReceiveQueue(os::Segment& segment, const Shape& shape);
 
   [[nodiscard]] uint32_t offset() const { return header_.offset(); }
+  [[nodiscard]] uint32_t wqes_offset() const { return descriptors_.offset(); }
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] ReceiveHeader& header() const { return shared_; }
 
@@ -137,7 +138,7 @@ class ReceiveQueue {
     header().cursor.store(next_ticket_ << 16 | free_, std::memory_order_relaxed);
   }
 
-  // Posts anew what was taken and will never complete. `lost` picks those by token and QP index.
+  // Posts anew what was taken and will never complete. `lost` picks those by token and QP tag.
   void repost(const std::function<bool(Token, uint32_t)>& lost);
 
   // Keeps consumers away. Pairs with ReceiveList::closed().

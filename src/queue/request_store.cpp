@@ -11,9 +11,8 @@ Allocation allocate(size_t size) {
 RequestStore::RequestStore(const ibv_qp_cap& cap, bool datagram, const Allocator& allocator)
     : datagram_(datagram),
       sges_offset_(sizeof(ibv_send_wr) + (datagram ? sizeof(AddressVector) : 0)),
-      stride_(std::max(sizeof(ibv_send_wr) + sizeof(Bound),
-                       sges_offset_ + sizeof(ibv_sge) * std::max(cap.max_send_sge,
-                                                                 2 + cap.max_inline_data / 16))),
+      stride_(sges_offset_ +
+              sizeof(ibv_sge) * std::max(cap.max_send_sge, 2 + cap.max_inline_data / 16)),
       bytes_(cap.max_send_wr > 0 ? allocator(stride_ * cap.max_send_wr) : nullptr) {}
 
 [[gnu::noinline]] void RequestStore::store(uint32_t index, const ibv_send_wr& wr) {
@@ -21,15 +20,14 @@ RequestStore::RequestStore(const ibv_qp_cap& cap, bool datagram, const Allocator
   stored = wr;
   stored.next = nullptr;
   stored.sg_list = sges(index);
-  void* named = &stored + 1;
   if (datagram_) {
-    stored.wr.ud.ah = new (named) AddressVector(*static_cast<const AddressVector*>(wr.wr.ud.ah));
+    stored.wr.ud.ah =
+        new (&stored + 1) AddressVector(*static_cast<const AddressVector*>(wr.wr.ud.ah));
   } else if (wr.opcode == IBV_WR_BIND_MW) {
-    // A bind of no length need not name a region.
-    const ibv_mr* mr = wr.bind_mw.bind_info.length > 0 ? wr.bind_mw.bind_info.mr : nullptr;
-    auto* bound = new (named) Bound{{.handle = wr.bind_mw.mw->handle}, {.lkey = mr ? mr->lkey : 0}};
-    stored.bind_mw.mw = &bound->mw;
-    if (mr) stored.bind_mw.bind_info.mr = &bound->mr;
+    const BindKeys keys = BindKeys::of(wr);
+    stored.wr.rdma = {keys.region, keys.window};
+    stored.bind_mw.mw = nullptr;
+    stored.bind_mw.bind_info.mr = nullptr;
     stored.num_sge = 0;
     return;
   }

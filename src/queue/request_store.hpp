@@ -34,6 +34,20 @@ inline bool is_inline(const ibv_send_wr& wr) {
           wr.opcode == IBV_WR_ATOMIC_WRITE);
 }
 
+// The keys of a bind's window and MR; 0 for no MR. The objects may go before the bind runs, so a
+// stored bind has no window, and has these where a write has its target.
+struct BindKeys {
+  static BindKeys of(const ibv_send_wr& wr) {
+    if (!wr.bind_mw.mw) return {wr.wr.rdma.rkey, static_cast<uint32_t>(wr.wr.rdma.remote_addr)};
+    // A bind of no length need not name a region.
+    const ibv_mw_bind_info& info = wr.bind_mw.bind_info;
+    return {wr.bind_mw.mw->handle, info.length > 0 && info.mr ? info.mr->lkey : 0};
+  }
+
+  uint32_t window;
+  uint32_t region;
+};
+
 using Allocation = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>;
 using Allocator = std::function<Allocation(size_t)>;
 Allocation allocate(size_t size);
@@ -57,13 +71,7 @@ class RequestStore {
   void store(uint32_t index, const ibv_send_wr& wr);
 
  private:
-  // Behind a request are copies of the objects that it names, which may go first: a datagram's
-  // AddressVector, and then its SGEs; or, for a bind, which has no SGEs, these.
-  struct Bound {
-    ibv_mw mw;
-    ibv_mr mr;
-  };
-
+  // Behind a request are a copy of a datagram's AddressVector, and then its SGEs.
   bool datagram_;
   size_t sges_offset_;
   size_t stride_;

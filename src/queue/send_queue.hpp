@@ -14,7 +14,7 @@ struct SendCounters {
 };
 
 // Requests are counted three times: when posted, when finished, and when retired. The caller
-// serializes all calls.
+// serializes all calls but retire(), which comes from the holder of the CQ's lock.
 class SendQueue {
  public:
   SendQueue(const ibv_qp_cap& cap, bool datagram, SendCounters& shown,
@@ -30,7 +30,10 @@ class SendQueue {
 
   // Selective signaling: a slot is freed only by polling the completion of its request or of a
   // later one. `count` is what `run` was given for that request.
-  void retire(uint32_t count) { shown_.retired = retired_ = count; }
+  void retire(uint32_t count) {
+    retired_ = count;
+    shown_.retired = count;
+  }
 
   // Direct push: with nothing waiting ahead, the request runs here, from the caller's memory.
   // `run(wr, count)` returns false if it must wait; it is then stored. Either way it holds a slot.
@@ -44,8 +47,8 @@ class SendQueue {
     shown_.posted = ++posted_;
   }
 
-  // For requests that the caller has run itself, with nothing waiting.
-  void count_done(uint32_t requests) { shown_.posted = finished_ = posted_ += requests; }
+  // For a request that the caller has run itself, with nothing waiting.
+  void count_done() { shown_.posted = finished_ = ++posted_; }
 
   // The doorbell: runs waiting requests in order, until one must wait on.
   template <class Run>
@@ -62,9 +65,9 @@ class SendQueue {
   }
 
   void clear() {
-    posted_ = finished_ = retired_ = oldest_ = 0;
+    posted_ = finished_ = oldest_ = 0;
+    retire(0);
     shown_.posted = 0;
-    shown_.retired = 0;
     shown_.signaled = 0;
   }
 
@@ -74,7 +77,8 @@ class SendQueue {
   uint32_t depth_;
   uint32_t posted_ = 0;
   uint32_t finished_ = 0;
-  uint32_t retired_ = 0;
+  os::Relaxed<uint32_t>
+      retired_;          // Only a count: a slot is out of use once its request is finished.
   uint32_t oldest_ = 0;  // Where the first waiting request is stored.
 };
 

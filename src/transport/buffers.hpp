@@ -11,90 +11,96 @@ namespace hv::transport {
 // Checked pieces of this process's memory, which are used up from the front.
 class Buffers {
  public:
-  void add(const mr::Extent& extent, size_t length) {
-    pieces_[end_++] = {reinterpret_cast<std::byte*>(extent.address), length, extent.region};
-    on_demand_ |= extent.region && extent.region->on_demand();
-  }
-  // There is room for one such header.
-  void add_front(std::span<std::byte> header) {
-    pieces_[--begin_] = {header.data(), header.size()};
+  Buffers() = default;
+  // Bytes that are the library's own.
+  explicit Buffers(std::span<const std::byte> bytes) {
+    add({reinterpret_cast<uintptr_t>(bytes.data())}, bytes.size());
   }
 
-  // Some of them may have no pages behind them, which is no reason for a crash.
-  [[nodiscard]] bool on_demand() const { return on_demand_; }
-  // Makes all safe to touch.
+  // An extent with no region is inline data.
+  void add(const mr::Extent& extent, size_t length) {
+    pieces_[end_++] = {extent, length};
+    cautious_ |= extent.region && extent.cautions(length) != 0;
+  }
+  // There is room for one such header.
+  void add_front(std::span<const std::byte> header) {
+    pieces_[--begin_] = {{reinterpret_cast<uintptr_t>(header.data())}, header.size()};
+  }
+
+  // True if a plain access might raise a signal, so that only read() and write() may touch them.
+  [[nodiscard]] bool cautious() const { return cautious_; }
+
+  // Fails a request before it has any effect, if an on-demand MR has no pages behind it.
   [[nodiscard]] device::Outcome fault_in(bool write) const {
-    if (!on_demand_) [[likely]]
+    if (!cautious_) [[likely]]
       return {};
-    for (const Piece& piece : std::span(pieces_).subspan(begin_, end_ - begin_)) {
-      const auto first = reinterpret_cast<uintptr_t>(piece.data);
-      if (!mr::fault_in({first, first + piece.size}, write))
-        return device::Outcome::failed(IBV_WC_LOC_PROT_ERR, {Reason::kUnmapped, "sg_list", first});
+    for (const auto& [extent, size] : std::span(pieces_).subspan(begin_, end_ - begin_)) {
+      if (extent.region && extent.region->on_demand() && !mr::fault_in(extent.bytes(size), write))
+        return unmapped(extent.address);
     }
     return {};
   }
 
-  // Calls `use(data, size)` on the next `length` bytes, piece by piece, until it gives an error.
-  template <class Use>
-  int consume(size_t length, Use use) {
-    while (length > 0 && begin_ != end_) {
-      Piece& piece = pieces_[begin_];
-      const size_t size = std::min(length, piece.size);
-      if (const int error = use(piece.data, size)) return error;
-      length -= size;
-      piece.data += size;
-      piece.size -= size;
-      if (piece.size == 0) ++begin_;
-    }
-    return 0;
-  }
-
-  void copy_to(std::byte* to, size_t length) {
-    consume(length, [&](const std::byte* data, size_t size) {
-      to = std::copy_n(data, size, to);
-      return 0;
-    });
-  }
-
-  void copy_from(const std::byte* from, size_t length) {
-    consume(length, [&](std::byte* data, size_t size) {
-      mr::copy_in_order(data, std::exchange(from, from + size), size);
-      return 0;
-    });
-  }
-
-  // These two survive registered memory that has been unmapped, as an adapter's pinned pages do.
-  int read(mr::OwnMemory& own, std::byte* to, size_t length) {
-    return consume(length, [&](std::byte*, size_t size) {
-      return own.read(front(), std::exchange(to, to + size), size);
-    });
-  }
-
-  int write(mr::OwnMemory& own, const std::byte* from, size_t length) {
-    return consume(length, [&](std::byte*, size_t size) {
-      return own.write(front(), std::exchange(from, from + size), size);
-    });
+  // The next contiguous bytes, up to `most`.
+  std::span<std::byte> take(size_t most) {
+    const mr::Extent extent = pieces_[begin_].extent;
+    return {extent.data(), advance(most)};
   }
 
   void skip(size_t length) {
-    consume(length, [](std::byte*, size_t) { return 0; });
+    while (length > 0 && begin_ != end_) length -= advance(length);
+  }
+
+  // These two survive whatever the program has done to its mappings.
+  device::Outcome read(mr::OwnMemory& own, std::byte* to, size_t length) {
+    return consume(length, [&](const mr::Extent& extent, size_t size) {
+      std::byte* next = std::exchange(to, to + size);
+      return extent.region ? own.read(extent, next, size)
+                           : (std::memcpy(next, extent.data(), size), 0);
+    });
+  }
+
+  device::Outcome write(mr::OwnMemory& own, const std::byte* from, size_t length) {
+    return consume(length, [&](const mr::Extent& extent, size_t size) {
+      const std::byte* next = std::exchange(from, from + size);
+      return extent.region ? own.write(extent, next, size)
+                           : (std::memcpy(extent.data(), next, size), 0);
+    });
   }
 
  private:
-  // Not a span, whose constructor would clear the whole array for each request.
+  // With no initializers, which would clear the whole array for each request.
   struct Piece {
-    std::byte* data;
+    mr::Extent extent;
     size_t size;
-    mr::KeyEntry* region;
   };
 
-  [[nodiscard]] mr::Extent front() const {
-    return {reinterpret_cast<uintptr_t>(pieces_[begin_].data), pieces_[begin_].region};
+  static device::Outcome unmapped(uint64_t address) {
+    return device::Outcome::failed(IBV_WC_LOC_PROT_ERR, {Reason::kUnmapped, "sg_list", address});
+  }
+
+  size_t advance(size_t most) {
+    Piece& piece = pieces_[begin_];
+    const size_t size = std::min(most, piece.size);
+    piece.extent.address += size;
+    if ((piece.size -= size) == 0) ++begin_;
+    return size;
+  }
+
+  template <class Use>
+  device::Outcome consume(size_t length, Use use) {
+    while (length > 0 && begin_ != end_) {
+      const mr::Extent extent = pieces_[begin_].extent;
+      const size_t size = advance(length);
+      if (size > 0 && use(extent, size) != 0) return unmapped(extent.address);
+      length -= size;
+    }
+    return {};
   }
 
   uint32_t begin_ = 1;
   uint32_t end_ = 1;
-  bool on_demand_ = false;
+  bool cautious_ = false;
   std::array<Piece, 1 + queue::kMaxSge> pieces_;
 };
 
@@ -103,7 +109,7 @@ inline uint32_t qkey_of(const ibv_send_wr& wr, const ibv_qp_attr& attr) {
   return wr.wr.ud.remote_qkey >> 31 ? attr.qkey : wr.wr.ud.remote_qkey;
 }
 
-// Checks a request's length and lkeys, under the caller's visit.
+// Checks a request's length and lkeys, under the caller's hazard pointer.
 inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
                               uint32_t& length) {
   const uint64_t total = queue::total_length(wr);
@@ -132,7 +138,7 @@ inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& bu
   return {};
 }
 
-// The same for a caller that touches all the bytes directly.
+// The same for a request that is executed at one go.
 inline device::Outcome gather_present(device::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
                                       uint32_t& length) {
   const device::Outcome checked = gather(qp, wr, buffers, length);

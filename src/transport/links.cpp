@@ -21,6 +21,7 @@ class DatagramPath final : public device::Path {
     const Outcome outcome = local_.execute(wr, asleep);
     return outcome.kind == Outcome::Kind::kApart ? packets_.send_datagram(wr, false) : outcome;
   }
+  void abandon() override { local_.abandon(); }
   void drop_dead_peer() override { local_.drop_dead_peer(); }
 
  private:
@@ -115,12 +116,13 @@ void Links::hear(uint32_t block, bool trusted, const Letter& letter,
   device_.management->receive({block}, mad);
 }
 
-bool Links::await_visitors(const device::Revoked& revoked, os::Instant deadline) {
+device::Grace Links::await_hazards(const device::Revoked& revoked, os::Instant deadline,
+                                   device::Grace::Stopped stopped) {
   device_.shared.advance_epoch();
-  const bool left = local_.await_visitors(revoked, deadline);
+  device::Grace grace = local_.await_hazards(revoked, deadline, stopped);
   // What a QP has executed is acknowledged before anybody hears that it has ended.
   if (revoked.kind == device::Revoked::Kind::kQp) wire_.send_acks();
-  return left;
+  return grace;
 }
 
 }  // namespace hv::transport

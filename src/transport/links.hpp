@@ -18,6 +18,8 @@ class Links final : public device::Link {
   device::PortHold hold_port(const os::Address& ours) override;
   device::PortHold hold_ports(const os::Address& listening, bool both_families) override;
   unsigned wake_requesters() override { return local_.wake_requesters(); }
+  bool serve(uint32_t ring) override { return local_.serve(ring); }
+  void broadcast(device::Notice notice) override { local_.broadcast(notice); }
   std::optional<device::Neighbour> neighbour(uint32_t block) override {
     return local_.neighbour(block);
   }
@@ -27,7 +29,8 @@ class Links final : public device::Link {
   void introduce(uint32_t qpn) override { local_.introduce(qpn); }
   void await_ports() override { wire_.await_steering(); }
   void join_multicast() override { local_.join_multicast(); }
-  bool await_visitors(const device::Revoked& revoked, os::Instant deadline) override;
+  device::Grace await_hazards(const device::Revoked& revoked, os::Instant deadline,
+                              device::Grace::Stopped stopped) override;
   os::Instant wind_down() { return wire_.wind_down(); }
 
  private:

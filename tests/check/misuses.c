@@ -1,14 +1,11 @@
 // The misuses that examples/mistakes has no program for.
 #include <fcntl.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <rdma/rdma_cma.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 
 #include "scenarios.h"
 
@@ -150,20 +147,6 @@ static void replaced(void) {
                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == buffer);
   }
   meet();
-  write_once(8);
-}
-
-// As a sandbox would that begins after the two have met.
-static void memory_denied(void) {
-  connect_and_write();
-  struct sock_filter steps[] = {
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-  const struct sock_fprog filter = {sizeof steps / sizeof *steps, steps};
-  EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
-  EXPECT(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0);
   write_once(8);
 }
 
@@ -310,7 +293,6 @@ const struct Scenario kMisuses[] = {{"impatient", impatient},
                                     {"unmap-then-deregister", unmap_then_deregister},
                                     {"unmapped", unmapped},
                                     {"replaced", replaced},
-                                    {"memory-denied", memory_denied},
                                     {"bad-length", bad_length},
                                     {"mtu-mismatch", mtu_mismatch},
                                     {"no-route", no_route},

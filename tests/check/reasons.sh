@@ -22,8 +22,7 @@ other-pd            | the lkey belongs to PD [0-9]+, and the queue to PD [0-9]+
 out-of-range        | ends 96 bytes past its region | $mistakes/remote-access
 region-access       | needs REMOTE_WRITE, and the rkey allows LOCAL_WRITE
 qp-access           | needs REMOTE_WRITE, and the target QP's qp_access_flags are REMOTE_READ
-unmapped            | nothing is mapped at addr 0x[0-9a-f]+000
-memory-denied       | process_vm_writev .* failed with EPERM | --memory=copy scenarios memory-denied
+unmapped            | the page at addr 0x[0-9a-f]+000
 misaligned          | remote_addr is 0x[0-9a-f]+4, .* align with 0x8 | $mistakes/failed-request
 bad-length          | length is 4, where 8 is allowed
 mtu-mismatch        | path_mtu is 512 bytes, and the other end takes 1024
@@ -48,7 +47,7 @@ no-xrc-srq          | remote_srqn 0x0 is the number of no SRQ
 test_each_is_reachable() {
   local reason message command reasons
   reasons=$(sed -n '/^enum class Reason/,/^}/s/^  k\([A-Za-z]*\),.*/\1/p' \
-    "$source_dir/src/os/fault.hpp" | sed 's/\B[A-Z]/-&/g; /^None$/d' | tr '[:upper:]' '[:lower:]')
+    "$source_dir/src/os/fault.hpp" | sed 's/\B[A-Z]/-&/g; /^\(None\|Reserved\)$/d' | tr '[:upper:]' '[:lower:]')
   (($(wc -w <<<"$reasons") >= 34)) || fail "the list of reasons is short"
   for reason in $reasons; do
     IFS='|' read -r _ message command < <(grep "^$reason " <<<"$table" | sed 's/ *| */|/g') ||

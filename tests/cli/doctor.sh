@@ -31,23 +31,21 @@ test_no_abstract_sockets() {
   output_has "^FAILED +abstract sockets +listen: Permission denied"
 }
 
-test_no_page_map() {
-  exits 0 strace -f -o /dev/null -P /proc/thread-self/pagemap -e inject=openat:error=ENOENT \
-    hostverbs doctor
-  output_has "^limited +page map +/proc/thread-self/pagemap: No such file"
-}
-
-test_no_userfaultfd() {
-  exits 0 doctor_with userfaultfd:error=EPERM
-  output_has "^limited +userfaultfd +userfaultfd: Operation not permitted"
-  output_has "allow userfaultfd"
-  output_has "within the limits above"
+test_no_proc() {
+  unshare -rm true 2>/dev/null || skip "user namespaces are not allowed"
+  exits 0 hostverbs doctor
+  output_has "^ok +peers' files "
+  # The command finds its libraries through /proc/self/exe.
+  # shellcheck disable=SC2016 # The inner shell expands it.
+  unshare -rm sh -c 'mount -t tmpfs none /proc && mkdir /proc/self &&
+    ln -s "$(command -v hostverbs)" /proc/self/exe && hostverbs doctor' >stdout || true
+  output_has "^limited +peers' files +/proc/PID/fd: No such file"
 }
 
 test_no_process_vm_writev() {
   exits 0 doctor_with process_vm_writev:error=EPERM
   output_has "^limited +process_vm_readv +process_vm_writev: Operation not permitted"
-  output_has "fall back to packets"
+  output_has "need a thread of its owner"
   output_has "SYS_PTRACE"
 }
 

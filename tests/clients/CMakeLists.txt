@@ -103,8 +103,10 @@ rping_test(watched 127.0.0.1 "" ${watched})
 # No system call per operation, in the benchmark's rows. A sanitizer's runtime makes its own.
 
 if(NOT HOSTVERBS_SANITIZE)
-  script_test(syscalls.write_lat syscalls.sh none ib_write_lat -s 8)
+  script_test(syscalls.write_lat syscalls.sh none env HOSTVERBS_MEMORY=share ib_write_lat -s 8)
   script_test(syscalls.send_lat syscalls.sh none ib_send_lat -s 8)
-  script_test(syscalls.write_bw syscalls.sh none ib_write_bw -s 65536)
-  script_test(syscalls.seen_when_copying syscalls.sh each env HOSTVERBS_MEMORY=copy ib_write_bw)
+  script_test(syscalls.write_bw syscalls.sh none env HOSTVERBS_MEMORY=share ib_write_bw -s 65536)
+  script_test(syscalls.send_lat_4k syscalls.sh none ib_send_lat -s 4096)
+  # The target neither polls nor has its thread help with long reads.
+  script_test(syscalls.seen_when_copying syscalls.sh each ib_read_bw -s 65536)
 endif()

@@ -7,6 +7,7 @@
 #include "mapped/buffers.hpp"
 #include "mapped/shared_pages.hpp"
 #include "support/peer.hpp"
+#include "support/wait.hpp"
 
 namespace hv::test {
 namespace {
@@ -86,6 +87,30 @@ TEST_P(MappedKind, IsReachedWhileItsOwnerIsStopped) {
   expect_in_the_peer(exposed.region);
 }
 
+TEST_P(MappedKind, LeavesNoMappingOrDescriptorAfterDeregistration) {
+  const Exposed exposed = expose(GetParam());
+  ASSERT_EQ(self.execute(kAddFive), IBV_WC_SUCCESS);
+  EXPECT_EQ(exposed.file.mappings_in(getpid()), 1U);
+  const size_t programs = peer.call([=] {
+    exposed.owner->reset();
+    return exposed.pages->fd() >= 0;
+  });
+  EXPECT_EQ(exposed.file.descriptors_in(peer.pid()), programs);
+  EXPECT_EQ(exposed.file.descriptors_in(getpid()), 0U);
+  EXPECT_TRUE(eventually([&] { return exposed.file.mappings_in(getpid()) == 0; }));
+  EXPECT_EQ(self.execute(kAddFive), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(MappedWay, AKilledOwnersPagesAreUnmapped) {
+  const Exposed exposed = expose(Kind::kMemfd);
+  ASSERT_EQ(self.execute(kAddFive), IBV_WC_SUCCESS);
+  ASSERT_EQ(exposed.file.mappings_in(getpid()), 1U);
+  peer.kill();
+  EXPECT_NE(self.execute(kAddFive), IBV_WC_SUCCESS);
+  self.links.clear();
+  EXPECT_TRUE(eventually([&] { return exposed.file.mappings_in(getpid()) == 0; }));
+}
+
 TEST_F(MappedWay, ReachesABufferThatTheDeviceAllocates) {
   const ibv_mr region = peer([](Endpoint& e) {
     ibv_buf* handle = nullptr;
@@ -130,6 +155,7 @@ class Truncation : public MappedWay, public testing::WithParamInterface<ibv_wr_o
       pthread_sigmask(SIG_BLOCK, &all, nullptr);
     }
     ASSERT_EQ(self.execute(request), IBV_WC_SUCCESS);
+    ASSERT_EQ(exposed.file.mappings_in(getpid()), 1U);
     ASSERT_EQ(peer.call([=] { return ftruncate(exposed.pages->fd(), kPage); }), 0);
     EXPECT_NE(self.execute(request), IBV_WC_SUCCESS);
     peer.finish();

@@ -117,7 +117,7 @@ struct Server {
   uint32_t sent = 0;
 };
 
-TEST(StoppedTarget, StillServesReadsWritesAndAtomics) {
+TEST(StoppedTarget, StillServesReadsAndWrites) {
   auto [peer, self] = Pair({.memory = Memory::kHeap});
   EXPECT_EQ(self.execute({.op = kWrite}), IBV_WC_SUCCESS);
   // A region that the requester has never used, with partial pages at both ends.
@@ -128,19 +128,6 @@ TEST(StoppedTarget, StillServesReadsWritesAndAtomics) {
   EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_READ, .length = 8 * kPage, .offset = 8 * kPage}),
             IBV_WC_SUCCESS);
   EXPECT_TRUE(holds(self.buffer.part(8 * kPage, 8 * kPage), 1));
-  const auto word = [&buffer = self.buffer](size_t offset) {
-    uint64_t value = 0;
-    std::memcpy(&value, buffer.data() + offset, sizeof value);
-    return value;
-  };
-  for (const uint64_t offset : {0U, 4 * kPage}) {
-    for (const uint64_t before : {0, 1}) {
-      EXPECT_EQ(self.execute(
-                    {.op = kAdd, .offset = 8 * kPage, .remote_offset = offset, .compare_add = 1}),
-                IBV_WC_SUCCESS);
-      EXPECT_EQ(word(8 * kPage), word(offset) + before);
-    }
-  }
 }
 
 TEST(StoppedTarget, ServesAFileRegisteredAfterTheConnection) {

@@ -1,6 +1,7 @@
 # The tests of registered memory. They also run with the library behind libc, where the loader binds
 # no call to its wrappers.
 add_library(memory_test_objects OBJECT
+  changed_pages_test.cpp
   memory_events_test.cpp
   proc.cpp
   registration_test.cpp)

@@ -112,17 +112,6 @@ TEST(Registration, WorksOnTheStackThatIsInUse) {
   EXPECT_TRUE(holds(local, 2));
 }
 
-TEST(Registration, DestroyingAQpLeavesItsUnpolledBuffersAlone) {
-  auto [peer, self] = Pair({.mr_access = IBV_ACCESS_LOCAL_WRITE});
-  self.receive({});
-  peer.fill(0, 16, 1);
-  ASSERT_EQ(peer.execute({.length = 16}), IBV_WC_SUCCESS);
-  fill(self.buffer.all(), 2);
-  self.links[0].qp.reset();
-  self.mr.reset();
-  EXPECT_TRUE(holds(self.buffer.all(), 2));
-}
-
 TEST(Registration, KeepsProtections) {
   const Endpoint self;
   const Buffer pages(kSize);

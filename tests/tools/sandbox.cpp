@@ -1,4 +1,4 @@
-// sandbox COMMAND...: refuses the command userfaultfd and process_vm_*, as containers do.
+// sandbox COMMAND...: refuses the command process_vm_*, as containers do.
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
@@ -11,8 +11,7 @@
 #include <cstdio>
 
 int main(int argc, char** argv) {
-  std::array<sock_filter, 6> program{{{BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
-                                      {BPF_JMP | BPF_JEQ, 3, 0, SYS_userfaultfd},
+  std::array<sock_filter, 5> program{{{BPF_LD | BPF_W | BPF_ABS, 0, 0, offsetof(seccomp_data, nr)},
                                       {BPF_JMP | BPF_JEQ, 2, 0, SYS_process_vm_readv},
                                       {BPF_JMP | BPF_JEQ, 1, 0, SYS_process_vm_writev},
                                       {BPF_RET, 0, 0, SECCOMP_RET_ALLOW},

@@ -10,7 +10,7 @@
 #include "support/capture.hpp"
 #include "transport/roce/icrc.hpp"
 #include "transport/roce/requester.hpp"
-#include "transport/roce/responder.hpp"
+#include "transport/roce/sequencer.hpp"
 
 namespace hv::roce {
 namespace {
@@ -107,7 +107,7 @@ TEST(Fuzzing, FindsNothingAmongMutatedCaptures) {
 std::byte pattern(uint64_t position) { return std::byte(position * 131 >> 3); }
 
 // One connection. Request n has the address n << 32, so every effect shows whose it is.
-class Simulation final : Requester::Host, Responder::Host {
+class Simulation final : Requester::Host, Sequencer::Host {
  public:
   explicit Simulation(unsigned seed) : random_(seed) {
     for (uint64_t n = 0; n < sges_.size(); ++n) {
@@ -162,8 +162,8 @@ class Simulation final : Requester::Host, Responder::Host {
     now_ = std::max(now_, arrived.key());
     const Packet packet = decode(arrived.mapped()).value();
     if (!packet.is_request()) return requester_.receive(packet, now_);
-    responder_.receive(packet);
-    if (responder_.take_owed() > 0) send(responder_.ack(), 0, 0);
+    sequencer_.receive(packet);
+    if (sequencer_.take_owed() > 0) send(sequencer_.ack(), 0, 0);
   }
 
   static void check_data(Bytes bytes, uint64_t position) {
@@ -217,7 +217,7 @@ class Simulation final : Requester::Host, Responder::Host {
   }
 
   Outcome admit(const Packet& first) override {
-    if (first.opcode == IBV_WR_RDMA_READ && first.psn == responder_.expected_psn()) {
+    if (first.opcode == IBV_WR_RDMA_READ && first.psn == sequencer_.expected_psn()) {
       take_effect(first.address, first.length, true);
     }
     return {};
@@ -272,7 +272,7 @@ class Simulation final : Requester::Host, Responder::Host {
                     .retry_cnt = static_cast<uint8_t>(below(8)),
                     .rnr_retry = 7};
   Requester requester_{*this, attr_};
-  Responder responder_{*this, IBV_QPT_RC, static_cast<uint8_t>(attr_.path_mtu), attr_.sq_psn};
+  Sequencer sequencer_{*this, IBV_QPT_RC, static_cast<uint8_t>(attr_.path_mtu), attr_.sq_psn};
   os::Instant now_{1s};
   std::multimap<os::Instant, std::vector<std::byte>> network_;
 

@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <sys/prctl.h>
 
+#include <charconv>
+
+#include "os/process.hpp"
 #include "os/random.hpp"
 #include "os/unix_socket.hpp"
 
@@ -20,11 +23,21 @@ constexpr size_t kLongestLetter = sizeof(Letter) + Letter::kLongestBody;
 // No user id in the name: QP numbers are unique on a host, whoever has them.
 std::string name_of(uint32_t block) { return fmt::format("hostverbs/qp/{}", block); }
 
+// Under Yama only our ancestors may use process_vm_writev on us. This adds the process that
+// `hostverbs run` started, and its descendants. Other peers use the request ring.
+void admit_relatives() {
+  const char* text = secure_getenv(os::kRunVariable);
+  pid_t first = 0;
+  if (text && std::from_chars(text, text + std::strlen(text), first).ec == std::errc() &&
+      os::is_ancestor(first))
+    prctl(PR_SET_PTRACER, first, 0, 0, 0);  // It fails without Yama.
+}
+
 }  // namespace
 
 LocalLink::Connection::Connection(LocalLink& link, os::Fd socket)
     : token(link.tokens_),
-      peer(std::make_shared<Peer>(link.device_, std::move(socket), token)),
+      peer(std::make_shared<Peer>(link.device_, link.server_, std::move(socket), token)),
       watch(link.device_.loop, peer->fd(), [&link, name = uint32_t{token}] { link.hear(name); }) {}
 
 LocalLink::LocalLink(device::Device& device, Peer::Reader reader)
@@ -32,8 +45,7 @@ LocalLink::LocalLink(device::Device& device, Peer::Reader reader)
       reader_(std::move(reader)),
       letter_(os::Mapping::zeroed(kLongestLetter)),
       listener_(claim_block()) {
-  // Under Yama only an ancestor could otherwise use process_vm_writev on us. Without it this fails.
-  prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+  admit_relatives();
 }
 
 void LocalLink::listen() {
@@ -105,6 +117,7 @@ void LocalLink::hear(queue::Token token) {
     lock.unlock();
     // Its token stays taken until nothing in our queues bears it.
     if (peer->mapped()) device_.forget_peer(token);
+    peer->close_area();
     lock.lock();
     const uint32_t block = connections_.extract(token).mapped()->block;
     // Two processes that connect to each other at once have two sockets.
@@ -123,6 +136,12 @@ void LocalLink::hear(queue::Token token) {
     if (block != 0 && peer->trusted()) by_block_.try_emplace(block, peer);
   }
   if (!was_ready) greeted_.notify_all();
+  // Pairs with the store in Peer::notify().
+  if (device_.shared.missed_notice.exchange(0, std::memory_order_seq_cst)) {
+    queue::Token last = 0;
+    while (const std::shared_ptr<Peer> other = next_mapped(last)) other->catch_up();
+    device_.attend({device::Notice::Kind::kEverything});
+  }
 }
 
 std::optional<device::Neighbour> LocalLink::neighbour(uint32_t block) {
@@ -208,13 +227,32 @@ std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
   return woken;
 }
 
-bool LocalLink::await_visitors(const device::Revoked& revoked, os::Instant deadline) {
-  const auto await = [&](const device::VisitTable& visits, const Peer* peer) {
-    return visits.await(revoked, block_, !peer, [&](const auto& done) {
+void LocalLink::broadcast(device::Notice notice) {
+  queue::Token token = 0;
+  while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
+    const bool concerned = notice.kind == device::Notice::Kind::kChannelGone
+                               ? peer->end_loan(notice.name)
+                               : peer->side().block != block_;
+    if (concerned) peer->notify(notice);
+  }
+}
+
+device::Grace LocalLink::await_hazards(const device::Revoked& revoked, os::Instant deadline,
+                                       device::Grace::Stopped stopped) {
+  device::Grace grace;
+  const auto await = [&](shm::HazardTable& hazards, const std::shared_ptr<Peer>& peer) {
+    return hazards.await(revoked, block_, !peer, [&](shm::HazardRecord& record, const auto& done) {
       for (os::Backoff backoff; !done(); backoff.pause()) {
         if (backoff.spinning()) continue;
         if (peer && peer->gone()) break;
-        if (os::Clock::now() >= deadline) return false;
+        if (peer && stopped == device::Grace::Stopped::kCancel &&
+            record.cancel([&] { return peer->is_stopped(); })) {
+          // Relaxed: only the number is used.
+          grace.stragglers.push_back({&record, record.cancelled_at.load(std::memory_order_relaxed),
+                                      [peer, done] { return done() || peer->gone(); }});
+          break;
+        }
+        if (os::Clock::now() >= deadline) return grace.over = false;
       }
       return true;
     });
@@ -222,10 +260,10 @@ bool LocalLink::await_visitors(const device::Revoked& revoked, os::Instant deadl
   // A peer that is mapped after this loop has passed it sees the revocation.
   queue::Token token = 0;
   while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
-    if (peer->side().block != block_ && !await(peer->side().shared.visits, peer.get()))
-      return false;
+    if (peer->side().block != block_ && !await(peer->side().shared.hazards, peer)) return grace;
   }
-  return await(device_.shared.visits, nullptr);
+  await(device_.shared.hazards, nullptr);
+  return grace;
 }
 
 }  // namespace hv::transport

@@ -18,12 +18,15 @@ class LocalLink final : public PostOffice {
 
   [[nodiscard]] uint32_t block() const { return block_; }
   unsigned wake_requesters();
+  bool serve(uint32_t ring) { return server_.try_to_serve(ring); }
+  void broadcast(device::Notice notice);
   std::optional<device::Neighbour> neighbour(uint32_t block);
   bool reach(uint32_t block);
   bool post(uint32_t block, const Letter& letter, std::span<const std::byte> body) override;
   void join_multicast();
   void introduce(uint32_t qpn);
-  bool await_visitors(const device::Revoked& revoked, os::Instant deadline);
+  device::Grace await_hazards(const device::Revoked& revoked, os::Instant deadline,
+                              device::Grace::Stopped stopped);
   // True if the holder of the block is known to share no memory with us.
   bool keeps_apart(uint32_t block);
 
@@ -51,6 +54,7 @@ class LocalLink final : public PostOffice {
 
   device::Device& device_;
   Peer::Reader reader_;
+  RingServer server_{device_};
   os::Mapping letter_;
   uint32_t block_ = 0;
   os::Fd listener_;

@@ -1,5 +1,7 @@
 #include "transport/local/local_path.hpp"
 
+#include "device/window.hpp"
+
 namespace hv::transport {
 namespace {
 
@@ -22,13 +24,35 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
 Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
   if (device::is_local(wr.opcode)) [[unlikely]]
     return device::execute_locally(qp_, wr);
+  Outcome outcome;
+  bool cancelled = true;
+  for (int tries = 0; cancelled && tries < 4; ++tries) outcome = attempt(wr, asleep, cancelled);
+  const bool succeeded = outcome.done() || outcome.kind == Outcome::Kind::kCompleted;
+  state_.conclude(succeeded ? Outcome{} : outcome);
+  const bool in_hand = state_.holds_ring() || state_.receive_of() != 0;
+  begun_ = state_.holds_ring() ||
+           (outcome.kind == Outcome::Kind::kBusy && (in_hand || state_.moved() != 0));
+  const bool connected = qp_.type() == IBV_QPT_RC || qp_.type() == IBV_QPT_UC;
+  // Observers follow every request.
+  if (succeeded && connected && !in_hand && peer_ && peer_->state() == Peer::State::kReady &&
+      !qp_.device().observers) {
+    fast_.open(*peer_);
+  } else {
+    fast_.close();
+  }
+  return outcome;
+}
+
+Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) {
+  cancelled = false;
   ibv_qp_attr& attr = qp_.attributes();
   const bool datagram = qp_.type() == IBV_QPT_UD;
   const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & device::kQpnMask : attr.dest_qp_num;
-  // Showing the right key from the start saves a fence, and the last one is a good guess.
-  const bool one_sided = device::is_write(wr.opcode) || wr.opcode == IBV_WR_RDMA_READ;
-  device::Visit visit(own_.visits, visit_record_, qpn, one_sided ? wr.wr.rdma.rkey : last_key_);
-
+  // Showing the right key from the start saves a fence, and the last one is a good guess. An XRC
+  // QP's owner cannot cancel what we do at an SRQ, so it must wait for us.
+  const bool sends = device::is_send(wr.opcode);
+  shm::Hazard hazard(hint_, std::max(qpn, 1U), sends ? last_key_ : device::rkey_of(wr),
+                     qp_.type() == IBV_QPT_XRC_SEND ? shm::Touch::kDirect : shm::Touch::kNothing);
   Buffers buffers;
   device::Request request{.type = device::responder_type(qp_.type()),
                           .opcode = wr.opcode,
@@ -40,70 +64,173 @@ Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
     return checked;
   if (datagram) request.qkey = qkey_of(wr, attr);
 
-  const Delivery::Order order{wr, request, qpn,          buffers,         0,
-                              0,  asleep,  flush_asked_, qp_.statistics()};
-  Outcome outcome = datagram ? send_datagram(visit, order) : deliver(visit, order);
-  if (!one_sided) last_key_ = visit.key();
-  if (!outcome.done()) [[unlikely]] {
-    if (outcome.kind != Outcome::Kind::kNotReady) own_.wants_wake = 1;
+  Try now{wr, request, hazard, asleep, Message::of(wr, qp_.number(), request.length)};
+  const std::optional<Outcome> resumed = state_.holds_ring() ? resume(now, buffers) : std::nullopt;
+  Outcome outcome = resumed    ? *resumed
+                    : datagram ? send_datagram(now, qpn, buffers)
+                               : deliver(now, qpn, buffers);
+  cancelled = now.cancelled;
+  if (sends) last_key_ = hazard.key();
+  if (!outcome.done() && outcome.kind != Outcome::Kind::kCompleted) [[unlikely]] {
+    if (outcome.kind != Outcome::Kind::kNotReady && !cancelled) own_.wants_wake = 1;
     if (device::is_reliable(qp_.type()) || outcome.kind == Outcome::Kind::kBusy ||
-        outcome.kind == Outcome::Kind::kApart)
+        outcome.kind == Outcome::Kind::kApart || outcome.status == IBV_WC_LOC_PROT_ERR)
       return outcome;
     qp_.note_drop(outcome.fault);  // Nobody answers these.
+    state_.conclude(outcome);
+    outcome = {};
   }
   attr.sq_psn = device::psn_after(request);
-  return {};
+  return outcome;
 }
 
-[[gnu::noinline]] Outcome LocalPath::send_datagram(device::Visit& visit, Delivery::Order order) {
-  const auto& address = *static_cast<const queue::AddressVector*>(order.wr.wr.ud.ah);
-  auto header = device::datagram_header(address, order.request.length,
-                                        order.wr.opcode == IBV_WR_SEND_WITH_IMM);
-  order.buffers.add_front(header);
-  order.header_length = header.size();
-  const bool bare = !address.global;  // As on InfiniBand, which leaves the header's room unused.
-  order.flags =
-      bare ? 0 : datagram_flags(header[0] == std::byte{0} ? address.destination : os::Address());
-  if (!address.destination.is_multicast()) return deliver(visit, order);
-  if (order.qpn != device::kMulticastQpn)
+// For a request that has waited in the request ring. One that the target has executed has
+// succeeded, whatever has become of the target since. Nothing if it is still to be delivered.
+[[gnu::noinline]] std::optional<Outcome> LocalPath::resume(const Try& now, const Buffers& buffers) {
+  const ibv_wr_opcode opcode = now.wr.opcode;
+  if (device::is_send(opcode)) return std::nullopt;
+  const Outcome collected = state_.collect(qp_.device(), buffers, now.request.length);
+  if (!collected.done()) return collected;
+  if (device::has_immediate(opcode) || state_.moved() < now.request.length) return std::nullopt;
+  if (peer_) {
+    const QpView target(Owner(qp_.device(), *peer_), qp_.attributes().dest_qp_num);
+    if (target.word.generation() == generation_)
+      target.progress.expected_psn = device::psn_after(now.request);
+  }
+  return Outcome{};
+}
+
+[[gnu::noinline]] Outcome LocalPath::send_datagram(Try& now, uint32_t qpn, Buffers& buffers) {
+  const auto& address = *static_cast<const queue::AddressVector*>(now.wr.wr.ud.ah);
+  // A fault in our own buffers must not cost a stranger a receive.
+  std::array<std::byte, device::mtu_bytes(device::kLargestMtu)> staged;
+  if (buffers.cautious()) {
+    const Outcome read =
+        buffers.read(qp_.device().regions.memory, staged.data(), now.request.length);
+    if (!read.done()) return read;
+    buffers = Buffers(std::span(staged).first(now.request.length));
+  }
+  const auto header =
+      device::datagram_header(address, now.request.length, now.wr.opcode == IBV_WR_SEND_WITH_IMM);
+  buffers.add_front(header);
+  now.message.length += header.size();
+  // InfiniBand leaves the header's room unused if there is no GRH.
+  if (address.global)
+    now.message.flags |=
+        datagram_flags(header[0] == std::byte{0} ? address.destination : os::Address());
+  if (!address.destination.is_multicast()) return deliver(now, qpn, buffers);
+  if (qpn != device::kMulticastQpn)
     return Outcome::unanswered(
-        {Reason::kNoRoute, "a group, with remote_qpn", order.qpn, device::kMulticastQpn});
+        {Reason::kNoRoute, "a group, with remote_qpn", qpn, device::kMulticastQpn});
 
   // In the order of their numbers, so that a send that has to wait goes on where it was.
-  for (uint32_t qpn; (qpn = link_.next_member(address.destination, served_)) != order.qpn;
-       served_ = qpn) {
-    Buffers buffers = order.buffers;
-    visit.turn_to(qpn);
-    const Outcome outcome =
-        deliver(visit, {order.wr, order.request, qpn, buffers, order.header_length, order.flags,
-                        order.asleep, flush_asked_, order.statistics});
+  now.multicast = true;
+  for (uint32_t member; (member = link_.next_member(address.destination, served_)) != qpn;
+       served_ = member) {
+    Buffers copy = buffers;
+    now.hazard.turn_to(std::max(member, 1U));
+    const Outcome outcome = deliver(now, member, copy);
     if (outcome.kind == Outcome::Kind::kBusy) return outcome;
+    state_.conclude(outcome);
   }
   served_ = 0;
   return {};
 }
 
-Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
-  const uint32_t block = device::block_of(order.qpn);
+Outcome LocalPath::deliver(Try& now, uint32_t qpn, Buffers& buffers) {
+  const uint32_t block = device::block_of(qpn);
   if (!peer_ || peer_block_ != block || peer_->state() != Peer::State::kReady || !peer_->alive())
       [[unlikely]] {
     if (const Outcome found = find_peer(block); !found.done()) return found;
   }
-  if (qp_.type() == IBV_QPT_XRC_SEND) [[unlikely]]
-    return deliver_to_srq(visit, order);
-  return Delivery(own_, *peer_, order, {*peer_, visit, order.qpn}).run();
-}
+  const QpView target(Owner(qp_.device(), *peer_), qpn);
+  generation_ = target.word.generation();
+  if (qp_.type() == IBV_QPT_UD && state_.receive_of() != 0 && state_.receive_of() != qpn)
+      [[unlikely]] {
+    const uint32_t served = served_;
+    abandon();
+    served_ = served;
+  }
+  if (qp_.type() != IBV_QPT_XRC_SEND) [[likely]]
+    return respond(now, target, target, now.hazard, buffers);
 
-[[gnu::noinline]] Outcome LocalPath::deliver_to_srq(device::Visit& visit,
-                                                    const Delivery::Order& order) {
-  const uint32_t srqn = order.wr.qp_type.xrc.remote_srqn & device::kQpnMask;
+  const uint32_t srqn = now.wr.qp_type.xrc.remote_srqn & device::kQpnMask;
   Outcome wait;
   const std::shared_ptr<Peer> owner = link_.find_ready(device::block_of(srqn), wait);
   if (!wait.done()) return wait;
-  // The QP itself is no inlet, so with that in the SRQ's place it refuses the request.
-  if (!owner) return Delivery(own_, *peer_, order, {*peer_, visit, order.qpn}).run();
-  device::Visit inner(own_.visits, inner_record_, srqn, visit.key());
-  return Delivery(own_, *peer_, order, {*owner, inner, srqn}).run();
+  // No process owns this SRQ number. The QP itself is no SRQ, so the request is invalid.
+  if (!owner) return respond(now, target, target, now.hazard, buffers);
+  if (!inner_hint_) inner_hint_.emplace(own_.hazards, true);
+  shm::Hazard inner(*inner_hint_, srqn, now.hazard.key());
+  return respond(now, target, QpView(Owner(qp_.device(), *owner), srqn), inner, buffers);
+}
+
+Outcome LocalPath::respond(Try& now, const QpView& target, const QpView& home, shm::Hazard& hazard,
+                           Buffers& buffers) {
+  Responder responder(state_, target, home, hazard, qp_.statistics());
+  responder.message = now.message;
+  Outcome outcome = responder.arrive(now.request);
+  if (outcome.done()) outcome = responder.admit(now.request);
+  if (outcome.done() && now.request.type == IBV_QPT_XRC_RECV)
+    outcome = responder.admit_srq(now.wr.qp_type.xrc.remote_srqn & device::kQpnMask);
+  if (outcome.done()) outcome = run(responder, now, buffers);
+  if ((outcome.done() || outcome.kind == Outcome::Kind::kCompleted) &&
+      now.request.type != IBV_QPT_UD)
+    target.progress.expected_psn = device::psn_after(now.request);
+  responder.wake();
+  now.cancelled = responder.cancelled();
+  return outcome;
+}
+
+Outcome LocalPath::run(Responder& responder, const Try& now, Buffers& buffers) {
+  const ibv_send_wr& wr = now.wr;
+  const ibv_sge remote{wr.wr.rdma.remote_addr, now.request.length, wr.wr.rdma.rkey};
+  if (wr.opcode == IBV_WR_RDMA_WRITE || wr.opcode == IBV_WR_RDMA_READ)
+    return responder.copy(wr.opcode, remote, buffers);
+  if (wr.opcode == newer::kWrFlush) return responder.flush(device::Flush::of(wr));
+  if (is_one_instruction(wr.opcode)) {
+    mr::Atomic atomic{wr.opcode, wr.wr.atomic.compare_add, wr.wr.atomic.swap};
+    const Outcome read = wr.opcode == IBV_WR_ATOMIC_WRITE
+                             ? buffers.read(qp_.device().regions.memory,
+                                            reinterpret_cast<std::byte*>(&atomic.swap), 8)
+                             : Outcome{};
+    return read.done() ? responder.atomic(atomic, device::rkey_of(wr),
+                                          device::remote_address_of(wr), buffers)
+                       : read;
+  }
+
+  const bool sends = device::is_send(wr.opcode);
+  // A thread that sends to its own process may next poll only the receiver's CQ.
+  const bool asleep =
+      device::is_reliable(qp_.type()) && (now.asleep || &peer_->side().shared == &own_);
+  Outcome outcome = sends ? Outcome{} : responder.admit_range(wr.opcode, remote);
+  if (outcome.done()) outcome = responder.take_receive(asleep);
+  if (outcome.done()) {
+    const bool is_long = now.request.length > shm::RequestRing::kLongestRequest;
+    outcome = sends ? responder.send(buffers, is_long && is_streaming())
+                    : responder.copy(wr.opcode, remote, buffers);
+  }
+  if (outcome.done()) outcome = responder.invalidate();
+  if (!outcome.done()) return outcome;
+  return now.multicast ? responder.publish()
+                       : qp_.complete_with(wr, [&] { return responder.publish(); });
+}
+
+// True if nothing has come from the peer since the last call.
+bool LocalPath::is_streaming() {
+  const uint32_t psn = own_.qps[device::index_of(qp_.number())].expected_psn();
+  return std::exchange(heard_, psn) == psn;
+}
+
+void LocalPath::abandon() {
+  state_.conclude(Outcome::failed(IBV_WC_WR_FLUSH_ERR, {}));
+  begun_ = false;
+  served_ = 0;
+  // A connected QP's receive is used by our next message, or flushed with that QP.
+  if (state_.receive_of() == 0 || qp_.type() == IBV_QPT_RC || qp_.type() == IBV_QPT_UC) return;
+  if (!inner_hint_) inner_hint_.emplace(own_.hazards, true);
+  state_.flush_receive(qp_.device(), *inner_hint_,
+                       qp_.type() == IBV_QPT_UD ? 0 : qp_.attributes().dest_qp_num);
 }
 
 [[gnu::noinline]] Outcome LocalPath::find_peer(uint32_t block) {
@@ -117,16 +244,17 @@ Outcome LocalPath::deliver(device::Visit& visit, const Delivery::Order& order) {
   }
   if (peer_->state() == Peer::State::kReady) return peer_->alive() ? Outcome{} : dead_peer(qp_);
   if (peer_->state() == Peer::State::kApart) {
-    // A connected QP gets here only if the peer did not answer while it was being connected.
-    return qp_.type() == IBV_QPT_UD ? Outcome{Outcome::Kind::kApart}
-                                    : Outcome::unanswered({Reason::kMemoryDenied, "dest_qp_num"});
+    // A connected QP is about to get another path.
+    return qp_.type() == IBV_QPT_UD ? Outcome{Outcome::Kind::kApart} : Outcome::busy();
   }
-  return peer_->await_greeting();
+  // One destination that is stopped must not hold up a UD QP's others for ever.
+  return qp_.type() == IBV_QPT_UD ? peer_->await_greeting() : Outcome::busy();
 }
 
 void LocalPath::drop_dead_peer() {
   if (!peer_ || !peer_->closed()) return;
   peer_died_ = peer_->state() == Peer::State::kReady && qp_.type() != IBV_QPT_UD;
+  fast_.close();
   peer_.reset();
 }
 

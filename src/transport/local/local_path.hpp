@@ -1,8 +1,7 @@
 // The requester's half of a request on the local link: its own buffers, its PSN, and its peer.
 #pragma once
 
-#include "device/qp.hpp"
-#include "transport/local/delivery.hpp"
+#include "transport/local/fast_path.hpp"
 #include "transport/local/local_link.hpp"
 
 namespace hv::transport {
@@ -11,13 +10,32 @@ class LocalPath final : public device::Path {
  public:
   LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> neighbour);
 
+  ibv_send_wr* post_directly(ibv_send_wr* wr) override { return fast_.post(wr); }
   device::Outcome execute(const ibv_send_wr& wr, bool asleep) override;
+  [[nodiscard]] bool has_begun_waiting() const override { return begun_; }
+  void abandon() override;
   void drop_dead_peer() override;
 
  private:
-  device::Outcome deliver(device::Visit& visit, const Delivery::Order& order);
-  device::Outcome send_datagram(device::Visit& visit, Delivery::Order order);
-  device::Outcome deliver_to_srq(device::Visit& visit, const Delivery::Order& order);
+  // One try of a request.
+  struct Try {
+    const ibv_send_wr& wr;
+    const device::Request& request;
+    shm::Hazard& hazard;
+    bool asleep;
+    Message message;
+    bool multicast = false;
+    bool cancelled = false;  // As the responder says.
+  };
+
+  device::Outcome attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled);
+  std::optional<device::Outcome> resume(const Try& now, const Buffers& buffers);
+  device::Outcome send_datagram(Try& now, uint32_t qpn, Buffers& buffers);
+  device::Outcome deliver(Try& now, uint32_t qpn, Buffers& buffers);
+  device::Outcome respond(Try& now, const QpView& target, const QpView& home, shm::Hazard& hazard,
+                          Buffers& buffers);
+  device::Outcome run(Responder& responder, const Try& now, Buffers& buffers);
+  bool is_streaming();
   device::Outcome find_peer(uint32_t block);
 
   LocalLink& link_;
@@ -26,11 +44,15 @@ class LocalPath final : public device::Path {
   std::shared_ptr<Peer> peer_;
   uint32_t peer_block_ = 0;
   bool peer_died_ = false;  // Only for a connected QP, which can never have another.
-  bool flush_asked_ = false;
-  uint32_t served_ = 0;  // The last member that has the multicast in hand.
-  uint32_t visit_record_ = 0;
-  uint32_t inner_record_ = device::VisitTable::kInner;
+  bool begun_ = false;
+  uint32_t served_ = 0;          // The last member that has the multicast in hand.
+  uint32_t heard_ = UINT32_MAX;  // The PSN that our own QP expected at the last long send.
+  uint32_t generation_ = 0;      // The target's, at the last try.
   uint32_t last_key_ = 0;
+  shm::HazardHint hint_{own_.hazards};
+  std::optional<shm::HazardHint> inner_hint_;
+  ResponderState state_;
+  FastPath fast_{qp_, state_, hint_};
 };
 
 }  // namespace hv::transport

@@ -1,9 +1,11 @@
 #include "transport/local/peer.hpp"
 
-#include <sys/uio.h>
+#include <sys/resource.h>
 
 #include <csignal>
 
+#include "device/channel.hpp"
+#include "os/process.hpp"
 #include "os/unix_socket.hpp"
 
 namespace hv::transport {
@@ -17,19 +19,24 @@ struct Hello {
   queue::Token token;  // For the receiver to use.
   pid_t pid;
   pid_t thread;
-  uint64_t sample;  // An address that can be read.
 };
 
 constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
 constexpr int kSocketBuffer = 1 << 20;  // For packets. The kernel grants what it may.
 
-// A sandbox, Yama, or another pid namespace may forbid it. A peer that has died does not count.
-bool may_copy_from(pid_t process, uint64_t address) {
-  std::byte byte{};
-  const iovec ours{&byte, 1};
-  const iovec theirs{reinterpret_cast<void*>(address), 1};
-  return process != 0 && (process_vm_readv(process, &ours, 1, &theirs, 1, 0) == 1 ||
-                          errno == ESRCH || errno == EFAULT);
+// A peer's eventfd takes a descriptor that the program cannot have, so we borrow only so many.
+std::shared_ptr<const os::Fd> borrow(os::Fd eventfd) {
+  static std::atomic<rlim_t> borrowed;  // Relaxed: only a count.
+  rlimit limit{};
+  if (!eventfd || getrlimit(RLIMIT_NOFILE, &limit) != 0 ||
+      borrowed.load(std::memory_order_relaxed) >= limit.rlim_cur / 8 ||
+      static_cast<rlim_t>(eventfd.get()) >= limit.rlim_cur - limit.rlim_cur / 8)
+    return nullptr;
+  borrowed.fetch_add(1, std::memory_order_relaxed);
+  return {new os::Fd(std::move(eventfd)), [](const os::Fd* returned) {
+            borrowed.fetch_sub(1, std::memory_order_relaxed);
+            delete returned;
+          }};
 }
 
 template <class Message>
@@ -52,20 +59,18 @@ Peer::Side::Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, 
       fd(std::move(segment_fd)),
       mapping(block == device.link().block() ? os::Mapping() : os::map_segment(fd.get())),
       segment(mapping ? os::SegmentView(mapping) : device.segment.view()),
-      shared(*segment.at<device::Shared>(0)) {}
+      shared(*segment.at<device::Shared>(0)),
+      imports(thread, shared.exports),
+      refuses_calls(thread == 0) {}
 
-Peer::Peer(device::Device& device, os::Fd socket, queue::Token token)
-    : device_(device), socket_(std::move(socket)) {
+Peer::Peer(device::Device& device, RingServer& server, os::Fd socket, queue::Token token)
+    : device_(device), server_(server), socket_(std::move(socket)) {
   const ucred who = os::credentials(socket_);
   trusted_ = os::is_our_user(who);
   setsockopt(fd(), SOL_SOCKET, SO_SNDBUF, &kSocketBuffer, sizeof kSocketBuffer);
   pid_ = who.pid;
-  const Hello hello{device::kLayoutVersion,
-                    device.link().block(),
-                    token,
-                    getpid(),
-                    device.loop.thread_id(),
-                    trusted_ ? reinterpret_cast<uintptr_t>(&device.shared) : 0};
+  const Hello hello{device::kLayoutVersion, device.link().block(), token, getpid(),
+                    device.loop.thread_id()};
   // One that has left already may have sent a last message.
   if (!send(socket_, hello, trusted_ ? device.segment.fd() : -1) && errno != EPIPE &&
       errno != ECONNRESET) {
@@ -86,17 +91,18 @@ bool Peer::hear_hello() {
   // Its background thread outlives its main thread, but that id holds only in one namespace.
   const pid_t process = hello.pid == pid_ ? hello.thread : pid_;
   try {
-    if (trusted_ && segment && !device_.profile.packets_only &&
-        may_copy_from(process, hello.sample)) {
-      side_ = std::make_unique<Side>(device_, std::move(segment), block_, process, hello.token);
+    if (trusted_ && segment && !device_.profile.packets_only) {
+      auto side = std::make_unique<Side>(device_, std::move(segment), block_, process, hello.token);
+      area_ = server_.open_area();
+      side_ = std::move(side);
     }
   } catch (const std::exception&) {
     // Out of address space. Packets need none.
   }
   state_.store(side_ ? State::kMapped : State::kApart,
                std::memory_order_seq_cst);  // Pairs with state().
-  // The first notice means Ready. A peer that has left may have sent more, which is still wanted.
-  return send(socket_, Notice{Notice::Kind::kRetry, side_ != nullptr}) || errno == EPIPE ||
+  // A peer that has left may have sent more, which is still wanted.
+  return send(socket_, Notice{Notice::Kind::kReady, area_}) || errno == EPIPE ||
          errno == ECONNRESET;
 }
 
@@ -104,7 +110,8 @@ bool Peer::hear(std::span<std::byte> buffer, const Reader& reader) {
   if (state() == State::kGreeting) return hear_hello();
   // A batch at a time, so that a chatty peer starves no other.
   for (int i = 0; i < 64; ++i) {
-    const ssize_t size = os::receive_message(socket_, buffer);
+    os::Fd passed;
+    const ssize_t size = os::receive_message(socket_, buffer, side_ ? &passed : nullptr);
     if (size < 0 && errno == EAGAIN) break;
     if (size <= 0) return false;
     if (size >= ssize_t{sizeof(Letter)}) {
@@ -115,19 +122,61 @@ bool Peer::hear(std::span<std::byte> buffer, const Reader& reader) {
     }
     Notice notice{};
     std::memcpy(static_cast<void*>(&notice), buffer.data(), sizeof notice);
-    if (!std::exchange(heard_ready_, true)) {
-      // Pairs with state().
-      state_.store(side_ && notice.name ? State::kReady : State::kApart, std::memory_order_seq_cst);
-      device_.attend({Notice::Kind::kRetry});
-    } else if (trusted_) {
-      device_.attend(notice);
+    if (notice.kind == Notice::Kind::kReady) {
+      hear_ready(notice.name);
+    } else if (side_) {
+      hear_notice(notice, std::move(passed));
     }
   }
-  // Pairs with the store in notify().
-  if (device_.shared.missed_notice.exchange(0, std::memory_order_seq_cst)) {
-    device_.attend({Notice::Kind::kEverything});
-  }
   return true;
+}
+
+void Peer::hear_ready(uint32_t area) {
+  if (std::exchange(heard_ready_, true)) return;
+  const bool ready = side_ && area != 0;
+  if (ready) {
+    auto& ours = *side_->segment.at<shm::PeerArea>(area);
+    side_->cells.emplace(side_->segment, ours);
+    side_->ring.emplace(*this, side_->segment, ours.ring);
+  }
+  state_.store(ready ? State::kReady : State::kApart,
+               std::memory_order_seq_cst);  // Pairs with state().
+  if (!ready && trusted_) device_.reopen_paths(block_);
+  device_.attend({Notice::Kind::kRetry});
+}
+
+void Peer::hear_notice(Notice notice, os::Fd passed) {
+  switch (notice.kind) {
+    case Notice::Kind::kRequests:
+      return server_.attend(area_);
+    case Notice::Kind::kWithdrawn:
+      return side_->imports.sweep();
+    case Notice::Kind::kChannelWanted:
+      if (const auto found = device_.channels.find(notice.name); found == device_.channels.end()) {
+        send(socket_, Notice{Notice::Kind::kChannelGone, notice.name});
+      } else {
+        lent_channels_.insert(notice.name);
+        send(socket_, Notice{Notice::Kind::kChannelLent, notice.name}, found->second->eventfd());
+      }
+      return;
+    case Notice::Kind::kChannelLent:
+    case Notice::Kind::kChannelGone: {
+      std::shared_ptr<const os::Fd> eventfd = borrow(std::move(passed));
+      const std::lock_guard lock(channels_lock_);
+      const auto asked = channels_.find(notice.name);
+      if (asked == channels_.end()) return;
+      asked->second.swap(eventfd);
+      if (notice.kind == Notice::Kind::kChannelGone) channels_.erase(asked);
+      return;
+    }
+    default:
+      device_.attend(notice);
+  }
+}
+
+void Peer::catch_up() {
+  side_->imports.sweep();
+  server_.attend(area_);
 }
 
 device::Outcome Peer::await_greeting() const {
@@ -142,6 +191,29 @@ bool Peer::post(const Letter& letter, std::span<const std::byte> body) {
 void Peer::close() {
   closed_ = true;
   shutdown(socket_.get(), SHUT_RDWR);
+  const std::lock_guard lock(channels_lock_);
+  channels_.clear();
+}
+
+void Peer::close_area() {
+  if (area_ != 0) server_.close_area(area_, !side_->shared.alive.held());
+}
+
+bool Peer::is_stopped() const { return pid_ != 0 && os::is_stopped(pid_); }
+
+std::shared_ptr<const os::Fd> Peer::channel(uint32_t number) {
+  constexpr size_t kMostAsked = 1 << 16;
+  std::unique_lock lock(channels_lock_);
+  if (const auto found = channels_.find(number); found != channels_.end()) return found->second;
+  try {
+    if (channels_.size() == kMostAsked || closed_) return nullptr;
+    channels_.emplace(number, nullptr);
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+  lock.unlock();
+  send(socket_, Notice{Notice::Kind::kChannelWanted, number});
+  return nullptr;
 }
 
 bool Peer::gone() const {

@@ -1,18 +1,22 @@
 // Another process on this host, or this one, at the far end of a socket.
 //
 // Each side sends a Hello with its segment, and says Ready once it has mapped the other's. A side
-// sends requests only after it hears Ready, since from then on its visits are heeded. If either
-// may not touch the other's memory, they stay apart, and exchange only letters.
+// sends requests only after it hears Ready, since from then on its hazard pointers are heeded. If
+// either may not map the other's segment, they stay apart, and exchange only letters.
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "device/device.hpp"
+#include "mr/imports.hpp"
 #include "transport/letter.hpp"
+#include "transport/local/ring_client.hpp"
+#include "transport/local/ring_server.hpp"
 
 namespace hv::transport {
 
-class Peer {
+class Peer : public std::enable_shared_from_this<Peer> {
  public:
   enum class State { kGreeting, kMapped, kReady, kApart };
 
@@ -22,23 +26,28 @@ class Peer {
          queue::Token ours);
 
     const uint32_t block;
-    const pid_t thread;
+    const pid_t thread;        // 0 if it is in a pid namespace that we cannot see.
     const queue::Token token;  // Our name in its queues.
     const os::Fd fd;
     const os::Mapping mapping;  // Empty if the peer is this process.
     const os::SegmentView segment;
     device::Shared& shared;
+    mr::Imports imports;
+    os::Relaxed<bool> refuses_calls;  // process_vm_writev does not reach it.
+    // These two are there once it is ready.
+    std::optional<shm::PayloadPool> cells;
+    std::optional<RingClient> ring;
   };
 
   // `token` is the peer's name in our queues.
-  Peer(device::Device& device, os::Fd socket, queue::Token token);
+  Peer(device::Device& device, RingServer& server, os::Fd socket, queue::Token token);
 
   [[nodiscard]] int fd() const { return socket_.get(); }
   [[nodiscard]] pid_t pid() const { return pid_; }
   [[nodiscard]] os::Instant since() const { return since_; }
   // Pairs with the stores in hear(), which follow the making of side().
   [[nodiscard]] State state() const { return state_.load(std::memory_order_seq_cst); }
-  // What a request gets before it is ready: after a while, the same as if it did not answer.
+  // What a datagram gets before it is ready: after a while, the same as if it did not answer.
   [[nodiscard]] device::Outcome await_greeting() const;
   [[nodiscard]] queue::Token token() const { return side_->token; }
   [[nodiscard]] Side& side() { return *side_; }
@@ -51,10 +60,15 @@ class Peer {
   [[nodiscard]] uint32_t block() const { return block_; }
 
   // For a peer that is mapped. It makes no system call.
-  [[nodiscard]] bool alive() const { return !closed_ && side_->shared.locks.alive.held(); }
+  [[nodiscard]] bool alive() const { return !closed_ && side_->shared.alive.held(); }
   [[nodiscard]] bool closed() const { return closed_; }
   // Stronger than not alive: none of its threads will touch our memory again.
   [[nodiscard]] bool gone() const;
+  // See os::is_stopped().
+  [[nodiscard]] bool is_stopped() const;
+
+  // The eventfd of one of its completion channels. Null until it has lent it, which this asks for.
+  std::shared_ptr<const os::Fd> channel(uint32_t number);
 
   // Never waits. If the socket is full, the peer looks at everything instead.
   void notify(device::Notice notice);
@@ -64,21 +78,34 @@ class Peer {
   using Reader =
       std::function<void(uint32_t block, bool trusted, const Letter&, std::span<const std::byte>)>;
   bool hear(std::span<std::byte> buffer, const Reader& reader);
+  // Does what a notice that was lost may have asked for.
+  void catch_up();
   void close();
+  // Once nothing in our queues names the area that we had set aside for it.
+  void close_area();
+  // Under the control mutex: true, once, if it has our channel.
+  bool end_loan(uint32_t number) { return lent_channels_.erase(number) > 0; }
 
  private:
   bool hear_hello();
+  void hear_ready(uint32_t area);
+  void hear_notice(device::Notice notice, os::Fd passed);
 
   device::Device& device_;
+  RingServer& server_;
   os::Fd socket_;
   pid_t pid_;
   bool trusted_;
   bool heard_ready_ = false;
+  uint32_t area_ = 0;  // The offset of its shm::PeerArea in our segment.
+  std::set<uint32_t> lent_channels_;
   uint32_t block_ = 0;
   const os::Instant since_ = os::Clock::now();
   std::atomic<State> state_{State::kGreeting};
   os::Relaxed<bool> closed_;
   std::unique_ptr<Side> side_;
+  os::SpinLock channels_lock_;
+  std::map<uint32_t, std::shared_ptr<const os::Fd>> channels_;  // Those that we have asked for.
 };
 
 }  // namespace hv::transport

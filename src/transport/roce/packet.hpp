@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "device/responder.hpp"
+#include "device/responder_rules.hpp"
 
 namespace hv::roce {
 

@@ -34,7 +34,8 @@ uint32_t Requester::packets(const ibv_send_wr& wr) const {
 
 void Requester::fail(const Outcome& outcome) {
   failed_ = true;
-  retry_at_ = deadline_ = os::kNever;
+  retry_at_ = os::kNever;
+  timer_.reset();
   host_.finish_oldest(outcome);
 }
 
@@ -45,7 +46,7 @@ void Requester::push(os::Instant now, bool may_start) {
     if (!wr || !send_next(*wr, now)) break;
   }
   if (failed_ || paused_ || acked_ == highest_) return;
-  if (deadline_ == os::kNever) deadline_ = device::deadline_for(silence(), attr_, now);
+  timer_.note(silence(), attr_, now);
   if (retry_at_ == os::kNever) {
     // Early repeats do not count as retries, but none comes later than hardware's would.
     retry_at_ = now + std::min(window_.patience(), device::ack_timeout(attr_));
@@ -116,7 +117,8 @@ void Requester::advance(Psn end, const ibv_send_wr& wr, os::Instant now) {
   }
   gap_noted_ = paused_ = false;
   rnr_pause_ = {};
-  retry_at_ = deadline_ = rnr_deadline_ = os::kNever;
+  retry_at_ = os::kNever;
+  timer_.reset();
 
   const bool finished = acked_ == oldest_ + packets(wr);
   if (finished) oldest_ = acked_;
@@ -183,22 +185,21 @@ void Requester::receive_nak(uint8_t syndrome, os::Instant now) {
   if (syndrome / 32 != kRnrNak / 32) return fail(outcome_of(syndrome));
   if (paused_) return;
   const Outcome not_ready = Outcome::not_ready(syndrome % 32);
-  if (rnr_pause_ == 0s) rnr_deadline_ = device::deadline_for(not_ready, attr_, now);
-  if (now >= rnr_deadline_) return fail(not_ready);
+  const os::Instant deadline = timer_.note(not_ready, attr_, now);
+  if (now >= deadline) return fail(not_ready);
   // The timer, which is 655 ms through the CM, limits the waiting. We look again much sooner.
   rnr_pause_ = std::min<os::Duration>(std::max<os::Duration>(2 * rnr_pause_, 250us),
                                       device::rnr_delay(not_ready.rnr_timer));
   host_.note_retry(not_ready);
   paused_ = true;
-  retry_at_ = std::min(now + rnr_pause_, rnr_deadline_);
-  deadline_ = os::kNever;
+  retry_at_ = std::min(now + rnr_pause_, deadline);
   window_.lost();
   go_back();
 }
 
 void Requester::expire(os::Instant now) {
   if (now < due()) return;
-  if (now >= deadline_) return fail(silence());
+  if (now >= timer_.ack_deadline()) return fail(silence());
   retry_at_ = os::kNever;
   if (std::exchange(paused_, false) || acked_ == highest_) return;
   gap_noted_ = false;

@@ -33,7 +33,7 @@ class Requester {
   void receive(const Packet& packet, os::Instant now);
   void expire(os::Instant now);
 
-  [[nodiscard]] os::Instant due() const { return std::min(retry_at_, deadline_); }
+  [[nodiscard]] os::Instant due() const { return std::min(retry_at_, timer_.ack_deadline()); }
   [[nodiscard]] bool has_begun() const { return oldest_ != highest_; }
 
  private:
@@ -74,9 +74,8 @@ class Requester {
   os::Instant timed_since_;
   bool paused_ = false;  // By an RNR NAK, until retry_at_.
   os::Duration rnr_pause_{};
-  os::Instant rnr_deadline_ = os::kNever;
   os::Instant retry_at_ = os::kNever;
-  os::Instant deadline_ = os::kNever;
+  device::RetryTimer timer_;
 };
 
 }  // namespace hv::roce

@@ -1,27 +1,23 @@
-// Plays this process's adapter for the packets that reach one QP. Whichever thread has received
-// them does so, one at a time.
+// Takes the packets that reach one QP to the responder, and its answers to the wire. Whichever
+// thread has received them does so, one at a time.
 #pragma once
 
 #include "device/qp.hpp"
-#include "transport/local/peer.hpp"
+#include "transport/responder.hpp"
 #include "transport/roce/outbox.hpp"
 #include "transport/roce/owed_ack.hpp"
-#include "transport/roce/responder.hpp"
+#include "transport/roce/sequencer.hpp"
 
 namespace hv::roce {
 
-class Target final : Responder::Host {
+class Target final : Sequencer::Host, transport::Responder::Witness {
  public:
   Target(device::Qp& qp, const ibv_qp_attr& attr, transport::PostOffice& neighbours);
   ~Target() override;
 
   // Answers along `route`. False if the QP does not take such a packet now.
   bool receive(const Packet& packet, const Flow& flow, const Route& route, Outbox& outbox);
-  Responder& responder() { return responder_; }
-
-  // For link/receiving.hpp. No peer has the token 0.
-  [[nodiscard]] queue::Token token() const { return home_->peer ? home_->peer->token() : 0; }
-  void notify(device::Notice notice);
+  Sequencer& sequencer() { return sequencer_; }
 
   OwedAck owed;
 
@@ -32,23 +28,14 @@ class Target final : Responder::Host {
     const Flow& flow;
     const Route& route;
     Outbox& outbox;
+    transport::Responder& responder;
   };
 
-  // The QP whose PD, receives and CQ a packet uses: ours, or on XRC an SRQ's inlet.
-  struct Home {
-    transport::Peer* peer;  // Null in this process.
-    os::SegmentView segment;
-    pid_t thread;
-    device::Visit& visit;
-    uint32_t qpn;
-    Fault fault;  // Why the packet may not use it.
-    device::Shared& shared = *segment.at<device::Shared>(0);
-    device::QpRecord& record = shared.qps[device::index_of(qpn)];
-  };
-
-  // Runs `work` with home_ set; or not at all, while the SRQ's process has yet to greet us.
-  template <class Work>
-  void at_home(device::Visit& visit, uint32_t srqn, Work work);
+  // Runs `step(responder)` for the packet with this PSN, which comes again if that gives kBusy.
+  template <class Step>
+  device::Outcome resumable(uint32_t psn, Step step);
+  void refused(const Fault& fault) override;
+  device::Outcome admit_srq();
 
   device::Outcome admit(const Packet& first) override;
   device::Outcome reject(const device::Nak& nak) override;
@@ -61,32 +48,20 @@ class Target final : Responder::Host {
                            uint32_t size) override;
 
   [[nodiscard]] device::Request request_of(const Packet& packet) const;
-  [[nodiscard]] queue::CqRing inbox() const { return {home_->segment, home_->record.load_cq()}; }
-  [[nodiscard]] queue::ReceiveList receives() const {
-    return {home_->segment, home_->record.receives};
-  }
-  Fault resolve(ibv_wr_opcode opcode, uint32_t rkey, uint64_t address, uint64_t length,
-                mr::Extent& extent);
   void note_drop(const Packet& packet, const Fault& fault);
-  // Has `make` change registered bytes, and passes on its errno.
-  template <class Change>
-  int change(const mr::Extent& extent, size_t length, Change make);
-  device::Outcome scatter(uint32_t offset, Bytes bytes);
-  device::Outcome finish_receive(const Packet& last, uint32_t length, const device::Nak& nak);
 
   device::Qp& qp_;
   device::Shared& own_;
   device::QpRecord& record_;
   transport::PostOffice& neighbours_;
   const uint32_t peer_qpn_;
-  Responder responder_;
+  Sequencer sequencer_;
   Turn* turn_ = nullptr;
-  Home* home_ = nullptr;
-  uint32_t visit_record_ = 0;
-  uint32_t inner_record_ = device::VisitTable::kInner;
+  shm::HazardHint hint_{own_.hazards};
+  std::optional<shm::HazardHint> inner_hint_;  // For XRC.
   uint32_t last_key_ = 0;
-  uint32_t holds_receive_ = 0;  // The number of the Home that it is of, or 0.
-  queue::Receive receive_;
+  uint32_t last_psn_ = 0;
+  transport::ResponderState state_;
 };
 
 }  // namespace hv::roce

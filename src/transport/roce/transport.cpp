@@ -13,10 +13,6 @@ using device::Outcome;
 // Long enough for several of our own repeats, and for one of an adapter's with the usual timeout.
 constexpr os::Duration kLinger = 100ms;
 
-Outcome unmapped(const ibv_send_wr& wr) {
-  return Outcome::failed(IBV_WC_LOC_PROT_ERR, {Reason::kUnmapped, "sg_list", wr.sg_list->addr});
-}
-
 }  // namespace
 
 Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const Route& route,
@@ -43,7 +39,7 @@ void Transport::drive(Outbox& outbox, Step step) {
   const auto sends = [&] { return qp_.state() == IBV_QPS_RTS || qp_.state() == IBV_QPS_SQD; };
   if (!sends()) return;
   const os::Instant now = os::Clock::now();
-  const device::Visit visit(qp_.device().shared.visits, visit_record_, qp_.number(), 0);
+  const shm::Hazard hazard(hint_, qp_.number(), 0);
   outbox_ = &outbox;
   step(now);
   if (sends()) requester_.push(now, qp_.state() == IBV_QPS_RTS);
@@ -63,9 +59,7 @@ void Transport::push() {
   const Wire::Lease outbox(wire_);
   // This may be the reply to it, and the peer's send should complete first.
   if (const auto ack = target_.owed.take(peer_qpn_)) outbox->take_along(route_, *ack);
-  posting_ = true;
   drive(*outbox, [](os::Instant) {});
-  posting_ = false;
 }
 
 void Transport::expire(os::Instant now) {
@@ -88,12 +82,8 @@ Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_
   if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
   buffers.skip(offset);
   std::byte* payload = outbox_->begin(route_, header, size);
-  // A program that is shutting down may free a buffer whose request has yet to be repeated.
-  if ((posting_ && !buffers.on_demand()) || queue::is_inline(wr)) {
-    buffers.copy_to(payload, size);
-  } else if (buffers.read(qp_.device().regions.memory, payload, size) != 0) {
-    return unmapped(wr);
-  }
+  if (const Outcome read = buffers.read(qp_.device().regions.memory, payload, size); !read.done())
+    return read;
   outbox_->commit();
   return {};
 }
@@ -103,8 +93,7 @@ Outcome Transport::place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) {
   uint32_t length = 0;
   if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
   buffers.skip(offset);
-  const int error = buffers.write(qp_.device().regions.memory, bytes.data(), bytes.size());
-  return error == 0 ? Outcome{} : unmapped(wr);
+  return buffers.write(qp_.device().regions.memory, bytes.data(), bytes.size());
 }
 
 Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
@@ -123,8 +112,8 @@ Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
 }
 
 Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Packet to) {
-  const Wire::Lease outbox(wire_);  // Before the visit, as in drive().
-  const device::Visit visit(qp_.device().shared.visits, visit_record_, qp_.number(), 0);
+  const Wire::Lease outbox(wire_);  // Before the hazard pointer, as in drive().
+  const shm::Hazard hazard(hint_, qp_.number(), 0);
   transport::Buffers buffers;
   uint32_t length = 0;
   if (const Outcome checked = gather_present(qp_, wr, buffers, length); !checked.done())
@@ -140,7 +129,9 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
   for (uint32_t index = 0; index < count; ++index) {
     header.psn = std::exchange(attr.sq_psn, (attr.sq_psn + 1) & device::kPsnMask);
     const uint32_t size = std::min(length - index * device::mtu_bytes(mtu), device::mtu_bytes(mtu));
-    buffers.copy_to(outbox->begin(route, segment_of(header, index, count), size), size);
+    std::byte* payload = outbox->begin(route, segment_of(header, index, count), size);
+    if (const Outcome read = buffers.read(qp_.device().regions.memory, payload, size); !read.done())
+      return read;
     outbox->commit();
   }
   return {};
@@ -157,14 +148,14 @@ bool Transport::receive(const Packet& packet, const Batch& batch, Outbox& outbox
 }
 
 Packet Transport::last_ack() {
-  Packet ack = target_.responder().ack();
+  Packet ack = target_.sequencer().ack();
   ack.qpn = peer_qpn_;
   return ack;
 }
 
 uint32_t Transport::publish_ack() {
-  const uint32_t packets = target_.responder().take_owed();
-  return packets == 0 ? 0 : target_.owed.set(target_.responder().ack(), packets);
+  const uint32_t packets = target_.sequencer().take_owed();
+  return packets == 0 ? 0 : target_.owed.set(target_.sequencer().ack(), packets);
 }
 
 void Transport::add_ack(Outbox& outbox) {

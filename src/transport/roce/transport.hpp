@@ -71,8 +71,7 @@ class Transport final : public device::Path, Requester::Host {
   // Guarded by the send lock.
   Requester requester_;
   Outbox* outbox_ = nullptr;
-  bool posting_ = false;
-  uint32_t visit_record_ = 0;
+  shm::HazardHint hint_{qp_.device().shared.hazards};
 
   Target target_;
 };

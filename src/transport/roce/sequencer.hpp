@@ -1,4 +1,4 @@
-// The responder of a QP: it puts packets back together as requests, executes each once and in
+// Stands between a QP's packets and its responder: it has each request executed once and in PSN
 // order, and answers. It does no I/O and reads no clock.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace hv::roce {
 
-class Responder {
+class Sequencer {
  public:
   // Its rules, memory and socket. On kBusy the packet counts as lost. On kFailed the host has dealt
   // with the QP, and the status says which NAK to send.
@@ -28,7 +28,7 @@ class Responder {
                                      uint32_t size = 0) = 0;
   };
 
-  Responder(Host& host, ibv_qp_type type, uint8_t mtu, uint32_t psn)
+  Sequencer(Host& host, ibv_qp_type type, uint8_t mtu, uint32_t psn)
       : host_(host), type_(type), mtu_(mtu), expected_(psn) {}
 
   void receive(const Packet& packet);

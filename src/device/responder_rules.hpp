@@ -6,6 +6,7 @@
 
 #include "device/link.hpp"
 #include "device/opcodes.hpp"
+#include "device/retry_timer.hpp"
 #include "device/shared.hpp"
 
 namespace hv::device {
@@ -53,6 +54,12 @@ constexpr uint32_t access_needed(ibv_wr_opcode opcode) {
   return is_atomic(opcode) ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_WRITE;
 }
 
+// What a request that has arrived at a QP wants of its rkey; or, for a send, of its receive's lkey.
+constexpr mr::Use use_for(ibv_wr_opcode opcode, uint32_t pd, uint32_t qpn) {
+  if (is_send(opcode)) return {false, pd, IBV_ACCESS_LOCAL_WRITE | mr::KeyEntry::kLive};
+  return {true, pd, access_needed(opcode) | mr::KeyEntry::kLive, qpn};
+}
+
 constexpr uint32_t packets_of(uint32_t length, uint8_t mtu) {
   return length == 0 ? 1 : ((length - 1) >> mtu_bits(mtu)) + 1;
 }
@@ -76,8 +83,8 @@ inline Fault ignores(const QpRecord& qp, ibv_qp_state state, const Request& requ
   if (qp.dest_qpn != request.source_qpn) [[unlikely]]
     return {Reason::kPeerMismatch, "dest_qp_num", request.source_qpn, qp.dest_qpn};
   // UC takes the first packet of a message at any PSN.
-  if (request.type != IBV_QPT_UC && qp.expected_psn != request.psn) [[unlikely]]
-    return {Reason::kPsnMismatch, "sq_psn", request.psn, qp.expected_psn};
+  if (request.type != IBV_QPT_UC && qp.expected_psn() != request.psn) [[unlikely]]
+    return {Reason::kPsnMismatch, "sq_psn", request.psn, qp.expected_psn()};
   return {};
 }
 
@@ -95,10 +102,12 @@ inline Fault finds_invalid(const QpRecord& qp, const Request& request) {
   return {};
 }
 
-// Why an XRC QP cannot pass a request on to this QP. The caller's visit shows it.
-inline Fault check_inlet(const QpRecord& qp, const QpRecord& inlet, uint32_t srqn) {
-  const bool found = QpRecord::can_receive(inlet.load_state()) && inlet.type == kInletType &&
-                     inlet.xrc_domain == qp.xrc_domain;
+// Why an XRC QP cannot pass a request on to this QP, which is in `state`. The caller's hazard
+// pointer shows it.
+inline Fault check_inlet(const QpRecord& qp, const QpRecord& inlet, ibv_qp_state state,
+                         uint32_t srqn) {
+  const bool found =
+      QpRecord::can_receive(state) && inlet.type == kInletType && inlet.xrc_domain == qp.xrc_domain;
   return found ? Fault{} : Fault{Reason::kNoXrcSrq, "remote_srqn", srqn};
 }
 
@@ -116,39 +125,6 @@ inline Fault check_room(const queue::Receive& receive, uint64_t length) {
   uint64_t room = 0;
   for (uint32_t i = 0; i < receive.num_sge; ++i) room += receive.sges[i].length;
   return length <= room ? Fault{} : Fault{Reason::kReceiveTooShort, "length", length, room};
-}
-
-// How long an RNR NAK with this code asks the requester to wait.
-constexpr os::Duration rnr_delay(uint8_t code) {
-  const unsigned step = code % 32 == 0 ? 32 : code % 32;
-  return std::chrono::microseconds(step == 1 ? 10 : (step % 2 ? 30 : 20) << (step / 2 - 1));
-}
-static_assert(rnr_delay(12) == std::chrono::microseconds(640) &&
-              rnr_delay(31) == std::chrono::microseconds(491'520) &&
-              rnr_delay(0) == std::chrono::microseconds(655'360));
-
-// How long hardware waits before each retry; and with no timeout, so long that repeats cost
-// nothing.
-constexpr os::Duration ack_timeout(const ibv_qp_attr& attr) {
-  return os::Duration(int64_t{4096} << (attr.timeout == 0 ? 31 : attr.timeout));
-}
-
-// For counting retries. With no timeout there are none, but a wait should show.
-inline os::Duration retry_delay(const Outcome& outcome, const ibv_qp_attr& attr) {
-  if (outcome.kind == Outcome::Kind::kNotReady) return rnr_delay(outcome.rnr_timer);
-  return attr.timeout == 0 ? std::chrono::seconds(1) : ack_timeout(attr);
-}
-
-// When the requester gives up on a request that has just begun to meet `outcome`.
-inline os::Instant deadline_for(const Outcome& outcome, const ibv_qp_attr& attr, os::Instant now) {
-  constexpr uint8_t kRetryForever = 7;
-  if (outcome.kind == Outcome::Kind::kNotReady && attr.rnr_retry != kRetryForever) {
-    return now + attr.rnr_retry * rnr_delay(outcome.rnr_timer);
-  }
-  if (outcome.kind == Outcome::Kind::kUnanswered && attr.timeout != 0) {
-    return now + (attr.retry_cnt + 1) * ack_timeout(attr);
-  }
-  return os::kNever;
 }
 
 }  // namespace hv::device

@@ -1,4 +1,4 @@
-#include "transport/roce/responder.hpp"
+#include "transport/roce/sequencer.hpp"
 
 namespace hv::roce {
 namespace {
@@ -11,7 +11,7 @@ constexpr uint32_t kMaxResponses = 8192;
 
 }  // namespace
 
-Packet Responder::answer(Kind kind, uint32_t psn, uint8_t syndrome) const {
+Packet Sequencer::answer(Kind kind, uint32_t psn, uint8_t syndrome) const {
   return {.kind = kind,
           .type = type_,
           .psn = psn & device::kPsnMask,
@@ -19,7 +19,7 @@ Packet Responder::answer(Kind kind, uint32_t psn, uint8_t syndrome) const {
           .msn = msn_ & kMsnMask};
 }
 
-void Responder::receive(const Packet& packet) {
+void Sequencer::receive(const Packet& packet) {
   answering_ = packet.psn;
   if (!device::is_reliable(type_)) return receive_unreliable(packet);
   const int32_t ahead = psn_distance(packet.psn, expected_);
@@ -38,7 +38,7 @@ void Responder::receive(const Packet& packet) {
   if (!outcome.done()) refuse(outcome);
 }
 
-void Responder::refuse(const Outcome& outcome) {
+void Sequencer::refuse(const Outcome& outcome) {
   if (outcome.kind == Outcome::Kind::kBusy) return;
   const int syndrome = outcome.kind == Outcome::Kind::kNotReady   ? kRnrNak + outcome.rnr_timer % 32
                        : outcome.status == IBV_WC_REM_INV_REQ_ERR ? kInvalidRequestNak
@@ -47,7 +47,7 @@ void Responder::refuse(const Outcome& outcome) {
   host_.transmit(answer(Kind::kAck, answering_, static_cast<uint8_t>(syndrome)));
 }
 
-void Responder::receive_unreliable(const Packet& packet) {
+void Sequencer::receive_unreliable(const Packet& packet) {
   // A message with a gap is dropped, and the next one may begin anywhere.
   if (packet.first || packet.psn != expected_) message_.reset();
   if (!packet.first && !message_) return;
@@ -55,7 +55,7 @@ void Responder::receive_unreliable(const Packet& packet) {
   if (!execute(packet).done()) message_.reset();
 }
 
-void Responder::receive_repeat(const Packet& packet) {
+void Sequencer::receive_repeat(const Packet& packet) {
   if (packet.kind != Kind::kRequest) return;
   if (!device::is_answered(packet.opcode)) {
     owes_ |= packet.wants_ack;
@@ -74,7 +74,7 @@ void Responder::receive_repeat(const Packet& packet) {
   }
 }
 
-Fault Responder::out_of_place(const Packet& packet) const {
+Fault Sequencer::out_of_place(const Packet& packet) const {
   if (packet.kind != Kind::kRequest) return {Reason::kUnsupported, "opcode"};
   if (packet.first == message_.has_value() ||
       (message_ && message_->sends != device::is_send(packet.opcode))) {
@@ -99,7 +99,7 @@ Fault Responder::out_of_place(const Packet& packet) const {
   return {};
 }
 
-Outcome Responder::execute(const Packet& packet) {
+Outcome Sequencer::execute(const Packet& packet) {
   if (const Fault fault = out_of_place(packet)) return host_.reject(device::invalid_request(fault));
   if (packet.first) {
     if (const Outcome admitted = host_.admit(packet); !admitted.done()) return admitted;
@@ -127,7 +127,7 @@ Outcome Responder::execute(const Packet& packet) {
   return {};
 }
 
-Outcome Responder::continue_message(const Packet& packet) {
+Outcome Sequencer::continue_message(const Packet& packet) {
   // Nothing is kept until the whole packet has succeeded, so that it can come again.
   Message message = message_.value_or(
       Message{device::is_send(packet.opcode), packet.rkey, packet.address, packet.length});
@@ -150,7 +150,7 @@ Outcome Responder::continue_message(const Packet& packet) {
   return {};
 }
 
-Outcome Responder::answer_read(const Packet& packet) {
+Outcome Sequencer::answer_read(const Packet& packet) {
   const uint32_t mtu = device::mtu_bytes(mtu_);
   const uint32_t count = device::packets_of(packet.length, mtu_);
   for (uint32_t index = 0; index < std::min(count, kMaxResponses); ++index) {
@@ -164,7 +164,7 @@ Outcome Responder::answer_read(const Packet& packet) {
   return {};
 }
 
-void Responder::answer_once(const Packet& packet, uint64_t before) {
+void Sequencer::answer_once(const Packet& packet, uint64_t before) {
   Packet response = answer(
       device::is_atomic(packet.opcode) ? Kind::kAtomicResponse : Kind::kResponse, packet.psn);
   response.swap_add = before;

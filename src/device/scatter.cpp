@@ -1,0 +1,50 @@
+#include "device/scatter.hpp"
+
+namespace hv::device {
+
+[[gnu::noinline]] uint64_t Scatter::await_takeover(queue::Cqe cqe) {
+  const os::InLibrary in_library;
+  const Revoked qp =
+      Revoked::payloads(device_.link().block() << kQpIndexBits | index_of(cqe.qp_tag));
+  // Acquire: what the requester has placed. Pairs with PayloadLog::take_over().
+  const auto load = [&] { return consumption_of(cqe).guard.word.load(std::memory_order_acquire); };
+  uint64_t word = load();
+  // The flag stays set if the requester has died, or is stopped and has been cancelled.
+  while (word & Consumption::kTakingOver) {
+    const bool over =
+        device_.link().await_hazards(qp, os::Clock::now() + std::chrono::milliseconds(1)).over;
+    const uint64_t before = std::exchange(word, load());
+    if (over && word == before) break;
+  }
+  return word;
+}
+
+[[gnu::noinline]] bool Scatter::place_slowly(queue::Cqe cqe, const std::byte* bytes, ibv_sge buffer,
+                                             uint32_t pd, uint64_t number) {
+  os::CopyGuard& guard = consumption_of(cqe).guard;
+  for (;;) {
+    const uint64_t word = await_takeover(cqe);
+    if (Consumption::placed(word) >= number) return true;
+    epoch_ = shared_.load_epoch();
+    buffer_ = {};
+    // A payload is placed before the MR's deregistration, or a change to its pages, goes ahead. So
+    // only that of a straggler need heed either. Pairs with Device::place_payloads().
+    const mr::KeyEntry* entry = shared_.keys.find(buffer.lkey);
+    const bool late = entry && entry->stragglers.load(std::memory_order_seq_cst) != 0;
+    const mr::Use use{false, pd, IBV_ACCESS_LOCAL_WRITE | (late ? mr::KeyEntry::kLive : 0)};
+    mr::Extent extent{};
+    if (shared_.keys.resolve(buffer.lkey, use, buffer.addr, buffer.length, extent)) return false;
+    if (late) {
+      int error = 0;
+      const auto write = [&] {
+        error = device_.regions.memory.write(extent, bytes, buffer.length);
+      };
+      if (guard.announce(word, write)) return error == 0;
+    } else {
+      buffer_ = mr::Translation::of(shared_.keys, buffer.lkey);
+      if (guard.copy(word, extent.data(), bytes, buffer.length)) return true;
+    }
+  }
+}
+
+}  // namespace hv::device

@@ -1,0 +1,95 @@
+#include "os/process.hpp"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+
+#include "os/fd.hpp"
+#include "os/thread.hpp"
+
+namespace hv::os {
+namespace {
+
+using Text = std::array<char, 128>;
+
+template <class... Arguments>
+Text text_of(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  Text text{};
+  fmt::format_to_n(text.data(), text.size() - 1, format, std::forward<Arguments>(arguments)...);
+  return text;
+}
+
+// Empty if the file cannot be read.
+Text start_of(const Text& path) {
+  Text text{};
+  const Fd file(open(path.data(), O_RDONLY | O_CLOEXEC));
+  return read(file.get(), text.data(), text.size() - 1) > 0 ? text : Text{};
+}
+
+struct Stat {
+  char state = '?';
+  pid_t parent = 0;
+};
+
+Stat stat_in(const Text& path) {
+  // The name before these fields may itself contain parentheses.
+  const Text line = start_of(path);
+  Stat stat;
+  if (const char* fields = std::strrchr(line.data(), ')'))
+    std::sscanf(fields, ") %c %d", &stat.state, &stat.parent);
+  return stat;
+}
+
+bool thread_is_stopped(pid_t process, const char* thread) {
+  const char state = stat_in(text_of("/proc/{}/task/{}/stat", process, thread)).state;
+  if (std::strchr("TtZX", state)) return true;
+  if (state != 'S' && state != 'D') return false;
+  // The cgroup freezer has no state letter of its own.
+  constexpr std::array<std::string_view, 5> kAtRest{"do_freezer_trap", "get_signal",
+                                                    "__refrigerator", "ep_poll", "do_epoll_wait"};
+  const Text function = start_of(text_of("/proc/{}/task/{}/wchan", process, thread));
+  return std::ranges::any_of(kAtRest, [&](std::string_view name) {
+    return std::string_view(function.data()).starts_with(name);
+  });
+}
+
+}  // namespace
+
+bool is_stopped(pid_t process) {
+  const NoCancel no_cancel;
+  const std::unique_ptr<DIR, int (*)(DIR*)> threads(
+      opendir(text_of("/proc/{}/task", process).data()), closedir);
+  if (!threads) return false;
+  while (const dirent* thread = readdir(threads.get())) {
+    if (thread->d_name[0] != '.' && !thread_is_stopped(process, thread->d_name)) return false;
+  }
+  return true;
+}
+
+bool is_ancestor(pid_t process) {
+  const NoCancel no_cancel;
+  pid_t next = getpid();
+  for (int depth = 0; depth < 1024 && next > 0 && next != process; ++depth) {
+    next = stat_in(text_of("/proc/{}/stat", next)).parent;
+  }
+  return next > 0 && next == process;
+}
+
+bool has_processor_to_spare() {
+  const NoCancel no_cancel;
+  // Not our affinity mask, since the count of threads is the whole host's.
+  static const int processors = get_nprocs();
+  int running = 0;
+  return std::sscanf(start_of(text_of("/proc/loadavg")).data(), "%*s %*s %*s %d", &running) == 1 &&
+         running <= processors;
+}
+
+}  // namespace hv::os

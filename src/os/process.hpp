@@ -1,0 +1,21 @@
+// What /proc says of processes and processors. No call throws, or is a cancellation point.
+#pragma once
+
+#include <sys/types.h>
+
+namespace hv::os {
+
+// `hostverbs run` sets this to the id of the process that it starts.
+constexpr const char* kRunVariable = "HOSTVERBS_RUN_PID";
+
+// True if each of its threads was seen to be stopped, frozen, or asleep in epoll. Such a thread is
+// inside no copy, and sees all that the caller wrote before when it next runs.
+bool is_stopped(pid_t process);
+
+// True if it is this process, its parent, its parent's parent, and so on.
+bool is_ancestor(pid_t process);
+
+// True if no more threads of the host want to run, the caller included, than it has processors.
+bool has_processor_to_spare();
+
+}  // namespace hv::os

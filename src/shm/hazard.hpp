@@ -1,0 +1,218 @@
+// Hazard pointers: how a process revokes a key or a QP that a requester may be using, with no lock
+// between them.
+//
+// A requester first shows, in its own segment, what it is about to use, and then checks that this
+// is valid. The owner first makes it invalid, and then waits for the hazard pointers that show it:
+// the grace period. It need not wait for a requester that is stopped. It cancels that one's hazard
+// pointer, and empties the iovec of the system call that it may be about to make. Such a straggler
+// touches no registered byte afterwards. tests/model checks this protocol.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "os/atomic.hpp"
+#include "os/thread.hpp"
+#include "shm/qp_number.hpp"
+
+namespace hv::shm {
+
+// What an owner has taken back.
+struct Revoked {
+  enum class Kind { kQp, kPayloads, kRegion, kWindow };
+
+  static Revoked qp(uint32_t qpn) { return {Kind::kQp, qpn}; }
+  // The right of the QP's peer to place them.
+  static Revoked payloads(uint32_t qpn) { return {Kind::kPayloads, qpn}; }
+  static Revoked region(uint32_t key) { return {Kind::kRegion, key}; }
+  static Revoked window(uint32_t key) { return {Kind::kWindow, key}; }
+
+  Kind kind;
+  uint32_t name = 0;
+};
+
+// How the holder of a hazard pointer is touching the owner's memory.
+enum class Touch : uint64_t {
+  kNothing,
+  kSystemCall,  // Through the record's iovecs.
+  kDirect,      // With its own instructions, which nobody can call off.
+};
+
+// The most pieces that one system call, or one turn of the request ring, moves.
+constexpr size_t kMaxPieces = 32;
+
+struct alignas(os::kApart) HazardRecord {
+  // The word is, from the top: a count of uses (6 bits), a Touch (2), a QP (24; 0 while the record
+  // is free), and a key (32).
+  static constexpr unsigned kTouchShift = 56;
+  static constexpr uint64_t kOneUse = uint64_t{1} << 58;
+  static uint64_t uses(uint64_t of) { return of & -kOneUse; }
+  static Touch touch(uint64_t of) { return static_cast<Touch>(of >> kTouchShift & 3); }
+  static uint32_t qpn(uint64_t of) { return (of >> 32) & kQpnMask; }
+
+  // For the owner, again and again while it waits. True once the holder is a harmless straggler.
+  template <class Stopped>
+  bool cancel(Stopped holder_is_stopped) {
+    // A holder that is merely slow nearly always finishes within this time.
+    constexpr uint64_t kPatience = 10'000'000;
+    // These pair with Hazard::begin(): it sees the cancellation, or we see its touch.
+    const uint64_t since = cancelled_at.load(std::memory_order_seq_cst);
+    if (since == 0) cancelled_at.store(os::ticks(), std::memory_order_seq_cst);
+    if (since == 0 || os::ticks() - since < kPatience) return false;
+    const Touch now = touch(word.load(std::memory_order_seq_cst));
+    if (now != Touch::kSystemCall) return now == Touch::kNothing;
+    if (!holder_is_stopped()) return false;
+    // The kernel reads the iovecs when the call begins, and a stopped thread is not inside it.
+    std::atomic_ref(remote[0].iov_base).store(nullptr, std::memory_order_seq_cst);
+    return holder_is_stopped();
+  }
+
+  std::atomic<uint64_t> word;
+  std::atomic<uint64_t> cancelled_at;  // In os::ticks(), or 0.
+  std::array<iovec, kMaxPieces> remote;
+};
+
+struct HazardTable {
+  // A hazard pointer within another takes a record from here on, so outer ones cannot hold them
+  // all.
+  static constexpr uint32_t kInner = 64;
+  static constexpr uint32_t kRecords = 2 * kInner;
+
+  // Calls `wait(record, done)` for each hazard pointer to what process `block` has revoked, and
+  // stops if that gives false. `done` may be kept. An MR's owner also waits for all its own, as any
+  // SGE may name the MR.
+  template <class Wait>
+  bool await(const Revoked& revoked, uint32_t block, bool own, Wait wait) {
+    const auto concerns = [=](uint64_t word) {
+      const uint32_t qpn = HazardRecord::qpn(word);
+      if (qpn == 0) return false;
+      if (revoked.kind == Revoked::Kind::kQp) return qpn == revoked.name;
+      if (revoked.kind == Revoked::Kind::kPayloads) return !own && qpn == revoked.name;
+      // All the keys of an MR, or of a window, differ only in their tags.
+      return (own && revoked.kind == Revoked::Kind::kRegion) ||
+             (block_of(qpn) == block && static_cast<uint32_t>(word) >> 8 == revoked.name >> 8);
+    };
+    // These loads follow the caller's seq_cst revocation, and pair with the stores in Hazard.
+    const uint32_t records_used = std::min(used.load(std::memory_order_seq_cst), kRecords);
+    for (uint32_t i = 0; i < records_used; ++i) {
+      const uint64_t first = records[i].word.load(std::memory_order_seq_cst);
+      const auto done = [concerns, first, record = &records[i]] {
+        const uint64_t now = record->word.load(std::memory_order_acquire);
+        return HazardRecord::uses(now) != HazardRecord::uses(first) || !concerns(now);
+      };
+      if (concerns(first) && !wait(records[i], done)) return false;
+    }
+    return true;
+  }
+
+  alignas(os::kApart) std::atomic<uint32_t> used;
+  std::array<HazardRecord, kRecords> records;
+};
+
+// The record that a caller had last, and tries first.
+class HazardHint {
+ public:
+  explicit HazardHint(HazardTable& table, bool inner = false) : table_(table) {
+    turn_to(inner ? HazardTable::kInner : 0);
+  }
+
+ private:
+  friend class Hazard;
+
+  void turn_to(uint32_t index) {
+    // Pairs with the load in HazardTable::await(), which then looks this far.
+    uint32_t used = table_.used.load(std::memory_order_seq_cst);
+    while (used <= index && !table_.used.compare_exchange_weak(used, index + 1)) {
+    }
+    record_ = &table_.records[index];
+  }
+
+  [[gnu::noinline]] void turn_to_next() {
+    const auto index = static_cast<uint32_t>(record_ - table_.records.data());
+    const uint32_t next = (index + 1) % HazardTable::kInner;
+    if (next == 0) sched_yield();  // Every record's holder may be waiting for a processor.
+    turn_to((index & HazardTable::kInner) | next);
+  }
+
+  HazardTable& table_;
+  HazardRecord* record_ = nullptr;
+};
+
+class Hazard {
+ public:
+  // `qpn` is not 0. `key` is the one that the caller expects to use.
+  Hazard(HazardHint& hint, uint32_t qpn, uint32_t key, Touch touch = Touch::kNothing) {
+    const uint64_t shown = bits_of(touch) | uint64_t{qpn} << 32 | key;
+    for (;; hint.turn_to_next()) {
+      record_ = hint.record_;
+      uint64_t free = HazardRecord::uses(record_->word.load(std::memory_order_relaxed));
+      word_ = free | shown;
+      // Pairs with HazardTable::await(), and precedes the caller's seq_cst checks.
+      if (record_->word.compare_exchange_strong(free, word_)) [[likely]]
+        return;
+    }
+  }
+
+  ~Hazard() {
+    // Release: we touch nothing after this. Pairs with the acquire in HazardTable::await().
+    record_->word.store(HazardRecord::uses(word_) + HazardRecord::kOneUse,
+                        std::memory_order_release);
+  }
+  Hazard(const Hazard&) = delete;
+  Hazard& operator=(const Hazard&) = delete;
+
+  [[nodiscard]] uint32_t key() const { return static_cast<uint32_t>(word_); }
+
+  // These two give up the QP, or the key, that was shown before.
+  void turn_to(uint32_t qpn) {
+    if (qpn != HazardRecord::qpn(word_))
+      show((word_ & ~(uint64_t{kQpnMask} << 32)) | uint64_t{qpn} << 32);
+  }
+  void use(uint32_t wanted) {
+    if (wanted != key()) show(word_ >> 32 << 32 | wanted);
+  }
+
+  // For a system call's remote side. Fill them in before begin().
+  [[nodiscard]] std::array<iovec, kMaxPieces>& iovecs() const { return record_->remote; }
+
+  // Relaxed: an owner goes on without us only long after it has cancelled.
+  [[nodiscard]] bool cancelled() const {
+    return record_->cancelled_at.load(std::memory_order_relaxed) != 0;
+  }
+
+  // True, once, if an owner may have gone on without us. The caller's checks then see why.
+  [[nodiscard]] bool take_cancellation() { return cancelled() && !begin(Touch::kNothing); }
+
+  // Comes before touching registered bytes. False if an owner has cancelled: check everything anew.
+  [[nodiscard]] bool begin(Touch touch) {
+    show(word_ | bits_of(touch));
+    // These pair with HazardRecord::cancel(). The caller's checks then see the revocation.
+    if (record_->cancelled_at.load(std::memory_order_seq_cst) == 0) [[likely]]
+      return true;
+    end();
+    record_->cancelled_at.exchange(0, std::memory_order_seq_cst);
+    return false;
+  }
+
+  void end() {
+    word_ &= ~(uint64_t{3} << HazardRecord::kTouchShift);
+    // Release: the bytes are written. Pairs with the load in HazardRecord::cancel().
+    record_->word.store(word_, std::memory_order_release);
+  }
+
+ private:
+  static uint64_t bits_of(Touch touch) {
+    return static_cast<uint64_t>(touch) << HazardRecord::kTouchShift;
+  }
+
+  // Pairs with HazardTable::await(), as in the constructor.
+  void show(uint64_t word) { record_->word.store(word_ = word, std::memory_order_seq_cst); }
+
+  HazardRecord* record_ = nullptr;
+  uint64_t word_ = 0;
+};
+
+}  // namespace hv::shm

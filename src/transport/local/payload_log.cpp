@@ -1,0 +1,104 @@
+#include "transport/local/payload_log.hpp"
+
+namespace hv::transport {
+
+using namespace std::chrono_literals;
+using device::Consumption;
+
+void PayloadLog::begin(const QpView& target) {
+  consumption_ = &target.consumption;
+  generation_ = target.word.generation();
+  clear();
+  asked_for_ = 0;
+  lose_track(target.progress.produced);  // We may have been reset since we sent those.
+}
+
+void PayloadLog::clear() {
+  entries_.clear();
+  unknown_ = in_hull_ = 0;
+  hull_ = {};
+}
+
+void PayloadLog::trim() {
+  // Acquire: those payloads are in place. Pairs with the release in Scatter::consume().
+  const uint64_t consumed = consumption_->consumed.load(std::memory_order_acquire);
+  if (unknown_ <= consumed) unknown_ = 0;
+  if (entries_.empty() || entries_.front().number > consumed) return;
+  entries_.erase(entries_.begin(),
+                 std::ranges::upper_bound(entries_, consumed, {}, &Entry::number));
+  in_hull_ = 0;
+  hull_ = {};
+}
+
+[[gnu::noinline]] bool PayloadLog::grow() {
+  // Each trim takes a cache line from the target, so a stream gets room for this many.
+  constexpr size_t kUsual = 128;
+  const os::InLibrary in_library;
+  trim();
+  const size_t room = entries_.capacity();
+  try {
+    if ((room < kUsual || 2 * entries_.size() > room) && room < 2 * queue::kMaxDepth)
+      entries_.reserve(std::max<size_t>(2 * room, 8));
+  } catch (const std::bad_alloc&) {
+    // The message goes another way.
+  }
+  return entries_.size() < entries_.capacity();
+}
+
+[[gnu::noinline]] bool PayloadLog::search(os::Range bytes) {
+  // Past this many, having them placed is cheaper than searching them for each request.
+  constexpr size_t kLongestSearch = 256;
+  for (; in_hull_ < entries_.size(); ++in_hull_) hull_ = hull_ | entries_[in_hull_].bytes();
+  if (unknown_ == 0 && (hull_ & bytes).empty()) return false;
+  trim();
+  return unknown_ != 0 || entries_.size() > kLongestSearch ||
+         std::ranges::any_of(entries_,
+                             [&](const Entry& entry) { return !(entry.bytes() & bytes).empty(); });
+}
+
+bool PayloadLog::settle(const QpView& target, shm::Hazard& hazard) {
+  const uint64_t last = std::max(unknown_, entries_.empty() ? 0 : entries_.back().number);
+  // Acquire: as in trim().
+  const auto placed = [&] {
+    return consumption_->consumed.load(std::memory_order_acquire) >= last;
+  };
+  bool settled = placed();
+  if (!settled && asked_for_ != last && !(settled = os::spin_until(placed, 2us))) {
+    asked_for_ = last;
+    next_look_ = os::Clock::now() + 1ms;
+    target.owner.notify({device::Notice::Kind::kPayloads, target.cq().cq()});
+    settled = os::spin_until(placed, 30us);
+  } else if (!settled && unknown_ == 0 && os::Clock::now() >= next_look_) {
+    settled = take_over(target, hazard);
+    next_look_ = os::Clock::now() + 1ms;
+  }
+  if (settled) clear();
+  return settled;
+}
+
+// Places the payloads for a target that is stopped. device::Consumption describes the protocol.
+bool PayloadLog::take_over(const QpView& target, shm::Hazard& hazard) {
+  const Owner& owner = target.owner;
+  if (owner.is_this_process() || owner.peer()->side().refuses_calls) return false;
+  os::CopyGuard& guard = consumption_->guard;
+  // Only we write the word. The store and the load of `unguarded` pair with CopyGuard::announce().
+  uint64_t placed = Consumption::placed(guard.word.load(std::memory_order_relaxed));
+  guard.word.store(Consumption::word_for(placed) | Consumption::kTakingOver,
+                   std::memory_order_seq_cst);
+  bool all = owner.peer()->is_stopped() && guard.unguarded.load(std::memory_order_seq_cst) == 0;
+  trim();
+  for (auto entry = entries_.begin(); all && entry != entries_.end(); ++entry) {
+    if (entry->number <= placed) continue;
+    Pieces pieces;
+    if (entry->length > 0)
+      pieces.add({entry->address, const_cast<std::byte*>(entry->source), entry->length});
+    all = owner.by_system_call({.opcode = IBV_WR_SEND}, pieces, hazard) == 0;
+    if (all) placed = entry->number;
+  }
+  // Release: those payloads are in place. Pairs with the acquires in device::Scatter.
+  guard.word.store(Consumption::word_for(placed), std::memory_order_seq_cst);
+  // If we were stopped in turn, the target may have resumed, and be placing one again.
+  return all && !hazard.cancelled();
+}
+
+}  // namespace hv::transport

@@ -1,0 +1,66 @@
+// Where the payloads that one connected QP has left in its peer's CQEs are bound for. A later
+// request that overlaps one must come after it, whether or not the peer has polled.
+#pragma once
+
+#include <vector>
+
+#include "transport/qp_view.hpp"
+
+namespace hv::transport {
+
+// Guarded by the QP's send lock.
+class PayloadLog {
+ public:
+  // Comes first, whenever the target may have been reset.
+  void follow(const QpView& target) {
+    if (&target.consumption != consumption_ || target.word.generation() != generation_) [[unlikely]]
+      begin(target);
+  }
+
+  // False if there is no memory for one more.
+  [[nodiscard]] bool make_room() { return entries_.size() < entries_.capacity() || grow(); }
+  // `number` counts the QP's CQEs. `source` is in the target's segment.
+  void add(uint64_t number, uint64_t address, uint32_t length, const std::byte* source) {
+    if (entries_.size() == entries_.capacity()) __builtin_unreachable();
+    entries_.push_back({number, address, source, length});
+  }
+  // The payloads up to this one may be bound for anywhere, so only the target can place them.
+  void lose_track(uint64_t number) { unknown_ = number; }
+
+  [[nodiscard]] bool overlaps(os::Range bytes) {
+    return (!entries_.empty() || unknown_ != 0) && search(bytes);
+  }
+  // True if the target has yet to place some.
+  [[nodiscard]] bool pending() { return trim(), !entries_.empty(); }
+  // Has them all placed. False if that takes time: try again.
+  bool settle(const QpView& target, shm::Hazard& hazard);
+
+ private:
+  struct Entry {
+    [[nodiscard]] os::Range bytes() const { return {address, address + length}; }
+
+    uint64_t number;
+    uint64_t address;
+    const std::byte* source;
+    uint32_t length;
+  };
+
+  void begin(const QpView& target);
+  void clear();
+  void trim();
+  bool grow();
+  bool search(os::Range bytes);
+  bool take_over(const QpView& target, shm::Hazard& hazard);
+
+  std::vector<Entry> entries_;  // Oldest first. Some may have been placed since.
+  uint64_t unknown_ = 0;
+  device::Consumption* consumption_ = nullptr;
+  uint32_t generation_ = 0;
+  // Takes in the first `in_hull_` entries. Only a request that has to ask pays for it.
+  os::Range hull_;
+  size_t in_hull_ = 0;
+  uint64_t asked_for_ = 0;  // The last payload about which the target has had a notice.
+  os::Instant next_look_;
+};
+
+}  // namespace hv::transport

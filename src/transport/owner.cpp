@@ -1,0 +1,146 @@
+#include "transport/owner.hpp"
+
+#include "device/cq.hpp"
+
+namespace hv::transport {
+
+using device::Notice;
+using device::QpStatistics;
+
+[[gnu::noinline]] void Owner::notify(Notice notice) const {
+  if (peer_) return peer_->notify(notice);
+  // Waking a sleeper need not wait for the background thread, unless the CQ has overrun.
+  if (notice.kind != Notice::Kind::kCq || !at_hand_ || !at_hand_->attend()) device_.later(notice);
+}
+
+[[gnu::noinline]] void Owner::wake(queue::CqRing& cq, queue::CqRing::Place place,
+                                   bool solicited) const {
+  const os::InLibrary in_library;
+  std::shared_ptr<const os::Fd> eventfd;
+  cq.wake(
+      place, solicited, [&] { return peer_ && (eventfd = peer_->channel(cq.channel())); },
+      [&](unsigned bit) {
+        os::add_to_eventfd(*eventfd, uint64_t{1} << bit % device::Channel::kBits);
+      },
+      [&] {
+        notify({Notice::Kind::kCq, cq.cq()});
+      });
+}
+
+const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const {
+  const mr::Import* import = peer_->side().imports.find(region.export_id);
+  return import && (import->writable || !write) ? import : nullptr;
+}
+
+[[gnu::noinline]] int Owner::transfer(const Access& access, Pieces& pieces, shm::Hazard& hazard,
+                                      QpStatistics& statistics) const {
+  if (is_this_process())
+    return statistics.note(QpStatistics::kMapped), in_own_memory(access, pieces);
+  if (access.region->export_id != 0) {
+    if (const int error = by_mapping(access, pieces, hazard)) return error;
+    if (pieces.empty()) return statistics.note(QpStatistics::kMapped), 0;
+  }
+
+  Peer::Side& side = peer_->side();
+  uint32_t cautions = 0;
+  uint32_t longest = 0;
+  for (const Piece& piece : pieces.left()) {
+    cautions |= access.extent_of(piece).cautions(piece.length);
+    longest = std::max(longest, piece.length);
+  }
+  // Only the owner can make an atomic on private memory, or knows what has become of its pages.
+  const bool required = is_one_instruction(access.opcode) ||
+                        (cautions & mr::KeyEntry::kIrregular) || side.refuses_calls;
+  // Cautions cost the owner a system call of its own. A long read would be two copies in a row.
+  const bool quicker = cautions == 0 && (access.opcode != IBV_WR_RDMA_READ ||
+                                         longest <= shm::RequestRing::kLongestRequest);
+  if (required || quicker) {
+    const int error = side.ring->execute(access, pieces, required);
+    if (error != 0 || pieces.empty()) return statistics.note(QpStatistics::kRing), error;
+  }
+  const int error = by_system_call(access, pieces, hazard);
+  if (error != EPERM) return statistics.note(QpStatistics::kSystemCall), error;
+  statistics.note(QpStatistics::kRing);
+  return side.ring->execute(access, pieces, true);
+}
+
+int Owner::in_own_memory(const Access& access, Pieces& pieces) const {
+  mr::OwnMemory& own = device_.regions.memory;
+  const bool one_sided_change = access.opcode != IBV_WR_RDMA_READ && access.opcode != IBV_WR_SEND;
+  for (; !pieces.empty(); pieces.advance(pieces.front().length)) {
+    const Piece& piece = pieces.front();
+    const mr::Extent extent = access.extent_of(piece);
+    if (one_sided_change)
+      device_.observers.tell(&device::Observer::changing, extent.bytes(piece.length));
+    uint64_t before = 0;
+    const int error = is_one_instruction(access.opcode) ? own.apply(extent, access.atomic(), before)
+                      : access.opcode == IBV_WR_RDMA_READ
+                          ? own.read(extent, piece.local, piece.length)
+                          : own.write(extent, piece.local, piece.length);
+    if (one_sided_change) device_.observers.tell(&device::Observer::changed);
+    if (error != 0) return EFAULT;
+    if (device::is_atomic(access.opcode)) std::memcpy(piece.local, &before, sizeof before);
+  }
+  return 0;
+}
+
+// Leaves the pieces that it cannot reach.
+int Owner::by_mapping(const Access& access, Pieces& pieces, shm::Hazard& hazard) const {
+  const os::InLibrary in_library;
+  if (!hazard.begin(shm::Touch::kDirect)) return ECANCELED;
+  const mr::Import* import = import_of(*access.region, access.opcode != IBV_WR_RDMA_READ);
+  while (import && !pieces.empty()) {
+    const Piece& piece = pieces.front();
+    std::byte* theirs = import->find(access.extent_of(piece).address, piece.length);
+    if (!theirs ||
+        (is_one_instruction(access.opcode) && reinterpret_cast<uintptr_t>(theirs) % 8 != 0))
+      break;
+    access.apply(theirs, piece);
+    if (!import->intact()) break;
+    pieces.advance(piece.length);
+  }
+  hazard.end();
+  return 0;
+}
+
+int Owner::by_system_call(const Access& access, Pieces& pieces, shm::Hazard& hazard) const {
+  Peer::Side& side = peer_->side();
+  const mr::Dma dma;
+  mr::follow_earlier_copies();
+  // One call moves under 2 GiB, and stops at the first page that is missing.
+  while (!pieces.empty()) {
+    if (side.refuses_calls) return EPERM;
+    std::array<iovec, 2 * shm::kMaxPieces> ours;
+    size_t our_count = 0;
+    size_t their_count = 0;
+    for (const Piece& piece : pieces.left()) {
+      hazard.iovecs()[their_count++] = {access.extent_of(piece).data(), piece.length};
+      // The kernel's copy has no order within an iovec, so the last bytes have one of their own.
+      const size_t body = piece.length > 8 ? piece.length - 8 : 0;
+      if (body > 0) ours[our_count++] = {piece.local, body};
+      ours[our_count++] = {piece.local + body, piece.length - body};
+    }
+    if (!hazard.begin(shm::Touch::kSystemCall)) return ECANCELED;
+    ssize_t moved = (access.opcode == IBV_WR_RDMA_READ ? process_vm_readv : process_vm_writev)(
+        side.thread, ours.data(), our_count, hazard.iovecs().data(), their_count, 0);
+    hazard.end();
+    if (moved <= 0) {
+      const int error = moved == 0 ? EFAULT : errno;
+      if (hazard.take_cancellation()) return ECANCELED;
+      if (error == EFAULT) return EFAULT;
+      if (error == ENOMEM) return EAGAIN;
+      if (!peer_->alive()) return ESRCH;
+      // A sandbox, Yama, a change of user, or a main thread that has ended in another pid
+      // namespace.
+      side.refuses_calls = true;
+    }
+    while (moved > 0 && !pieces.empty()) {
+      const auto part = static_cast<uint32_t>(std::min<size_t>(moved, pieces.front().length));
+      pieces.advance(part);
+      moved -= part;
+    }
+  }
+  return 0;
+}
+
+}  // namespace hv::transport

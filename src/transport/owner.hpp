@@ -1,0 +1,61 @@
+// The process that owns a request's target, as whoever executes the request sees it: this process,
+// or a peer. Here is the choice among the ways to its memory.
+#pragma once
+
+#include "transport/access.hpp"
+#include "transport/local/peer.hpp"
+
+namespace hv::device {
+class Cq;
+}
+
+namespace hv::transport {
+
+class Owner {
+ public:
+  // A peer that is ready, which may be this process too.
+  Owner(device::Device& device, Peer& peer)
+      : device_(device), peer_(&peer), segment_(peer.side().segment), token_(peer.token()) {}
+  // This process. The caller holds no lock of `at_hand`, so it can raise that CQ's event itself.
+  explicit Owner(device::Device& device, device::Cq* at_hand = nullptr)
+      : device_(device), at_hand_(at_hand), segment_(device.segment.view()) {}
+
+  [[nodiscard]] device::Device& device() const { return device_; }
+  [[nodiscard]] Peer* peer() const { return peer_; }
+  [[nodiscard]] os::SegmentView segment() const { return segment_; }
+  [[nodiscard]] device::Shared& shared() const { return *segment_.at<device::Shared>(0); }
+  // Our name in its queues.
+  [[nodiscard]] queue::Token token() const { return token_; }
+  [[nodiscard]] bool is_this_process() const { return &shared() == &device_.shared; }
+
+  void notify(device::Notice notice) const;
+  // After a CQE has been published on a CQ that has a channel.
+  void wake(queue::CqRing& cq, queue::CqRing::Place place, bool solicited) const;
+
+  // Our mapping of a peer's MR, if we can write to it or need not. The caller's hazard pointer
+  // shows a key of the MR, and Touch::kDirect.
+  [[nodiscard]] const mr::Import* import_of(const mr::KeyEntry& region, bool write) const;
+
+  // Moves the pieces, in order, by the best way that is open. Returns 0, or what stopped it:
+  //   EFAULT       the first piece that is left has no pages behind it
+  //   ESRCH        the owner has died
+  //   ECANCELED    something has been revoked: check the request anew
+  //   EAGAIN       try again later
+  //   EINPROGRESS  they wait in the request ring, which is the caller's until it has collected them
+  int transfer(const Access& access, Pieces& pieces, shm::Hazard& hazard,
+               device::QpStatistics& statistics) const;
+  // The last of those ways alone. It gives EPERM where that is refused.
+  int by_system_call(const Access& access, Pieces& pieces, shm::Hazard& hazard) const;
+
+ private:
+  int in_own_memory(const Access& access, Pieces& pieces) const;
+  int by_mapping(const Access& access, Pieces& pieces, shm::Hazard& hazard) const;
+
+  device::Device& device_;
+  Peer* peer_ = nullptr;
+  device::Cq* at_hand_ = nullptr;
+  os::SegmentView segment_;
+  queue::Token token_ = 0;  // No peer has this one.
+};
+
+}  // namespace hv::transport

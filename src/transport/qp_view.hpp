@@ -1,0 +1,97 @@
+// One incarnation of a QP, as whoever executes a request at it sees it. The responder and the fast
+// path share these steps.
+#pragma once
+
+#include "device/responder_rules.hpp"
+#include "transport/owner.hpp"
+
+namespace hv::transport {
+
+// What a receive's CQE says of the message that used it up.
+struct Message {
+  static Message of(const ibv_send_wr& wr, uint32_t source_qpn, uint32_t length) {
+    return {wr.opcode, source_qpn, length, wr.imm_data,
+            wr.send_flags & IBV_SEND_SOLICITED ? queue::Cqe::kSolicited : uint8_t{0}};
+  }
+
+  ibv_wr_opcode opcode;
+  uint32_t source_qpn;
+  uint32_t length;     // With a datagram's header.
+  uint32_t immediate;  // Or the key to invalidate.
+  uint8_t flags;       // Of a queue::Cqe.
+};
+
+inline uint8_t datagram_flags(const os::Address& destination) {
+  return IBV_WC_GRH | (destination.is_v4() ? queue::Cqe::kIpv4 : 0);
+}
+
+// The caller's hazard pointer shows the QP, here and in every call.
+struct QpView {
+  QpView(const Owner& its_owner, uint32_t number)
+      : owner(its_owner),
+        qpn(number),
+        record(owner.shared().qps[device::index_of(qpn)]),
+        word(record.load_word()),
+        tag(word.tag(qpn)),
+        progress(record.progress[word.incarnation()]),
+        consumption(record.consumption[word.incarnation()]),
+        cq_offset(record.load_cq()),
+        receives_offset(record.receives) {
+    // A straggler's queues are kept for it, but those of the QP's next life are not. Acquire: the
+    // offsets were read before the word is again. Pairs with Qp::make_receive_queue().
+    std::atomic_thread_fence(std::memory_order_acquire);
+    if (record.load_word().generation() != word.generation()) word = word.in(IBV_QPS_RESET);
+  }
+
+  [[nodiscard]] bool can_receive() const { return device::QpRecord::can_receive(word.state()); }
+  [[nodiscard]] queue::CqRing cq() const { return {owner.segment(), cq_offset}; }
+  [[nodiscard]] queue::ReceiveList receives() const { return {owner.segment(), receives_offset}; }
+  // True while the QP's CQ or SRQ is being resized. The sender retries.
+  [[nodiscard]] bool being_resized() const {
+    return cq().closed() || queue::ReceiveList::closed(owner.segment(), receives_offset);
+  }
+
+  // False if another requester was faster.
+  [[nodiscard]] bool take(const queue::ReceiveList& list, queue::Cursor receive) const {
+    if (!list.take(receive, owner.token(), tag)) [[unlikely]]
+      return false;
+    if (list.crossed_limit(receive)) [[unlikely]]
+      owner.notify({device::Notice::Kind::kSrq, list.header().srq});
+    return true;
+  }
+
+  [[nodiscard]] queue::Cqe cqe_for(const Message& message, queue::Cursor receive) const {
+    const unsigned with = device::has_immediate(message.opcode)    ? IBV_WC_WITH_IMM
+                          : message.opcode == IBV_WR_SEND_WITH_INV ? IBV_WC_WITH_INV
+                                                                   : 0;
+    const bool written = message.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    return {.byte_len = message.length,
+            .imm_data = with != 0 ? message.immediate : 0,
+            .src_qp = message.source_qpn,
+            .qp_tag = tag,
+            .wqe = receive.index(),
+            .opcode = static_cast<uint8_t>(written ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV),
+            .flags = static_cast<uint8_t>(message.flags | with)};
+  }
+
+  // For a requester whose hazard pointer was cancelled while it published a CQE: true if the QP may
+  // have been flushed without it.
+  [[nodiscard]] bool has_missed_cqe() const {
+    const device::StateWord now = record.load_word();
+    // Relaxed: only the count is used.
+    return (!device::QpRecord::can_receive(now.state()) || now.generation() != word.generation()) &&
+           consumption.consumed.load(std::memory_order_relaxed) < progress.produced;
+  }
+
+  const Owner owner;
+  const uint32_t qpn;
+  device::QpRecord& record;
+  device::StateWord word;
+  const uint16_t tag;
+  device::Progress& progress;
+  device::Consumption& consumption;
+  const uint32_t cq_offset;
+  const uint32_t receives_offset;
+};
+
+}  // namespace hv::transport

@@ -1,0 +1,422 @@
+#include "transport/responder.hpp"
+
+#include "device/window.hpp"
+
+namespace hv::transport {
+
+using device::Nak;
+using device::Notice;
+using device::Outcome;
+using queue::Cqe;
+
+void ResponderState::hold_receive(const QpView& home, queue::Cursor receive) {
+  receive_ = receive;
+  receive_of_ = home.qpn;
+  receive_generation_ = home.word.generation();
+  if (Peer* owner = home.owner.peer(); owner != receive_owner_.get())
+    receive_owner_ = owner ? owner->shared_from_this() : nullptr;
+}
+
+Outcome ResponderState::collect(device::Device& device, Buffers buffers, uint64_t length) {
+  buffers.skip(moved_);
+  Outcome outcome;
+  const uint64_t before = moved_;
+  const int error =
+      ring_of_->side().ring->collect(length - moved_, [&](const std::byte* result, uint32_t size) {
+        if (result && outcome.done()) outcome = buffers.write(device.regions.memory, result, size);
+        moved_ += size;
+      });
+  // The rest of a list may be in the ring too. What failed there fails again when it is tried.
+  if (error != EINPROGRESS) ring_of_.reset();
+  return error == EINPROGRESS && moved_ == before ? Outcome::busy() : outcome;
+}
+
+void ResponderState::conclude(const Outcome& outcome) {
+  if (outcome.kind == Outcome::Kind::kBusy) return;
+  moved_ = 0;
+  flush_asked = false;
+  if (!outcome.done()) release_ring();
+}
+
+void ResponderState::release_ring() {
+  if (ring_of_) std::exchange(ring_of_, nullptr)->side().ring->abandon();
+}
+
+void ResponderState::flush_receive(device::Device& device, shm::HazardHint& hint,
+                                   uint32_t xrc_qpn) {
+  if (receive_of_ == 0) return;
+  shm::Hazard hazard(hint, receive_of_, 0);
+  const QpView home(receive_owner_ ? Owner(device, *receive_owner_) : Owner(device),
+                    std::exchange(receive_of_, 0));
+  if (!home.can_receive() || home.word.generation() != receive_generation_ || home.cq().closed())
+    return;
+  Cqe cqe =
+      home.cqe_for({IBV_WR_SEND, xrc_qpn, 0, 0, xrc_qpn != 0 ? Cqe::kXrc : uint8_t{0}}, receive_);
+  cqe.status = IBV_WC_WR_FLUSH_ERR;
+  home.cq().push(home.owner.token(), cqe, [now = os::ticks()](std::byte* payload) {
+    std::memcpy(payload, &now, sizeof now);
+  });
+  home.owner.notify({Notice::Kind::kCq, home.cq().cq()});
+}
+
+Outcome Responder::arrive(const device::Request& request) {
+  // Its owner may have gone on without us, and then these are views of a later generation.
+  if (!home_.owner.is_this_process() && hazard_.take_cancellation()) [[unlikely]]
+    return cancelled_ = true, Outcome::busy();
+  const ibv_qp_state state = target_.word.state();
+  if (const Fault fault = device::ignores(target_.record, state, request)) [[unlikely]]
+    return Outcome::unanswered(fault);
+  if (state == IBV_QPS_RTR && request.type != IBV_QPT_UD && !target_.progress.established)
+      [[unlikely]] {
+    target_.progress.established = 1;
+    target_.owner.notify({Notice::Kind::kQp, target_.qpn});
+  }
+  if (logs_payloads()) state_.payloads.follow(target_);
+  if (state_.receive_of_ == home_.qpn && state_.receive_generation_ != home_.word.generation())
+    state_.receive_of_ = 0;
+  return {};
+}
+
+Outcome Responder::admit(const device::Request& request) {
+  const Fault fault = device::finds_invalid(target_.record, request);
+  return fault ? reject(device::invalid_request(fault)) : Outcome{};
+}
+
+Outcome Responder::admit_srq(uint32_t srqn) {
+  Fault fault = device::check_inlet(target_.record, home_.record, home_.word.state(), srqn);
+  if (state_.receive_of_ != 0 && state_.receive_of_ != srqn)
+    fault = {Reason::kBadValue, "remote_srqn", srqn, state_.receive_of_};
+  return fault ? reject(device::invalid_request(fault)) : Outcome{};
+}
+
+Outcome Responder::admit_range(ibv_wr_opcode opcode, const ibv_sge& remote) {
+  // Hardware does not look at the key of an empty request.
+  if (remote.length == 0 || state_.moved_ == remote.length) return {};
+  Access access{};
+  const Fault fault = resolve(opcode, home_.record.pd, remote, access);
+  return fault ? reject(device::access_error(fault)) : Outcome{};
+}
+
+Fault Responder::resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes, Access& access) {
+  hazard_.use(bytes.lkey);
+  mr::Extent extent{};
+  const Fault fault = home_.owner.shared().keys.resolve(
+      bytes.lkey, device::use_for(opcode, pd, home_.qpn), bytes.addr, bytes.length, extent);
+  access = {device::is_write(opcode) ? IBV_WR_RDMA_WRITE : opcode,
+            bytes.lkey,
+            pd,
+            home_.tag,
+            extent.address - bytes.addr,
+            extent.region};
+  return fault;
+}
+
+Outcome Responder::reject(const Nak& nak) {
+  const bool has_receive = nak.for_receive != IBV_WC_SUCCESS;
+  if (witness_ && !has_receive) witness_->refused(nak.fault);
+  // UC and UD drop a bad packet, unless it has used up a receive.
+  if (has_receive || device::is_reliable(target_.record.type)) {
+    target_.record.fail(target_.word, nak.event);
+    target_.owner.notify({Notice::Kind::kQp, target_.qpn});
+  }
+  // Whoever polls a failed receive finds the QP failed. Its flushes wait for our hazard pointer.
+  const Outcome pushed = has_receive ? push(nak) : Outcome{};
+  return pushed.done() ? Outcome::failed(nak.for_requester, nak.fault) : pushed;
+}
+
+Outcome Responder::take_receive(bool asleep) {
+  if (home_.being_resized()) [[unlikely]]
+    return Outcome::busy();
+  const queue::ReceiveList list = home_.receives();
+  if (state_.receive_of_ != 0) return list.read(state_.receive_.index(), receive_), Outcome{};
+  for (unsigned tries = 0; tries < list.kMaxTries; ++tries) {
+    if (list.peek(receive_)) [[likely]] {
+      if (home_.take(list, receive_)) return state_.hold_receive(home_, receive_), Outcome{};
+    } else if (std::exchange(asleep, false)) {
+      // The owner posts without a fence, so it can miss this. The timer then tries again.
+      home_.owner.device().shared.wants_wake = 1;
+      list.header().wanted = 1;
+      std::atomic_thread_fence(std::memory_order_seq_cst);
+    } else {
+      break;
+    }
+  }
+  return Outcome::not_ready(target_.record.min_rnr_timer);
+}
+
+Outcome Responder::scatter(Buffers& buffers, uint32_t length) {
+  if (const Fault fault = device::check_room(receive_, message.length))
+    return reject(device::receive_error(fault));
+  const uint32_t pd = home_.receives().header().pd;
+  uint32_t offset = message.length - length;
+  for (const ibv_sge& sge : std::span(receive_.sges).first(receive_.num_sge)) {
+    const uint32_t skipped = std::min(offset, sge.length);
+    const ibv_sge part{sge.addr + skipped, std::min(sge.length - skipped, length), sge.lkey};
+    offset -= skipped;
+    length -= part.length;
+    if (part.length == 0) continue;
+    Access access{};
+    if (const Fault fault = resolve(IBV_WR_SEND, pd, part, access)) return refuse_bytes(fault);
+    if (const Outcome moved = move(access, part, buffers); !moved.done()) return moved;
+  }
+  return {};
+}
+
+bool Responder::goes_in_cell(const Access& access, bool stream) {
+  const Owner& owner = home_.owner;
+  if (owner.is_this_process() || message.length > shm::kLongestPayload) return false;
+  if (access.region->export_id != 0) {
+    if (!hazard_.begin(shm::Touch::kDirect)) return cancelled_ = true, false;
+    const bool mapped = owner.import_of(*access.region, true) != nullptr;
+    hazard_.end();
+    if (mapped) return false;
+  }
+  // A cell is two copies in a row, which only a stream overlaps.
+  return message.length <= shm::RequestRing::kLongestRequest || stream ||
+         owner.peer()->side().refuses_calls || (logs_payloads() && state_.payloads.pending());
+}
+
+Outcome Responder::send(Buffers& buffers, bool stream) {
+  const uint32_t length = message.length;
+  const ibv_sge& first = receive_.sges[0];
+  const queue::CqRing cq = home_.cq();
+  Access access{};
+  // On XRC nothing could keep a payload before the next request, which may come through another QP.
+  if (length == 0 || &home_ != &target_ || state_.moved_ != 0 || state_.holds_ring() ||
+      receive_.num_sge == 0 || length > first.length ||
+      resolve(IBV_WR_SEND, home_.receives().header().pd, {first.addr, length, first.lkey}, access))
+    return scatter(buffers, length);
+
+  const mr::Extent extent{first.addr + access.offset, access.region};
+  const bool is_inline = length <= queue::kMaxInlinePayload && !cq.stamped();
+  const bool travels = (is_inline || goes_in_cell(access, stream)) &&
+                       extent.region->accepts_payload(extent.bytes(length), cq.cq()) &&
+                       (!logs_payloads() || state_.payloads.make_room());
+  if (cancelled_) return Outcome::busy();
+  const std::optional<shm::Cell> cell =
+      travels && !is_inline ? home_.owner.peer()->side().cells->take(length) : std::nullopt;
+  if (!cell && !(travels && is_inline)) return scatter(buffers, length);
+
+  const os::SegmentView segment = home_.owner.segment();
+  const Outcome outcome =
+      buffers.read(home_.owner.device().regions.memory,
+                   cell ? segment.at<std::byte>(cell->bytes) : payload_.bytes.data(), length);
+  if (cell) payload_.cell = *cell;
+  payload_.flag = cell ? Cqe::kInCell : Cqe::kInline;
+  payload_.address = extent.address;
+  if (cell && !outcome.done()) cell->release(segment);
+  statistics_.note(device::QpStatistics::kRing);
+  return outcome;
+}
+
+Outcome Responder::copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& buffers) {
+  if (remote.length == 0) return {};
+  Access access{};
+  const Fault fault = resolve(opcode, home_.record.pd, remote, access);
+  // Bytes that have landed stay so, although the target has revoked the key on seeing them.
+  if (fault && state_.moved_ == remote.length) return {};
+  return fault ? refuse_bytes(fault) : move(access, remote, buffers);
+}
+
+Outcome Responder::atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t address,
+                          Buffers& result) {
+  if (const Fault fault = device::check_alignment(address))
+    return reject(device::invalid_request(fault));
+  const ibv_sge word{address, 8, rkey};
+  Access access{};
+  if (const Fault fault = resolve(atomic.opcode, home_.record.pd, word, access))
+    return refuse_bytes(fault);
+  access.compare_add = atomic.compare_add;
+  access.swap = atomic.swap;
+  return move(access, word, result);
+}
+
+// The NAK for bytes that cannot be reached depends on whether they have used up a receive.
+Outcome Responder::refuse_bytes(const Fault& fault) {
+  if (device::is_send(message.opcode)) return reject(device::receive_error(fault));
+  const bool has_receive = device::has_immediate(message.opcode) && state_.receive_of_ != 0;
+  return reject(has_receive ? device::late_access_error(fault) : device::access_error(fault));
+}
+
+bool Responder::await_payloads(os::Range bytes) {
+  return !logs_payloads() || !state_.payloads.overlaps(bytes) ||
+         state_.payloads.settle(target_, hazard_);
+}
+
+Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) {
+  if (state_.holds_ring()) [[unlikely]] {
+    const Outcome collected =
+        state_.collect(home_.owner.device(), buffers, passed_ + remote.length);
+    if (!collected.done()) return collected;
+  }
+  if (!await_payloads(access.extent_of({remote.addr}).bytes(remote.length))) [[unlikely]]
+    return Outcome::busy();
+  // What earlier tries have moved.
+  buffers.skip(std::min<uint64_t>(state_.moved_ - passed_, remote.length));
+  for (;;) {
+    const auto behind =
+        static_cast<uint32_t>(std::min<uint64_t>(state_.moved_ - passed_, remote.length));
+    passed_ += behind;
+    remote = {remote.addr + behind, remote.length - behind, remote.lkey};
+    if (remote.length == 0) return {};
+    int error = 0;
+    if (const Outcome local = move_some(access, remote, buffers, error); !local.done())
+      return local;
+    if (error == 0) [[likely]]
+      continue;
+    if (error == EFAULT) {
+      const uint64_t address = access.offset + remote.addr + (state_.moved_ - passed_);
+      return refuse_bytes({Reason::kUnmapped, "registered address", address});
+    }
+    if (error == ESRCH)
+      return Outcome::failed(IBV_WC_RETRY_EXC_ERR, {Reason::kPeerDead, "dest_qp_num"});
+    if (error == EINPROGRESS) state_.hold_ring(*home_.owner.peer());
+    cancelled_ = error == ECANCELED;
+    return Outcome::busy();
+  }
+}
+
+// One transfer, whose errno goes to `error`. The outcome is about our own buffers.
+Outcome Responder::move_some(const Access& access, const ibv_sge& remote, Buffers& buffers,
+                             int& error) {
+  constexpr uint32_t kLongestBounce = 16 * shm::RequestRing::kLongestRequest;
+  mr::OwnMemory& own = home_.owner.device().regions.memory;
+  const bool fetches = device::is_fetch(access.opcode);
+  Pieces pieces;
+  uint32_t length = 0;
+  std::array<std::byte, 256> near;
+  std::unique_ptr<std::byte[]> far;
+  std::byte* bounce = nullptr;
+  if (buffers.cautious() || is_one_instruction(access.opcode)) {
+    length = std::min(remote.length, kLongestBounce);
+    if (length > near.size()) far.reset(new (std::nothrow) std::byte[length]);
+    if (!(bounce = length > near.size() ? far.get() : near.data())) return Outcome::busy();
+    if (!fetches && access.opcode != IBV_WR_ATOMIC_WRITE) {
+      if (const Outcome read = buffers.read(own, bounce, length); !read.done()) return read;
+    }
+    pieces.add({remote.addr, bounce, length});
+  }
+  while (!bounce && length < remote.length && !pieces.full()) {
+    const std::span<std::byte> local = buffers.take(remote.length - length);
+    if (!local.empty())
+      pieces.add({remote.addr + length, local.data(), static_cast<uint32_t>(local.size())});
+    length += static_cast<uint32_t>(local.size());
+  }
+  error = home_.owner.transfer(access, pieces, hazard_, statistics_);
+  if (!pieces.empty()) length = static_cast<uint32_t>(pieces.front().iova - remote.addr);
+  state_.moved_ += length;
+  return bounce && fetches ? buffers.write(own, bounce, length) : Outcome{};
+}
+
+[[gnu::noinline]] Outcome Responder::flush(const device::Flush& flush) {
+  hazard_.use(flush.rkey);
+  os::Range bytes;
+  if (const Nak nak = flush.resolve(home_.owner.shared(), home_.record.pd, bytes); nak.fault)
+    return reject(nak);
+  if (!await_payloads(bytes)) return Outcome::busy();
+  if (!flush.persistent()) return {};  // Writes are visible as they are made.
+  if (home_.owner.peer()) return ask_for_flush(flush);
+  const Nak nak = device::make_durable(bytes);
+  return nak.fault ? reject(nak) : Outcome{};
+}
+
+Outcome Responder::ask_for_flush(const device::Flush& flush) {
+  // Acquire and release pair with those in Qp::serve_flush().
+  device::QpRecord& record = home_.record;
+  const uint32_t asked = record.flushes_asked.load(std::memory_order_relaxed);
+  if (state_.flush_asked) {
+    if (record.flushes_made.load(std::memory_order_acquire) != asked) return Outcome::busy();
+    const int error = record.flush_error;
+    return error == 0 ? Outcome{} : reject(device::sync_error(error));
+  }
+  // These fields are not kept apart by incarnation, so no straggler may write them.
+  if (!hazard_.begin(shm::Touch::kDirect)) return cancelled_ = true, Outcome::busy();
+  record.flush_key = flush.rkey;
+  record.flush_address = flush.address;
+  record.flush_length = flush.length;
+  record.flush_level = flush.level;
+  record.flushes_asked.store(asked + 1, std::memory_order_release);
+  hazard_.end();
+  state_.flush_asked = true;
+  home_.owner.device().shared.wants_wake = 1;
+  home_.owner.notify({Notice::Kind::kQp, home_.qpn});
+  return Outcome::busy();
+}
+
+Outcome Responder::invalidate() {
+  if (message.opcode != IBV_WR_SEND_WITH_INV) [[likely]]
+    return {};
+  // The MR of the payload, if any, may be revoked once our hazard pointer shows another key.
+  shm::HazardHint hint(home_.owner.device().shared.hazards, true);
+  shm::Hazard window(hint, home_.qpn, message.immediate, shm::Touch::kDirect);
+  Outcome outcome;
+  if (home_.record.load_word().generation() != home_.word.generation()) {
+    outcome = Outcome::unanswered({Reason::kPeerMissing, "dest_qp_num"});
+  } else if (const Fault fault = device::invalidate_remotely(home_.owner.shared(), home_.record.pd,
+                                                             home_.qpn, message.immediate)) {
+    return reject(device::late_access_error(fault));
+  }
+  if (!outcome.done() && payload_.flag == Cqe::kInCell)
+    payload_.cell.release(home_.owner.segment());
+  return outcome;
+}
+
+Outcome Responder::publish() {
+  if (const Outcome pushed = push({}); !pushed.done()) return pushed;
+  if (!logs_payloads() || !hazard_.take_cancellation()) [[likely]]
+    return {};
+  state_.payloads.lose_track(target_.progress.produced);  // Its MR may have gone.
+  return target_.has_missed_cqe() ? Outcome::unanswered({Reason::kPeerMissing, "dest_qp_num"})
+                                  : Outcome{};
+}
+
+Outcome Responder::push(const Nak& nak) {
+  Cqe cqe = home_.cqe_for(message, state_.receive_);
+  cqe.flags |= payload_.flag;
+  if (&home_ != &target_) {
+    cqe.src_qp = target_.qpn;
+    cqe.flags |= Cqe::kXrc;
+  }
+  if (nak.fault) {
+    cqe.status = static_cast<uint8_t>(nak.for_receive);
+    cqe.reason = nak.fault.reason;
+    cqe.flags |= Cqe::kSolicited;
+  }
+  queue::CqRing cq = home_.cq();
+  if (cq.stamped()) {
+    const uint64_t now = os::ticks();
+    std::memcpy(payload_.bytes.data(), &now, sizeof now);
+  }
+  const bool in_cell = payload_.flag == Cqe::kInCell;
+  if (in_cell)
+    std::memcpy(&payload_.bytes[queue::Slot::kCellAt], &payload_.cell, sizeof payload_.cell);
+
+  state_.receive_of_ = 0;
+  solicited_ = cqe.flags & Cqe::kSolicited;
+  published_ = cq.push(home_.owner.token(), cqe, [&](std::byte* payload) {
+    std::memcpy(payload, payload_.bytes.data(), payload_.bytes.size());
+  });
+  const os::SegmentView segment = home_.owner.segment();
+  if (!published_->slot) [[unlikely]] {
+    if (in_cell) payload_.cell.release(segment);
+    return Outcome::failed(IBV_WC_REM_OP_ERR, {Reason::kCqOverrun, "the receiver's CQ"});
+  }
+  if (is_connected()) target_.progress.produced.add();
+  if (payload_.flag != 0 && logs_payloads()) {
+    state_.payloads.add(
+        target_.progress.produced, payload_.address, message.length,
+        in_cell ? segment.at<std::byte>(payload_.cell.bytes) : published_->slot->payload.data());
+  }
+  return {};
+}
+
+void Responder::wake() {
+  if (!published_) return;
+  const queue::CqRing::Place place = *std::exchange(published_, std::nullopt);
+  queue::CqRing cq = home_.cq();
+  if (!place.slot) return home_.owner.notify({Notice::Kind::kCq, cq.cq()});
+  if (cq.channel() != 0) home_.owner.wake(cq, place, solicited_);
+  cq.fetch_ahead(place);
+}
+
+}  // namespace hv::transport
