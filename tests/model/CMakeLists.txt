@@ -14,9 +14,9 @@ endfunction()
 
 # All at once would have too many states.
 model_test(completion_ring death holds)
-model_test(completion_ring own_push holds -DENTRIES_0=1 -DENTRIES_1=3 -DPUSHES=1 -DKILLS=0)
+model_test(completion_ring own_push holds -DCQES_0=1 -DCQES_1=3 -DPUSHES=1 -DKILLS=0)
 # The smallest ring whose lazy limit is set below the limit.
-model_test(completion_ring lazy_limit holds -DSIZE=4 -DENTRIES_0=1 -DENTRIES_1=4 -DKILLS=0)
+model_test(completion_ring lazy_limit holds -DSIZE=4 -DCQES_0=1 -DCQES_1=4 -DKILLS=0)
 model_test(receive_list death holds)
 model_test(revocation two_threads holds)
 model_test(revocation one_thread holds -DFIRST=4 -DSECOND=0)
@@ -24,6 +24,6 @@ model_test(revocation one_thread holds -DFIRST=4 -DSECOND=0)
 # Without a safeguard, each model must find the fault.
 model_test(completion_ring needs_voids fails -DREUSE_PARKED_SLOTS)
 model_test(receive_list needs_tickets fails -DTAKE_WITHOUT_TICKET)
-model_test(revocation needs_visit_first fails -DCHECK_BEFORE_SHOWING)
+model_test(revocation needs_hazard_first fails -DCHECK_BEFORE_SHOWING)
 model_test(revocation needs_epochs fails -DKEEP_EPOCH)
 model_test(revocation needs_epoch_first fails -DREAD_EPOCH_LATE)

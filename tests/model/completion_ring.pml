@@ -1,4 +1,4 @@
-// The completion ring of src/queue/cq_ring.hpp and completion_ring.*, with two producers.
+// The CQ ring of src/queue/cq_ring.hpp and completion_ring.*, with two producers.
 //
 // Names are those of the C++. A step has at most one access that races with another process, and
 // memory is sequentially consistent. Spin tries every schedule, so also those in which a producer
@@ -10,12 +10,12 @@
 #ifndef SIZE
 #define SIZE 2
 #endif
-// How many entries each producer and the owner add.
-#ifndef ENTRIES_0
-#define ENTRIES_0 2
+// How many CQEs each producer and the owner add.
+#ifndef CQES_0
+#define CQES_0 2
 #endif
-#ifndef ENTRIES_1
-#define ENTRIES_1 2
+#ifndef CQES_1
+#define CQES_1 2
 #endif
 #ifndef PUSHES
 #define PUSHES 0
@@ -30,7 +30,7 @@
 #define slot(at) slots[(at) % SIZE]
 #define claimed(at) (slot(at).position == (at))
 #define is_ready(at) (slot(at).ready_lap == (at) / SIZE)
-#define entry_of(producer, serial) (2 * (serial) + (producer))
+#define cqe_of(producer, serial) (2 * (serial) + (producer))
 
 typedef Slot {
   byte position;  // These four are the claim word.
@@ -38,7 +38,7 @@ typedef Slot {
   bool parked;
   bool voided;
   byte ready_lap;
-  byte entry;  // 0 once read, so that overwriting shows.
+  byte cqe;  // 0 once read, so that overwriting shows.
 }
 
 // Shared memory.
@@ -63,8 +63,8 @@ byte freeing;  // Polled or forgotten by a call that has not yet raised the limi
 byte pushes;
 bool has_parked;
 
-// A parked entry stops counting once its void is passed, and a claim can race with push() for the
-// last place. Each lets one more entry in, for which the private queue has room.
+// A parked CQE stops counting once its void is passed, and a claim can race with push() for the
+// last place. Each lets one more CQE in, for which the private queue has room.
 #define CAPACITY (SIZE + has_parked + (pushes > 0))
 
 // Producers
@@ -122,7 +122,7 @@ inline claim() {
 }
 
 // Process 1 is producer 0.
-proctype Producer(byte me; byte entries) provided (_pid != 1 || !dead) {
+proctype Producer(byte me; byte cqes) provided (_pid != 1 || !dead) {
   byte token = me + 1;
   byte position, seen_position, seen_token;
   bool seen_parked, seen_voided;
@@ -130,14 +130,14 @@ proctype Producer(byte me; byte entries) provided (_pid != 1 || !dead) {
   do
   :: claim();
      atomic {
-       assert(slot(position).entry == 0);  // Nothing is overwritten.
-       slot(position).entry = entry_of(me, published[me] + 1)
+       assert(slot(position).cqe == 0);  // Nothing is overwritten.
+       slot(position).cqe = cqe_of(me, published[me] + 1)
      };
      atomic {  // publish()
        slot(position).ready_lap = position / SIZE;
        published[me]++;
        position = SIZE; guess();
-       if :: published[me] == entries -> goto end :: else fi
+       if :: published[me] == cqes -> goto end :: else fi
      }
   od;
 end:
@@ -157,12 +157,12 @@ inline publish_limit() {
 }
 
 inline take(at) {
-  producer = slot(at).entry % 2;
+  producer = slot(at).cqe % 2;
   absorbed[producer]++;
   // Whole, once, and in its producer's order.
-  assert(slot(at).entry == entry_of(producer, absorbed[producer]));
+  assert(slot(at).cqe == cqe_of(producer, absorbed[producer]));
   assert(absorbed[producer] <= published[producer] && count < 2 * SIZE);
-  slot(at).entry = 0; producer = 0;
+  slot(at).cqe = 0; producer = 0;
   count++
 }
 
@@ -216,7 +216,7 @@ inline absorb() {
   publish_limit()
 }
 
-// The first part of poll(), for one entry. The rest is absorb() and pop().
+// The first part of poll(), for one CQE. The rest is absorb() and pop().
 inline poll_directly() {
   if
   :: d_step { is_ready(head) -> take(head); count--; held--; freeing++; head++ }
@@ -240,7 +240,7 @@ inline forget() {
   :: d_step { i < parked_count && parked_token[i] != 1 -> i++ }
   :: d_step {
        i < parked_count && parked_token[i] == 1 ->
-       slot(parked[i]).parked = false; slot(parked[i]).entry = 0; held--; freeing++;
+       slot(parked[i]).parked = false; slot(parked[i]).cqe = 0; held--; freeing++;
        erase_parked()
      }
   od;
@@ -250,7 +250,7 @@ inline forget() {
        // Its claim and its lap no longer change, so reading them is no step.
        if
        :: slot(i).token == 1 && !is_ready(i) && !slot(i).voided ->
-          slot(i).voided = true; slot(i).entry = 0; held--; freeing++
+          slot(i).voided = true; slot(i).cqe = 0; held--; freeing++
        :: else
        fi;
        i++
@@ -266,7 +266,7 @@ active proctype Owner() {
   byte most, last, i, j, producer, due[2];
   bool looked, ready;
 
-  atomic { run Producer(0, ENTRIES_0); run Producer(1, ENTRIES_1) };
+  atomic { run Producer(0, CQES_0); run Producer(1, CQES_1) };
   do
   :: d_step { idle -> assert(absorbed[0] == published[0] && absorbed[1] == published[1]) }
   :: count == 0 && parked_count == 0 -> poll_directly()

@@ -3,11 +3,12 @@
 // Names are those of the C++. A step has at most one access that the other side can see, and memory
 // is sequentially consistent. Spin tries every schedule, so also those in which a consumer takes no
 // further step: no assertion may count on one. The owner may find consumer 0 dead at any point.
+// An `exclusive` list has one consumer, which only moves the cursor, so it is left out.
 
 #ifndef DEPTH
 #define DEPTH 2
 #endif
-// Enough to use each descriptor again.
+// Enough to use each WQE again.
 #ifndef POSTS
 #define POSTS 5
 #endif
@@ -25,9 +26,9 @@ typedef ReceiveWqe {
 }
 
 // Shared memory.
-ReceiveWqe descriptors[DEPTH + 1];
+ReceiveWqe wqes[DEPTH + 1];
 byte cursor_ticket, cursor_index;  // One word.
-bool arrived[DEPTH + 1];           // The CQ has a completion for the descriptor.
+bool arrived[DEPTH + 1];           // The CQ has a CQE for the WQE.
 
 // The owner's. In place of the ring of posted shadows, each has its ticket.
 typedef Shadow {
@@ -53,13 +54,13 @@ hidden byte walker, steps;
 inline check_links() {
   walker = cursor_index;
   for (steps : cursor_ticket .. next_ticket - 1) {
-    assert(descriptors[walker].ticket == steps && shadows[walker].state == POSTED);
-    walker = descriptors[walker].next
+    assert(wqes[walker].ticket == steps && shadows[walker].state == POSTED);
+    walker = wqes[walker].next
   };
   assert(walker == first_free);
   for (steps : unreleased .. DEPTH - 1) {
     assert(walker != spare && shadows[walker].state == FREE);
-    walker = descriptors[walker].next
+    walker = wqes[walker].next
   };
   assert(walker == spare && shadows[walker].state == FREE)
 }
@@ -67,7 +68,7 @@ inline check_links() {
 // Consumers
 
 inline advance() {
-  next = descriptors[index].next;
+  next = wqes[index].next;
   d_step {
     if
     :: cursor_ticket == ticket && cursor_index == index ->
@@ -79,15 +80,15 @@ inline advance() {
   }
 }
 
-#define has_ticket (descriptors[index].state != UNUSED && descriptors[index].ticket == ticket)
+#define has_ticket (wqes[index].state != UNUSED && wqes[index].ticket == ticket)
 
 // Leaves 0 in `sge` if nothing is posted.
 inline peek() {
   do
   :: d_step { ticket = cursor_ticket; index = cursor_index };
      if
-     :: has_ticket && descriptors[index].state == POSTED -> sge = descriptors[index].sge; break
-     :: has_ticket && descriptors[index].state == TAKEN -> advance()
+     :: has_ticket && wqes[index].state == POSTED -> sge = wqes[index].sge; break
+     :: has_ticket && wqes[index].state == TAKEN -> advance()
      :: d_step { !has_ticket -> was_empty = (taken == next_ticket) };
         atomic {
           if
@@ -101,9 +102,9 @@ inline peek() {
 }
 
 #ifdef TAKE_WITHOUT_TICKET
-#define still_posted (descriptors[index].state == POSTED)
+#define still_posted (wqes[index].state == POSTED)
 #else
-#define still_posted (descriptors[index].state == POSTED && has_ticket)
+#define still_posted (wqes[index].state == POSTED && has_ticket)
 #endif
 
 // Process 1 is consumer 0.
@@ -116,7 +117,7 @@ proctype Consumer(byte token) provided (_pid != 1 || !dead) {
      if
      :: d_step {  // take()
           sge != 0 && still_posted ->
-          descriptors[index].state = TAKEN; descriptors[index].token = token;
+          wqes[index].state = TAKEN; wqes[index].token = token;
           // Once, in order, and what peek() read is what was posted.
           assert(ticket == taken && sge == shadows[index].wr_id);
           taken++; sge = 0
@@ -133,11 +134,11 @@ proctype Consumer(byte token) provided (_pid != 1 || !dead) {
 inline post(id) {
   d_step {
     assert(first_free != spare);
-    shadows[first_free].wr_id = id; descriptors[first_free].sge = id
+    shadows[first_free].wr_id = id; wqes[first_free].sge = id
   };
   d_step {
-    descriptors[first_free].state = POSTED; descriptors[first_free].ticket = next_ticket;
-    descriptors[first_free].token = 0;
+    wqes[first_free].state = POSTED; wqes[first_free].ticket = next_ticket;
+    wqes[first_free].token = 0;
     shadows[first_free].state = POSTED; shadows[first_free].ticket = next_ticket;
     first_free = shadows[first_free].next; next_ticket++; unreleased++
   }
@@ -147,7 +148,7 @@ inline post(id) {
 inline release(released) {
   assert(shadows[released].state == POSTED);
   shadows[released].state = FREE; shadows[released].ticket = 0; shadows[released].wr_id = 0;
-  descriptors[spare].next = released; shadows[spare].next = released;
+  wqes[spare].next = released; shadows[spare].next = released;
   spare = released; unreleased--
 }
 
@@ -157,7 +158,7 @@ inline poll(polled) {
   release(polled)
 }
 
-// Finds the posted descriptor with the lowest ticket from `oldest` up to `newest`.
+// Finds the posted WQE with the lowest ticket from `oldest` up to `newest`.
 inline find_oldest() {
   at = NONE;
   for (steps : 0 .. DEPTH) {
@@ -177,13 +178,13 @@ inline repost() {
   do
   :: d_step { find_oldest() };
      if
-     :: at == NONE || descriptors[at].state != TAKEN -> break
-     :: at != NONE && descriptors[at].state == TAKEN ->
+     :: at == NONE || wqes[at].state != TAKEN -> break
+     :: at != NONE && wqes[at].state == TAKEN ->
         oldest = shadows[at].ticket + 1;
         if
-        :: descriptors[at].token == 0 && !arrived[at] ->
+        :: wqes[at].token == 0 && !arrived[at] ->
            peek();
-           atomic { sge = descriptors[at].sge; ticket = 0; index = 0; release(at) };
+           atomic { sge = wqes[at].sge; ticket = 0; index = 0; release(at) };
            post(sge); sge = 0
         :: else
         fi
@@ -192,8 +193,8 @@ inline repost() {
   atomic {
     // Nothing stays with the dead.
     for (steps : 0 .. DEPTH) {
-      assert(shadows[steps].state == FREE || descriptors[steps].state == POSTED ||
-             descriptors[steps].token != 0 || arrived[steps])
+      assert(shadows[steps].state == FREE || wqes[steps].state == POSTED ||
+             wqes[steps].token != 0 || arrived[steps])
     };
     at = 0; oldest = 0; newest = 0
   }
@@ -204,7 +205,7 @@ active proctype Owner() {
   bool was_empty;
 
   atomic {
-    for (at : 0 .. DEPTH - 1) { descriptors[at].next = at + 1; shadows[at].next = at + 1 };
+    for (at : 0 .. DEPTH - 1) { wqes[at].next = at + 1; shadows[at].next = at + 1 };
     at = 0;
     run Consumer(0); run Consumer(1); run Watcher()
   };

@@ -1,13 +1,15 @@
-// Revoking a key that peers are using: src/device/visits.hpp, with src/link/local/shortcut.hpp.
+// Revoking a key that peers are using: the hazard pointers of src/shm/hazard.hpp, with the
+// translation cache of src/transport/local/fast_path.*. cancellation.pml has the requesters that a
+// grace period leaves behind.
 //
 // Names are those of the C++. A step has at most one access that races with another process, and
 // memory is sequentially consistent, as those accesses are. Two threads of one peer share a table
-// of visits, and their process may die in the middle of one. The owner deregisters region 0,
+// of hazard records, and their process may die while it holds one. The owner deregisters region 0,
 // registers other memory in its entry, and deregisters that too. Region 1 stays.
 
 #define RECORDS 2
-// Stands for the 256 of the C++, and wraps far sooner.
-#define COUNTS 2
+// How many uses a record counts before it wraps: far fewer than in the C++.
+#define USES 2
 
 // How many requests each thread makes.
 #ifndef FIRST
@@ -21,14 +23,14 @@
 // Keys 0 and 2 differ only in their tags.
 #define index_of(key) ((key) % 2)
 
-typedef Record {
-  byte count;  // These three are one word.
+typedef HazardRecord {
+  byte uses;  // These three are one word.
   bool busy;
   byte key;
 }
 
 // The peer's segment.
-Record records[RECORDS];
+HazardRecord records[RECORDS];
 byte used;
 
 // The owner's segment.
@@ -42,7 +44,7 @@ bool freed[3];  // Deregistration has returned, so the bytes are the program's a
 
 // Requesters
 
-inline begin_visit(shown) {
+inline take_hazard(shown) {
   do
   :: d_step { if :: used <= hint -> used = hint + 1 :: else fi };
      if
@@ -55,10 +57,10 @@ inline begin_visit(shown) {
   skip
 }
 
-inline end_visit() {
+inline drop_hazard() {
   d_step {
     records[hint].busy = false; records[hint].key = 0;
-    records[hint].count = (records[hint].count + 1) % COUNTS;
+    records[hint].uses = (records[hint].uses + 1) % USES;
     wanted = 0; seen = 0; valid = false
   }
 }
@@ -75,7 +77,7 @@ inline check_and_execute() {
 #ifdef CHECK_BEFORE_SHOWING
   resolve(); records[hint].key = wanted;
 #else
-  records[hint].key = wanted; resolve();  // Visit::use()
+  records[hint].key = wanted; resolve();  // Hazard::use()
 #endif
   if
   :: valid ->
@@ -83,27 +85,27 @@ inline check_and_execute() {
 #ifdef READ_EPOCH_LATE
      seen = epoch;
 #endif
-     d_step { since = seen; granted = wanted }
+     d_step { since = seen; cached = wanted }
   :: else
   fi
 }
 
 proctype Requester(byte requests) provided (!dead) {
-  byte hint, wanted, seen, since, granted = NONE;
+  byte hint, wanted, seen, since, cached = NONE;
   bool valid;
 
   do
   :: atomic { requests > 0 -> requests--; if :: wanted = 0 :: wanted = 1 :: wanted = 2 fi };
      if
-     :: granted == wanted ->  // The shortcut.
-        begin_visit(wanted);
+     :: cached == wanted ->  // The fast path.
+        take_hazard(wanted);
         if
         :: since == epoch -> assert(!freed[wanted])
-        :: else -> granted = NONE
+        :: else -> cached = NONE
         fi
-     :: begin_visit(1); check_and_execute()  // A send learns its key only during the visit.
+     :: take_hazard(1); check_and_execute()  // A send learns its key under the hazard pointer.
      fi;
-     end_visit()
+     drop_hazard()
   :: requests == 0 -> break
   od
 }
@@ -121,9 +123,9 @@ inline deregister(ended) {
   do
   :: i < records_used ->
      if
-     :: d_step { concerns -> first = records[i].count };
+     :: d_step { concerns -> first = records[i].uses };
         if
-        :: records[i].count != first || !concerns
+        :: records[i].uses != first || !concerns
         :: dead = true
         fi
      :: !concerns
