@@ -9,12 +9,6 @@ namespace {
 
 using device::Cq;
 
-int poll_cq(ibv_cq* cq, int most, ibv_wc* wcs) {
-  if (inherited(cq->context)) [[unlikely]]
-    return -refuse_inherited();
-  return Cq::of(cq).poll(most, wcs);
-}
-
 int req_notify_cq(ibv_cq* cq, int solicited_only) {
   if (inherited(cq->context)) return refuse_inherited();
   Cq::of(cq).arm(solicited_only != 0);
@@ -103,8 +97,12 @@ device::Object* subject_of(const ibv_async_event& event) {
 
 }  // namespace
 
+void disown_cq_slots(verbs_context& verbs) {
+  verbs.context.ops.poll_cq = [](ibv_cq*, int, ibv_wc*) { return -refuse_inherited("ibv_poll_cq"); };
+}
+
 void add_cq_slots(verbs_context& verbs) {
-  verbs.context.ops.poll_cq = poll_cq;
+  verbs.context.ops.poll_cq = Cq::poll_cq;
   verbs.context.ops.req_notify_cq = req_notify_cq;
   verbs.create_cq_ex = create_cq_ex;
 }

@@ -91,6 +91,10 @@ void add_device_slots(verbs_context& verbs);
 void add_memory_slots(verbs_context& verbs);
 void add_cq_slots(verbs_context& verbs);
 void add_qp_slots(verbs_context& verbs);
+// For a forked child. The data path does not ask whether a context is its parent's, so these make
+// its slots refuse.
+void disown_cq_slots(verbs_context& verbs);
+void disown_qp_slots(verbs_context& verbs);
 // Puts wrappers in the data path's slots, which make those verbs calls like any other.
 void add_observed_slots(verbs_context& verbs);
 

@@ -40,6 +40,7 @@ struct Process {
   std::mutex mutex;
   Running* running = nullptr;  // While a context is open.
   size_t contexts = 0;
+  os::Published<device::Context*> newest;
 } process;
 
 Running* start() {
@@ -77,6 +78,10 @@ void stop_if_unused() {
 // The child abandons its parent's objects, whose locks and containers may be in any state.
 void after_fork_in_child() {
   os::close_uninherited();
+  for (device::Context* context = process.newest; context; context = context->older) {
+    disown_cq_slots(context->verbs);
+    disown_qp_slots(context->verbs);
+  }
   device::Context::generation = device::Context::generation + 1;
   std::construct_at(&process);
   check::after_fork_in_child();
@@ -124,6 +129,8 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
     add_cq_slots(context->verbs);
     add_qp_slots(context->verbs);
     if (context->device.observers) add_observed_slots(context->verbs);
+    context->older = process.newest.peek();
+    process.newest = context;
     return context->handle();
   });
 }
@@ -131,8 +138,14 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
 HV_EXPORT int ibv_close_device(ibv_context* context) {
   if (inherited(context)) return 0;  // As with hardware, this means nothing to the parent.
   return zero_or_minus_one([&] {
-    delete &device::Context::of(context);
-    const std::lock_guard lock(process.mutex);
+    device::Context* closed = &device::Context::of(context);
+    std::unique_lock lock(process.mutex);
+    os::Published<device::Context*>* link = &process.newest;
+    while (*link && *link != closed) link = &link->peek()->older;
+    *link = closed->older.peek();
+    lock.unlock();
+    delete closed;
+    lock.lock();
     --process.contexts;
     stop_if_unused();
   });

@@ -3,6 +3,7 @@
 
 #include "abi/entry.hpp"
 #include "device/opened_qp.hpp"
+#include "transport/local/fast_path.hpp"
 
 namespace hv::abi {
 namespace {
@@ -12,17 +13,9 @@ using device::Qp;
 using device::Srq;
 
 template <class Request>
-int refuse_list(Request* wr, Request** bad_wr) {
+int refuse_list(Request* wr, Request** bad_wr, Verb verb = Verb()) {
   *bad_wr = wr;
-  return refuse_inherited();
-}
-
-int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
-  return inherited(qp->context) ? refuse_list(wr, bad_wr) : Qp::of(qp).post_send(wr, bad_wr);
-}
-
-int post_recv(ibv_qp* qp, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  return inherited(qp->context) ? refuse_list(wr, bad_wr) : Qp::of(qp).post_recv(wr, bad_wr);
+  return refuse_inherited(verb);
 }
 
 int post_srq_recv(ibv_srq* srq, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
@@ -94,9 +87,14 @@ int get_srq_num(ibv_srq* srq, uint32_t* number) {
 
 }  // namespace
 
+void disown_qp_slots(verbs_context& verbs) {
+  verbs.context.ops.post_send = [](ibv_qp*, ibv_send_wr* wr, ibv_send_wr** bad_wr) { return refuse_list(wr, bad_wr, "ibv_post_send"); };
+  verbs.context.ops.post_recv = [](ibv_qp*, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) { return refuse_list(wr, bad_wr, "ibv_post_recv"); };
+}
+
 void add_qp_slots(verbs_context& verbs) {
-  verbs.context.ops.post_send = post_send;
-  verbs.context.ops.post_recv = post_recv;
+  verbs.context.ops.post_send = transport::FastPath::post_send;
+  verbs.context.ops.post_recv = Qp::post_recv;
   verbs.context.ops.post_srq_recv = post_srq_recv;
   verbs.create_qp_ex = create_qp_ex;
   verbs.open_qp = open_qp;

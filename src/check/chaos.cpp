@@ -104,12 +104,12 @@ class QpChaos final : public device::QpObserver {
 
   void polled(const queue::Completion& completion, ibv_wc& wc) override {
     if (wc.status == IBV_WC_SUCCESS) return;
-    Dice dice({wc.wr_id, (completion.receive ? receives : sends).pace.dice.between(0, UINT32_MAX)});
+    Dice dice({wc.wr_id, (completion.is_receive() ? receives : sends).pace.dice.between(0, UINT32_MAX)});
     const auto junk = [&](auto& field) {
       field = static_cast<std::decay_t<decltype(field)>>(field ^ dice.between(1, 255));
     };
     // Valid opcodes, but of the other queue, as a program would least expect.
-    wc.opcode = static_cast<ibv_wc_opcode>(completion.receive ? dice.between(0, IBV_WC_FETCH_ADD)
+    wc.opcode = static_cast<ibv_wc_opcode>(completion.is_receive() ? dice.between(0, IBV_WC_FETCH_ADD)
                                                               : IBV_WC_RECV + dice.between(0, 1));
     junk(wc.byte_len), junk(wc.imm_data), junk(wc.src_qp), junk(wc.wc_flags), junk(wc.pkey_index);
     junk(wc.slid), junk(wc.sl), junk(wc.dlid_path_bits);
@@ -221,7 +221,7 @@ class CqChaos final : public device::CqObserver {
       for (uint32_t i = 0; i < std::min(cq_.hidden(), kWindow); ++i) {
         const queue::Completion& completion = cq_.peek_hidden(i);
         const device::Qp& qp = *cq_.device().qp_entry(completion.cqe.qp_tag).qp;
-        Gate& gate = completion.receive ? QpChaos::of(qp).receives : QpChaos::of(qp).sends;
+        Gate& gate = completion.is_receive() ? QpChaos::of(qp).receives : QpChaos::of(qp).sends;
         // An adapter has written a QP's flushes by the time that it is in error.
         if (qp.state() == IBV_QPS_ERR) gate.opens = os::Instant();
         if (!first || gate.next_opening(now) < *first->opens) first = &gate, place = i;

@@ -202,7 +202,7 @@ void QpRules::received(const queue::Cqe& cqe) {
 }
 
 void QpRules::polled(const queue::Completion& completion, ibv_wc&) {
-  if (completion.receive) {
+  if (completion.is_receive()) {
     receives_polled_.add();
     return check_receive(completion);
   }

@@ -121,6 +121,7 @@ class Context : public ContextHandle {
   Device& device;
   os::EventQueue<ibv_async_event> events;
   os::EventSource port_events;
+  os::Published<Context*> older;  // In a list that is whole at any moment, for a forked child.
 
  private:
   unsigned born_ = generation;

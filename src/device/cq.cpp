@@ -65,74 +65,6 @@ void Cq::acknowledge(unsigned events) {
   if (channel_) channel_->acknowledge(source_, events);
 }
 
-// Field by field, for the reason that Cqe::assign() gives.
-void Cq::describe(const Qp& qp, const Completion& completion, ibv_wc& wc) const {
-  const Cqe& fields = completion.cqe;
-  wc.wr_id = completion.wr_id;
-  wc.status = static_cast<ibv_wc_status>(fields.status);
-  wc.opcode = static_cast<ibv_wc_opcode>(fields.opcode);
-  wc.vendor_err = static_cast<uint32_t>(fields.reason);
-  wc.byte_len = fields.byte_len;
-  wc.imm_data = fields.imm_data;
-  wc.qp_num = fields.flags & Cqe::kXrc ? fields.src_qp : qp.number();
-  wc.src_qp = fields.src_qp;
-  wc.wc_flags = fields.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV};
-  wc.pkey_index = 0;
-  wc.slid = source_lid_;
-  // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.
-  wc.sl = fields.flags & Cqe::kIpv4 ? 2 : 0;
-  wc.dlid_path_bits = 0;
-}
-
-[[gnu::noinline]] void Cq::make_progress() {
-  const os::InLibrary in_library;
-  if (waiting.size() != 0) waiting.retry_next(true);
-  if (Poller* poller = device().poller; poller && ring_.idle()) poller->poll(!armed());
-}
-
-[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take(int most, ibv_wc* wcs) {
-  const std::lock_guard held(lock);
-  const auto admit = [&](const queue::Slot& slot, Completion& completion) {
-    return accept(slot, completion);
-  };
-  Qp* receiver = nullptr;
-  const auto deliver = [&](const Completion& completion) {
-    Qp& qp = *device().qp_entry(completion.cqe.qp_tag).qp;
-    qp.retire_request(completion);
-    describe(qp, completion, *wcs++);
-    if (completion.receive) receiver = &qp;
-  };
-  const size_t polled = ring_.poll(most, admit, deliver);
-  if (polled > 2 && receiver) {
-    receiver->with_receives([&](queue::ReceiveQueue& queue) { queue.fetch_free(polled); });
-  }
-  return static_cast<int>(polled);
-}
-
-[[gnu::noinline]] int Cq::take_observed(int most, ibv_wc* wcs, uint64_t* ticks) {
-  if (!was_polled) was_polled = true;
-  if (ring_.idle() || most <= 0) return 0;
-  const os::InLibrary in_library;
-  const std::lock_guard held(lock);
-  absorb();
-  observers.tell(&CqObserver::let_arrive);
-  if (ring_.overrun()) observers.tell(&CqObserver::overran);
-  int taken = 0;
-  for (; taken < most && count() > hidden(); ++taken) {
-    // One at a time, since an observer may take in more.
-    const Completion completion = ring_.peek(0);
-    ring_.pop(1, [](const Completion&) {});
-    revealed_ -= late_;
-    Qp& qp = *device().qp_entry(completion.cqe.qp_tag).qp;
-    describe(qp, completion, wcs[taken]);
-    if (ticks && stamped_) *ticks = completion.ticks;
-    qp.observers.tell(&QpObserver::polled, completion, wcs[taken]);
-    qp.retire_request(completion);
-  }
-  observers.tell(&CqObserver::polled, taken);
-  return taken;
-}
-
 void Cq::reveal(uint32_t place) {
   ring_.promote(revealed_ + place, revealed_);
   wake(ring_.peek(revealed_++).cqe);
@@ -145,44 +77,7 @@ void Cq::await_arrivals() {
   if (armed() && hidden() > 0) device().later({Notice::Kind::kCq, handle}, delay);
 }
 
-bool Cq::accept(const queue::Slot& slot, Completion& completion) {
-  Cqe& fields = completion.cqe;
-  fields.assign(slot.cqe);
-  const QpEntry& entry = device().qp_entry(fields.qp_tag);
-  ibv_sge buffer{};
-  uint32_t pd = 0;
-  const auto find_receive = [&](queue::ReceiveQueue& receives) {
-    const queue::ReceiveQueue::Shadow* shadow = receives.complete(fields.wqe);
-    if (!shadow) [[unlikely]]
-      return false;
-    completion.wr_id = shadow->wr_id;
-    buffer = shadow->first_sge;
-    pd = receives.shape().pd;
-    return true;
-  };
-  // A straggler's CQE is for a QP that has since been flushed or reset.
-  if (entry.recv_cq != this || entry.tag != fields.qp_tag || !entry.qp->with_receives(find_receive))
-      [[unlikely]] {
-    scatter_.release_cell(slot, fields);
-    return false;
-  }
-  if (!scatter_.consume(slot, fields, buffer, pd)) [[unlikely]]
-    fail_receive(*entry.qp, fields);
-  completion.receive = true;
-  std::memcpy(&completion.ticks, slot.payload.data(), sizeof completion.ticks);
-  entry.qp->observers.tell(&QpObserver::received, fields);
-  if (may_be_armed_) [[unlikely]]
-    notify(fields);
-  return true;
-}
-
-void Cq::fail_receive(Qp& qp, Cqe& fields) {
-  fields.status = IBV_WC_LOC_PROT_ERR;
-  fields.reason = Reason::kUnknownKey;
-  qp.fail_soon();
-}
-
-[[gnu::flatten, gnu::noinline]] void Cq::absorb() {
+[[gnu::noinline]] void Cq::absorb() {
   ring_.absorb(CompletionRing::kAll, [&](const queue::Slot& slot, Completion& completion) {
     return accept(slot, completion);
   });
@@ -246,7 +141,10 @@ void Cq::arm(bool solicited_only) {
   if (Poller* poller = device().poller) poller->expect_sleep();
 }
 
-[[gnu::noinline]] void Cq::stamp() { ring_.stamp(os::ticks()); }
+[[gnu::noinline]] void Cq::announce(Completion& added) {
+  if (stamped_) added.ticks = os::ticks();
+  if (may_be_armed_) notify(added.cqe);
+}
 
 [[gnu::noinline]] void Cq::note_overrun() {
   observers.tell(&CqObserver::overran);

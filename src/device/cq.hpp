@@ -1,4 +1,4 @@
-// A completion queue.
+// A completion queue. cq.cpp has its life and its events, and cq_poll.cpp its data path.
 #pragma once
 
 #include "device/channel.hpp"
@@ -22,15 +22,9 @@ class Cq : public ibv_cq_ex, public Object {
   static Cq& of(ibv_cq* cq) { return *static_cast<Cq*>(reinterpret_cast<ibv_cq_ex*>(cq)); }
   ibv_cq* base() { return ibv_cq_ex_to_cq(this); }
 
+  static int poll_cq(ibv_cq* handle, int most, ibv_wc* wcs);
   // `ticks` takes the time of the last completion, if the CQ has timestamps.
-  int poll(int most, ibv_wc* wcs, uint64_t* ticks = nullptr) {
-    device().serve_requests();
-    if (waiting.size() != 0 || device().poller) [[unlikely]]
-      make_progress();
-    if (one_by_one_) [[unlikely]]
-      return take_observed(most, wcs, ticks);
-    return ring_.idle() || most <= 0 ? 0 : take(most, wcs);
-  }
+  int poll(int most, ibv_wc* wcs, uint64_t* ticks = nullptr);
   void arm(bool solicited_only);
   void acknowledge(unsigned events);
   void resize(int64_t entries);
@@ -49,14 +43,15 @@ class Cq : public ibv_cq_ex, public Object {
 
   // Adds a completion that this process made. False if the CQ has overrun.
   bool complete(const queue::Completion& completion) {
-    if (!ring_.push(completion)) [[unlikely]] {
-      note_overrun();
-      return false;
-    }
-    if (stamped_) [[unlikely]]
-      stamp();
-    if (may_be_armed_) [[unlikely]]
-      notify(completion.cqe);
+    queue::Completion* added = ring_.push();
+    if (!added) [[unlikely]]
+      return note_overrun(), false;
+    added->wr_id = completion.wr_id;
+    added->sends = completion.sends;
+    added->send_count = completion.send_count;
+    added->cqe.assign(completion.cqe);
+    if (stamped_ || may_be_armed_) [[unlikely]]
+      announce(*added);
     return true;
   }
 
@@ -90,17 +85,20 @@ class Cq : public ibv_cq_ex, public Object {
   void retire() override;
   void await_acknowledgements() override;
 
-  void make_progress();
-  int take(int most, ibv_wc* wcs);
+  bool take_send(ibv_wc& wc);
+  bool take_receive(const queue::Slot& slot, ibv_wc& wc);
+  int poll_receives(const queue::Slot& slot, int most, ibv_wc* wcs);
+  int take_and_unlock(int most, ibv_wc* wcs, int taken);
+  int take_generally(int most, ibv_wc* wcs);
   int take_observed(int most, ibv_wc* wcs, uint64_t* ticks);
-  void describe(const Qp& qp, const queue::Completion& completion, ibv_wc& wc) const;
+  void describe(uint64_t id, const queue::Cqe& fields, uint32_t qpn, ibv_wc& wc) const;
+  void describe(const queue::Completion& completion, ibv_wc& wc) const;
   void await_arrivals();
   bool accept(const queue::Slot& slot, queue::Completion& completion);
-  void fail_receive(Qp& qp, queue::Cqe& fields);
   queue::Arm disarm();
   void rearm(queue::Arm wanted);
   void notify(const queue::Cqe& fields);
-  void stamp();
+  void announce(queue::Completion& added);
   void note_overrun();
 
   Hold<Channel> channel_;
@@ -108,6 +106,8 @@ class Cq : public ibv_cq_ex, public Object {
   os::PooledNumber number_;
   queue::CompletionRing ring_;
   Scatter scatter_{device()};
+  const QpEntry* const qps_ = &device().qp_entry(0);
+  const Shared& shared_ = device().shared;
   // The ring's word is the truth. This saves looking at it, once it is known to have fired.
   os::Relaxed<bool> may_be_armed_;
   const bool stamped_;

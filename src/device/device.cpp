@@ -121,7 +121,7 @@ void Device::place_payloads(uint32_t lkey, std::vector<Straggler> left_behind) {
   if (left_behind.empty()) return;
 
   // From now on senders leave no payload for this entry, and those that come are placed with care.
-  // Pairs with KeyEntry::accepts_payload() and Scatter::place_slowly().
+  // Pairs with KeyEntry::accepts_payload() and Scatter::place().
   entry->stragglers.fetch_add(1, std::memory_order_seq_cst);
   stragglers.add({.requesters = std::move(left_behind), .ended = [this, entry] {
                     absorb_all();

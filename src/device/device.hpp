@@ -15,6 +15,8 @@
 #include "device/waiters.hpp"
 #include "mr/regions.hpp"
 #include "os/in_library.hpp"
+#include "os/queue_lock.hpp"
+#include "queue/receive_queue.hpp"
 #include "shm/request_ring.hpp"
 
 namespace hv::device {
@@ -24,12 +26,18 @@ class Mw;
 class Srq;
 
 // Finds the QP of a completion. An entry changes only under the lock of the CQ that it names.
-struct QpEntry {
+struct alignas(64) QpEntry {
   static constexpr uint32_t kNoTag = UINT32_MAX;
 
   os::Relaxed<Cq*> recv_cq;
   Qp* qp;
   uint32_t tag;  // That of the CQEs which it accepts.
+  // So that a poll finds these with no look at the QP.
+  uint32_t qpn;
+  os::QueueLock* receive_lock;
+  queue::ReceiveQueue* receives;
+  Consumption* consumption;
+  QpStatistics* statistics;
 };
 
 // Gives up the control mutex for a while, as one must to wait for another process.

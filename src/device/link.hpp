@@ -50,15 +50,22 @@ struct Outcome {
   Fault fault;
 };
 
+// A path's quick way for usual requests. The caller holds the QP's send lock.
+class DirectPoster {
+ public:
+  // Posts and finishes requests from the head of a list, and returns the first that it declines.
+  virtual ibv_send_wr* post(ibv_send_wr* wr) = 0;
+
+ protected:
+  ~DirectPoster() = default;
+};
+
 // Carries one QP's requests. The caller holds the QP's send lock, so nothing here waits for long.
 class Path {
  public:
   virtual ~Path() = default;
   // `asleep` says that the program may not poll, and so will not try again by itself.
   virtual Outcome execute(const ibv_send_wr& wr, bool asleep) = 0;
-  // The fast path, for a QP in RTS with nothing waiting: posts and finishes requests from the head
-  // of a list, and returns the first that it declines.
-  virtual ibv_send_wr* post_directly(ibv_send_wr* wr) { return wr; }
   // Goes on with the requests that are pending, and those behind them.
   virtual void push() {}
   // True while a request is under way.

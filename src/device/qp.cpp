@@ -52,7 +52,7 @@ ibv_qp_cap grant(const Profile& profile, ibv_qp_init_attr_ex& init) {
 class Qp::AllLocks {
  public:
   explicit AllLocks(Qp& qp) : qp_(qp) {
-    if (&qp.send_lock_ == &qp.own_send_lock_) sends_ = std::unique_lock(qp.send_lock_);
+    if (&qp.send_lock_ == &qp.own_send_lock) sends_ = std::unique_lock(qp.send_lock_);
     const auto [first, second] = std::minmax<Cq*>({qp.send_cq_, qp.recv_cq_}, std::less());
     first_ = std::unique_lock(first->lock);
     if (second != first) second_ = std::unique_lock(second->lock);
@@ -115,10 +115,8 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   record_.type = type_;
   record_.pd = pd_number_;
   follow_cq(*recv_cq_);
-  device().qp_entry(qpn_).qp = this;
-  device().qp_entry(qpn_).recv_cq = recv_cq_;
   record_.xrc_domain = xrcd_ ? xrcd_->identity() : 0;
-  device().qp_entry(qpn_).tag = record_.load_word().tag(qpn_);
+  fill_entry(record_.load_word());
   if (type_ == kInletType) set_state(IBV_QPS_RTR);
 }
 
@@ -136,10 +134,24 @@ void Qp::make_receive_queue() {
   record_.receives = receives_->offset();
 }
 
+// The caller holds the receive CQ's lock.
+void Qp::fill_entry(StateWord word) {
+  QpEntry& entry = device().qp_entry(qpn_);
+  entry.qp = this;
+  entry.tag = word.tag(qpn_);
+  entry.qpn = qpn_;
+  entry.receive_lock = &receive_lock_;
+  entry.receives = receives_;
+  entry.consumption = &record_.consumption[word.incarnation()];
+  entry.statistics = &statistics();
+  entry.recv_cq = recv_cq_;
+}
+
 void Qp::set_state(ibv_qp_state state) {
   // Pairs with QpRecord::load_word(): a requester sees this and the fields before it, or we see its
   // hazard pointer. Only we change the generation.
   record_.word.store(record_.load_word().in(state).bits, std::memory_order_seq_cst);
+  device().shared.advance_epoch();
 }
 
 Qp::~Qp() {
@@ -232,6 +244,9 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
   StateWord expected = record_.load_word().in(from);
   record_.change_state(expected, next.qp_state);  // If the QP has just failed, it stays so.
   device().shared.advance_epoch();
+  with_receives([&](queue::ReceiveQueue&) {
+    posts_plainly_ = !srq_ && !flushing_ && !device().observers && cap_.max_recv_sge > 0;
+  });
   locks.reset();
 
   const std::lock_guard held(send_lock());
@@ -244,6 +259,7 @@ void Qp::revoke(ibv_qp_state state) {
   {
     const AllLocks locks(*this);
     set_state(state);
+    with_receives([&](queue::ReceiveQueue&) { posts_plainly_ = false; });
     if (state == IBV_QPS_RESET) {
       if (path_) path_->abandon();
       sends_.clear();
@@ -274,7 +290,9 @@ void Qp::revoke(ibv_qp_state state) {
   const bool straggling =
       device().stragglers.incarnations_of(qpn_) >> record_.load_word().incarnation() & 1;
   begin_generation();
-  if (straggling && !retired_) make_receive_queue();  // They may yet take from the old one.
+  if (!straggling || retired_) return;
+  make_receive_queue();  // They may yet take from the old one.
+  fill_entry(record_.load_word());
 }
 
 // The QP's grace period. It gives up `control` meanwhile, if that is not null.
@@ -319,7 +337,7 @@ void Qp::begin_generation() {
     word = word.next_generation();
   std::construct_at(&record_.progress[word.incarnation()]);
   std::construct_at(&record_.consumption[word.incarnation()]);
-  device().qp_entry(qpn_).tag = word.tag(qpn_);
+  fill_entry(word);
   record_.word.store(word.bits, std::memory_order_seq_cst);  // As in set_state().
 }
 
@@ -330,7 +348,10 @@ void Qp::settle_error() {
   }
   recv_cq_->absorb();  // What has arrived goes before the flushes.
   device().qp_entry(qpn_).tag = QpEntry::kNoTag;
-  with_receives([&](queue::ReceiveQueue&) { flushing_ = true; });
+  with_receives([&](queue::ReceiveQueue&) {
+    flushing_ = true;
+    posts_plainly_ = false;
+  });
   ring_doorbell(false);
   while (recv_cq_->hidden() > 0) recv_cq_->reveal(0);  // The last-WQE event must follow them.
   if (srq_) return raise(IBV_EVENT_QP_LAST_WQE_REACHED);
@@ -346,7 +367,7 @@ void Qp::settle_error() {
                          .wqe = index,
                          .status = IBV_WC_WR_FLUSH_ERR,
                          .opcode = IBV_WC_RECV};
-    if (!recv_cq_->complete({.wr_id = wr_id, .receive = true, .cqe = cqe})) {
+    if (!recv_cq_->complete({.wr_id = wr_id, .cqe = cqe})) {
       receives_->release(index);
     }
   });
@@ -392,12 +413,12 @@ void Qp::lose(const Cq& overrun) {
 }
 
 void Qp::fail(std::optional<ibv_event_type> event) {
-  record_.fail(record_.load_word(), event);
+  device().shared.fail(record_, record_.load_word(), event);
   attend();
 }
 
 [[gnu::noinline]] void Qp::fail_soon() {
-  record_.fail(record_.load_word(), std::nullopt);
+  device().shared.fail(record_, record_.load_word(), std::nullopt);
   device().later({Notice::Kind::kQp, qpn_});
 }
 

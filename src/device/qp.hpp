@@ -46,15 +46,19 @@ class Qp : public QpHandle, public Object {
   void query(ibv_qp_attr& attr, ibv_qp_init_attr& init);
 
   int post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr);
+  // The same for a caller that has taken the send lock, which this gives up.
+  int post_and_unlock(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   // Posts the whole list, or nothing.
   int post_all(ibv_send_wr* list);
-  int post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
+  static int post_recv(ibv_qp* handle, ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
 
   Observers<QpObserver> observers;
   // Its multicast groups. Guarded by the control mutex.
   std::map<os::Address, Object*> attachments;
   // Those that get its events. Only ibv_open_qp adds any, under the control mutex.
   std::vector<Qp*> handles{this};
+
+  os::QueueLock own_send_lock;  // Never taken if there are observers.
 
   // For the background thread.
   void attend();
@@ -75,25 +79,24 @@ class Qp : public QpHandle, public Object {
   // For the fast path: true if check_send() would pass a request whose opcode the QP has, behind
   // `ahead` others, and it has one SGE.
   [[nodiscard]] bool takes_simply(const ibv_send_wr& wr, uint32_t ahead = 0) const {
-    return wr.num_sge == 1 && sends_.room() > ahead &&
+    return wr.num_sge == 1 && (ahead == 0 ? !sends_.is_full() : sends_.room() > ahead) &&
            (!(wr.send_flags & IBV_SEND_INLINE) || wr.sg_list->length <= cap_.max_inline_data);
   }
-  // Posts and finishes such a request, if `publish()` then gives true. See complete_with().
-  template <class Publish>
-  bool post_done(const ibv_send_wr& wr, uint32_t length, Publish publish) {
-    if (signals(wr)) {
-      const std::lock_guard held(send_cq_->lock);
-      if (!publish()) [[unlikely]]
-        return false;
-      record_.sends.signaled = sends_.posted() + 1;
-      send_cq_->complete(send_completion(wr, sends_.posted() + 1, length));
-    } else if (!publish()) [[unlikely]] {
-      return false;
-    }
-    sends_.count_done();
+  [[nodiscard]] bool has_waiting_sends() const { return sends_.waiting(); }
+  // Posts such a request as one that has been executed. If it is signaled, the caller holds the send
+  // CQ's lock.
+  void post_done(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t length, bool signaled) {
+    const uint32_t count = sends_.count_done();
     statistics().sent_bytes.add(length);
-    return true;
+    if (!signaled) return;
+    record_.sends.signaled = count;
+    send_cq_->complete(send_completion(wr.wr_id, opcode, count, length));
   }
+  // While the peer works on its reply.
+  void prepare_receive() const {
+    if (own_receives_) own_receives_->fetch_upcoming();
+  }
+  DirectPoster* direct = nullptr;  // While the path has one open.
 
   // For Path::execute(). `publish()` shows the request to its target, and gives an Outcome. Its own
   // completion is made under the same lock, since programs expect it before that of a reply.
@@ -126,7 +129,7 @@ class Qp : public QpHandle, public Object {
   }
 
   void retire_request(const queue::Completion& completion) {
-    if (!completion.receive) return sends_.retire(completion.send_count);
+    if (!completion.is_receive()) return sends_.retire(completion.send_count);
     if (const uint8_t status = completion.cqe.status; status == IBV_WC_SUCCESS) [[likely]] {
       statistics().received_bytes.add(completion.cqe.byte_len);
     } else if (status != IBV_WC_WR_FLUSH_ERR) {
@@ -170,6 +173,7 @@ class Qp : public QpHandle, public Object {
   Grace await_requesters(os::Instant deadline, std::unique_lock<std::mutex>* control);
   void leave_behind(std::vector<Straggler> stragglers);
   void make_receive_queue();
+  void fill_entry(StateWord word);
   void begin_generation();
   void settle_error();
   [[nodiscard]] Progress& progress() const {
@@ -194,19 +198,21 @@ class Qp : public QpHandle, public Object {
   int post_generally(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   void wait_until(os::Instant now, os::Instant deadline, bool fresh);
   void stop_waiting();
+  int post_receives_generally(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   void note_drained();
   bool conclude(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome);
   bool wait_or_fail(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome);
   void succeed(const ibv_send_wr& wr, uint32_t count);
   void complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Reason reason);
-  [[nodiscard]] queue::Completion send_completion(const ibv_send_wr& wr, uint32_t count,
-                                                  uint32_t length) const {
-    return {.wr_id = wr.wr_id,
+  [[nodiscard]] queue::Completion send_completion(uint64_t wr_id, ibv_wr_opcode opcode, uint32_t count, uint32_t length) const {
+    return {.wr_id = wr_id,
+            .sends = &record_.sends,
             .send_count = count,
             .cqe = {.byte_len = length,
-                    .qp_tag = index_of(qpn_),
-                    .opcode = completion_opcode(wr.opcode),
-                    .flags = static_cast<uint8_t>(has_immediate(wr.opcode) ? IBV_WC_WITH_IMM : 0)}};
+                    .src_qp = qpn_,
+                    .qp_tag = static_cast<uint16_t>(index_),
+                    .opcode = completion_opcode(opcode),
+                    .flags = static_cast<uint8_t>(has_immediate(opcode) ? IBV_WC_WITH_IMM : 0)}};
   }
 
   const ibv_qp_type type_;
@@ -226,8 +232,7 @@ class Qp : public QpHandle, public Object {
 
   // Observers follow a request from its post to its poll, so with them the CQ's lock is the send
   // lock.
-  os::QueueLock own_send_lock_;
-  os::QueueLock& send_lock_ = device().observers ? send_cq_->lock : own_send_lock_;
+  os::QueueLock& send_lock_ = device().observers ? send_cq_->lock : own_send_lock;
   os::QueueLock own_receive_lock_;
   os::QueueLock& receive_lock_ = srq_ ? srq_->lock : own_receive_lock_;
 
@@ -235,7 +240,7 @@ class Qp : public QpHandle, public Object {
   queue::SendQueue sends_;
   std::unique_ptr<Path> path_;
   Stall stall_;
-  bool has_send_cq_lock_ = &send_lock_ != &own_send_lock_;
+  bool has_send_cq_lock_ = &send_lock_ != &own_send_lock;
   bool drain_wanted_ = false;
   bool polled_ = false;  // A poll has tried the waiting sends since the background thread did.
   WaitList::Hook in_device_{*this};
@@ -244,6 +249,7 @@ class Qp : public QpHandle, public Object {
   // Guarded by the receive lock.
   std::unique_ptr<queue::ReceiveQueue> own_receives_;
   queue::ReceiveQueue* receives_ = nullptr;  // That, or the SRQ's.
+  bool posts_plainly_ = false;  // A post to the receive queue needs no more than room.
   // Changed under all of the QP's locks.
   ibv_qp_attr attr_{};
   bool flushing_ = false;  // In the error state, and no requester is at work here any more.

@@ -48,12 +48,17 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
   return 0;
 }
 
-[[gnu::hot]] int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
-  const std::lock_guard held(send_lock());
-  if (wr && !sends_.waiting() && record_.load_state() == IBV_QPS_RTS) [[likely]]
-    wr = path_->post_directly(wr);
+[[gnu::noinline]] int Qp::post_send(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+  send_lock().lock();
+  return post_and_unlock(wr, bad_wr);
+}
+
+[[gnu::hot, gnu::noinline]] int Qp::post_and_unlock(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+  const std::lock_guard held(send_lock(), std::adopt_lock);
+  if (direct && wr) [[likely]]
+    wr = direct->post(wr);
   const int error = wr || sends_.waiting() ? post_generally(wr, bad_wr) : 0;
-  if (own_receives_) own_receives_->fetch_upcoming();  // While the peer works on its reply.
+  prepare_receive();
   return error;
 }
 
@@ -75,22 +80,20 @@ int Qp::check_send(const ibv_send_wr& wr, uint32_t ahead) const {
     }
     submit(*wr);
     wr = wr->next;
-    if (wr && !sends_.waiting() && state() == IBV_QPS_RTS) wr = path_->post_directly(wr);
+    if (direct && wr) wr = direct->post(wr);
   }
   push();
   return error;
 }
 
 int Qp::post_all(ibv_send_wr* list) {
-  const std::lock_guard held(send_lock());
+  std::unique_lock held(send_lock());
   uint32_t ahead = 0;
   for (const ibv_send_wr* wr = list; wr; wr = wr->next) {
     if (const int error = check_send(*wr, ahead++)) return error;
   }
-  if (!sends_.waiting() && state() == IBV_QPS_RTS) list = path_->post_directly(list);
-  const int error = list ? post_generally(list, &list) : 0;
-  if (own_receives_) own_receives_->fetch_upcoming();
-  return error;
+  held.release();
+  return post_and_unlock(list, &list);
 }
 
 // Observers hear of the whole list before anything that was waiting runs.
@@ -263,14 +266,28 @@ void Qp::note_retry(const Outcome& outcome) {
 
 void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Reason reason) {
   queue::Completion completion =
-      send_completion(wr, count, static_cast<uint32_t>(queue::total_length(wr)));
+      send_completion(wr.wr_id, wr.opcode, count, static_cast<uint32_t>(queue::total_length(wr)));
   completion.cqe.status = status;
   completion.cqe.reason = reason;
   const SendCqLock held(*this);
   send_cq_->complete(completion);
 }
 
-[[gnu::flatten, gnu::hot]] int Qp::post_recv(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+[[gnu::flatten, gnu::hot]] int Qp::post_recv(ibv_qp* handle, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  Qp& qp = of(handle);
+  if (wr && !wr->next && wr->num_sge == 1 && qp.own_receive_lock_.enter_biased()) [[likely]] {
+    queue::ReceiveQueue& queue = *qp.receives_;
+    if (qp.posts_plainly_ && !queue.is_full() && !queue.header().wanted) [[likely]] {
+      queue.post(wr->wr_id, {wr->sg_list, 1});
+      qp.own_receive_lock_.leave_biased();
+      return 0;
+    }
+    qp.own_receive_lock_.leave_biased();
+  }
+  return qp.post_receives_generally(wr, bad_wr);
+}
+
+[[gnu::flatten, gnu::noinline]] int Qp::post_receives_generally(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   std::unique_lock held(own_receive_lock_);
   if (srq_ || record_.load_state() == IBV_QPS_RESET) [[unlikely]] {
     *bad_wr = wr;

@@ -2,12 +2,11 @@
 
 namespace hv::device {
 
-[[gnu::noinline]] uint64_t Scatter::await_takeover(queue::Cqe cqe) {
+[[gnu::noinline]] uint64_t Scatter::await_takeover(uint32_t qpn, const Consumption& progress) {
   const os::InLibrary in_library;
-  const Revoked qp =
-      Revoked::payloads(device_.link().block() << kQpIndexBits | index_of(cqe.qp_tag));
+  const Revoked qp = Revoked::payloads(qpn);
   // Acquire: what the requester has placed. Pairs with PayloadLog::take_over().
-  const auto load = [&] { return consumption_of(cqe).guard.word.load(std::memory_order_acquire); };
+  const auto load = [&] { return progress.guard.word.load(std::memory_order_acquire); };
   uint64_t word = load();
   // The flag stays set if the requester has died, or is stopped and has been cancelled.
   while (word & Consumption::kTakingOver) {
@@ -19,11 +18,17 @@ namespace hv::device {
   return word;
 }
 
-[[gnu::noinline]] bool Scatter::place_slowly(queue::Cqe cqe, const std::byte* bytes, ibv_sge buffer,
-                                             uint32_t pd, uint64_t number) {
-  os::CopyGuard& guard = consumption_of(cqe).guard;
+[[gnu::noinline]] bool Scatter::place(const queue::Slot& slot, const queue::Cqe& cqe, const ibv_sge& first, uint32_t pd,
+                    Consumption& progress) {
+  if (!has_payload(cqe.flags) || try_place(slot, cqe.flags, cqe.byte_len, first, progress)) return true;
+  const std::byte* bytes = source_of(slot, cqe.flags, cqe.byte_len);
+  if (!bytes || cqe.byte_len > first.length) return false;
+  const ibv_sge buffer{first.addr, cqe.byte_len, first.lkey};
+  const uint32_t qpn = device_.link().block() << kQpIndexBits | index_of(cqe.qp_tag);
+  const uint64_t number = progress.consumed.load(std::memory_order_relaxed) + 1;
+  os::CopyGuard& guard = progress.guard;
   for (;;) {
-    const uint64_t word = await_takeover(cqe);
+    const uint64_t word = await_takeover(qpn, progress);
     if (Consumption::placed(word) >= number) return true;
     epoch_ = shared_.load_epoch();
     buffer_ = {};

@@ -13,29 +13,42 @@ class Scatter {
  public:
   explicit Scatter(Device& device) : device_(device), segment_(device.segment.view()) {}
 
-  static bool has_payload(const queue::Cqe& cqe) {
-    return cqe.flags & (queue::Cqe::kInline | queue::Cqe::kInCell);
+  static bool has_payload(uint8_t flags) {
+    return flags & (queue::Cqe::kInline | queue::Cqe::kInCell);
   }
 
-  // Counts a CQE of the QP as consumed, once its payload, if any, is in `buffer`. That is the first
-  // SGE of its receive. False if the buffer cannot be written.
-  bool consume(const queue::Slot& slot, const queue::Cqe& cqe, const ibv_sge& buffer, uint32_t pd) {
-    Consumption& progress = consumption_of(cqe);
-    const uint64_t number = progress.consumed.load(std::memory_order_relaxed) + 1;
-    const bool placed = !has_payload(cqe) || place(slot, cqe, buffer, pd, progress, number);
+  // Places a payload, if the CQE has one, in the `first` SGE of its receive. False if
+  // that cannot be written. Call consume() next.
+  bool place(const queue::Slot& slot, const queue::Cqe& cqe, const ibv_sge& first, uint32_t pd,
+             Consumption& progress);
+
+  // The same with no call, for a buffer in the MR of the last. False if it needs place().
+  bool try_place(const queue::Slot& slot, uint8_t flags, uint32_t length, const ibv_sge& buffer,
+                 Consumption& progress) {
+    const std::byte* from = source_of(slot, flags, length);
+    if (!from || length > buffer.length || epoch_ != shared_.load_epoch() ||
+        !buffer_.covers(buffer.lkey, buffer.addr, length)) [[unlikely]]
+      return false;
+    std::byte* to = buffer_.data(buffer.addr);
+    size_t left = length;
+    return progress.guard.try_copy(0, to, from, left);  // No requester has ever taken over.
+  }
+
+  // Counts a CQE of the QP. True if a requester is placing payloads: await_takeover() then comes
+  // before the CQE or its cell is given up.
+  [[nodiscard]] static bool consume(Consumption& progress) {
     // Release: the payload is in place. Pairs with the acquire in PayloadLog::trim().
-    progress.consumed.store(number, std::memory_order_release);
+    progress.consumed.store(progress.consumed.load(std::memory_order_relaxed) + 1, std::memory_order_release);
     // A requester takes over only while we are stopped, which is a fence: it has seen the count, or
-    // we see its word.
+    // we see its word. Acquire: as in await_takeover().
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (progress.guard.word.load(std::memory_order_acquire) & Consumption::kTakingOver) [[unlikely]]
-      await_takeover(cqe);
-    release_cell(slot, cqe);
-    return placed;
+    return progress.guard.word.load(std::memory_order_acquire) & Consumption::kTakingOver;
   }
+  // Returns the guard's word, once no requester is placing payloads.
+  uint64_t await_takeover(uint32_t qpn, const Consumption& progress);
 
-  void release_cell(const queue::Slot& slot, const queue::Cqe& cqe) const {
-    if (cqe.flags & queue::Cqe::kInCell) cell_of(slot).release(segment_);
+  void release_cell(const queue::Slot& slot, uint8_t flags) const {
+    if (flags & queue::Cqe::kInCell) cell_of(slot).release(segment_);
   }
 
  private:
@@ -45,32 +58,12 @@ class Scatter {
     return cell;
   }
 
-  [[nodiscard]] Consumption& consumption_of(const queue::Cqe& cqe) const {
-    return shared_.qps[index_of(cqe.qp_tag)].consumption[cqe.qp_tag >> kQpIndexBits];
+  // Null if the length is too great.
+  [[nodiscard]] const std::byte* source_of(const queue::Slot& slot, uint8_t flags, uint32_t length) const {
+    if (flags & queue::Cqe::kInline) [[likely]]
+      return length <= slot.payload.size() ? slot.payload.data() : nullptr;
+    return length <= shm::kLongestPayload ? segment_.at<std::byte>(cell_of(slot).bytes) : nullptr;
   }
-
-  bool place(const queue::Slot& slot, const queue::Cqe& cqe, const ibv_sge& buffer, uint32_t pd,
-             Consumption& progress, uint64_t number) {
-    const bool in_cell = cqe.flags & queue::Cqe::kInCell;
-    const uint32_t length = cqe.byte_len;
-    if (length > buffer.length || length > (in_cell ? shm::kLongestPayload : slot.payload.size()))
-        [[unlikely]]
-      return false;
-    const std::byte* bytes =
-        in_cell ? segment_.at<std::byte>(cell_of(slot).bytes) : slot.payload.data();
-    // Acquire: what a requester has placed for us. Pairs with PayloadLog::take_over().
-    const uint64_t word = progress.guard.word.load(std::memory_order_acquire);
-    if (!(word & Consumption::kTakingOver) && Consumption::placed(word) < number &&
-        epoch_ == shared_.load_epoch() && buffer_.covers(buffer.lkey, buffer.addr, length) &&
-        progress.guard.copy(word, buffer_.data(buffer.addr), bytes, length)) [[likely]]
-      return true;
-    return place_slowly(cqe, bytes, {buffer.addr, length, buffer.lkey}, pd, number);
-  }
-
-  bool place_slowly(queue::Cqe cqe, const std::byte* bytes, ibv_sge buffer, uint32_t pd,
-                    uint64_t number);
-  // Returns the guard's word, once no requester is placing payloads.
-  uint64_t await_takeover(queue::Cqe cqe);
 
   Device& device_;
   Shared& shared_ = device_.shared;

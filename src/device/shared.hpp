@@ -29,6 +29,12 @@ struct Shared {
   [[nodiscard]] uint64_t load_epoch() const { return epoch.load(std::memory_order_seq_cst); }
   void advance_epoch() { epoch.fetch_add(1, std::memory_order_seq_cst); }
 
+  // As QpRecord::fail(). Fast paths look only at the epoch.
+  void fail(QpRecord& qp, StateWord seen, std::optional<ibv_event_type> event) {
+    qp.fail(seen, event);
+    advance_epoch();
+  }
+
   // For tools, which know nothing else of the process.
   struct Identity {
     os::Relaxed<uint32_t> layout;
@@ -43,7 +49,7 @@ struct Shared {
 
   alignas(os::kApart) os::Relaxed<uint8_t> wants_wake;  // A send here sleeps on some peer.
   std::atomic<uint8_t> missed_notice;                   // A peer found our socket full.
-  // Advances after a QP is modified or anything is revoked, and ends what requesters remember.
+  // Advances after a QP is modified or fails, or anything is revoked, and ends what requesters remember.
   alignas(os::kApart) std::atomic<uint64_t> epoch;
   // The offset of the shm::RequestRing that was last posted to. Every poll of a CQ looks at that
   // one.

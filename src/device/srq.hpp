@@ -17,10 +17,8 @@ inline int post_receives(const Device& device, queue::ReceiveQueue& receives, ib
       *bad_wr = wr;
       return refused(fault.reason == Reason::kQueueFull ? ENOMEM : EINVAL, fault);
     }
-    uint16_t mark = 0;
-    if (device.observers) [[unlikely]]
-      mark = mark_receive(device, *wr);
-    receives.post(*wr, mark);
+    const uint16_t mark = device.observers ? mark_receive(device, *wr) : 0;
+    receives.post(wr->wr_id, {wr->sg_list, static_cast<size_t>(wr->num_sge)}).mark = mark;
   }
   return 0;
 }

@@ -18,8 +18,8 @@ struct Translation {
   }
 
   [[nodiscard]] bool covers(uint32_t wanted, uint64_t at, uint32_t size) const {
-    const uint64_t start = at - iova;
-    return wanted == key && start < length && size <= length - start;
+    uint64_t end = 0;
+    return wanted == key && !__builtin_add_overflow(at - iova, size, &end) && end <= length;
   }
   [[nodiscard]] uint64_t address(uint64_t at) const { return at + offset; }
   // In the owner only.

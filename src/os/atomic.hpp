@@ -26,6 +26,23 @@ class Relaxed {
   std::atomic<T> value_;
 };
 
+// A field that a lock guards, and that other threads look at without it. The holder's reads are plain,
+// and so cost no instruction of their own.
+template <class T>
+class Published {
+ public:
+  operator T() const { return value_; }
+  // Release and acquire: who peeks sees what the holder had published before this value.
+  Published& operator=(T value) {
+    std::atomic_ref(value_).store(value, std::memory_order_release);
+    return *this;
+  }
+  [[nodiscard]] T peek() const { return std::atomic_ref(value_).load(std::memory_order_acquire); }
+
+ private:
+  mutable T value_{};
+};
+
 inline void prefetch_for_write(const void* line) {
 #ifdef __x86_64__
   // The builtin becomes a read prefetch unless the whole build assumes this instruction.

@@ -27,13 +27,10 @@ class QueueLock {
   void unlock() {
     if (unbiased_) [[unlikely]]
       return unlock_unbiased();
-    // Release: the queue's state, for the thread that waits in lock_unbiased().
-    inside_.store(false, std::memory_order_release);
+    leave_biased();
   }
 
- private:
-  static const void* self() { return __builtin_thread_pointer(); }
-
+  // Takes the lock only if it is biased to this thread. Flat code then needs no call.
   bool enter_biased() {
     // Relaxed: only this thread can have named itself, when it last held the lock.
     const void* const thread = self();
@@ -46,6 +43,12 @@ class QueueLock {
     inside_.store(false, std::memory_order_release);
     return false;
   }
+
+  // After that, in place of unlock(). Release: the queue's state, for lock_unbiased().
+  void leave_biased() { inside_.store(false, std::memory_order_release); }
+
+ private:
+  static const void* self() { return __builtin_thread_pointer(); }
 
   void lock_unbiased();
   bool try_lock_unbiased();

@@ -30,10 +30,11 @@ void CompletionRing::open_ring() {
   header().cq = cq_;
   header().channel = channel_;
   slots_ = storage_.slots.as<Slot>();
-  mask_ = (uint32_t{1} << storage_.order) - 1;
+  mask_ = (uint64_t{1} << storage_.order) - 1;
+  completions_mask_ = 2 * size() - 1;
   // Zeroed slots show lap 0, so we start in lap 1.
   header().tail = head_ = size();
-  lazy_limit_ = 0;
+  lazy_limit_ = lazy_limit_due_ = 0;
   publish_limit();
 }
 
@@ -44,6 +45,7 @@ bool CompletionRing::park(uint64_t claim) {
   if (Claim::position(later) != head_ + 1 || parked_.size() == kMaxParked) return false;
   slot(head_).claim.fetch_or(Claim::kParked, std::memory_order_relaxed);
   parked_.push_back(claim);
+  any_parked_ = true;
   return true;
 }
 
@@ -58,6 +60,7 @@ void CompletionRing::forget(Token token) {
     release_parked(claim);
     return true;
   });
+  any_parked_ = !parked_.empty();
   // Its other unfinished claims are ahead of us. Relaxed: their writer is dead.
   for (uint64_t position = head_; position < head_ + size(); ++position) {
     const uint64_t claim = slot(position).claim.load(std::memory_order_relaxed);
@@ -70,7 +73,7 @@ void CompletionRing::forget(Token token) {
 
 void CompletionRing::arm(Arm arm, uint8_t bit) {
   // A parked CQE has an earlier position than the head, and has yet to be taken in.
-  const uint64_t first = parked_.empty() ? head_ : Claim::position(parked_.front());
+  const uint64_t first = parked_.empty() ? uint64_t{head_} : Claim::position(parked_.front());
   header().arming.store({static_cast<uint32_t>(first), ++arm_serial_, bit, arm},
                         std::memory_order_relaxed);
   // Pairs with the fence in CqRing::wake(): it sees the ring armed, or the caller sees its CQE.
@@ -86,9 +89,8 @@ void CompletionRing::resize(Storage& storage) {
   const uint32_t kept = count();
   for (uint32_t i = 0; i < kept; ++i) storage.completions[i] = at(front_ + i);
   front_ = 0;
-  back_ = kept;
-  idle_at_ = 0;
   parked_.clear();
+  any_parked_ = false;
   std::swap(storage_, storage);
   open_ring();
 }

@@ -9,13 +9,17 @@
 #include <vector>
 
 #include "queue/cq_ring.hpp"
+#include "queue/send_queue.hpp"
 
 namespace hv::queue {
 
 struct Completion {
+  [[nodiscard]] bool is_receive() const { return !sends; }
+
   uint64_t wr_id;
-  uint32_t send_count;  // For a send: how many of its QP's requests polling it retires.
-  bool receive;
+  // For a send: its queue, and how many requests polling it retires. `cqe.src_qp` is its own QP.
+  SendCounters* sends;
+  uint32_t send_count;
   Cqe cqe;
   uint64_t ticks;  // Only on a CQ with timestamps.
 };
@@ -42,48 +46,71 @@ class CompletionRing {
 
   [[nodiscard]] uint32_t offset() const { return storage_.header.offset(); }
   [[nodiscard]] uint32_t slots_offset() const { return storage_.slots.offset(); }
-  [[nodiscard]] uint32_t size() const { return mask_ + 1; }
+  [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(mask_ + 1); }
   [[nodiscard]] uint32_t capacity() const { return storage_.capacity; }
-  [[nodiscard]] uint32_t count() const { return back_ - front_; }
+  [[nodiscard]] uint32_t count() const { return count_; }
   [[nodiscard]] bool overrun() const { return header().overrun; }
 
   // True if there is nothing to poll. It takes no lock, so a polling thread starves no poster.
   [[nodiscard]] bool idle() const {
-    const uint64_t head = idle_at_;
-    return head != 0 && Claim::position(slot(head).claim.load(std::memory_order_relaxed)) < head;
+    // In the order in which an entry moves, so that one is not missed on its way.
+    const uint64_t head = head_.peek();
+    const Slot& next = slots_.peek()[head & mask_.peek()];
+    return !any_parked_.peek() && count_.peek() == 0 &&
+           Claim::position(next.claim.load(std::memory_order_relaxed)) < head;
   }
 
-  // Adds one of the owner's completions. False if that overruns the ring.
-  bool push(const Completion& completion) {
+  // Makes room for one of the owner's completions, for the caller to fill in. Null if that overruns
+  // the ring.
+  Completion* push() {
     // Positions are claimed in order, so this one is taken only if the shared ring fills the rest.
-    const uint64_t last = head_ + capacity() - count() - 1;
-    if (count() >= capacity() || overrun() ||
+    const uint64_t last = limit_ - 1;
+    if (last < head_ || overrun() ||
         Claim::position(slot(last).claim.load(std::memory_order_relaxed)) == last) [[unlikely]] {
       header().overrun = 1;
-      return false;
+      return nullptr;
     }
-    Completion& added = at(back_++);
-    added.wr_id = completion.wr_id;
-    added.send_count = completion.send_count;
-    added.receive = completion.receive;
-    added.cqe.assign(completion.cqe);
-    publish_limit();
-    return true;
+    Completion& added = at(front_ + count_);
+    count_ = count_ + 1;
+    set_limit(last);
+    if (last < lazy_limit_) [[unlikely]]
+      publish_lazy_limit();
+    return &added;
   }
+
+  // The oldest entry, where taking it needs nothing more. At most one of the two is not null.
+  [[nodiscard]] const Slot* lone_slot() const {
+    return count_ == 0 && !any_parked_ && is_ready(head_) ? &slot(head_) : nullptr;
+  }
+  // A peer's entry that waits is taken in first, so that our own cannot keep it waiting for ever.
+  [[nodiscard]] const Completion* lone_completion() {
+    return count_ != 0 && !any_parked_ && !is_claimed() ? &at(front_) : nullptr;
+  }
+  [[nodiscard]] bool has_ready_slot() const { return is_ready(head_); }
+  // These two remove what those gave.
+  void drop_slot() {
+    head_ = head_ + 1;
+    raise_limit();
+  }
+  void drop_completion() {
+    count_ = count_ - 1;
+    front_ = count_ == 0 ? 0 : front_ + 1;  // Keeps to the lines that are in the cache.
+    raise_limit();
+  }
+  // For a poller that is behind a stream.
+  void fetch_ahead() const { __builtin_prefetch(&slot(head_ + kAhead)); }
 
   // Has producers give the time with each entry. Call it before there are any.
   void ask_for_stamps() { header().stamped = 1; }
-  // Of the completion that was pushed last.
-  void stamp(uint64_t ticks) { at(back_ - 1).ticks = ticks; }
 
   // Moves up to `most` entries out of the shared ring. `accept(slot, completion)` makes the
   // completion of one, or returns false to drop it.
   template <class Accept>
   void absorb(size_t most, Accept accept) {
     const auto take = [&](const Slot& entry) {
-      if (count() < 2 * size() && accept(entry, at(back_))) ++back_;
+      if (count() < 2 * size() && accept(entry, at(front_ + count_))) count_ = count_ + 1;
     };
-    for (const uint64_t end = head_ + size(); head_ < end && most > 0; ++head_) {
+    for (const uint64_t end = head_ + size(); head_ < end && most > 0; head_ = head_ + 1) {
       const bool ready = is_ready(head_);
       // A producer finishes a parked entry before it claims its next, so those go first. The
       // position that one left void counts against the limit until it is passed, so read on.
@@ -99,35 +126,7 @@ class CompletionRing {
     publish_limit();
   }
 
-  // Hands the oldest completions, up to `most`, to `deliver`.
-  template <class Deliver>
-  size_t pop(size_t most, Deliver deliver) {
-    const size_t popped = std::min<size_t>(most, count());
-    for (size_t i = 0; i < popped; ++i) deliver(at(front_++));
-    if (count() == 0) front_ = back_ = 0;  // Keeps to the lines that are in the cache.
-    publish_limit();
-    return popped;
-  }
-
-  // absorb() and pop() in one. Entries that nothing waits in front of skip the private queue.
-  template <class Accept, class Deliver>
-  size_t poll(size_t most, Accept accept, Deliver deliver) {
-    size_t polled = 0;
-    if (idle_at_ != 0) {
-      for (const uint64_t end = head_ + size(); polled < most && head_ < end && is_ready(head_);
-           ++head_) {
-        if (polled > 0) __builtin_prefetch(&slot(head_ + kAhead));  // We are behind a stream.
-        if (Completion completion; accept(slot(head_), completion)) deliver(completion), ++polled;
-      }
-      publish_limit();
-      if (polled == most || idle()) [[likely]]
-        return polled;
-    }
-    absorb(most - polled, accept);
-    return polled + pop(most - polled, deliver);
-  }
-
-  // The absorbed completion that has `place` others before it.
+  // The absorbed completion that has `place` others before it. drop_completion() removes the first.
   const Completion& peek(uint32_t place) { return at(front_ + place); }
   // Lets it overtake, up to place `to`.
   void promote(uint32_t place, uint32_t to) {
@@ -137,11 +136,11 @@ class CompletionRing {
   // Removes the absorbed completions that `unwanted` picks, and keeps the others in order.
   template <class Unwanted>
   void purge(Unwanted unwanted) {
-    uint32_t kept = front_;
-    for (uint32_t i = front_; i != back_; ++i) {
-      if (!unwanted(at(i))) at(kept++) = at(i);
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < count_; ++i) {
+      if (!unwanted(at(front_ + i))) at(front_ + kept++) = at(front_ + i);
     }
-    back_ = kept;
+    count_ = kept;
     publish_limit();
   }
 
@@ -149,7 +148,7 @@ class CompletionRing {
   void forget(Token token);
 
   // Relaxed, as in CqRing::wake(). Any thread may ask.
-  [[nodiscard]] Arming arming() const { return header().arming.load(std::memory_order_relaxed); }
+  [[nodiscard]] Arming arming() const { return header_.peek()->arming.load(std::memory_order_relaxed); }
   // False if a sender has changed it since it was `seen`.
   bool change_arming(Arming seen, Arm next) {
     return header().arming.compare_exchange_strong(seen, seen.in(next), std::memory_order_relaxed);
@@ -166,14 +165,19 @@ class CompletionRing {
   void resize(Storage& storage);
 
  private:
-  [[nodiscard]] CqHeader& header() const { return *header_; }
-  [[nodiscard]] Slot& slot(uint64_t position) const { return slots_[position & mask_]; }
-  Completion& at(uint32_t index) { return storage_.completions[index & (2 * size() - 1)]; }
+  [[nodiscard]] CqHeader& header() const { return *static_cast<CqHeader*>(header_); }
+  [[nodiscard]] Slot& slot(uint64_t position) const { return static_cast<Slot*>(slots_)[position & mask_]; }
+  Completion& at(uint32_t index) { return storage_.completions[index & completions_mask_]; }
 
   [[nodiscard]] bool is_ready(uint64_t position) const {
     // Pairs with the release in CqRing::publish().
     return slot(position).ready_lap.load(std::memory_order_acquire) ==
            static_cast<uint32_t>(position >> storage_.order);
+  }
+
+  // Relaxed: only a hint.
+  [[nodiscard]] bool is_claimed() const {
+    return Claim::position(slot(head_).claim.load(std::memory_order_relaxed)) >= head_;
   }
 
   bool pass_over_head() {
@@ -190,18 +194,26 @@ class CompletionRing {
       release_parked(claim);
       return true;
     };
-    return std::erase_if(parked_, finished) > 0;
+    const bool any = std::erase_if(parked_, finished) > 0;
+    any_parked_ = !parked_.empty();
+    return any;
   }
 
+  // Release: the slots have been read. Pairs with CqRing::has_room().
+  void set_limit(uint64_t limit) { header().limit.store(limit_ = limit, std::memory_order_release); }
+  void raise_limit() {
+    set_limit(limit_ + 1);
+    if (limit_ > lazy_limit_due_) [[unlikely]]
+      publish_lazy_limit();
+  }
+  void publish_lazy_limit() {
+    lazy_limit_ = limit_ - std::min<uint64_t>(limit_, size() / 4);
+    lazy_limit_due_ = lazy_limit_ + size() / 2;
+    header().lazy_limit.store(lazy_limit_, std::memory_order_release);  // As in set_limit().
+  }
   void publish_limit() {
-    // Releases pair with CqRing::has_room().
-    const uint64_t limit = head_ + capacity() - count();
-    if (limit < lazy_limit_ || limit - lazy_limit_ > size() / 2) {
-      lazy_limit_ = limit - std::min<uint64_t>(limit, size() / 4);
-      header().lazy_limit.store(lazy_limit_, std::memory_order_release);
-    }
-    header().limit.store(limit, std::memory_order_release);
-    idle_at_ = count() == 0 && parked_.empty() ? head_ : 0;
+    set_limit(head_ + capacity() - count());
+    if (limit_ < lazy_limit_ || limit_ > lazy_limit_due_) publish_lazy_limit();
   }
 
   void open_ring();
@@ -209,14 +221,17 @@ class CompletionRing {
   void release_parked(uint64_t claim);
 
   Storage storage_;
-  os::Relaxed<CqHeader*> header_;
-  os::Relaxed<Slot*> slots_;
-  os::Relaxed<uint32_t> mask_;
-  os::Relaxed<uint64_t> idle_at_;  // The head while nothing else waits, or 0.
-  uint64_t head_ = 0;
-  uint64_t lazy_limit_ = 0;
+  os::Published<CqHeader*> header_;
+  os::Published<Slot*> slots_;
+  os::Published<uint64_t> mask_;
+  os::Published<uint64_t> head_;
+  os::Published<uint32_t> count_;  // In the private queue, from `front_` on.
+  os::Published<bool> any_parked_;
   uint32_t front_ = 0;
-  uint32_t back_ = 0;
+  uint32_t completions_mask_ = 0;
+  uint64_t limit_ = 0;
+  uint64_t lazy_limit_ = 0;
+  uint64_t lazy_limit_due_ = 0;  // The limit past which it is raised.
   std::vector<uint64_t> parked_;  // Claims, oldest first.
   uint16_t arm_serial_ = 0;
   uint32_t cq_;

@@ -109,7 +109,9 @@ class CqRing {
   CqRing(os::SegmentView segment, uint32_t offset)
       : header_(*segment.at<CqHeader>(offset)),
         slots_(segment.at<Slot>(header_.slots)),
-        order_(std::min<uint32_t>(header_.order, kMaxCqOrder)) {}
+        order_(std::min<uint32_t>(header_.order, kMaxCqOrder)),
+        mask_((uint64_t{1} << order_) - 1),
+        lap_(Claim::of(mask_ + 1, 0)) {}
 
   [[nodiscard]] uint32_t cq() const { return header_.cq; }
   [[nodiscard]] uint32_t channel() const { return header_.channel; }
@@ -119,27 +121,38 @@ class CqRing {
 
   struct Place {
     Slot* slot = nullptr;
-    uint32_t lap = 0;
-    uint32_t position = 0;  // Its low bits.
+    uint64_t position = 0;
   };
+
+  // One try, which succeeds for a lone producer that is well within the limit.
+  Place try_claim(Token token) {
+    const uint64_t position = header_.tail;
+    Slot& slot = slots_[position & mask_];
+    const uint64_t mine = Claim::of(position, token);
+    uint64_t seen = mine - lap_;
+    // The orderings are those of has_room() and claim().
+    if (header_.overrun || position >= header_.lazy_limit.load(std::memory_order_acquire) ||
+        !slot.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) [[unlikely]]
+      return {};
+    header_.tail = position + 1;
+    return {&slot, position};
+  }
 
   // Gives no slot if the CQ has overrun.
   Place claim(Token token) {
-    const uint64_t size = uint64_t{1} << order_;
+    const uint64_t size = mask_ + 1;
     uint64_t position = header_.tail;
     // A guess that is right for a lone producer. Reading first would cost a second transfer.
     uint64_t seen = Claim::of(position - size, token);
     for (unsigned tries = 0; tries < kMaxTries && has_room(position); ++tries) {
-      Slot& slot = slots_[position & (size - 1)];
+      Slot& slot = slots_[position & mask_];
       const bool parked = seen & Claim::kParked;
       const uint64_t mine =
           Claim::of(position, token) | (parked ? Claim::kParked | Claim::kVoid : 0);
       // Acquire pairs with the owner's unparking. Release shows the owner our earlier entries.
       if (slot.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) {
         header_.tail = position + 1;
-        if (!parked)
-          return {&slot, static_cast<uint32_t>(position >> order_),
-                  static_cast<uint32_t>(position)};
+        if (!parked) return {&slot, position};
         seen = mine;
       }
       if (Claim::position(seen) >= position) {
@@ -151,9 +164,9 @@ class CqRing {
     return {};
   }
 
-  static void publish(Place place) {
+  void publish(Place place) const {
     // Pairs with the acquire in CompletionRing::is_ready().
-    place.slot->ready_lap.store(place.lap, std::memory_order_release);
+    place.slot->ready_lap.store(static_cast<uint32_t>(place.position >> order_), std::memory_order_release);
   }
 
   // Both, with `fill(payload)` in between. The owner polls the slot's line, so the caller has all
@@ -173,13 +186,12 @@ class CqRing {
   // stores fetch several at once, which a prefetch on AMD does not. These change nothing, whoever
   // has the slot: a QP number's top byte is always 0.
   [[gnu::no_sanitize("thread")]] void fetch_ahead(Place place) const {
-    const size_t index = place.slot - slots_;
     // Not those that the owner has yet to read. Relaxed: only a hint.
-    if (index % kAhead != 0 ||
+    if (place.position % kAhead != 0 ||
         header_.tail + 2 * kAhead > header_.lazy_limit.load(std::memory_order_relaxed))
       return;
     for (size_t ahead = kAhead; ahead < 2 * kAhead; ++ahead) {
-      Cqe& cqe = slots_[(index + ahead) & ((1U << order_) - 1)].cqe;
+      Cqe& cqe = slots_[(place.position + ahead) & mask_].cqe;
       reinterpret_cast<volatile uint8_t*>(
           &cqe.src_qp)[std::endian::native == std::endian::little ? 3 : 0] = 0;
     }
@@ -193,7 +205,7 @@ class CqRing {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     // Relaxed: the word guards nothing but itself, and the eventfd orders the rest.
     Arming seen = header_.arming.load(std::memory_order_relaxed);
-    const auto due = [&] { return seen.wants(solicited) && !seen.follows(place.position); };
+    const auto due = [&] { return seen.wants(solicited) && !seen.follows(static_cast<uint32_t>(place.position)); };
     if (due() && seen.bit != 0 && can_signal()) {
       Arming firing = seen.in(Arm::kFiring);
       if (header_.arming.compare_exchange_strong(seen, firing, std::memory_order_relaxed)) {
@@ -221,6 +233,8 @@ class CqRing {
   CqHeader& header_;
   Slot* slots_;
   unsigned order_;
+  uint64_t mask_;
+  uint64_t lap_;  // What one lap adds to a claim.
 };
 
 }  // namespace hv::queue

@@ -1,9 +1,9 @@
 // Pre-linked receives: the shared half of a receive queue or an SRQ.
 //
-// Descriptors form one list: from the cursor the posted ones, then the free ones, then a spare. A
-// descriptor is linked to the next before it can be posted, so posting is one store, and a peer
+// WQEs form one list: from the cursor the posted ones, then the free ones, then a spare. A
+// WQE is linked to the next before it can be posted, so posting is one store, and a peer
 // may follow the link at any moment. Each post has a ticket, which counts up and tells this use of
-// a descriptor from any other. tests/model checks this protocol.
+// a WQE from any other. tests/model checks this protocol.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -51,7 +51,7 @@ static_assert(kTokens << 2 == 1 << 14, "a state and a claim have 12 bits for a t
 static_assert((ReceiveWqe::stride(kMaxSge) << 16) <= os::kLongestArray);
 
 struct ReceiveHeader {
-  alignas(os::kApart) os::Relaxed<uint32_t> descriptors;
+  alignas(os::kApart) os::Relaxed<uint32_t> wqes;
   os::Relaxed<uint32_t> depth;
   os::Relaxed<uint32_t> max_sge;
   os::Relaxed<uint32_t> pd;
@@ -62,7 +62,7 @@ struct ReceiveHeader {
   os::Relaxed<uint8_t> wanted;     // A requester sleeps until something is posted.
   std::atomic<uint8_t> closed;     // While an SRQ is resized.
 
-  // The ticket and index of the next descriptor to take.
+  // The ticket and index of the next WQE to take.
   alignas(os::kApart) std::atomic<uint64_t> cursor;
   alignas(os::kApart) os::Relaxed<uint64_t> next_ticket;
 };
@@ -89,7 +89,7 @@ class ReceiveList {
 
   ReceiveList(os::SegmentView segment, uint32_t offset)
       : header_(*segment.at<ReceiveHeader>(offset)),
-        descriptors_(reinterpret_cast<std::byte*>(segment.at<ReceiveWqe>(header_.descriptors))),
+        wqes_(reinterpret_cast<std::byte*>(segment.at<ReceiveWqe>(header_.wqes))),
         max_sge_(std::min<uint32_t>(header_.max_sge, kMaxSge)),
         stride_(ReceiveWqe::stride(max_sge_)) {}
 
@@ -101,19 +101,20 @@ class ReceiveList {
 
   [[nodiscard]] ReceiveHeader& header() const { return header_; }
   [[nodiscard]] ReceiveWqe& at(uint16_t index) const {
-    return *reinterpret_cast<ReceiveWqe*>(descriptors_ + index * stride_);
+    return *reinterpret_cast<ReceiveWqe*>(wqes_ + index * stride_);
   }
 
   void read(uint16_t index, Receive& receive) const {
-    ReceiveWqe& descriptor = at(index);
-    receive.num_sge = std::min<uint32_t>(descriptor.num_sge, max_sge_);
+    ReceiveWqe& wqe = at(index);
+    receive.num_sge = std::min<uint32_t>(wqe.num_sge, max_sge_);
     for (uint32_t i = 0; i < receive.num_sge; ++i) {
-      const SharedSge& sge = descriptor.sges()[i];
+      const SharedSge& sge = wqe.sges()[i];
       receive.sges[i] = {sge.addr, sge.length, sge.lkey};
     }
   }
 
-  // As peek(), but it reads only the first SGE, and gives up if another consumer is at work.
+  // As peek(), but it reads only the first SGE, which is empty if there is none, and gives up if
+  // another consumer is at work.
   bool peek_first(Cursor& next, ibv_sge& sge) const {
     // Both as in peek().
     next.cursor = header_.cursor.load(std::memory_order_acquire);
@@ -122,17 +123,17 @@ class ReceiveList {
       return false;
     const SharedSge& first = *wqe.sges();
     sge = {first.addr, first.length, first.lkey};
-    return wqe.num_sge != 0;
+    return true;
   }
 
   // Reads the oldest posted receive, if there is one. What it read counts only if take() succeeds.
   bool peek(Receive& receive) const {
     for (unsigned tries = 0; tries < kMaxTries; ++tries) {
-      // Pairs with the release in advance(): no descriptor then looks older than the cursor.
+      // Pairs with the release in advance(): no WQE then looks older than the cursor.
       receive.cursor = header_.cursor.load(std::memory_order_acquire);
-      ReceiveWqe& descriptor = at(receive.index());
+      ReceiveWqe& wqe = at(receive.index());
       // Pairs with the release in ReceiveQueue::post().
-      const uint64_t state = descriptor.state.load(std::memory_order_acquire);
+      const uint64_t state = wqe.state.load(std::memory_order_acquire);
       if (state == ReceiveWqe::posted(receive.ticket())) [[likely]] {
         read(receive.index(), receive);
         return true;
@@ -146,22 +147,25 @@ class ReceiveList {
     return false;
   }
 
+  // take(), for a list that is exclusive.
+  void take_alone(Cursor receive) const {
+    const uint16_t next = at(receive.index()).next;
+    // Relaxed: the one consumer orders its own calls, and the owner reads this only at a flush.
+    header_.cursor.store((receive.cursor | 0xffff) + 1 + next, std::memory_order_relaxed);
+    __builtin_prefetch(&at(next));
+    __builtin_prefetch(reinterpret_cast<std::byte*>(&at(next)) + kAhead * stride_);
+  }
+
   // False if another consumer was faster.
   [[nodiscard]] bool take(Cursor receive, Token token, uint32_t qp_tag) const {
-    ReceiveWqe& descriptor = at(receive.index());
-    const uint16_t next = descriptor.next;
-    if (header_.exclusive) {
-      // Relaxed: the one consumer orders its own calls, and the owner reads this only at a flush.
-      header_.cursor.store((receive.ticket() + 1) << 16 | next, std::memory_order_relaxed);
-    } else {
-      uint64_t posted = ReceiveWqe::posted(receive.ticket());
-      const uint64_t taken = ReceiveWqe::taken(receive.ticket(), token, qp_tag);
-      // Pairs with the release in ReceiveQueue::post(), and keeps the reads of peek() before it.
-      if (!descriptor.state.compare_exchange_strong(posted, taken, std::memory_order_acq_rel)) {
-        return false;
-      }
-      advance(receive);
-    }
+    if (header_.exclusive) return take_alone(receive), true;
+    ReceiveWqe& wqe = at(receive.index());
+    const uint16_t next = wqe.next;
+    uint64_t posted = ReceiveWqe::posted(receive.ticket());
+    const uint64_t taken = ReceiveWqe::taken(receive.ticket(), token, qp_tag);
+    // Pairs with the release in ReceiveQueue::post(), and keeps the reads of peek() before it.
+    if (!wqe.state.compare_exchange_strong(posted, taken, std::memory_order_acq_rel)) return false;
+    advance(receive);
     __builtin_prefetch(&at(next));
     __builtin_prefetch(&at(next + kAhead));  // Right if they are polled in order.
     return true;
@@ -177,7 +181,7 @@ class ReceiveList {
 
  private:
   void advance(Cursor from) const {
-    // If the descriptor has been reused, its link is stale, but then the cursor has moved too.
+    // If the WQE has been reused, its link is stale, but then the cursor has moved too.
     uint64_t expected = from.cursor;
     const uint64_t next = (from.ticket() + 1) << 16 | at(from.index()).next;
     // Pairs with the acquire in peek().
@@ -185,7 +189,7 @@ class ReceiveList {
   }
 
   ReceiveHeader& header_;
-  std::byte* descriptors_;
+  std::byte* wqes_;
   uint32_t max_sge_;
   size_t stride_;
 };

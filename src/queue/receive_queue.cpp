@@ -1,23 +1,23 @@
 #include "queue/receive_queue.hpp"
 
+#include <algorithm>
+
 namespace hv::queue {
 
 ReceiveQueue::ReceiveQueue(os::Segment& segment, const Shape& shape)
     : shape_(shape),
       header_(segment, sizeof(ReceiveHeader)),
-      descriptors_(segment, (shape.depth + 1) * ReceiveWqe::stride(shape.max_sge)),
+      wqes_(segment, (shape.depth + 1) * ReceiveWqe::stride(shape.max_sge)),
       list_(describe(segment.view())),
-      shadows_(shape.depth + 2),
+      shadows_(shape.depth + 1),
       spare_(static_cast<uint16_t>(shape.depth)),
-      anchor_(static_cast<uint16_t>(shape.depth + 1)) {
-  for (uint16_t i = 0; i < spare_; ++i) {
-    list_->at(i).next = shadows_[i].link = shadows_[i].next = static_cast<uint16_t>(i + 1);
-  }
-  shadows_[anchor()].next = shadows_[anchor()].previous = anchor();
+      count_(static_cast<uint16_t>(shape.depth + 1)) {
+  for (uint16_t i = 0; i < spare_; ++i) list_->at(i).next = shadows_[i].link = static_cast<uint16_t>(i + 1);
+  upcoming_ = &list_->at(free_);
 }
 
 ReceiveList ReceiveQueue::describe(os::SegmentView segment) {
-  shared_.descriptors = descriptors_.offset();
+  shared_.wqes = wqes_.offset();
   shared_.depth = shape_.depth;
   shared_.max_sge = shape_.max_sge;
   shared_.pd = shape_.pd;
@@ -26,59 +26,80 @@ ReceiveList ReceiveQueue::describe(os::SegmentView segment) {
   return {segment, header_.offset()};
 }
 
-void ReceiveQueue::grow(os::Segment& segment, uint32_t descriptors) {
+void ReceiveQueue::grow(os::Segment& segment, uint32_t count) {
   const size_t stride = ReceiveWqe::stride(shape_.max_sge);
-  os::Segment::Block larger(segment, descriptors * stride);
-  shadows_.resize(descriptors + 1);
-  std::copy_n(descriptors_.as<std::byte>(), anchor_ * stride, larger.as<std::byte>());
-  descriptors_ = std::move(larger);
+  os::Segment::Block larger(segment, count * stride);
+  shadows_.resize(count);
+  std::copy_n(wqes_.as<std::byte>(), count_ * stride, larger.as<std::byte>());
+  wqes_ = std::move(larger);
   list_.emplace(describe(segment.view()));
-
-  const Shadow& old = shadows_[anchor_];
-  const auto last = static_cast<uint16_t>(descriptors);
-  const uint16_t oldest = old.next;
-  shadows_[old.previous].next = last;
-  shadows_[oldest].previous = last;
-  shadows_[last] = std::exchange(shadows_[anchor_], {});
-  anchor_ = last;
+  upcoming_ = &list_->at(free_);
+  count_ = static_cast<uint16_t>(count);
 }
 
 void ReceiveQueue::resize(os::Segment& segment, uint32_t depth) {
   uint32_t used = shape_.depth;
-  for (uint16_t index = free_; index != spare_; index = shadows_[index].next) --used;
+  for (uint16_t index = free_; index != spare_; index = shadows_[index].link) --used;
   if (used > depth) refuse(EINVAL, {Reason::kBadValue, "max_wr", depth, used});
-  if (depth >= anchor_) grow(segment, depth + 1);
+  if (depth >= count_) grow(segment, depth + 1);
   header().depth = shape_.depth = depth;
 
-  // The first free descriptor stays, since the newest posted one links to it. The rest follow anew.
+  // The first free WQE stays, since the newest posted one links to it. The rest follow anew.
   spare_ = free_;
-  for (uint16_t index = 0; index < anchor_; ++index) {
+  for (uint16_t index = 0; index < count_; ++index) {
     if (index != free_ && shadows_[index].state == Shadow::State::kFree && used++ < depth)
       release(index);
   }
 }
 
-void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
-  if (shape_.exclusive) return;  // Its one consumer is gone, and a flush takes what that left.
+bool ReceiveQueue::any_in_use() const {
   Receive receive;
-  const uint16_t newest = shadows_[anchor()].previous;
-  for (uint16_t index = shadows_[anchor()].next; index != anchor();) {
-    const uint16_t following = index == newest ? anchor() : shadows_[index].next;
-    ReceiveWqe& descriptor = list_->at(index);
-    // Relaxed: whoever took it has finished.
-    const uint64_t state = descriptor.state.load(std::memory_order_relaxed);
-    if (!(state & ReceiveWqe::kTaken)) break;  // They are taken in order.
-    if (lost(ReceiveWqe::token(state), ReceiveWqe::qp_tag(state))) {
-      list_->peek(receive);  // Moves the cursor past it, if its taker did not.
-      const uint16_t mark = recall(index, receive);
-      const uint64_t wr_id = complete(index)->wr_id;
-      release(index);
-      post({.wr_id = wr_id,
-            .sg_list = receive.sges.data(),
-            .num_sge = static_cast<int>(receive.num_sge)},
-           mark);
-    }
-    index = following;
+  list_->peek(receive);  // Moves the cursor past one whose taker did not.
+  return receive.ticket() != completed_;
+}
+
+std::vector<uint16_t> ReceiveQueue::search(const std::function<bool(uint64_t)>& wanted) {
+  std::vector<std::pair<uint64_t, uint16_t>> by_age;
+  for (uint16_t index = 0; index < count_; ++index) {
+    if (!find(index)) continue;
+    // Relaxed: only the ticket and the taker are used.
+    const uint64_t state = list_->at(index).state.load(std::memory_order_relaxed);
+    if (wanted(state)) by_age.emplace_back(state - ReceiveWqe::posted(next_ticket_), index);
+  }
+  std::ranges::sort(by_age);
+  std::vector<uint16_t> found(by_age.size());
+  std::ranges::transform(by_age, found.begin(), [](const auto& entry) { return entry.second; });
+  return found;
+}
+
+void ReceiveQueue::withdraw(const std::function<void(uint16_t, uint64_t)>& withdrawn) {
+  const auto take = [&](uint16_t index) {
+    complete(shadows_[index]);
+    withdrawn(index, shadows_[index].wr_id);
+  };
+  if (!any_in_use()) {
+    // Relaxed, here and below: consumers learn of it through the QP's state.
+    uint16_t index = Cursor{header().cursor.load(std::memory_order_relaxed)}.index();
+    while (find(index)) take(std::exchange(index, shadows_[index].link));
+  }
+  if (completed_ != next_ticket_) std::ranges::for_each(search([](uint64_t) { return true; }), take);
+  header().cursor.store(next_ticket_ << 16 | free_, std::memory_order_relaxed);
+}
+
+void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
+  // The one consumer of an exclusive queue is gone, and a flush takes what that left.
+  if (shape_.exclusive || !any_in_use()) return;
+  const auto is_lost = [&](uint64_t state) {
+    return (state & ReceiveWqe::kTaken) && lost(ReceiveWqe::token(state), ReceiveWqe::qp_tag(state));
+  };
+  for (const uint16_t index : search(is_lost)) {
+    Receive receive;
+    list_->peek(receive);  // As in any_in_use().
+    const uint16_t mark = recall(index, receive);
+    const uint64_t wr_id = shadows_[index].wr_id;
+    complete(shadows_[index]);
+    release(index);
+    post(wr_id, std::span(receive.sges).first(receive.num_sge)).mark = mark;
   }
 }
 

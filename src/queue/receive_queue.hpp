@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -13,16 +14,13 @@ namespace hv::queue {
 // The caller serializes all calls.
 class ReceiveQueue {
  public:
-  // What the owner keeps of a descriptor, where no peer can change it.
+  // What the owner keeps of a WQE, where no peer can change it.
   struct Shadow {
     enum class State : uint8_t { kFree, kPosted, kCompleted };
 
     uint64_t wr_id = 0;
     ibv_sge first_sge{};
-    // The links of the free list; and of the posted descriptors, oldest first.
-    uint16_t next = 0;
-    uint16_t previous = 0;
-    uint16_t link = 0;  // As the descriptor has it.
+    uint16_t link = 0;  // As the WQE has it.
     uint16_t mark = 0;  // An observer's.
     State state = State::kFree;
   };
@@ -38,7 +36,7 @@ class ReceiveQueue {
   ReceiveQueue(os::Segment& segment, const Shape& shape);
 
   [[nodiscard]] uint32_t offset() const { return header_.offset(); }
-  [[nodiscard]] uint32_t wqes_offset() const { return descriptors_.offset(); }
+  [[nodiscard]] uint32_t wqes_offset() const { return wqes_.offset(); }
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] ReceiveHeader& header() const { return shared_; }
 
@@ -46,48 +44,47 @@ class ReceiveQueue {
   [[nodiscard]] Fault check(const ibv_recv_wr& wr) const {
     const auto sges = static_cast<uint32_t>(wr.num_sge);
     if (sges > shape_.max_sge) return {Reason::kPastLimit, "num_sge", sges, shape_.max_sge};
-    if (free_ == spare_) return {Reason::kQueueFull, "receives", shape_.depth + 1, shape_.depth};
+    if (is_full()) return {Reason::kQueueFull, "receives", shape_.depth + 1, shape_.depth};
     return {};
   }
 
-  void post(const ibv_recv_wr& wr, uint16_t mark = 0) {
-    const uint16_t index = free_;
-    Shadow& shadow = shadows_[index];
-    free_ = shadow.next;
-    shadow.wr_id = wr.wr_id;
-    shadow.mark = mark;
-    // Field by field, for the reason that Cqe::assign() gives.
-    static constexpr ibv_sge kNone{};
-    const volatile ibv_sge& first = wr.num_sge > 0 ? wr.sg_list[0] : kNone;
-    shadow.first_sge = {first.addr, first.length, first.lkey};
-    shadow.state = Shadow::State::kPosted;
-    shadow.next = anchor();
-    shadow.previous = shadows_[anchor()].previous;
-    shadows_[shadow.previous].next = shadows_[anchor()].previous = index;
+  [[nodiscard]] bool is_full() const { return free_ == spare_; }
 
-    ReceiveWqe& descriptor = list_->at(index);
-    descriptor.num_sge = static_cast<uint16_t>(wr.num_sge);
-    for (int i = 0; i < wr.num_sge; ++i) {
-      SharedSge& sge = descriptor.sges()[i];
-      sge.addr = wr.sg_list[i].addr;
-      sge.length = wr.sg_list[i].length;
-      sge.lkey = wr.sg_list[i].lkey;
+  // Returns the shadow, whose mark is the caller's to set.
+  Shadow& post(uint64_t wr_id, std::span<const ibv_sge> sges) {
+    Shadow& shadow = shadows_[free_];
+    ReceiveWqe& wqe = *static_cast<ReceiveWqe*>(upcoming_);
+    shadow.wr_id = wr_id;
+    shadow.state = Shadow::State::kPosted;
+    if (sges.empty()) wqe.sges()->length = shadow.first_sge.length = 0;
+    for (size_t i = 0; i < sges.size(); ++i) {
+      // Field by field, for the reason that Cqe::assign() gives.
+      const volatile ibv_sge& given = sges[i];
+      const uint64_t address = given.addr;
+      const uint32_t length = given.length;
+      const uint32_t lkey = given.lkey;
+      if (i == 0) shadow.first_sge = {address, length, lkey};
+      SharedSge& sge = wqe.sges()[i];
+      sge.addr = address;
+      sge.length = length;
+      sge.lkey = lkey;
     }
-    header().next_ticket = next_ticket_ + 1;
+    wqe.num_sge = static_cast<uint16_t>(sges.size());
+    const uint64_t ticket = next_ticket_;
+    header().next_ticket = next_ticket_ = ticket + 1;
     // The one store that publishes. Pairs with the acquire in ReceiveList::peek().
-    descriptor.state.store(ReceiveWqe::posted(next_ticket_++), std::memory_order_release);
-    upcoming_ = &list_->at(free_);
+    wqe.state.store(ReceiveWqe::posted(ticket), std::memory_order_release);
+    upcoming_ = &list_->at(free_ = shadow.link);
+    return shadow;
   }
 
   // A peer has read the next post's line last, and the lock after that post would wait for it. Call
   // this when there is time to spare. It needs no lock, but the queue must never be resized.
-  void fetch_upcoming() const {
-    if (ReceiveWqe* descriptor = upcoming_) descriptor->unused = 0;
-  }
+  void fetch_upcoming() const { upcoming_.peek()->unused = 0; }
 
   // The same for the next few posts, under the lock. Stores in a row wait for their lines together.
   void fetch_free(size_t most) const {
-    for (uint16_t index = free_; most-- > 0; index = shadows_[index].next) {
+    for (uint16_t index = free_; most-- > 0; index = shadows_[index].link) {
       list_->at(index).unused = 0;
       if (index == spare_) break;
     }
@@ -100,69 +97,63 @@ class ReceiveQueue {
     return true;
   }
 
-  // Notes that a descriptor has a completion. Null if `index` names none that is posted.
-  const Shadow* complete(uint16_t index) {
-    if (index >= anchor() || shadows_[index].state != Shadow::State::kPosted) return nullptr;
-    Shadow& shadow = shadows_[index];
-    shadows_[shadow.previous].next = shadow.next;
-    shadows_[shadow.next].previous = shadow.previous;
+  // Null if `index` names no WQE that is posted.
+  Shadow* find(uint16_t index) {
+    return index < count_ && shadows_[index].state == Shadow::State::kPosted ? &shadows_[index] : nullptr;
+  }
+  // Notes that such a WQE has a completion.
+  void complete(Shadow& shadow) {
     shadow.state = Shadow::State::kCompleted;
-    return &shadow;
+    ++completed_;
   }
 
-  // What a descriptor was posted with, until its release. Returns the mark.
+  // What a WQE was posted with, until its release. Returns the mark.
   uint16_t recall(uint16_t index, Receive& receive) const {
     list_->read(index, receive);
     return shadows_[index].mark;
   }
 
-  // Returns a completed descriptor, in any order. It becomes the spare, behind the old one, so the
+  // Returns a completed WQE, in any order. It becomes the spare, behind the old one, so the
   // free list is never without a link.
   void release(uint16_t index) {
     shadows_[index].state = Shadow::State::kFree;
-    Shadow& last = shadows_[spare_];
-    last.next = index;
     // Receives that are polled in order keep their links, and the line may be in a peer's cache.
-    if (std::exchange(last.link, index) != index) list_->at(spare_).next = index;
+    if (uint16_t& link = shadows_[spare_].link; link != index) [[unlikely]]
+      list_->at(spare_).next = link = index;
     spare_ = index;
   }
 
-  // Completes every posted descriptor, oldest first. No consumer may be at work.
-  template <class Withdrawn>
-  void withdraw(Withdrawn withdrawn) {
-    while (shadows_[anchor()].next != anchor()) {
-      const uint16_t index = shadows_[anchor()].next;
-      withdrawn(index, complete(index)->wr_id);
-    }
-    // Relaxed: consumers learn of it through the QP's state.
-    header().cursor.store(next_ticket_ << 16 | free_, std::memory_order_relaxed);
-  }
+  // Completes every posted WQE, oldest first. No consumer may be at work.
+  void withdraw(const std::function<void(uint16_t index, uint64_t wr_id)>& withdrawn);
 
   // Posts anew what was taken and will never complete. `lost` picks those by token and QP tag.
   void repost(const std::function<bool(Token, uint32_t)>& lost);
 
   // Keeps consumers away. Pairs with ReceiveList::closed().
   void close(bool closed) { header().closed.store(closed, std::memory_order_seq_cst); }
-  // No consumer may be at work, and each needs a new view. Descriptors keep their indexes.
+  // No consumer may be at work, and each needs a new view. WQEs keep their indexes.
   void resize(os::Segment& segment, uint32_t depth);
 
  private:
-  // The shadow that closes the ring of posted ones.
-  [[nodiscard]] uint16_t anchor() const { return anchor_; }
-  void grow(os::Segment& segment, uint32_t descriptors);
+  // True if a consumer has taken a WQE that has no completion.
+  [[nodiscard]] bool any_in_use() const;
+  // Those that are posted and `wanted`, oldest first. It looks at every WQE.
+  std::vector<uint16_t> search(const std::function<bool(uint64_t state)>& wanted);
+  void grow(os::Segment& segment, uint32_t count);
   ReceiveList describe(os::SegmentView segment);
 
   Shape shape_;
   os::Segment::Block header_;
   ReceiveHeader& shared_ = *header_.as<ReceiveHeader>();
-  os::Segment::Block descriptors_;
+  os::Segment::Block wqes_;
   std::optional<ReceiveList> list_;
   std::vector<Shadow> shadows_;
-  os::Relaxed<ReceiveWqe*> upcoming_;
+  os::Published<ReceiveWqe*> upcoming_;  // The first free WQE.
   uint64_t next_ticket_ = 0;
+  uint64_t completed_ = 0;
   uint16_t free_ = 0;
   uint16_t spare_;
-  uint16_t anchor_;
+  uint16_t count_;  // Of WQEs, the spare included.
 };
 
 }  // namespace hv::queue

@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <mutex>
 
 #include "os/atomic.hpp"
 #include "os/thread.hpp"
@@ -52,6 +53,17 @@ struct alignas(os::kApart) HazardRecord {
   static uint64_t uses(uint64_t of) { return of & -kOneUse; }
   static Touch touch(uint64_t of) { return static_cast<Touch>(of >> kTouchShift & 3); }
   static uint32_t qpn(uint64_t of) { return (of >> 32) & kQpnMask; }
+
+  // Takes the record if it is free, and shows a QP, a key and a touch. `held` gets the whole word.
+  bool acquire(uint64_t shown, uint64_t& held) {
+    uint64_t free = uses(word.load(std::memory_order_relaxed));
+    // Pairs with HazardTable::await(), and precedes the caller's seq_cst checks.
+    return word.compare_exchange_strong(free, held = free | shown);
+  }
+  // Release: the holder touches nothing after this. Pairs with the acquire in HazardTable::await().
+  void release(uint64_t held) { word.store((held | (kOneUse - 1)) + 1, std::memory_order_release); }
+  // Relaxed: an owner goes on without the holder only long after it has cancelled.
+  [[nodiscard]] bool cancelled() const { return cancelled_at.load(std::memory_order_relaxed) != 0; }
 
   // For the owner, again and again while it waits. True once the holder is a harmless straggler.
   template <class Stopped>
@@ -119,6 +131,8 @@ class HazardHint {
     turn_to(inner ? HazardTable::kInner : 0);
   }
 
+  [[nodiscard]] HazardRecord& record() const { return *record_; }
+
  private:
   friend class Hazard;
 
@@ -145,21 +159,16 @@ class Hazard {
  public:
   // `qpn` is not 0. `key` is the one that the caller expects to use.
   Hazard(HazardHint& hint, uint32_t qpn, uint32_t key, Touch touch = Touch::kNothing) {
-    const uint64_t shown = bits_of(touch) | uint64_t{qpn} << 32 | key;
-    for (;; hint.turn_to_next()) {
-      record_ = hint.record_;
-      uint64_t free = HazardRecord::uses(record_->word.load(std::memory_order_relaxed));
-      word_ = free | shown;
-      // Pairs with HazardTable::await(), and precedes the caller's seq_cst checks.
-      if (record_->word.compare_exchange_strong(free, word_)) [[likely]]
-        return;
-    }
+    while (!(record_ = hint.record_)->acquire(word_for(qpn, key, touch), word_)) [[unlikely]]
+      hint.turn_to_next();
   }
+  // Takes over a record that the caller has acquired.
+  Hazard(HazardRecord& record, std::adopt_lock_t)
+      : record_(&record), word_(record.word.load(std::memory_order_relaxed)) {}
+  ~Hazard() { record_->release(word_); }
 
-  ~Hazard() {
-    // Release: we touch nothing after this. Pairs with the acquire in HazardTable::await().
-    record_->word.store(HazardRecord::uses(word_) + HazardRecord::kOneUse,
-                        std::memory_order_release);
+  static uint64_t word_for(uint32_t qpn, uint32_t key, Touch touch = Touch::kNothing) {
+    return bits_of(touch) | uint64_t{qpn} << 32 | key;
   }
   Hazard(const Hazard&) = delete;
   Hazard& operator=(const Hazard&) = delete;
@@ -178,10 +187,7 @@ class Hazard {
   // For a system call's remote side. Fill them in before begin().
   [[nodiscard]] std::array<iovec, kMaxPieces>& iovecs() const { return record_->remote; }
 
-  // Relaxed: an owner goes on without us only long after it has cancelled.
-  [[nodiscard]] bool cancelled() const {
-    return record_->cancelled_at.load(std::memory_order_relaxed) != 0;
-  }
+  [[nodiscard]] bool cancelled() const { return record_->cancelled(); }
 
   // True, once, if an owner may have gone on without us. The caller's checks then see why.
   [[nodiscard]] bool take_cancellation() { return cancelled() && !begin(Touch::kNothing); }

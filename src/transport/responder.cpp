@@ -116,7 +116,7 @@ Outcome Responder::reject(const Nak& nak) {
   if (witness_ && !has_receive) witness_->refused(nak.fault);
   // UC and UD drop a bad packet, unless it has used up a receive.
   if (has_receive || device::is_reliable(target_.record.type)) {
-    target_.record.fail(target_.word, nak.event);
+    target_.owner.shared().fail(target_.record, target_.word, nak.event);
     target_.owner.notify({Notice::Kind::kQp, target_.qpn});
   }
   // Whoever polls a failed receive finds the QP failed. Its flushes wait for our hazard pointer.

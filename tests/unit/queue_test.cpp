@@ -54,7 +54,7 @@ class RingModel {
   void publish(Token token) {
     Producer& producer = producers_[token];
     producer.place.slot->cqe = {.imm_data = ++last_entry_, .src_qp = token};
-    CqRing::publish(std::exchange(producer.place, {}));
+    CqRing(segment().view(), ring_.offset()).publish(std::exchange(producer.place, {}));
     producer.published.push_back(last_entry_);
   }
 
@@ -67,7 +67,8 @@ class RingModel {
   }
 
   void push() {
-    if (admitted(ring_.push({.wr_id = ++last_entry_}))) absorbed_.push_back(last_entry_);
+    Completion* added = ring_.push();
+    if (admitted(added != nullptr)) absorbed_.push_back(added->wr_id = ++last_entry_);
   }
 
   // Refuses the entry `dropped`, as a CQ does one whose QP is gone.
@@ -93,12 +94,11 @@ class RingModel {
   void poll(size_t most) {
     if (ring_.idle()) return require_equal(absorbed_.size() + published(), 0);
     absorb(most);
-    const size_t expected = std::min(most, absorbed_.size());
-    const auto deliver = [&](const Completion& completion) {
-      require_equal(completion.wr_id, absorbed_.at(0));
-      absorbed_.pop_front();
-    };
-    require_equal(ring_.pop(most, deliver), expected);
+    require_equal(ring_.count(), absorbed_.size());
+    for (; most > 0 && !absorbed_.empty(); --most, absorbed_.pop_front()) {
+      require_equal(ring_.peek(0).wr_id, absorbed_.front());
+      ring_.drop_completion();
+    }
   }
 
   void purge_multiples(uint32_t of) {
@@ -238,7 +238,7 @@ class ReceiveModel {
     const bool full = posted_.size() + taken_.size() + completed_.size() == queue_.shape().depth;
     require(queue_.check(wr).reason == (full ? Reason::kQueueFull : Reason::kNone));
     if (full) return;
-    queue_.post(wr);
+    queue_.post(wr.wr_id, {wr.sg_list, static_cast<size_t>(wr.num_sge)});
     posted_.push_back(wr_id);
   }
 
@@ -270,9 +270,10 @@ class ReceiveModel {
   void complete(Choices& choices) {
     if (taken_.empty()) return;
     const Taken taken = remove_any(taken_, choices);
-    const queue::ReceiveQueue::Shadow* shadow = queue_.complete(taken.index);
+    queue::ReceiveQueue::Shadow* shadow = queue_.find(taken.index);
     require(shadow && shadow->wr_id == taken.wr_id);
-    require(!queue_.complete(taken.index) && !queue_.complete(UINT16_MAX));
+    queue_.complete(*shadow);
+    require(!queue_.find(taken.index) && !queue_.find(UINT16_MAX));
     completed_.push_back(taken.index);
   }
 

@@ -17,15 +17,16 @@ constexpr bool is_plain_send(ibv_wr_opcode opcode) {
 }  // namespace
 
 void FastPath::open(Peer& peer) {
-  if (peer_ == &peer) return;
+  if (std::exchange(qp_.direct, this) == this) return;
   peer_ = &peer;
   shared_ = &peer.side().shared;
   qpn_ = qp_.attributes().dest_qp_num;
   epochs_ = kNoEpoch;
+  short_below_ = 0;
 }
 
 [[gnu::hot]] ibv_send_wr* FastPath::post(ibv_send_wr* wr) {
-  while (peer_ && qp_.takes_simply(*wr)) {
+  while (is_open() && qp_.takes_simply(*wr)) {
     ibv_send_wr* rest = is_plain_send(wr->opcode) ? post_sends(wr) : post_one_sided(wr);
     if (!rest || rest == wr) return rest;
     wr = rest;
@@ -33,11 +34,103 @@ void FastPath::open(Peer& peer) {
   return wr;
 }
 
-bool FastPath::is_current(shm::Hazard& hazard) {
-  if (epochs_ == own_.load_epoch() + shared_->load_epoch() &&
-      target_->record.load_word() == target_->word) [[likely]]
-    return peer_->alive();
-  return refresh(hazard);
+bool FastPath::is_current() const {
+  return epochs_ == own_.load_epoch() + shared_->load_epoch() && shared_->alive.held();
+}
+
+// The commonest request, with no call and no locked instruction but those of the hazard pointer and
+// the claim: a lone send of a few bytes, by the one thread that uses the QP.
+[[gnu::flatten, gnu::hot]] int FastPath::post_send(ibv_qp* handle, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+  device::Qp& qp = device::Qp::of(handle);
+  if (!qp.own_send_lock.enter_biased()) [[unlikely]]
+    return qp.post_send(wr, bad_wr);
+  auto* self = static_cast<FastPath*>(qp.direct);
+  if (!self || !wr || wr->next || wr->opcode != IBV_WR_SEND || !qp.takes_simply(*wr))
+    return qp.post_and_unlock(wr, bad_wr);
+  const uint32_t length = wr->sg_list->length;
+  os::QueueLock& completions = qp.send_cq().lock;
+  if (length >= self->short_below_ || !completions.enter_biased()) return qp.post_and_unlock(wr, bad_wr);
+
+  shm::HazardRecord& hazard = self->hint_.record();
+  uint64_t shown = 0;
+  queue::CqRing::Place place;
+  if (hazard.acquire(self->short_hazard_, shown)) [[likely]] {
+    if (self->is_current()) [[likely]]
+      place = self->publish_short(*wr, length);
+    if (!place.slot) [[unlikely]]
+      hazard.release(shown);
+  }
+  if (!place.slot) [[unlikely]] {
+    completions.leave_biased();
+    return qp.post_and_unlock(wr, bad_wr);
+  }
+  if (hazard.cancelled() || self->target_->ring.channel() != 0) return self->finish_short(*wr, place, bad_wr);
+  self->advance_psn(1);
+  self->target_->ring.fetch_ahead(place);
+  hazard.release(shown);
+  qp.post_done(*wr, IBV_WR_SEND, length, qp.signals(*wr));
+  completions.leave_biased();
+  qp.prepare_receive();
+  qp.own_send_lock.leave_biased();
+  return 0;
+}
+
+// Takes the receive and publishes the CQE of such a send; or gives no slot, and has done nothing.
+queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t length) {
+  Target& target = *target_;
+  const ibv_sge& sge = *wr.sg_list;
+  uint64_t from = sge.addr;
+  if (!(wr.send_flags & IBV_SEND_INLINE)) {
+    if (!local_.covers(sge.lkey, from, length)) [[unlikely]]
+      return {};
+    from = local_.address(from);
+  }
+  queue::Cursor receive{};
+  ibv_sge buffer;
+  if (!target.list.peek_first(receive, buffer) || length > buffer.length ||
+      !receive_.covers(buffer.lkey, buffer.addr, length) || !state_.payloads.has_room()) [[unlikely]]
+    return {};
+  const queue::CqRing::Place place = target.ring.try_claim(target.owner.token());
+  if (!place.slot) [[unlikely]]
+    return {};
+
+  const mr::Dma dma;
+  target.list.take_alone(receive);
+  Cqe& cqe = place.slot->cqe;
+  cqe = short_cqe_;
+  cqe.byte_len = length;
+  cqe.wqe = receive.index();
+  if (wr.send_flags & IBV_SEND_SOLICITED) cqe.flags |= Cqe::kSolicited;
+  mr::copy_short(place.slot->payload.data(), reinterpret_cast<const std::byte*>(from), length);
+  target.ring.publish(place);
+  const uint64_t number = target.progress.produced + 1;
+  target.progress.produced = number;
+  state_.payloads.add(number, receive_.address(buffer.addr), length, place.slot->payload.data());
+  return place;
+}
+
+// The end of post_send(), where that takes calls. It has the hazard pointer and both locks.
+[[gnu::noinline]] int FastPath::finish_short(const ibv_send_wr& wr, queue::CqRing::Place place, ibv_send_wr** bad_wr) {
+  bool missed = false;
+  {
+    shm::Hazard hazard(hint_.record(), std::adopt_lock);
+    missed = was_missed(hazard);
+    if (!missed) {
+      advance_psn(1);
+      qp_.post_done(wr, IBV_WR_SEND, wr.sg_list->length, qp_.signals(wr));
+    }
+    qp_.send_cq().lock.leave_biased();
+    if (target_->ring.channel() != 0) target_->owner.wake(target_->ring, place, wr.send_flags & IBV_SEND_SOLICITED);
+    target_->ring.fetch_ahead(place);
+  }
+  return qp_.post_and_unlock(missed ? const_cast<ibv_send_wr*>(&wr) : nullptr, bad_wr);
+}
+
+void FastPath::post_done(const ibv_send_wr& wr, uint32_t length) {
+  advance_psn(device::packets_of(length, mtu_));
+  if (!qp_.signals(wr)) return qp_.post_done(wr, wr.opcode, length, false);
+  const std::lock_guard held(qp_.send_cq().lock);
+  qp_.post_done(wr, wr.opcode, length, true);
 }
 
 // Null unless a plain access to the request's one SGE is right.
@@ -49,19 +142,19 @@ std::byte* FastPath::local_bytes(const ibv_send_wr& wr, bool fetches) {
   return known || learn_local(sge, fetches) ? local_.data(sge.addr) : nullptr;
 }
 
-void FastPath::advance_psn(uint32_t length) {
+void FastPath::advance_psn(uint32_t packets) {
   uint32_t& psn = qp_.attributes().sq_psn;
   target_->progress.expected_psn = psn =
-      (psn + device::packets_of(length, mtu_)) & device::kPsnMask;
+      (psn + packets) & device::kPsnMask;
 }
 
 [[gnu::flatten, gnu::hot, gnu::noinline]] ibv_send_wr* FastPath::post_sends(ibv_send_wr* wr) {
   shm::Hazard hazard(hint_, qpn_, receive_.key);
-  if (!is_current(hazard) || !(opcodes_ & 1U << IBV_WR_SEND)) [[unlikely]]
+  if ((!is_current() && !refresh(hazard)) || !(opcodes_ & 1U << IBV_WR_SEND)) [[unlikely]]
     return wr;
   for (unsigned run = 1; send(*wr, hazard); ++run) {
     wr = wr->next;
-    if (!wr || !peer_ || run == kLongestRun || !is_plain_send(wr->opcode) || !qp_.takes_simply(*wr))
+    if (!wr || !is_open() || run == kLongestRun || !is_plain_send(wr->opcode) || !qp_.takes_simply(*wr))
       break;
   }
   return wr;
@@ -118,22 +211,23 @@ bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const
   const uint32_t length = wr.sg_list->length;
   Cqe cqe = target.cqe_for(Message::of(wr, qp_.number(), length), receive);
   cqe.flags |= flag;
-  queue::CqRing::Place place;
-  const bool sent = qp_.post_done(wr, length, [&] {
-    place = target.ring.push(target.owner.token(), cqe, fill);
-    if (!place.slot) [[unlikely]]
-      return hand_over(receive), false;
-    const uint64_t number = target.progress.produced + 1;
-    target.progress.produced = number;
-    if (flag != 0) {
-      state_.payloads.add(number, receive_.address(buffer.addr), length,
-                          cell ? cell : place.slot->payload.data());
-    }
-    return !hazard.cancelled() || !was_missed(hazard);
-  });
-  if (!sent) [[unlikely]]
+  // Programs expect a send's completion before that of the reply.
+  const bool signaled = qp_.signals(wr);
+  std::unique_lock completions(qp_.send_cq().lock, std::defer_lock);
+  if (signaled) completions.lock();
+  const queue::CqRing::Place place = target.ring.push(target.owner.token(), cqe, fill);
+  if (!place.slot) [[unlikely]]
+    return hand_over(receive), false;
+  target.progress.produced.add();
+  if (flag != 0) {
+    state_.payloads.add(target.progress.produced, receive_.address(buffer.addr), length,
+                        cell ? cell : place.slot->payload.data());
+  }
+  if (hazard.cancelled() && was_missed(hazard)) [[unlikely]]
     return false;
-  advance_psn(length);
+  advance_psn(device::packets_of(length, mtu_));
+  qp_.post_done(wr, wr.opcode, length, signaled);
+  if (signaled) completions.unlock();
   qp_.statistics().note(flag != 0 ? QpStatistics::kRing : QpStatistics::kMapped);
   if (target.ring.channel() != 0)
     target.owner.wake(target.ring, place, cqe.flags & Cqe::kSolicited);
@@ -164,7 +258,7 @@ Access FastPath::access_for(const ibv_send_wr& wr) const {
   if (opcode != IBV_WR_RDMA_WRITE && !device::is_fetch(opcode)) return wr;
   const ibv_sge bytes{device::remote_address_of(*wr), wr->sg_list->length, device::rkey_of(*wr)};
   shm::Hazard hazard(hint_, qpn_, bytes.lkey, remote_.mapped ? Touch::kDirect : Touch::kNothing);
-  if (!is_current(hazard) || !(opcodes_ >> opcode & 1)) [[unlikely]]
+  if ((!is_current() && !refresh(hazard)) || !(opcodes_ >> opcode & 1)) [[unlikely]]
     return wr;
   const bool known = remote_.covers(bytes.lkey, bytes.addr, bytes.length) &&
                      (remote_.access & device::access_needed(opcode)) &&
@@ -183,8 +277,7 @@ Access FastPath::access_for(const ibv_send_wr& wr) const {
     access_for(*wr).apply(remote_.ours(piece.iova), piece);
     if (remote_.fragile && !remote_.fragile->intact()) [[unlikely]]
       break;
-    advance_psn(piece.length);
-    qp_.post_done(*wr, piece.length, [] { return true; });
+    post_done(*wr, piece.length);
   }
   return wr;
 }
@@ -212,8 +305,7 @@ Access FastPath::access_for(const ibv_send_wr& wr) const {
     close();
   }
   for (count = pieces.finished(); count > 0; --count, wr = wr->next) {
-    advance_psn(wr->sg_list->length);
-    qp_.post_done(*wr, wr->sg_list->length, [] { return true; });
+    post_done(*wr, wr->sg_list->length);
   }
   return wr;
 }
@@ -224,13 +316,14 @@ Access FastPath::access_for(const ibv_send_wr& wr) const {
   epochs_ = kNoEpoch;
   local_ = {};
   receive_ = remote_ = {};
+  short_below_ = 0;
   const QpView seen(Owner(qp_.device(), *peer_), qpn_);
   const ibv_qp_attr& attr = qp_.attributes();
   device::Request request{.type = qp_.type(),
                           .source_qpn = qp_.number(),
                           .psn = attr.sq_psn,
                           .mtu = mtu_ = device::packet_mtu(qp_.type(), attr)};
-  if (hazard.take_cancellation() || !peer_->alive() ||
+  if (hazard.take_cancellation() || !peer_->alive() || qp_.state() != IBV_QPS_RTS || qp_.has_waiting_sends() ||
       device::ignores(seen.record, seen.word.state(), request) || seen.record.mtu != mtu_ ||
       (seen.word.state() == IBV_QPS_RTR && !seen.progress.established) || seen.being_resized())
     return false;
@@ -266,6 +359,7 @@ Access FastPath::access_for(const ibv_send_wr& wr) const {
   const Target& target = *target_;
   const bool sends = opcode == IBV_WR_SEND;
   remote = {};
+  if (sends) short_below_ = 0;
   hazard.end();
   hazard.use(bytes.lkey);
   const uint32_t pd = sends ? target.list.header().pd : target.record.pd;
@@ -298,6 +392,11 @@ Access FastPath::access_for(const ibv_send_wr& wr) const {
   }
   if (!found.mapped && !plain) return false;
   remote = found;
+  if (found.takes_payloads && target.list.header().exclusive) {
+    short_cqe_ = target.cqe_for({IBV_WR_SEND, qp_.number(), 0, 0, Cqe::kInline}, {});
+    short_hazard_ = shm::Hazard::word_for(qpn_, found.key);
+    short_below_ = queue::kMaxInlinePayload + 1;
+  }
   return true;
 }
 

@@ -9,17 +9,18 @@
 namespace hv::transport {
 
 // Guarded by the QP's send lock.
-class FastPath {
+class FastPath final : public device::DirectPoster {
  public:
   FastPath(device::Qp& qp, ResponderState& state, shm::HazardHint& hint)
       : qp_(qp), own_(qp.device().shared), state_(state), hint_(hint) {}
 
   // For a peer that is ready, once the responder has nothing in hand.
   void open(Peer& peer);
-  void close() { peer_ = nullptr; }
+  void close() { qp_.direct = nullptr; }
 
-  // See device::Path::post_directly().
-  ibv_send_wr* post(ibv_send_wr* wr);
+  // ibv_post_send, for any QP.
+  static int post_send(ibv_qp* handle, ibv_send_wr* wr, ibv_send_wr** bad_wr);
+  ibv_send_wr* post(ibv_send_wr* wr) override;
 
  private:
   // A key of the target's.
@@ -46,6 +47,10 @@ class FastPath {
     const queue::ReceiveList list = receives();
   };
 
+  [[nodiscard]] bool is_open() const { return qp_.direct == this; }
+  queue::CqRing::Place publish_short(const ibv_send_wr& wr, uint32_t length);
+  int finish_short(const ibv_send_wr& wr, queue::CqRing::Place place, ibv_send_wr** bad_wr);
+  void post_done(const ibv_send_wr& wr, uint32_t length);
   ibv_send_wr* post_sends(ibv_send_wr* wr);
   bool send(const ibv_send_wr& wr, shm::Hazard& hazard);
   template <class Fill>
@@ -56,9 +61,9 @@ class FastPath {
   std::byte* check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t ahead);
   [[nodiscard]] Access access_for(const ibv_send_wr& wr) const;
   std::byte* local_bytes(const ibv_send_wr& wr, bool fetches);
-  void advance_psn(uint32_t length);
+  void advance_psn(uint32_t packets);
 
-  bool is_current(shm::Hazard& hazard);
+  [[nodiscard]] bool is_current() const;
   bool refresh(shm::Hazard& hazard);
   bool learn_local(const ibv_sge& sge, bool fetches);
   bool learn(Remote& remote, ibv_wr_opcode opcode, ibv_sge bytes, shm::Hazard& hazard);
@@ -69,16 +74,19 @@ class FastPath {
   device::Shared& own_;
   ResponderState& state_;
   shm::HazardHint& hint_;
-  Peer* peer_ = nullptr;  // Null while it is closed.
+  Peer* peer_ = nullptr;
   device::Shared* shared_ = nullptr;
   uint32_t qpn_ = 0;
 
-  // The rest hold while the sum of our epoch and the target's is this, and its state word stays.
+  // The rest hold while the sum of our epoch and the target's is this.
   static constexpr uint64_t kNoEpoch = UINT64_MAX;
   uint64_t epochs_ = kNoEpoch;
   std::optional<Target> target_;
   uint32_t opcodes_ = 0;  // One bit for each that both QPs allow.
   uint8_t mtu_ = 0;
+  queue::Cqe short_cqe_{};  // Of a short send, but for its length and WQE.
+  uint64_t short_hazard_ = 0;  // What the hazard pointer of one shows.
+  uint32_t short_below_ = 0;  // It is shorter than this, which is 0 if the receives allow none.
   mr::Translation local_;
   Remote receive_;
   Remote remote_;

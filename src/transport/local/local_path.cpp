@@ -23,7 +23,7 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
 
 Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
   if (device::is_local(wr.opcode)) [[unlikely]]
-    return device::execute_locally(qp_, wr);
+    return fast_.close(), device::execute_locally(qp_, wr);
   Outcome outcome;
   bool cancelled = true;
   for (int tries = 0; cancelled && tries < 4; ++tries) outcome = attempt(wr, asleep, cancelled);
@@ -223,6 +223,7 @@ bool LocalPath::is_streaming() {
 }
 
 void LocalPath::abandon() {
+  fast_.close();
   state_.conclude(Outcome::failed(IBV_WC_WR_FLUSH_ERR, {}));
   begun_ = false;
   served_ = 0;

@@ -10,7 +10,6 @@ class LocalPath final : public device::Path {
  public:
   LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> neighbour);
 
-  ibv_send_wr* post_directly(ibv_send_wr* wr) override { return fast_.post(wr); }
   device::Outcome execute(const ibv_send_wr& wr, bool asleep) override;
   [[nodiscard]] bool has_begun_waiting() const override { return begun_; }
   void abandon() override;

@@ -14,7 +14,7 @@ void PayloadLog::begin(const QpView& target) {
 }
 
 void PayloadLog::clear() {
-  entries_.clear();
+  end_ = room_.get();
   unknown_ = in_hull_ = 0;
   hull_ = {};
 }
@@ -23,9 +23,8 @@ void PayloadLog::trim() {
   // Acquire: those payloads are in place. Pairs with the release in Scatter::consume().
   const uint64_t consumed = consumption_->consumed.load(std::memory_order_acquire);
   if (unknown_ <= consumed) unknown_ = 0;
-  if (entries_.empty() || entries_.front().number > consumed) return;
-  entries_.erase(entries_.begin(),
-                 std::ranges::upper_bound(entries_, consumed, {}, &Entry::number));
+  if (entries().empty() || entries().front().number > consumed) return;
+  end_ = std::copy(std::ranges::upper_bound(room_.get(), end_, consumed, {}, &Entry::number), end_, room_.get());
   in_hull_ = 0;
   hull_ = {};
 }
@@ -35,29 +34,31 @@ void PayloadLog::trim() {
   constexpr size_t kUsual = 128;
   const os::InLibrary in_library;
   trim();
-  const size_t room = entries_.capacity();
-  try {
-    if ((room < kUsual || 2 * entries_.size() > room) && room < 2 * queue::kMaxDepth)
-      entries_.reserve(std::max<size_t>(2 * room, 8));
-  } catch (const std::bad_alloc&) {
-    // The message goes another way.
+  const size_t room = limit_ - room_.get();
+  if ((room < kUsual || 2 * entries().size() > room) && room < 2 * queue::kMaxDepth) {
+    const size_t wanted = std::max<size_t>(2 * room, 8);
+    if (std::unique_ptr<Entry[]> larger(new (std::nothrow) Entry[wanted]); larger) {
+      end_ = std::ranges::copy(entries(), larger.get()).out;
+      room_ = std::move(larger);
+      limit_ = room_.get() + wanted;
+    }
   }
-  return entries_.size() < entries_.capacity();
+  return has_room();
 }
 
 [[gnu::noinline]] bool PayloadLog::search(os::Range bytes) {
   // Past this many, having them placed is cheaper than searching them for each request.
   constexpr size_t kLongestSearch = 256;
-  for (; in_hull_ < entries_.size(); ++in_hull_) hull_ = hull_ | entries_[in_hull_].bytes();
+  for (; in_hull_ < entries().size(); ++in_hull_) hull_ = hull_ | entries()[in_hull_].bytes();
   if (unknown_ == 0 && (hull_ & bytes).empty()) return false;
   trim();
-  return unknown_ != 0 || entries_.size() > kLongestSearch ||
-         std::ranges::any_of(entries_,
+  return unknown_ != 0 || entries().size() > kLongestSearch ||
+         std::ranges::any_of(entries(),
                              [&](const Entry& entry) { return !(entry.bytes() & bytes).empty(); });
 }
 
 bool PayloadLog::settle(const QpView& target, shm::Hazard& hazard) {
-  const uint64_t last = std::max(unknown_, entries_.empty() ? 0 : entries_.back().number);
+  const uint64_t last = std::max(unknown_, entries().empty() ? 0 : entries().back().number);
   // Acquire: as in trim().
   const auto placed = [&] {
     return consumption_->consumed.load(std::memory_order_acquire) >= last;
@@ -87,7 +88,7 @@ bool PayloadLog::take_over(const QpView& target, shm::Hazard& hazard) {
                    std::memory_order_seq_cst);
   bool all = owner.peer()->is_stopped() && guard.unguarded.load(std::memory_order_seq_cst) == 0;
   trim();
-  for (auto entry = entries_.begin(); all && entry != entries_.end(); ++entry) {
+  for (const Entry* entry = room_.get(); all && entry != end_; ++entry) {
     if (entry->number <= placed) continue;
     Pieces pieces;
     if (entry->length > 0)

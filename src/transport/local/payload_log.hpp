@@ -2,7 +2,8 @@
 // request that overlaps one must come after it, whether or not the peer has polled.
 #pragma once
 
-#include <vector>
+#include <memory>
+#include <span>
 
 #include "transport/qp_view.hpp"
 
@@ -18,20 +19,20 @@ class PayloadLog {
   }
 
   // False if there is no memory for one more.
-  [[nodiscard]] bool make_room() { return entries_.size() < entries_.capacity() || grow(); }
+  [[nodiscard]] bool make_room() { return has_room() || grow(); }
+  [[nodiscard]] bool has_room() const { return end_ != limit_; }
   // `number` counts the QP's CQEs. `source` is in the target's segment.
   void add(uint64_t number, uint64_t address, uint32_t length, const std::byte* source) {
-    if (entries_.size() == entries_.capacity()) __builtin_unreachable();
-    entries_.push_back({number, address, source, length});
+    *end_++ = {number, address, source, length};
   }
   // The payloads up to this one may be bound for anywhere, so only the target can place them.
   void lose_track(uint64_t number) { unknown_ = number; }
 
   [[nodiscard]] bool overlaps(os::Range bytes) {
-    return (!entries_.empty() || unknown_ != 0) && search(bytes);
+    return (!entries().empty() || unknown_ != 0) && search(bytes);
   }
   // True if the target has yet to place some.
-  [[nodiscard]] bool pending() { return trim(), !entries_.empty(); }
+  [[nodiscard]] bool pending() { return trim(), !entries().empty(); }
   // Has them all placed. False if that takes time: try again.
   bool settle(const QpView& target, shm::Hazard& hazard);
 
@@ -45,6 +46,8 @@ class PayloadLog {
     uint32_t length;
   };
 
+  // Oldest first. Some may have been placed since.
+  [[nodiscard]] std::span<Entry> entries() const { return {room_.get(), end_}; }
   void begin(const QpView& target);
   void clear();
   void trim();
@@ -52,7 +55,9 @@ class PayloadLog {
   bool search(os::Range bytes);
   bool take_over(const QpView& target, shm::Hazard& hazard);
 
-  std::vector<Entry> entries_;  // Oldest first. Some may have been placed since.
+  std::unique_ptr<Entry[]> room_;
+  Entry* end_ = nullptr;
+  Entry* limit_ = nullptr;
   uint64_t unknown_ = 0;
   device::Consumption* consumption_ = nullptr;
   uint32_t generation_ = 0;

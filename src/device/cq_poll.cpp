@@ -1,0 +1,218 @@
+// ibv_poll_cq: how CQEs are taken in, have their payloads placed, and become work completions.
+#include "device/cq.hpp"
+#include "device/qp.hpp"
+
+namespace hv::device {
+
+using queue::Completion;
+using queue::Cqe;
+
+// Field by field, for the reason that Cqe::assign() gives.
+inline void Cq::describe(uint64_t id, const Cqe& fields, uint32_t qpn, ibv_wc& wc) const {
+  wc.wr_id = id;
+  wc.status = static_cast<ibv_wc_status>(fields.status);
+  wc.opcode = static_cast<ibv_wc_opcode>(fields.opcode);
+  wc.vendor_err = static_cast<uint32_t>(fields.reason);
+  wc.byte_len = fields.byte_len;
+  wc.imm_data = fields.imm_data;
+  wc.qp_num = qpn;
+  wc.src_qp = fields.src_qp;
+  wc.wc_flags = fields.flags & unsigned{IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV};
+  wc.pkey_index = 0;
+  wc.slid = source_lid_;
+  wc.sl = 0;
+  wc.dlid_path_bits = 0;
+}
+
+void Cq::describe(const Completion& completion, ibv_wc& wc) const {
+  const Cqe& fields = completion.cqe;
+  describe(completion.wr_id, fields, fields.flags & Cqe::kXrc ? fields.src_qp : qps_[index_of(fields.qp_tag)].qpn, wc);
+  if (!completion.is_receive()) wc.src_qp = 0;
+  // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.
+  if (fields.flags & Cqe::kIpv4) wc.sl = 2;
+}
+
+// The oldest completion, if it is that of a send which succeeded.
+inline bool Cq::take_send(ibv_wc& wc) {
+  const Completion* oldest = ring_.lone_completion();
+  if (!oldest || oldest->is_receive() || oldest->cqe.status != IBV_WC_SUCCESS) return false;
+  const Cqe& fields = oldest->cqe;
+  describe(oldest->wr_id, {.byte_len = fields.byte_len, .opcode = fields.opcode}, fields.src_qp, wc);
+  wc.wc_flags = fields.flags;
+  oldest->sends->retired = oldest->send_count;
+  ring_.drop_completion();
+  return true;
+}
+
+// The CQE at the head of the shared ring, if it is a usual one. It skips the private queue, and is
+// otherwise accept() and Qp::retire_request() in one.
+inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
+  // A peer could change the slot, so what is checked is read once.
+  const volatile Cqe& given = slot.cqe;
+  const uint16_t tag = given.qp_tag;
+  const QpEntry& entry = qps_[index_of(tag)];
+  const uint8_t flags = given.flags;
+  if (entry.recv_cq != this || entry.tag != tag || given.status != IBV_WC_SUCCESS ||
+      (flags & (Cqe::kXrc | Cqe::kIpv4)) || may_be_armed_ || !entry.receive_lock->enter_biased())
+      [[unlikely]]
+    return false;
+  const uint16_t wqe = given.wqe;
+  const uint32_t length = given.byte_len;
+  queue::ReceiveQueue& receives = *entry.receives;
+  queue::ReceiveQueue::Shadow* shadow = receives.find(wqe);
+  if (!shadow || (Scatter::has_payload(flags) &&
+                  !scatter_.try_place(slot, flags, length, shadow->first_sge, *entry.consumption)))
+      [[unlikely]] {
+    entry.receive_lock->leave_biased();
+    return false;
+  }
+  describe(shadow->wr_id,
+           {.byte_len = length, .imm_data = given.imm_data, .src_qp = given.src_qp, .opcode = given.opcode, .flags = flags},
+           entry.qpn, wc);
+  receives.complete(*shadow);
+  receives.release(wqe);
+  entry.receive_lock->leave_biased();
+  entry.statistics->received_bytes.add(length);
+  if (Scatter::consume(*entry.consumption)) [[unlikely]]
+    scatter_.await_takeover(entry.qpn, *entry.consumption);
+  scatter_.release_cell(slot, flags);
+  ring_.drop_slot();
+  return true;
+}
+
+// The flat way, for the one thread that uses a CQ.
+[[gnu::flatten, gnu::hot]] int Cq::poll_cq(ibv_cq* handle, int most, ibv_wc* wcs) {
+  Cq& cq = of(handle);
+  if (cq.one_by_one_ || most <= 0 || cq.shared_.doorbell != 0 || cq.waiting.size() != 0 ||
+      cq.device().poller || !cq.lock.enter_biased()) [[unlikely]]
+    return cq.poll(most, wcs);
+  if (const queue::Slot* slot = cq.ring_.lone_slot()) return cq.poll_receives(*slot, most, wcs);
+  const bool taken = cq.take_send(*wcs);
+  if (taken ? most == 1 : cq.ring_.idle()) [[likely]] {
+    cq.lock.leave_biased();
+    return taken;
+  }
+  return cq.take_and_unlock(most, wcs, taken);
+}
+
+[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::poll_receives(const queue::Slot& slot, int most, ibv_wc* wcs) {
+  const bool taken = take_receive(slot, *wcs);
+  if (!taken || most != 1) return take_and_unlock(most, wcs, taken);
+  lock.leave_biased();
+  return 1;
+}
+
+[[gnu::hot, gnu::noinline]] int Cq::poll(int most, ibv_wc* wcs, uint64_t* ticks) {
+  device().serve_requests();
+  if (waiting.size() != 0 || device().poller) [[unlikely]] {
+    const os::InLibrary in_library;
+    if (waiting.size() != 0) waiting.retry_next(true);
+    if (Poller* poller = device().poller; poller && ring_.idle()) poller->poll(!armed());
+  }
+  if (one_by_one_) [[unlikely]]
+    return take_observed(most, wcs, ticks);
+  if (ring_.idle() || most <= 0) return 0;
+  lock.lock();
+  return take_and_unlock(most, wcs, 0);
+}
+
+// Goes on behind the completions that have been `taken`.
+[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take_and_unlock(int most, ibv_wc* wcs, int taken) {
+  const std::lock_guard held(lock, std::adopt_lock);
+  const QpEntry* receiver = nullptr;
+  for (; taken < most; ++taken) {
+    if (const queue::Slot* slot = ring_.lone_slot()) {
+      const QpEntry& entry = qps_[index_of(slot->cqe.qp_tag)];
+      ring_.fetch_ahead();
+      if (!take_receive(*slot, wcs[taken])) break;
+      receiver = &entry;
+    } else if (!take_send(wcs[taken])) {
+      break;
+    }
+  }
+  if (taken < most && !ring_.idle()) taken += take_generally(most - taken, wcs + taken);
+  if (taken > 2 && receiver && receiver->recv_cq == this) {
+    const std::lock_guard receiving(*receiver->receive_lock);
+    receiver->receives->fetch_free(taken);
+  }
+  return taken;
+}
+
+[[gnu::flatten, gnu::noinline]] int Cq::take_generally(int most, ibv_wc* wcs) {
+  const auto admit = [&](const queue::Slot& slot, Completion& completion) { return accept(slot, completion); };
+  ring_.absorb(most, admit);
+  // A CQE that is dropped must not hide those behind it.
+  if (count() < static_cast<uint32_t>(most) && ring_.has_ready_slot()) absorb();
+  int taken = 0;
+  for (; taken < most && count() > 0; ++taken) {
+    const Completion& oldest = ring_.peek(0);
+    describe(oldest, wcs[taken]);
+    qps_[index_of(oldest.cqe.qp_tag)].qp->retire_request(oldest);
+    ring_.drop_completion();
+  }
+  return taken;
+}
+
+[[gnu::noinline]] int Cq::take_observed(int most, ibv_wc* wcs, uint64_t* ticks) {
+  if (!was_polled) was_polled = true;
+  if (ring_.idle() || most <= 0) return 0;
+  const os::InLibrary in_library;
+  const std::lock_guard held(lock);
+  absorb();
+  observers.tell(&CqObserver::let_arrive);
+  if (ring_.overrun()) observers.tell(&CqObserver::overran);
+  int taken = 0;
+  for (; taken < most && count() > hidden(); ++taken) {
+    // One at a time, since an observer may take in more.
+    const Completion completion = ring_.peek(0);
+    ring_.drop_completion();
+    revealed_ -= late_;
+    Qp& qp = *device().qp_entry(completion.cqe.qp_tag).qp;
+    describe(completion, wcs[taken]);
+    if (ticks && stamped_) *ticks = completion.ticks;
+    qp.observers.tell(&QpObserver::polled, completion, wcs[taken]);
+    qp.retire_request(completion);
+  }
+  observers.tell(&CqObserver::polled, taken);
+  return taken;
+}
+
+bool Cq::accept(const queue::Slot& slot, Completion& completion) {
+  Cqe& fields = completion.cqe;
+  fields.assign(slot.cqe);
+  const QpEntry& entry = qps_[index_of(fields.qp_tag)];
+  ibv_sge buffer{};
+  uint32_t pd = 0;
+  const auto find_receive = [&](queue::ReceiveQueue& receives) {
+    queue::ReceiveQueue::Shadow* shadow = receives.find(fields.wqe);
+    if (!shadow) [[unlikely]]
+      return false;
+    receives.complete(*shadow);
+    completion.wr_id = shadow->wr_id;
+    buffer = shadow->first_sge;
+    pd = receives.shape().pd;
+    return true;
+  };
+  // A straggler's CQE is for a QP that has since been flushed or reset.
+  if (entry.recv_cq != this || entry.tag != fields.qp_tag || !entry.qp->with_receives(find_receive))
+      [[unlikely]] {
+    scatter_.release_cell(slot, fields.flags);
+    return false;
+  }
+  if (!scatter_.place(slot, fields, buffer, pd, *entry.consumption)) [[unlikely]] {
+    fields.status = IBV_WC_LOC_PROT_ERR;
+    fields.reason = Reason::kUnknownKey;
+    entry.qp->fail_soon();
+  }
+  if (Scatter::consume(*entry.consumption)) [[unlikely]]
+    scatter_.await_takeover(entry.qpn, *entry.consumption);
+  scatter_.release_cell(slot, fields.flags);
+  completion.sends = nullptr;
+  std::memcpy(&completion.ticks, slot.payload.data(), sizeof completion.ticks);
+  entry.qp->observers.tell(&QpObserver::received, fields);
+  if (may_be_armed_) [[unlikely]]
+    notify(fields);
+  return true;
+}
+
+}  // namespace hv::device
