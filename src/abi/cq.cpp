@@ -98,7 +98,9 @@ device::Object* subject_of(const ibv_async_event& event) {
 }  // namespace
 
 void disown_cq_slots(verbs_context& verbs) {
-  verbs.context.ops.poll_cq = [](ibv_cq*, int, ibv_wc*) { return -refuse_inherited("ibv_poll_cq"); };
+  verbs.context.ops.poll_cq = [](ibv_cq*, int, ibv_wc*) {
+    return -refuse_inherited("ibv_poll_cq");
+  };
 }
 
 void add_cq_slots(verbs_context& verbs) {

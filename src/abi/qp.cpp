@@ -88,8 +88,12 @@ int get_srq_num(ibv_srq* srq, uint32_t* number) {
 }  // namespace
 
 void disown_qp_slots(verbs_context& verbs) {
-  verbs.context.ops.post_send = [](ibv_qp*, ibv_send_wr* wr, ibv_send_wr** bad_wr) { return refuse_list(wr, bad_wr, "ibv_post_send"); };
-  verbs.context.ops.post_recv = [](ibv_qp*, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) { return refuse_list(wr, bad_wr, "ibv_post_recv"); };
+  verbs.context.ops.post_send = [](ibv_qp*, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+    return refuse_list(wr, bad_wr, "ibv_post_send");
+  };
+  verbs.context.ops.post_recv = [](ibv_qp*, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+    return refuse_list(wr, bad_wr, "ibv_post_recv");
+  };
 }
 
 void add_qp_slots(verbs_context& verbs) {

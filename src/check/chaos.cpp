@@ -104,13 +104,15 @@ class QpChaos final : public device::QpObserver {
 
   void polled(const queue::Completion& completion, ibv_wc& wc) override {
     if (wc.status == IBV_WC_SUCCESS) return;
-    Dice dice({wc.wr_id, (completion.is_receive() ? receives : sends).pace.dice.between(0, UINT32_MAX)});
+    Dice dice(
+        {wc.wr_id, (completion.is_receive() ? receives : sends).pace.dice.between(0, UINT32_MAX)});
     const auto junk = [&](auto& field) {
       field = static_cast<std::decay_t<decltype(field)>>(field ^ dice.between(1, 255));
     };
     // Valid opcodes, but of the other queue, as a program would least expect.
-    wc.opcode = static_cast<ibv_wc_opcode>(completion.is_receive() ? dice.between(0, IBV_WC_FETCH_ADD)
-                                                              : IBV_WC_RECV + dice.between(0, 1));
+    wc.opcode =
+        static_cast<ibv_wc_opcode>(completion.is_receive() ? dice.between(0, IBV_WC_FETCH_ADD)
+                                                           : IBV_WC_RECV + dice.between(0, 1));
     junk(wc.byte_len), junk(wc.imm_data), junk(wc.src_qp), junk(wc.wc_flags), junk(wc.pkey_index);
     junk(wc.slid), junk(wc.sl), junk(wc.dlid_path_bits);
   }

@@ -101,7 +101,11 @@ void Cq::purge(Qp& qp) {
 void Cq::wake(const Cqe& fields) {
   const bool solicited = fields.status != 0 || (fields.flags & Cqe::kSolicited);
   const queue::Arming seen = ring_.arming();
-  if (seen.armed() && !seen.wants(solicited)) return;
+  if (seen.armed() && !seen.wants(solicited)) {
+    // An arming holds only the low bits of its position, so that must not fall far behind.
+    if (ring_.is_far_past(seen)) device().later({Notice::Kind::kCq, handle});
+    return;
+  }
   // A sender may still be the first to claim the event.
   if (disarm() != Arm::kNo) channel_->raise(source_);
 }

@@ -26,7 +26,8 @@ inline void Cq::describe(uint64_t id, const Cqe& fields, uint32_t qpn, ibv_wc& w
 
 void Cq::describe(const Completion& completion, ibv_wc& wc) const {
   const Cqe& fields = completion.cqe;
-  describe(completion.wr_id, fields, fields.flags & Cqe::kXrc ? fields.src_qp : qps_[index_of(fields.qp_tag)].qpn, wc);
+  describe(completion.wr_id, fields,
+           fields.flags & Cqe::kXrc ? fields.src_qp : qps_[index_of(fields.qp_tag)].qpn, wc);
   if (!completion.is_receive()) wc.src_qp = 0;
   // Mellanox adapters put the kind of header here, and UCX 1.13 relies on it.
   if (fields.flags & Cqe::kIpv4) wc.sl = 2;
@@ -37,7 +38,8 @@ inline bool Cq::take_send(ibv_wc& wc) {
   const Completion* oldest = ring_.lone_completion();
   if (!oldest || oldest->is_receive() || oldest->cqe.status != IBV_WC_SUCCESS) return false;
   const Cqe& fields = oldest->cqe;
-  describe(oldest->wr_id, {.byte_len = fields.byte_len, .opcode = fields.opcode}, fields.src_qp, wc);
+  describe(oldest->wr_id, {.byte_len = fields.byte_len, .opcode = fields.opcode}, fields.src_qp,
+           wc);
   wc.wc_flags = fields.flags;
   oldest->sends->retired = oldest->send_count;
   ring_.drop_completion();
@@ -67,7 +69,11 @@ inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
     return false;
   }
   describe(shadow->wr_id,
-           {.byte_len = length, .imm_data = given.imm_data, .src_qp = given.src_qp, .opcode = given.opcode, .flags = flags},
+           {.byte_len = length,
+            .imm_data = given.imm_data,
+            .src_qp = given.src_qp,
+            .opcode = given.opcode,
+            .flags = flags},
            entry.qpn, wc);
   receives.complete(*shadow);
   receives.release(wqe);
@@ -95,7 +101,8 @@ inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
   return cq.take_and_unlock(most, wcs, taken);
 }
 
-[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::poll_receives(const queue::Slot& slot, int most, ibv_wc* wcs) {
+[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::poll_receives(const queue::Slot& slot, int most,
+                                                                ibv_wc* wcs) {
   const bool taken = take_receive(slot, *wcs);
   if (!taken || most != 1) return take_and_unlock(most, wcs, taken);
   lock.leave_biased();
@@ -117,7 +124,8 @@ inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
 }
 
 // Goes on behind the completions that have been `taken`.
-[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take_and_unlock(int most, ibv_wc* wcs, int taken) {
+[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take_and_unlock(int most, ibv_wc* wcs,
+                                                                  int taken) {
   const std::lock_guard held(lock, std::adopt_lock);
   const QpEntry* receiver = nullptr;
   for (; taken < most; ++taken) {
@@ -139,7 +147,9 @@ inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
 }
 
 [[gnu::flatten, gnu::noinline]] int Cq::take_generally(int most, ibv_wc* wcs) {
-  const auto admit = [&](const queue::Slot& slot, Completion& completion) { return accept(slot, completion); };
+  const auto admit = [&](const queue::Slot& slot, Completion& completion) {
+    return accept(slot, completion);
+  };
   ring_.absorb(most, admit);
   // A CQE that is dropped must not hide those behind it.
   if (count() < static_cast<uint32_t>(most) && ring_.has_ready_slot()) absorb();

@@ -83,8 +83,8 @@ class Qp : public QpHandle, public Object {
            (!(wr.send_flags & IBV_SEND_INLINE) || wr.sg_list->length <= cap_.max_inline_data);
   }
   [[nodiscard]] bool has_waiting_sends() const { return sends_.waiting(); }
-  // Posts such a request as one that has been executed. If it is signaled, the caller holds the send
-  // CQ's lock.
+  // Posts such a request as one that has been executed. If it is signaled, the caller holds the
+  // send CQ's lock.
   void post_done(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t length, bool signaled) {
     const uint32_t count = sends_.count_done();
     statistics().sent_bytes.add(length);
@@ -204,7 +204,8 @@ class Qp : public QpHandle, public Object {
   bool wait_or_fail(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome);
   void succeed(const ibv_send_wr& wr, uint32_t count);
   void complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Reason reason);
-  [[nodiscard]] queue::Completion send_completion(uint64_t wr_id, ibv_wr_opcode opcode, uint32_t count, uint32_t length) const {
+  [[nodiscard]] queue::Completion send_completion(uint64_t wr_id, ibv_wr_opcode opcode,
+                                                  uint32_t count, uint32_t length) const {
     return {.wr_id = wr_id,
             .sends = &record_.sends,
             .send_count = count,
@@ -249,7 +250,7 @@ class Qp : public QpHandle, public Object {
   // Guarded by the receive lock.
   std::unique_ptr<queue::ReceiveQueue> own_receives_;
   queue::ReceiveQueue* receives_ = nullptr;  // That, or the SRQ's.
-  bool posts_plainly_ = false;  // A post to the receive queue needs no more than room.
+  bool posts_plainly_ = false;               // A post to the receive queue needs no more than room.
   // Changed under all of the QP's locks.
   ibv_qp_attr attr_{};
   bool flushing_ = false;  // In the error state, and no requester is at work here any more.

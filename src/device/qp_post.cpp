@@ -273,7 +273,8 @@ void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Re
   send_cq_->complete(completion);
 }
 
-[[gnu::flatten, gnu::hot]] int Qp::post_recv(ibv_qp* handle, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+[[gnu::flatten, gnu::hot]] int Qp::post_recv(ibv_qp* handle, ibv_recv_wr* wr,
+                                             ibv_recv_wr** bad_wr) {
   Qp& qp = of(handle);
   if (wr && !wr->next && wr->num_sge == 1 && qp.own_receive_lock_.enter_biased()) [[likely]] {
     queue::ReceiveQueue& queue = *qp.receives_;
@@ -287,7 +288,8 @@ void Qp::complete_send(const ibv_send_wr& wr, uint32_t count, uint8_t status, Re
   return qp.post_receives_generally(wr, bad_wr);
 }
 
-[[gnu::flatten, gnu::noinline]] int Qp::post_receives_generally(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+[[gnu::flatten, gnu::noinline]] int Qp::post_receives_generally(ibv_recv_wr* wr,
+                                                                ibv_recv_wr** bad_wr) {
   std::unique_lock held(own_receive_lock_);
   if (srq_ || record_.load_state() == IBV_QPS_RESET) [[unlikely]] {
     *bad_wr = wr;

@@ -66,9 +66,16 @@ struct Progress {
 // sets kTakingOver in the guard's word, places the payloads by system call, and leaves their number
 // there. tests/model checks this protocol.
 struct Consumption {
+  // The word is, from the top: a count of payloads, a count of takeovers (7 bits), and this flag.
+  // The owner clears the flag if it gives up on a requester, who then records nothing.
   static constexpr uint64_t kTakingOver = 1;
-  static uint64_t word_for(uint64_t placed) { return placed << 1; }
-  static uint64_t placed(uint64_t word) { return word >> 1; }
+  static uint64_t placed(uint64_t word) { return word >> 8; }
+  static uint64_t begun(uint64_t word) {
+    return placed(word) << 8 | (word + 2) % 256 | kTakingOver;
+  }
+  static uint64_t ended(uint64_t word, uint64_t placed) {
+    return placed << 8 | (word % 256 & ~kTakingOver);
+  }
 
   os::CopyGuard guard;
   std::atomic<uint64_t> consumed;

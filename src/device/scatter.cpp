@@ -2,25 +2,25 @@
 
 namespace hv::device {
 
-[[gnu::noinline]] uint64_t Scatter::await_takeover(uint32_t qpn, const Consumption& progress) {
+[[gnu::noinline]] uint64_t Scatter::await_takeover(uint32_t qpn, Consumption& progress) {
   const os::InLibrary in_library;
   const Revoked qp = Revoked::payloads(qpn);
   // Acquire: what the requester has placed. Pairs with PayloadLog::take_over().
-  const auto load = [&] { return progress.guard.word.load(std::memory_order_acquire); };
-  uint64_t word = load();
-  // The flag stays set if the requester has died, or is stopped and has been cancelled.
+  std::atomic<uint64_t>& shared = progress.guard.word;
+  uint64_t word = shared.load(std::memory_order_acquire);
   while (word & Consumption::kTakingOver) {
-    const bool over =
-        device_.link().await_hazards(qp, os::Clock::now() + std::chrono::milliseconds(1)).over;
-    const uint64_t before = std::exchange(word, load());
-    if (over && word == before) break;
+    // A flag that outlasts the grace period is that of a requester who has died, or is cancelled.
+    if (device_.link().await_hazards(qp, os::Clock::now() + std::chrono::milliseconds(1)).over)
+      shared.compare_exchange_strong(word, word & ~Consumption::kTakingOver);
+    word = shared.load(std::memory_order_acquire);
   }
   return word;
 }
 
-[[gnu::noinline]] bool Scatter::place(const queue::Slot& slot, const queue::Cqe& cqe, const ibv_sge& first, uint32_t pd,
-                    Consumption& progress) {
-  if (!has_payload(cqe.flags) || try_place(slot, cqe.flags, cqe.byte_len, first, progress)) return true;
+[[gnu::noinline]] bool Scatter::place(const queue::Slot& slot, const queue::Cqe& cqe,
+                                      const ibv_sge& first, uint32_t pd, Consumption& progress) {
+  if (!has_payload(cqe.flags) || try_place(slot, cqe.flags, cqe.byte_len, first, progress))
+    return true;
   const std::byte* bytes = source_of(slot, cqe.flags, cqe.byte_len);
   if (!bytes || cqe.byte_len > first.length) return false;
   const ibv_sge buffer{first.addr, cqe.byte_len, first.lkey};

@@ -38,14 +38,15 @@ class Scatter {
   // before the CQE or its cell is given up.
   [[nodiscard]] static bool consume(Consumption& progress) {
     // Release: the payload is in place. Pairs with the acquire in PayloadLog::trim().
-    progress.consumed.store(progress.consumed.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+    progress.consumed.store(progress.consumed.load(std::memory_order_relaxed) + 1,
+                            std::memory_order_release);
     // A requester takes over only while we are stopped, which is a fence: it has seen the count, or
     // we see its word. Acquire: as in await_takeover().
     std::atomic_signal_fence(std::memory_order_seq_cst);
     return progress.guard.word.load(std::memory_order_acquire) & Consumption::kTakingOver;
   }
   // Returns the guard's word, once no requester is placing payloads.
-  uint64_t await_takeover(uint32_t qpn, const Consumption& progress);
+  uint64_t await_takeover(uint32_t qpn, Consumption& progress);
 
   void release_cell(const queue::Slot& slot, uint8_t flags) const {
     if (flags & queue::Cqe::kInCell) cell_of(slot).release(segment_);
@@ -59,7 +60,8 @@ class Scatter {
   }
 
   // Null if the length is too great.
-  [[nodiscard]] const std::byte* source_of(const queue::Slot& slot, uint8_t flags, uint32_t length) const {
+  [[nodiscard]] const std::byte* source_of(const queue::Slot& slot, uint8_t flags,
+                                           uint32_t length) const {
     if (flags & queue::Cqe::kInline) [[likely]]
       return length <= slot.payload.size() ? slot.payload.data() : nullptr;
     return length <= shm::kLongestPayload ? segment_.at<std::byte>(cell_of(slot).bytes) : nullptr;

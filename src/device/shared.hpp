@@ -49,7 +49,8 @@ struct Shared {
 
   alignas(os::kApart) os::Relaxed<uint8_t> wants_wake;  // A send here sleeps on some peer.
   std::atomic<uint8_t> missed_notice;                   // A peer found our socket full.
-  // Advances after a QP is modified or fails, or anything is revoked, and ends what requesters remember.
+  // Advances after a QP is modified or fails, or anything is revoked, and ends what requesters
+  // remember.
   alignas(os::kApart) std::atomic<uint64_t> epoch;
   // The offset of the shm::RequestRing that was last posted to. Every poll of a CQ looks at that
   // one.

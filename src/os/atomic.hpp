@@ -26,8 +26,8 @@ class Relaxed {
   std::atomic<T> value_;
 };
 
-// A field that a lock guards, and that other threads look at without it. The holder's reads are plain,
-// and so cost no instruction of their own.
+// A field that a lock guards, and that other threads look at without it. The holder's reads are
+// plain, and so cost no instruction of their own.
 template <class T>
 class Published {
  public:

@@ -63,27 +63,31 @@ inline const ptrdiff_t rseq_cs_offset =
 // Runs one instruction if the guard's word is as expected, and else jumps to `otherwise`.
 // Labels 1 and 2 bound the sequence, 3 is its struct rseq_cs, and the kernel aborts to 4, which is
 // behind the signature. That stands in a ud1, so that disassemblers stay in step.
-#define HV_GUARDED(instruction, otherwise)          \
-  ".pushsection .data.rel.ro.local, \"aw?\"\n"      \
-  ".balign 32\n"                                    \
-  "3: .long 0, 0\n"                                 \
-  ".quad 1f, 2f - 1f, 4f\n"                         \
-  ".popsection\n"                                   \
-  "lea 3b(%%rip), %%rax\n"                          \
-  "mov %%rax, %%fs:(%[field])\n"                    \
-  "1: cmpq %[expected], %[word]\n"                  \
-  "jne 4f\n" instruction "\n"                       \
-  "2:\n"                                            \
-  ".subsection 1\n"                                 \
-  ".byte 0x0f, 0xb9, 0x3d\n"                        \
-  ".long %c[signature]\n"                           \
-  "4: jmp " otherwise "\n"                         \
+#define HV_GUARDED(instruction, otherwise)     \
+  ".pushsection .data.rel.ro.local, \"aw?\"\n" \
+  ".balign 32\n"                               \
+  "3: .long 0, 0\n"                            \
+  ".quad 1f, 2f - 1f, 4f\n"                    \
+  ".popsection\n"                              \
+  "lea 3b(%%rip), %%rax\n"                     \
+  "mov %%rax, %%fs:(%[field])\n"               \
+  "1: cmpq %[expected], %[word]\n"             \
+  "jne 4f\n" instruction                       \
+  "\n"                                         \
+  "2:\n"                                       \
+  ".subsection 1\n"                            \
+  ".byte 0x0f, 0xb9, 0x3d\n"                   \
+  ".long %c[signature]\n"                      \
+  "4: jmp " otherwise                          \
+  "\n"                                         \
   ".subsection 0"
-#define HV_GUARD_OPERANDS \
-  [word] "m"(word), [expected] "er"(expected), [field] "r"(rseq_cs_offset), [signature] "i"(RSEQ_SIG)
+#define HV_GUARD_OPERANDS                                                   \
+  [word] "m"(word), [expected] "er"(expected), [field] "r"(rseq_cs_offset), \
+      [signature] "i"(RSEQ_SIG)
 
 template <class Tail>
-bool CopyGuard::try_ending_in(uint64_t expected, std::byte*& to, const std::byte*& from, size_t& length) {
+bool CopyGuard::try_ending_in(uint64_t expected, std::byte*& to, const std::byte*& from,
+                              size_t& length) {
   size_t body = length - sizeof(Tail);
   Tail tail = 0;
   if (rseq_cs_offset == 0) [[unlikely]]

@@ -148,10 +148,11 @@ class CompletionRing {
   void forget(Token token);
 
   // Relaxed, as in CqRing::wake(). Any thread may ask.
-  [[nodiscard]] Arming arming() const { return header_.peek()->arming.load(std::memory_order_relaxed); }
-  // False if a sender has changed it since it was `seen`.
-  bool change_arming(Arming seen, Arm next) {
-    return header().arming.compare_exchange_strong(seen, seen.in(next), std::memory_order_relaxed);
+  [[nodiscard]] Arming arming() const {
+    return header_.peek()->arming.load(std::memory_order_relaxed);
+  }
+  [[nodiscard]] bool is_far_past(Arming armed) const {
+    return static_cast<uint32_t>(head_) - armed.position > 1U << 30;
   }
   // Returns what it was.
   Arming disarm() { return header().arming.exchange({}, std::memory_order_relaxed); }
@@ -166,7 +167,9 @@ class CompletionRing {
 
  private:
   [[nodiscard]] CqHeader& header() const { return *static_cast<CqHeader*>(header_); }
-  [[nodiscard]] Slot& slot(uint64_t position) const { return static_cast<Slot*>(slots_)[position & mask_]; }
+  [[nodiscard]] Slot& slot(uint64_t position) const {
+    return static_cast<Slot*>(slots_)[position & mask_];
+  }
   Completion& at(uint32_t index) { return storage_.completions[index & completions_mask_]; }
 
   [[nodiscard]] bool is_ready(uint64_t position) const {
@@ -200,7 +203,9 @@ class CompletionRing {
   }
 
   // Release: the slots have been read. Pairs with CqRing::has_room().
-  void set_limit(uint64_t limit) { header().limit.store(limit_ = limit, std::memory_order_release); }
+  void set_limit(uint64_t limit) {
+    header().limit.store(limit_ = limit, std::memory_order_release);
+  }
   void raise_limit() {
     set_limit(limit_ + 1);
     if (limit_ > lazy_limit_due_) [[unlikely]]
@@ -231,7 +236,7 @@ class CompletionRing {
   uint32_t completions_mask_ = 0;
   uint64_t limit_ = 0;
   uint64_t lazy_limit_ = 0;
-  uint64_t lazy_limit_due_ = 0;  // The limit past which it is raised.
+  uint64_t lazy_limit_due_ = 0;   // The limit past which it is raised.
   std::vector<uint64_t> parked_;  // Claims, oldest first.
   uint16_t arm_serial_ = 0;
   uint32_t cq_;

@@ -166,7 +166,8 @@ class CqRing {
 
   void publish(Place place) const {
     // Pairs with the acquire in CompletionRing::is_ready().
-    place.slot->ready_lap.store(static_cast<uint32_t>(place.position >> order_), std::memory_order_release);
+    place.slot->ready_lap.store(static_cast<uint32_t>(place.position >> order_),
+                                std::memory_order_release);
   }
 
   // Both, with `fill(payload)` in between. The owner polls the slot's line, so the caller has all
@@ -205,7 +206,9 @@ class CqRing {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     // Relaxed: the word guards nothing but itself, and the eventfd orders the rest.
     Arming seen = header_.arming.load(std::memory_order_relaxed);
-    const auto due = [&] { return seen.wants(solicited) && !seen.follows(static_cast<uint32_t>(place.position)); };
+    const auto due = [&] {
+      return seen.wants(solicited) && !seen.follows(static_cast<uint32_t>(place.position));
+    };
     if (due() && seen.bit != 0 && can_signal()) {
       Arming firing = seen.in(Arm::kFiring);
       if (header_.arming.compare_exchange_strong(seen, firing, std::memory_order_relaxed)) {

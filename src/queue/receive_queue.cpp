@@ -12,7 +12,8 @@ ReceiveQueue::ReceiveQueue(os::Segment& segment, const Shape& shape)
       shadows_(shape.depth + 1),
       spare_(static_cast<uint16_t>(shape.depth)),
       count_(static_cast<uint16_t>(shape.depth + 1)) {
-  for (uint16_t i = 0; i < spare_; ++i) list_->at(i).next = shadows_[i].link = static_cast<uint16_t>(i + 1);
+  for (uint16_t i = 0; i < spare_; ++i)
+    list_->at(i).next = shadows_[i].link = static_cast<uint16_t>(i + 1);
   upcoming_ = &list_->at(free_);
 }
 
@@ -82,7 +83,8 @@ void ReceiveQueue::withdraw(const std::function<void(uint16_t, uint64_t)>& withd
     uint16_t index = Cursor{header().cursor.load(std::memory_order_relaxed)}.index();
     while (find(index)) take(std::exchange(index, shadows_[index].link));
   }
-  if (completed_ != next_ticket_) std::ranges::for_each(search([](uint64_t) { return true; }), take);
+  if (completed_ != next_ticket_)
+    std::ranges::for_each(search([](uint64_t) { return true; }), take);
   header().cursor.store(next_ticket_ << 16 | free_, std::memory_order_relaxed);
 }
 
@@ -90,7 +92,8 @@ void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
   // The one consumer of an exclusive queue is gone, and a flush takes what that left.
   if (shape_.exclusive || !any_in_use()) return;
   const auto is_lost = [&](uint64_t state) {
-    return (state & ReceiveWqe::kTaken) && lost(ReceiveWqe::token(state), ReceiveWqe::qp_tag(state));
+    return (state & ReceiveWqe::kTaken) &&
+           lost(ReceiveWqe::token(state), ReceiveWqe::qp_tag(state));
   };
   for (const uint16_t index : search(is_lost)) {
     Receive receive;

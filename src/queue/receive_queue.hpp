@@ -99,7 +99,8 @@ class ReceiveQueue {
 
   // Null if `index` names no WQE that is posted.
   Shadow* find(uint16_t index) {
-    return index < count_ && shadows_[index].state == Shadow::State::kPosted ? &shadows_[index] : nullptr;
+    return index < count_ && shadows_[index].state == Shadow::State::kPosted ? &shadows_[index]
+                                                                             : nullptr;
   }
   // Notes that such a WQE has a completion.
   void complete(Shadow& shadow) {

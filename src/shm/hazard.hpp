@@ -159,8 +159,8 @@ class Hazard {
  public:
   // `qpn` is not 0. `key` is the one that the caller expects to use.
   Hazard(HazardHint& hint, uint32_t qpn, uint32_t key, Touch touch = Touch::kNothing) {
-    while (!(record_ = hint.record_)->acquire(word_for(qpn, key, touch), word_)) [[unlikely]]
-      hint.turn_to_next();
+    while (!(record_ = hint.record_)->acquire(word_for(qpn, key, touch), word_))
+      [[unlikely]] hint.turn_to_next();
   }
   // Takes over a record that the caller has acquired.
   Hazard(HazardRecord& record, std::adopt_lock_t)
@@ -186,6 +186,10 @@ class Hazard {
 
   // For a system call's remote side. Fill them in before begin().
   [[nodiscard]] std::array<iovec, kMaxPieces>& iovecs() const { return record_->remote; }
+  // Relaxed: for a system call that has failed on it.
+  [[nodiscard]] bool iovecs_emptied() const {
+    return !std::atomic_ref(record_->remote[0].iov_base).load(std::memory_order_relaxed);
+  }
 
   [[nodiscard]] bool cancelled() const { return record_->cancelled(); }
 

@@ -126,7 +126,10 @@ int Owner::by_system_call(const Access& access, Pieces& pieces, shm::Hazard& haz
     hazard.end();
     if (moved <= 0) {
       const int error = moved == 0 ? EFAULT : errno;
-      if (hazard.take_cancellation()) return ECANCELED;
+      // An owner that is slow may empty the iovec after we have taken its cancellation.
+      if (hazard.take_cancellation() ||
+          (hazard.iovecs_emptied() && access.extent_of(pieces.front()).address != 0))
+        return ECANCELED;
       if (error == EFAULT) return EFAULT;
       if (error == ENOMEM) return EAGAIN;
       if (!peer_->alive()) return ESRCH;

@@ -72,8 +72,10 @@ Outcome Responder::arrive(const device::Request& request) {
     target_.owner.notify({Notice::Kind::kQp, target_.qpn});
   }
   if (logs_payloads()) state_.payloads.follow(target_);
-  if (state_.receive_of_ == home_.qpn && state_.receive_generation_ != home_.word.generation())
+  if (state_.receive_of_ == home_.qpn && state_.receive_generation_ != home_.word.generation()) {
     state_.receive_of_ = 0;
+    state_.conclude(Outcome::unanswered({}));  // What was moved into it has gone with it.
+  }
   return {};
 }
 
@@ -244,7 +246,7 @@ bool Responder::await_payloads(os::Range bytes) {
 }
 
 Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) {
-  if (state_.holds_ring()) [[unlikely]] {
+  if (state_.holds_ring() && state_.moved_ < passed_ + remote.length) [[unlikely]] {
     const Outcome collected =
         state_.collect(home_.owner.device(), buffers, passed_ + remote.length);
     if (!collected.done()) return collected;

@@ -61,7 +61,8 @@ struct Bench {
     ibv_recv_wr wr{.sg_list = &sge, .num_sge = 1};
     ibv_recv_wr* refused = nullptr;
     for (uint32_t i = 0; i < kDepth; ++i)
-      type == IBV_QPT_XRC_RECV ? srq.post(&wr, &refused) : qp.post_recv(&wr, &refused);
+      type == IBV_QPT_XRC_RECV ? srq.post(&wr, &refused)
+                               : device::Qp::post_recv(qp.base(), &wr, &refused);
     return qp;
   }
 

@@ -6,9 +6,7 @@
 // between any two steps, and /proc may show it stopped whenever it is not inside a system call. It
 // may die there too. Two threads of the owner deregister regions 0 and 1. Region 2 stays.
 //
-// FAULTS_ARE_REAL also asserts that an owner never makes a request with a valid key fail. That
-// needs CHECK_IOVEC, a safeguard that the C++ lacks: an owner that is slow may empty the iovec of a
-// later request, whose holder has already taken the cancellation.
+// It also asserts that an owner never makes a request with a valid key fail.
 
 #ifndef REQUESTS
 #define REQUESTS 3
@@ -79,12 +77,10 @@ inline by_system_call() {
      if
      :: address == NULL ->  // EFAULT
         take_cancellation();
-#ifdef CHECK_IOVEC
+#ifndef TRUST_EFAULT
         allowed = allowed && remote != NULL;
 #endif
-#ifdef FAULTS_ARE_REAL
         assert(!allowed);  // Otherwise a request with a valid key fails, and its QP with it.
-#endif
      :: else
      fi
   :: else

@@ -7,13 +7,6 @@
 // requester may die there too. A target that dies is one that takes no further step.
 //
 // Every receive names the same buffer, and the requester's RDMA writes overlap it.
-//
-// Two macros add safeguards that the C++ lacks, and without which an assertion fails:
-//   NUMBER_TAKEOVERS  Each takeover has its own word. Otherwise a target mistakes a second takeover
-//                     for a first that was left unfinished, and copies beside it.
-//   END_BY_CAS        A target that gives up on a takeover clears kTakingOver, and the requester
-//                     then records nothing. Otherwise the target places one payload again, over a
-//                     later one that it then skips.
 
 #ifndef SENDS
 #define SENDS 3
@@ -106,7 +99,7 @@ inline by_system_call(number) {
 inline take_over() {
   d_step {
     placed = placed_in(word);
-#ifdef NUMBER_TAKEOVERS
+#ifndef SAME_SERIAL
     mine = word_for(takeovers, placed) + TAKING_OVER;
 #else
     mine = word_for(0, placed) + TAKING_OVER;
@@ -135,7 +128,7 @@ inline take_over() {
   :: else -> break
   od;
   atomic {
-#ifdef END_BY_CAS
+#ifndef END_BY_STORE
     ok = ok && word == mine;
     word = (word == mine -> word_for(serial_in(mine), placed) : word);
 #else
@@ -219,7 +212,7 @@ inline await_takeover() {
      atomic {
        if
        :: over && word == seen ->
-#ifdef END_BY_CAS
+#ifndef END_BY_STORE
           word = seen - TAKING_OVER; seen = word;
 #endif
           over = false; break

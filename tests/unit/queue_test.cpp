@@ -461,7 +461,7 @@ class SendModel {
     if (ready_for_ == 0) return false;
     --ready_for_;
     waiting_.pop_front();
-    if (wr.send_flags & IBV_SEND_SIGNALED) completions_.push_back({wr.wr_id, count});
+    if (wr.send_flags & IBV_SEND_SIGNALED) completions_.push_back({wr.wr_id, &shown_, count});
     return true;
   }
 

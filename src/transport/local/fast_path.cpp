@@ -40,7 +40,8 @@ bool FastPath::is_current() const {
 
 // The commonest request, with no call and no locked instruction but those of the hazard pointer and
 // the claim: a lone send of a few bytes, by the one thread that uses the QP.
-[[gnu::flatten, gnu::hot]] int FastPath::post_send(ibv_qp* handle, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+[[gnu::flatten, gnu::hot]] int FastPath::post_send(ibv_qp* handle, ibv_send_wr* wr,
+                                                   ibv_send_wr** bad_wr) {
   device::Qp& qp = device::Qp::of(handle);
   if (!qp.own_send_lock.enter_biased()) [[unlikely]]
     return qp.post_send(wr, bad_wr);
@@ -49,7 +50,8 @@ bool FastPath::is_current() const {
     return qp.post_and_unlock(wr, bad_wr);
   const uint32_t length = wr->sg_list->length;
   os::QueueLock& completions = qp.send_cq().lock;
-  if (length >= self->short_below_ || !completions.enter_biased()) return qp.post_and_unlock(wr, bad_wr);
+  if (length >= self->short_below_ || !completions.enter_biased())
+    return qp.post_and_unlock(wr, bad_wr);
 
   shm::HazardRecord& hazard = self->hint_.record();
   uint64_t shown = 0;
@@ -64,7 +66,8 @@ bool FastPath::is_current() const {
     completions.leave_biased();
     return qp.post_and_unlock(wr, bad_wr);
   }
-  if (hazard.cancelled() || self->target_->ring.channel() != 0) return self->finish_short(*wr, place, bad_wr);
+  if (hazard.cancelled() || self->target_->ring.channel() != 0)
+    return self->finish_short(*wr, place, bad_wr);
   self->advance_psn(1);
   self->target_->ring.fetch_ahead(place);
   hazard.release(shown);
@@ -88,7 +91,8 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
   queue::Cursor receive{};
   ibv_sge buffer;
   if (!target.list.peek_first(receive, buffer) || length > buffer.length ||
-      !receive_.covers(buffer.lkey, buffer.addr, length) || !state_.payloads.has_room()) [[unlikely]]
+      !receive_.covers(buffer.lkey, buffer.addr, length) || !state_.payloads.has_room())
+      [[unlikely]]
     return {};
   const queue::CqRing::Place place = target.ring.try_claim(target.owner.token());
   if (!place.slot) [[unlikely]]
@@ -110,7 +114,8 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
 }
 
 // The end of post_send(), where that takes calls. It has the hazard pointer and both locks.
-[[gnu::noinline]] int FastPath::finish_short(const ibv_send_wr& wr, queue::CqRing::Place place, ibv_send_wr** bad_wr) {
+[[gnu::noinline]] int FastPath::finish_short(const ibv_send_wr& wr, queue::CqRing::Place place,
+                                             ibv_send_wr** bad_wr) {
   bool missed = false;
   {
     shm::Hazard hazard(hint_.record(), std::adopt_lock);
@@ -120,7 +125,8 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
       qp_.post_done(wr, IBV_WR_SEND, wr.sg_list->length, qp_.signals(wr));
     }
     qp_.send_cq().lock.leave_biased();
-    if (target_->ring.channel() != 0) target_->owner.wake(target_->ring, place, wr.send_flags & IBV_SEND_SOLICITED);
+    if (target_->ring.channel() != 0)
+      target_->owner.wake(target_->ring, place, wr.send_flags & IBV_SEND_SOLICITED);
     target_->ring.fetch_ahead(place);
   }
   return qp_.post_and_unlock(missed ? const_cast<ibv_send_wr*>(&wr) : nullptr, bad_wr);
@@ -144,8 +150,7 @@ std::byte* FastPath::local_bytes(const ibv_send_wr& wr, bool fetches) {
 
 void FastPath::advance_psn(uint32_t packets) {
   uint32_t& psn = qp_.attributes().sq_psn;
-  target_->progress.expected_psn = psn =
-      (psn + packets) & device::kPsnMask;
+  target_->progress.expected_psn = psn = (psn + packets) & device::kPsnMask;
 }
 
 [[gnu::flatten, gnu::hot, gnu::noinline]] ibv_send_wr* FastPath::post_sends(ibv_send_wr* wr) {
@@ -154,7 +159,8 @@ void FastPath::advance_psn(uint32_t packets) {
     return wr;
   for (unsigned run = 1; send(*wr, hazard); ++run) {
     wr = wr->next;
-    if (!wr || !is_open() || run == kLongestRun || !is_plain_send(wr->opcode) || !qp_.takes_simply(*wr))
+    if (!wr || !is_open() || run == kLongestRun || !is_plain_send(wr->opcode) ||
+        !qp_.takes_simply(*wr))
       break;
   }
   return wr;
@@ -198,9 +204,12 @@ bool FastPath::send(const ibv_send_wr& wr, shm::Hazard& hazard) {
   std::byte* bytes = target.owner.segment().at<std::byte>(cell->bytes);
   std::memcpy(bytes, from, length);
   if (!target.take(target.list, receive)) return cell->release(target.owner.segment()), false;
-  return complete_send(wr, receive, buffer, Cqe::kInCell, bytes, hazard, [&](std::byte* payload) {
-    std::memcpy(payload + queue::Slot::kCellAt, &*cell, sizeof *cell);
-  });
+  if (complete_send(wr, receive, buffer, Cqe::kInCell, bytes, hazard, [&](std::byte* payload) {
+        std::memcpy(payload + queue::Slot::kCellAt, &*cell, sizeof *cell);
+      })) [[likely]]
+    return true;
+  if (state_.receive_of() != 0) cell->release(target.owner.segment());  // No CQE names it.
+  return false;
 }
 
 // Both CQEs of a send whose receive has been taken. `fill` writes the slot's payload.
@@ -323,9 +332,10 @@ Access FastPath::access_for(const ibv_send_wr& wr) const {
                           .source_qpn = qp_.number(),
                           .psn = attr.sq_psn,
                           .mtu = mtu_ = device::packet_mtu(qp_.type(), attr)};
-  if (hazard.take_cancellation() || !peer_->alive() || qp_.state() != IBV_QPS_RTS || qp_.has_waiting_sends() ||
-      device::ignores(seen.record, seen.word.state(), request) || seen.record.mtu != mtu_ ||
-      (seen.word.state() == IBV_QPS_RTR && !seen.progress.established) || seen.being_resized())
+  if (hazard.take_cancellation() || !peer_->alive() || qp_.state() != IBV_QPS_RTS ||
+      qp_.has_waiting_sends() || device::ignores(seen.record, seen.word.state(), request) ||
+      seen.record.mtu != mtu_ || (seen.word.state() == IBV_QPS_RTR && !seen.progress.established) ||
+      seen.being_resized())
     return false;
   target_.emplace(seen);
   state_.payloads.follow(seen);

@@ -84,9 +84,9 @@ class FastPath final : public device::DirectPoster {
   std::optional<Target> target_;
   uint32_t opcodes_ = 0;  // One bit for each that both QPs allow.
   uint8_t mtu_ = 0;
-  queue::Cqe short_cqe_{};  // Of a short send, but for its length and WQE.
+  queue::Cqe short_cqe_{};     // Of a short send, but for its length and WQE.
   uint64_t short_hazard_ = 0;  // What the hazard pointer of one shows.
-  uint32_t short_below_ = 0;  // It is shorter than this, which is 0 if the receives allow none.
+  uint32_t short_below_ = 0;   // It is shorter than this, which is 0 if the receives allow none.
   mr::Translation local_;
   Remote receive_;
   Remote remote_;

@@ -116,8 +116,7 @@ void LocalLink::hear(queue::Token token) {
     std::erase_if(by_block_, [&](const auto& entry) { return entry.second == peer; });
     lock.unlock();
     // Its token stays taken until nothing in our queues bears it.
-    if (peer->mapped()) device_.forget_peer(token);
-    peer->close_area();
+    peer->forget(token);
     lock.lock();
     const uint32_t block = connections_.extract(token).mapped()->block;
     // Two processes that connect to each other at once have two sockets.

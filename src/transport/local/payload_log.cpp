@@ -24,7 +24,8 @@ void PayloadLog::trim() {
   const uint64_t consumed = consumption_->consumed.load(std::memory_order_acquire);
   if (unknown_ <= consumed) unknown_ = 0;
   if (entries().empty() || entries().front().number > consumed) return;
-  end_ = std::copy(std::ranges::upper_bound(room_.get(), end_, consumed, {}, &Entry::number), end_, room_.get());
+  end_ = std::copy(std::ranges::upper_bound(room_.get(), end_, consumed, {}, &Entry::number), end_,
+                   room_.get());
   in_hull_ = 0;
   hull_ = {};
 }
@@ -82,10 +83,10 @@ bool PayloadLog::take_over(const QpView& target, shm::Hazard& hazard) {
   const Owner& owner = target.owner;
   if (owner.is_this_process() || owner.peer()->side().refuses_calls) return false;
   os::CopyGuard& guard = consumption_->guard;
-  // Only we write the word. The store and the load of `unguarded` pair with CopyGuard::announce().
-  uint64_t placed = Consumption::placed(guard.word.load(std::memory_order_relaxed));
-  guard.word.store(Consumption::word_for(placed) | Consumption::kTakingOver,
-                   std::memory_order_seq_cst);
+  // Only we set the flag. The store and the load of `unguarded` pair with CopyGuard::announce().
+  uint64_t word = Consumption::begun(guard.word.load(std::memory_order_relaxed));
+  uint64_t placed = Consumption::placed(word);
+  guard.word.store(word, std::memory_order_seq_cst);
   bool all = owner.peer()->is_stopped() && guard.unguarded.load(std::memory_order_seq_cst) == 0;
   trim();
   for (const Entry* entry = room_.get(); all && entry != end_; ++entry) {
@@ -97,9 +98,9 @@ bool PayloadLog::take_over(const QpView& target, shm::Hazard& hazard) {
     if (all) placed = entry->number;
   }
   // Release: those payloads are in place. Pairs with the acquires in device::Scatter.
-  guard.word.store(Consumption::word_for(placed), std::memory_order_seq_cst);
-  // If we were stopped in turn, the target may have resumed, and be placing one again.
-  return all && !hazard.cancelled();
+  // If we were stopped in turn, the target may have resumed, and be placing them again.
+  return guard.word.compare_exchange_strong(word, Consumption::ended(word, placed)) && all &&
+         !hazard.cancelled();
 }
 
 }  // namespace hv::transport

@@ -195,8 +195,13 @@ void Peer::close() {
   channels_.clear();
 }
 
-void Peer::close_area() {
-  if (area_ != 0) server_.close_area(area_, !side_->shared.alive.held());
+void Peer::forget(queue::Token token) {
+  if (!side_) return;
+  // Its requests must not reach the receives that it had taken, once those are posted again. Its
+  // payloads are still wanted.
+  os::Segment::Block area = server_.close_area(area_);
+  device_.forget_peer(token);
+  if (side_->shared.alive.held()) server_.keep(std::move(area));
 }
 
 bool Peer::is_stopped() const { return pid_ != 0 && os::is_stopped(pid_); }

@@ -81,8 +81,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   // Does what a notice that was lost may have asked for.
   void catch_up();
   void close();
-  // Once nothing in our queues names the area that we had set aside for it.
-  void close_area();
+  // After close(): clears up what it has left in our queues, under `token`.
+  void forget(queue::Token token);
   // Under the control mutex: true, once, if it has our channel.
   bool end_loan(uint32_t number) { return lent_channels_.erase(number) > 0; }
 

@@ -34,10 +34,7 @@ int RingClient::execute(const Access& access, Pieces& pieces, bool required) {
     const bool answered = await_answer(required);
     if (!answered && !required) {
       note_miss(access);
-      take_back();
-      // A thread that is serving has lost its processor, or is in a page fault.
-      const os::Instant end = os::Clock::now() + 10ms;
-      for (os::Backoff backoff; !settle() && os::Clock::now() < end;) backoff.pause();
+      take_back_and_wait();
     }
     if (!settle()) return held_for_caller_ = true, EINPROGRESS;
     for (const mr::Dma dma; next_ <= last_done_; ++next_) {
@@ -162,9 +159,16 @@ bool RingClient::settle() {
   return settled_ = true;
 }
 
+void RingClient::take_back_and_wait() {
+  take_back();
+  // A thread that is serving has lost its processor, or is in a page fault.
+  const os::Instant end = os::Clock::now() + 10ms;
+  for (os::Backoff backoff; !settle() && os::Clock::now() < end;) backoff.pause();
+}
+
 void RingClient::abandon() {
   const std::lock_guard held(lock_);
-  take_back();
+  take_back_and_wait();  // The caller may next give up a receive that the requests name.
   held_for_caller_ = false;
 }
 

@@ -52,6 +52,7 @@ class RingClient {
   void post(const Access& access, const Pieces& pieces);
   bool await_answer(bool required);
   void take_back();
+  void take_back_and_wait();
   bool target_has_left();
   bool settle();
   bool worth_asking();

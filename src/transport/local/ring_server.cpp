@@ -17,12 +17,11 @@ uint32_t RingServer::open_area() {
   return area;
 }
 
-void RingServer::close_area(uint32_t area, bool reuse) {
+os::Segment::Block RingServer::close_area(uint32_t area) {
   const std::lock_guard held(lock_);
   if (device_.shared.doorbell == ring_of(area)) device_.shared.doorbell = 0;
   recent_ = {};
-  auto closed = areas_.extract(ring_of(area));
-  if (!reuse) orphans_.push_back(std::move(closed.mapped()));
+  return std::move(areas_.extract(ring_of(area)).mapped());
 }
 
 [[gnu::flatten, gnu::noinline]] bool RingServer::try_to_serve(uint32_t ring) {

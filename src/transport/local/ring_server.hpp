@@ -16,8 +16,10 @@ class RingServer {
 
   // The rest are for the background thread, and name a shm::PeerArea by its offset.
   uint32_t open_area();
-  // If the peer may still write to it, it is never used again.
-  void close_area(uint32_t area, bool reuse);
+  // Stops serving its ring. The area itself lasts as long as the result.
+  os::Segment::Block close_area(uint32_t area);
+  // For one that its peer may still write to, and that can therefore never be used again.
+  void keep(os::Segment::Block area) { orphans_.push_back(std::move(area)); }
   void attend(uint32_t area);
 
  private:
