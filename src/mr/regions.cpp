@@ -120,7 +120,7 @@ void Region::change(const Registration& wanted) {
 }
 
 void Region::revoke() {
-  // Pairs with the load in KeyTable::resolve(): that sees this, or the caller sees its visit.
+  // Pairs with the load in KeyTable::resolve(): that sees this, or the caller sees its hazard.
   entry_.access.store(registration_.access, std::memory_order_seq_cst);
 }
 

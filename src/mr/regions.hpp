@@ -84,7 +84,7 @@ class Regions {
 class Region {
  public:
   Region(Regions& regions, const Registration& wanted);
-  // Revoke it first, and wait for the visits that had begun.
+  // Revoke it first, and wait for a grace period.
   ~Region();
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;

@@ -40,7 +40,6 @@ case $1 in
   valgrind)
     # Any thread that runs until the exit, as the device's does, leaves a block "possibly lost".
     leaks="--leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite"
-    # Under valgrind no pages move anyway.
     ways=(HOSTVERBS_WIRE={0,1})
     each_way "valgrind --quiet --error-exitcode=1 $leaks workload"
     ;;
