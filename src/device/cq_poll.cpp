@@ -212,10 +212,10 @@ bool Cq::accept(const queue::Slot& slot, Completion& completion) {
   if (!scatter_.place(slot, fields, buffer, pd, *entry.consumption)) [[unlikely]] {
     fields.status = IBV_WC_LOC_PROT_ERR;
     fields.reason = Reason::kUnknownKey;
-    entry.qp->fail_soon();
-  }
-  if (Scatter::consume(*entry.consumption)) [[unlikely]]
+    entry.qp->fail_soon();  // The CQE is not counted, so its sender finds that it was missed.
+  } else if (Scatter::consume(*entry.consumption)) [[unlikely]] {
     scatter_.await_takeover(entry.qpn, *entry.consumption);
+  }
   scatter_.release_cell(slot, fields.flags);
   completion.sends = nullptr;
   std::memcpy(&completion.ticks, slot.payload.data(), sizeof completion.ticks);

@@ -75,12 +75,24 @@ struct QpView {
   }
 
   // For a requester whose hazard pointer was cancelled while it published a CQE: true if the QP may
-  // have been flushed without it.
-  [[nodiscard]] bool has_missed_cqe() const {
-    const device::StateWord now = record.load_word();
+  // have been flushed without it. If its payload, bound for `buffer`, has outlasted that MR, this
+  // fails the QP, as the owner would on finding it. With no payload the buffer's key is 0.
+  [[nodiscard]] bool has_missed_cqe(const ibv_sge& buffer) const {
     // Relaxed: only the count is used.
+    const auto unconsumed = [&] {
+      return consumption.consumed.load(std::memory_order_relaxed) < progress.produced;
+    };
+    const mr::Use use = device::use_for(IBV_WR_SEND, receives().header().pd, qpn);
+    mr::Extent extent{};
+    if (buffer.lkey != 0 && owner.shared().keys.resolve(buffer.lkey, use, buffer.addr, 0, extent) &&
+        unconsumed()) {
+      record.fail(word, std::nullopt);
+      owner.notify({device::Notice::Kind::kQp, qpn});
+      return true;
+    }
+    const device::StateWord now = record.load_word();
     return (!device::QpRecord::can_receive(now.state()) || now.generation() != word.generation()) &&
-           consumption.consumed.load(std::memory_order_relaxed) < progress.produced;
+           unconsumed();
   }
 
   const Owner owner;

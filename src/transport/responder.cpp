@@ -368,8 +368,9 @@ Outcome Responder::publish() {
   if (!logs_payloads() || !hazard_.take_cancellation()) [[likely]]
     return {};
   state_.payloads.lose_track(target_.progress.produced);  // Its MR may have gone.
-  return target_.has_missed_cqe() ? Outcome::unanswered({Reason::kPeerMissing, "dest_qp_num"})
-                                  : Outcome{};
+  return target_.has_missed_cqe(payload_.flag != 0 ? receive_.sges[0] : ibv_sge{})
+             ? Outcome::unanswered({Reason::kPeerMissing, "dest_qp_num"})
+             : Outcome{};
 }
 
 Outcome Responder::push(const Nak& nak) {

@@ -119,7 +119,7 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
   bool missed = false;
   {
     shm::Hazard hazard(hint_.record(), std::adopt_lock);
-    missed = was_missed(hazard);
+    missed = was_missed(hazard, true);
     if (!missed) {
       advance_psn(1);
       qp_.post_done(wr, IBV_WR_SEND, wr.sg_list->length, qp_.signals(wr));
@@ -232,7 +232,7 @@ bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const
     state_.payloads.add(target.progress.produced, receive_.address(buffer.addr), length,
                         cell ? cell : place.slot->payload.data());
   }
-  if (hazard.cancelled() && was_missed(hazard)) [[unlikely]]
+  if (hazard.cancelled() && was_missed(hazard, flag != 0)) [[unlikely]]
     return false;
   advance_psn(device::packets_of(length, mtu_));
   qp_.post_done(wr, wr.opcode, length, signaled);
@@ -418,11 +418,13 @@ Access FastPath::access_for(const ibv_send_wr& wr) const {
 }
 
 // After a CQE was published under a hazard pointer that its owner has cancelled.
-[[gnu::noinline]] bool FastPath::was_missed(shm::Hazard& hazard) {
+[[gnu::noinline]] bool FastPath::was_missed(shm::Hazard& hazard, bool has_payload) {
   if (!hazard.take_cancellation()) return false;
+  const os::InLibrary in_library;
+  const ibv_sge buffer{receive_.iova, 0, has_payload ? receive_.key : 0};
   state_.payloads.lose_track(target_->progress.produced);  // Its MR may have gone.
   close();
-  return target_->has_missed_cqe();
+  return target_->has_missed_cqe(buffer);
 }
 
 }  // namespace hv::transport

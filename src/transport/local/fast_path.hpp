@@ -68,7 +68,7 @@ class FastPath final : public device::DirectPoster {
   bool learn_local(const ibv_sge& sge, bool fetches);
   bool learn(Remote& remote, ibv_wr_opcode opcode, ibv_sge bytes, shm::Hazard& hazard);
   void hand_over(queue::Cursor receive);
-  bool was_missed(shm::Hazard& hazard);
+  bool was_missed(shm::Hazard& hazard, bool has_payload);
 
   device::Qp& qp_;
   device::Shared& own_;
