@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "promises/proc.hpp"
+#include "scale/usage.hpp"
 #include "support/peer.hpp"
 
 namespace hv::test {
@@ -125,6 +126,16 @@ std::string status_lines(const std::string& thread, const std::string& word) {
   return found;
 }
 
+// Whether the thread comes to sleep that long without a break.
+bool falls_asleep(const std::string& thread, Clock::duration at_least) {
+  return eventually([&] {
+    const std::string before = status_lines(thread, "ctxt_switches");
+    std::this_thread::sleep_for(at_least);
+    return status_lines(thread, "ctxt_switches") == before &&
+           status_lines(thread, "State:").find("sleeping") != std::string::npos;
+  });
+}
+
 // Opens the device, and returns the threads that this started.
 std::set<std::string> library_threads(std::optional<Endpoint>& endpoint) {
   // A sanitizer starts a thread of its own along with the first other one.
@@ -153,13 +164,22 @@ TEST(Idle, TheLibrarysThreadNeverWakes) {
   }
   doomed.kill();
 
-  const std::string& thread = *threads.begin();
-  EXPECT_TRUE(eventually([&] {
-    const std::string before = status_lines(thread, "ctxt_switches");
-    std::this_thread::sleep_for(std::chrono::milliseconds(500));
-    return status_lines(thread, "ctxt_switches") == before &&
-           status_lines(thread, "State:").find("sleeping") != std::string::npos;
-  }));
+  EXPECT_TRUE(falls_asleep(*threads.begin(), std::chrono::milliseconds(500)));
+}
+
+// The background thread spins for a while after a request that only it could execute.
+TEST(Idle, ATargetSleepsAgainAfterABurstOfAtomics) {
+  Peer client;
+  std::optional<Endpoint> self;
+  const std::set<std::string> threads = library_threads(self);
+  ASSERT_EQ(threads.size(), 1U);
+  join(client, *self);
+  client([](Endpoint& e) {
+    for (int i = 0; i < 1000; ++i)
+      ASSERT_EQ(e.execute({.op = IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = 1}), IBV_WC_SUCCESS);
+  });
+  EXPECT_EQ(self->buffer.word(0), 1000U);
+  EXPECT_TRUE(falls_asleep(*threads.begin(), std::chrono::milliseconds(300)));
 }
 
 TEST(Idle, TheLibrarysThreadTakesNoSignals) {
@@ -171,6 +191,24 @@ TEST(Idle, TheLibrarysThreadTakesNoSignals) {
   for (const int number : {SIGINT, SIGTERM, SIGALRM, SIGUSR1, SIGCHLD, SIGRTMIN + 1}) {
     EXPECT_TRUE(blocked >> (number - 1) & 1) << "signal " << number;
   }
+}
+
+// The target sets about two megabytes aside for each peer's request ring and payload cells.
+TEST(Rings, TakeMemoryOnlyAsTheyAreUsed) {
+  Peer target;
+  const MemoryGauge gauge(target.pid());
+  const uint64_t alone = gauge.in_segment();
+  Endpoint self;
+  join(target, self);
+  EXPECT_LE(gauge.in_segment() - alone, 8 * kPage);
+  // Several times what the cells hold, but one message at a time.
+  for (int i = 0; i < 500; ++i) {
+    target.receive({});
+    ASSERT_EQ(self.execute({.length = i % 2 == 0 ? 500 : kPage}), IBV_WC_SUCCESS);
+    ASSERT_EQ(target.next(), done(0));
+    ASSERT_EQ(self.execute({.op = IBV_WR_ATOMIC_FETCH_AND_ADD}), IBV_WC_SUCCESS);
+  }
+  EXPECT_LE(gauge.in_segment() - alone, 32 * kPage);
 }
 
 // All that a child which runs `action` writes to stdout and stderr.

@@ -2,31 +2,18 @@
 #include <arpa/inet.h>
 #include <gtest/gtest.h>
 #include <sys/ptrace.h>
-#include <sys/wait.h>
 
 #include <array>
 #include <atomic>
 #include <csignal>
 #include <cstring>
-#include <ctime>
 #include <map>
 #include <random>
 
-#include "support/peer.hpp"
+#include "promises/controlled_peer.hpp"
 
 namespace hv::test {
 namespace {
-
-constexpr auto kAdd = IBV_WR_ATOMIC_FETCH_AND_ADD;
-
-// The kernel sends the signal, so it finds this process at work however the cores are shared.
-void signal_myself_in(int signal_number, long nanoseconds) {
-  sigevent event{.sigev_signo = signal_number, .sigev_notify = SIGEV_SIGNAL};
-  timer_t timer{};
-  const itimerspec when{.it_value = {0, nanoseconds}};
-  require_zero(timer_create(CLOCK_MONOTONIC, &event, &timer), "timer_create");
-  require_zero(timer_settime(timer, 0, &when, nullptr), "timer_settime");
-}
 
 // A message's number, in its immediate, gives its length and content.
 Request message(const Endpoint& sender, uint32_t number) {
@@ -177,13 +164,6 @@ TEST(StoppedRequester, AtRandomMomentsBlocksNobody) {
   }
 }
 
-// Whether the traced child stopped again.
-bool step(pid_t pid) {
-  int status = 0;
-  return ptrace(PTRACE_SINGLESTEP, pid, 0, 0) == 0 && waitpid(pid, &status, 0) == pid &&
-         WIFSTOPPED(status);
-}
-
 TEST(StoppedRequester, AtEachInstructionOfASendBlocksNobody) {
   // A rival at every instruction would keep a lock-free loop from ever getting further.
   constexpr uint32_t kStride = 8;
@@ -303,7 +283,7 @@ TEST(KilledRequester, AtRandomMomentsHarmsOnlyItsOwnConnection) {
     });
     client.await_kill();
     server.serve_the_neighbour();
-    // It may have died holding this address's lock.
+    // It may have died in the middle of an atomic on this word.
     EXPECT_EQ(server.neighbour.execute({.op = kAdd, .offset = kPage}), IBV_WC_SUCCESS);
     EXPECT_EQ(server.write_on(qp), IBV_WC_RETRY_EXC_ERR);
     server.serve_the_neighbour();

@@ -1,6 +1,5 @@
 // Who shares memory with a process: not another user, not its own child, and nobody on trust.
 #include <fcntl.h>
-#include <grp.h>
 #include <gtest/gtest.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -8,11 +7,11 @@
 #include <unistd.h>
 
 #include <array>
-#include <csignal>
 #include <random>
 #include <vector>
 
 #include "promises/proc.hpp"
+#include "promises/restrictions.hpp"
 #include "support/peer.hpp"
 
 namespace hv::test {
@@ -24,22 +23,17 @@ Endpoint* open_in(Process& process, const Options& options) {
   return process.call([=] { return keep(std::make_unique<Endpoint>(options)).get(); });
 }
 
-void become_nobody(Process& process) {
+void make_nobody(Process& process) {
   process.call([] {
-    constexpr uid_t kNobody = 65534;
-    require_zero(setgroups(0, nullptr), "setgroups");
-    require_zero(setgid(kNobody), "setgid");
-    require_zero(setuid(kNobody), "setuid");
-    // A change of user clears these two; exec would set the first again.
-    prctl(PR_SET_DUMPABLE, 1);
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    become_nobody();
+    prctl(PR_SET_DUMPABLE, 1);  // As exec would.
   });
 }
 
 TEST(Users, TwoDifferentOnesTalkButShareNoMemory) {
   if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
   Process stranger;
-  become_nobody(stranger);
+  make_nobody(stranger);
   Endpoint* remote = open_in(stranger, {});
   Endpoint* datagrams = open_in(stranger, {.type = IBV_QPT_UD});
   Endpoint self;
@@ -67,7 +61,7 @@ TEST(Users, TwoDifferentOnesTalkButShareNoMemory) {
 TEST(Users, TwoThatLookAlikeInANamespaceShareNoMemory) {
   if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
   Process stranger;
-  become_nobody(stranger);
+  make_nobody(stranger);
   if (stranger.call([] { return unshare(CLONE_NEWUSER); }) != 0) GTEST_SKIP() << "no namespaces";
   Endpoint* remote = open_in(stranger, {});
 
@@ -92,7 +86,7 @@ TEST(Users, TwoProcessesOfAnUnprivilegedOneTalk) {
   std::array<Endpoint*, 2> ends{};
   std::array<Card, 2> cards{};
   for (const size_t i : {0, 1}) {
-    if (geteuid() == 0) become_nobody(processes[i]);
+    if (geteuid() == 0) make_nobody(processes[i]);
     ends[i] = open_in(processes[i], {.memory = Memory::kHeap});
     cards[i] = processes[i].call([=] { return ends[i]->card(); });
   }

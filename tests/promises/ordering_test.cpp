@@ -192,6 +192,24 @@ void expect_atomicity(Memory memory) {
 TEST(Atomicity, HoldsAcrossTheWaysToPrivateMemory) { expect_atomicity(Memory::kPages); }
 TEST(Atomicity, HoldsAcrossTheWaysToAFile) { expect_atomicity(Memory::kSharedFile); }
 
+// No process is the word's one owner: each has registered it, and adds through a QP of its own.
+TEST(Atomicity, HoldsAcrossTheLoopbackQpsOfTwoProcesses) {
+  const Buffer shared(kPage, Memory::kSharedFile);
+  std::array<Peer, 2> peers;
+  for (Peer& peer : peers) {
+    peer.launch([bytes = shared.all()](Endpoint& e) {
+      e.connect(e.card());
+      e.aim_at(*keep(register_memory(e.pd, bytes)));
+      std::atomic_ref ready(bytes[64]);
+      ++ready;
+      eventually([&] { return ready == 2; });
+      add_up(e, false);
+    });
+  }
+  for (Peer& peer : peers) peer.result();
+  EXPECT_EQ(shared.word(0), 2 * kAdds);
+}
+
 // Deregisters in the middle of a stream of requests, then looks for a late byte.
 void deregister_under_fire(ibv_wr_opcode op, Memory memory) {
   static const uint32_t kLength = 64 * kPage;

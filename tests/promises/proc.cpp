@@ -71,6 +71,18 @@ std::vector<Descriptor> descriptors_of(pid_t pid) {
 
 std::set<std::string> threads_of(pid_t pid) { return numbered_entries(folder_of(pid) + "/task"); }
 
+uint64_t switches_of_other_threads(pid_t pid) {
+  uint64_t switches = 0;
+  for (const std::string& thread : threads_of(pid)) {
+    if (thread.ends_with("/" + std::to_string(pid))) continue;
+    std::istringstream words(read_file(thread + "/status"));
+    for (std::string word; words >> word;) {
+      if (word.ends_with("ctxt_switches:") && words >> word) switches += std::stoull(word);
+    }
+  }
+  return switches;
+}
+
 std::set<ino_t> memfds_of(pid_t pid) {
   std::set<ino_t> inodes;
   for (const Mapping& mapping : mappings_of(pid)) {

@@ -2,6 +2,7 @@
 // itself.
 #pragma once
 
+#include <grp.h>
 #include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -12,6 +13,7 @@
 #include <array>
 #include <bit>
 #include <cerrno>
+#include <csignal>
 #include <cstddef>
 #include <span>
 
@@ -63,6 +65,15 @@ inline void kill_at_system_call(uint32_t number, uint64_t start, uint32_t size) 
 inline void refuse_process_vm() {
   refuse_system_call(SYS_process_vm_readv, EPERM);
   refuse_system_call(SYS_process_vm_writev, EPERM);
+}
+
+// Leaves the process undumpable, as any change of user does.
+inline void become_nobody() {
+  constexpr uid_t kNobody = 65534;
+  require_zero(setgroups(0, nullptr), "setgroups");
+  require_zero(setgid(kNobody), "setgid");
+  require_zero(setuid(kNobody), "setuid");
+  prctl(PR_SET_PDEATHSIG, SIGKILL);  // The change has cleared it.
 }
 
 // In this thread, and in those that it starts later.

@@ -32,13 +32,13 @@ class MemoryGauge {
     return anonymous + std::min(before, in_segment());
   }
 
- private:
   [[nodiscard]] uint64_t in_segment() const {
     struct stat file {};
     require_zero(stat(segment_.c_str(), &file), "stat of the segment");
     return file.st_blocks * 512;
   }
 
+ private:
   pid_t pid_;
   std::string segment_;
 };
