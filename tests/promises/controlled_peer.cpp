@@ -75,7 +75,21 @@ PeerControls::PeerControls() {
   words_.reset(new (page) Words{}, [](Words* words) { munmap(words, kPage); });
 }
 
+Apart::Apart(pid_t peer) {
+  require_zero(sched_getaffinity(0, sizeof before_, &before_), "sched_getaffinity");
+  if (CPU_COUNT(&before_) < 2) return;
+  cpu_set_t ours;
+  CPU_ZERO(&ours);
+  CPU_SET(sched_getcpu(), &ours);
+  cpu_set_t theirs;
+  CPU_XOR(&theirs, &before_, &ours);
+  // A test that has changed its user may not move its peer, and only reaches fewer paths for that.
+  if (sched_setaffinity(peer, sizeof theirs, &theirs) == 0)
+    sched_setaffinity(0, sizeof ours, &ours);
+}
+
 void ControlledPeer::start_polling() {
+  apart_.emplace(pid());
   words_->quit = false;
   launch([words = words_.get()](Endpoint& e) {
     uint64_t received = 0;
@@ -99,6 +113,7 @@ void ControlledPeer::start_polling() {
 
 uint64_t ControlledPeer::stop_polling() {
   words_->quit = true;
+  apart_.reset();
   return result<uint64_t>();
 }
 

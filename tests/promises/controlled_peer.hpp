@@ -1,6 +1,8 @@
 // A peer that the test can keep polling, and stop at a random moment or at a chosen instruction.
 #pragma once
 
+#include <sched.h>
+
 #include <atomic>
 #include <functional>
 #include <random>
@@ -29,6 +31,19 @@ void at_many_instructions(uint32_t trials, const std::function<uint32_t(uint32_t
 // Whether a target's copy can be called off (rseq). If not, a target that is stopped inside one
 // holds up its requester.
 bool copies_are_restartable();
+
+// Keeps this thread on its processor, and a peer's main thread on the others. On one they would
+// take turns, and no request would meet a poll.
+class Apart {
+ public:
+  explicit Apart(pid_t peer);
+  Apart(const Apart&) = delete;
+  Apart& operator=(const Apart&) = delete;
+  ~Apart() { sched_setaffinity(0, sizeof before_, &before_); }
+
+ private:
+  cpu_set_t before_{};
+};
 
 // The words that a ControlledPeer shares with the test. A base, so that it exists before the fork.
 class PeerControls {
@@ -65,6 +80,9 @@ class ControlledPeer : private PeerControls, public Peer {
   // end of ibv_post_send. Returns how many it ran. After resume(), result<ibv_wc_status>() is the
   // request's.
   uint32_t post_and_stop(const Request& request, uint32_t steps);
+
+ private:
+  std::optional<Apart> apart_;
 };
 
 // What a target does while requests arrive.

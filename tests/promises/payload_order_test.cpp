@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <csignal>
 
 #include "../../src/os/newer_verbs.hpp"
 #include "promises/controlled_peer.hpp"
@@ -109,11 +110,11 @@ TEST_P(AfterAPayload, ThousandsArePlacedBeforeOneRequest) {
 }
 
 TEST_P(AfterAPayload, AnyMixOfRequestsTakesEffectInOrder) {
-  constexpr uint32_t kMessages = 40;
-  const uint32_t usual = GetParam() == Activity::kInterrupted ? 100 : 4;
-  for (uint32_t round = 0; round < rounds(usual) && !HasFailure(); ++round) {
-    run(kMessages, 1000, 4096, [&] {
-      for (uint32_t i = 0; i < kMessages; ++i) {
+  // Each request that overlaps costs a millisecond while the target is stopped.
+  const uint32_t messages = GetParam() == Activity::kStopped ? 40 : 2000;
+  for (uint32_t round = 0; round < rounds(3) && !HasFailure(); ++round) {
+    run(messages, 1000, 4096, [&] {
+      for (uint32_t i = 0; i < messages; ++i) {
         const uint32_t at = mirror.send(mirror.any_length());
         if (mirror.below(2) == 0) mirror.any_copy();
         if (mirror.below(8) == 0 && GetParam() != Activity::kStopped) mirror.add(at);
@@ -164,6 +165,51 @@ TEST_F(UnpolledPayloads, ArePlacedByTheQpsErrorResetOrDestruction) {
     mirror.expect_same(target);
   }
 }
+
+// The requester is halted while it places a stopped target's payloads, one system call each. The
+// target resumes, polls them all and uses their buffers again.
+void halt_a_takeover(int signal_number, uint32_t trials) {
+  constexpr uint32_t kCount = 2000;
+  constexpr uint32_t kLength = 32;
+  std::vector<std::optional<Peer>> requesters(trials);
+  for (auto& requester : requesters) requester.emplace(Mirror::kOptions);
+  Peer target(Mirror::kOptions);
+  std::mt19937 random = seeded_random();
+  for (auto& requester : requesters) {
+    const size_t qp = target.add_qp();
+    join(*requester, target, 0, qp);
+    target([qp](Endpoint& e) {
+      for (uint64_t id = 0; id < kCount; ++id)
+        e.receive({.id = id, .length = kLength, .offset = id * kLength, .qp = qp});
+    });
+    target.stop();
+    requester->launch([signal_number, delay = 900'000 + random() % 2'000'000](Endpoint& e) {
+      fill(e.buffer.part(0, kLength), 1);
+      for (uint32_t i = 0; i < kCount; ++i) require_zero(e.execute({.length = kLength}), "a send");
+      signal_myself_in(signal_number, static_cast<long>(delay));
+      EXPECT_EQ(e.execute({.op = IBV_WR_RDMA_READ, .offset = kPage}), IBV_WC_SUCCESS);
+    });
+    signal_number == SIGKILL ? requester->await_kill() : requester->await_stop();
+    target.resume();
+    target([](Endpoint& e) {
+      for (uint64_t id = 0; id < kCount; ++id) {
+        ASSERT_EQ(e.next(), done(id));
+        ASSERT_TRUE(holds(e.buffer.part(id * kLength, kLength), 1)) << "message " << id;
+        fill(e.buffer.part(id * kLength, kLength), 0);
+      }
+    });
+    if (signal_number != SIGKILL) {
+      requester->resume();
+      requester->result();
+    }
+    ASSERT_TRUE(target.untouched()) << "a payload was placed after it had been polled";
+  }
+}
+
+TEST(ATakeover, ThatIsStoppedDelaysNoPollAndPlacesNothingLate) {
+  halt_a_takeover(SIGSTOP, rounds(10));
+}
+TEST(ATakeover, ThatIsKilledLosesNoPayload) { halt_a_takeover(SIGKILL, rounds(10)); }
 
 TEST(AKilledSender, LeavesItsPayloadsToBePolled) {
   auto [sender, self] = Pair(Mirror::kOptions);

@@ -35,6 +35,11 @@ void stream_until_halted(ControlledPeer& target, auto request) {
   }
 }
 
+// A requester that has found its target absent leaves the ring alone for up to 255 requests.
+void return_to_the_ring(Mirror& mirror) {
+  for (int i = 0; i < 300; ++i) i % 32 == 0 ? mirror.add(0) : mirror.write(0, 8);
+}
+
 class PollingTarget : public testing::TestWithParam<Stream> {
  protected:
   // A stream of sends pauses when it has used up its receives.
@@ -57,6 +62,7 @@ TEST_P(PollingTarget, StoppedAtRandomMomentsHoldsUpNoCopy) {
     mirror.post_receives(target, static_cast<uint32_t>(before + kReceives - posted), 8, 64);
     posted = before + kReceives;
     Occupied polling(target, Activity::kPolling);
+    return_to_the_ring(mirror);
     target.signal_in(SIGSTOP, 50'000 + mirror.below(400'000));
     stream_until_halted(target, [&] { request(mirror, posted); });
     target.await_stop();
@@ -73,12 +79,13 @@ TEST_P(PollingTarget, KilledAtRandomMomentsGivesRetryExceeded) {
   for (auto& target : targets) target = std::make_unique<ControlledPeer>(Mirror::kOptions);
   Endpoint self(Mirror::kOptions);
   std::mt19937 random = seeded_random();
-  for (const auto& target : targets) {
+  for (auto& target : targets) {
     const size_t qp = self.add_qp();
     join(*target, self, 0, qp);
     Mirror mirror(self, qp);
     mirror.post_receives(*target, kReceives, 8, 64);
     target->start_polling();
+    return_to_the_ring(mirror);
     target->signal_in(SIGKILL, static_cast<long>(50'000 + random() % 400'000));
     try {
       stream_until_halted(*target, [&] { request(mirror, kReceives); });
@@ -88,6 +95,7 @@ TEST_P(PollingTarget, KilledAtRandomMomentsGivesRetryExceeded) {
       EXPECT_EQ(failure.status, IBV_WC_RETRY_EXC_ERR);
     }
     target->await_kill();
+    target.reset();
     ASSERT_EQ(set_state(self.qp(qp), IBV_QPS_RESET), 0);  // Drops the flushes of a list.
   }
 }
@@ -249,6 +257,7 @@ void tear_down_on_sight(bool polls, void (*tear_down)(Endpoint&)) {
   constexpr std::array kLengths{8U, 4096U, 64U << 10, 200'000U};
   auto [target, self] = Pair(Mirror::kOptions);
   fill(self.buffer.all(), 1);
+  const Apart apart(target.pid());
   for (uint32_t round = 0; round < rounds(16); ++round) {
     const uint32_t length = kLengths[round % kLengths.size()];
     const size_t qp = self.add_qp();
@@ -265,8 +274,10 @@ void tear_down_on_sight(bool polls, void (*tear_down)(Endpoint&)) {
       std::memset(e.buffer.data(), 0, length);
     });
     // A dense stream brings in the target's background thread, if the program does not poll.
-    for (int i = 0; i < 200; ++i) {
-      ASSERT_EQ(self.execute({.op = kWrite, .remote_offset = Mirror::kSpan, .qp = qp}),
+    for (int i = 0; i < 400; ++i) {
+      const auto op = i % 32 == 0 ? kAdd : kWrite;
+      ASSERT_EQ(self.execute(
+                    {.op = op, .offset = Mirror::kSpan, .remote_offset = Mirror::kSpan, .qp = qp}),
                 IBV_WC_SUCCESS);
     }
     ASSERT_EQ(self.execute({.op = kWrite, .length = length, .qp = qp}), IBV_WC_SUCCESS) << length;

@@ -59,6 +59,8 @@ class Stress : public testing::Test {
       if (index == stopped) continue;
       for (const auto& turns : board_->desks[index].turns) await_growth("a busy thread", turns);
     }
+    // Peers take its payloads over after a millisecond, and leave it behind after ten.
+    std::this_thread::sleep_for(std::chrono::microseconds(dice_() % 20'000));
   }
 
   void kill_and_replace_one() {

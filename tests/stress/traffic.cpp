@@ -17,7 +17,7 @@ struct Header {
 };
 
 // A wr_id is one of these, above the index of a receive buffer or an operation.
-enum Kind : uint64_t { kReceive, kSend, kWriteThen, kReadBack, kAdd };
+enum Kind : uint64_t { kReceive, kSend, kSendThen, kWriteThen, kReadBack, kAdd };
 constexpr uint64_t id_of(Kind kind, uint64_t index) { return kind << 32 | index; }
 
 }  // namespace
@@ -53,6 +53,19 @@ bool Worker::post(uint32_t peer, Dice& dice) {
     fill(bytes.subspan(sizeof header), header.pattern());
     request.id = id_of(kSend, index);
     if (request.length <= kInlineBytes && dice() % 2) request.flags |= IBV_SEND_INLINE;
+    if (choice == 0) {
+      // A read of receive buffers has the payloads placed first, by us if the peer is stopped.
+      request.id = id_of(kSendThen, index);
+      request.flags &= ~IBV_SEND_SIGNALED;
+      endpoint_.post(request);
+      request = {.op = IBV_WR_RDMA_READ,
+                 .id = id_of(kSend, index),
+                 .length = kLongest,
+                 .offset = request.offset + kLongest,
+                 .remote_offset = dice() % (kReceives - 1) * kLongest + 8,
+                 .rkey = theirs.inbox_key,
+                 .qp = peer};
+    }
   } else if (choice < 7) {
     // Each operation has a part of the window to itself, so it must read back what it wrote.
     fill(bytes, header.pattern());
@@ -94,7 +107,7 @@ int Worker::poll(Latest& latest) {
     if (kind == kReceive) {
       if (wc.status == IBV_WC_SUCCESS) check_message(wc, latest);
       receive_into(wc.wr_id);
-    } else if (kind != kWriteThen) {
+    } else if (kind != kWriteThen && kind != kSendThen) {
       check_operation(wc, latest);
     }
   }
@@ -138,7 +151,7 @@ void Worker::check_operation(const ibv_wc& wc, Latest& latest) {
   operation.busy = false;
 }
 
-// Nobody depends on these events, but they make peers ring the doorbell.
+// Nobody depends on these events, but they make peers signal the channel.
 void Worker::take_channel_event() {
   ibv_cq* cq = nullptr;
   void* context = nullptr;

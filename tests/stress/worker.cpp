@@ -40,12 +40,15 @@ Worker::Worker(Board& board, uint32_t self, uint32_t seed)
                  .memory = any_memory(dice_),
                  .timeout = 13}),
       inbox_region_(register_memory(endpoint_.pd, inbox_.all(), IBV_ACCESS_LOCAL_WRITE)),
+      inbox_for_peers_(register_memory(endpoint_.pd, inbox_.all(),
+                                       IBV_ACCESS_REMOTE_READ | IBV_ACCESS_ZERO_BASED)),
       counter_region_(register_memory(endpoint_.pd, counter_.all(), kFromZero)) {
   while (endpoint_.links.size() < kWorkers) endpoint_.add_qp();
   for (uint32_t index = 0; index < kReceives; ++index) receive_into(index);
   replace_window();
   desk().counter_key = counter_region_->rkey;
-  // The smallest messages travel in completion entries, until a longer one comes.
+  desk().inbox_key = inbox_for_peers_->rkey;
+  // Some workers get only messages that fit in a CQE.
   desk().longest_message = dice_() % 3 == 0 ? 32 : kLongest;
   for (uint32_t peer = 0; peer < kWorkers; ++peer) {
     desk().ends[peer].sending = false;

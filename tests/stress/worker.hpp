@@ -86,6 +86,7 @@ class Worker {
   Buffer counter_{8};
   Endpoint endpoint_;  // Its buffer holds what operations send and fetch.
   Owned<ibv_mr> inbox_region_;
+  Owned<ibv_mr> inbox_for_peers_;
   Owned<ibv_mr> counter_region_;
   Window window_;
   std::unique_ptr<Buffer> revoked_;
