@@ -13,6 +13,9 @@ namespace hv::test {
 
 inline constexpr auto kAdd = IBV_WR_ATOMIC_FETCH_AND_ADD;
 
+// After so many from one thread a QP's locks are biased, and a short send takes its flattest path.
+inline constexpr int kSendsUntilHot = 600;
+
 // STRESS_SEED changes a test's choices, and STRESS_ROUNDS multiplies its rounds.
 std::mt19937 seeded_random();
 uint32_t rounds(uint32_t usual);

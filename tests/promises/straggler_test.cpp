@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <csignal>
 #include <future>
 
 #include "promises/controlled_peer.hpp"
@@ -15,10 +16,12 @@ struct Interrupted {
   ibv_wr_opcode opcode;
   uint32_t length;
   bool srq;
+  int earlier = 2;  // Requests of the same kind before it.
 };
 
-constexpr std::array<Interrupted, 7> kInterrupted{{
+constexpr std::array<Interrupted, 8> kInterrupted{{
     {"SendInTheCqe", IBV_WR_SEND, 16, false},
+    {"HotSendInTheCqe", IBV_WR_SEND, 16, false, kSendsUntilHot},
     {"SendInTheCqeToAnSrq", IBV_WR_SEND, 16, true},
     {"SendInACell", IBV_WR_SEND, 1000, false},
     {"StreamingSendToAnSrq", IBV_WR_SEND, 20'000, true},
@@ -57,9 +60,9 @@ class Straggler : public testing::TestWithParam<Interrupted> {
 
   // `revoke` runs while the client is stopped, and `check` once its request has completed.
   void at_each_stop(auto revoke, auto check) {
-    at_many_instructions(8, [&](uint32_t steps) {
+    const auto trial = [&](auto stop_in_a_request) {
       connect();
-      const uint32_t taken = client->post_and_stop(request(), steps);
+      stop_in_a_request();
       std::future<void> calls = std::async(std::launch::async, [&] {
         revoke();
         landed = holds(target->buffer.part(0, kind().length), kMessage);
@@ -74,16 +77,37 @@ class Straggler : public testing::TestWithParam<Interrupted> {
       }
       check();
       EXPECT_TRUE(holds(target->buffer.all(), kReused)) << "bytes came after the revocation";
-      return taken;
+    };
+    at_many_instructions(kind().length > kPage ? 4 : 8, [&](uint32_t steps) {
+      trial([&] { steps = client->post_and_stop(request(), steps); });
+      return steps;
     });
+    if (kind().opcode == IBV_WR_SEND && kind().length <= kPage) return;
+    // The others take more instructions than can be stepped through.
+    std::mt19937 random = seeded_random();
+    for (uint32_t round = 0; round < rounds(6) && !HasFailure(); ++round) {
+      trial([&] {
+        client->launch(
+            [posted = request(), delay = 1 + random() % (6000 + kind().length / 8)](Endpoint& e) {
+              signal_myself_in(SIGSTOP, static_cast<long>(delay));
+              return e.execute(posted);
+            });
+        client->await_stop();
+      });
+    }
   }
 
   // Leaves warm paths, a buffer of zeros and a full receive queue.
   void connect() {
     target.emplace(target_options());
-    (*client)([](Endpoint& e) { require_zero(set_state(e.qp(), IBV_QPS_RESET), "resetting"); });
+    // New queues, since a lock that has lost its bias takes ever longer to get another.
+    (*client)([](Endpoint& e) {
+      e.links.clear();
+      e.cq = own(ibv_create_cq(e.context, 4, nullptr, nullptr, 0), "ibv_create_cq");
+      e.add_qp();
+    });
     join(*client, *target);
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kind().earlier; ++i) {
       if (takes_a_receive()) target->receive({.length = kBytes});
       require_zero(client->execute(request()), "a first request");
       if (takes_a_receive()) require_zero(target->next().status, "a first receive");

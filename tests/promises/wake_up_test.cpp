@@ -181,6 +181,11 @@ TEST_F(InterruptedWakeUp, ByAStopLetsAnotherSenderWakeTheSleeper) {
   Sleeper self;
   self.lend_channel(stopped);
   self.lend_channel(other, self.add_qp());
+  for (int i = 0; i < kSendsUntilHot; ++i) {
+    self.receive({});
+    ASSERT_EQ(stopped.execute({}), IBV_WC_SUCCESS);
+    ASSERT_EQ(self.next(), done(0));
+  }
   late_in_a_send(30, [&](uint32_t steps) {
     self.receive({.qp = 1});
     self.arm();
