@@ -29,7 +29,8 @@ hostverbs_layer(device SOURCES channel.cpp context.cpp cq.cpp cq_poll.cpp device
                        USES queue mr shm)
 target_compile_definitions(hv_device PRIVATE HOSTVERBS_VERSION="${PROJECT_VERSION}")
 hostverbs_layer(transport SOURCES links.cpp owner.cpp responder.cpp
-  local/fast_path.cpp local/local_link.cpp local/local_path.cpp local/payload_log.cpp local/peer.cpp
+  local/fast_cache.cpp local/fast_path.cpp local/fast_rdma.cpp
+  local/local_link.cpp local/local_path.cpp local/payload_log.cpp local/peer.cpp
   local/ring_client.cpp local/ring_server.cpp
   roce/capture.cpp roce/gate.cpp roce/icrc.cpp roce/outbox.cpp roce/packet.cpp roce/requester.cpp
   roce/sequencer.cpp roce/steering.cpp roce/target.cpp roce/transport.cpp roce/wire.cpp

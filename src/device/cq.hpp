@@ -19,7 +19,7 @@ class Cq : public ibv_cq_ex, public Object {
   // Reads only those of the later fields that the masks name.
   Cq(Context& opened, const ibv_cq_init_attr_ex& init);
 
-  static Cq& of(ibv_cq* cq) { return *static_cast<Cq*>(reinterpret_cast<ibv_cq_ex*>(cq)); }
+  static Cq& of(ibv_cq* cq) { return static_cast<Cq&>(*reinterpret_cast<ibv_cq_ex*>(cq)); }
   ibv_cq* base() { return ibv_cq_ex_to_cq(this); }
 
   static int poll_cq(ibv_cq* handle, int most, ibv_wc* wcs);

@@ -23,7 +23,7 @@ class Qp : public QpHandle, public Object {
   Qp(Context& opened, ibv_qp_init_attr_ex& init);
   ~Qp() override;
 
-  static Qp& of(void* handle) { return *static_cast<Qp*>(static_cast<QpHandle*>(handle)); }
+  static Qp& of(void* handle) { return static_cast<Qp&>(*static_cast<QpHandle*>(handle)); }
   ibv_qp* base() { return &ex.qp_base; }
   [[nodiscard]] uint32_t number() const { return qpn_; }
   [[nodiscard]] ibv_qp_type type() const { return type_; }

@@ -16,6 +16,11 @@ inline void follow_earlier_copies() { std::atomic_thread_fence(std::memory_order
 // Copies so that the last bytes land last, since programs poll them.
 inline void copy_in_order(std::byte* to, const std::byte* from, size_t length) {
   follow_earlier_copies();
+  if (length == 8 && reinterpret_cast<uintptr_t>(to) % 8 == 0) {
+    uint64_t word = 0;
+    std::memcpy(&word, from, sizeof word);
+    return __atomic_store_n(reinterpret_cast<uint64_t*>(to), word, __ATOMIC_RELEASE);  // As below.
+  }
   const size_t body = length > 8 ? length - 8 : 0;
   if (body > 0) std::memmove(to, from, body);
   // Each release pairs with whatever fence the polling program has, and keeps these in order.

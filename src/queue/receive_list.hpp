@@ -115,7 +115,7 @@ class ReceiveList {
 
   // As peek(), but it reads only the first SGE, which is empty if there is none, and gives up if
   // another consumer is at work.
-  bool peek_first(Cursor& next, ibv_sge& sge) const {
+  bool peek_first(Cursor& next, ibv_sge& sge, uint16_t& link) const {
     // Both as in peek().
     next.cursor = header_.cursor.load(std::memory_order_acquire);
     ReceiveWqe& wqe = at(next.index());
@@ -123,6 +123,7 @@ class ReceiveList {
       return false;
     const SharedSge& first = *wqe.sges();
     sge = {first.addr, first.length, first.lkey};
+    link = wqe.next;
     return true;
   }
 
@@ -147,20 +148,20 @@ class ReceiveList {
     return false;
   }
 
-  // take(), for a list that is exclusive.
-  void take_alone(Cursor receive) const {
-    const uint16_t next = at(receive.index()).next;
+  // take(), for a list that is exclusive. `next` is the WQE's link, read before its CQE is published.
+  void take_alone(Cursor receive, uint16_t next) const {
     // Relaxed: the one consumer orders its own calls, and the owner reads this only at a flush.
     header_.cursor.store((receive.cursor | 0xffff) + 1 + next, std::memory_order_relaxed);
-    __builtin_prefetch(&at(next));
-    __builtin_prefetch(reinterpret_cast<std::byte*>(&at(next)) + kAhead * stride_);
+    const std::byte* upcoming = wqes_ + next * stride_;
+    __builtin_prefetch(upcoming);
+    __builtin_prefetch(upcoming + kAhead * stride_);  // Right if they are polled in order.
   }
 
   // False if another consumer was faster.
   [[nodiscard]] bool take(Cursor receive, Token token, uint32_t qp_tag) const {
-    if (header_.exclusive) return take_alone(receive), true;
     ReceiveWqe& wqe = at(receive.index());
     const uint16_t next = wqe.next;
+    if (header_.exclusive) return take_alone(receive, next), true;
     uint64_t posted = ReceiveWqe::posted(receive.ticket());
     const uint64_t taken = ReceiveWqe::taken(receive.ticket(), token, qp_tag);
     // Pairs with the release in ReceiveQueue::post(), and keeps the reads of peek() before it.

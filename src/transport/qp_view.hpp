@@ -86,7 +86,7 @@ struct QpView {
     mr::Extent extent{};
     if (buffer.lkey != 0 && owner.shared().keys.resolve(buffer.lkey, use, buffer.addr, 0, extent) &&
         unconsumed()) {
-      record.fail(word, std::nullopt);
+      owner.shared().fail(record, word, std::nullopt);
       owner.notify({device::Notice::Kind::kQp, qpn});
       return true;
     }
