@@ -3,6 +3,12 @@
 #include <mutex>
 
 namespace hv::shm {
+namespace {
+
+constexpr std::array kCellsStart{cell_bytes_before(0), cell_bytes_before(1), cell_bytes_before(2), cell_bytes_before(3)};
+static_assert(kCellsStart.size() == kCellClasses.size());
+
+}  // namespace
 
 std::optional<Cell> PayloadPool::take(size_t length) {
   size_t index = 0;
@@ -11,9 +17,15 @@ std::optional<Cell> PayloadPool::take(size_t length) {
   const std::lock_guard held(lock_);
   if (cells.free_count == 0 && !refill(index)) return std::nullopt;
   const uint8_t cell = cells.free[--cells.free_count];
-  const size_t start = cell_bytes_before(index) + size_t{cell} * kCellClasses[index].size;
-  return Cell{segment_.offset_of(&area_.cells[start]),
-              segment_.offset_of(&area_.released[index][cell]), ++cells.generations[cell]};
+  const auto bytes_of = [&](size_t number) {
+    return &area_.cells[kCellsStart[index] + number * kCellClasses[index].size];
+  };
+  // The target has read the next cell last. Its lines come back while this message is on its way.
+  if (cells.free_count > 0) {
+    const std::byte* next = bytes_of(cells.free[cells.free_count - 1]);
+    for (size_t at = 0; at < std::min<size_t>(length, 1024); at += 64) os::prefetch_for_write(next + at);
+  }
+  return Cell{segment_.offset_of(bytes_of(cell)), segment_.offset_of(&area_.released[index][cell]), ++cells.generations[cell]};
 }
 
 // With no cell free: frees those that the target has released.
