@@ -65,14 +65,15 @@ class CompletionRing {
   Completion* push() {
     // Positions are claimed in order, so this one is taken only if the shared ring fills the rest.
     const uint64_t last = limit_ - 1;
-    if (last < head_ || overrun() ||
+    CqHeader& shared = header();
+    if (last < head_ || shared.overrun ||
         Claim::position(slot(last).claim.load(std::memory_order_relaxed)) == last) [[unlikely]] {
       header().overrun = 1;
       return nullptr;
     }
     Completion& added = at(front_ + count_);
     count_ = count_ + 1;
-    set_limit(last);
+    shared.limit.store(limit_ = last, std::memory_order_release);  // As in set_limit().
     if (last < lazy_limit_) [[unlikely]]
       publish_lazy_limit();
     return &added;
@@ -80,7 +81,10 @@ class CompletionRing {
 
   // The oldest entry, where taking it needs nothing more. At most one of the two is not null.
   [[nodiscard]] const Slot* lone_slot() const {
-    return count_ == 0 && !any_parked_ && is_ready(head_) ? &slot(head_) : nullptr;
+    if (count_ != 0 || any_parked_) return nullptr;
+    const uint64_t head = head_;
+    const Slot& oldest = slot(head);
+    return is_ready(oldest, head) ? &oldest : nullptr;
   }
   // A peer's entry that waits is taken in first, so that our own cannot keep it waiting for ever.
   [[nodiscard]] const Completion* lone_completion() {
@@ -93,8 +97,9 @@ class CompletionRing {
     raise_limit();
   }
   void drop_completion() {
-    count_ = count_ - 1;
-    front_ = count_ == 0 ? 0 : front_ + 1;  // Keeps to the lines that are in the cache.
+    const uint32_t left = count_ - 1;
+    front_ = left == 0 ? 0 : front_ + 1;  // Keeps to the lines that are in the cache.
+    count_ = left;
     raise_limit();
   }
   // For a poller that is behind a stream.
@@ -173,8 +178,11 @@ class CompletionRing {
   Completion& at(uint32_t index) { return storage_.completions[index & completions_mask_]; }
 
   [[nodiscard]] bool is_ready(uint64_t position) const {
+    return is_ready(slot(position), position);
+  }
+  [[nodiscard]] bool is_ready(const Slot& entry, uint64_t position) const {
     // Pairs with the release in CqRing::publish().
-    return slot(position).ready_lap.load(std::memory_order_acquire) ==
+    return entry.ready_lap.load(std::memory_order_acquire) ==
            static_cast<uint32_t>(position >> storage_.order);
   }
 
@@ -207,8 +215,9 @@ class CompletionRing {
     header().limit.store(limit_ = limit, std::memory_order_release);
   }
   void raise_limit() {
-    set_limit(limit_ + 1);
-    if (limit_ > lazy_limit_due_) [[unlikely]]
+    const uint64_t limit = limit_ + 1;
+    set_limit(limit);
+    if (limit > lazy_limit_due_) [[unlikely]]
       publish_lazy_limit();
   }
   void publish_lazy_limit() {

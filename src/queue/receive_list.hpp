@@ -148,7 +148,8 @@ class ReceiveList {
     return false;
   }
 
-  // take(), for a list that is exclusive. `next` is the WQE's link, read before its CQE is published.
+  // take(), for a list that is exclusive. `next` is the WQE's link, read before its CQE is
+  // published.
   void take_alone(Cursor receive, uint16_t next) const {
     // Relaxed: the one consumer orders its own calls, and the owner reads this only at a flush.
     header_.cursor.store((receive.cursor | 0xffff) + 1 + next, std::memory_order_relaxed);

@@ -5,7 +5,8 @@
 namespace hv::shm {
 namespace {
 
-constexpr std::array kCellsStart{cell_bytes_before(0), cell_bytes_before(1), cell_bytes_before(2), cell_bytes_before(3)};
+constexpr std::array kCellsStart{cell_bytes_before(0), cell_bytes_before(1), cell_bytes_before(2),
+                                 cell_bytes_before(3)};
 static_assert(kCellsStart.size() == kCellClasses.size());
 
 }  // namespace
@@ -23,9 +24,11 @@ std::optional<Cell> PayloadPool::take(size_t length) {
   // The target has read the next cell last. Its lines come back while this message is on its way.
   if (cells.free_count > 0) {
     const std::byte* next = bytes_of(cells.free[cells.free_count - 1]);
-    for (size_t at = 0; at < std::min<size_t>(length, 1024); at += 64) os::prefetch_for_write(next + at);
+    for (size_t at = 0; at < std::min<size_t>(length, 1024); at += 64)
+      os::prefetch_for_write(next + at);
   }
-  return Cell{segment_.offset_of(bytes_of(cell)), segment_.offset_of(&area_.released[index][cell]), ++cells.generations[cell]};
+  return Cell{segment_.offset_of(bytes_of(cell)), segment_.offset_of(&area_.released[index][cell]),
+              ++cells.generations[cell]};
 }
 
 // With no cell free: frees those that the target has released.

@@ -32,7 +32,8 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
   }
 }
 
-[[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+[[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_lone(ibv_send_wr* wr,
+                                                                  ibv_send_wr** bad_wr) {
   if (post_run(wr)) [[unlikely]]
     return qp_.post_and_unlock(wr, bad_wr);
   qp_.prepare_receive();
@@ -62,7 +63,8 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
 
 // The commonest request, with no call and no locked instruction but those of the hazard pointer and
 // the claim: a send of a few bytes.
-[[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_short(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+[[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_short(ibv_send_wr* wr,
+                                                                   ibv_send_wr** bad_wr) {
   device::Qp& qp = qp_;
   const uint32_t length = wr->sg_list->length;
   os::QueueLock& completions = qp.send_cq().lock;
@@ -81,8 +83,7 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
     completions.leave_biased();
     return qp.post_and_unlock(wr, bad_wr);
   }
-  if (hazard.cancelled() || target_->ring.channel() != 0)
-    return finish_short(*wr, place, bad_wr);
+  if (hazard.cancelled() || target_->ring.channel() != 0) return finish_short(*wr, place, bad_wr);
   advance_psn(1);
   target_->ring.fetch_ahead(place);
   hazard.release(shown);
@@ -107,7 +108,8 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
   ibv_sge buffer;
   uint16_t link = 0;
   if (!target.list.peek_first(receive, buffer, link) || length > buffer.length ||
-      !receive_.covers(buffer.lkey, buffer.addr, length) || !state_.payloads.has_room()) [[unlikely]]
+      !receive_.covers(buffer.lkey, buffer.addr, length) || !state_.payloads.has_room())
+      [[unlikely]]
     return {};
   const queue::CqRing::Place place = target.ring.try_claim(target.owner.token());
   if (!place.slot) [[unlikely]]
@@ -169,7 +171,8 @@ bool FastPath::send(const ibv_send_wr& wr, shm::Hazard& hazard) {
   queue::Cursor receive{};
   ibv_sge buffer;
   uint16_t link = 0;
-  if (!from || !target.list.peek_first(receive, buffer, link) || length > buffer.length) [[unlikely]]
+  if (!from || !target.list.peek_first(receive, buffer, link) || length > buffer.length)
+      [[unlikely]]
     return false;
   if (!receive_.covers(buffer.lkey, buffer.addr, length) &&
       !learn(receive_, IBV_WR_SEND, {buffer.addr, length, buffer.lkey}, hazard)) [[unlikely]]

@@ -73,7 +73,8 @@ class FastPath final : public device::DirectPoster {
   template <ibv_wr_opcode opcode>
   ibv_send_wr* post_one_sided(ibv_send_wr* wr);
   ibv_send_wr* post_unmapped(ibv_send_wr* wr, shm::Hazard& hazard);
-  [[nodiscard]] bool continues_run(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t ahead) const;
+  [[nodiscard]] bool continues_run(const ibv_send_wr& wr, ibv_wr_opcode opcode,
+                                   uint32_t ahead) const;
   std::byte* check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, const ibv_sge& remote);
   [[nodiscard]] Access access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const;
 

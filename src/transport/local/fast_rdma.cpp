@@ -7,7 +7,8 @@ namespace {
 using shm::Touch;
 
 ibv_sge remote_of(const ibv_send_wr& wr, ibv_wr_opcode opcode) {
-  if (device::is_atomic(opcode)) return {wr.wr.atomic.remote_addr, wr.sg_list->length, wr.wr.atomic.rkey};
+  if (device::is_atomic(opcode))
+    return {wr.wr.atomic.remote_addr, wr.sg_list->length, wr.wr.atomic.rkey};
   return {wr.wr.rdma.remote_addr, wr.sg_list->length, wr.wr.rdma.rkey};
 }
 
@@ -21,7 +22,8 @@ bool FastPath::continues_run(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32
 }
 
 // The local bytes of such a request, or null to decline it.
-std::byte* FastPath::check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, const ibv_sge& remote) {
+std::byte* FastPath::check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode,
+                                     const ibv_sge& remote) {
   const uint64_t address = remote_.address(remote.addr);
   if (remote.length - 1 >= device::kMaxMessage ||
       (device::is_atomic(opcode) && (remote.length != 8 || (remote.addr | address) % 8 != 0)) ||
@@ -31,7 +33,14 @@ std::byte* FastPath::check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode
 }
 
 Access FastPath::access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const {
-  return {opcode, remote_.key, pd_, target_->tag, remote_.offset, remote_.region, wr.wr.atomic.compare_add, wr.wr.atomic.swap};
+  return {opcode,
+          remote_.key,
+          pd_,
+          target_->tag,
+          remote_.offset,
+          remote_.region,
+          wr.wr.atomic.compare_add,
+          wr.wr.atomic.swap};
 }
 
 template <ibv_wr_opcode opcode>
@@ -77,7 +86,8 @@ template ibv_send_wr* FastPath::post_one_sided<IBV_WR_ATOMIC_FETCH_AND_ADD>(ibv_
   Pieces pieces;
   uint32_t count = 0;
   const ibv_wr_opcode opcode = wr->opcode;
-  for (const ibv_send_wr* one = wr; one && !pieces.full() && continues_run(*one, opcode, count); one = one->next) {
+  for (const ibv_send_wr* one = wr; one && !pieces.full() && continues_run(*one, opcode, count);
+       one = one->next) {
     std::byte* local = check_one_sided(*one, opcode, remote_of(*one, opcode));
     if (!local || one->sg_list->length > (count == 0 ? kLongest : kSmall)) break;
     pieces.add({device::remote_address_of(*one), local, one->sg_list->length});
@@ -85,8 +95,8 @@ template ibv_send_wr* FastPath::post_one_sided<IBV_WR_ATOMIC_FETCH_AND_ADD>(ibv_
     if (one->sg_list->length > kSmall || device::is_atomic(one->opcode)) break;
   }
   if (count == 0) return wr;
-  if (target_->owner.transfer(access_for(*wr, opcode), pieces, hazard, qp_.statistics()) == EINPROGRESS)
-      [[unlikely]] {
+  if (target_->owner.transfer(access_for(*wr, opcode), pieces, hazard, qp_.statistics()) ==
+      EINPROGRESS) [[unlikely]] {
     state_.hold_ring(*peer_);
     close();
   }
