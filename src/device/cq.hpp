@@ -86,9 +86,10 @@ class Cq : public ibv_cq_ex, public Object {
   void await_acknowledgements() override;
 
   bool take_send(ibv_wc& wc);
-  bool take_receive(const queue::Slot& slot, ibv_wc& wc);
-  int poll_receives(const queue::Slot& slot, int most, ibv_wc* wcs);
+  int take_receives(const queue::Slot* slot, int most, ibv_wc* wcs);
+  int poll_receive(const queue::Slot& slot, ibv_wc* wcs);
   int take_and_unlock(int most, ibv_wc* wcs, int taken);
+  void take_oldest(ibv_wc& wc);
   int take_generally(int most, ibv_wc* wcs);
   int take_observed(int most, ibv_wc* wcs, uint64_t* ticks);
   void describe(uint64_t id, const queue::Cqe& fields, uint32_t qpn, ibv_wc& wc) const;

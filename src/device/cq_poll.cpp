@@ -46,44 +46,44 @@ inline bool Cq::take_send(ibv_wc& wc) {
   return true;
 }
 
-// The CQE at the head of the shared ring, if it is a usual one. It skips the private queue, and is
-// otherwise accept() and Qp::retire_request() in one.
-inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
-  // A peer could change the slot, so what is checked is read once.
-  const volatile Cqe& given = slot.cqe;
-  const uint16_t tag = given.qp_tag;
+// One QP's usual CQEs, from `slot` at the head of the shared ring. They skip the private queue, and
+// this is otherwise accept() and Qp::retire_request() in one.
+inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
+  const uint16_t tag = slot->cqe.qp_tag;
   const QpEntry& entry = qps_[index_of(tag)];
-  const uint8_t flags = given.flags;
-  if (entry.recv_cq != this || entry.tag != tag || given.status != IBV_WC_SUCCESS ||
-      (flags & (Cqe::kXrc | Cqe::kIpv4)) || may_be_armed_ || !entry.receive_lock->enter_biased())
+  if (entry.recv_cq != this || entry.tag != tag || may_be_armed_ || !entry.receive_lock->enter_biased())
       [[unlikely]]
-    return false;
-  const uint16_t wqe = given.wqe;
-  const uint32_t length = given.byte_len;
+    return 0;
   queue::ReceiveQueue& receives = *entry.receives;
-  queue::ReceiveQueue::Shadow* shadow = receives.find(wqe);
-  if (!shadow || (Scatter::has_payload(flags) &&
-                  !scatter_.try_place(slot, flags, length, shadow->first_sge, *entry.consumption)))
-      [[unlikely]] {
-    entry.receive_lock->leave_biased();
-    return false;
+  Consumption& progress = *entry.consumption;
+  int taken = 0;
+  for (;;) {
+    // A peer could change the slot, so what is checked is read once.
+    const volatile Cqe& given = slot->cqe;
+    const uint8_t flags = given.flags;
+    const uint16_t wqe = given.wqe;
+    const uint32_t length = given.byte_len;
+    queue::ReceiveQueue::Shadow* shadow = receives.find(wqe);
+    if (given.status != IBV_WC_SUCCESS || (flags & (Cqe::kXrc | Cqe::kIpv4)) || !shadow ||
+        (Scatter::has_payload(flags) && !scatter_.try_place(*slot, flags, length, shadow->first_sge, progress)))
+        [[unlikely]]
+      break;
+    describe(shadow->wr_id,
+             {.byte_len = length, .imm_data = given.imm_data, .src_qp = given.src_qp, .opcode = given.opcode, .flags = flags},
+             entry.qpn, wcs[taken]);
+    receives.complete(*shadow);
+    receives.release(wqe);
+    entry.statistics->received_bytes.add(length);
+    if (Scatter::consume(progress)) [[unlikely]]
+      scatter_.await_takeover(entry.qpn, progress);
+    scatter_.release_cell(*slot, flags);
+    ring_.drop_slot();
+    if (++taken == most || !(slot = ring_.lone_slot()) || slot->cqe.qp_tag != tag) break;
+    ring_.fetch_ahead();
   }
-  describe(shadow->wr_id,
-           {.byte_len = length,
-            .imm_data = given.imm_data,
-            .src_qp = given.src_qp,
-            .opcode = given.opcode,
-            .flags = flags},
-           entry.qpn, wc);
-  receives.complete(*shadow);
-  receives.release(wqe);
+  if (taken > 2) receives.fetch_free(taken);
   entry.receive_lock->leave_biased();
-  entry.statistics->received_bytes.add(length);
-  if (Scatter::consume(*entry.consumption)) [[unlikely]]
-    scatter_.await_takeover(entry.qpn, *entry.consumption);
-  scatter_.release_cell(slot, flags);
-  ring_.drop_slot();
-  return true;
+  return taken;
 }
 
 // The flat way, for the one thread that uses a CQ.
@@ -92,19 +92,21 @@ inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
   if (cq.one_by_one_ || most <= 0 || cq.shared_.doorbell != 0 || cq.waiting.size() != 0 ||
       cq.device().poller || !cq.lock.enter_biased()) [[unlikely]]
     return cq.poll(most, wcs);
-  if (const queue::Slot* slot = cq.ring_.lone_slot()) return cq.poll_receives(*slot, most, wcs);
+  if (const queue::Slot* slot = cq.ring_.lone_slot()) return most == 1 ? cq.poll_receive(*slot, wcs) : cq.take_and_unlock(most, wcs, 0);
   const bool taken = cq.take_send(*wcs);
   if (taken ? most == 1 : cq.ring_.idle()) [[likely]] {
+    if (taken) cq.ring_.give_room();
     cq.lock.leave_biased();
     return taken;
   }
   return cq.take_and_unlock(most, wcs, taken);
 }
 
-[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::poll_receives(const queue::Slot& slot, int most,
+[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::poll_receive(const queue::Slot& slot,
                                                                 ibv_wc* wcs) {
-  const bool taken = take_receive(slot, *wcs);
-  if (!taken || most != 1) return take_and_unlock(most, wcs, taken);
+  if (take_receives(&slot, 1, wcs) == 0) [[unlikely]]
+    return take_and_unlock(1, wcs, 0);
+  ring_.give_room();
   lock.leave_biased();
   return 1;
 }
@@ -127,23 +129,26 @@ inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
 [[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take_and_unlock(int most, ibv_wc* wcs,
                                                                   int taken) {
   const std::lock_guard held(lock, std::adopt_lock);
-  const QpEntry* receiver = nullptr;
-  for (; taken < most; ++taken) {
+  for (int more = 1; more > 0 && taken < most; taken += more) {
     if (const queue::Slot* slot = ring_.lone_slot()) {
-      const QpEntry& entry = qps_[index_of(slot->cqe.qp_tag)];
-      ring_.fetch_ahead();
-      if (!take_receive(*slot, wcs[taken])) break;
-      receiver = &entry;
-    } else if (!take_send(wcs[taken])) {
-      break;
+      more = take_receives(slot, most - taken, wcs + taken);
+    } else if (count() > 0 && ring_.peek(0).is_receive()) {
+      take_oldest(wcs[taken]);
+      more = 1;
+    } else {
+      more = take_send(wcs[taken]);
     }
   }
   if (taken < most && !ring_.idle()) taken += take_generally(most - taken, wcs + taken);
-  if (taken > 2 && receiver && receiver->recv_cq == this) {
-    const std::lock_guard receiving(*receiver->receive_lock);
-    receiver->receives->fetch_free(taken);
-  }
+  ring_.give_room();
   return taken;
+}
+
+[[gnu::flatten, gnu::noinline]] void Cq::take_oldest(ibv_wc& wc) {
+  const Completion& oldest = ring_.peek(0);
+  describe(oldest, wc);
+  qps_[index_of(oldest.cqe.qp_tag)].qp->retire_request(oldest);
+  ring_.drop_completion();
 }
 
 [[gnu::flatten, gnu::noinline]] int Cq::take_generally(int most, ibv_wc* wcs) {
@@ -154,12 +159,7 @@ inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
   // A CQE that is dropped must not hide those behind it.
   if (count() < static_cast<uint32_t>(most) && ring_.has_ready_slot()) absorb();
   int taken = 0;
-  for (; taken < most && count() > 0; ++taken) {
-    const Completion& oldest = ring_.peek(0);
-    describe(oldest, wcs[taken]);
-    qps_[index_of(oldest.cqe.qp_tag)].qp->retire_request(oldest);
-    ring_.drop_completion();
-  }
+  for (; taken < most && count() > 0; ++taken) take_oldest(wcs[taken]);
   return taken;
 }
 
@@ -183,6 +183,7 @@ inline bool Cq::take_receive(const queue::Slot& slot, ibv_wc& wc) {
     qp.observers.tell(&QpObserver::polled, completion, wcs[taken]);
     qp.retire_request(completion);
   }
+  ring_.give_room();
   observers.tell(&CqObserver::polled, taken);
   return taken;
 }

@@ -94,13 +94,20 @@ class CompletionRing {
   // These two remove what those gave.
   void drop_slot() {
     head_ = head_ + 1;
-    raise_limit();
+    ++limit_;
   }
   void drop_completion() {
     const uint32_t left = count_ - 1;
     front_ = left == 0 ? 0 : front_ + 1;  // Keeps to the lines that are in the cache.
     count_ = left;
-    raise_limit();
+    ++limit_;
+  }
+  // Once after those, since a producer that is near the limit keeps reading its line.
+  void give_room() {
+    const uint64_t limit = limit_;
+    header().limit.store(limit, std::memory_order_release);  // As in set_limit().
+    if (limit > lazy_limit_due_) [[unlikely]]
+      publish_lazy_limit();
   }
   // For a poller that is behind a stream.
   void fetch_ahead() const { __builtin_prefetch(&slot(head_ + kAhead)); }
@@ -213,12 +220,6 @@ class CompletionRing {
   // Release: the slots have been read. Pairs with CqRing::has_room().
   void set_limit(uint64_t limit) {
     header().limit.store(limit_ = limit, std::memory_order_release);
-  }
-  void raise_limit() {
-    const uint64_t limit = limit_ + 1;
-    set_limit(limit);
-    if (limit > lazy_limit_due_) [[unlikely]]
-      publish_lazy_limit();
   }
   void publish_lazy_limit() {
     lazy_limit_ = limit_ - std::min<uint64_t>(limit_, size() / 4);

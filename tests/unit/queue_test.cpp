@@ -99,6 +99,7 @@ class RingModel {
       require_equal(ring_.peek(0).wr_id, absorbed_.front());
       ring_.drop_completion();
     }
+    ring_.give_room();
   }
 
   void purge_multiples(uint32_t of) {
