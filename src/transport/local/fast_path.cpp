@@ -70,6 +70,7 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
   os::QueueLock& completions = qp.send_cq().lock;
   if (length >= short_below_ || !completions.enter_biased()) return post_lone(wr, bad_wr);
 
+  target_->ring.prepare_claim();
   shm::HazardRecord& hazard = hint_.record();
   uint64_t shown = 0;
   queue::CqRing::Place place;
