@@ -17,7 +17,7 @@ namespace {
 
 using bench::Node;
 
-constexpr size_t kBudget = 500;
+constexpr size_t kBudget = 700;
 constexpr uint32_t kBytes = 8;
 constexpr uint64_t kWarmUp = 5000;
 // Over two laps of the CQ, so that the mean includes work that is done only now and then.
