@@ -51,8 +51,8 @@ inline bool Cq::take_send(ibv_wc& wc) {
 inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
   const uint16_t tag = slot->cqe.qp_tag;
   const QpEntry& entry = qps_[index_of(tag)];
-  if (entry.recv_cq != this || entry.tag != tag || may_be_armed_ || !entry.receive_lock->enter_biased())
-      [[unlikely]]
+  if (entry.recv_cq != this || entry.tag != tag || may_be_armed_ ||
+      !entry.receive_lock->enter_biased()) [[unlikely]]
     return 0;
   queue::ReceiveQueue& receives = *entry.receives;
   Consumption& progress = *entry.consumption;
@@ -63,13 +63,19 @@ inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
     const uint8_t flags = given.flags;
     const uint16_t wqe = given.wqe;
     const uint32_t length = given.byte_len;
+    const uint8_t opcode = given.opcode;
     queue::ReceiveQueue::Shadow* shadow = receives.find(wqe);
     if (given.status != IBV_WC_SUCCESS || (flags & (Cqe::kXrc | Cqe::kIpv4)) || !shadow ||
-        (Scatter::has_payload(flags) && !scatter_.try_place(*slot, flags, length, shadow->first_sge, progress)))
-        [[unlikely]]
+        (Scatter::has_payload(flags) &&
+         (opcode != IBV_WC_RECV ||
+          !scatter_.try_place(*slot, flags, length, shadow->first_sge, progress)))) [[unlikely]]
       break;
     describe(shadow->wr_id,
-             {.byte_len = length, .imm_data = given.imm_data, .src_qp = given.src_qp, .opcode = given.opcode, .flags = flags},
+             {.byte_len = length,
+              .imm_data = given.imm_data,
+              .src_qp = given.src_qp,
+              .opcode = opcode,
+              .flags = flags},
              entry.qpn, wcs[taken]);
     receives.complete(*shadow);
     receives.release(wqe);
@@ -92,7 +98,8 @@ inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
   if (cq.one_by_one_ || most <= 0 || cq.shared_.doorbell != 0 || cq.waiting.size() != 0 ||
       cq.device().poller || !cq.lock.enter_biased()) [[unlikely]]
     return cq.poll(most, wcs);
-  if (const queue::Slot* slot = cq.ring_.lone_slot()) return most == 1 ? cq.poll_receive(*slot, wcs) : cq.take_and_unlock(most, wcs, 0);
+  if (const queue::Slot* slot = cq.ring_.lone_slot())
+    return most == 1 ? cq.poll_receive(*slot, wcs) : cq.take_and_unlock(most, wcs, 0);
   const bool taken = cq.take_send(*wcs);
   if (taken ? most == 1 : cq.ring_.idle()) [[likely]] {
     if (taken) cq.ring_.give_room();
@@ -103,7 +110,7 @@ inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
 }
 
 [[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::poll_receive(const queue::Slot& slot,
-                                                                ibv_wc* wcs) {
+                                                               ibv_wc* wcs) {
   if (take_receives(&slot, 1, wcs) == 0) [[unlikely]]
     return take_and_unlock(1, wcs, 0);
   ring_.give_room();
@@ -200,8 +207,8 @@ bool Cq::accept(const queue::Slot& slot, Completion& completion) {
       return false;
     receives.complete(*shadow);
     completion.wr_id = shadow->wr_id;
-    buffer = shadow->first_sge;
-    pd = receives.shape().pd;
+    buffer = Scatter::destination(slot, fields.opcode, shadow->first_sge);
+    pd = fields.opcode == IBV_WC_RECV ? receives.shape().pd : entry.qp->pd_number();
     return true;
   };
   // A straggler's CQE is for a QP that has since been flushed or reset.

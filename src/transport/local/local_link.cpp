@@ -229,9 +229,10 @@ std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
 void LocalLink::broadcast(device::Notice notice) {
   queue::Token token = 0;
   while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
-    const bool concerned = notice.kind == device::Notice::Kind::kChannelGone
-                               ? peer->end_loan(notice.name)
-                               : peer->side().block != block_;
+    using Kind = device::Notice::Kind;
+    const bool concerned = notice.kind == Kind::kChannelGone ? peer->end_loan(notice.name)
+                           : notice.kind == Kind::kWrites    ? peer->take_writes()
+                                                             : peer->side().block != block_;
     if (concerned) peer->notify(notice);
   }
 }

@@ -204,6 +204,13 @@ void Peer::forget(queue::Token token) {
   if (side_->shared.alive.held()) server_.keep(std::move(area));
 }
 
+void Peer::note_write() {
+  constexpr os::Duration kLongestStay = std::chrono::milliseconds(10);
+  // Pairs with take_writes(): the notice that follows it comes after our CQE, or there is another.
+  if (!has_writes_.exchange(true, std::memory_order_seq_cst))
+    device_.later({Notice::Kind::kWritesDue}, kLongestStay);
+}
+
 bool Peer::is_stopped() const { return pid_ != 0 && os::is_stopped(pid_); }
 
 std::shared_ptr<const os::Fd> Peer::channel(uint32_t number) {
