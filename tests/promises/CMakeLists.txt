@@ -20,7 +20,8 @@ add_executable(local_link_tests
   restricted_test.cpp
   starvation_test.cpp
   straggler_test.cpp
-  wake_up_test.cpp)
+  wake_up_test.cpp
+  write_with_immediate_test.cpp)
 target_link_libraries(local_link_tests PRIVATE promise_support)
 target_compile_options(local_link_tests PRIVATE -O0)
 gtest_discover_tests(local_link_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES

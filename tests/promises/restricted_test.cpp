@@ -83,6 +83,30 @@ class Restricted : public testing::TestWithParam<Restriction> {
   }
 };
 
+TEST_P(Restricted, ASendWaitsInEachSgeOfItsReceive) {
+  run([](Mirror&, ControlledPeer& target, Endpoint& self) {
+    constexpr uint32_t kPart = 200;
+    for (uint32_t seed = 1; seed < 20; ++seed) {
+      target([](Endpoint& e) {
+        require_zero(e.try_receive({}, {e.sge(0, kPart), e.sge(kPart, kPart)}), "ibv_post_recv");
+      });
+      fill(self.buffer.part(0, 2 * kPart), seed);
+      {
+        // The target serves the first part when it resumes, and is stopped again for the second.
+        const Stopped stopped(target);
+        self.post({.length = 2 * kPart});
+      }
+      {
+        const Stopped stopped(target);
+        ibv_poll_cq(self.cq, 0, nullptr);
+      }
+      ASSERT_EQ(self.next().status, IBV_WC_SUCCESS);
+      ASSERT_EQ(target.next_receive().byte_len, 2 * kPart);
+      ASSERT_TRUE(target.holds(0, 2 * kPart, seed));
+    }
+  });
+}
+
 TEST_P(Restricted, RequestsOfEveryKindTakeEffectInOrder) {
   run([](Mirror& mirror, ControlledPeer& target, Endpoint&) {
     for (uint32_t round = 0; round < rounds(1); ++round) {
