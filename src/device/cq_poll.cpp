@@ -63,18 +63,16 @@ inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
     const uint8_t flags = given.flags;
     const uint16_t wqe = given.wqe;
     const uint32_t length = given.byte_len;
-    const uint8_t opcode = given.opcode;
     queue::ReceiveQueue::Shadow* shadow = receives.find(wqe);
     if (given.status != IBV_WC_SUCCESS || (flags & (Cqe::kXrc | Cqe::kIpv4)) || !shadow ||
         (Scatter::has_payload(flags) &&
-         (opcode != IBV_WC_RECV ||
-          !scatter_.try_place(*slot, flags, length, shadow->first_sge, progress)))) [[unlikely]]
+         !scatter_.try_place(*slot, flags, length, shadow->first_sge, progress))) [[unlikely]]
       break;
     describe(shadow->wr_id,
              {.byte_len = length,
               .imm_data = given.imm_data,
               .src_qp = given.src_qp,
-              .opcode = opcode,
+              .opcode = given.opcode,
               .flags = flags},
              entry.qpn, wcs[taken]);
     receives.complete(*shadow);
@@ -164,7 +162,7 @@ inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
   };
   ring_.absorb(most, admit);
   // A CQE that is dropped must not hide those behind it.
-  if (count() < static_cast<uint32_t>(most) && ring_.has_ready_slot()) absorb();
+  if (count() < static_cast<uint32_t>(most) && !ring_.idle()) absorb();
   int taken = 0;
   for (; taken < most && count() > 0; ++taken) take_oldest(wcs[taken]);
   return taken;
@@ -207,8 +205,8 @@ bool Cq::accept(const queue::Slot& slot, Completion& completion) {
       return false;
     receives.complete(*shadow);
     completion.wr_id = shadow->wr_id;
-    buffer = Scatter::destination(slot, fields.opcode, shadow->first_sge);
-    pd = fields.opcode == IBV_WC_RECV ? receives.shape().pd : entry.qp->pd_number();
+    buffer = shadow->first_sge;
+    pd = receives.shape().pd;
     return true;
   };
   // A straggler's CQE is for a QP that has since been flushed or reset.

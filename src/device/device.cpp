@@ -143,7 +143,6 @@ void Device::attend(Notice notice) {
       for (const auto& [number, channel] : channels) channel->attend();
       for (const auto& [handle, srq] : srqs) srq->attend();
       for (const auto& [qpn, qp] : qps) qp->attend();
-      link_->broadcast({Notice::Kind::kWrites});
       link_->wake_requesters();
       waiters.retry_all();
       break;
@@ -159,12 +158,6 @@ void Device::attend(Notice notice) {
     case Notice::Kind::kPayloads:
       if (Cq* cq = find(cqs, notice.name)) attend_cq(*cq);
       link_->wake_requesters();
-      break;
-    case Notice::Kind::kWrites:
-      absorb_all();
-      break;
-    case Notice::Kind::kWritesDue:
-      link_->broadcast({Notice::Kind::kWrites});
       break;
     case Notice::Kind::kChannel:
       if (Channel* channel = find(channels, notice.name)) channel->attend();

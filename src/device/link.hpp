@@ -126,8 +126,6 @@ struct Notice {
     kPosted,
     kPayloads,  // A request overlaps a payload that waits in the CQ.
     kChannel,
-    kWrites,     // The payloads of writes may wait in any CQ.
-    kWritesDue,  // It is time to tell the peers that have ours.
     // These are about the link between two processes, which handles them itself.
     kReady,     // Names the shm::PeerArea that the receiver may use, or 0 to stay apart.
     kRequests,  // The sender's request ring needs a thread.
@@ -160,7 +158,7 @@ class Link {
 
   // Executes what waits in the shm::RequestRing at this offset. False if this thread did nothing.
   virtual bool serve(uint32_t ring) = 0;
-  // Passes a notice on to the peers that it concerns: kWithdrawn, kChannelGone or kWrites.
+  // Passes a notice on to the peers that it concerns: kWithdrawn or kChannelGone.
   virtual void broadcast(Notice notice) = 0;
 
   // The holder of a block, if we know it.

@@ -124,6 +124,7 @@ void Mr::register_again(const Wanted& wanted) {
     const Unlocked meanwhile(control);
     retire();
   }
+  device().shared.advance_epoch();  // Placing its last payloads has cached the old pages.
   try {
     region_.change(next);
   } catch (const std::exception&) {

@@ -427,10 +427,13 @@ void Qp::reopen_path(uint32_t block) {
       block_of(record_.dest_qpn) != block)
     return;
   std::unique_lock held(send_lock());
-  const ibv_qp_attr attr = attr_;
+  ibv_qp_attr attr = attr_;
   held.unlock();
+  attr.rq_psn = record_.expected_psn();
   std::unique_ptr<Path> path = device().link().open_path(*this, attr);
   const std::lock_guard sends(send_lock());
+  path_->abandon();
+  direct = nullptr;
   std::swap(path_, path);
   stop_waiting();
   ring_doorbell(false);

@@ -1,7 +1,5 @@
 #include "device/scatter.hpp"
 
-#include "device/responder_rules.hpp"
-
 namespace hv::device {
 
 [[gnu::noinline]] uint64_t Scatter::await_takeover(uint32_t qpn, Consumption& progress) {
@@ -38,9 +36,7 @@ namespace hv::device {
     // only that of a straggler need heed either. Pairs with Device::place_payloads().
     const mr::KeyEntry* entry = shared_.keys.find(buffer.lkey);
     const bool late = entry && entry->stragglers.load(std::memory_order_seq_cst) != 0;
-    const bool written = cqe.opcode == IBV_WC_RECV_RDMA_WITH_IMM;
-    mr::Use use = use_for(written ? IBV_WR_RDMA_WRITE : IBV_WR_SEND, pd, qpn);
-    if (!late) use.access &= ~mr::KeyEntry::kLive;
+    const mr::Use use{false, pd, IBV_ACCESS_LOCAL_WRITE | (late ? mr::KeyEntry::kLive : 0)};
     mr::Extent extent{};
     if (shared_.keys.resolve(buffer.lkey, use, buffer.addr, buffer.length, extent)) return false;
     if (late) {

@@ -1,6 +1,5 @@
-// Scatter-to-CQE: the payload of a send, or of a write with immediate, may travel with its CQE, in
-// the slot or in a cell that the slot names (shm/payload_pool.hpp). The CQ's owner places it when
-// it takes the CQE in.
+// Scatter-to-CQE: a send's payload may travel with its CQE, in the slot or in a cell that the slot
+// names (shm/payload_pool.hpp). The CQ's owner places it when it takes the CQE in.
 #pragma once
 
 #include "device/device.hpp"
@@ -18,17 +17,8 @@ class Scatter {
     return flags & (queue::Cqe::kInline | queue::Cqe::kInCell);
   }
 
-  // Where a CQE's payload goes: to the `first` SGE of its receive, unless it is a write's.
-  static ibv_sge destination(const queue::Slot& slot, uint8_t opcode, const ibv_sge& first) {
-    if (opcode != IBV_WC_RECV_RDMA_WITH_IMM) return first;
-    ibv_sge remote{.length = shm::kLongestPayload};
-    std::memcpy(&remote.lkey, &slot.payload[queue::Slot::kRkeyAt], sizeof remote.lkey);
-    std::memcpy(&remote.addr, &slot.payload[queue::Slot::kIovaAt], sizeof remote.addr);
-    return remote;
-  }
-
-  // Places the payload there, if the CQE has one. False if that cannot be written. Call consume()
-  // next.
+  // Places a payload, if the CQE has one, in the `first` SGE of its receive. False if
+  // that cannot be written. Call consume() next.
   bool place(const queue::Slot& slot, const queue::Cqe& cqe, const ibv_sge& first, uint32_t pd,
              Consumption& progress);
 

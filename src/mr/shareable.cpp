@@ -255,7 +255,12 @@ void start_child() {
 
 // Before other constructors, so that no other handler maps anything into the hole first.
 [[gnu::constructor(101)]] void watch_forks() {
-  pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, start_child);
+  const auto unlock = [] {
+    state.mutex.unlock();
+    asm volatile(
+        "");  // TSan knows our calls by their return address, which a tail call would lose.
+  };
+  pthread_atfork([] { state.mutex.lock(); }, unlock, start_child);
 }
 
 // Null if there can be none. The caller holds the mutex. Throws std::bad_alloc.

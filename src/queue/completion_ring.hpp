@@ -90,7 +90,6 @@ class CompletionRing {
   [[nodiscard]] const Completion* lone_completion() {
     return count_ != 0 && !any_parked_ && !is_claimed() ? &at(front_) : nullptr;
   }
-  [[nodiscard]] bool has_ready_slot() const { return is_ready(head_); }
   // These two remove what those gave.
   void drop_slot() {
     head_ = head_ + 1;

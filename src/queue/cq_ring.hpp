@@ -79,10 +79,7 @@ struct alignas(64) Slot {
   std::atomic<uint32_t> ready_lap;
   Cqe cqe;
   // The payload itself; or the time of completion, and at kCellAt the name of the payload's cell.
-  // That of a write is followed by its rkey and its iova.
   static constexpr size_t kCellAt = 8;
-  static constexpr size_t kRkeyAt = 20;
-  static constexpr size_t kIovaAt = 24;
   std::array<std::byte, kMaxInlinePayload> payload;
 };
 static_assert(sizeof(Slot) == 64 && (sizeof(Slot) << kMaxCqOrder) <= os::kLongestArray);
@@ -118,10 +115,6 @@ class CqRing {
 
   [[nodiscard]] uint32_t cq() const { return header_.cq; }
   [[nodiscard]] uint32_t channel() const { return header_.channel; }
-  // Relaxed: only a hint.
-  [[nodiscard]] bool is_armed_for(bool solicited) const {
-    return header_.arming.load(std::memory_order_relaxed).wants(solicited);
-  }
   [[nodiscard]] bool stamped() const { return header_.stamped; }
   // Pairs with the store in CompletionRing::close(), through the caller's hazard pointer.
   [[nodiscard]] bool closed() const { return header_.closed.load(std::memory_order_seq_cst); }

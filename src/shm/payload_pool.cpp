@@ -11,12 +11,12 @@ static_assert(kCellsStart.size() == kCellClasses.size());
 
 }  // namespace
 
-std::optional<Cell> PayloadPool::take(size_t length, bool patient) {
+std::optional<Cell> PayloadPool::take(size_t length) {
   size_t index = 0;
   while (kCellClasses[index].size < length) ++index;
   Class& cells = classes_[index];
   const std::lock_guard held(lock_);
-  if (cells.free_count == 0 && !refill(index, patient)) return std::nullopt;
+  if (cells.free_count == 0 && !refill(index)) return std::nullopt;
   const uint8_t cell = cells.free[--cells.free_count];
   const auto bytes_of = [&](size_t number) {
     return &area_.cells[kCellsStart[index] + number * kCellClasses[index].size];
@@ -42,7 +42,7 @@ bool PayloadPool::reclaim(size_t index) {
   return cells.free_count > 0;
 }
 
-[[gnu::noinline]] bool PayloadPool::refill(size_t index, bool patient) {
+[[gnu::noinline]] bool PayloadPool::refill(size_t index) {
   // Enough for a target that polls to place the longest payload.
   constexpr os::Duration kPatience = std::chrono::microseconds(30);
   const CellClass& shape = kCellClasses[index];
@@ -52,7 +52,6 @@ bool PayloadPool::reclaim(size_t index) {
     const int wanted = std::clamp<int>(2 * cells.made, shape.first_batch, shape.most);
     while (cells.made < wanted) cells.free[cells.free_count++] = static_cast<uint8_t>(cells.made++);
   }
-  if (!patient) return cells.free_count > 0;
   cells.stalled = cells.free_count == 0 &&
                   (cells.stalled || !os::spin_until([&] { return reclaim(index); }, kPatience));
   return !cells.stalled;

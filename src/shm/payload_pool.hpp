@@ -57,9 +57,8 @@ class PayloadPool {
  public:
   PayloadPool(os::SegmentView segment, PeerArea& area) : segment_(segment), area_(area) {}
 
-  // For up to kLongestPayload bytes. If `patient`, it waits a moment for a target that has been
-  // releasing cells.
-  std::optional<Cell> take(size_t length, bool patient = true);
+  // For up to kLongestPayload bytes. It waits a moment for a target that has been releasing cells.
+  std::optional<Cell> take(size_t length);
 
  private:
   struct Class {
@@ -70,7 +69,7 @@ class PayloadPool {
     std::array<uint8_t, 256> generations{};
   };
 
-  bool refill(size_t index, bool patient);
+  bool refill(size_t index);
   bool reclaim(size_t index);
 
   const os::SegmentView segment_;

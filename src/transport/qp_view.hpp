@@ -77,14 +77,12 @@ struct QpView {
   // For a requester whose hazard pointer was cancelled while it published a CQE: true if the QP may
   // have been flushed without it. If its payload, bound for `buffer`, has outlasted that MR, this
   // fails the QP, as the owner would on finding it. With no payload the buffer's key is 0.
-  [[nodiscard]] bool has_missed_cqe(const ibv_sge& buffer,
-                                    ibv_wr_opcode opcode = IBV_WR_SEND) const {
+  [[nodiscard]] bool has_missed_cqe(const ibv_sge& buffer) const {
     // Relaxed: only the count is used.
     const auto unconsumed = [&] {
       return consumption.consumed.load(std::memory_order_relaxed) < progress.produced;
     };
-    const mr::Use use =
-        device::use_for(opcode, device::is_send(opcode) ? receives().header().pd : record.pd, qpn);
+    const mr::Use use = device::use_for(IBV_WR_SEND, receives().header().pd, qpn);
     mr::Extent extent{};
     if (buffer.lkey != 0 && owner.shared().keys.resolve(buffer.lkey, use, buffer.addr, 0, extent) &&
         unconsumed()) {

@@ -181,6 +181,7 @@ bool Responder::goes_in_cell(const Access& access, bool stream) {
 Outcome Responder::send(Buffers& buffers, bool stream) {
   const uint32_t length = message.length;
   const ibv_sge& first = receive_.sges[0];
+  const queue::CqRing cq = home_.cq();
   Access access{};
   // On XRC nothing could keep a payload before the next request, which may come through another QP.
   if (length == 0 || &home_ != &target_ || state_.moved_ != 0 || state_.holds_ring() ||
@@ -188,38 +189,15 @@ Outcome Responder::send(Buffers& buffers, bool stream) {
       resolve(IBV_WR_SEND, home_.receives().header().pd, {first.addr, length, first.lkey}, access))
     return scatter(buffers, length);
 
-  const bool is_inline = length <= queue::kMaxInlinePayload && !home_.cq().stamped();
-  const bool travels = is_inline || goes_in_cell(access, stream);
+  const mr::Extent extent{first.addr + access.offset, access.region};
+  const bool is_inline = length <= queue::kMaxInlinePayload && !cq.stamped();
+  const bool travels = (is_inline || goes_in_cell(access, stream)) &&
+                       extent.region->accepts_payload(extent.bytes(length), cq.cq()) &&
+                       (!logs_payloads() || state_.payloads.make_room());
   if (cancelled_) return Outcome::busy();
-  const std::optional<Outcome> staged =
-      travels ? stage(access, first, buffers, is_inline) : std::nullopt;
-  return staged ? *staged : scatter(buffers, length);
-}
-
-std::optional<Outcome> Responder::leave_write(const ibv_sge& remote, Buffers& buffers) {
-  Access access{};
-  // A window's grace period places no payloads.
-  if (!logs_payloads() || remote.length == 0 || state_.moved_ != 0 || state_.holds_ring() ||
-      !home_.cq().is_armed_for(message.flags & Cqe::kSolicited) ||
-      resolve(IBV_WR_RDMA_WRITE, home_.record.pd, remote, access) ||
-      access.region->rkey != remote.lkey)
-    return std::nullopt;
-  if (goes_in_cell(access, true)) return stage(access, remote, buffers, false);
-  return cancelled_ ? std::optional(Outcome::busy()) : std::nullopt;
-}
-
-// Makes the message the payload of its CQE. Nothing if it cannot be one.
-std::optional<Outcome> Responder::stage(const Access& access, ibv_sge bytes, Buffers& buffers,
-                                        bool is_inline) {
-  const uint32_t length = message.length;
-  const mr::Extent extent{bytes.addr + access.offset, access.region};
-  if (!extent.region->accepts_payload(extent.bytes(length), home_.cq().cq()) ||
-      (logs_payloads() && !state_.payloads.make_room()))
-    return std::nullopt;
   const std::optional<shm::Cell> cell =
-      is_inline ? std::nullopt
-                : home_.owner.peer()->side().cells->take(length, access.opcode == IBV_WR_SEND);
-  if (!cell && !is_inline) return std::nullopt;
+      travels && !is_inline ? home_.owner.peer()->side().cells->take(length) : std::nullopt;
+  if (!cell && !(travels && is_inline)) return scatter(buffers, length);
 
   const os::SegmentView segment = home_.owner.segment();
   const Outcome outcome =
@@ -228,7 +206,6 @@ std::optional<Outcome> Responder::stage(const Access& access, ibv_sge bytes, Buf
   if (cell) payload_.cell = *cell;
   payload_.flag = cell ? Cqe::kInCell : Cqe::kInline;
   payload_.address = extent.address;
-  payload_.destination = bytes;
   if (cell && !outcome.done()) cell->release(segment);
   statistics_.note(device::QpStatistics::kRing);
   return outcome;
@@ -264,9 +241,8 @@ Outcome Responder::refuse_bytes(const Fault& fault) {
 }
 
 bool Responder::await_payloads(os::Range bytes) {
-  PayloadLog& log = state_.payloads;
-  return !logs_payloads() || (!log.holds_write() && !log.overlaps(bytes)) ||
-         log.settle(target_, hazard_);
+  return !logs_payloads() || !state_.payloads.overlaps(bytes) ||
+         state_.payloads.settle(target_, hazard_);
 }
 
 Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) {
@@ -392,7 +368,7 @@ Outcome Responder::publish() {
   if (!logs_payloads() || !hazard_.take_cancellation()) [[likely]]
     return {};
   state_.payloads.lose_track(target_.progress.produced);  // Its MR may have gone.
-  return target_.has_missed_cqe(payload_.destination, message.opcode)
+  return target_.has_missed_cqe(payload_.flag != 0 ? receive_.sges[0] : ibv_sge{})
              ? Outcome::unanswered({Reason::kPeerMissing, "dest_qp_num"})
              : Outcome{};
 }
@@ -415,14 +391,8 @@ Outcome Responder::push(const Nak& nak) {
     std::memcpy(payload_.bytes.data(), &now, sizeof now);
   }
   const bool in_cell = payload_.flag == Cqe::kInCell;
-  if (in_cell) {
-    static_assert(queue::Slot::kCellAt + sizeof(shm::Cell) <= queue::Slot::kRkeyAt);
+  if (in_cell)
     std::memcpy(&payload_.bytes[queue::Slot::kCellAt], &payload_.cell, sizeof payload_.cell);
-    std::memcpy(&payload_.bytes[queue::Slot::kRkeyAt], &payload_.destination.lkey,
-                sizeof(uint32_t));
-    std::memcpy(&payload_.bytes[queue::Slot::kIovaAt], &payload_.destination.addr,
-                sizeof(uint64_t));
-  }
 
   state_.receive_of_ = 0;
   solicited_ = cqe.flags & Cqe::kSolicited;
@@ -439,10 +409,6 @@ Outcome Responder::push(const Nak& nak) {
     state_.payloads.add(
         target_.progress.produced, payload_.address, message.length,
         in_cell ? segment.at<std::byte>(payload_.cell.bytes) : published_->slot->payload.data());
-    if (device::is_write(message.opcode)) {
-      state_.payloads.note_write(target_.progress.produced);
-      target_.owner.peer()->note_write();
-    }
   }
   return {};
 }

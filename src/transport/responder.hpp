@@ -97,9 +97,6 @@ class Responder {
   // The same for a whole local message, which goes with its CQE where that is quicker. A `stream`
   // gains by that even if it is long.
   device::Outcome send(Buffers& buffers, bool stream);
-  // Leaves an unsignaled write with immediate to the poll of a target that its CQE is about to
-  // wake. Nothing if it has to be copied instead.
-  std::optional<device::Outcome> leave_write(const ibv_sge& remote, Buffers& buffers);
   // A read or a write.
   device::Outcome copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& buffers);
   device::Outcome atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t address,
@@ -121,7 +118,6 @@ class Responder {
   struct Payload {
     uint8_t flag = 0;
     uint64_t address = 0;
-    ibv_sge destination{};
     shm::Cell cell{};
     std::array<std::byte, queue::kMaxInlinePayload> bytes{};
   };
@@ -132,8 +128,6 @@ class Responder {
   }
   [[nodiscard]] bool logs_payloads() const { return is_connected() && target_.owner.peer(); }
   Fault resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes, Access& access);
-  std::optional<device::Outcome> stage(const Access& access, ibv_sge bytes, Buffers& buffers,
-                                       bool is_inline);
   bool goes_in_cell(const Access& access, bool stream);
   bool await_payloads(os::Range bytes);
   device::Outcome move(const Access& access, ibv_sge remote, Buffers& buffers);

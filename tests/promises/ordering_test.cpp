@@ -255,6 +255,25 @@ TEST(Deregistration, DeliversASmallSendFirstAndNotAgain) {
   EXPECT_TRUE(pair.ends_with(1, 8, 2));
 }
 
+TEST(Reregistration, SendsLaterPayloadsToTheNewPages) {
+  auto [peer, self] = Pair();
+  const Buffer before(kPage);
+  const Buffer after(kPage);
+  constexpr unsigned kAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ZERO_BASED;
+  const auto mr = register_memory(self.pd, before.all(), kAccess);
+  const auto send = [&, &from = peer, &to = self](uint32_t seed) {
+    require_zero(to.try_receive({}, {{0, 16, mr->lkey}}), "ibv_post_recv");
+    from.fill(0, 16, seed);
+    EXPECT_EQ(from.execute({.length = 16}), IBV_WC_SUCCESS);
+  };
+  send(1);
+  ASSERT_EQ(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, after.data(), kPage, 0), 0);
+  send(2);
+  for (int i = 0; i < 2; ++i) EXPECT_EQ(self.next().status, IBV_WC_SUCCESS);
+  EXPECT_TRUE(holds(before.part(0, 16), 1));
+  EXPECT_TRUE(holds(after.part(0, 16), 2));
+}
+
 TEST(Deregistration, AWaitingRequestNoLongerUsesItsLocalBuffer) {
   for (const auto op : {IBV_WR_RDMA_READ, kWrite}) {
     Endpoint target;

@@ -1,8 +1,7 @@
-// An unsignaled write with immediate may travel with its CQE, to a target whose CQ is armed. It
-// still lands in order, and without a poll.
+// A write with immediate lands at once and in order, although it is unsignaled and its target
+// sleeps.
 #include <gtest/gtest.h>
 
-#include "promises/restrictions.hpp"
 #include "support/peer.hpp"
 
 namespace hv::test {
@@ -25,29 +24,35 @@ class WriteToASleeper : public testing::Test {
   bool landed() { return target.holds(kUnsignaled.remote_offset, kLength, 1); }
 
   Peer target;
-  Peer doomed;
+  Peer other;
   Endpoint self;
 };
 
-TEST_F(WriteToASleeper, TakesNoSystemCallOnItsMemory) {
-  const size_t qp = target.add_qp();
-  join(doomed, target, 0, qp);
-  target.receive({.id = 2, .qp = qp});
-  doomed([](Endpoint& e) {
-    kill_at_system_call(SYS_process_vm_writev);
-    fill(e.buffer.part(0, kLength), 1);
-    e.post(kUnsignaled);
-  });
-  const ibv_wc completion = target.next();
-  EXPECT_EQ(completion.wr_id, 2U);
-  EXPECT_EQ(completion.opcode, IBV_WC_RECV_RDMA_WITH_IMM);
-  EXPECT_EQ(completion.byte_len, kLength);
-  EXPECT_TRUE(landed());
-  EXPECT_TRUE(target.holds(0, kLength, 0)) << "the receive's own buffer";
+TEST_F(WriteToASleeper, LandsBeforeItsEvent) {
+  // The first event of a channel takes another way than the later ones.
+  for (uint32_t seed = 1; seed < 4; ++seed) {
+    fill(self.buffer.part(0, kLength), seed);
+    self.post(kUnsignaled);
+    target([seed](Endpoint& e) {
+      ibv_cq* cq = nullptr;
+      void* context = nullptr;
+      require_zero(ibv_get_cq_event(e.channel, &cq, &context), "ibv_get_cq_event");
+      EXPECT_TRUE(holds(e.buffer.part(kUnsignaled.remote_offset, kLength), seed));
+      ibv_ack_cq_events(cq, 1);
+      EXPECT_EQ(e.next().byte_len, kLength);
+      e.receive({});
+      require_zero(ibv_req_notify_cq(cq, 0), "ibv_req_notify_cq");
+    });
+  }
 }
 
-TEST_F(WriteToASleeper, LandsThoughTheCqIsNeverPolled) {
-  self.post(kUnsignaled);
+TEST_F(WriteToASleeper, LandsThoughItsRequesterStops) {
+  const size_t qp = target.add_qp();
+  join(other, target, 0, qp);
+  target.receive({.qp = qp});
+  other.fill(0, kLength, 1);
+  other.post(kUnsignaled);
+  const Stopped stopped(other);
   EXPECT_TRUE(eventually([&] { return landed(); }));
 }
 
@@ -68,26 +73,6 @@ TEST_F(WriteToASleeper, LandsBeforeALaterRequestCompletes) {
   self.post(kUnsignaled);
   EXPECT_EQ(self.execute({}), IBV_WC_SUCCESS);
   EXPECT_TRUE(landed());
-}
-
-TEST_F(WriteToASleeper, IsReadBackFromAStoppedTarget) {
-  const Stopped stopped(target);
-  self.post(kUnsignaled);
-  EXPECT_EQ(self.execute({.op = IBV_WR_RDMA_READ,
-                          .length = kLength,
-                          .offset = 8192,
-                          .remote_offset = kUnsignaled.remote_offset}),
-            IBV_WC_SUCCESS);
-  EXPECT_TRUE(holds(self.buffer.part(8192, kLength), 1));
-}
-
-TEST_F(WriteToASleeper, LandsBeforeDeregistrationAndNotAgain) {
-  self.post(kUnsignaled);
-  target([](Endpoint& e) { e.mr.reset(); });
-  EXPECT_TRUE(landed());
-  target.fill(kUnsignaled.remote_offset, kLength, 2);
-  EXPECT_EQ(target.next().status, IBV_WC_SUCCESS);
-  EXPECT_TRUE(target.holds(kUnsignaled.remote_offset, kLength, 2));
 }
 
 }  // namespace

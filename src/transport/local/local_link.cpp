@@ -132,7 +132,13 @@ void LocalLink::hear(queue::Token token) {
     // Another user could claim any block, so for that we connect to the name ourselves.
     uint32_t& block = connections_.at(token)->block;
     if (block == 0) block = peer->block();
-    if (block != 0 && peer->trusted()) by_block_.try_emplace(block, peer);
+    const bool known = block != 0 && peer->trusted();
+    // Of two sockets, one that stays apart decides, since both ends learn that.
+    const bool apart = known && peer->state() == Peer::State::kApart;
+    if (known) by_block_.try_emplace(block, peer);
+    if (apart) by_block_[block] = peer;
+    lock.unlock();
+    if (apart) device_.reopen_paths(block);
   }
   if (!was_ready) greeted_.notify_all();
   // Pairs with the store in Peer::notify().
@@ -229,10 +235,9 @@ std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
 void LocalLink::broadcast(device::Notice notice) {
   queue::Token token = 0;
   while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
-    using Kind = device::Notice::Kind;
-    const bool concerned = notice.kind == Kind::kChannelGone ? peer->end_loan(notice.name)
-                           : notice.kind == Kind::kWrites    ? peer->take_writes()
-                                                             : peer->side().block != block_;
+    const bool concerned = notice.kind == device::Notice::Kind::kChannelGone
+                               ? peer->end_loan(notice.name)
+                               : peer->side().block != block_;
     if (concerned) peer->notify(notice);
   }
 }

@@ -7,9 +7,6 @@ namespace {
 
 using device::Outcome;
 
-// Waiting for a target to place a write costs more than several system calls.
-constexpr uint32_t kCopiesAfterAWait = 256;
-
 // An awkward device finds out as hardware does, by its retries.
 Outcome dead_peer(const device::Qp& qp) {
   constexpr Fault kDead{Reason::kPeerDead, "dest_qp_num"};
@@ -25,8 +22,6 @@ LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> ne
 }
 
 Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
-  if (state_.payloads.may_hold_write() && qp_.signals(wr) && !await_writes()) [[unlikely]]
-    return own_.wants_wake = 1, Outcome::busy();
   if (device::is_local(wr.opcode)) [[unlikely]]
     return fast_.close(), device::execute_locally(qp_, wr);
   Outcome outcome;
@@ -39,8 +34,8 @@ Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
            (outcome.kind == Outcome::Kind::kBusy && (in_hand || state_.moved() != 0));
   const bool connected = qp_.type() == IBV_QPT_RC || qp_.type() == IBV_QPT_UC;
   // Observers follow every request.
-  if (succeeded && connected && !in_hand && !state_.payloads.may_hold_write() && peer_ &&
-      peer_->state() == Peer::State::kReady && !qp_.device().observers) {
+  if (succeeded && connected && !in_hand && peer_ && peer_->state() == Peer::State::kReady &&
+      !qp_.device().observers) {
     fast_.open(*peer_);
   } else {
     fast_.close();
@@ -210,35 +205,15 @@ Outcome LocalPath::run(Responder& responder, const Try& now, Buffers& buffers) {
       device::is_reliable(qp_.type()) && (now.asleep || &peer_->side().shared == &own_);
   Outcome outcome = sends ? Outcome{} : responder.admit_range(wr.opcode, remote);
   if (outcome.done()) outcome = responder.take_receive(asleep);
-  if (outcome.done() && sends) {
+  if (outcome.done()) {
     const bool is_long = now.request.length > shm::RequestRing::kLongestRequest;
-    outcome = responder.send(buffers, is_long && is_streaming());
-  } else if (outcome.done()) {
-    const bool may_leave = !qp_.signals(wr) && writes_to_copy_ == 0;
-    if (writes_to_copy_ > 0) --writes_to_copy_;
-    const std::optional<Outcome> left =
-        may_leave ? responder.leave_write(remote, buffers) : std::nullopt;
-    if (!left && state_.payloads.holds_write()) writes_to_copy_ = kCopiesAfterAWait;
-    outcome = left ? *left : responder.copy(wr.opcode, remote, buffers);
+    outcome = sends ? responder.send(buffers, is_long && is_streaming())
+                    : responder.copy(wr.opcode, remote, buffers);
   }
   if (outcome.done()) outcome = responder.invalidate();
   if (!outcome.done()) return outcome;
   return now.multicast ? responder.publish()
                        : qp_.complete_with(wr, [&] { return responder.publish(); });
-}
-
-// Before a request that has a completion, which vouches for the writes before it. False to wait.
-[[gnu::noinline]] bool LocalPath::await_writes() {
-  if (!peer_ || !peer_->alive()) return true;  // The request is about to fail.
-  const uint32_t qpn = qp_.attributes().dest_qp_num;
-  shm::Hazard hazard(hint_, qpn, 0);
-  const QpView target(Owner(qp_.device(), *peer_), qpn);
-  if (hazard.take_cancellation()) return false;
-  if (!target.can_receive()) return true;
-  state_.payloads.follow(target);
-  if (!state_.payloads.holds_write()) return true;
-  writes_to_copy_ = kCopiesAfterAWait;
-  return state_.payloads.settle(target, hazard);
 }
 
 // True if nothing has come from the peer since the last call.

@@ -34,7 +34,6 @@ class LocalPath final : public device::Path {
   device::Outcome respond(Try& now, const QpView& target, const QpView& home, shm::Hazard& hazard,
                           Buffers& buffers);
   device::Outcome run(Responder& responder, const Try& now, Buffers& buffers);
-  bool await_writes();
   bool is_streaming();
   device::Outcome find_peer(uint32_t block);
 
@@ -49,7 +48,6 @@ class LocalPath final : public device::Path {
   uint32_t heard_ = UINT32_MAX;  // The PSN that our own QP expected at the last long send.
   uint32_t generation_ = 0;      // The target's, at the last try.
   uint32_t last_key_ = 0;
-  uint32_t writes_to_copy_ = 0;  // Before one with immediate is again left to the target.
   shm::HazardHint hint_{own_.hazards};
   std::optional<shm::HazardHint> inner_hint_;
   ResponderState state_;

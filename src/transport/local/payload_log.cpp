@@ -15,7 +15,7 @@ void PayloadLog::begin(const QpView& target) {
 
 void PayloadLog::clear() {
   end_ = room_.get();
-  unknown_ = last_write_ = in_hull_ = 0;
+  unknown_ = in_hull_ = 0;
   hull_ = {};
 }
 
@@ -23,7 +23,6 @@ void PayloadLog::trim() {
   // Acquire: those payloads are in place. Pairs with the release in Scatter::consume().
   const uint64_t consumed = consumption_->consumed.load(std::memory_order_acquire);
   if (unknown_ <= consumed) unknown_ = 0;
-  if (last_write_ <= consumed) last_write_ = 0;
   if (entries().empty() || entries().front().number > consumed) return;
   end_ = std::copy(std::ranges::upper_bound(room_.get(), end_, consumed, {}, &Entry::number), end_,
                    room_.get());

@@ -31,11 +31,6 @@ class PayloadLog {
   [[nodiscard]] bool overlaps(os::Range bytes) {
     return (!entries().empty() || unknown_ != 0) && search(bytes);
   }
-  // A write's payload must also be placed before any later request that is not one itself takes
-  // effect or completes, since programs take either for its proof.
-  void note_write(uint64_t number) { last_write_ = number; }
-  [[nodiscard]] bool may_hold_write() const { return last_write_ != 0; }
-  [[nodiscard]] bool holds_write() { return may_hold_write() && (trim(), may_hold_write()); }
   // True if the target has yet to place some.
   [[nodiscard]] bool pending() { return trim(), !entries().empty(); }
   // Has them all placed. False if that takes time: try again.
@@ -64,7 +59,6 @@ class PayloadLog {
   Entry* end_ = nullptr;
   Entry* limit_ = nullptr;
   uint64_t unknown_ = 0;
-  uint64_t last_write_ = 0;
   device::Consumption* consumption_ = nullptr;
   uint32_t generation_ = 0;
   // Takes in the first `in_hull_` entries. Only a request that has to ask pays for it.

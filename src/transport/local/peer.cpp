@@ -141,7 +141,6 @@ void Peer::hear_ready(uint32_t area) {
   }
   state_.store(ready ? State::kReady : State::kApart,
                std::memory_order_seq_cst);  // Pairs with state().
-  if (!ready && trusted_) device_.reopen_paths(block_);
   device_.attend({Notice::Kind::kRetry});
 }
 
@@ -202,13 +201,6 @@ void Peer::forget(queue::Token token) {
   os::Segment::Block area = server_.close_area(area_);
   device_.forget_peer(token);
   if (side_->shared.alive.held()) server_.keep(std::move(area));
-}
-
-void Peer::note_write() {
-  constexpr os::Duration kLongestStay = std::chrono::milliseconds(10);
-  // Pairs with take_writes(): the notice that follows it comes after our CQE, or there is another.
-  if (!has_writes_.exchange(true, std::memory_order_seq_cst))
-    device_.later({Notice::Kind::kWritesDue}, kLongestStay);
 }
 
 bool Peer::is_stopped() const { return pid_ != 0 && os::is_stopped(pid_); }

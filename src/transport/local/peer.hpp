@@ -70,10 +70,6 @@ class Peer : public std::enable_shared_from_this<Peer> {
   // The eventfd of one of its completion channels. Null until it has lent it, which this asks for.
   std::shared_ptr<const os::Fd> channel(uint32_t number);
 
-  // After a write has been left in a CQE. If the peer ignores that CQ, it is soon told to place it.
-  void note_write();
-  bool take_writes() { return has_writes_.exchange(false, std::memory_order_seq_cst); }
-
   // Never waits. If the socket is full, the peer looks at everything instead.
   void notify(device::Notice notice);
   bool post(const Letter& letter, std::span<const std::byte> body);
@@ -107,7 +103,6 @@ class Peer : public std::enable_shared_from_this<Peer> {
   const os::Instant since_ = os::Clock::now();
   std::atomic<State> state_{State::kGreeting};
   os::Relaxed<bool> closed_;
-  std::atomic<bool> has_writes_{false};
   std::unique_ptr<Side> side_;
   os::SpinLock channels_lock_;
   std::map<uint32_t, std::shared_ptr<const os::Fd>> channels_;  // Those that we have asked for.
