@@ -127,6 +127,9 @@ class CqRing {
   // A claim waits for its line, which the owner polls. This lets that overlap the caller's checks.
   void prepare_claim() const { os::prefetch_for_write(&slots_[header_.tail & mask_]); }
 
+  // The same for wake().
+  void prepare_wake() const { os::prefetch_for_write(&header_.arming); }
+
   // One try, which succeeds for a lone producer that is well within the limit.
   Place try_claim(Token token) {
     const uint64_t position = header_.tail;

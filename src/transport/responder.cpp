@@ -129,6 +129,8 @@ Outcome Responder::reject(const Nak& nak) {
 Outcome Responder::take_receive(bool asleep) {
   if (home_.being_resized()) [[unlikely]]
     return Outcome::busy();
+  // An owner that sleeps leaves these lines with us while we move the bytes.
+  if (const queue::CqRing cq = home_.cq(); cq.channel() != 0) cq.prepare_claim(), cq.prepare_wake();
   const queue::ReceiveList list = home_.receives();
   if (state_.receive_of_ != 0) return list.read(state_.receive_.index(), receive_), Outcome{};
   for (unsigned tries = 0; tries < list.kMaxTries; ++tries) {
