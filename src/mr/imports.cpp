@@ -225,11 +225,14 @@ const Import* Imports::find(uint64_t id) noexcept {
   }
 }
 
-void Imports::sweep() {
+void Imports::sweep(const std::function<void()>& before_unmapping) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(known_, [this](const auto& item) {
+  std::erase_if(known_, [&](const auto& item) {
     // Acquire: every access to a withdrawn export has ended. Pairs with Export's destructor.
-    return table_.entries[item.first].id.load(std::memory_order_acquire) != item.second.id;
+    if (table_.entries[item.first].id.load(std::memory_order_acquire) == item.second.id)
+      return false;
+    if (before_unmapping) before_unmapping();
+    return true;
   });
 }
 

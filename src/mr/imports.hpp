@@ -45,7 +45,7 @@ class Imports {
   // key whose MR has this id, and the result is valid while that MR is.
   const Import* find(uint64_t id) noexcept;
   // Unmaps what the peer has withdrawn.
-  void sweep();
+  void sweep(const std::function<void()>& before_unmapping = nullptr);
 
  private:
   class Mapped;

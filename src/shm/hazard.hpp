@@ -120,6 +120,13 @@ struct HazardTable {
     return true;
   }
 
+  // Orders the caller after the hazard pointers that have ended. A peer's grace period does so too,
+  // but TSan cannot follow that. Pairs with HazardRecord::release().
+  void follow_holders() const {
+    for (uint32_t i = 0; i < std::min(used.load(std::memory_order_relaxed), kRecords); ++i)
+      (void)records[i].word.load(std::memory_order_acquire);
+  }
+
   alignas(os::kApart) std::atomic<uint32_t> used;
   std::array<HazardRecord, kRecords> records;
 };

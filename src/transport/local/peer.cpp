@@ -149,7 +149,7 @@ void Peer::hear_notice(Notice notice, os::Fd passed) {
     case Notice::Kind::kRequests:
       return server_.attend(area_);
     case Notice::Kind::kWithdrawn:
-      return side_->imports.sweep();
+      return sweep_imports();
     case Notice::Kind::kChannelWanted:
       if (const auto found = device_.channels.find(notice.name); found == device_.channels.end()) {
         send(socket_, Notice{Notice::Kind::kChannelGone, notice.name});
@@ -173,8 +173,12 @@ void Peer::hear_notice(Notice notice, os::Fd passed) {
   }
 }
 
+void Peer::sweep_imports() {
+  side_->imports.sweep([this] { device_.shared.hazards.follow_holders(); });
+}
+
 void Peer::catch_up() {
-  side_->imports.sweep();
+  sweep_imports();
   server_.attend(area_);
 }
 

@@ -88,6 +88,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
 
  private:
   bool hear_hello();
+  void sweep_imports();
   void hear_ready(uint32_t area);
   void hear_notice(device::Notice notice, os::Fd passed);
 
