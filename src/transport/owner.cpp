@@ -52,13 +52,26 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
   const bool required = is_one_instruction(access.opcode) ||
                         (cautions & mr::KeyEntry::kIrregular) || side.refuses_calls;
   // Cautions cost the owner a system call of its own. A long read would be two copies in a row.
-  const bool quicker = cautions == 0 && (access.opcode != IBV_WR_RDMA_READ ||
-                                         longest <= shm::RequestRing::kLongestRequest);
-  if (required || quicker) {
-    const int error = side.ring->execute(access, pieces, required);
+  const bool is_long = longest > shm::RequestRing::kLongestRequest;
+  const bool optional =
+      !required && cautions == 0 && !(is_long && access.opcode == IBV_WR_RDMA_READ);
+  // Not for writes: the thread that serves a stream of them leaves while the other way is in use.
+  const bool compares = optional && is_long && access.opcode == IBV_WR_SEND;
+  const auto timed = [&](bool by_ring, auto move) {
+    if (!compares) return move();
+    uint32_t bytes = 0;
+    for (const Piece& piece : pieces.left()) bytes += piece.length;
+    const os::Instant start = os::Clock::now();
+    const int error = move();
+    if (pieces.empty() && bytes > shm::RequestRing::kLongestRequest)
+      side.long_sends.note(by_ring, os::Clock::now() - start, bytes);
+    return error;
+  };
+  if (required || (optional && (!compares || side.long_sends.choose_ring()))) {
+    const int error = timed(true, [&] { return side.ring->execute(access, pieces, required); });
     if (error != 0 || pieces.empty()) return statistics.note(QpStatistics::kRing), error;
   }
-  const int error = by_system_call(access, pieces, hazard);
+  const int error = timed(false, [&] { return by_system_call(access, pieces, hazard); });
   if (error != EPERM) return statistics.note(QpStatistics::kSystemCall), error;
   statistics.note(QpStatistics::kRing);
   return side.ring->execute(access, pieces, true);

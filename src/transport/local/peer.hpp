@@ -11,6 +11,7 @@
 #include "device/device.hpp"
 #include "mr/imports.hpp"
 #include "transport/letter.hpp"
+#include "transport/local/long_sends.hpp"
 #include "transport/local/ring_client.hpp"
 #include "transport/local/ring_server.hpp"
 
@@ -34,6 +35,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
     device::Shared& shared;
     mr::Imports imports;
     os::Relaxed<bool> refuses_calls;  // process_vm_writev does not reach it.
+    LongSends long_sends;
     // These two are there once it is ready.
     std::optional<shm::PayloadPool> cells;
     std::optional<RingClient> ring;
