@@ -54,7 +54,7 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
   // Cautions cost the owner a system call of its own. A long read would be two copies in a row.
   const bool is_long = longest > shm::RequestRing::kLongestRequest;
   const bool optional =
-      !required && cautions == 0 && !(is_long && access.opcode == IBV_WR_RDMA_READ);
+      !required && cautions == 0 && (!is_long || access.opcode != IBV_WR_RDMA_READ);
   // Not for writes: the thread that serves a stream of them leaves while the other way is in use.
   const bool compares = optional && is_long && access.opcode == IBV_WR_SEND;
   const auto timed = [&](bool by_ring, auto move) {
