@@ -32,7 +32,7 @@ hostverbs_layer(transport SOURCES links.cpp owner.cpp responder.cpp
   local/fast_cache.cpp local/fast_path.cpp local/fast_rdma.cpp
   local/local_link.cpp local/local_path.cpp local/payload_log.cpp local/peer.cpp
   local/ring_client.cpp local/ring_server.cpp
-  roce/capture.cpp roce/gate.cpp roce/icrc.cpp roce/outbox.cpp roce/packet.cpp roce/requester.cpp
+  roce/capture.cpp roce/udp_socket.cpp roce/icrc.cpp roce/tx_batch.cpp roce/packet.cpp roce/requester.cpp
   roce/sequencer.cpp roce/steering.cpp roce/target.cpp roce/transport.cpp roce/wire.cpp
   roce/wire_receive.cpp USES device)
 find_library(ISAL_LIBRARY isal REQUIRED)

@@ -1,7 +1,7 @@
 // What all of a process's contexts share: the segment, the tables and the background thread.
 //
 // Locks, in the order in which they are taken: a QP's `modifying`, `control`, the wire's
-// `receiving_`, a QP's send queue, an outbox, CQs by address, a receive queue or `binding`, a
+// `receiving_`, a QP's send queue, a TX batch, CQs by address, a receive queue or `binding`, a
 // channel, the waiters, timers and the link. Only the first is held for as long as another process
 // is stopped.
 #pragma once

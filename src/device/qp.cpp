@@ -47,7 +47,7 @@ ibv_qp_cap grant(const Profile& profile, ibv_qp_init_attr_ex& init) {
 
 }  // namespace
 
-// The send lock, and those of both CQs. Its holder sends nothing: a thread that has an outbox of
+// The send lock, and those of both CQs. Its holder sends nothing: a thread that has a TX batch of
 // the wire may be waiting for one of the CQs.
 class Qp::AllLocks {
  public:

@@ -25,7 +25,7 @@ struct Letter {
   Kind kind = Kind::kMad;
   uint16_t segment = 0;  // The size of each packet but the last.
   uint16_t source_port = 0;
-  uint16_t census = 0;
+  uint16_t discovery = 0;
   uint16_t index = 0;
   os::Address source;
   os::Address destination;

@@ -11,8 +11,8 @@ using device::Outcome;
 class DatagramPath final : public device::Path {
  public:
   DatagramPath(LocalLink& link, roce::Wire& wire, device::Qp& qp, const ibv_qp_attr& attr,
-               std::vector<std::shared_ptr<roce::Gate>> gates)
-      : local_(link, qp, std::nullopt), packets_(wire, qp, attr, {}, std::move(gates)) {}
+               std::vector<std::shared_ptr<roce::UdpSocket>> sockets)
+      : local_(link, qp, std::nullopt), packets_(wire, qp, attr, {}, std::move(sockets)) {}
 
   Outcome execute(const ibv_send_wr& wr, bool asleep) override {
     if (static_cast<const queue::AddressVector*>(wr.wr.ud.ah)->by_wire) {
@@ -48,27 +48,27 @@ bool Links::uses_wire(const os::Address& destination) const {
   return !destination.is_multicast() && (always_wire_ || !device_.port.on_this_host(destination));
 }
 
-std::vector<std::shared_ptr<roce::Gate>> Links::open_gates(const os::Address& listening,
-                                                           bool both) {
-  std::vector<std::shared_ptr<roce::Gate>> gates;
+std::vector<std::shared_ptr<roce::UdpSocket>> Links::open_sockets(const os::Address& listening,
+                                                                  bool both) {
+  std::vector<std::shared_ptr<roce::UdpSocket>> sockets;
   const auto open = [&](const os::Address& address) {
     try {
-      if (always_wire_ || !address.is_loopback()) gates.push_back(wire_.open(address));
+      if (always_wire_ || !address.is_loopback()) sockets.push_back(wire_.open(address));
     } catch (const Refusal&) {
       // The host's own processes can still get through.
     }
   };
-  if (!listening.is_unspecified()) return open(listening), gates;
+  if (!listening.is_unspecified()) return open(listening), sockets;
   for (const os::InterfaceAddress& gid : device_.port.gids()) {
     if (both || gid.address.is_v4() == listening.is_v4()) open(gid.address);
   }
-  return gates;
+  return sockets;
 }
 
 device::PortHold Links::hold_port(const os::Address& ours) { return wire_.open(ours); }
 
 device::PortHold Links::hold_ports(const os::Address& listening, bool both_families) {
-  return std::make_shared<decltype(open_gates({}, true))>(open_gates(listening, both_families));
+  return std::make_shared<decltype(open_sockets({}, true))>(open_sockets(listening, both_families));
 }
 
 std::unique_ptr<device::Path> Links::open_path(device::Qp& qp, const ibv_qp_attr& attr) {
@@ -76,26 +76,26 @@ std::unique_ptr<device::Path> Links::open_path(device::Qp& qp, const ibv_qp_attr
   device::QpStatistics& shown = qp.statistics();
   if (qp.type() == IBV_QPT_UD) {
     shown.link = always_wire_ ? Kind::kWire : Kind::kLocal;
-    return std::make_unique<DatagramPath>(local_, wire_, qp, attr, open_gates({}, true));
+    return std::make_unique<DatagramPath>(local_, wire_, qp, attr, open_sockets({}, true));
   }
   const queue::AddressVector address = device_.port.resolve(attr.ah_attr);
   roce::Route route{nullptr,
                     {address.source, address.destination},
                     device::block_of(attr.dest_qp_num),
                     address.traffic_class};
-  std::vector<std::shared_ptr<roce::Gate>> gates;
+  std::vector<std::shared_ptr<roce::UdpSocket>> sockets;
   std::ranges::copy(std::bit_cast<std::array<uint64_t, 2>>(address.destination),
                     shown.peer.begin());
   shown.link = Kind::kSocket;
   if (uses_wire(address.destination)) {
     shown.link = Kind::kWire;
     device_.port.check_path(address, attr.path_mtu);
-    route.gate = gates.emplace_back(wire_.open(address.source)).get();
+    route.socket = sockets.emplace_back(wire_.open(address.source)).get();
   } else if (!local_.keeps_apart(route.block)) {
     shown.link = Kind::kLocal;
     return std::make_unique<LocalPath>(local_, qp, attr.dest_qp_num);
   }
-  return std::make_unique<roce::Transport>(wire_, qp, attr, route, std::move(gates));
+  return std::make_unique<roce::Transport>(wire_, qp, attr, route, std::move(sockets));
 }
 
 bool Links::reach(uint32_t block) {

@@ -34,7 +34,8 @@ class Links final : public device::Link {
   os::Instant wind_down() { return wire_.wind_down(); }
 
  private:
-  std::vector<std::shared_ptr<roce::Gate>> open_gates(const os::Address& listening, bool both);
+  std::vector<std::shared_ptr<roce::UdpSocket>> open_sockets(const os::Address& listening,
+                                                             bool both);
   void hear(uint32_t block, bool trusted, const Letter& letter, std::span<const std::byte> body);
 
   device::Device& device_;

@@ -92,7 +92,7 @@ struct Bench {
   std::vector<device::Mr*> regions;
   Nowhere nowhere;
   roce::Capture capture{""};
-  roce::Outbox outbox{nowhere, capture, device.port_down};
+  roce::TxBatch tx{nowhere, capture, device.port_down};
 };
 
 }  // namespace
@@ -158,9 +158,9 @@ bool responder(Input input) {
       packet->address += reinterpret_cast<uintptr_t>(region.addr);
     }
     if (packet->srqn == 0) packet->srqn = inlet.number();
-    target->receive(*packet, {}, {}, bench.outbox);
+    target->receive(*packet, {}, {}, bench.tx);
   }
-  bench.outbox.flush();
+  bench.tx.flush();
   target.reset();
   bench.context.destroy(qp);
   bench.context.destroy(inlet);

@@ -29,7 +29,7 @@ Capture::Capture(const std::string& path) {
   flock(file_.get(), LOCK_UN);
 }
 
-void Capture::record(const Batch& batch) const {
+void Capture::record(const RxBatch& batch) const {
   const os::NoCancel no_cancel;
   timespec now{};
   clock_gettime(CLOCK_REALTIME, &now);

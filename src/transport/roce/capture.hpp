@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "transport/roce/gate.hpp"
+#include "transport/roce/udp_socket.hpp"
 
 namespace hv::roce {
 
@@ -13,7 +13,7 @@ class Capture {
   explicit Capture(const std::string& path);
 
   explicit operator bool() const { return static_cast<bool>(file_); }
-  void record(const Batch& batch) const;
+  void record(const RxBatch& batch) const;
 
  private:
   os::Fd file_;

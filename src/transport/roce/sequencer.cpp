@@ -23,7 +23,7 @@ void Sequencer::receive(const Packet& packet) {
   answering_ = packet.psn;
   if (!device::is_reliable(type_)) return receive_unreliable(packet);
   const int32_t ahead = psn_distance(packet.psn, expected_);
-  if (ahead < 0) return receive_repeat(packet);
+  if (ahead < 0) return receive_duplicate(packet);
   if (ahead > 0) {
     // If the PSNs have gone back, the requester has started over and lost that packet again.
     if (!not_ready_ && (!ignored_ || ahead <= *ignored_)) {
@@ -55,7 +55,7 @@ void Sequencer::receive_unreliable(const Packet& packet) {
   if (!execute(packet).done()) message_.reset();
 }
 
-void Sequencer::receive_repeat(const Packet& packet) {
+void Sequencer::receive_duplicate(const Packet& packet) {
   if (packet.kind != Kind::kRequest) return;
   if (!device::is_answered(packet.opcode)) {
     owes_ |= packet.wants_ack;

@@ -13,7 +13,7 @@ class Sequencer {
   class Host {
    public:
     virtual ~Host() = default;
-    // For a message's first packet, and a repeat of a read's.
+    // For a message's first packet, and a duplicate of a read's.
     virtual device::Outcome admit(const Packet& first) = 0;
     virtual device::Outcome reject(const device::Nak& nak) = 0;
     // Holds a receive, if it does not yet, until complete().
@@ -65,7 +65,7 @@ class Sequencer {
   [[nodiscard]] Packet answer(Packet::Kind kind, uint32_t psn, uint8_t syndrome = kAck) const;
   [[nodiscard]] Fault out_of_place(const Packet& packet) const;
   void receive_unreliable(const Packet& packet);
-  void receive_repeat(const Packet& packet);
+  void receive_duplicate(const Packet& packet);
   device::Outcome execute(const Packet& packet);
   device::Outcome continue_message(const Packet& packet);
   device::Outcome answer_read(const Packet& packet);
@@ -86,7 +86,7 @@ class Sequencer {
   std::optional<int32_t> ignored_;
   bool not_ready_ = false;
 
-  // So that a repeat gets the first answer, and does not run again. Newest first, as PSNs wrap.
+  // So that a duplicate gets the first answer, and does not run again. Newest first, as PSNs wrap.
   std::array<Result, device::kMaxRdAtomic> results_;
 };
 

@@ -5,12 +5,12 @@
 
 #include <cstring>
 
-#include "transport/roce/gate.hpp"
+#include "transport/roce/udp_socket.hpp"
 
 namespace hv::roce {
 namespace {
 
-// A census ends after so long without an answer. A stopped process gets its place when it gives
+// A discovery ends after so long without an answer. A stopped process gets its place when it gives
 // one.
 constexpr os::Duration kSilence = std::chrono::milliseconds(20);
 constexpr os::Duration kTimePerPair = std::chrono::microseconds(250);
@@ -32,7 +32,7 @@ uint32_t addressee(const Packet& packet) {
                                               : device::block_of(packet.qpn);
 }
 
-void Steering::attach(int socket) const {
+void Steering::attach(int fd) const {
   using device::MadLayout;
   constexpr uint16_t kLoad = BPF_LD | BPF_W | BPF_ABS;
   constexpr uint16_t kLoadHalf = BPF_LD | BPF_H | BPF_ABS;
@@ -52,7 +52,7 @@ void Steering::attach(int socket) const {
       {kLoadHalf, 0, 0, kMadOffset + MadLayout::kAttribute},
       {kIfEqual, 1, 0, MadLayout::kReq},
       {kIfEqual, 0, 3, MadLayout::kSidrReq},
-      // Anybody passes a request on. At random, so that a repeat gets past a stopped process.
+      // Anybody passes a request on. At random, so that a retransmit gets past a stopped process.
       {kLoad, 0, 0, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_RANDOM)},
       {BPF_ALU | BPF_MOD | BPF_K, 0, 0,
        std::max<uint32_t>(static_cast<uint32_t>(indexes_.size()), 1)},
@@ -73,19 +73,19 @@ void Steering::attach(int socket) const {
   whole.len = static_cast<uint16_t>(program.size());
   whole.filter = program.data();
   // If a sandbox refuses, forwarding does the whole job.
-  setsockopt(socket, SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &whole, sizeof whole);
+  setsockopt(fd, SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &whole, sizeof whole);
 }
 
-void Steering::probe_up_to(Gate& gate, uint32_t own_block, unsigned end) {
+void Steering::probe_up_to(UdpSocket& socket, uint32_t own_block, unsigned end) {
   for (; probes_ < end; ++probes_) {
     const Probe probe{.index = htobe16(static_cast<uint16_t>(probes_)),
                       .asker = static_cast<uint16_t>(own_block),
-                      .census = census_};
-    gate.send(gate.address(), 0, std::as_bytes(std::span(&probe, 1)), sizeof probe);
+                      .discovery = discovery_};
+    socket.send(socket.address(), 0, std::as_bytes(std::span(&probe, 1)), sizeof probe);
   }
 }
 
-// Every process may be taking a census, so the work grows with the square of their number. Their
+// Every process may be taking a discovery, so the work grows with the square of their number. Their
 // partial programs make strays, and those would otherwise keep starting the next.
 os::Duration Steering::interval() const {
   const auto others = static_cast<int64_t>(neighbours.size());
@@ -94,31 +94,31 @@ os::Duration Steering::interval() const {
 
 bool Steering::unsettled() const { return counting_ || (wanted_ && interval() == kSilence); }
 
-os::Instant Steering::attend(Gate& gate, uint32_t own_block, os::Instant now) {
+os::Instant Steering::attend(UdpSocket& socket, uint32_t own_block, os::Instant now) {
   if (counting_ && now < heard_ + kSilence) return heard_ + kSilence;
-  if (std::exchange(counting_, false)) attach(gate.fd());
+  if (std::exchange(counting_, false)) attach(socket.fd());
   if (!wanted_) return os::kNever;
   if (const os::Instant next = started_ + interval(); now < next) return next;
   wanted_ = false;
   counting_ = true;
   started_ = heard_ = now;
-  ++census_;
+  ++discovery_;
   indexes_.clear();
   probes_ = answers_ = 0;
-  probe_up_to(gate, own_block, kProbesAhead);
+  probe_up_to(socket, own_block, kProbesAhead);
   return heard_ + kSilence;
 }
 
-void Steering::hear(Gate& gate, uint32_t own_block, uint32_t block, uint16_t census,
+void Steering::hear(UdpSocket& socket, uint32_t own_block, uint32_t block, uint16_t discovery,
                     uint16_t index) {
   if (block != own_block) neighbours.insert(block);
-  if (census != census_ || index >= probes_) return;
+  if (discovery != discovery_ || index >= probes_) return;
   heard_ = os::Clock::now();
   const auto [known, added] = indexes_.try_emplace(block, index);
   known->second = std::min(known->second, index);
-  if (added) probe_up_to(gate, own_block, index + 1 + kProbesAhead);
+  if (added) probe_up_to(socket, own_block, index + 1 + kProbesAhead);
   if (++answers_ == probes_) counting_ = false;
-  if (!counting_) attach(gate.fd());
+  if (!counting_) attach(socket.fd());
 }
 
 }  // namespace hv::roce

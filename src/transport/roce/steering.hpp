@@ -2,8 +2,8 @@
 //
 // It must name a socket by its index, which the kernel does not tell, and which changes when
 // another socket closes. So a process that joins, sees one leave, or gets another's packet, takes a
-// census: it sends a probe to each index, and whoever gets one answers. Until then, stray packets
-// are forwarded.
+// discovery: it sends a probe to each index, and whoever gets one answers. Until then, stray
+// packets are forwarded.
 #pragma once
 
 #include <map>
@@ -13,7 +13,7 @@
 
 namespace hv::roce {
 
-class Gate;
+class UdpSocket;
 
 struct Probe {
   static constexpr uint16_t kMark = 0xffff;  // No transport has this opcode.
@@ -23,7 +23,7 @@ struct Probe {
   uint16_t mark = kMark;
   __be16 index = 0;
   uint16_t asker = 0;  // Its block.
-  uint16_t census = 0;
+  uint16_t discovery = 0;
 };
 
 // The block whose process a packet is for; 0 if any will do.
@@ -31,27 +31,28 @@ uint32_t addressee(const Packet& packet);
 
 class Steering {
  public:
-  void attach(int socket) const;
+  void attach(int fd) const;
   void note_others() { wanted_ = true; }
 
-  // True from note_others() until a census has finished, or has been waited for long enough.
-  // Among many processes the next census may be far off, and forwarding has to do until then.
+  // True from note_others() until a discovery has finished, or has been waited for long enough.
+  // Among many processes the next discovery may be far off, and forwarding has to do until then.
   [[nodiscard]] bool unsettled() const;
-  // Starts a census that is wanted, or ends one that has stalled. Returns when to call again.
-  os::Instant attend(Gate& gate, uint32_t own_block, os::Instant now);
-  void hear(Gate& gate, uint32_t own_block, uint32_t block, uint16_t census, uint16_t index);
+  // Starts a discovery that is wanted, or ends one that has stalled. Returns when to call again.
+  os::Instant attend(UdpSocket& socket, uint32_t own_block, os::Instant now);
+  void hear(UdpSocket& socket, uint32_t own_block, uint32_t block, uint16_t discovery,
+            uint16_t index);
 
   // The blocks of the other processes that are known to share the port.
   std::set<uint32_t> neighbours;
 
  private:
   [[nodiscard]] os::Duration interval() const;
-  void probe_up_to(Gate& gate, uint32_t own_block, unsigned end);
+  void probe_up_to(UdpSocket& socket, uint32_t own_block, unsigned end);
 
   std::map<uint32_t, uint16_t> indexes_;  // By block.
   bool wanted_ = false;
   bool counting_ = false;
-  uint16_t census_ = 0;
+  uint16_t discovery_ = 0;
   unsigned probes_ = 0;
   unsigned answers_ = 0;
   os::Instant started_;

@@ -10,7 +10,7 @@ using transport::Owner;
 using transport::QpView;
 
 Target::Target(device::Qp& qp, const ibv_qp_attr& attr, transport::PostOffice& neighbours)
-    : owed(device::requester_type(qp.type())),
+    : delayed_ack(device::requester_type(qp.type())),
       qp_(qp),
       own_(qp.device().shared),
       record_(own_.qps[device::index_of(qp.number())]),
@@ -35,7 +35,7 @@ device::Request Target::request_of(const Packet& packet) const {
           .mtu = record_.mtu};
 }
 
-bool Target::receive(const Packet& packet, const Flow& flow, const Route& route, Outbox& outbox) {
+bool Target::receive(const Packet& packet, const Flow& flow, const Route& route, TxBatch& tx) {
   device::Device& device = qp_.device();
   shm::Hazard hazard(hint_, qp_.number(), last_key_);
   const QpView target(Owner(device, &qp_.recv_cq()), qp_.number());
@@ -67,7 +67,7 @@ bool Target::receive(const Packet& packet, const Flow& flow, const Route& route,
       packet.opcode, datagram ? packet.source_qpn : peer_qpn_, 0, packet.immediate,
       static_cast<uint8_t>((packet.solicited ? queue::Cqe::kSolicited : 0) |
                            (datagram ? transport::datagram_flags(flow.destination) : 0))};
-  Turn turn{packet, flow, route, outbox, responder};
+  Turn turn{packet, flow, route, tx, responder};
   turn_ = &turn;
   sequencer_.receive(packet);
   turn_ = nullptr;
@@ -144,12 +144,12 @@ Outcome Target::complete(const Packet& last, uint32_t length) {
   if (!device::is_send(last.opcode)) responder.message.length = length;
   if (const Outcome outcome = responder.invalidate(); !outcome.done()) return outcome;
   if (device::is_reliable(qp_.type())) {
-    // Before the program can see the message, so that its reply finds the ACK to take along.
-    turn_->outbox.flush();
-    owed.set(sequencer_.ack_for(last), 0);
+    // Before the program can see the message, so that its reply finds the ACK to piggyback.
+    turn_->tx.flush();
+    delayed_ack.set(sequencer_.ack_for(last), 0);
   }
   const Outcome outcome = responder.publish();
-  if (!outcome.done()) owed.clear();
+  if (!outcome.done()) delayed_ack.clear();
   return outcome;
 }
 
@@ -178,8 +178,8 @@ Outcome Target::execute(const Packet& packet, uint64_t& before) {
 Outcome Target::transmit(const Packet& header, uint32_t rkey, uint64_t address, uint32_t size) {
   Packet addressed = header;
   addressed.qpn = peer_qpn_;
-  Outbox& outbox = turn_->outbox;
-  std::byte* payload = outbox.begin(turn_->route, addressed, size);
+  TxBatch& tx = turn_->tx;
+  std::byte* payload = tx.begin(turn_->route, addressed, size);
   if (size > 0) {
     Buffers buffers({payload, size});
     const Outcome read = resumable(header.psn, [&](auto& responder) {
@@ -187,9 +187,9 @@ Outcome Target::transmit(const Packet& header, uint32_t rkey, uint64_t address, 
     });
     if (!read.done()) return read;
   }
-  outbox.commit();
+  tx.commit();
   // The rest of a read would only follow a gap.
-  return outbox.has_lost() ? Outcome::busy() : Outcome{};
+  return tx.has_lost() ? Outcome::busy() : Outcome{};
 }
 
 }  // namespace hv::roce

@@ -4,9 +4,9 @@
 
 #include "device/qp.hpp"
 #include "transport/responder.hpp"
-#include "transport/roce/outbox.hpp"
-#include "transport/roce/owed_ack.hpp"
+#include "transport/roce/delayed_ack.hpp"
 #include "transport/roce/sequencer.hpp"
+#include "transport/roce/tx_batch.hpp"
 
 namespace hv::roce {
 
@@ -16,10 +16,10 @@ class Target final : Sequencer::Host, transport::Responder::Witness {
   ~Target() override;
 
   // Answers along `route`. False if the QP does not take such a packet now.
-  bool receive(const Packet& packet, const Flow& flow, const Route& route, Outbox& outbox);
+  bool receive(const Packet& packet, const Flow& flow, const Route& route, TxBatch& tx);
   Sequencer& sequencer() { return sequencer_; }
 
-  OwedAck owed;
+  DelayedAck delayed_ack;
 
  private:
   // What one packet's handling has in hand.
@@ -27,7 +27,7 @@ class Target final : Sequencer::Host, transport::Responder::Witness {
     const Packet& packet;
     const Flow& flow;
     const Route& route;
-    Outbox& outbox;
+    TxBatch& tx;
     transport::Responder& responder;
   };
 

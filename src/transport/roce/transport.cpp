@@ -10,18 +10,19 @@ namespace {
 using namespace std::chrono_literals;
 using device::Outcome;
 
-// Long enough for several of our own repeats, and for one of an adapter's with the usual timeout.
+// Long enough for several of our own retransmits, and for one of an adapter's with the usual
+// timeout.
 constexpr os::Duration kLinger = 100ms;
 
 }  // namespace
 
 Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const Route& route,
-                     std::vector<std::shared_ptr<Gate>> gates)
+                     std::vector<std::shared_ptr<UdpSocket>> sockets)
     : wire_(wire),
       qp_(qp),
       route_(route),
       peer_qpn_(attr.dest_qp_num),
-      gates_(std::move(gates)),
+      sockets_(std::move(sockets)),
       // Within a host an ACK is lost only if its receiver's socket is full of others.
       linger_(device::is_reliable(qp.type()) &&
                       !qp.device().port.on_this_host(route.flow.destination)
@@ -35,15 +36,15 @@ Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const 
 Transport::~Transport() { wire_.remove(*this); }
 
 template <class Step>
-void Transport::drive(Outbox& outbox, Step step) {
+void Transport::drive(TxBatch& tx, Step step) {
   const auto sends = [&] { return qp_.state() == IBV_QPS_RTS || qp_.state() == IBV_QPS_SQD; };
   if (!sends()) return;
   const os::Instant now = os::Clock::now();
   const shm::Hazard hazard(hint_, qp_.number(), 0);
-  outbox_ = &outbox;
+  tx_ = &tx;
   step(now);
   if (sends()) requester_.push(now, qp_.state() == IBV_QPS_RTS);
-  outbox_ = nullptr;
+  tx_ = nullptr;
   wire_.schedule(*this, requester_.due());
 }
 
@@ -56,16 +57,16 @@ Outcome Transport::execute(const ibv_send_wr& wr, bool) {
 void Transport::push() {
   if (!device::is_reliable(qp_.type())) return;
   if (!wire_.pushes_directly()) return wire_.schedule(*this, os::Clock::now());
-  const Wire::Lease outbox(wire_);
+  const Wire::Lease tx(wire_);
   // This may be the reply to it, and the peer's send should complete first.
-  if (const auto ack = target_.owed.take(peer_qpn_)) outbox->take_along(route_, *ack);
-  drive(*outbox, [](os::Instant) {});
+  if (const auto ack = target_.delayed_ack.take(peer_qpn_)) tx->piggyback(route_, *ack);
+  drive(*tx, [](os::Instant) {});
 }
 
 void Transport::expire(os::Instant now) {
   const std::lock_guard held(qp_.send_lock());
-  const Wire::Lease outbox(wire_);
-  drive(*outbox, [&](os::Instant) { requester_.expire(now); });
+  const Wire::Lease tx(wire_);
+  drive(*tx, [&](os::Instant) { requester_.expire(now); });
 }
 
 void Transport::finish_oldest(const Outcome& outcome) {
@@ -81,10 +82,10 @@ Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_
   uint32_t length = 0;
   if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
   buffers.skip(offset);
-  std::byte* payload = outbox_->begin(route_, header, size);
+  std::byte* payload = tx_->begin(route_, header, size);
   if (const Outcome read = buffers.read(qp_.device().regions.memory, payload, size); !read.done())
     return read;
-  outbox_->commit();
+  tx_->commit();
   return {};
 }
 
@@ -99,12 +100,12 @@ Outcome Transport::place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) {
 Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
   const auto& address = *static_cast<const queue::AddressVector*>(wr.wr.ud.ah);
   const uint32_t qpn = wr.wr.ud.remote_qpn & device::kQpnMask;
-  const auto gate = std::ranges::find(gates_, address.source, &Gate::address);
-  if (by_udp && gate == gates_.end()) {
+  const auto socket = std::ranges::find(sockets_, address.source, &UdpSocket::address);
+  if (by_udp && socket == sockets_.end()) {
     qp_.note_drop({Reason::kNoRoute, "a source address whose UDP port is not open"});
     return {};
   }
-  const Route route{by_udp ? gate->get() : nullptr,
+  const Route route{by_udp ? socket->get() : nullptr,
                     {address.source, address.destination},
                     device::block_of(qpn),
                     address.traffic_class};
@@ -112,7 +113,7 @@ Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
 }
 
 Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Packet to) {
-  const Wire::Lease outbox(wire_);  // Before the hazard pointer, as in drive().
+  const Wire::Lease tx(wire_);  // Before the hazard pointer, as in drive().
   const shm::Hazard hazard(hint_, qp_.number(), 0);
   transport::Buffers buffers;
   uint32_t length = 0;
@@ -129,21 +130,21 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
   for (uint32_t index = 0; index < count; ++index) {
     header.psn = std::exchange(attr.sq_psn, (attr.sq_psn + 1) & device::kPsnMask);
     const uint32_t size = std::min(length - index * device::mtu_bytes(mtu), device::mtu_bytes(mtu));
-    std::byte* payload = outbox->begin(route, segment_of(header, index, count), size);
+    std::byte* payload = tx->begin(route, segment_of(header, index, count), size);
     if (const Outcome read = buffers.read(qp_.device().regions.memory, payload, size); !read.done())
       return read;
-    outbox->commit();
+    tx->commit();
   }
   return {};
 }
 
-bool Transport::receive(const Packet& packet, const Batch& batch, Outbox& outbox) {
+bool Transport::receive(const Packet& packet, const RxBatch& batch, TxBatch& tx) {
   if (packet.type != device::requester_type(qp_.type()) ||
       (packet.type != IBV_QPT_UD && !route_.leads_back(batch)))
     return false;
-  if (packet.is_request()) return target_.receive(packet, batch.flow, route_, outbox);
+  if (packet.is_request()) return target_.receive(packet, batch.flow, route_, tx);
   const std::lock_guard held(qp_.send_lock());
-  drive(outbox, [&](os::Instant now) { requester_.receive(packet, now); });
+  drive(tx, [&](os::Instant now) { requester_.receive(packet, now); });
   return true;
 }
 
@@ -155,11 +156,11 @@ Packet Transport::last_ack() {
 
 uint32_t Transport::publish_ack() {
   const uint32_t packets = target_.sequencer().take_owed();
-  return packets == 0 ? 0 : target_.owed.set(target_.sequencer().ack(), packets);
+  return packets == 0 ? 0 : target_.delayed_ack.set(target_.sequencer().ack(), packets);
 }
 
-void Transport::add_ack(Outbox& outbox) {
-  if (const auto ack = target_.owed.peek(peer_qpn_)) outbox.add(route_, *ack);
+void Transport::add_ack(TxBatch& tx) {
+  if (const auto ack = target_.delayed_ack.peek(peer_qpn_)) tx.add(route_, *ack);
 }
 
 }  // namespace hv::roce

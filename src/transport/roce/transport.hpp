@@ -11,9 +11,9 @@ class Wire;
 // Made and destroyed under the control mutex, and no other lock.
 class Transport final : public device::Path, Requester::Host {
  public:
-  // `route` leads to a connected QP's peer. `gates` stay open while the QP can receive.
+  // `route` leads to a connected QP's peer. `sockets` stay open while the QP can receive.
   Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const Route& route,
-            std::vector<std::shared_ptr<Gate>> gates);
+            std::vector<std::shared_ptr<UdpSocket>> sockets);
   ~Transport() override;
 
   device::Outcome execute(const ibv_send_wr& wr, bool asleep) override;
@@ -25,12 +25,12 @@ class Transport final : public device::Path, Requester::Host {
   // For the wire, under its receiving lock.
 
   // False if the packet was not for this QP after all.
-  bool receive(const Packet& packet, const Batch& batch, Outbox& outbox);
+  bool receive(const Packet& packet, const RxBatch& batch, TxBatch& tx);
   // After a batch: makes known the ACK that is owed. Returns how many packets it covers.
   uint32_t publish_ack();
-  // Adds it, unless a request has taken it along.
-  void add_ack(Outbox& outbox);
-  void ack_has_left() { target_.owed.clear(); }
+  // Adds it, unless a request has piggybacked it.
+  void add_ack(TxBatch& tx);
+  void ack_has_left() { target_.delayed_ack.clear(); }
 
   // For the wire, under the control mutex.
   void expire(os::Instant now);
@@ -46,7 +46,7 @@ class Transport final : public device::Path, Requester::Host {
   // What a requester that has lost our last ACK needs, and for how long after its last request.
   [[nodiscard]] Packet last_ack();
   [[nodiscard]] os::Duration linger() const { return linger_; }
-  [[nodiscard]] const std::vector<std::shared_ptr<Gate>>& gates() const { return gates_; }
+  [[nodiscard]] const std::vector<std::shared_ptr<UdpSocket>>& sockets() const { return sockets_; }
 
  private:
   const ibv_send_wr* request(uint32_t n) override { return qp_.unfinished(n); }
@@ -58,19 +58,19 @@ class Transport final : public device::Path, Requester::Host {
 
   // Runs `step(now)` on the requester, and then lets it send. The caller holds the send lock.
   template <class Step>
-  void drive(Outbox& outbox, Step step);
+  void drive(TxBatch& tx, Step step);
   device::Outcome send_unreliable(const ibv_send_wr& wr, const Route& route, Packet header);
 
   Wire& wire_;
   device::Qp& qp_;
   const Route route_;
   const uint32_t peer_qpn_;
-  const std::vector<std::shared_ptr<Gate>> gates_;
+  const std::vector<std::shared_ptr<UdpSocket>> sockets_;
   const os::Duration linger_;
 
   // Guarded by the send lock.
   Requester requester_;
-  Outbox* outbox_ = nullptr;
+  TxBatch* tx_ = nullptr;
   shm::HazardHint hint_{qp_.device().shared.hazards};
 
   Target target_;

@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr size_t kOutboxes = 4;
+constexpr size_t kTxBatches = 4;
 constexpr os::Duration kTick = 1ms;
 // So many empty polls in a tick show a program that spins.
 constexpr uint32_t kSpinning = 16;
@@ -17,23 +17,23 @@ constexpr uint32_t kSpinning = 16;
 constexpr unsigned kCoolingTicks = 20;
 // For a program that polls and then waits for a write, which only we can make.
 constexpr os::Duration kPollingPause = 100ms;
-constexpr os::Duration kLongestCensus = 50ms;
+constexpr os::Duration kLongestDiscovery = 50ms;
 
 }  // namespace
 
 Wire::Lease::Lease(Wire& wire) {
-  for (os::Backoff backoff; !outbox_; backoff.pause()) {
-    for (Outbox& outbox : wire.outboxes_) {
-      if (!outbox.lock.try_lock()) continue;
-      outbox_ = &outbox;
+  for (os::Backoff backoff; !tx_; backoff.pause()) {
+    for (TxBatch& tx : wire.tx_batches_) {
+      if (!tx.lock.try_lock()) continue;
+      tx_ = &tx;
       return;
     }
   }
 }
 
 Wire::Lease::~Lease() {
-  outbox_->flush();
-  outbox_->lock.unlock();
+  tx_->flush();
+  tx_->lock.unlock();
 }
 
 Wire::Wire(device::Device& device, transport::PostOffice& post, uint32_t block,
@@ -47,16 +47,18 @@ Wire::Wire(device::Device& device, transport::PostOffice& post, uint32_t block,
       buffer_(os::Mapping::zeroed(transport::Letter::kLongestBody)),
       answers_(post, capture_, device.port_down),
       timer_(device.loop, [this] { tick(); }) {
-  for (size_t i = 0; i < kOutboxes; ++i) outboxes_.emplace_back(post, capture_, device.port_down);
+  for (size_t i = 0; i < kTxBatches; ++i)
+    tx_batches_.emplace_back(post, capture_, device.port_down);
 }
 
-std::shared_ptr<Gate> Wire::open(const os::Address& address) {
+std::shared_ptr<UdpSocket> Wire::open(const os::Address& address) {
   if (const auto known = openings_.find(address); known != openings_.end()) {
-    return known->second.gate.lock();
+    return known->second.socket.lock();
   }
-  std::shared_ptr<Gate> gate;
+  std::shared_ptr<UdpSocket> socket;
   try {
-    gate = {new Gate(device_.port.interface_of(address)), [this](Gate* last) { close(last); }};
+    socket = {new UdpSocket(device_.port.interface_of(address)),
+              [this](UdpSocket* last) { close(last); }};
   } catch (const Refusal& refusal) {
     if (refusal.error == EADDRINUSE) {
       os::complain(fmt::format("UDP port {} of {}", os::kRocePort, address.text()).c_str(),
@@ -65,29 +67,30 @@ std::shared_ptr<Gate> Wire::open(const os::Address& address) {
     throw;
   }
   Opening& opening = openings_[address];
-  opening.gate = gate;
-  opening.watch.emplace(device_.loop, gate->fd(), [this, opened = gate.get()] {
+  opening.socket = socket;
+  opening.watch.emplace(device_.loop, socket->fd(), [this, opened = socket.get()] {
     {
       const std::lock_guard held(receiving_);
       drain(*opened);
     }
     run_errands();
   });
-  wake_at(gate->steering.attend(*gate, block_, os::Clock::now()));
-  return gate;
+  wake_at(socket->steering.attend(*socket, block_, os::Clock::now()));
+  return socket;
 }
 
-void Wire::close(Gate* gate) {
-  std::unique_ptr<Gate> owned(gate);
-  const transport::Letter notice{.kind = transport::Letter::Kind::kLeft, .source = gate->address()};
-  const std::set<uint32_t> neighbours = std::move(gate->steering.neighbours);
+void Wire::close(UdpSocket* socket) {
+  std::unique_ptr<UdpSocket> owned(socket);
+  const transport::Letter notice{.kind = transport::Letter::Kind::kLeft,
+                                 .source = socket->address()};
+  const std::set<uint32_t> neighbours = std::move(socket->steering.neighbours);
   {
     const std::lock_guard held(receiving_);
-    if (busiest_ == gate) {
+    if (busiest_ == socket) {
       end_polling();
       busiest_ = nullptr;
     }
-    openings_.erase(gate->address());
+    openings_.erase(socket->address());
   }
   owned.reset();
   for (const uint32_t block : neighbours) post_.post(block, notice, {});
@@ -95,14 +98,14 @@ void Wire::close(Gate* gate) {
 
 void Wire::drain_all() {
   const std::lock_guard held(receiving_);
-  for (const auto& [address, opening] : openings_) drain(*opening.gate.lock());
+  for (const auto& [address, opening] : openings_) drain(*opening.socket.lock());
 }
 
 void Wire::await_steering() {
   std::unique_lock control(device_.control);
-  steered_.wait_for(control, kLongestCensus, [&] {
+  steered_.wait_for(control, kLongestDiscovery, [&] {
     return std::ranges::none_of(openings_, [](const auto& entry) {
-      return entry.second.gate.lock()->steering.unsettled();
+      return entry.second.socket.lock()->steering.unsettled();
     });
   });
 }
@@ -110,16 +113,16 @@ void Wire::await_steering() {
 void Wire::send_mad(const device::Correspondent& receiver, const device::Mad& mad) {
   const auto opening = openings_.find(receiver.ours);
   if (opening == openings_.end()) return;
-  const std::shared_ptr<Gate> gate = opening->second.gate.lock();
+  const std::shared_ptr<UdpSocket> socket = opening->second.socket.lock();
   const Packet header{.type = IBV_QPT_UD,
                       .opcode = IBV_WR_SEND,
                       .qpn = device::kManagementQpn,
                       .qkey = device::kManagementQkey,
                       .source_qpn = device::kManagementQpn};
-  const Lease outbox(*this);
+  const Lease tx(*this);
   std::ranges::copy(
-      mad, outbox->begin({gate.get(), {receiver.ours, receiver.theirs}}, header, mad.size()));
-  outbox->commit();
+      mad, tx->begin({socket.get(), {receiver.ours, receiver.theirs}}, header, mad.size()));
+  tx->commit();
 }
 
 void Wire::add(Transport& transport) {
@@ -138,7 +141,7 @@ void Wire::add(Transport& transport) {
 }
 
 void Wire::remove(Transport& transport) {
-  std::optional<Ghost> replaced;  // Its gate may close, which takes the lock.
+  std::optional<Ghost> replaced;  // Its socket may close, which takes the lock.
   const std::lock_guard held(receiving_);
   flush_acks();
   transports_.erase(transport.qpn());
@@ -147,11 +150,11 @@ void Wire::remove(Transport& transport) {
     if (transport.timed) std::erase(timed_, &transport);
   }
   const os::Instant until = transport.last_request + transport.linger();
-  if (until <= os::Clock::now() || transport.gates().empty()) return;
+  if (until <= os::Clock::now() || transport.sockets().empty()) return;
   try {
-    replaced =
-        std::exchange(ghosts_[transport.qpn()],
-                      {transport.route(), transport.gates().front(), transport.last_ack(), until});
+    replaced = std::exchange(
+        ghosts_[transport.qpn()],
+        {transport.route(), transport.sockets().front(), transport.last_ack(), until});
     wake_at(until);
   } catch (const std::bad_alloc&) {
     // The peer's retries then run out, as they would against an adapter.
@@ -292,17 +295,17 @@ void Wire::tick() {
   const os::Instant movable = std::min(review_polling(now), expire_transports(now));
   os::Instant next = device_.observers ? release_delayed(now) : os::kNever;
   for (const auto& [address, opening] : openings_) {
-    const std::shared_ptr<Gate> gate = opening.gate.lock();
-    next = std::min(next, gate->steering.attend(*gate, block_, now));
+    const std::shared_ptr<UdpSocket> socket = opening.socket.lock();
+    next = std::min(next, socket->steering.attend(*socket, block_, now));
   }
   steered_.notify_all();
-  // Only holders of the control mutex change the ghosts, and a gate must close without the lock.
+  // Only holders of the control mutex change the ghosts, and a socket must close without the lock.
   for (auto ghost = ghosts_.begin(); ghost != ghosts_.end();) {
     if (ghost->second.until > now) {
       next = std::min(next, ghost++->second.until);
       continue;
     }
-    const std::shared_ptr<Gate> gate = ghost->second.gate;
+    const std::shared_ptr<UdpSocket> socket = ghost->second.socket;
     const std::lock_guard held(receiving_);
     ghost = ghosts_.erase(ghost);
   }

@@ -1,4 +1,4 @@
-// A process's RoCEv2 link. wire.cpp has its gates and timers, and wire_receive.cpp its input.
+// A process's RoCEv2 link. wire.cpp has its sockets and timers, and wire_receive.cpp its input.
 //
 // The background thread receives, unless the program is busy polling. Then the pollers receive for
 // themselves, and the socket is taken out of epoll, so that a packet wakes nobody. A tick, which
@@ -16,7 +16,7 @@ namespace hv::roce {
 
 class Wire final : public device::Poller {
  public:
-  // Holds an outbox, and flushes it at the end.
+  // Holds a TX batch, and flushes it at the end.
   class Lease {
    public:
     explicit Lease(Wire& wire);
@@ -24,11 +24,11 @@ class Wire final : public device::Poller {
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
 
-    Outbox& operator*() const { return *outbox_; }
-    Outbox* operator->() const { return outbox_; }
+    TxBatch& operator*() const { return *tx_; }
+    TxBatch* operator->() const { return tx_; }
 
    private:
-    Outbox* outbox_ = nullptr;
+    TxBatch* tx_ = nullptr;
   };
 
   Wire(device::Device& device, transport::PostOffice& post, uint32_t block,
@@ -38,7 +38,7 @@ class Wire final : public device::Poller {
   [[nodiscard]] transport::PostOffice& post_office() const { return post_; }
 
   // Under the control mutex, as is the release of the result. Says so if the port is taken.
-  std::shared_ptr<Gate> open(const os::Address& address);
+  std::shared_ptr<UdpSocket> open(const os::Address& address);
   void send_mad(const device::Correspondent& receiver, const device::Mad& mad);
   // `trusted` is for a sender of our own user.
   void hear(uint32_t block, bool trusted, const transport::Letter& letter, Bytes body);
@@ -49,7 +49,7 @@ class Wire final : public device::Poller {
   void send_acks();
   // Waits, briefly, until packets for this process come straight to it.
   void await_steering();
-  // Sends the ACKs that are owed. Returns until when peers may still ask for a lost one.
+  // Sends the ACKs that are delayed. Returns until when peers may still ask for a lost one.
   os::Instant wind_down();
 
   // For transports.
@@ -60,14 +60,14 @@ class Wire final : public device::Poller {
 
  private:
   struct Opening {
-    std::weak_ptr<Gate> gate;
+    std::weak_ptr<UdpSocket> socket;
     std::optional<os::EventLoop::Watch> watch;
   };
 
   // What remains of a connection whose peer may have lost the last ACK.
   struct Ghost {
     Route route;
-    std::shared_ptr<Gate> gate;
+    std::shared_ptr<UdpSocket> socket;
     Packet ack;
     os::Instant until;
   };
@@ -86,8 +86,8 @@ class Wire final : public device::Poller {
     std::vector<std::byte> bytes;
   };
 
-  void close(Gate* gate);
-  void look_for_others(Gate& gate);
+  void close(UdpSocket* socket);
+  void look_for_others(UdpSocket& socket);
   os::Instant release_delayed(os::Instant now);
   void drain_all();
   void heat();
@@ -102,16 +102,16 @@ class Wire final : public device::Poller {
   void run(uint32_t block, const transport::Letter& letter, Bytes body);
 
   // Under the receiving lock.
-  bool receive(Gate& gate, bool holds_acks);
-  void take_bounces(Gate& gate);
-  void drain(Gate& gate);
-  void take(const Batch& batch, bool forwarded);
-  void take(const Batch& batch, const Packet& packet, Bytes bytes, bool forwarded);
-  void take_as_fated(const Batch& batch, const Packet& packet, Bytes bytes, bool forwarded);
+  bool receive(UdpSocket& socket, bool holds_acks);
+  void take_bounces(UdpSocket& socket);
+  void drain(UdpSocket& socket);
+  void take(const RxBatch& batch, bool forwarded);
+  void take(const RxBatch& batch, const Packet& packet, Bytes bytes, bool forwarded);
+  void take_as_fated(const RxBatch& batch, const Packet& packet, Bytes bytes, bool forwarded);
   void settle(bool holds_acks);
   void flush_acks();
-  void answer_repeat(const Route& route, const Packet& ack, const Packet& packet,
-                     const Batch& batch);
+  void answer_duplicate(const Route& route, const Packet& ack, const Packet& packet,
+                        const RxBatch& batch);
   void leave_errand(uint32_t block, const transport::Letter& letter, Bytes body);
 
   device::Device& device_;
@@ -120,7 +120,7 @@ class Wire final : public device::Poller {
   const bool pushes_directly_;
   device::WireCounters& counters_;
   const Capture capture_;
-  std::deque<Outbox> outboxes_;
+  std::deque<TxBatch> tx_batches_;
 
   // Guarded by the control mutex.
   std::map<os::Address, Opening> openings_;
@@ -131,14 +131,14 @@ class Wire final : public device::Poller {
   // Comes after the control mutex, and before a CQ's lock. Guards what follows.
   os::PolledLock receiving_;
   os::Mapping buffer_;
-  Outbox answers_;
+  TxBatch answers_;
   std::unordered_map<uint32_t, Transport*> transports_;
   std::unordered_map<uint32_t, Ghost> ghosts_;
   std::vector<Transport*> touched_;  // By the present batch.
   std::vector<Transport*> owing_;
   std::vector<Errand> errands_;
   std::multimap<os::Instant, Delayed> delayed_;
-  Gate* busiest_ = nullptr;                    // The one that pollers look at.
+  UdpSocket* busiest_ = nullptr;               // The one that pollers look at.
   os::EventLoop::Watch* suspended_ = nullptr;  // Its watch, while they do so alone.
   bool lively_ = false;  // Packets have come since the tick was last postponed.
   uint32_t empty_polls_ = 0;
@@ -148,7 +148,7 @@ class Wire final : public device::Poller {
   os::Relaxed<uint32_t> polls_;  // Since the last tick.
   os::Relaxed<bool> traffic_;    // Likewise.
 
-  os::SpinLock timing_;  // Comes after an outbox's. Guards what follows.
+  os::SpinLock timing_;  // Comes after a TX batch's. Guards what follows.
   std::vector<Transport*> timed_;
   std::vector<Transport*> expired_;
   os::Instant wake_at_ = os::kNever;

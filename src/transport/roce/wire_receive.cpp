@@ -6,7 +6,7 @@ namespace {
 
 using transport::Letter;
 
-// An ACK for fewer packets may wait for a request to take it along.
+// An ACK for fewer packets may wait for a request to piggyback it.
 constexpr uint32_t kPromptAck = 12;
 constexpr size_t kMaxErrands = 4096;
 constexpr int kBatchesAtATime = 64;
@@ -23,38 +23,38 @@ Letter letter_for(Letter::Kind kind, const Flow& flow) {
 
 }  // namespace
 
-bool Wire::receive(Gate& gate, bool holds_acks) {
+bool Wire::receive(UdpSocket& socket, bool holds_acks) {
   const std::span buffer(buffer_.data(), Letter::kLongestBody);
-  Batch batch;
-  const Gate::Received received = gate.receive(buffer, batch);
-  if (received == Gate::Received::kNothing) return false;
-  if (received == Gate::Received::kErrors) {
-    take_bounces(gate);
+  RxBatch batch;
+  const UdpSocket::Received received = socket.receive(buffer, batch);
+  if (received == UdpSocket::Received::kNothing) return false;
+  if (received == UdpSocket::Received::kErrors) {
+    take_bounces(socket);
   } else if (const std::optional<Probe> probe = Probe::in(batch.bytes)) {
-    if (batch.flow.source == gate.address()) {
+    if (batch.flow.source == socket.address()) {
       leave_errand(probe->asker,
                    {.kind = Letter::Kind::kPlace,
-                    .census = probe->census,
+                    .discovery = probe->discovery,
                     .index = be16toh(probe->index),
-                    .source = gate.address()},
+                    .source = socket.address()},
                    {});
     }
   } else {
     // What a process of this host sends, it records itself.
     if (capture_ && !device_.port.had_address(batch.flow.source)) capture_.record(batch);
-    if (!polled_alone_) busiest_ = &gate;
+    if (!polled_alone_) busiest_ = &socket;
     take(batch, false);
     settle(holds_acks);
-    if (&gate == busiest_ && !touched_.empty()) heat();
+    if (&socket == busiest_ && !touched_.empty()) heat();
     touched_.clear();
   }
   return true;
 }
 
-void Wire::take_bounces(Gate& gate) {
-  Batch batch;
+void Wire::take_bounces(UdpSocket& socket) {
+  RxBatch batch;
   for (size_t i = 0;
-       i < kMaxErrands && gate.receive_bounce({buffer_.data(), kLongestPacket}, batch); ++i) {
+       i < kMaxErrands && socket.receive_bounce({buffer_.data(), kLongestPacket}, batch); ++i) {
     // A QP learns by its timer, as on an adapter. Only the connection manager wants to know now.
     const std::optional<Packet> packet = decode(batch.bytes);
     if (!packet || packet->qpn != device::kManagementQpn) continue;
@@ -63,18 +63,18 @@ void Wire::take_bounces(Gate& gate) {
   }
 }
 
-void Wire::drain(Gate& gate) {
+void Wire::drain(UdpSocket& socket) {
   int batches = 0;
-  while (batches < kBatchesAtATime && receive(gate, true)) ++batches;
+  while (batches < kBatchesAtATime && receive(socket, true)) ++batches;
   // A send may have taken the error that announced these.
-  if (batches == 0) take_bounces(gate);
+  if (batches == 0) take_bounces(socket);
   flush_acks();
 }
 
-void Wire::take(const Batch& batch, bool forwarded) {
+void Wire::take(const RxBatch& batch, bool forwarded) {
   if (batch.segment == 0) return counters_.malformed.add();
   const size_t packets = (batch.bytes.size() + batch.segment - 1) / batch.segment;
-  // An ACK comes behind the request that took it along, but its completion belongs before.
+  // An ACK comes behind the request that piggybacked it, but its completion belongs before.
   const bool ack_last = packets > 1 && batch.bytes[(packets - 1) * batch.segment] == kRcAck &&
                         batch.bytes[0] <= kLastRcWrite;
   for (size_t turn = 0; turn < packets; ++turn) {
@@ -93,7 +93,7 @@ void Wire::take(const Batch& batch, bool forwarded) {
   }
 }
 
-void Wire::take_as_fated(const Batch& batch, const Packet& packet, Bytes bytes, bool forwarded) {
+void Wire::take_as_fated(const RxBatch& batch, const Packet& packet, Bytes bytes, bool forwarded) {
   device::Fate fate{device_.port_down ? 0U : 1U};
   device_.observers.tell(&device::Observer::decide, fate);
   for (unsigned copy = 0; copy < fate.copies; ++copy) {
@@ -121,7 +121,7 @@ os::Instant Wire::release_delayed(os::Instant now) {
   return delayed_.empty() ? os::kNever : delayed_.begin()->first;
 }
 
-void Wire::take(const Batch& batch, const Packet& packet, Bytes bytes, bool forwarded) {
+void Wire::take(const RxBatch& batch, const Packet& packet, Bytes bytes, bool forwarded) {
   const uint32_t block = addressee(packet);
   const bool management = packet.qpn == device::kManagementQpn;
   if (block != block_ && (block != 0 || !management)) {
@@ -148,17 +148,17 @@ void Wire::take(const Batch& batch, const Packet& packet, Bytes bytes, bool forw
   if (found != transports_.end()) {
     Transport& failed = *found->second;
     if (os::Clock::now() < failed.last_request + failed.linger()) {
-      answer_repeat(failed.route(), failed.last_ack(), packet, batch);
+      answer_duplicate(failed.route(), failed.last_ack(), packet, batch);
     }
   } else if (const auto ghost = ghosts_.find(packet.qpn);
              ghost != ghosts_.end() && device_.shared.qps[device::index_of(packet.qpn)].type == 0) {
-    answer_repeat(ghost->second.route, ghost->second.ack, packet, batch);
+    answer_duplicate(ghost->second.route, ghost->second.ack, packet, batch);
   }
 }
 
 // For a QP that has ended since it executed the request.
-void Wire::answer_repeat(const Route& route, const Packet& ack, const Packet& packet,
-                         const Batch& batch) {
+void Wire::answer_duplicate(const Route& route, const Packet& ack, const Packet& packet,
+                            const RxBatch& batch) {
   if (packet.type == ack.type && device::is_reliable(ack.type) && packet.is_request() &&
       packet.wants_ack && !device::is_answered(packet.opcode) && ack.msn > 0 &&
       route.leads_back(batch) && psn_distance(packet.psn, ack.psn) <= 0) {
@@ -219,22 +219,22 @@ void Wire::run_errands() {
       const bool answered = post_.post(errand.block, letter, errand.body);
       const auto opening = openings_.find(letter.source);
       if (answered && letter.kind == Letter::Kind::kPlace && opening != openings_.end()) {
-        opening->second.gate.lock()->steering.neighbours.insert(errand.block);
+        opening->second.socket.lock()->steering.neighbours.insert(errand.block);
       }
     }
   }
 }
 
-void Wire::look_for_others(Gate& gate) {
-  gate.steering.note_others();
-  wake_at(gate.steering.attend(gate, block_, os::Clock::now()));
+void Wire::look_for_others(UdpSocket& socket) {
+  socket.steering.note_others();
+  wake_at(socket.steering.attend(socket, block_, os::Clock::now()));
 }
 
 void Wire::forward(uint32_t block, const Letter& letter, Bytes body) {
   const auto opening = openings_.find(letter.destination);
   if (opening == openings_.end()) return;
   if (post_.post(block, letter, body)) {
-    look_for_others(*opening->second.gate.lock());
+    look_for_others(*opening->second.socket.lock());
   } else if (const auto packet = decode(body);
              packet && packet->qpn == device::kManagementQpn && !device_.link().reach(block)) {
     // Its process is gone, and its peer is owed the answer for an unknown connection.
@@ -248,10 +248,10 @@ void Wire::run(uint32_t block, const Letter& letter, Bytes body) {
   if (letter.kind == Letter::Kind::kLeft) {
     // The socket that took its index would get packets only by chance.
     for (const auto& [address, opening] : openings_) {
-      const std::shared_ptr<Gate> gate = opening.gate.lock();
+      const std::shared_ptr<UdpSocket> socket = opening.socket.lock();
       if ((letter.source == address || letter.source.is_unspecified()) &&
-          gate->steering.neighbours.erase(block) > 0) {
-        look_for_others(*gate);
+          socket->steering.neighbours.erase(block) > 0) {
+        look_for_others(*socket);
       }
     }
     return;
@@ -259,8 +259,8 @@ void Wire::run(uint32_t block, const Letter& letter, Bytes body) {
   if (letter.kind == Letter::Kind::kPlace) {
     const auto opening = openings_.find(letter.source);
     if (opening == openings_.end()) return;
-    const std::shared_ptr<Gate> gate = opening->second.gate.lock();
-    gate->steering.hear(*gate, block_, block, letter.census, letter.index);
+    const std::shared_ptr<UdpSocket> socket = opening->second.socket.lock();
+    socket->steering.hear(*socket, block_, block, letter.discovery, letter.index);
     steered_.notify_all();
     return;
   }

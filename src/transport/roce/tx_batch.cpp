@@ -1,4 +1,4 @@
-#include "transport/roce/outbox.hpp"
+#include "transport/roce/tx_batch.hpp"
 
 namespace hv::roce {
 namespace {
@@ -10,19 +10,19 @@ constexpr size_t kAckSize = kBthSize + kAethSize + kIcrcSize;
 
 }  // namespace
 
-Outbox::Outbox(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down)
+TxBatch::TxBatch(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down)
     : post_(post),
       capture_(capture),
       down_(down),
       buffer_(os::Mapping::zeroed(transport::Letter::kLongestBody)) {}
 
-bool Outbox::has_room(const Route& route, size_t size) const {
+bool TxBatch::has_room(const Route& route, size_t size) const {
   return count_ > 0 && route == route_ && size <= segment_ && size_ == count_ * segment_ &&
          size_ + size <= kMaxBytes && count_ < kMaxSegments &&
-         (!route.gate || route.gate->segments());
+         (!route.socket || route.socket->segments());
 }
 
-std::byte* Outbox::begin(const Route& route, const Packet& header, size_t payload) {
+std::byte* TxBatch::begin(const Route& route, const Packet& header, size_t payload) {
   const size_t size = packet_size(header, payload);
   if (!has_room(route, size)) {
     if (count_ > 0) send();
@@ -33,12 +33,12 @@ std::byte* Outbox::begin(const Route& route, const Packet& header, size_t payloa
   return encode(header, payload, buffer_.data() + size_);
 }
 
-void Outbox::commit() {
+void TxBatch::commit() {
   seal(route_.flow, count_++, {buffer_.data() + size_, pending_});
   size_ += pending_;
 }
 
-void Outbox::send() {
+void TxBatch::send() {
   if (ack_) {
     const auto [route, ack] = *std::exchange(ack_, std::nullopt);
     std::array<std::byte, kAckSize> alone;
@@ -55,21 +55,21 @@ void Outbox::send() {
   }
 }
 
-void Outbox::transmit(const Route& route, Bytes bytes, size_t segment) {
+void TxBatch::transmit(const Route& route, Bytes bytes, size_t segment) {
   if (down_) return;
   const Flow& flow = route.flow;
   if (capture_) capture_.record({flow, bytes, segment});
-  lost_ |= route.gate ? !route.gate->send(flow.destination, route.traffic_class, bytes, segment)
-                      : !post_.post(route.block,
-                                    {.kind = transport::Letter::Kind::kPackets,
-                                     .segment = static_cast<uint16_t>(segment),
-                                     .source_port = flow.source_port,
-                                     .source = flow.source,
-                                     .destination = flow.destination},
-                                    bytes);
+  lost_ |= route.socket ? !route.socket->send(flow.destination, route.traffic_class, bytes, segment)
+                        : !post_.post(route.block,
+                                      {.kind = transport::Letter::Kind::kPackets,
+                                       .segment = static_cast<uint16_t>(segment),
+                                       .source_port = flow.source_port,
+                                       .source = flow.source,
+                                       .destination = flow.destination},
+                                      bytes);
 }
 
-bool Outbox::flush() {
+bool TxBatch::flush() {
   send();
   return !std::exchange(lost_, false);
 }

@@ -7,17 +7,17 @@
 namespace hv::roce {
 
 // Packets that came as one. All but the last have the same size.
-struct Batch {
+struct RxBatch {
   Flow flow;
   Bytes bytes;
   size_t segment = 0;
   uint32_t block = 0;  // The sender's, if they did not come by UDP.
 };
 
-class Gate {
+class UdpSocket {
  public:
   // Refuses with EADDRINUSE if another program, or another user, has the port.
-  explicit Gate(const os::InterfaceAddress& address);
+  explicit UdpSocket(const os::InterfaceAddress& address);
 
   [[nodiscard]] int fd() const { return socket_.get(); }
   [[nodiscard]] const os::Address& address() const { return address_.address; }
@@ -27,9 +27,9 @@ class Gate {
   bool send(const os::Address& destination, uint8_t traffic_class, Bytes bytes, size_t segment);
 
   enum class Received { kNothing, kBatch, kErrors };
-  Received receive(std::span<std::byte> buffer, Batch& batch);
+  Received receive(std::span<std::byte> buffer, RxBatch& batch);
   // After kErrors: the start of a packet whose destination has no such port. False at the end.
-  bool receive_bounce(std::span<std::byte> buffer, Batch& batch);
+  bool receive_bounce(std::span<std::byte> buffer, RxBatch& batch);
 
   // Guarded by the control mutex.
   Steering steering;

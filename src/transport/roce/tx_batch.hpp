@@ -9,30 +9,30 @@ namespace hv::roce {
 
 // The way to a peer.
 struct Route {
-  Gate* gate = nullptr;  // Or else by letter, to the holder of the block.
+  UdpSocket* socket = nullptr;  // Or else by letter, to the holder of the block.
   Flow flow;
   uint32_t block = 0;  // A batch goes whole to one socket, so it never has two.
   uint8_t traffic_class = 0;
 
-  [[nodiscard]] bool leads_back(const Batch& batch) const {
-    return gate ? batch.block == 0 && batch.flow.source == flow.destination &&
-                      batch.flow.destination == flow.source
-                : batch.block == block;
+  [[nodiscard]] bool leads_back(const RxBatch& batch) const {
+    return socket ? batch.block == 0 && batch.flow.source == flow.destination &&
+                        batch.flow.destination == flow.source
+                  : batch.block == block;
   }
   bool operator==(const Route&) const = default;
 };
 
-class Outbox {
+class TxBatch {
  public:
   // Nothing leaves while the port is `down`.
-  Outbox(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down);
+  TxBatch(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down);
 
   // Returns where the payload goes. Without commit() the packet is forgotten.
   std::byte* begin(const Route& route, const Packet& header, size_t payload);
   void commit();
   void add(const Route& route, const Packet& header) { begin(route, header, 0), commit(); }
   // The ACK leaves with the next batch if that costs no system call, and otherwise before it.
-  void take_along(const Route& route, const Packet& ack) { ack_.emplace(route, ack); }
+  void piggyback(const Route& route, const Packet& ack) { ack_.emplace(route, ack); }
   // False if anything has been lost at once since the last call.
   bool flush();
   [[nodiscard]] bool has_lost() const { return lost_; }

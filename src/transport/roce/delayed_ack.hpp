@@ -8,9 +8,9 @@
 namespace hv::roce {
 
 // Relaxed: the word is the whole message.
-class OwedAck {
+class DelayedAck {
  public:
-  explicit OwedAck(ibv_qp_type type) : type_(type) {}
+  explicit DelayedAck(ibv_qp_type type) : type_(type) {}
 
   // Returns how many packets it now covers.
   uint32_t set(const Packet& ack, uint32_t more_packets) {

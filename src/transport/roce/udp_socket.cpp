@@ -1,4 +1,4 @@
-#include "transport/roce/gate.hpp"
+#include "transport/roce/udp_socket.hpp"
 
 #include <linux/errqueue.h>
 #include <netinet/in.h>
@@ -63,7 +63,7 @@ struct Reception {
 
 }  // namespace
 
-Gate::Gate(const os::InterfaceAddress& address) : address_(address) {
+UdpSocket::UdpSocket(const os::InterfaceAddress& address) : address_(address) {
   // A socket that brings a steering program can bind only if it is the first.
   if (open(true)) return;
   if (errno != EADDRINUSE || !open(false))
@@ -71,7 +71,7 @@ Gate::Gate(const os::InterfaceAddress& address) : address_(address) {
   steering.note_others();
 }
 
-bool Gate::open(bool first) {
+bool UdpSocket::open(bool first) {
   const bool v4 = address().is_v4();
   socket_ = os::Fd::uninherited(checked(
       socket(v4 ? AF_INET : AF_INET6, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "socket"));
@@ -96,8 +96,8 @@ bool Gate::open(bool first) {
   return bind(fd(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0;
 }
 
-bool Gate::send(const os::Address& destination, uint8_t traffic_class, Bytes bytes,
-                size_t segment) {
+bool UdpSocket::send(const os::Address& destination, uint8_t traffic_class, Bytes bytes,
+                     size_t segment) {
   sockaddr_storage name = address_.roce_port_of(destination);
   iovec data{const_cast<std::byte*>(bytes.data()), bytes.size()};
   Control control;
@@ -125,7 +125,7 @@ bool Gate::send(const os::Address& destination, uint8_t traffic_class, Bytes byt
   return false;
 }
 
-Gate::Received Gate::receive(std::span<std::byte> buffer, Batch& batch) {
+UdpSocket::Received UdpSocket::receive(std::span<std::byte> buffer, RxBatch& batch) {
   if (errors_wait_) return Received::kErrors;
   Reception got(fd(), buffer, 0);
   if (got.size < 0) return errno == EAGAIN ? Received::kNothing : Received::kErrors;
@@ -138,7 +138,7 @@ Gate::Received Gate::receive(std::span<std::byte> buffer, Batch& batch) {
   return Received::kBatch;
 }
 
-bool Gate::receive_bounce(std::span<std::byte> buffer, Batch& batch) {
+bool UdpSocket::receive_bounce(std::span<std::byte> buffer, RxBatch& batch) {
   errors_wait_ = false;
   Reception got(fd(), buffer, MSG_ERRQUEUE);
   if (got.size < 0) return false;
