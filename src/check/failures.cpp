@@ -269,6 +269,8 @@ void QpRules::check_receive(const queue::Completion& completion) {
                                         describe_process(getpid())),
                             "posted", site);
   };
+  if (cqe.status != IBV_WC_SUCCESS && cqe.opcode == IBV_WC_RECV_RDMA_WITH_IMM)
+    return report_refused_write(cqe, site, user);
   if (cqe.status == IBV_WC_SUCCESS || cqe.reason == Reason::kUnmapped) {
     const bool filled = cqe.opcode == IBV_WC_RECV && cqe.byte_len > 0 && !sges.empty();
     if ((filled && checker_.has_lost_pages(checker_.own, sges.front(), site, user)) ||
@@ -288,6 +290,22 @@ void QpRules::check_receive(const queue::Completion& completion) {
     finding.details.push_back({"result", status_name(cqe.status) + "; the QP is now in error"});
     add_help(finding, fault);
     return finding;
+  });
+}
+
+// The receive itself was in order, and its CQE has only the reason.
+void QpRules::report_refused_write(const queue::Cqe& cqe, Site site,
+                                   const std::function<Detail()>& receive) {
+  using Link = device::QpStatistics::Link;
+  // Of a packet, rejected() has told more.
+  if (const Link link = qp_.statistics().link; link == Link::kWire || link == Link::kSocket) return;
+  const Fault fault{cqe.reason, "rkey"};
+  reporter_.report({rule_for(fault, IBV_WC_REM_ACCESS_ERR, nullptr, 0), site, fault}, [&] {
+    return Finding{fmt::format("a peer's RDMA WRITE with immediate was refused, for the reason {}",
+                               reason_id(cqe.reason)),
+                   {receive(),
+                    {"result", status_name(cqe.status) + "; the QP is now in error"},
+                    help("run the peer with --check too, as it knows the address and the rkey")}};
   });
 }
 

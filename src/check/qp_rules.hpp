@@ -60,6 +60,8 @@ class QpRules final : public device::QpObserver {
                       bool mild = false);
   void report_full_queue(Site site, const Fault& fault);
   void check_receive(const queue::Completion& completion);
+  void report_refused_write(const queue::Cqe& cqe, Site site,
+                            const std::function<Detail()>& receive);
 
   Checker& checker_;
   Reporter& reporter_;

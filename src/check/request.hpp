@@ -18,6 +18,10 @@ struct Request {
         fenced(wr.send_flags & IBV_SEND_FENCE),
         length(queue::total_length(wr)) {
     if (!queue::is_inline(wr)) buffers.assign(wr.sg_list, wr.sg_list + wr.num_sge);
+    for (uint64_t left = length; ibv_sge & sge : buffers) {
+      sge.length = static_cast<uint32_t>(std::min<uint64_t>(sge.length, left));
+      left -= sge.length;
+    }
     if (device::is_write(opcode) || device::is_answered(opcode)) {
       remote = {device::remote_address_of(wr), static_cast<uint32_t>(length), device::rkey_of(wr)};
     }
@@ -52,7 +56,7 @@ struct Request {
   ibv_wr_opcode opcode;
   bool fenced;
   uint64_t length;
-  std::vector<ibv_sge> buffers;  // None if it is inline.
+  std::vector<ibv_sge> buffers;  // The bytes that it uses. None if it is inline.
   ibv_sge remote{};
 };
 

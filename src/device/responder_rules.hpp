@@ -64,6 +64,14 @@ constexpr uint32_t packets_of(uint32_t length, uint8_t mtu) {
   return length == 0 ? 1 : ((length - 1) >> mtu_bits(mtu)) + 1;
 }
 
+// True if a write takes its receive before its rkey is checked, so that the receive reports a bad
+// one. Only a write's last packet shows its immediate, and the first has the rkey. UC drops the
+// message, and keeps the receive.
+inline bool takes_receive_first(const QpRecord& qp, ibv_wr_opcode opcode, uint32_t length) {
+  return opcode == IBV_WR_RDMA_WRITE_WITH_IMM && is_reliable(qp.type) &&
+         packets_of(length, qp.mtu) == 1;
+}
+
 inline uint32_t psn_after(const Request& request) {
   return (request.psn + packets_of(request.length, request.mtu)) & kPsnMask;
 }

@@ -25,11 +25,16 @@ bool try_to_free(Device& device, KeyEntry& window) {
   return device.link().await_hazards(Revoked::window(window.rkey), os::Clock::now()).over;
 }
 
-KeyEntry* find_type_2(mr::KeyTable& keys, uint32_t pd, uint32_t rkey) {
+// The window that QP `qpn` may invalidate by this key: one of type 2, which no other QP has bound.
+// `bound` says whether that QP has.
+KeyEntry* find_to_invalidate(mr::KeyTable& keys, uint32_t pd, uint32_t qpn, uint32_t rkey,
+                             bool& bound) {
   KeyEntry* window = keys.find(rkey);
-  return window && window->window == IBV_MW_TYPE_2 && window->rkey == rkey && window->pd == pd
-             ? window
-             : nullptr;
+  // First, since the owner may be binding a window that is free, and changes no other under a peer.
+  bound = window && is_bound(*window);
+  const bool named =
+      window && window->window == IBV_MW_TYPE_2 && window->rkey == rkey && window->pd == pd;
+  return named && (!bound || window->qpn == qpn) ? window : nullptr;
 }
 
 Fault no_window(uint32_t rkey) { return {Reason::kNoWindow, "invalidate_rkey", rkey}; }
@@ -38,7 +43,8 @@ Fault no_window(uint32_t rkey) { return {Reason::kNoWindow, "invalidate_rkey", r
 Fault check_window(const Qp& qp, const ibv_send_wr& wr, const KeyEntry* window) {
   const ibv_mw_bind_info& info = wr.bind_mw.bind_info;
   const auto bad = [](const char* what) { return Fault{Reason::kBadValue, what}; };
-  if (!window || window->window == 0) return bad("a window that has been deallocated");
+  if (!window || window->window == 0)
+    return bad("a window that has been deallocated, or whose rkey is overwritten");
   if (window->pd != qp.pd_number()) return {Reason::kOtherPd, "mw", window->pd, qp.pd_number()};
   if (window->window == IBV_MW_TYPE_1) {
     if (!(wr.send_flags & kBindsType1)) return bad("a type 1 window, which is for ibv_bind_mw");
@@ -114,7 +120,7 @@ void Mw::retire() {
     entry().window = 0;
     unbind(entry());
   }
-  device().link().await_hazards(Revoked::window(handle));
+  device().link().await_hazards(Revoked::window(entry().rkey));
 }
 
 Mw::~Mw() {
@@ -127,18 +133,18 @@ Mw::~Mw() {
   Device& device = qp.device();
   const std::lock_guard held(device.binding);
   if (wr.opcode == IBV_WR_BIND_MW) return bind(qp, wr);
-  KeyEntry* window = find_type_2(device.shared.keys, qp.pd_number(), wr.invalidate_rkey);
+  bool bound = false;
+  KeyEntry* window = find_to_invalidate(device.shared.keys, qp.pd_number(), qp.number(),
+                                        wr.invalidate_rkey, bound);
   if (!window) return Outcome::failed(IBV_WC_MW_BIND_ERR, no_window(wr.invalidate_rkey));
   return try_to_free(device, *window) ? Outcome{} : Outcome::busy();
 }
 
 [[gnu::noinline]] Fault invalidate_remotely(Shared& target, uint32_t pd, uint32_t qpn,
                                             uint32_t rkey) {
-  // First, since the owner may be binding a window that is free, and changes no other under us.
-  const KeyEntry* entry = target.keys.find(rkey);
-  const bool bound = entry && is_bound(*entry);
-  KeyEntry* window = find_type_2(target.keys, pd, rkey);
-  if (!window || (bound && window->qpn != qpn)) return no_window(rkey);
+  bool bound = false;
+  KeyEntry* window = find_to_invalidate(target.keys, pd, qpn, rkey, bound);
+  if (!window) return no_window(rkey);
   if (!bound) return {};
   // Only this QP's requests use the window, and they come one by one, so there is none to wait for.
   unbind(*window);
@@ -170,7 +176,7 @@ std::vector<uint32_t> windows_of(Device& device, uint32_t lkey) {
   const std::lock_guard control(device.control);
   const std::lock_guard held(device.binding);
   for (const auto& [index, mw] : device.windows) {
-    if (mw->entry().region == lkey) rkeys.push_back(mw->handle);
+    if (mw->entry().region == lkey) rkeys.push_back(mw->entry().rkey);
   }
   return rkeys;
 }

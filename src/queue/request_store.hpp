@@ -21,10 +21,13 @@ struct AddressVector : ibv_ah {
   bool by_wire;
 };
 
+// How many of its SGEs' bytes a request uses. An atomic uses the first 8, as with mlx5 and rxe.
 inline uint64_t total_length(const ibv_send_wr& wr) {
   uint64_t length = 0;
   for (int i = 0; i < wr.num_sge; ++i) length += wr.sg_list[i].length;
-  return length;
+  const bool atomic =
+      wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+  return atomic && length > 8 ? 8 : length;
 }
 
 // The flag means nothing on a request that has no data to send.
@@ -41,7 +44,7 @@ struct BindKeys {
     if (!wr.bind_mw.mw) return {wr.wr.rdma.rkey, static_cast<uint32_t>(wr.wr.rdma.remote_addr)};
     // A bind of no length need not name a region.
     const ibv_mw_bind_info& info = wr.bind_mw.bind_info;
-    return {wr.bind_mw.mw->handle, info.length > 0 && info.mr ? info.mr->lkey : 0};
+    return {wr.bind_mw.mw->rkey, info.length > 0 && info.mr ? info.mr->lkey : 0};
   }
 
   uint32_t window;

@@ -125,7 +125,10 @@ inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& bu
   const bool fetches = device::is_fetch(wr.opcode);
   const mr::Use use{false, qp.pd_number(),
                     mr::KeyEntry::kLive | (fetches ? IBV_ACCESS_LOCAL_WRITE : 0)};
-  for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) {
+  uint32_t left = length;
+  for (ibv_sge sge : std::span(wr.sg_list, wr.num_sge)) {
+    sge.length = std::min(sge.length, left);
+    left -= sge.length;
     if (sge.length == 0) continue;
     mr::Extent extent{.address = sge.addr};
     if (!queue::is_inline(wr)) {
@@ -138,7 +141,13 @@ inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& bu
   return {};
 }
 
-// The same for a request that is executed at one go.
+// True if the request goes out although it has failed that check. An adapter looks at the lkeys of
+// a read or an atomic only when the response comes, so the target's error is reported first.
+inline bool fails_at_response(const ibv_send_wr& wr, const device::Outcome& gathered) {
+  return gathered.status == IBV_WC_LOC_PROT_ERR && device::is_fetch(wr.opcode);
+}
+
+// As gather(), for a request that is executed at one go.
 inline device::Outcome gather_present(device::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
                                       uint32_t& length) {
   const device::Outcome checked = gather(qp, wr, buffers, length);

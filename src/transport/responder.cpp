@@ -94,6 +94,8 @@ Outcome Responder::admit_srq(uint32_t srqn) {
 Outcome Responder::admit_range(ibv_wr_opcode opcode, const ibv_sge& remote) {
   // Hardware does not look at the key of an empty request.
   if (remote.length == 0 || state_.moved_ == remote.length) return {};
+  // copy() then checks the whole range, which is one packet.
+  if (device::takes_receive_first(target_.record, opcode, remote.length)) return {};
   Access access{};
   const Fault fault = resolve(opcode, home_.record.pd, remote, access);
   return fault ? reject(device::access_error(fault)) : Outcome{};
@@ -115,7 +117,7 @@ Fault Responder::resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes
 
 Outcome Responder::reject(const Nak& nak) {
   const bool has_receive = nak.for_receive != IBV_WC_SUCCESS;
-  if (witness_ && !has_receive) witness_->refused(nak.fault);
+  if (witness_ && (!has_receive || device::is_write(message.opcode))) witness_->refused(nak.fault);
   // UC and UD drop a bad packet, unless it has used up a receive.
   if (has_receive || device::is_reliable(target_.record.type)) {
     target_.owner.shared().fail(target_.record, target_.word, nak.event);

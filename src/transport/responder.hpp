@@ -55,7 +55,7 @@ class ResponderState {
 // Each step gives kDone, or the request's outcome. After kBusy the same steps come again.
 class Responder {
  public:
-  // Hears of a packet that is refused, where no completion will say so.
+  // Hears of a packet that is refused, where no completion will say why.
   class Witness {
    public:
     virtual void refused(const Fault& fault) = 0;

@@ -13,6 +13,17 @@ test_names_the_lines_of_both_processes() {
   reported ".pid > 0 and .process == \"client\" and .stack[1].line == $line"
 }
 
+test_a_refused_write_with_immediate_is_not_blamed_on_its_receive() {
+  local link
+  for link in --check --wire; do
+    exits 66 "${checked[@]}" "$link" -- scenarios refused-immediate
+    reported '.process == "server" and (.message | test("^a peer.s RDMA WRITE with immediate"))'
+    reported '.process == "client" and (.message | test("rkey 0x1234 is the key of no region"))'
+    jq -es 'length == 2 and all(.rule == "remote-access")' report >/dev/null ||
+      fail "there is another finding"
+  done
+}
+
 test_a_stripped_program_gets_offsets() {
   strip -o stripped "$mistakes/bad-call"
   exits 66 "${checked[@]}" -- ./stripped

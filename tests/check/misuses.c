@@ -68,6 +68,13 @@ static void unknown_key(void) {
   write_once(8);
 }
 
+static void refused_immediate(void) {
+  connect_qp();
+  peer.rkey = 0x1234;
+  serving ? receive(8) : post(request(IBV_WR_RDMA_WRITE_WITH_IMM, 8));
+  EXPECT(completion().status == (serving ? IBV_WC_LOC_ACCESS_ERR : IBV_WC_REM_ACCESS_ERR));
+}
+
 static void other_qp(void) {
   register_buffer(kBufferBytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
   connect_qp();
@@ -284,6 +291,7 @@ const struct Scenario kMisuses[] = {{"impatient", impatient},
                                     {"queue-full", queue_full},
                                     {"unknown-key", unknown_key},
                                     {"deregistered", deregistered},
+                                    {"refused-immediate", refused_immediate},
                                     {"other-qp", other_qp},
                                     {"no-window", no_window},
                                     {"no-xrc-srq", no_xrc_srq},

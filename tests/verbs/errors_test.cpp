@@ -9,6 +9,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kRead = IBV_WR_RDMA_READ;
+constexpr auto kWriteWithImmediate = IBV_WR_RDMA_WRITE_WITH_IMM;
 constexpr auto kAdd = IBV_WR_ATOMIC_FETCH_AND_ADD;
 constexpr auto kSwap = IBV_WR_ATOMIC_CMP_AND_SWP;
 
@@ -145,11 +146,74 @@ TEST(LocalErrors, ABadLaterSgeFailsTheRequest) {
   EXPECT_EQ(self.next(), failed(0, IBV_WC_LOC_PROT_ERR));
 }
 
-TEST(LocalErrors, AnAtomicIsEightBytes) {
+TEST(LocalErrors, AnAtomicNeedsEightBytes) {
   Cases cases;
-  for (const uint32_t length : {0, 4, 16}) {
+  for (const uint32_t length : {0, 4, 7}) {
     cases.expect_local({.op = kAdd, .length = length, .compare_add = 1}, IBV_WC_LOC_LEN_ERR);
   }
+}
+
+TEST(LocalErrors, AnAtomicUsesOnlyItsFirstEightBytes) {
+  auto [peer, self] = Pair();
+  const auto word = register_memory(self.pd, self.buffer.part(0, 8));
+  uint64_t value = 0;
+  for (const auto op : {kAdd, kSwap}) {
+    // The bytes behind those need not be registered, and take no PSNs.
+    for (const uint32_t length : {9U, 64U, 3 * kPage, UINT32_MAX}) {
+      self.buffer.word(0) = UINT64_MAX;
+      fill(self.buffer.part(8, kPage), 1);
+      self.post({.op = op,
+                 .length = length,
+                 .compare_add = op == kAdd ? 1 : value,
+                 .swap = value + 1,
+                 .lkey = word->lkey});
+      const ibv_wc completion = self.next();
+      ASSERT_EQ(completion, done(0));
+      EXPECT_EQ(completion.byte_len, 8U);
+      EXPECT_EQ(self.buffer.word(0), value++);
+      EXPECT_TRUE(holds(self.buffer.part(8, kPage), 1));
+    }
+  }
+  self.buffer.word(0) = self.buffer.word(8) = UINT64_MAX;
+  ASSERT_EQ(self.try_post({.op = kAdd}, {self.sge(0, 4), self.sge(4, 12), {.length = 8}}), 0);
+  EXPECT_EQ(self.next(), done(0));
+  EXPECT_EQ(self.buffer.word(0), value);
+  EXPECT_EQ(self.buffer.word(8), UINT64_MAX);
+  EXPECT_EQ(peer.word(0), value);
+}
+
+TEST(LocalErrors, AnAtomicWithABadLkeyStillHappensOnce) {
+  for (const Memory memory : {Memory::kPages, Memory::kSharedFile}) {
+    Cases cases({.memory = memory});
+    cases.expect_failure({.op = kAdd, .compare_add = 5, .lkey = 0}, IBV_WC_LOC_PROT_ERR);
+    EXPECT_EQ(cases.peer.word(0), 5U);
+    cases.expect_failure({.op = kSwap, .compare_add = 5, .swap = 7, .lkey = 0, .qp = cases.fresh()},
+                         IBV_WC_LOC_PROT_ERR);
+    EXPECT_EQ(cases.peer.word(0), 7U);
+    EXPECT_EQ(cases.peer.state(), IBV_QPS_RTS);
+  }
+}
+
+TEST(LocalErrors, AnAtomicWithABadLkeyWaitsForAStoppedTarget) {
+  auto [peer, self] = Pair();
+  ASSERT_EQ(self.execute({.op = kAdd, .compare_add = 1}), IBV_WC_SUCCESS);
+  {
+    const Stopped stopped(peer);
+    self.post({.op = kAdd, .compare_add = 5, .lkey = 0});
+    EXPECT_TRUE(stays_empty(self.cq));
+  }
+  EXPECT_EQ(self.next(), failed(0, IBV_WC_LOC_PROT_ERR));
+  EXPECT_EQ(peer.word(0), 6U);
+}
+
+TEST(LocalErrors, OfAReadOrAnAtomicComeAfterTheTargets) {
+  Cases cases;
+  for (const auto op : {kRead, kAdd, kSwap}) cases.expect_denied({.op = op, .lkey = 0, .rkey = 0});
+  cases.expect_denied({.op = kRead, .length = 3 * kPage, .lkey = 0, .rkey = 0});
+  cases.expect_remote({.op = kAdd, .remote_offset = 4, .lkey = 0}, IBV_WC_REM_INV_REQ_ERR,
+                      IBV_EVENT_QP_ACCESS_ERR);
+  cases.expect_local({.op = kRead, .length = 3 * kPage, .lkey = 0}, IBV_WC_LOC_PROT_ERR);
+  cases.expect_local({.op = kWrite, .lkey = 0, .rkey = 0}, IBV_WC_LOC_PROT_ERR);
 }
 
 TEST(LocalErrors, TheQpsOwnReceivesAreFlushed) {
@@ -222,6 +286,43 @@ TEST(RemoteErrors, DifferentMtusFailAboveTheSmaller) {
 TEST(RemoteErrors, AMisalignedAtomic) {
   Cases().expect_remote({.op = kAdd, .remote_offset = 4, .compare_add = 1}, IBV_WC_REM_INV_REQ_ERR,
                         IBV_EVENT_QP_ACCESS_ERR);
+}
+
+TEST(RemoteErrors, AWriteWithImmediateOfOnePacketFailsItsReceive) {
+  Cases cases;
+  const uint32_t small = cases.peer.expose(0, 4).rkey;
+  for (const uint32_t rkey : {0U, small}) {
+    for (const uint32_t length : {8U, 4096U}) {
+      const size_t qp = cases.fresh();
+      cases.peer.receive({.id = 1, .qp = qp});
+      cases.peer.receive({.id = 2, .qp = qp});
+      cases.expect_failure({.op = kWriteWithImmediate, .length = length, .rkey = rkey, .qp = qp},
+                           IBV_WC_REM_ACCESS_ERR);
+      EXPECT_EQ(cases.peer.next(), failed(1, IBV_WC_LOC_ACCESS_ERR));
+      EXPECT_EQ(cases.peer.next(), flushed(2));
+      EXPECT_EQ(cases.peer.state(qp), IBV_QPS_ERR);
+    }
+  }
+  EXPECT_FALSE(cases.peer([](Endpoint& e) { return readable(e.context->async_fd, 0ms); }));
+  // The first packet of a longer one is that of a plain write.
+  cases.expect_denied({.op = kWriteWithImmediate, .length = 4097, .rkey = small});
+}
+
+TEST(RemoteErrors, AWriteWithImmediateWaitsForTheReceiveThatItFails) {
+  auto [peer, self] = Pair({.srq_depth = 1});
+  self.post({.op = kWriteWithImmediate, .rkey = 0});
+  EXPECT_TRUE(stays_empty(self.cq));
+  peer.receive({.id = 1});
+  EXPECT_EQ(self.next(), failed(0, IBV_WC_REM_ACCESS_ERR));
+  EXPECT_EQ(peer.next(), failed(1, IBV_WC_LOC_ACCESS_ERR));
+}
+
+TEST(RemoteErrors, OnUcAWriteWithImmediateIsDroppedAndLeavesTheReceive) {
+  auto [peer, self] = Pair({.type = IBV_QPT_UC});
+  peer.receive({.id = 1});
+  EXPECT_EQ(self.execute({.op = kWriteWithImmediate, .rkey = 0}), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute({}), IBV_WC_SUCCESS);
+  EXPECT_EQ(peer.next(), done(1));
 }
 
 TEST(ReceiveErrors, ABadKeyOrAShortBuffer) {

@@ -171,6 +171,33 @@ TEST(Window, APeerInvalidatesNoOtherKey) {
   EXPECT_EQ(peer.execute(write_through(second->rkey)), IBV_WC_SUCCESS);
 }
 
+TEST(Window, IsInvalidatedLocallyOnlyByTheQpThatBoundIt) {
+  auto [peer, self] = Pair(kWindowed);
+  const auto mw = bound_window(self, IBV_MW_TYPE_2);
+  Request invalidation{.op = IBV_WR_LOCAL_INV, .length = 0, .invalidate = mw->rkey};
+  invalidation.qp = new_connection(peer, self);
+  EXPECT_EQ(self.execute(invalidation), IBV_WC_MW_BIND_ERR);
+  EXPECT_EQ(peer.execute(write_through(mw->rkey)), IBV_WC_SUCCESS);
+  invalidation.qp = 0;
+  EXPECT_EQ(self.execute(invalidation), IBV_WC_SUCCESS);
+  EXPECT_EQ(peer.execute(write_through(mw->rkey)), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST(Window, ABindGoesByTheRkeyAndNotByTheHandle) {
+  auto [peer, self] = Pair(kWindowed);
+  for (const auto type : {IBV_MW_TYPE_1, IBV_MW_TYPE_2}) {
+    const auto mw = own(ibv_alloc_mw(self.pd, type));
+    const auto other = own(ibv_alloc_mw(self.pd, type));
+    std::swap(mw->handle, other->handle);
+    EXPECT_EQ(bind_window(self, mw, second_page(self)), IBV_WC_SUCCESS);
+    std::swap(mw->handle, other->handle);
+    EXPECT_EQ(peer.execute(write_through(mw->rkey)), IBV_WC_SUCCESS);
+    other->rkey = self.mr->rkey;
+    EXPECT_EQ(bind_window(self, other, second_page(self), new_connection(peer, self)),
+              IBV_WC_MW_BIND_ERR);
+  }
+}
+
 TEST(Window, ABadBindFailsItsQp) {
   auto [peer, self] = Pair(kWindowed);
   const auto bound = bound_window(self, IBV_MW_TYPE_2);

@@ -59,12 +59,17 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
                           .source_qpn = qp_.number(),
                           .psn = attr.sq_psn,
                           .mtu = device::packet_mtu(qp_.type(), attr)};
-  if (const Outcome checked = gather_present(qp_, wr, buffers, request.length); !checked.done())
-      [[unlikely]]
-    return checked;
+  const Outcome gathered = gather_present(qp_, wr, buffers, request.length);
+  if (!gathered.done()) [[unlikely]] {
+    const bool responded =
+        wr.opcode == IBV_WR_RDMA_READ && (state_.holds_ring() || state_.moved() != 0);
+    if (responded || !fails_at_response(wr, gathered)) return gathered;
+    buffers = {};
+  }
   if (datagram) request.qkey = qkey_of(wr, attr);
 
   Try now{wr, request, hazard, asleep, Message::of(wr, qp_.number(), request.length)};
+  now.discards = !gathered.done();
   const std::optional<Outcome> resumed = state_.holds_ring() ? resume(now, buffers) : std::nullopt;
   Outcome outcome = resumed    ? *resumed
                     : datagram ? send_datagram(now, qpn, buffers)
@@ -81,7 +86,7 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
     outcome = {};
   }
   attr.sq_psn = device::psn_after(request);
-  return outcome;
+  return now.discards ? gathered : outcome;
 }
 
 // For a request that has waited in the request ring. One that the target has executed has
@@ -185,6 +190,8 @@ Outcome LocalPath::respond(Try& now, const QpView& target, const QpView& home, s
 Outcome LocalPath::run(Responder& responder, const Try& now, Buffers& buffers) {
   const ibv_send_wr& wr = now.wr;
   const ibv_sge remote{wr.wr.rdma.remote_addr, now.request.length, wr.wr.rdma.rkey};
+  if (wr.opcode == IBV_WR_RDMA_READ && now.discards)
+    return responder.admit_range(wr.opcode, remote);
   if (wr.opcode == IBV_WR_RDMA_WRITE || wr.opcode == IBV_WR_RDMA_READ)
     return responder.copy(wr.opcode, remote, buffers);
   if (wr.opcode == newer::kWrFlush) return responder.flush(device::Flush::of(wr));

@@ -23,6 +23,7 @@ class LocalPath final : public device::Path {
     shm::Hazard& hazard;
     bool asleep;
     Message message;
+    bool discards = false;  // The response has no buffers to go to.
     bool multicast = false;
     bool cancelled = false;  // As the responder says.
   };

@@ -80,7 +80,8 @@ Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_
                             uint32_t size) {
   transport::Buffers buffers;
   uint32_t length = 0;
-  if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
+  const Outcome checked = gather(qp_, wr, buffers, length);
+  if (!checked.done() && !transport::fails_at_response(wr, checked)) return checked;
   buffers.skip(offset);
   std::byte* payload = tx_->begin(route_, header, size);
   if (const Outcome read = buffers.read(qp_.device().regions.memory, payload, size); !read.done())
