@@ -32,9 +32,9 @@ void describe_paging(ibv_device_attr_ex& all, const device::Profile& profile) {
   constexpr uint32_t kMessages =
       IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
   const uint32_t reliable = kMessages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
-                            (profile.atomics ? IBV_ODP_SUPPORT_ATOMIC : 0);
+                            newer::kOdpAtomicWrite | (profile.atomics ? IBV_ODP_SUPPORT_ATOMIC : 0);
   all.odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
-                  {reliable, kMessages | IBV_ODP_SUPPORT_WRITE, kMessages}};
+                  {reliable | newer::kOdpFlush, kMessages | IBV_ODP_SUPPORT_WRITE, kMessages}};
   all.xrc_odp_caps = profile.has_xrc() ? reliable & ~IBV_ODP_SUPPORT_RECV : 0;
 }
 

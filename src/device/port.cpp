@@ -32,6 +32,7 @@ ibv_port_attr Port::attributes(bool down) const {
       .active_speed = 32,  // of 25 Gb/s. Programs only rank devices by it.
       .phys_state = static_cast<uint8_t>(down ? 3 : 5),  // Disabled, or link up.
       .link_layer = static_cast<uint8_t>(lid ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET),
+      .flags = static_cast<uint8_t>(lid ? 0 : IBV_QPF_GRH_REQUIRED),
   };
 }
 

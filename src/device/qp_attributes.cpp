@@ -32,6 +32,7 @@ std::optional<Masks> transition(ibv_qp_state from, ibv_qp_state to, ibv_qp_type 
   const uint32_t requester =
       rc(IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
   const uint32_t running = access | IBV_QP_CUR_STATE | rc(IBV_QP_MIN_RNR_TIMER);
+  const uint32_t migration = connected(IBV_QP_PATH_MIG_STATE);
 
   if (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && from != IBV_QPS_RESET)) return Masks{};
   if (is(IBV_QPS_RESET, IBV_QPS_INIT)) return Masks{initial};
@@ -41,12 +42,14 @@ std::optional<Masks> transition(ibv_qp_state from, ibv_qp_state to, ibv_qp_type 
         responder | connected(IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN),
         access | IBV_QP_PKEY_INDEX};
   }
-  if (is(IBV_QPS_RTR, IBV_QPS_RTS)) return Masks{requester | IBV_QP_SQ_PSN, running};
-  if (to == IBV_QPS_RTS && from >= IBV_QPS_RTS && from <= IBV_QPS_SQE) return Masks{0, running};
+  if (is(IBV_QPS_RTR, IBV_QPS_RTS)) return Masks{requester | IBV_QP_SQ_PSN, running | migration};
+  if (is(IBV_QPS_RTS, IBV_QPS_RTS) || is(IBV_QPS_SQD, IBV_QPS_RTS))
+    return Masks{0, running | migration};
+  if (is(IBV_QPS_SQE, IBV_QPS_RTS)) return Masks{0, running};
   if (is(IBV_QPS_RTS, IBV_QPS_SQD)) return Masks{0, IBV_QP_EN_SQD_ASYNC_NOTIFY};
   if (is(IBV_QPS_SQD, IBV_QPS_SQD)) {
     return Masks{0, access | IBV_QP_PKEY_INDEX | connected(IBV_QP_AV) | rc(IBV_QP_PORT) |
-                        responder | requester};
+                        responder | requester | migration};
   }
   return std::nullopt;
 }
@@ -67,8 +70,10 @@ ibv_qp_attr modified(const Profile& profile, const ibv_qp_attr& now, ibv_qp_type
   if (masks->required & ~mask) {
     refuse(EINVAL, {Reason::kMissingAttribute, "attr_mask", mask, masks->required});
   }
-  require_supported("attr_mask", mask,
-                    ~uint32_t{IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE | IBV_QP_RATE_LIMIT});
+  require_supported("attr_mask", mask, ~uint32_t{IBV_QP_ALT_PATH | IBV_QP_RATE_LIMIT});
+  // A QP with no alternate path is always in this state.
+  if ((mask & IBV_QP_PATH_MIG_STATE) && raw(wanted.path_mig_state) != IBV_MIG_MIGRATED)
+    refuse(EOPNOTSUPP, {Reason::kUnsupported, "a path_mig_state other than IBV_MIG_MIGRATED"});
   const uint32_t allowed = masks->required | masks->optional | IBV_QP_STATE;
   if (mask & ~allowed) refuse(EINVAL, {Reason::kForbiddenAttribute, "attr_mask", mask, allowed});
 

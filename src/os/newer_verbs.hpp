@@ -19,6 +19,10 @@ constexpr uint64_t kDeviceFlushGlobal = uint64_t{1} << 38;
 constexpr uint64_t kDeviceFlushPersistent = uint64_t{1} << 39;
 constexpr uint64_t kDeviceAtomicWrite = uint64_t{1} << 40;
 
+// Among a transport's ODP capabilities.
+constexpr uint32_t kOdpFlush = 1 << 6;
+constexpr uint32_t kOdpAtomicWrite = 1 << 7;
+
 // A flush's placement types, and its levels.
 constexpr uint8_t kFlushGlobal = 1;
 constexpr uint8_t kFlushPersistent = 2;

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstring>
 
+#include "../../src/os/newer_verbs.hpp"
 #include "support/peer.hpp"
 
 namespace hv::test {
@@ -45,6 +46,28 @@ TEST(Device, BothQueriesAgree) {
   EXPECT_STREQ(extended.orig_attr.fw_ver, limits.fw_ver);
 }
 
+// Programs choose their verbs by these flags, so each needs a test that uses what it stands for.
+TEST(Device, AdvertisesWhatWorksAndNoMore) {
+  const auto context = open_device();
+  ibv_device_attr_ex extended{};
+  ASSERT_EQ(ibv_query_device_ex(context, nullptr, &extended), 0);
+  const uint64_t flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_PORT_ACTIVE_EVENT |
+                         IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
+                         IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_XRC |
+                         IBV_DEVICE_MEM_MGT_EXTENSIONS | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+  EXPECT_EQ(limits_of(context).device_cap_flags, flags);
+  EXPECT_EQ(extended.device_cap_flags_ex, flags | newer::kDeviceFlushGlobal |
+                                              newer::kDeviceFlushPersistent |
+                                              newer::kDeviceAtomicWrite);
+  const uint32_t messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+  const uint32_t reliable = messages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
+                            IBV_ODP_SUPPORT_ATOMIC | newer::kOdpAtomicWrite;
+  EXPECT_EQ(extended.odp_caps.per_transport_caps.ud_odp_caps, messages);
+  EXPECT_EQ(extended.odp_caps.per_transport_caps.uc_odp_caps, messages | IBV_ODP_SUPPORT_WRITE);
+  EXPECT_EQ(extended.odp_caps.per_transport_caps.rc_odp_caps, reliable | newer::kOdpFlush);
+  EXPECT_EQ(extended.xrc_odp_caps, reliable & ~IBV_ODP_SUPPORT_RECV);
+}
+
 TEST(Device, HasOneActiveEthernetPort) {
   const auto context = open_device();
   ibv_port_attr port{};
@@ -54,6 +77,7 @@ TEST(Device, HasOneActiveEthernetPort) {
   EXPECT_EQ(port.active_mtu, IBV_MTU_4096);
   EXPECT_EQ(port.max_mtu, IBV_MTU_4096);
   EXPECT_EQ(port.lid, 0);
+  EXPECT_EQ(port.flags, IBV_QPF_GRH_REQUIRED);
   EXPECT_EQ(ibv_query_port(context, 0, &port), EINVAL);
   EXPECT_EQ(ibv_query_port(context, 2, &port), EINVAL);
 

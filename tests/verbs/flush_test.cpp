@@ -117,6 +117,18 @@ TEST_F(Flush, IsNotOfferedForMemoryThatNoFileKeeps) {
   munmap(shared, kPage);
 }
 
+TEST_F(Flush, AndAnAtomicWriteWorkOnDemand) {
+  const auto paged = register_memory(self.pd, file.all(),
+                                     kDurable | newer::kAccessFlushGlobal | IBV_ACCESS_ON_DEMAND);
+  EXPECT_EQ(write_atomically(*paged, kPage, 7), done(1));
+  EXPECT_EQ(file.word(kPage), 7U);
+  for (const uint8_t placement : {newer::kFlushGlobal, newer::kFlushPersistent}) {
+    ASSERT_EQ(post(*paged, kPage, 8, placement), 0);
+    EXPECT_EQ(peer.next(), done(1));
+  }
+  EXPECT_EQ(synced_from, address_of(file.data()) + kPage);
+}
+
 using AtomicWrite = Flush;
 
 TEST_F(AtomicWrite, StoresOneAlignedWord) {

@@ -90,6 +90,28 @@ TEST(QpState, RcTransitionsTakeTheirOwnAttributes) { expect_exact_masks(IBV_QPT_
 TEST(QpState, UcTransitionsTakeTheirOwnAttributes) { expect_exact_masks(IBV_QPT_UC); }
 TEST(QpState, UdTransitionsTakeTheirOwnAttributes) { expect_exact_masks(IBV_QPT_UD); }
 
+TEST(QpState, AConnectedQpMayBeToldThatItHasMigrated) {
+  for (const auto type : {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD}) {
+    Endpoint self({.type = type});
+    self.connect(self.card(), 0, IBV_QPS_INIT);
+    const auto apply = [&](Transition step, ibv_mig_state state = IBV_MIG_MIGRATED) {
+      step.attributes.path_mig_state = state;
+      step.mask |= IBV_QP_PATH_MIG_STATE;
+      return step.apply(self.qp());
+    };
+    EXPECT_EQ(apply(self.transition(IBV_QPS_RTR, self.card())), EINVAL);
+    self.connect(self.card(), 0, IBV_QPS_RTR);
+    ASSERT_EQ(apply(self.transition(IBV_QPS_RTS, self.card())), type == IBV_QPT_UD ? EINVAL : 0);
+    if (type == IBV_QPT_UD) continue;
+    EXPECT_EQ(apply({}), 0);
+    EXPECT_EQ(apply({}, IBV_MIG_REARM), EOPNOTSUPP);
+    ASSERT_EQ(set_state(self.qp(), IBV_QPS_SQD), 0);
+    EXPECT_EQ(apply({}), 0);
+    EXPECT_EQ(apply({{.qp_state = IBV_QPS_RTS}, IBV_QP_STATE}), 0);
+    EXPECT_EQ(attributes_of(self.qp()).path_mig_state, IBV_MIG_MIGRATED);
+  }
+}
+
 TEST(QpState, OnlyTheStandardTransitionsExist) {
   Endpoint self;
   const std::set<std::pair<int, int>> forward{{IBV_QPS_RESET, IBV_QPS_INIT},

@@ -45,6 +45,15 @@ TEST(Region, AccessFlagsAreChecked) {
   EXPECT_EQ(attempt(1 << 15), EINVAL);
 }
 
+TEST(Region, OfNoLengthIsRefused) {
+  const Endpoint self;
+  for (uint8_t* address :
+       {self.buffer.data(), self.buffer.data() + 1, static_cast<uint8_t*>(nullptr)}) {
+    for (const unsigned access : {kFullAccess, kFullAccess | IBV_ACCESS_ON_DEMAND})
+      EXPECT_EQ(refusal(ibv_reg_mr(self.pd, address, 0, access)), EINVAL);
+  }
+}
+
 TEST(Region, TheRangeMustBeMappedAndAllowTheAccess) {
   const Endpoint self;
   const Buffer pages(6 * kPage);
