@@ -1,5 +1,7 @@
 // bench_connect COUNT prints how many connections a second one process makes to another, one after
 // the other. Each has an id and a QP made on both sides, and is disconnected and destroyed.
+// bench_connect COUNT burst starts them all at once, and prints the milliseconds until the last is
+// established.
 #include <fmt/format.h>
 #include <rdma/rdma_cma.h>
 #include <unistd.h>
@@ -75,6 +77,22 @@ void serve(int announcement, int count) {
   }
 }
 
+void connect_at_once(Side& side, sockaddr* server, int count) {
+  for (int i = 0; i < count; ++i)
+    require(rdma_resolve_addr(side.make_id(), nullptr, server, 2000) == 0, "rdma_resolve_addr");
+  while (count > 0) {
+    const rdma_cm_event event = side.next();
+    if (event.event == RDMA_CM_EVENT_ADDR_RESOLVED) {
+      require(rdma_resolve_route(event.id, 2000) == 0, "rdma_resolve_route");
+    } else if (event.event == RDMA_CM_EVENT_ROUTE_RESOLVED) {
+      side.add_qp(event.id);
+      require(rdma_connect(event.id, nullptr) == 0, "rdma_connect");
+    } else if (event.event == RDMA_CM_EVENT_ESTABLISHED) {
+      --count;
+    }
+  }
+}
+
 void connect_and_close(Side& side, sockaddr* server, int count) {
   for (int i = 0; i < count; ++i) {
     rdma_cm_id* id = side.make_id();
@@ -94,8 +112,9 @@ void connect_and_close(Side& side, sockaddr* server, int count) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const int count = argc == 2 ? std::stoi(argv[1]) : 0;
-  if (count <= 0) throw std::invalid_argument("usage: bench_connect COUNT");
+  const bool burst = argc == 3 && std::string(argv[2]) == "burst";
+  const int count = argc == 2 || burst ? std::stoi(argv[1]) : 0;
+  if (count <= 0) throw std::invalid_argument("usage: bench_connect COUNT [burst]");
   setenv("HOSTVERBS_ADDRESS", "127.0.0.1", 1);
   std::array<int, 2> ends{};
   require(pipe(ends.data()) == 0, "pipe");
@@ -106,8 +125,9 @@ int main(int argc, char** argv) try {
   static Side side;
   connect_and_close(side, &address, kWarmUp);
   const auto start = bench::Clock::now();
-  connect_and_close(side, &address, count);
-  fmt::print("{:.0f}\n", 1e9 * count / bench::nanoseconds_since(start));
+  (burst ? connect_at_once : connect_and_close)(side, &address, count);
+  const double elapsed = bench::nanoseconds_since(start);
+  fmt::print("{:.0f}\n", burst ? elapsed / 1e6 : 1e9 * count / elapsed);
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "bench_connect: {}\n", error.what());

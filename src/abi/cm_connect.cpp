@@ -126,11 +126,15 @@ HV_EXPORT int hv_rdma_notify(rdma_cm_id* handle, ibv_event_type event) {
 }
 
 HV_EXPORT int hv_rdma_disconnect(rdma_cm_id* handle) {
-  return start_and_complete(handle, [&](Id& id) {
+  bool waits = false;
+  const int error = status([&] {
+    Id& id = usable(handle);
     if (const int failure = fail_qp(id))
       refuse(failure, {Reason::kWrongState, "the id's QP in its present state"});
-    locked(id, [&] { id.disconnect(); });
+    waits = locked(id, [&] { return id.disconnect() && id.own_channel; });
   });
+  if (error != 0) return -1;
+  return waits ? complete(handle) : 0;
 }
 
 HV_EXPORT int hv_rdma_join_multicast(rdma_cm_id* handle, sockaddr* address, void* context) {

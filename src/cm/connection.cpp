@@ -1,6 +1,7 @@
 #include "cm/connection.hpp"
 
 #include <cerrno>
+#include <utility>
 
 namespace hv::cm {
 namespace {
@@ -23,18 +24,26 @@ constexpr os::Duration duration_of(uint8_t timeout) {
   return os::Duration(int64_t{4096} << std::min(timeout, kServiceTimeout));
 }
 
+Message drep_for(const Message& dreq) {
+  return {.kind = Kind::kDrep,
+          .transaction = dreq.transaction,
+          .local_id = dreq.remote_id,
+          .remote_id = dreq.local_id};
+}
+
 }  // namespace
 
 void Connection::send(Message message) {
   if (message.kind != Kind::kSidrRep) message.local_id = id_;
   message.remote_id = peer_id_;
   if (message.transaction == 0) message.transaction = transaction_;
-  if (message.kind != Kind::kMra && message.kind != Kind::kDrep) last_ = message;
+  if (message.kind != Kind::kMra) last_ = message;
   output_.send(message);
 }
 
 void Connection::send_until_answered(State next, const Message& message, os::Instant now) {
   state_ = next;
+  heard_mra_ = false;
   pause_ = first_pause_;
   repeat_at_ = now + pause_;
   deadline_ = now + patience_;
@@ -56,36 +65,40 @@ bool Connection::connect(const Message& request, os::Instant now) {
   lookup_ = request.kind == Kind::kSidrReq;
   transaction_ = uint64_t{id_} << 32 | 1;
   patience_ = (kMaxRetries + 1) * duration_of(kResponseTimeout);
+  qpn_ = request.qpn;
+  guid_ = request.guid;
   Message timed = request;
   if (!lookup_) {
     timed.sender_timeout = timed.receiver_timeout = kResponseTimeout;
     timed.max_retries = kMaxRetries;
   }
-  send_until_answered(State::kRequested, timed, now);
+  send_until_answered(State::kReqSent, timed, now);
   return true;
 }
 
 bool Connection::accept(const Message& reply, os::Instant now) {
-  if (state_ != State::kAsked) return false;
+  if (state_ != State::kReqRcvd) return false;
   if (lookup_) {
     send(reply);
     end(now);
   } else {
-    send_until_answered(State::kAccepted, reply, now);
+    qpn_ = reply.qpn;
+    guid_ = reply.guid;
+    send_until_answered(State::kRepSent, reply, now);
   }
   return true;
 }
 
-bool Connection::reject(Message refusal, os::Instant now) {
-  if (state_ != State::kAsked && state_ != State::kAnswered) return false;
-  refusal.subject = state_ == State::kAsked ? kAboutReq : kAboutRep;
-  send(refusal);
-  end(now);
+// The states are those of Linux's cm_send_rej_locked() and cm_send_sidr_rep_locked().
+bool Connection::reject(const Message& refusal, os::Instant now) {
+  if (state_ == State::kIdle || state_ >= State::kEstablished) return false;
+  if (lookup_ && state_ != State::kReqRcvd) return false;
+  end_with(refusal, now);
   return true;
 }
 
 bool Connection::establish() {
-  if (state_ != State::kAnswered) return false;
+  if (state_ != State::kRepRcvd) return false;
   rest(State::kEstablished);
   was_established_ = true;
   send({.kind = Kind::kRtu});
@@ -100,29 +113,56 @@ void Connection::become_established(const Message* cause, os::Instant now) {
 }
 
 bool Connection::notify(os::Instant now) {
-  if (state_ != State::kAccepted) return false;
+  if (state_ != State::kRepSent) return false;
   become_established(nullptr, now);
   return true;
 }
 
 bool Connection::disconnect(os::Instant now) {
-  if (lookup_ || state_ == State::kIdle) return false;
-  disconnect_wanted_ = state_ == State::kAccepted;
+  if (state_ == State::kIdle) return false;
+  if (lookup_) return true;
+  disconnect_wanted_ = state_ == State::kRepSent;
   if (state_ != State::kEstablished) return true;
-  const Message dreq{.kind = Kind::kDreq, .transaction = uint64_t{id_} << 32 | 2, .qpn = peer_qpn_};
-  send_until_answered(State::kDisconnecting, dreq, now);
+  send_until_answered(State::kDreqSent, dreq(), now);
   return true;
 }
 
-void Connection::send_refusal(Verdict verdict) {
-  if (!lookup_) {
-    const Subject subject = state_ == State::kAsked      ? kAboutReq
-                            : state_ == State::kAnswered ? kAboutRep
-                                                         : kAboutOther;
-    send({.kind = Kind::kRej, .subject = subject, .verdict = verdict});
-  } else if (state_ == State::kAsked) {
-    send({.kind = Kind::kSidrRep, .verdict = kSidrRejected});
+Message Connection::dreq() const {
+  return {.kind = Kind::kDreq,
+          .transaction = uint64_t{id_} << 32 | 2,
+          .local_id = id_,
+          .remote_id = peer_id_,
+          .qpn = peer_qpn_};
+}
+
+void Connection::give_up(Verdict verdict, os::Instant now) {
+  if (lookup_ && state_ != State::kReqRcvd) return end(now);
+  if (lookup_) return end_with({.kind = Kind::kSidrRep, .verdict = kSidrRejected}, now);
+  Message refusal{.kind = Kind::kRej, .verdict = verdict};
+  // Linux finds the connection of such a REJ by its sender's GUID (cm_acquire_rejected_id()).
+  if (verdict == kTimedOut) {
+    refusal.guid = guid_;
+    refusal.ari_length = sizeof guid_;
   }
+  end_with(refusal, now);
+}
+
+void Connection::end_with(Message refusal, os::Instant now) {
+  refusal.subject = state_ == State::kReqRcvd   ? kAboutReq
+                    : state_ == State::kRepRcvd ? kAboutRep
+                                                : kAboutOther;
+  // Nothing acknowledges a REJ. A peer that awaits an answer asks again if it is lost, but one that
+  // has our REP does not. So each retransmission to that peer comes with a DREQ, which it answers.
+  if (state_ == State::kRepSent) return send_until_answered(State::kRejSent, refusal, now);
+  send(refusal);
+  end(now);
+}
+
+// Or by the peer's silence. A user who has rejected the connection hears no more of it.
+void Connection::end_by_peer(rdma_cm_event_type event, int status, const Message* cause,
+                             os::Instant now) {
+  if (state_ != State::kRejSent) output_.report(event, status, cause);
+  end(now);
 }
 
 void Connection::abandon(os::Instant now) {
@@ -131,12 +171,11 @@ void Connection::abandon(os::Instant now) {
   } else if (state_ == State::kEstablished) {
     disconnect(now);
   } else if (state_ < State::kEstablished) {
-    send_refusal(state_ == State::kRequested ? kTimedOut : kConsumerReject);
-    end(now);
+    give_up(state_ == State::kReqSent ? kTimedOut : kConsumerReject, now);
   }
 }
 
-bool Connection::searching() const { return state_ == State::kRequested && pause_ < kSearch; }
+bool Connection::searching() const { return state_ == State::kReqSent && pause_ < kSearch; }
 
 void Connection::receive(const Message& message, os::Instant now) {
   if (is_request(message.kind)) return receive_request(message);
@@ -147,34 +186,33 @@ void Connection::receive(const Message& message, os::Instant now) {
                           ? message.verdict == kInvalidServiceId
                           : message.kind == Kind::kSidrRep && message.verdict == kSidrUnsupported;
   if (nobody && searching()) return;
-  const bool waiting = state_ == State::kRequested || state_ == State::kAccepted;
+  const bool waiting = state_ == State::kReqSent || state_ == State::kRepSent;
   switch (message.kind) {
     case Kind::kMra:
-      if (!waiting || (message.subject == kAboutReq) != (state_ == State::kRequested)) break;
+      if (!waiting || (message.subject == kAboutReq) != (state_ == State::kReqSent)) break;
       // A peer cannot keep us waiting for ever: only its first MRA counts.
-      if (pause_ <= kLongestPause)
+      if (!std::exchange(heard_mra_, true))
         deadline_ = now + duration_of(message.sender_timeout) + patience_;
+      // A REP goes on at its pace, since only its retransmission makes up for a lost RTU.
+      if (state_ == State::kRepSent) break;
       pause_ = duration_of(kResponseTimeout);
       repeat_at_ = now + pause_;
       break;
     case Kind::kRej:
       if (state_ >= State::kTimewait) break;
-      output_.report(
-          state_ == State::kDisconnecting ? RDMA_CM_EVENT_DISCONNECTED : RDMA_CM_EVENT_REJECTED,
-          state_ == State::kDisconnecting ? 0 : message.verdict, &message);
       last_.reset();
-      end(now);
+      end_by_peer(ending() ? RDMA_CM_EVENT_DISCONNECTED : RDMA_CM_EVENT_REJECTED,
+                  ending() ? 0 : message.verdict, &message, now);
       break;
     case Kind::kRtu:
-      if (state_ == State::kAccepted) become_established(&message, now);
+      if (state_ == State::kRepSent) become_established(&message, now);
+      if (last_ && last_->kind == Kind::kRej) output_.send(*last_);
       break;
     case Kind::kDreq:
       receive_dreq(message, now);
       break;
     case Kind::kDrep:
-      if (state_ != State::kDisconnecting) break;
-      output_.report(RDMA_CM_EVENT_DISCONNECTED, 0, &message);
-      end(now);
+      if (ending()) end_by_peer(RDMA_CM_EVENT_DISCONNECTED, 0, &message, now);
       break;
     default:
       receive_reply(message, now);
@@ -183,7 +221,7 @@ void Connection::receive(const Message& message, os::Instant now) {
 
 void Connection::receive_request(const Message& request) {
   if (state_ == State::kIdle) {
-    state_ = State::kAsked;
+    state_ = State::kReqRcvd;
     lookup_ = request.kind == Kind::kSidrReq;
     peer_id_ = request.local_id;
     peer_qpn_ = request.qpn;
@@ -191,7 +229,7 @@ void Connection::receive_request(const Message& request) {
     patience_ =
         (request.max_retries + 1) * duration_of(std::min(request.sender_timeout, kResponseTimeout));
     output_.report(RDMA_CM_EVENT_CONNECT_REQUEST, 0, &request);
-  } else if (state_ == State::kAsked) {
+  } else if (state_ == State::kReqRcvd) {
     if (!lookup_) send({.kind = Kind::kMra, .sender_timeout = kServiceTimeout});
   } else if (last_ && last_->kind != Kind::kDreq) {
     output_.send(*last_);
@@ -199,17 +237,17 @@ void Connection::receive_request(const Message& request) {
 }
 
 void Connection::receive_reply(const Message& reply, os::Instant now) {
-  if (state_ == State::kRequested && lookup_) {
+  if (state_ == State::kReqSent && lookup_) {
     output_.report(
         reply.verdict == kSidrAccepted ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_UNREACHABLE,
         reply.verdict, &reply);
     end(now);
-  } else if (state_ == State::kRequested) {
+  } else if (state_ == State::kReqSent) {
     peer_id_ = reply.local_id;
     peer_qpn_ = reply.qpn;
-    rest(State::kAnswered);
+    rest(State::kRepRcvd);
     output_.report(RDMA_CM_EVENT_CONNECT_RESPONSE, 0, &reply);
-  } else if (state_ == State::kAnswered) {
+  } else if (state_ == State::kRepRcvd) {
     send({.kind = Kind::kMra, .sender_timeout = kServiceTimeout, .subject = kAboutRep});
   } else if (last_ && (last_->kind == Kind::kRtu || last_->kind == Kind::kRej)) {
     if (peer_id_ == 0) peer_id_ = reply.local_id;
@@ -218,14 +256,13 @@ void Connection::receive_reply(const Message& reply, os::Instant now) {
 }
 
 void Connection::receive_dreq(const Message& dreq, os::Instant now) {
-  if (state_ < State::kAnswered || state_ == State::kAsked) return;
+  // As in Linux's cm_dreq_handler(), one for another QP is stale, and gets no answer.
+  if (state_ < State::kRepRcvd || state_ == State::kReqRcvd || dreq.qpn != qpn_) return;
   // Only a peer that was established disconnects, so its RTU was lost.
   disconnect_wanted_ = false;
-  if (state_ == State::kAccepted) become_established(nullptr, now);
-  send({.kind = Kind::kDrep, .transaction = dreq.transaction});
-  if (state_ >= State::kTimewait) return;
-  output_.report(RDMA_CM_EVENT_DISCONNECTED, 0, &dreq);
-  end(now);
+  if (state_ == State::kRepSent) become_established(nullptr, now);
+  output_.send(drep_for(dreq));
+  if (state_ < State::kTimewait) end_by_peer(RDMA_CM_EVENT_DISCONNECTED, 0, &dreq, now);
 }
 
 void Connection::expire(os::Instant now) {
@@ -234,32 +271,31 @@ void Connection::expire(os::Instant now) {
     if (pause_ < kLongestPause) pause_ = std::min(2 * pause_, kLongestPause);
     repeat_at_ = now + pause_;
     if (last_) output_.send(*last_);
+    if (state_ == State::kRejSent) output_.send(dreq());
   } else if (state_ == State::kTimewait) {
     rest(State::kClosed);
     if (was_established_) output_.report(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0, nullptr);
+  } else if (ending()) {
+    end_by_peer(RDMA_CM_EVENT_DISCONNECTED, -ETIMEDOUT, nullptr, now);
   } else {
-    const bool disconnecting = state_ == State::kDisconnecting;
-    if (!disconnecting) send_refusal(kTimedOut);
-    output_.report(disconnecting ? RDMA_CM_EVENT_DISCONNECTED : RDMA_CM_EVENT_UNREACHABLE,
-                   -ETIMEDOUT, nullptr);
-    end(now);
+    output_.report(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT, nullptr);
+    give_up(kTimedOut, now);
   }
 }
 
 void Connection::lose_peer(os::Instant now) {
   if (state_ == State::kIdle || state_ >= State::kTimewait) return;
   if (searching()) return;
+  last_.reset();
   // What its kernel would have sent.
   if (state_ >= State::kEstablished) {
-    output_.report(RDMA_CM_EVENT_DISCONNECTED, 0, nullptr);
+    end_by_peer(RDMA_CM_EVENT_DISCONNECTED, 0, nullptr, now);
   } else if (lookup_) {
-    output_.report(RDMA_CM_EVENT_UNREACHABLE, kSidrUnsupported, nullptr);
+    end_by_peer(RDMA_CM_EVENT_UNREACHABLE, kSidrUnsupported, nullptr, now);
   } else {
-    output_.report(RDMA_CM_EVENT_REJECTED,
-                   state_ == State::kRequested ? kInvalidServiceId : kConsumerReject, nullptr);
+    end_by_peer(RDMA_CM_EVENT_REJECTED,
+                state_ == State::kReqSent ? kInvalidServiceId : kConsumerReject, nullptr, now);
   }
-  last_.reset();
-  end(now);
 }
 
 Message Connection::refusal_of(const Message& request, Verdict verdict) {
@@ -276,10 +312,7 @@ std::optional<Message> Connection::answer_stray(const Message& message) {
   if (is_request(message.kind)) return refusal_of(message, kInvalidServiceId);
   if (message.kind == Kind::kRep) return refusal_of(message, kInvalidCommId);
   if (message.kind != Kind::kDreq) return std::nullopt;
-  return Message{.kind = Kind::kDrep,
-                 .transaction = message.transaction,
-                 .local_id = message.remote_id,
-                 .remote_id = message.local_id};
+  return drep_for(message);
 }
 
 }  // namespace hv::cm

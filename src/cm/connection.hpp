@@ -13,13 +13,14 @@ class Connection {
  public:
   enum class State {
     kIdle,
-    kRequested,  // The active side, until the REP;
-    kAnswered,   // and until its user has readied the QP.
-    kAsked,      // The passive side, until its user decides;
-    kAccepted,   // and until the RTU.
+    kReqSent,  // The active side, until the REP;
+    kRepRcvd,  // and until its user has readied the QP.
+    kReqRcvd,  // The passive side, until its user decides;
+    kRepSent,  // and until the RTU.
     kEstablished,
-    kDisconnecting,
-    kTimewait,  // Over, but still answering repeats.
+    kDreqSent,
+    kRejSent,   // Over for its user, but the peer has been sent a REP, and may be established.
+    kTimewait,  // Over, but still answering retransmissions.
     kClosed,
   };
 
@@ -41,13 +42,17 @@ class Connection {
   [[nodiscard]] bool awaits_answer_to(Kind kind) const {
     return repeat_at_ != os::kNever && last_ && last_->kind == kind;
   }
+  // It has ended the connection, and awaits the peer's DREP.
+  [[nodiscard]] bool ending() const {
+    return state_ == State::kDreqSent || state_ == State::kRejSent;
+  }
   // When to call expire().
   [[nodiscard]] os::Instant due() const { return std::min(repeat_at_, deadline_); }
 
   // The user's calls, which are false in the wrong state. They fill in the messages' ids.
   bool connect(const Message& request, os::Instant now);
   bool accept(const Message& reply, os::Instant now);
-  bool reject(Message refusal, os::Instant now);
+  bool reject(const Message& refusal, os::Instant now);
   bool establish();
   // The passive QP has had a packet, which is as good as the RTU.
   bool notify(os::Instant now);
@@ -74,7 +79,10 @@ class Connection {
 
   void send(Message message);
   void send_until_answered(State next, const Message& message, os::Instant now);
-  void send_refusal(Verdict verdict);
+  [[nodiscard]] Message dreq() const;
+  void give_up(Verdict verdict, os::Instant now);
+  void end_with(Message refusal, os::Instant now);
+  void end_by_peer(rdma_cm_event_type event, int status, const Message* cause, os::Instant now);
   void rest(State next);
   void end(os::Instant now);
 
@@ -85,8 +93,11 @@ class Connection {
   bool lookup_ = false;
   bool disconnect_wanted_ = false;
   bool was_established_ = false;
+  bool heard_mra_ = false;
   uint32_t peer_id_ = 0;
   uint32_t peer_qpn_ = 0;
+  uint32_t qpn_ = 0;
+  uint64_t guid_ = 0;
   uint64_t transaction_ = 0;
   std::optional<Message> last_;  // What a repeat sends again.
   os::Duration patience_{};      // How long an answer may take, with all retries.

@@ -20,6 +20,27 @@ os::Address address_in(const sockaddr* address) {
          {Reason::kBadValue, "sa_family", address->sa_family, AF_INET});
 }
 
+// The link-local GID of an interface, or of any if `scope` is 0. A QP knows its interface only by
+// its address, so an address that several have stands for the first of them.
+std::optional<os::Address> link_local_source(const device::Port& port, unsigned scope) {
+  for (const auto& [address, interface] : port.gids()) {
+    if (address.is_link_local() && (scope == 0 || port.interface_of(address).interface == scope))
+      return address;
+  }
+  return std::nullopt;
+}
+
+// As in Linux's cma_check_linklocal(), a link-local address of ours needs its interface.
+void check_scope(const device::Port& port, const sockaddr* address) {
+  const os::Address ours = address_in(address);
+  if (!ours.is_link_local()) return;
+  const unsigned scope = os::scope_of(address);
+  const unsigned interface = port.interface_of(ours).interface;
+  if (scope == 0 || scope != interface)
+    refuse(scope == 0 ? EINVAL : EADDRNOTAVAIL,
+           {Reason::kBadValue, "sin6_scope_id", scope, interface});
+}
+
 template <class Value>
 Value option_value(const void* value, size_t size) {
   if (!value || size != sizeof(Value)) {
@@ -80,6 +101,7 @@ void Id::set_option(int level, int name, const void* value, size_t size) {
     const bool reuse = option_value<int>(value, size) != 0;
     if (!reuse || stage_ == Stage::kListening) require_stage(Stage::kIdle);
     reuse_address_ = reuse;
+    if (claim_) manager.ports.allow_reuse(claim_);
   } else if (name == RDMA_OPTION_ID_AFONLY) {
     const bool only = option_value<int>(value, size) != 0;
     if (stage_ != Stage::kBound) require_stage(Stage::kIdle);
@@ -107,6 +129,7 @@ void Id::bind(const sockaddr* address) {
   const os::Address wanted = address_in(address);
   require_stage(Stage::kIdle);
   const device::Port& port = manager.device.port;
+  check_scope(port, address);
   const bool on_device = !wanted.is_unspecified() && port.gid_index(wanted);
   // As in Linux, loopback can be bound though no device has it. libfabric does so to find devices.
   if (!on_device && !wanted.is_unspecified() && !wanted.is_loopback()) {
@@ -127,7 +150,8 @@ void Id::listen(int backlog) {
     bind(reinterpret_cast<const sockaddr*>(&any));
   }
   require_stage(Stage::kBound);
-  if (claim_.use_count() > 1) refuse(EADDRINUSE, {Reason::kInUse, "port", claim_->service.port});
+  if (manager.ports.is_shared(claim_))
+    refuse(EADDRINUSE, {Reason::kInUse, "port", claim_->service.port});
   wire_ports_ =
       manager.device.link().hold_ports(claim_->service.address, claim_->service.both_families);
   claim_->listener = this;
@@ -148,6 +172,7 @@ void Id::resolve_address(const sockaddr* source, const sockaddr* destination) {
   if (source && source->sa_family != destination->sa_family) {
     refuse(EINVAL, {Reason::kBadValue, "sa_family", destination->sa_family, source->sa_family});
   }
+  if (source) check_scope(port, source);
   // Without a port it needs no name of its own. Binding also refuses a foreign address.
   if (stage_ == Stage::kIdle && source &&
       (os::port_of(source) != 0 || (!ours.is_unspecified() && !port.gid_index(ours)))) {
@@ -155,17 +180,21 @@ void Id::resolve_address(const sockaddr* source, const sockaddr* destination) {
   }
 
   route.addr.dst_storage = os::with_port(destination, os::port_of(destination));
+  unsigned scope = os::scope_of(destination);
+  if (scope == 0 && source) scope = os::scope_of(source);
   if (theirs.is_unspecified()) {
     theirs = ours.is_unspecified() ? theirs.loopback_of_family() : ours;
-    route.addr.dst_storage = theirs.with_port(os::port_of(destination), destination->sa_family);
+    route.addr.dst_storage =
+        port.interface_of(theirs).name_of(theirs, os::port_of(destination), destination->sa_family);
   }
-  const std::optional<os::Address> routed = port.source_for(theirs);
+  const std::optional<os::Address> routed =
+      theirs.is_link_local() ? link_local_source(port, scope) : port.source_for(theirs);
   if (!routed) return post({{.event = RDMA_CM_EVENT_ADDR_ERROR, .status = -EHOSTUNREACH}});
   if (ours.is_unspecified()) ours = *routed;
 
   if (!claim_) source_ = manager.ports.claim_source(static_cast<uint16_t>(ps));
-  route.addr.src_storage =
-      ours.with_port(claim_ ? claim_->service.port : source_->port(), destination->sa_family);
+  route.addr.src_storage = port.interface_of(ours).name_of(
+      ours, claim_ ? claim_->service.port : source_->port(), destination->sa_family);
   attach(ours);
   route.addr.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(theirs);
   stage_ = Stage::kAddressResolved;

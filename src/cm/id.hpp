@@ -39,7 +39,8 @@ class Id : public rdma_cm_id {
   void reject(const void* data, size_t size, Verdict verdict);
   void establish();
   void notify(ibv_event_type arrived);
-  void disconnect();
+  // False if there is no connection to end, so that no event follows.
+  bool disconnect();
   [[nodiscard]] uint8_t max_depth() const {
     return static_cast<uint8_t>(manager.device.profile.max_qp_rd_atom);
   }

@@ -17,9 +17,10 @@ size_t user_data_start(Kind kind) { return is_request(kind) ? IpHeader::kSize : 
 
 Message with_user_data(Kind kind, const void* data, size_t size) {
   Message message{.kind = kind};
+  if (!data) return message;  // Whatever the length, as librdmacm takes it.
   const size_t start = user_data_start(kind);
   require_at_most("private_data_len", size, private_data_size(kind) - start);
-  if (data) std::memcpy(&message.private_data[start], data, size);
+  std::memcpy(&message.private_data[start], data, size);
   return message;
 }
 
@@ -43,7 +44,7 @@ void Id::refuse_state() const {
   using State = Connection::State;
   const State state = call_ ? call_->connection.state() : State::kIdle;
   // Only the peer, or an earlier call, can have ended it. A program cannot always know of that.
-  if (state >= State::kDisconnecting) refuse(EINVAL, {Reason::kPeerMissing, "the id's connection"});
+  if (state >= State::kDreqSent) refuse(EINVAL, {Reason::kPeerMissing, "the id's connection"});
   constexpr std::array kPhrases{
       "an id that has no connection",     "an id that awaits its peer's answer",
       "an id that awaits rdma_establish", "an id that awaits rdma_accept or rdma_reject",
@@ -101,8 +102,9 @@ Id& Id::spawn(Manager::Call& call, const Message& request) {
   Id& child = *made;
   const IpHeader header = IpHeader::of(request).value_or(IpHeader{});
   rdma_addr& addresses = child.route.addr;
-  addresses.src_storage = header.destination.with_port(claim_->service.port);
-  addresses.dst_storage = header.source.with_port(header.source_port);
+  const os::InterfaceAddress here = manager.device.port.interface_of(call.peer.ours);
+  addresses.src_storage = here.name_of(header.destination, claim_->service.port);
+  addresses.dst_storage = here.name_of(header.source, header.source_port);
   // Data goes to where the request came from, whatever it claims.
   child.attach(call.peer.ours);
   addresses.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(call.peer.theirs);
@@ -136,14 +138,15 @@ rdma_conn_param Id::offer() const {
 }
 
 void Id::check_accept(const rdma_conn_param& parameters) const {
-  with_user_data(datagram() ? Kind::kSidrRep : Kind::kRep, nullptr, parameters.private_data_len);
+  with_user_data(datagram() ? Kind::kSidrRep : Kind::kRep, parameters.private_data,
+                 parameters.private_data_len);
   const auto state = call_ ? call_->connection.state() : Connection::State::kIdle;
-  if (state != Connection::State::kAsked && state != Connection::State::kAnswered) refuse_state();
+  if (state != Connection::State::kReqRcvd && state != Connection::State::kRepRcvd) refuse_state();
 }
 
 void Id::accept(const rdma_conn_param& parameters) {
   // On the active side it stands for rdma_establish, as in Linux.
-  if (call_ && call_->connection.state() == Connection::State::kAnswered) return establish();
+  if (call_ && call_->connection.state() == Connection::State::kRepRcvd) return establish();
   Message reply = with_user_data(datagram() ? Kind::kSidrRep : Kind::kRep, parameters.private_data,
                                  parameters.private_data_len);
   if (datagram()) {
@@ -163,6 +166,7 @@ void Id::reject(const void* data, size_t size, Verdict verdict) {
   Message refusal = with_user_data(datagram() ? Kind::kSidrRep : Kind::kRej, data, size);
   refusal.verdict = datagram() ? kSidrRejected : verdict;
   advance([&](Connection& connection, os::Instant now) { return connection.reject(refusal, now); });
+  terms_.known = false;  // A REP that the program has yet to fetch readies no QP now.
   asked_through_.reset();
 }
 
@@ -180,8 +184,12 @@ void Id::notify(ibv_event_type arrived) {
   advance([](Connection& connection, os::Instant now) { return connection.notify(now); });
 }
 
-void Id::disconnect() {
+// Linux's rdma_disconnect() asks only for a device, and for an id that listens or has connected.
+bool Id::disconnect() {
+  require_device();
+  if (stage_ == Stage::kListening) return false;
   advance([](Connection& connection, os::Instant now) { return connection.disconnect(now); });
+  return !datagram();
 }
 
 void Id::report(rdma_cm_event_type type, int status, const Message* cause) {

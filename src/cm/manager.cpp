@@ -116,7 +116,7 @@ void Manager::expire() {
 
 void Manager::hand(Call& call, const Message& message) {
   if (device.profile.awkward && message.kind == Kind::kRtu && !call.late_rtu &&
-      call.connection.state() == Connection::State::kAccepted) {
+      call.connection.state() == Connection::State::kRepSent) {
     call.late_rtu = message;
     return;
   }
@@ -175,7 +175,7 @@ void Manager::say_goodbye() {
       if (!call.peer.by_wire()) continue;
       call.silent = true;
       call.connection.abandon(os::Clock::now());
-      waiting |= call.connection.state() == Connection::State::kDisconnecting;
+      waiting |= call.connection.ending();
       settle(call);
     }
     if (!waiting) return;

@@ -50,8 +50,10 @@ void describe(auto& io, auto& message) {
       break;
     case Kind::kRej:
       io(2, m.subject);
-      io.skip(14);
-      io(16, m.verdict);
+      io.skip(6);
+      io(7, m.ari_length);
+      io.skip(1);
+      io(16, m.verdict, 64, m.guid);
       break;
     case Kind::kRep:
       io(32, m.qkey, 24, m.qpn);

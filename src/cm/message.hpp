@@ -51,8 +51,8 @@ struct Message {
   uint32_t local_id = 0;   // The sender's communication id, or a SIDR REQ's request id.
   uint32_t remote_id = 0;  // The receiver's.
   uint64_t service_id = 0;
-  uint64_t guid = 0;
-  uint32_t qpn = 0;  // The sender's; in a DREQ, the receiver's.
+  uint64_t guid = 0;  // The sender's CA GUID. In a REJ, the additional reject information (ARI).
+  uint32_t qpn = 0;   // The sender's; in a DREQ, the receiver's.
   uint32_t qkey = 0;
   uint32_t psn = 0;  // The first that the sender expects to receive.
   uint8_t responder_resources = 0;
@@ -75,6 +75,7 @@ struct Message {
   uint8_t hop_limit = 0;
   uint8_t subject = kAboutReq;
   uint16_t verdict = 0;
+  uint8_t ari_length = 0;
   std::array<uint8_t, 224> private_data{};
 
   bool operator==(const Message&) const = default;

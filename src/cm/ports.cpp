@@ -38,12 +38,13 @@ std::vector<Service> wider_than(Service service) {
   return wider;
 }
 
-std::vector<Service> narrower_than(Service service) {
-  if (!service.address.is_unspecified()) return {};
-  std::vector<Service> narrower;
+// The other bindings of the port that have an address in common with the service.
+std::vector<Service> overlapping(Service service) {
+  std::vector<Service> others = wider_than(service);
+  if (!service.address.is_unspecified()) return others;
   const auto add = [&](const os::Address& address) {
     if (service.both_families || address.is_v4() == service.address.is_v4()) {
-      narrower.push_back({service.space, service.port, address});
+      others.push_back({service.space, service.port, address});
     }
   };
   for (const os::InterfaceAddress& entry : os::host_addresses()) add(entry.address);
@@ -51,7 +52,7 @@ std::vector<Service> narrower_than(Service service) {
     add({});
     add(os::Address::from_v4(0));
   }
-  return narrower;
+  return others;
 }
 
 os::Fd bind_unless_taken(const std::string& name) {
@@ -68,30 +69,43 @@ std::shared_ptr<Ports::Claim> Ports::try_claim(const Service& wanted, bool reusa
   os::Fd socket = bind_unless_taken(name_of(wanted));
   if (!socket) return nullptr;
   // Binding comes before looking, so of two rivals at least one sees the other.
-  const auto taken = [&](const Service& other) { return os::is_bound(name_of(other)); };
-  if (std::ranges::any_of(wider_than(wanted), taken) ||
-      std::ranges::any_of(narrower_than(wanted), taken)) {
-    return nullptr;
-  }
+  const auto taken = [&](const Service& other) {
+    const std::string name = name_of(other);
+    return !(reusable && find_reusable(name)) && os::is_bound(name);
+  };
+  if (std::ranges::any_of(overlapping(wanted), taken)) return nullptr;
   auto made = std::make_shared<Claim>();
   made->service = wanted;
-  made->reusable = reusable;
   made->listener_expected_by = os::Clock::now() + kTimeToListen;
   made->socket = std::move(socket);
   // What arrives may make the last holder let go.
   made->watch.emplace(loop_, made->socket.get(),
                       [this, claim = std::weak_ptr(made)] { hear(*claim.lock()); });
-  if (reusable) reusable_[name_of(wanted)] = made;
+  if (reusable) allow_reuse(made);
   return made;
 }
 
-std::shared_ptr<Ports::Claim> Ports::claim(Service wanted, bool reusable) {
+void Ports::allow_reuse(const std::shared_ptr<Claim>& claim) {
   std::erase_if(reusable_, [](const auto& entry) { return entry.second.expired(); });
+  reusable_[name_of(claim->service)] = claim;
+}
+
+// As in Linux's rdma_listen(), a listener does not share its port.
+std::shared_ptr<Ports::Claim> Ports::find_reusable(const std::string& name) const {
+  const auto found = reusable_.find(name);
+  const std::shared_ptr<Claim> held = found == reusable_.end() ? nullptr : found->second.lock();
+  return held && !held->listener ? held : nullptr;
+}
+
+bool Ports::is_shared(const std::shared_ptr<Claim>& claim) const {
+  const auto held = [&](const Service& other) { return find_reusable(name_of(other)) != nullptr; };
+  return claim.use_count() > 1 ||
+         (!reusable_.empty() && std::ranges::any_of(overlapping(claim->service), held));
+}
+
+std::shared_ptr<Ports::Claim> Ports::claim(Service wanted, bool reusable) {
   if (wanted.port != 0) {
-    if (const auto shared = reusable_.find(name_of(wanted));
-        reusable && shared != reusable_.end()) {
-      if (auto held = shared->second.lock(); !held->listener) return held;
-    }
+    if (auto held = reusable ? find_reusable(name_of(wanted)) : nullptr) return held;
     if (auto made = try_claim(wanted, reusable)) return made;
     refuse(EADDRINUSE, {Reason::kInUse, "port", wanted.port});
   }
@@ -99,7 +113,11 @@ std::shared_ptr<Ports::Claim> Ports::claim(Service wanted, bool reusable) {
   const uint64_t start = os::random_bits() % kCount;
   for (unsigned i = 0; i < kCount; ++i) {
     wanted.port = static_cast<uint16_t>(kFirstEphemeral + (start + i) % kCount);
-    if (auto made = try_claim(wanted, reusable)) return made;
+    // An ephemeral port is one that nobody has, whoever would share it.
+    if (auto made = try_claim(wanted, false)) {
+      if (reusable) allow_reuse(made);
+      return made;
+    }
   }
   refuse(EADDRNOTAVAIL, {Reason::kPastLimit, "ephemeral ports", kCount + 1, kCount});
 }
@@ -131,13 +149,32 @@ std::unique_ptr<Ports::Source> Ports::claim_source(uint16_t space) {
 
 bool Ports::deliver(const Service& service, const device::Correspondent& sender,
                     const device::Mad& mad) {
-  if (!sender_) sender_ = os::datagram_socket();
   const Envelope envelope{sender, mad};
   const auto taken_by = [&](const Service& holder) {
-    return os::send_datagram(sender_, name_of(holder), std::as_bytes(std::span(&envelope, 1))) ||
-           errno != ECONNREFUSED;
+    return send(name_of(holder), std::as_bytes(std::span(&envelope, 1)));
   };
   return taken_by(service) || std::ranges::any_of(wider_than(service), taken_by);
+}
+
+// False only if nobody has the name. A message that is lost for another reason is retransmitted.
+bool Ports::send(const std::string& name, std::span<const std::byte> message) try {
+  auto queue = queued_.find(name);
+  if (queue == queued_.end()) {
+    if (!sender_) sender_ = os::datagram_socket();
+    if (os::send_datagram(sender_, name, message)) return true;
+    if (errno != EAGAIN) return errno != ECONNREFUSED;
+    // The port's queue is full (net.unix.max_dgram_qlen), or else our buffer is, with what stopped
+    // processes have not read. A socket for this port alone tells which, and when there is room.
+    os::Fd socket = os::datagram_socket_to(name);
+    if (!socket) return errno != ECONNREFUSED;
+    if (os::send_message(socket, message)) return true;
+    const auto emptied = [this, name] { queued_.erase(name); };
+    queue = queued_.try_emplace(name, loop_, std::move(socket), emptied).first;
+  }
+  queue->second.push(message);
+  return true;
+} catch (const std::exception&) {
+  return true;
 }
 
 void Ports::hear(const Claim& claim) {

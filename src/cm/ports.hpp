@@ -6,7 +6,7 @@
 #include <map>
 
 #include "device/management.hpp"
-#include "os/event_loop.hpp"
+#include "os/tx_queue.hpp"
 
 namespace hv::cm {
 
@@ -25,7 +25,6 @@ class Ports {
   // A bound port. Ids that ask to reuse addresses share one.
   struct Claim {
     Service service;
-    bool reusable = false;
     Id* listener = nullptr;
     // Programs announce a port between binding and listening, and their clients are fast here. So
     // a request that comes before this time is dropped, to be repeated, and not rejected.
@@ -43,9 +42,13 @@ class Ports {
 
   // Port 0 stands for any free one.
   std::shared_ptr<Claim> claim(Service wanted, bool reusable);
+  // For an id that asks to reuse addresses after it has bound.
+  void allow_reuse(const std::shared_ptr<Claim>& claim);
+  // True if another id of this process has the claim too, or one that overlaps it.
+  [[nodiscard]] bool is_shared(const std::shared_ptr<Claim>& claim) const;
   std::unique_ptr<Source> claim_source(uint16_t space);
 
-  // Hands a request to the holder of its port, or loses it if that is busy. False if there is none.
+  // Hands a request to the holder of its port, once that has room. False if there is none.
   bool deliver(const Service& service, const device::Correspondent& sender, const device::Mad& mad);
 
  private:
@@ -58,11 +61,15 @@ class Ports {
   };
 
   std::shared_ptr<Claim> try_claim(const Service& wanted, bool reusable);
+  // Our claim of that name, if other ids may bind the port beside it.
+  [[nodiscard]] std::shared_ptr<Claim> find_reusable(const std::string& name) const;
+  bool send(const std::string& name, std::span<const std::byte> message);
   void hear(const Claim& claim);
 
   os::EventLoop& loop_;
   Arrival arrival_;
   os::Fd sender_;
+  std::map<std::string, os::TxQueue> queued_;  // For the ports whose sockets are full.
   std::map<std::string, std::weak_ptr<Claim>> reusable_;
   std::vector<std::weak_ptr<Run>> runs_;
   uint32_t turn_ = 0;

@@ -100,6 +100,11 @@ sockaddr_storage with_port(const sockaddr* address, uint16_t port) {
   return copy;
 }
 
+unsigned scope_of(const sockaddr* address) {
+  if (!Address::from(address).value_or(Address()).is_link_local()) return 0;
+  return reinterpret_cast<const sockaddr_in6*>(address)->sin6_scope_id;
+}
+
 bool Address::is_v4() const {
   return std::equal(kV4Prefix.begin(), kV4Prefix.end(), bytes.begin());
 }
@@ -123,8 +128,8 @@ std::string Address::text() const {
                  : inet_ntop(AF_INET6, bytes.data(), buffer.data(), buffer.size());
 }
 
-sockaddr_storage InterfaceAddress::roce_port_of(const Address& host) const {
-  sockaddr_storage name = host.with_port(kRocePort);
+sockaddr_storage InterfaceAddress::name_of(const Address& host, uint16_t port, int family) const {
+  sockaddr_storage name = host.with_port(port, family);
   if (host.is_link_local()) {
     std::memcpy(reinterpret_cast<char*>(&name) + offsetof(sockaddr_in6, sin6_scope_id), &interface,
                 sizeof interface);

@@ -39,15 +39,21 @@ struct Address {
   auto operator<=>(const Address&) const = default;  // NOLINT(modernize-use-nullptr): its own 0.
 };
 
-// These two are for AF_INET and AF_INET6.
+// These three are for AF_INET and AF_INET6.
 uint16_t port_of(const sockaddr* address);
 sockaddr_storage with_port(const sockaddr* address, uint16_t port);
+// The interface that a link-local address names, or 0.
+unsigned scope_of(const sockaddr* address);
 
 constexpr uint16_t kRocePort = 4791;
 
 struct InterfaceAddress {
-  // The RoCEv2 port of `host`, as seen from this interface.
-  [[nodiscard]] sockaddr_storage roce_port_of(const Address& host) const;
+  // A port of `host` as seen from this interface, which is the scope of a link-local address.
+  [[nodiscard]] sockaddr_storage name_of(const Address& host, uint16_t port,
+                                         int family = AF_UNSPEC) const;
+  [[nodiscard]] sockaddr_storage roce_port_of(const Address& host) const {
+    return name_of(host, kRocePort);
+  }
 
   Address address;
   unsigned interface = 0;

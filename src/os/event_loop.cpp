@@ -17,19 +17,20 @@ namespace {
 
 constexpr uint64_t kStopId = 0;
 
-void add(const Fd& epoll, int fd, uint64_t id) {
-  epoll_event event{.events = EPOLLIN, .data = {.u64 = id}};
+void add(const Fd& epoll, int fd, uint64_t id, uint32_t events = EPOLLIN) {
+  epoll_event event{.events = events, .data = {.u64 = id}};
   checked(epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event), "epoll_ctl");
 }
 
 }  // namespace
 
-EventLoop::Watch::Watch(EventLoop& loop, int fd, Handler handler) : loop_(loop), fd_(fd) {
+EventLoop::Watch::Watch(EventLoop& loop, int fd, Handler handler, Ready ready)
+    : loop_(loop), fd_(fd) {
   const std::lock_guard lock(loop.handlers_mutex_);
   id_ = ++loop.last_id_;
   loop.handlers_.emplace(id_, std::make_shared<Handler>(std::move(handler)));
   try {
-    add(loop.epoll_, fd, id_);
+    add(loop.epoll_, fd, id_, ready == Ready::kToRead ? EPOLLIN : EPOLLOUT);
   } catch (const Refusal&) {
     loop.handlers_.erase(id_);
     throw;

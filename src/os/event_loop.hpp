@@ -17,16 +17,18 @@ class EventLoop {
  public:
   using Handler = std::function<void()>;
 
-  // Calls a handler while a descriptor is readable. Any thread may make one. Destroy it before the
+  enum class Ready { kToRead, kToWrite };
+
+  // Calls a handler while a descriptor is ready. Any thread may make one. Destroy it before the
   // descriptor, and either under the loop's `control` mutex or after stop().
   class Watch {
    public:
-    Watch(EventLoop& loop, int fd, Handler handler);
+    Watch(EventLoop& loop, int fd, Handler handler, Ready ready = Ready::kToRead);
     ~Watch();
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
 
-    // In between, only an error on the descriptor calls the handler. Any thread may call them.
+    // For one that reads. In between, only an error calls the handler. Any thread may call them.
     void suspend();
     void resume();
 

@@ -65,9 +65,9 @@ Fd connect_to(std::string_view name) { return named_socket(SOCK_SEQPACKET, name,
 
 Fd datagram_socket(std::string_view name) { return named_socket(SOCK_DGRAM, name, bind); }
 
-bool is_bound(std::string_view name) {
-  return static_cast<bool>(named_socket(SOCK_DGRAM, name, connect));
-}
+Fd datagram_socket_to(std::string_view name) { return named_socket(SOCK_DGRAM, name, connect); }
+
+bool is_bound(std::string_view name) { return static_cast<bool>(datagram_socket_to(name)); }
 
 bool send_datagram(const Fd& socket, std::string_view name, std::span<const std::byte> message) {
   const NoCancel no_cancel;

@@ -18,6 +18,8 @@ Fd accept_from(const Fd& listener);
 
 // A socket for datagrams, bound if there is a name. Empty, with errno set, on failure.
 Fd datagram_socket(std::string_view name = {});
+// One that sends to the socket with that name. Empty, with errno set, on failure.
+Fd datagram_socket_to(std::string_view name);
 // True if such a socket has the name. Its owner does not notice.
 bool is_bound(std::string_view name);
 // False, with errno set, on failure: ECONNREFUSED if nobody has the name.

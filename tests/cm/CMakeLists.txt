@@ -3,7 +3,7 @@ target_link_libraries(test_support_cm PUBLIC test_support rdmacm)
 target_compile_options(test_support_cm PRIVATE -O0)
 
 # Not a hostverbs_test: how memory is reached makes no difference to these, so each runs once.
-add_executable(cm_tests connection_test.cpp id_test.cpp survival_test.cpp)
+add_executable(cm_tests connection_test.cpp id_test.cpp network_test.cpp survival_test.cpp)
 target_link_libraries(cm_tests PRIVATE test_support_cm)
 target_compile_options(cm_tests PRIVATE -O0)
 string(REPLACE "," + sanitizers "${HOSTVERBS_SANITIZE}")

@@ -89,6 +89,17 @@ TEST(Connection, DisconnectingTellsBothAndFlushesTheQp) {
   server.expect(RDMA_CM_EVENT_TIMEWAIT_EXIT);
 }
 
+TEST(Connection, DisconnectingAListenerDoesNothing) {
+  CmPeer client;
+  CmSide server;
+  // librdmacm refuses one that has no device.
+  server.listen(SocketAddress("0.0.0.0", 0));
+  EXPECT_EQ(error_of(rdma_disconnect(server.listener)), EINVAL);
+  server.listen();
+  EXPECT_EQ(rdma_disconnect(server.listener), 0);
+  establish(server, client);
+}
+
 TEST(Connection, DestroyingAnIdDisconnects) {
   CmPeer server;
   CmSide client;
@@ -240,6 +251,76 @@ TEST(PrivateData, OfALookup) { expect_private_data(RDMA_PS_UDP, 180, 136); }
 TEST(PrivateData, OfAConnectionInTheIbSpace) { expect_private_data(RDMA_PS_IB, 56, 196); }
 TEST(PrivateData, OfALookupInTheIpoibSpace) { expect_private_data(RDMA_PS_IPOIB, 180, 136); }
 
+TEST(PrivateData, ThatIsNullIsNoneWhateverItsLength) {
+  constexpr rdma_conn_param kNull{.private_data_len = 255};
+  CmPeer server;
+  CmSide client;
+  server.listen();
+  client.connect(kNull);
+  expect_data(server.accept(kNull), 0, 56);
+  expect_data(client.expect(RDMA_CM_EVENT_ESTABLISHED), 0, 196);
+  server.expect(RDMA_CM_EVENT_ESTABLISHED);
+  client.connect();
+  server([](CmSide& side) {
+    EXPECT_EQ(rdma_reject(side.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id, nullptr, 255), 0);
+  });
+  expect_data(client.expect(RDMA_CM_EVENT_REJECTED), 0, 148);
+}
+
+TEST(Rejection, OfOnesOwnRequestCancelsIt) {
+  CmPeer server;
+  CmSide client;
+  server.listen();
+  client.connect();
+  server.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
+  ASSERT_EQ(rdma_reject(client.id, kData.data(), 7), 0);
+  EXPECT_EQ(error_of(rdma_reject(client.id, nullptr, 0)), EINVAL);
+  // On the wire the server's process may hear of it only in answer to its REP.
+  server([](CmSide& side) {
+    side.add_qp();
+    rdma_accept(side.id, nullptr);
+  });
+  const CmEvent event = server.expect(RDMA_CM_EVENT_REJECTED);
+  if (!on_the_wire()) expect_data(event, 7, 148);
+  EXPECT_FALSE(client.has_event());
+}
+
+TEST(Rejection, OfAReplyThatIsNotYetFetchedEstablishesNothing) {
+  CmPeer server;
+  CmSide client;
+  server.listen();
+  client.connect();
+  server.accept();
+  ASSERT_TRUE(client.has_event(kDeadline));
+  ASSERT_EQ(rdma_reject(client.id, nullptr, 0), 0);
+  EXPECT_EQ(server.expect(RDMA_CM_EVENT_REJECTED).status, 28);
+  client.expect(RDMA_CM_EVENT_CONNECT_ERROR);
+}
+
+TEST(Rejection, AfterAcceptingReachesTheClient) {
+  CmPeer client;
+  CmSide server;
+  server.listen();
+  client.connect();
+  server.accept();
+  ASSERT_EQ(rdma_reject(server.id, kData.data(), 9), 0);
+  // The client finds the REP first.
+  client.expect(RDMA_CM_EVENT_ESTABLISHED);
+  const CmEvent event = client.expect(RDMA_CM_EVENT_REJECTED);
+  EXPECT_EQ(event.status, 28);
+  expect_data(event, 9, 148);
+  EXPECT_FALSE(server.has_event(3 * kGlance));
+}
+
+TEST(Rejection, IsTooLateOnceEstablished) {
+  CmPeer server;
+  CmSide client;
+  server.listen();
+  establish(server, client);
+  EXPECT_EQ(error_of(rdma_reject(client.id, nullptr, 0)), EINVAL);
+  expect_traffic(server, client);
+}
+
 TEST(Rejection, CarriesPrivateDataAndFailsTheQp) {
   CmPeer server;
   CmSide client;
@@ -358,6 +439,25 @@ TEST(Lookup, GivesWhatADatagramNeeds) {
   EXPECT_EQ(to.qkey, uint32_t{RDMA_UDP_QKEY});
   client.send(client.id->qp, 7, &to);
   EXPECT_EQ(server.received(), 7U);
+}
+
+TEST(Lookup, DisconnectingOnlyFailsTheQp) {
+  CmPeer server(RDMA_PS_UDP);
+  CmSide client(RDMA_PS_UDP);
+  server.listen();
+  EXPECT_EQ(error_of(rdma_disconnect(client.resolve())), EINVAL);
+  client.connect();
+  server.accept();
+  client.expect(RDMA_CM_EVENT_ESTABLISHED);
+  const auto disconnect = [](CmSide& side) {
+    EXPECT_EQ(rdma_disconnect(side.id), 0);
+    EXPECT_EQ(state_of(side.id->qp), IBV_QPS_ERR);
+    EXPECT_FALSE(side.has_event());
+  };
+  server(disconnect);
+  // A synchronous id has no event to wait for.
+  ASSERT_EQ(rdma_migrate_id(client.id, nullptr), 0);
+  disconnect(client);
 }
 
 TEST(Lookup, ThatFailsIsUnreachable) {

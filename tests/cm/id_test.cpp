@@ -315,6 +315,30 @@ TEST(Options, ReuseaddrSharesAPortUntilOneListens) {
   EXPECT_EQ(error_of(rdma_bind_addr(side.id, SocketAddress())), EADDRINUSE);
 }
 
+TEST(Options, ReuseaddrSharesAPortBetweenAnAddressAndWildcards) {
+  CmSide side;
+  CmSide client;
+  const auto bind_to_share = [&](const char* host) {
+    EXPECT_EQ(set_option(side.make_id(), RDMA_OPTION_ID_REUSEADDR, 1), 0);
+    return error_of(rdma_bind_addr(side.id, SocketAddress(host)));
+  };
+  // The first asks only once it is bound.
+  ASSERT_EQ(bind_new(side, "0.0.0.0"), 0);
+  rdma_cm_id* wildcard = side.id;
+  EXPECT_EQ(bind_to_share("127.0.0.1"), EADDRINUSE);
+  ASSERT_EQ(set_option(wildcard, RDMA_OPTION_ID_REUSEADDR, 1), 0);
+  for (const char* host : {"127.0.0.1", "::"}) {
+    ASSERT_EQ(bind_to_share(host), 0) << host;
+    EXPECT_EQ(error_of(rdma_listen(side.id, 1)), EADDRINUSE);
+    EXPECT_EQ(error_of(rdma_listen(wildcard, 1)), EADDRINUSE);
+    side.destroy(side.id);
+  }
+  EXPECT_EQ(bind_new(side, "127.0.0.1"), EADDRINUSE);
+  ASSERT_EQ(rdma_listen(wildcard, 1), 0);
+  EXPECT_EQ(bind_to_share("127.0.0.1"), EADDRINUSE);
+  establish(side, client);
+}
+
 TEST(Options, AfonlyKeepsTheIpv6WildcardFromIpv4) {
   CmSide server;
   CmSide client;

@@ -28,7 +28,7 @@ pair() {
 pingpong() { pair "^300 iters in" "ibv_$1_pingpong -g 0 -n 300 -c ${2-}"; }
 perftest() { pair "^ *[0-9]+ +[0-9]+ " "ib_$1 -F -n $2"; }
 rping() {
-  pair_ready=cm_listens pair "rdma-ping-49:" "rping -a ${net}1 -p 18515 -C 50 -V -S 5000" "-c -v" -s
+  pair_ready=cm_listens pair "rdma-ping-49:" "rping -a ${net}1${scope-} -p 18515 -C 50 -V -S 5000" "-c -v" -s
 }
 
 reliable_programs() {
@@ -61,6 +61,9 @@ case $1 in
     rping
     "${far[@]}" "$scratch/bin/hostverbs" run -- rping -c -a fd00::1 &>client.log || true
     grep -q "RDMA_CM_EVENT_REJECTED, error 8" client.log || fail "a closed port was no rejection"
+    ip address add fe80::1/64 dev eth0 nodad
+    "${far[@]}" ip address add fe80::2/64 dev eth0 nodad
+    net=fe80:: scope=%eth0 rping
     ;;
   partition)
     # Eight tries of 4.096 us << 14 take 537 ms.

@@ -131,7 +131,7 @@ class Simulation {
     bool told_established = false;
     bool told_over = false;
     bool timed_out = false;
-    bool left_before_rtu = false;
+    bool gave_up = false;  // Its peer never answered its DREQ.
   };
 
   Simulation(uint32_t seed, const Conditions& conditions) : random_(seed), given_(conditions) {
@@ -149,7 +149,9 @@ class Simulation {
       now_ = next;
       if (next == planned) plans_.extract(plans_.begin()).mapped()();
       active.connection.expire(now_);
+      const bool ending = passive.connection.ending();
       passive.connection.expire(now_);
+      passive.gave_up |= ending && !passive.connection.ending();
     }
     FAIL() << "it never ends";
   }
@@ -190,7 +192,7 @@ class Simulation {
     plan(thinking(), [this, &end] {
       if (chance(50) && end.agreed) return disconnect(end);
       end.left = true;
-      end.left_before_rtu = end.connection.state() == State::kAccepted;
+      if (chance(30) && end.connection.reject({.kind = Kind::kRej}, now_)) return;
       end.connection.abandon(now_);
     });
   }
@@ -263,10 +265,10 @@ TEST(CmSimulation, BothSidesAgreeOrOneTimesOut) {
     Simulation::End& active = simulation.active;
     Simulation::End& passive = simulation.passive;
     simulation.run();
-    if (active.timed_out || passive.timed_out) {
+    // A server that has rejected tells nobody that it has timed out.
+    if (active.timed_out || passive.timed_out || passive.gave_up) {
       ++timed_out;
-    } else if (!passive.left_before_rtu) {
-      // Nothing acknowledges a REJ. If that one is lost, the client finds out when it next speaks.
+    } else {
       EXPECT_EQ(active.established(), passive.established());
       ++(active.established() ? established : closed);
     }
@@ -298,6 +300,93 @@ TEST(CmConnection, KeepsItsPeersIdWhateverComesLater) {
   ASSERT_TRUE(passive.reject({.kind = Kind::kRej}, {}));
   passive.receive({.kind = Kind::kRep, .local_id = 0, .remote_id = 1}, {});
   EXPECT_EQ(passive.peer_id(), 77U);
+}
+
+struct Recorder final : Connection::Output {
+  void send(const Message& message) override { sent.push_back(message); }
+  void report(rdma_cm_event_type event, int /*status*/, const Message* /*cause*/) override {
+    events.push_back(event);
+  }
+
+  std::vector<Message> sent;
+  std::vector<rdma_cm_event_type> events;
+};
+
+// A client and a server that has accepted. The test carries their messages, or loses them.
+struct CmHandshake : testing::Test {
+  static constexpr uint64_t kServersGuid = 0x0102030405060708;
+
+  CmHandshake() {
+    client.connect({.kind = Kind::kReq, .qpn = 10}, {});
+    server.receive(of_client.sent.back(), {});
+    server.accept({.kind = Kind::kRep, .guid = kServersGuid, .qpn = 20}, {});
+    client.receive(of_server.sent.back(), {});
+    client.establish();
+  }
+
+  Recorder of_client;
+  Recorder of_server;
+  Connection client{of_client, 1, 8ms};
+  Connection server{of_server, 2, 8ms};
+};
+
+// The ARI's length is in the upper seven bits of byte 33, and the ARI starts at byte 36.
+void expect_time_out_with_guid(const Message& refusal) {
+  const Mad mad = encode(refusal);
+  EXPECT_EQ(refusal.verdict, kTimedOut);
+  EXPECT_EQ(std::to_integer<int>(mad[33]), 8 << 1);
+  for (int i = 0; i < 8; ++i) EXPECT_EQ(std::to_integer<int>(mad[36 + i]), i + 1);
+}
+
+TEST(CmConnection, ARequestThatIsAbandonedIsRejectedWithTheGuid) {
+  Recorder output;
+  Connection active(output, 1, 8ms);
+  active.connect({.kind = Kind::kReq, .guid = 0x0102030405060708}, {});
+  active.abandon({});
+  expect_time_out_with_guid(output.sent.back());
+}
+
+TEST_F(CmHandshake, AReplyThatTimesOutIsRejectedWithTheGuid) {
+  server.expire(os::Instant(1h));
+  EXPECT_EQ(of_server.events.back(), RDMA_CM_EVENT_UNREACHABLE);
+  expect_time_out_with_guid(of_server.sent.back());
+}
+
+TEST_F(CmHandshake, ADreqForAnotherQpIsIgnored) {
+  server.receive(of_client.sent.back(), {});
+  ASSERT_TRUE(client.disconnect({}));
+  Message stale = of_client.sent.back();
+  ++stale.qpn;
+  server.receive(stale, {});
+  EXPECT_EQ(server.state(), State::kEstablished);
+  EXPECT_EQ(of_server.sent.back().kind, Kind::kRep);
+  server.receive(of_client.sent.back(), {});
+  EXPECT_EQ(of_server.events.back(), RDMA_CM_EVENT_DISCONNECTED);
+}
+
+TEST_F(CmHandshake, AnRtuBringsALostRejAgain) {
+  ASSERT_TRUE(server.reject({.kind = Kind::kRej, .verdict = kConsumerReject}, {}));
+  of_server.sent.clear();
+  server.receive(of_client.sent.back(), {});
+  client.receive(of_server.sent.at(0), {});
+  EXPECT_EQ(of_client.events.back(), RDMA_CM_EVENT_REJECTED);
+}
+
+TEST_F(CmHandshake, TheClientIsDisconnectedThoughTheRtuAndEveryRejAreLost) {
+  server.abandon({});
+  server.expire(server.due());
+  ASSERT_EQ(of_server.sent.back().kind, Kind::kDreq);
+  client.receive(of_server.sent.back(), {});
+  EXPECT_EQ(of_client.events.back(), RDMA_CM_EVENT_DISCONNECTED);
+  server.receive(of_client.sent.back(), {});
+  EXPECT_EQ(server.state(), State::kTimewait);
+  EXPECT_EQ(of_server.events, std::vector{RDMA_CM_EVENT_CONNECT_REQUEST});
+}
+
+TEST_F(CmHandshake, AnMraDoesNotPutOffTheReplyThatMakesUpForALostRtu) {
+  const os::Instant due = server.due();
+  server.receive({.kind = Kind::kMra, .local_id = 1, .remote_id = 2, .subject = kAboutRep}, {});
+  EXPECT_EQ(server.due(), due);
 }
 
 TEST(CmConnection, AwaitsNoAnswerToARequestThatHasHadOne) {

@@ -1,5 +1,6 @@
 #include "transport/local/peer.hpp"
 
+#include <fcntl.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -40,8 +41,13 @@ std::shared_ptr<const os::Fd> borrow(os::Fd eventfd) {
 }
 
 template <class Message>
+std::span<const std::byte> bytes_of(const Message& message) {
+  return std::as_bytes(std::span(&message, 1));
+}
+
+template <class Message>
 bool send(const os::Fd& socket, const Message& message, int passed = -1) {
-  return os::send_message(socket, std::as_bytes(std::span(&message, 1)), passed);
+  return os::send_message(socket, bytes_of(message), passed);
 }
 
 template <class Message>
@@ -102,7 +108,7 @@ bool Peer::hear_hello() {
   state_.store(side_ ? State::kMapped : State::kApart,
                std::memory_order_seq_cst);  // Pairs with state().
   // A peer that has left may have sent more, which is still wanted.
-  return send(socket_, Notice{Notice::Kind::kReady, area_}) || errno == EPIPE ||
+  return send_or_queue(bytes_of(Notice{Notice::Kind::kReady, area_})) || errno == EPIPE ||
          errno == ECONNRESET;
 }
 
@@ -188,11 +194,30 @@ device::Outcome Peer::await_greeting() const {
 }
 
 bool Peer::post(const Letter& letter, std::span<const std::byte> body) {
-  return os::send_message(socket_, std::as_bytes(std::span(&letter, 1)), body);
+  if (letter.kind != Letter::Kind::kMad) return os::send_message(socket_, bytes_of(letter), body);
+  std::array<std::byte, sizeof letter + sizeof(device::Mad)> message{};
+  std::ranges::copy(body.first(sizeof(device::Mad)),
+                    std::ranges::copy(bytes_of(letter), message.begin()).out);
+  return send_or_queue(message);
+}
+
+bool Peer::send_or_queue(std::span<const std::byte> message, int passed) try {
+  if (!queued_) {
+    if (os::send_message(socket_, message, passed)) return true;
+    if (errno != EAGAIN) return false;
+    // A second descriptor, since epoll takes each only once.
+    queued_.emplace(device_.loop, os::Fd::uninherited(fcntl(fd(), F_DUPFD_CLOEXEC, 0)),
+                    [this] { queued_.reset(); });
+  }
+  queued_->push(message, passed);
+  return true;
+} catch (const std::exception&) {
+  return errno = ENOMEM, false;
 }
 
 void Peer::close() {
   closed_ = true;
+  queued_.reset();
   shutdown(socket_.get(), SHUT_RDWR);
   const std::lock_guard lock(channels_lock_);
   channels_.clear();

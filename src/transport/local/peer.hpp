@@ -10,6 +10,7 @@
 
 #include "device/device.hpp"
 #include "mr/imports.hpp"
+#include "os/tx_queue.hpp"
 #include "transport/letter.hpp"
 #include "transport/local/long_sends.hpp"
 #include "transport/local/ring_client.hpp"
@@ -74,6 +75,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
 
   // Never waits. If the socket is full, the peer looks at everything instead.
   void notify(device::Notice notice);
+  // A MAD, for which the caller holds the control mutex, waits for room. Other letters are lost.
   bool post(const Letter& letter, std::span<const std::byte> body);
 
   // For the background thread: handles what has arrived. False at the end.
@@ -89,6 +91,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   bool end_loan(uint32_t number) { return lent_channels_.erase(number) > 0; }
 
  private:
+  // Under the control mutex. If the socket is full, the message waits for room.
+  bool send_or_queue(std::span<const std::byte> message, int passed = -1);
   bool hear_hello();
   void sweep_imports();
   void hear_ready(uint32_t area);
@@ -97,6 +101,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   device::Device& device_;
   RingServer& server_;
   os::Fd socket_;
+  std::optional<os::TxQueue> queued_;
   pid_t pid_;
   bool trusted_;
   bool heard_ready_ = false;
