@@ -3,10 +3,18 @@
 #include <cerrno>
 #include <csignal>
 
+#include "mr/memory_events.hpp"
 #include "os/thread.hpp"
+
+// glibc's other name for sigaction, which the shim does not wrap.
+extern "C" int __sigaction(int signal, const struct sigaction* wanted, struct sigaction* before);
 
 namespace hv::mr {
 namespace {
+
+bool has_handler(const struct sigaction& action) {
+  return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
+}
 
 // The stand-in is made elsewhere and moved in, since other threads may be using the addresses.
 bool replace_by_anonymous(os::Range pages) {
@@ -38,7 +46,11 @@ class BusGuard::List {
   List& operator=(const List&) = delete;
 
   void add(BusGuard& guard) {
-    if (!std::exchange(installed_, true)) install();
+    if (installed_in_ == 0) {
+      installed_in_ = getpid();
+      __sigaction(SIGBUS, nullptr, &programs_);
+      install();
+    }
     guard.next_ = std::exchange(first_, &guard);
   }
 
@@ -48,28 +60,46 @@ class BusGuard::List {
     *link = guard.next_;
   }
 
+  int change_action(Sigaction* next, const struct sigaction* wanted, struct sigaction* before) {
+    // The child of a vfork has actions of its own, and our variables.
+    if (installed_in_ != getpid()) return next(SIGBUS, wanted, before);
+    const struct sigaction was = programs_;
+    if (wanted) programs_ = *wanted, install();
+    if (before) *before = was;
+    return 0;
+  }
+
+  static bool is_installed() {
+    struct sigaction now {};
+    return __sigaction(SIGBUS, nullptr, &now) == 0 && now.sa_sigaction == handle;
+  }
+
  private:
-  static void install() {
-    sigaction(SIGBUS, nullptr, &programs_);
-    // With the program's mask and flags, its handler runs as it would have without us.
-    struct sigaction ours = programs_;
-    ours.sa_sigaction = handle;
-    ours.sa_flags = static_cast<int>((programs_.sa_flags & ~SA_RESETHAND) | SA_SIGINFO);
-    // Some run-time systems insist on SA_ONSTACK, and an ignored signal interrupts no call.
-    if (!program_has_handler()) ours.sa_flags |= SA_ONSTACK | SA_RESTART;
-    sigaction(SIGBUS, &ours, nullptr);
-  }
-
-  static bool program_has_handler() {
-    return programs_.sa_handler != SIG_DFL && programs_.sa_handler != SIG_IGN;
-  }
-
   static void handle(int signal, siginfo_t* info, void* context) {
     const int error = errno;
     const bool ours =
         info->si_code == BUS_ADRERR && List().repair(reinterpret_cast<uintptr_t>(info->si_addr));
     errno = error;
-    if (!ours) pass_on(signal, info, context);
+    if (ours) return;
+    const struct sigaction action = List().take_action();
+    pass_on(action, signal, info, context);
+  }
+
+  static void install() {
+    // With the program's mask and flags, its handler runs as it would have without us.
+    struct sigaction ours = programs_;
+    ours.sa_sigaction = handle;
+    ours.sa_flags = static_cast<int>((programs_.sa_flags & ~SA_RESETHAND) | SA_SIGINFO);
+    // Some run-time systems insist on SA_ONSTACK, and an ignored signal interrupts no call.
+    if (!has_handler(programs_)) ours.sa_flags |= SA_ONSTACK | SA_RESTART;
+    __sigaction(SIGBUS, &ours, nullptr);
+  }
+
+  // The program's action for one signal.
+  struct sigaction take_action() {
+    const struct sigaction action = programs_;
+    if (has_handler(action) && (action.sa_flags & SA_RESETHAND)) programs_.sa_handler = SIG_DFL;
+    return action;
   }
 
   bool repair(uintptr_t address) {
@@ -83,20 +113,18 @@ class BusGuard::List {
     return false;
   }
 
-  static void pass_on(int signal, siginfo_t* info, void* context) {
-    const bool one_shot = programs_.sa_flags & SA_RESETHAND;
-    // Relaxed: the flag only picks the one signal that a one-shot handler gets.
-    if (program_has_handler() && !(one_shot && spent_.test_and_set(std::memory_order_relaxed))) {
-      programs_.sa_flags& SA_SIGINFO ? programs_.sa_sigaction(signal, info, context)
-                                     : programs_.sa_handler(signal);
+  static void pass_on(const struct sigaction& action, int signal, siginfo_t* info, void* context) {
+    if (has_handler(action)) {
+      action.sa_flags& SA_SIGINFO ? action.sa_sigaction(signal, info, context)
+                                  : action.sa_handler(signal);
       return;
     }
     // The kernel lets no program ignore a fault.
     const bool fault = info->si_code > 0 && info->si_code != BUS_MCEERR_AO;
-    if (programs_.sa_handler == SIG_IGN && !fault) return;
+    if (action.sa_handler == SIG_IGN && !fault) return;
     // The default action, with the first signal's details for the core dump.
     const struct sigaction by_default {};
-    sigaction(signal, &by_default, nullptr);
+    __sigaction(signal, &by_default, nullptr);
     if (syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), signal, info) != 0) raise(signal);
   }
 
@@ -104,15 +132,16 @@ class BusGuard::List {
   [[gnu::constructor]] static void forget_in_children() {
     pthread_atfork(nullptr, nullptr, [] {
       first_ = nullptr;
+      if (std::exchange(installed_in_, 0) != 0 && is_installed())
+        __sigaction(SIGBUS, &programs_, nullptr);
       locked_.clear(std::memory_order_relaxed);
     });
   }
 
   static inline std::atomic_flag locked_;
   static inline BusGuard* first_ = nullptr;
-  static inline bool installed_ = false;
-  static inline struct sigaction programs_ {};  // Constant once our handler is installed.
-  static inline std::atomic_flag spent_;
+  static inline pid_t installed_in_ = 0;
+  static inline struct sigaction programs_ {};
 
   const os::NoSignals no_signals_;
   const os::NoCancel no_cancel_;  // The backoff may sleep.
@@ -124,9 +153,18 @@ BusGuard::BusGuard(os::Range pages, os::Relaxed<bool>& broken) : pages_(pages), 
 
 BusGuard::~BusGuard() { List().remove(*this); }
 
-bool BusGuard::covers_this_thread() {
+int BusGuard::change_action(Sigaction* next, const struct sigaction* wanted,
+                            struct sigaction* before) {
+  return List().change_action(next, wanted, before);
+}
+
+[[gnu::noinline]] bool BusGuard::ask_the_kernel() {
   sigset_t blocked;
-  return pthread_sigmask(SIG_BLOCK, nullptr, &blocked) == 0 && !sigismember(&blocked, SIGBUS);
+  const bool covers = pthread_sigmask(SIG_BLOCK, nullptr, &blocked) == 0 &&
+                      !sigismember(&blocked, SIGBUS) && List::is_installed();
+  // The wrappers of signals stand where those of mappings do.
+  known_to_cover_ = covers && events::hears_mappings;
+  return covers;
 }
 
 }  // namespace hv::mr

@@ -8,7 +8,6 @@
 
 #include <cstdlib>
 
-#include "mr/bus_guard.hpp"
 #include "os/in_library.hpp"
 #include "os/memory_lock.hpp"
 #include "os/own_descriptors.hpp"
@@ -218,8 +217,7 @@ const Import* Imports::find(uint64_t id) noexcept {
     }
     if (!known.mapped) return nullptr;
     const Import& import = known.mapped->import;
-    const bool usable = !import.may_fault || (!import.broken && BusGuard::covers_this_thread());
-    return usable ? &import : nullptr;
+    return !import.may_fault || import.is_safe() ? &import : nullptr;
   } catch (const std::bad_alloc&) {
     return nullptr;
   }

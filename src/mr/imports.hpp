@@ -3,6 +3,7 @@
 
 #include <mutex>
 
+#include "mr/bus_guard.hpp"
 #include "mr/exports.hpp"
 #include "os/atomic.hpp"
 
@@ -15,6 +16,9 @@ struct Import {
     const uint64_t start = address - pages.begin;
     return start < pages.size() && length <= pages.size() - start ? first + start : nullptr;
   }
+
+  // For one that may fault: true if this thread would survive an access.
+  [[nodiscard]] bool is_safe() const { return !broken && BusGuard::covers_this_thread(); }
 
   // Reads `broken` after the caller's access.
   [[nodiscard]] bool intact() const {
@@ -40,8 +44,8 @@ class Imports {
   Imports(pid_t process, const ExportTable& table);
   ~Imports();
 
-  // Maps the export on first use. Null if it cannot be mapped, which is remembered; if it is
-  // broken; and if it may fault and this thread blocks SIGBUS. The caller's hazard pointer shows a
+  // Maps the export on first use. Null if it cannot be mapped, which is remembered; and if it
+  // may fault and is not safe. The caller's hazard pointer shows a
   // key whose MR has this id, and the result is valid while that MR is.
   const Import* find(uint64_t id) noexcept;
   // Unmaps what the peer has withdrawn.

@@ -1,8 +1,10 @@
 // The wrappers of the calls that unmap, replace, protect or lock pages. See memory.hpp.
 #include <sys/mman.h>
 #include <sys/shm.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdarg>
 
 #include "mr/memory_events.hpp"
@@ -18,14 +20,20 @@ namespace events = mr::events;
 using events::Change;
 
 using Mmap = void*(void*, size_t, int, int, int, off_t) noexcept;
+using Munmap = int(void*, size_t) noexcept;
+using Mremap = void*(void*, size_t, size_t, int, void*) noexcept;
+using Mprotect = int(void*, size_t, int, int) noexcept;  // The last is pkey_mprotect's key.
+using Shmat = void*(int, const void*, int) noexcept;
+using Shmdt = int(const void*) noexcept;
 constinit Next<Mmap> next_mmap("mmap");
 constinit Next<Mmap> next_mmap64("mmap64");
-constinit Next<int(void*, size_t) noexcept> next_munmap("munmap");
+constinit Next<Munmap> next_munmap("munmap");
 constinit Next<void*(void*, size_t, size_t, int, ...) noexcept> next_mremap("mremap");
 constinit Next<int(void*, size_t, int) noexcept> next_mprotect("mprotect");
-constinit Next<int(void*, size_t, int, int) noexcept> next_pkey_mprotect("pkey_mprotect");
-constinit Next<void*(int, const void*, int) noexcept> next_shmat("shmat");
-constinit Next<int(const void*) noexcept> next_shmdt("shmdt");
+constinit Next<Mprotect> next_pkey_mprotect("pkey_mprotect");
+constinit Next<Shmat> next_shmat("shmat");
+constinit Next<Shmdt> next_shmdt("shmdt");
+constinit Next<long(long, ...) noexcept> next_syscall("syscall");
 constinit Next<int(int) noexcept> next_mlockall("mlockall");
 
 constinit os::Relaxed<bool> munmap_probed;
@@ -33,7 +41,8 @@ constinit os::Relaxed<bool> munmap_probed;
 // Later, dlsym could run in a signal handler, or clear an error that dlerror is yet to give.
 [[gnu::constructor]] void find_next_mapping_functions() {
   next_mmap.get(), next_mmap64.get(), next_munmap.get(), next_mremap.get(), next_mprotect.get();
-  next_pkey_mprotect.get(), next_shmat.get(), next_shmdt.get(), next_mlockall.get();
+  next_pkey_mprotect.get(), next_shmat.get(), next_shmdt.get(), next_syscall.get();
+  next_mlockall.get();
 }
 
 // Empty if the kernel will refuse the address or the length, or if there is no MR to care.
@@ -62,18 +71,15 @@ void unmap_pages(os::Range pages, const void* caller, Call call) {
   }
 }
 
-[[gnu::noinline]] int munmap_registered(void* address, size_t length, const void* caller) {
+[[gnu::noinline]] int munmap_registered(Munmap* next, void* address, size_t length,
+                                        const void* caller) {
   int result = 0;
   unmap_pages(pages_at(address, length), caller,
-              [&] { return (result = next_munmap.get()(address, length)) == 0; });
+              [&] { return (result = next(address, length)) == 0; });
   return result;
 }
 
 bool replaces(int flags) { return (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED; }
-
-bool mmap_matters(void* address, size_t length, int flags) {
-  return replaces(flags) ? events::touch(pages_at(address, length)) : events::any_freed();
-}
 
 [[gnu::noinline]] void* mmap_registered(Mmap* next, void* address, size_t length, int protection,
                                         int flags, int fd, off_t offset, const void* caller) {
@@ -92,13 +98,14 @@ bool mmap_matters(void* address, size_t length, int flags) {
   return result;
 }
 
-[[gnu::noinline]] void* mremap_registered(void* address, size_t old_size, size_t new_size,
-                                          int flags, void* to, const void* caller) {
+[[gnu::noinline]] void* mremap_registered(Mremap* next, void* address, size_t old_size,
+                                          size_t new_size, int flags, void* to,
+                                          const void* caller) {
   const os::Range source = pages_at(address, old_size);
   const os::Range target = flags & MREMAP_FIXED ? pages_at(to, new_size) : os::Range{};
   const Caller mark(caller);
   const Change change(Change::Kind::kUnmap, source | target);
-  void* result = next_mremap.get()(address, old_size, new_size, flags, to);
+  void* result = next(address, old_size, new_size, flags, to);
   if (result == address) {
     change.unmapped({os::page_ceiling(source.begin + new_size), source.end});
   } else if (result != MAP_FAILED) {
@@ -111,25 +118,24 @@ bool mmap_matters(void* address, size_t length, int flags) {
 }
 
 // A thread may lack the rights to any `key` but the default, which is 0; -1 keeps the pages' key.
-[[gnu::noinline]] int mprotect_registered(void* address, size_t length, int protection, int key,
-                                          const void* caller) {
+[[gnu::noinline]] int mprotect_registered(Mprotect* next, void* address, size_t length,
+                                          int protection, int key, const void* caller) {
   const Caller mark(caller);
   const Change change(Change::Kind::kProtect, pages_at(address, length),
                       key > 0 ? PROT_NONE : protection);
-  const int result = key == -1 ? next_mprotect.get()(address, length, protection)
-                               : next_pkey_mprotect.get()(address, length, protection, key);
+  const int result = next(address, length, protection, key);
   change.protection_set(result == 0, key > 0);
   return result;
 }
 
-[[gnu::noinline]] void* shmat_replacing(int id, const void* address, int flags,
+[[gnu::noinline]] void* shmat_replacing(Shmat* next, int id, const void* address, int flags,
                                         const void* caller) {
   shmid_ds segment{};
-  if (shmctl(id, IPC_STAT, &segment) != 0) return next_shmat.get()(id, address, flags);
+  if (shmctl(id, IPC_STAT, &segment) != 0) return next(id, address, flags);
   const auto begin = reinterpret_cast<uintptr_t>(address) & (flags & SHM_RND ? -SHMLBA : -1);
   void* result = nullptr;
   unmap_pages(pages_at(reinterpret_cast<void*>(begin), segment.shm_segsz), caller,
-              [&] { return (result = next_shmat.get()(id, address, flags)) != MAP_FAILED; });
+              [&] { return (result = next(id, address, flags)) != MAP_FAILED; });
   return result;
 }
 
@@ -148,11 +154,65 @@ os::Range attachment_at(uintptr_t address) {
   return pages;
 }
 
-[[gnu::noinline]] int shmdt_registered(const void* address, const void* caller) {
+[[gnu::noinline]] int shmdt_registered(Shmdt* next, const void* address, const void* caller) {
   int result = 0;
   unmap_pages(attachment_at(reinterpret_cast<uintptr_t>(address)), caller,
-              [&] { return (result = next_shmdt.get()(address)) == 0; });
+              [&] { return (result = next(address)) == 0; });
   return result;
+}
+
+// The functions that are always inlined are the filters. `next` makes the call itself.
+
+[[gnu::always_inline]] inline int filter_munmap(Munmap* next, void* address, size_t length,
+                                                const void* caller) {
+  if (!events::touch(pages_at(address, length))) return next(address, length);
+  return munmap_registered(next, address, length, caller);
+}
+
+[[gnu::always_inline]] inline void* filter_mmap(Mmap* next, void* address, size_t length,
+                                                int protection, int flags, int fd, off_t offset,
+                                                const void* caller) {
+  count_call();
+  if (!(replaces(flags) ? events::touch(pages_at(address, length)) : events::any_freed()))
+    return next(address, length, protection, flags, fd, offset);
+  return mmap_registered(next, address, length, protection, flags, fd, offset, caller);
+}
+
+[[gnu::always_inline]] inline void* filter_mremap(Mremap* next, void* address, size_t old_size,
+                                                  size_t new_size, int flags, void* to,
+                                                  const void* caller) {
+  count_call();
+  if (!events::touch(pages_at(address, old_size)) &&
+      !((flags & MREMAP_FIXED) && events::touch(pages_at(to, new_size)))) {
+    return next(address, old_size, new_size, flags, to);
+  }
+  return mremap_registered(next, address, old_size, new_size, flags, to, caller);
+}
+
+[[gnu::always_inline]] inline int filter_mprotect(Mprotect* next, void* address, size_t length,
+                                                  int protection, int key, const void* caller) {
+  count_call();
+  if (!events::touch(pages_at(address, length))) return next(address, length, protection, key);
+  return mprotect_registered(next, address, length, protection, key, caller);
+}
+
+[[gnu::always_inline]] inline void* filter_shmat(Shmat* next, int id, const void* address,
+                                                 int flags, const void* caller) {
+  count_call();
+  if (!(flags & SHM_REMAP) || !events::any()) return next(id, address, flags);
+  return shmat_replacing(next, id, address, flags, caller);
+}
+
+[[gnu::always_inline]] inline int filter_shmdt(Shmdt* next, const void* address,
+                                               const void* caller) {
+  return events::any() ? shmdt_registered(next, address, caller) : next(address);
+}
+
+// One of those calls by its number. Not through libc's function: a library that has patched that,
+// as UCX does, ends its hook with syscall(), and would be called again.
+template <long number, class Result, class... Arguments>
+Result by_number(Arguments... arguments) noexcept {
+  return (Result)next_syscall.get()(number, (long)arguments...);  // Integers, or pointers.
 }
 
 }  // namespace
@@ -168,33 +228,23 @@ bool mapping_wrappers_work(void* program) {
 
 extern "C" int munmap(void* address, size_t length) noexcept {
   if (length == 0) munmap_probed = true;
-  if (!events::touch(pages_at(address, length))) return next_munmap.get()(address, length);
-  return munmap_registered(address, length, __builtin_return_address(0));
+  return filter_munmap(next_munmap.get(), address, length, __builtin_return_address(0));
 }
 
 extern "C" void* mmap(void* address, size_t length, int protection, int flags, int fd,
                       off_t offset) noexcept {
-  count_call();
-  Mmap* next = next_mmap.get();
-  if (!mmap_matters(address, length, flags))
-    return next(address, length, protection, flags, fd, offset);
-  return mmap_registered(next, address, length, protection, flags, fd, offset,
-                         __builtin_return_address(0));
+  return filter_mmap(next_mmap.get(), address, length, protection, flags, fd, offset,
+                     __builtin_return_address(0));
 }
 
 extern "C" void* mmap64(void* address, size_t length, int protection, int flags, int fd,
                         off64_t offset) noexcept {
-  count_call();
-  Mmap* next = next_mmap64.get();
-  if (!mmap_matters(address, length, flags))
-    return next(address, length, protection, flags, fd, offset);
-  return mmap_registered(next, address, length, protection, flags, fd, offset,
-                         __builtin_return_address(0));
+  return filter_mmap(next_mmap64.get(), address, length, protection, flags, fd, offset,
+                     __builtin_return_address(0));
 }
 
 // A function with a va_list makes no tail call, but ThreadSanitizer does not watch this one.
 extern "C" void* mremap(void* address, size_t old_size, size_t new_size, int flags, ...) noexcept {
-  count_call();
   void* to = nullptr;
   if (flags & (MREMAP_FIXED | MREMAP_DONTUNMAP)) {
     va_list more;
@@ -202,36 +252,66 @@ extern "C" void* mremap(void* address, size_t old_size, size_t new_size, int fla
     to = va_arg(more, void*);
     va_end(more);
   }
-  if (!events::touch(pages_at(address, old_size)) &&
-      !((flags & MREMAP_FIXED) && events::touch(pages_at(to, new_size)))) {
-    return next_mremap.get()(address, old_size, new_size, flags, to);
-  }
-  return mremap_registered(address, old_size, new_size, flags, to, __builtin_return_address(0));
+  return filter_mremap([](auto... arguments) noexcept { return next_mremap.get()(arguments...); },
+                       address, old_size, new_size, flags, to, __builtin_return_address(0));
 }
 
 extern "C" int mprotect(void* address, size_t length, int protection) noexcept {
-  count_call();
-  if (!events::touch(pages_at(address, length)))
-    return next_mprotect.get()(address, length, protection);
-  return mprotect_registered(address, length, protection, -1, __builtin_return_address(0));
+  const auto next = [](void* at, size_t size, int wanted, int /*key*/) noexcept {
+    return next_mprotect.get()(at, size, wanted);
+  };
+  return filter_mprotect(next, address, length, protection, -1, __builtin_return_address(0));
 }
 
 extern "C" int pkey_mprotect(void* address, size_t length, int protection, int key) noexcept {
-  count_call();
-  if (!events::touch(pages_at(address, length)))
-    return next_pkey_mprotect.get()(address, length, protection, key);
-  return mprotect_registered(address, length, protection, key, __builtin_return_address(0));
+  return filter_mprotect(next_pkey_mprotect.get(), address, length, protection, key,
+                         __builtin_return_address(0));
 }
 
 extern "C" void* shmat(int id, const void* address, int flags) noexcept {
-  count_call();
-  if (!(flags & SHM_REMAP) || !events::any()) return next_shmat.get()(id, address, flags);
-  return shmat_replacing(id, address, flags, __builtin_return_address(0));
+  return filter_shmat(next_shmat.get(), id, address, flags, __builtin_return_address(0));
 }
 
 extern "C" int shmdt(const void* address) noexcept {
-  if (!events::any()) return next_shmdt.get()(address);
-  return shmdt_registered(address, __builtin_return_address(0));
+  return filter_shmdt(next_shmdt.get(), address, __builtin_return_address(0));
+}
+
+// It passes six arguments on, whatever the caller has given, as libc does.
+extern "C" long syscall(long number, ...) noexcept {
+  std::array<long, 6> words{};
+  va_list more;
+  va_start(more, number);
+  for (long& word : words) word = va_arg(more, long);
+  va_end(more);
+  const auto [first, second, third, fourth, fifth, sixth] = words;
+  const auto pointer = [](long word) { return reinterpret_cast<void*>(word); };
+  const auto word_of = [](void* result) { return reinterpret_cast<long>(result); };
+  const auto small = [](long word) { return static_cast<int>(word); };
+  const void* caller = __builtin_return_address(0);
+  // The library's own calls (os::raw) are those that must not be heard.
+  switch (is_ours(caller) ? -1 : number) {
+    case SYS_munmap:
+      return filter_munmap(by_number<SYS_munmap>, pointer(first), second, caller);
+    case SYS_mmap:
+      return word_of(filter_mmap(by_number<SYS_mmap>, pointer(first), second, small(third),
+                                 small(fourth), small(fifth), sixth, caller));
+    case SYS_mremap:
+      return word_of(filter_mremap(by_number<SYS_mremap>, pointer(first), second, third,
+                                   small(fourth), pointer(fifth), caller));
+    case SYS_mprotect:
+      return filter_mprotect(by_number<SYS_mprotect>, pointer(first), second, small(third), -1,
+                             caller);
+    case SYS_pkey_mprotect:
+      return filter_mprotect(by_number<SYS_pkey_mprotect>, pointer(first), second, small(third),
+                             small(fourth), caller);
+    case SYS_shmat:
+      return word_of(
+          filter_shmat(by_number<SYS_shmat>, small(first), pointer(second), small(third), caller));
+    case SYS_shmdt:
+      return filter_shmdt(by_number<SYS_shmdt>, pointer(first), caller);
+    default:
+      return next_syscall.get()(number, first, second, third, fourth, fifth, sixth);
+  }
 }
 
 extern "C" int mlockall(int flags) noexcept {

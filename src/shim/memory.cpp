@@ -52,7 +52,8 @@ constexpr auto kWrapped = std::to_array<Wrapped>({{"brk"},
                                                   {"reallocarray"},
                                                   {"sbrk"},
                                                   {"shmat"},
-                                                  {"shmdt"}});
+                                                  {"shmdt"},
+                                                  {"syscall"}});
 
 // Two threads must not open and close one page of a GOT at once.
 constinit std::mutex got_mutex;

@@ -146,26 +146,55 @@ TEST_F(MappedWay, MemoryThatCannotBeMappedIsReachedAnotherWay) {
 
 class Truncation : public MappedWay, public testing::WithParamInterface<ibv_wr_opcode> {
  protected:
-  void expect_an_error_and_no_death(bool block_sigbus) {
+  // `warm` runs once the file is mapped, and its requests take the fast path.
+  void expect_an_error_and_no_death(void (*warm)() = [] {}) {
     const Exposed exposed = expose(Kind::kUnlinkedFile);
     const Request request{.op = GetParam(), .remote_offset = kPage};
-    if (block_sigbus) {
-      sigset_t all;
-      sigfillset(&all);
-      pthread_sigmask(SIG_BLOCK, &all, nullptr);
-    }
-    ASSERT_EQ(self.execute(request), IBV_WC_SUCCESS);
+    for (int i = 0; i < 3; ++i) ASSERT_EQ(self.execute(request), IBV_WC_SUCCESS);
     ASSERT_EQ(exposed.file.mappings_in(getpid()), 1U);
+    warm();
     ASSERT_EQ(peer.call([=] { return ftruncate(exposed.pages->fd(), kPage); }), 0);
     EXPECT_NE(self.execute(request), IBV_WC_SUCCESS);
     peer.finish();
+  }
+
+  static void block_all_signals() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
   }
 };
 INSTANTIATE_TEST_SUITE_P(Mapped, Truncation,
                          testing::Values(kWrite, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD));
 
-TEST_P(Truncation, FailsTheRequestAndKillsNobody) { expect_an_error_and_no_death(false); }
-TEST_P(Truncation, SparesARequesterThatBlocksAllSignals) { expect_an_error_and_no_death(true); }
+TEST_P(Truncation, FailsTheRequestAndKillsNobody) { expect_an_error_and_no_death(); }
+
+TEST_P(Truncation, SparesARequesterThatBlocksAllSignals) {
+  block_all_signals();
+  expect_an_error_and_no_death();
+}
+
+TEST_P(Truncation, SparesARequesterThatBlocksThemLater) {
+  expect_an_error_and_no_death(block_all_signals);
+}
+
+TEST_P(Truncation, SparesARequesterThatRestoresTheDefaultAction) {
+  expect_an_error_and_no_death([] { signal(SIGBUS, SIG_DFL); });
+}
+
+TEST_P(Truncation, IsHiddenFromAHandlerThatIsInstalledLater) {
+  static volatile sig_atomic_t signals = 0;
+  static constexpr auto kCount = +[](int) { signals = signals + 1; };
+  expect_an_error_and_no_death([] {
+    struct sigaction action {};
+    action.sa_handler = kCount;
+    ASSERT_EQ(sigaction(SIGBUS, &action, nullptr), 0);
+  });
+  EXPECT_EQ(signals, 0);
+  raise(SIGBUS);
+  EXPECT_EQ(signals, 1);
+  EXPECT_EQ(signal(SIGBUS, SIG_DFL), kCount);
+}
 
 class MappedUnderShare : public MappedWay {
  protected:

@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/shm.h>
+#include <sys/syscall.h>
 
 #include <csignal>
 #include <tuple>
@@ -48,6 +49,24 @@ TEST_P(WhileInARegion, AnUnmappedPageCrashesNobody) {
 TEST_P(WhileInARegion, WhatIsMappedOverAPageIsNotReached) {
   const Bytes middle = page(expose_pages(), 1);
   expect_successor_untouched(access, map_pages(1, MAP_PRIVATE, middle.data()));
+}
+
+TEST_P(WhileInARegion, CallsByTheirNumbersAreHeardToo) {
+  const Bytes pages = expose_pages();
+  ASSERT_EQ(syscall(SYS_mprotect, page(pages, 1).data(), kPage, PROT_NONE), 0);
+  EXPECT_TRUE(run(access, page(pages, 1)));
+  ASSERT_EQ(syscall(SYS_mprotect, page(pages, 1).data(), kPage, kReadWrite), 0);
+  EXPECT_TRUE(took_effect(access, page(pages, 1)));
+
+  prepare(page(pages, 0));
+  ASSERT_EQ(syscall(SYS_munmap, pages.data(), kPage), 0);
+  expect_old_pages_or_failure(access, page(pages, 0));
+
+  prepare(page(pages, 2));
+  ASSERT_NE(syscall(SYS_mmap, page(pages, 2).data(), kPage, kReadWrite,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0L),
+            -1);
+  expect_successor_untouched(access, page(pages, 2));
 }
 
 TEST_P(WhileInARegion, WhatIsMappedOverASharedPageIsNotReached) {

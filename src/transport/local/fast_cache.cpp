@@ -92,7 +92,6 @@ void FastPath::open(Peer& peer) {
       found.mapped = true;
       found.mapping = reinterpret_cast<uintptr_t>(ours) - found.iova;
       found.fragile = import->may_fault ? import : nullptr;
-      found.thread = __builtin_thread_pointer();
       if (!import->writable) found.access &= IBV_ACCESS_REMOTE_READ;
     }
     if (sends || !found.mapped) hazard.end();

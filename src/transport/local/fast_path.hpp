@@ -35,11 +35,8 @@ class FastPath final : public device::DirectPoster {
     mr::KeyEntry* region = nullptr;
     bool mapped = false;
     bool takes_payloads = false;
-    uint64_t mapping = 0;  // From an iova to our address.
-    // If an access may raise SIGBUS: the import, and the one thread that is known not to block
-    // that.
-    const mr::Import* fragile = nullptr;
-    const void* thread = nullptr;
+    uint64_t mapping = 0;                 // From an iova to our address.
+    const mr::Import* fragile = nullptr;  // The import, if an access may raise SIGBUS.
   };
 
   // The target QP, and the queues that its receives use.

@@ -51,8 +51,7 @@ template <ibv_wr_opcode opcode>
     return wr;
   const bool known = remote_.covers(bytes.lkey, bytes.addr, bytes.length) &&
                      (remote_.access & device::access_needed(opcode)) &&
-                     (!remote_.fragile ||
-                      (remote_.thread == __builtin_thread_pointer() && remote_.fragile->intact()));
+                     (!remote_.fragile || remote_.fragile->is_safe());
   if (!known && !learn(remote_, opcode, bytes, hazard)) [[unlikely]]
     return wr;
   if (!remote_.mapped) return post_unmapped(wr, hazard);
