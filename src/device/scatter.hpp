@@ -29,9 +29,8 @@ class Scatter {
     if (!from || length > buffer.length || epoch_ != shared_.load_epoch() ||
         !buffer_.covers(buffer.lkey, buffer.addr, length)) [[unlikely]]
       return false;
-    std::byte* to = buffer_.data(buffer.addr);
-    size_t left = length;
-    return progress.guard.try_copy(0, to, from, left);  // No requester has ever taken over.
+    // A word of 0 says that no requester has ever taken over.
+    return progress.guard.try_copy(0, buffer_.data(buffer.addr), from, length);
   }
 
   // Counts a CQE of the QP. True if a requester is placing payloads: await_takeover() then comes

@@ -1,28 +1,68 @@
 #include "mr/system_copy.hpp"
 
-#include <sys/uio.h>
+#include <sys/syscall.h>
 
-#include <array>
 #include <cerrno>
+#include <optional>
 
 #include "mr/copy.hpp"
+#include "os/rseq.hpp"
 
 namespace hv::mr {
+namespace {
+
+// Tests the mutex and enters the kernel in one restartable sequence. rseq(2) forbids system calls
+// inside one, but the last instruction leaves it. Nothing if it was aborted, or the mutex is free.
+std::optional<ssize_t> call_while_held([[maybe_unused]] const os::RobustMutex& alive,
+                                       [[maybe_unused]] long result, [[maybe_unused]] long process,
+                                       [[maybe_unused]] std::span<const iovec> ours,
+                                       [[maybe_unused]] std::span<const iovec> theirs) {
+#ifdef HV_RSEQ
+  if (os::rseq_cs_offset == 0) return std::nullopt;
+  const iovec* our_iovecs = ours.data();
+  const iovec* their_iovecs = theirs.data();
+  const size_t our_count = ours.size();
+  const size_t their_count = theirs.size();
+  asm volatile goto(
+      "mov %[their_iovecs], %%r10\nmov %[their_count], %%r8\nxor %%r9d, %%r9d\n"  //
+      HV_RSEQ_BEGIN("rcx", "4f") "testl %[holder], %[word]\njz 4f\nsyscall" HV_RSEQ_END("%l[no]")
+      : "+a"(result)
+      : "D"(process), "S"(our_iovecs), "d"(our_count), [their_iovecs] "rm"(their_iovecs),
+        [their_count] "rm"(their_count), [word] "m"(alive.word()), [holder] "i"(FUTEX_TID_MASK),
+        HV_RSEQ_OPERANDS
+      : "rcx", "r8", "r9", "r10", "r11", "cc", "memory"
+      : no);
+  return result;
+no:
+#endif
+  return std::nullopt;
+}
+
+}  // namespace
+
+ssize_t system_copy(pid_t process, bool write, std::span<const iovec> ours,
+                    std::span<const iovec> theirs, const os::RobustMutex* alive) {
+  follow_earlier_copies();
+  const long call = write ? SYS_process_vm_writev : SYS_process_vm_readv;
+  for (int aborts = 0; alive && aborts < os::kMostAborts; ++aborts) {
+    if (const auto moved = call_while_held(*alive, call, process, ours, theirs)) return *moved;
+  }
+  if (alive && !alive->held()) return -ESRCH;
+  const ssize_t moved = (write ? process_vm_writev : process_vm_readv)(
+      process, ours.data(), ours.size(), theirs.data(), theirs.size(), 0);
+  return moved < 0 ? -errno : moved;
+}
 
 int system_copy(pid_t process, bool write, uint64_t remote, std::byte* local, size_t length) {
-  follow_earlier_copies();
-  // One call moves under 2 GiB, and stops at the first page that is missing.
   while (length > 0) {
-    // The kernel's copy has no order within one piece, so the last bytes are a piece of their own.
-    const size_t tail = length > 8 ? 8 : 0;
-    const std::array<iovec, 2> ours{{{local, length - tail}, {local + length - tail, tail}}};
+    LocalIovecs<1> ours;
+    ours.add(local, length);
     const iovec theirs{reinterpret_cast<void*>(remote), length};
-    const ssize_t done = (write ? process_vm_writev : process_vm_readv)(
-        process, ours.data(), tail ? 2 : 1, &theirs, 1, 0);
-    if (done <= 0) return done < 0 ? errno : EFAULT;
-    remote += done;
-    local += done;
-    length -= done;
+    const ssize_t moved = system_copy(process, write, ours.all(), {&theirs, 1});
+    if (moved <= 0) return moved < 0 ? static_cast<int>(-moved) : EFAULT;
+    remote += moved;
+    local += moved;
+    length -= moved;
   }
   return 0;
 }

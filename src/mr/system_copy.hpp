@@ -2,14 +2,41 @@
 // crash.
 #pragma once
 
-#include <sys/types.h>
+#include <sys/uio.h>
 
-#include <cstddef>
+#include <array>
 #include <cstdint>
+#include <span>
+
+#include "os/robust_mutex.hpp"
 
 namespace hv::mr {
 
-// Between `remote` in the process and `local` in ours. The last bytes land last. Returns an errno.
+// Our side of one call, for up to `kPieces` pieces. The last bytes of each land last.
+template <size_t kPieces>
+class LocalIovecs {
+ public:
+  void add(std::byte* local, size_t length) {
+    // The kernel's copy has no order within an iovec, so the last bytes have one of their own.
+    const size_t body = length > 8 ? length - 8 : 0;
+    if (body > 0) iovecs_[count_++] = {local, body};
+    iovecs_[count_++] = {local + body, length - body};
+  }
+
+  [[nodiscard]] std::span<const iovec> all() const { return {iovecs_.data(), count_}; }
+
+ private:
+  size_t count_ = 0;
+  std::array<iovec, 2 * kPieces> iovecs_;
+};
+
+// Returns how many bytes it has moved, or minus an errno. That is under 2 GiB, and stops at the
+// first page that is missing. With `alive` it gives ESRCH once nobody holds that mutex, however
+// long the caller is stopped: the id may be another process's by then.
+ssize_t system_copy(pid_t process, bool write, std::span<const iovec> ours,
+                    std::span<const iovec> theirs, const os::RobustMutex* alive = nullptr);
+
+// Between `remote` in the process and `local` in ours, to the end. Returns an errno.
 int system_copy(pid_t process, bool write, uint64_t remote, std::byte* local, size_t length);
 
 }  // namespace hv::mr

@@ -1,36 +1,54 @@
 // A copy that another process can call off while this one is stopped, so that it need not wait.
 //
 // That process changes the guard's word, and then finds this one stopped and not `unguarded`. No
-// further byte is written after that: the copy is a restartable sequence (rseq(2)), which the
-// kernel begins anew whenever the thread has been off its processor, and it begins by reading the
-// word.
+// further byte is written after that: the copy is a restartable sequence (os/rseq.hpp), which
+// begins by reading the word.
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
-#include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 
-#if defined(__x86_64__) && __has_include(<sys/rseq.h>)
-#include <sys/rseq.h>
-#define HV_RESTARTABLE 1
-#endif
+#include "os/atomic.hpp"
+#include "os/rseq.hpp"
 
 namespace hv::os {
+
+// In shared memory. It tells the other process which copy has landed, since a program may change
+// the bytes on sight, and must not get them twice.
+//
+// No instruction makes both a copy's last store and the record of it. For the few instructions
+// around them the receipt is in doubt, and the stopped thread's program counter decides.
+struct CopyReceipt {
+  static constexpr uint64_t kInDoubt = 1;
+
+  // Release: the copy's bytes. Pairs with the acquire in read().
+  void sign(uint64_t number) { state.store(2 * number, std::memory_order_release); }
+  // For one who has called the copies off: the number of the last that landed, or 0 if a later one
+  // was given up. Nothing if that cannot be told yet.
+  [[nodiscard]] std::optional<uint64_t> read(pid_t stopped) const;
+
+  std::atomic<uint64_t> state;  // Twice a copy's number, plus kInDoubt.
+  // In doubt, a thread from `begin` on has not made the last store, and one at `end` has.
+  Relaxed<uint64_t> begin;
+  Relaxed<uint64_t> end;
+};
 
 // In shared memory.
 struct CopyGuard {
   // Copies while the word is `expected`, and the last bytes last. False if it was called off.
   bool copy(uint64_t expected, std::byte* to, const std::byte* from, size_t length);
+  // The same, for a copy that the other process must not repeat. `number` is not 0.
+  bool copy(uint64_t expected, std::byte* to, const std::byte* from, size_t length,
+            CopyReceipt& receipt, uint64_t number);
 
-  // The same at one try, and with no call. False also if it was interrupted: then use copy(). It
-  // moves `to`, `from` and `length` past what it has done.
-  bool try_copy(uint64_t expected, std::byte*& to, const std::byte*& from, size_t& length) {
-    if (length >= 8) [[likely]]
-      return try_ending_in<uint64_t>(expected, to, from, length);
-    if (length >= 4) return try_ending_in<uint32_t>(expected, to, from, length);
-    if (length >= 2) return try_ending_in<uint16_t>(expected, to, from, length);
-    return length == 0 || try_ending_in<uint8_t>(expected, to, from, length);
+  // As copy(), at one try and with no call. False also if it was interrupted.
+  bool try_copy(uint64_t expected, std::byte* to, const std::byte* from, size_t length) {
+    return try_copy(expected, to, from, length,
+                    [&](std::byte* at, auto tail) { return store(expected, at, tail); });
   }
 
   // Runs `write`, which cannot be called off once it has begun, if the word is `expected`.
@@ -48,77 +66,109 @@ struct CopyGuard {
   std::atomic<uint32_t> unguarded;
 
  private:
-  // The tail is one store, which is made once and last: a program that polls those bytes may change
-  // them as soon as it sees them.
+  template <class Store, class Landed>
+  bool keep_trying(uint64_t expected, std::byte* to, const std::byte* from, size_t length,
+                   Store store, Landed landed);
+
+  // It moves `to`, `from` and `length` past what it has done. `store(at, tail)` makes the last
+  // store, once: a program that polls those bytes may change them as soon as it sees them.
+  template <class Store>
+  bool try_copy(uint64_t expected, std::byte*& to, const std::byte*& from, size_t& length,
+                Store store) {
+    const auto ending_in = [&](auto tail) {
+      if (length > sizeof tail && !move_body(expected, to, from, length, sizeof tail)) return false;
+      std::memcpy(&tail, from, sizeof tail);
+      return store(to, tail);
+    };
+    if (length >= 8) [[likely]]
+      return ending_in(uint64_t{});
+    if (length >= 4) return ending_in(uint32_t{});
+    if (length >= 2) return ending_in(uint16_t{});
+    return length == 0 || ending_in(uint8_t{});
+  }
+
+  // These three are the sequences. False if one was aborted, or the word has changed.
+  bool move_body(uint64_t expected, std::byte*& to, const std::byte*& from, size_t& length,
+                 size_t tail);
   template <class Tail>
-  bool try_ending_in(uint64_t expected, std::byte*& to, const std::byte*& from, size_t& length);
+  bool store(uint64_t expected, std::byte* at, Tail tail);
+  template <class Tail>
+  bool store(uint64_t expected, std::byte* at, Tail tail, CopyReceipt& receipt, uint64_t number);
 };
 
-#ifdef HV_RESTARTABLE
+#ifdef HV_RSEQ
 
-// From the thread pointer to the rseq_cs field of its struct rseq; 0 if glibc has registered none.
-inline const ptrdiff_t rseq_cs_offset =
-    __rseq_size == 0 ? 0 : __rseq_offset + ptrdiff_t{offsetof(struct rseq, rseq_cs)};
+#define HV_GUARD(abort) HV_RSEQ_BEGIN("rax", abort) "cmpq %[expected], %[word]\njne " abort "\n"
+#define HV_GUARD_OPERANDS [word] "m"(word), [expected] "er"(expected), HV_RSEQ_OPERANDS
 
-// Runs one instruction if the guard's word is as expected, and else jumps to `otherwise`.
-// Labels 1 and 2 bound the sequence, 3 is its struct rseq_cs, and the kernel aborts to 4, which is
-// behind the signature. That stands in a ud1, so that disassemblers stay in step.
-#define HV_GUARDED(instruction, otherwise)     \
-  ".pushsection .data.rel.ro.local, \"aw?\"\n" \
-  ".balign 32\n"                               \
-  "3: .long 0, 0\n"                            \
-  ".quad 1f, 2f - 1f, 4f\n"                    \
-  ".popsection\n"                              \
-  "lea 3b(%%rip), %%rax\n"                     \
-  "mov %%rax, %%fs:(%[field])\n"               \
-  "1: cmpq %[expected], %[word]\n"             \
-  "jne 4f\n" instruction                       \
-  "\n"                                         \
-  "2:\n"                                       \
-  ".subsection 1\n"                            \
-  ".byte 0x0f, 0xb9, 0x3d\n"                   \
-  ".long %c[signature]\n"                      \
-  "4: jmp " otherwise                          \
-  "\n"                                         \
-  ".subsection 0"
-#define HV_GUARD_OPERANDS                                                   \
-  [word] "m"(word), [expected] "er"(expected), [field] "r"(rseq_cs_offset), \
-      [signature] "i"(RSEQ_SIG)
-
-template <class Tail>
-bool CopyGuard::try_ending_in(uint64_t expected, std::byte*& to, const std::byte*& from,
-                              size_t& length) {
-  size_t body = length - sizeof(Tail);
-  Tail tail = 0;
+inline bool CopyGuard::move_body(uint64_t expected, std::byte*& to, const std::byte*& from,
+                                 size_t& length, size_t tail) {
   if (rseq_cs_offset == 0) [[unlikely]]
     return false;
-  if (body > 0) {
-    // An interrupted `rep movsb` holds no data in registers, and leaves its progress in them.
-    asm volatile(HV_GUARDED("rep movsb", "2b")
-                 : "+&D"(to), "+&S"(from), "+&c"(body)
-                 : HV_GUARD_OPERANDS
-                 : "rax", "cc", "memory");
-    if (body > 0) goto interrupted;
-  }
-  std::memcpy(&tail, from, sizeof tail);
-  asm volatile goto(HV_GUARDED("mov %[tail], (%[to])", "%l[interrupted]")
+  size_t body = length - tail;
+  // An interrupted `rep movsb` holds no data in registers, and leaves its progress in them.
+  asm volatile(HV_GUARD("4f") "rep movsb" HV_RSEQ_END("2b")
+               : "+&D"(to), "+&S"(from), "+&c"(body)
+               : HV_GUARD_OPERANDS
+               : "rax", "cc", "memory");
+  length = body + tail;
+  return body == 0;
+}
+
+template <class Tail>
+bool CopyGuard::store(uint64_t expected, std::byte* at, Tail tail) {
+  if (rseq_cs_offset == 0) [[unlikely]]
+    return false;
+  asm volatile goto(HV_GUARD("4f") "mov %[tail], (%[at])" HV_RSEQ_END("%l[no]")
                     :
-                    : [tail] "q"(tail), [to] "r"(to), HV_GUARD_OPERANDS
+                    : [tail] "q"(tail), [at] "r"(at), HV_GUARD_OPERANDS
                     : "rax", "cc", "memory"
-                    : interrupted);
+                    : no);
   return true;
-interrupted:
-  length = body + sizeof(Tail);
+no:
   return false;
 }
 
-#undef HV_GUARDED
+template <class Tail>
+bool CopyGuard::store(uint64_t expected, std::byte* at, Tail tail, CopyReceipt& receipt,
+                      uint64_t number) {
+  if (rseq_cs_offset == 0) [[unlikely]]
+    return false;
+  // An abort goes back to label 4, so all that is in doubt and has not stored lies before label 2.
+  asm volatile goto(
+      "lea 4f(%%rip), %%rax\nmov %%rax, %c[begin](%[receipt])\n"
+      "lea 2f(%%rip), %%rax\nmov %%rax, %c[end](%[receipt])\n"
+      "jmp 5f\n" HV_RSEQ_SIGNATURE
+      "4: movq $0, (%[receipt])\njmp %l[no]\n"
+      "5: lea %c[in_doubt](%[landed]), %%rax\nmov %%rax, (%[receipt])\n"  //
+      HV_GUARD("4b")
+      "mov %[tail], (%[at])\n"
+      "2: mov %[landed], (%[receipt])"
+      :
+      : [tail] "q"(tail), [at] "r"(at), [receipt] "r"(&receipt), [landed] "r"(2 * number),
+        [in_doubt] "i"(CopyReceipt::kInDoubt), [begin] "i"(offsetof(CopyReceipt, begin)),
+        [end] "i"(offsetof(CopyReceipt, end)), HV_GUARD_OPERANDS
+      : "rax", "cc", "memory"
+      : no);
+  return true;
+no:
+  return false;
+}
+
+#undef HV_GUARD
 #undef HV_GUARD_OPERANDS
 
 #else
 
+inline bool CopyGuard::move_body(uint64_t, std::byte*&, const std::byte*&, size_t&, size_t) {
+  return false;
+}
 template <class Tail>
-bool CopyGuard::try_ending_in(uint64_t, std::byte*&, const std::byte*&, size_t&) {
+bool CopyGuard::store(uint64_t, std::byte*, Tail) {
+  return false;
+}
+template <class Tail>
+bool CopyGuard::store(uint64_t, std::byte*, Tail, CopyReceipt&, uint64_t) {
   return false;
 }
 

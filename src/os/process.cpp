@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cinttypes>
 #include <cstdio>
 #include <cstring>
 #include <memory>
@@ -61,17 +62,38 @@ bool thread_is_stopped(pid_t process, const char* thread) {
   });
 }
 
-}  // namespace
-
-bool is_stopped(pid_t process) {
+// False also if the threads cannot be listed.
+template <class Holds>
+bool all_threads(pid_t process, Holds holds) {
   const NoCancel no_cancel;
   const std::unique_ptr<DIR, int (*)(DIR*)> threads(
       opendir(text_of("/proc/{}/task", process).data()), closedir);
   if (!threads) return false;
   while (const dirent* thread = readdir(threads.get())) {
-    if (thread->d_name[0] != '.' && !thread_is_stopped(process, thread->d_name)) return false;
+    if (thread->d_name[0] != '.' && !holds(thread->d_name)) return false;
   }
   return true;
+}
+
+}  // namespace
+
+bool is_stopped(pid_t process) {
+  return all_threads(process,
+                     [&](const char* thread) { return thread_is_stopped(process, thread); });
+}
+
+std::optional<uint64_t> stopped_within(pid_t process, uint64_t first, uint64_t last) {
+  std::optional<uint64_t> found;
+  all_threads(process, [&](const char* thread) {
+    // Outside a system call the file has -1, the stack pointer and the program counter: proc(5).
+    const Text line = start_of(text_of("/proc/{}/task/{}/syscall", process, thread));
+    uint64_t counter = 0;
+    if (std::sscanf(line.data(), "-1 %*x %" SCNx64, &counter) == 1 && counter >= first &&
+        counter <= last)
+      found = counter;
+    return !found;
+  });
+  return found;
 }
 
 bool is_ancestor(pid_t process) {

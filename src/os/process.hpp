@@ -3,6 +3,9 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
+#include <optional>
+
 namespace hv::os {
 
 // `hostverbs run` sets this to the id of the process that it starts.
@@ -11,6 +14,10 @@ constexpr const char* kRunVariable = "HOSTVERBS_RUN_PID";
 // True if each of its threads was seen to be stopped, frozen, or asleep in epoll. Such a thread is
 // inside no copy, and sees all that the caller wrote before when it next runs.
 bool is_stopped(pid_t process);
+
+// The program counter of one of its threads that is at rest from `first` to `last`. Nothing also if
+// we may not trace the process.
+std::optional<uint64_t> stopped_within(pid_t process, uint64_t first, uint64_t last);
 
 // True if it is this process, its parent, its parent's parent, and so on.
 bool is_ancestor(pid_t process);

@@ -27,9 +27,10 @@ class alignas(64) RobustMutex {
   }
   void unlock() { pthread_mutex_unlock(&mutex_); }
 
-  // The kernel clears the holder's id from the futex word when that thread exits.
+  // The futex word. The kernel clears the holder's id from it when that thread exits.
+  [[nodiscard]] const int& word() const { return mutex_.__data.__lock; }
   [[nodiscard]] bool held() const {
-    return (__atomic_load_n(&mutex_.__data.__lock, __ATOMIC_RELAXED) & FUTEX_TID_MASK) != 0;
+    return (__atomic_load_n(&word(), __ATOMIC_RELAXED) & FUTEX_TID_MASK) != 0;
   }
 
  private:

@@ -46,6 +46,7 @@ struct RequestRing {
   alignas(os::kApart) std::atomic<uint32_t> serving;
   os::Relaxed<uint64_t> served;    // The last request that it has executed or passed over.
   std::atomic<uint64_t> executed;  // The last that succeeded.
+  os::CopyReceipt receipt;         // For a copy that has landed, and is not yet counted there.
 
   // The target's answer: `executed`, once it finds no more to do; and the last request that failed.
   // Those behind a failure are passed over until it has been taken back.

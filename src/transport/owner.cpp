@@ -1,6 +1,7 @@
 #include "transport/owner.hpp"
 
 #include "device/cq.hpp"
+#include "mr/system_copy.hpp"
 
 namespace hv::transport {
 
@@ -119,26 +120,20 @@ int Owner::by_mapping(const Access& access, Pieces& pieces, shm::Hazard& hazard)
 int Owner::by_system_call(const Access& access, Pieces& pieces, shm::Hazard& hazard) const {
   Peer::Side& side = peer_->side();
   const mr::Dma dma;
-  mr::follow_earlier_copies();
-  // One call moves under 2 GiB, and stops at the first page that is missing.
   while (!pieces.empty()) {
     if (side.refuses_calls) return EPERM;
-    std::array<iovec, 2 * shm::kMaxPieces> ours;
-    size_t our_count = 0;
-    size_t their_count = 0;
+    mr::LocalIovecs<shm::kMaxPieces> ours;
+    size_t count = 0;
     for (const Piece& piece : pieces.left()) {
-      hazard.iovecs()[their_count++] = {access.extent_of(piece).data(), piece.length};
-      // The kernel's copy has no order within an iovec, so the last bytes have one of their own.
-      const size_t body = piece.length > 8 ? piece.length - 8 : 0;
-      if (body > 0) ours[our_count++] = {piece.local, body};
-      ours[our_count++] = {piece.local + body, piece.length - body};
+      hazard.iovecs()[count++] = {access.extent_of(piece).data(), piece.length};
+      ours.add(piece.local, piece.length);
     }
     if (!hazard.begin(shm::Touch::kSystemCall)) return ECANCELED;
-    ssize_t moved = (access.opcode == IBV_WR_RDMA_READ ? process_vm_readv : process_vm_writev)(
-        side.thread, ours.data(), our_count, hazard.iovecs().data(), their_count, 0);
+    ssize_t moved = mr::system_copy(side.thread, access.opcode != IBV_WR_RDMA_READ, ours.all(),
+                                    std::span(hazard.iovecs()).first(count), &side.shared.alive);
     hazard.end();
     if (moved <= 0) {
-      const int error = moved == 0 ? EFAULT : errno;
+      const auto error = static_cast<int>(moved == 0 ? EFAULT : -moved);
       // An owner that is slow may empty the iovec after we have taken its cancellation.
       if (hazard.take_cancellation() ||
           (hazard.iovecs_emptied() && access.extent_of(pieces.front()).address != 0))

@@ -50,6 +50,8 @@ model_test(payloads needs_wait_before_poll fails ${one_takeover} -DPOLL_DURING_T
 model_test(payloads needs_late_release fails ${one_takeover} -DRELEASE_EARLY)
 model_test(request_ring needs_stop fails -DTAKE_FROM_RUNNING)
 model_test(request_ring needs_unguarded fails -DIGNORE_UNGUARDED)
+model_test(request_ring needs_receipt fails -DIGNORE_RECEIPT)
+model_test(request_ring needs_program_counter fails -DIGNORE_PROGRAM_COUNTER)
 model_test(request_ring needs_serving_first fails -DREAD_WORD_FIRST)
 model_test(request_ring needs_free_slots fails -DREUSE_AT_ONCE)
 model_test(request_ring needs_failed fails -DFORGET_FAILURE)

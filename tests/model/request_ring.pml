@@ -30,6 +30,8 @@ bool unguarded;
 bool serving;
 byte served, executed, done, failed;
 byte result;
+byte receipt;  // Twice a sequence number, plus one while it is in doubt.
+bool stored;   // The program counter of a target in doubt: it has made the copy's last store.
 RingRequest requests[SLOTS];
 #define request(at) requests[(at) % SLOTS]
 
@@ -39,12 +41,12 @@ bool preempted;  // The target has been off its processor since it last read the
 byte latest;     // The last request that has taken effect.
 byte abandoned;  // Requests up to this one have been flushed, and may or may not take effect.
 
-// None passes an earlier one, even one that has failed, and none lands after a later one. Only a
-// write may be repeated, by a requester that cannot know whether a stopped target has made it.
-inline take_effect(number, once) {
+// None passes an earlier one, even one that has failed, and none lands after a later one. None lands
+// twice, unless the target has died.
+inline take_effect(number) {
   if
   :: number > abandoned ->
-     assert(number == latest + 1 || (number == latest && !once));
+     assert(number == latest + 1 || (number == latest && dead));
      latest = number
   :: else
   fi
@@ -59,7 +61,23 @@ inline take_back() {
   fi
 }
 
-// Sets `settled` if it gives true.
+// Sets `last_done` to the copy that has landed, or clears `settled`.
+inline read_receipt() {
+  last_done = receipt;
+  if
+  :: last_done % 2 == 0 -> last_done = last_done / 2
+  :: else ->
+#ifndef IGNORE_PROGRAM_COUNTER
+     has_failed = !stored;
+#endif
+     d_step {
+       settled = receipt == last_done; last_done = (has_failed -> 0 : last_done / 2);
+       has_failed = false
+     }
+  fi
+}
+
+// Sets `settled` if it gives a value.
 inline target_has_left() {
   maybe_serving = serving;
   if
@@ -69,9 +87,15 @@ inline target_has_left() {
      preempted = true;
 #endif
 #ifdef IGNORE_UNGUARDED
-     settled = true
+     settled = true;
 #else
-     settled = !unguarded
+     settled = !unguarded;
+#endif
+#ifndef IGNORE_RECEIPT
+     if
+     :: settled -> read_receipt()
+     :: else
+     fi
 #endif
   :: maybe_serving
   fi
@@ -81,7 +105,7 @@ inline settle() {
   if
   :: d_step { done >= last -> last_done = last; settled = true }
   :: else ->
-     has_failed = failed >= next;
+     d_step { has_failed = failed >= next; last_done = 0 };
      if
      :: has_failed || dead -> take_back()
      :: else
@@ -92,7 +116,8 @@ inline settle() {
      :: else
      fi;
      d_step {
-       last_done = (!settled || executed < next -> next - 1 : executed);
+       last_done = (executed > last_done -> executed : last_done);
+       last_done = (!settled || last_done < next -> next - 1 : last_done);
        assert(last_done <= last)
      }
   fi
@@ -164,7 +189,7 @@ end:
      :: else
      fi;
      do  // by_system_call()
-     :: d_step { count > 0 && !atom -> finished++; count--; take_effect(finished, false) }
+     :: d_step { count > 0 && !atom -> finished++; count--; take_effect(finished) }
      :: atomic { atom = atom && count > 0; break }
      od
   :: dead = true
@@ -178,17 +203,19 @@ inline execute() {
   d_step { number = request(next).number; atom = request(next).is_atomic };
   if
   :: failed = next; stopping = true  // Its key has been revoked.
-  :: atom -> d_step { take_effect(number, true) }; result = number
+  :: atom -> d_step { take_effect(number) }; result = number
   :: !atom ->
      do  // CopyGuard::copy()
-     :: d_step { word == seen -> preempted = false };
+     :: receipt = 2 * next + 1;
+        d_step { preempted = word != seen };
         if
-        :: atomic { !preempted -> take_effect(number, false); break }
-        :: preempted
+        :: atomic { !preempted -> take_effect(number); stored = true };
+           atomic { receipt = 2 * next; stored = false; break }
+        :: preempted -> receipt = 0
         fi
      :: unguarded = true;  // CopyGuard::announce()
         if
-        :: word == seen -> d_step { take_effect(number, false) }
+        :: word == seen -> d_step { take_effect(number) }; receipt = 2 * next
         :: else -> stopping = true
         fi;
         unguarded = false;

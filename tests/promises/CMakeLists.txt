@@ -15,6 +15,7 @@ wire_tests_of(promise_tests -Stopped*:Killed*:Garbage.*:Users.*)
 # What only the local link promises, or has a way of its own for. Nearly all use private memory, so
 # they do not run again with HOSTVERBS_MEMORY=copy.
 add_executable(local_link_tests
+  breakpoint_test.cpp
   payload_order_test.cpp
   request_ring_test.cpp
   restricted_test.cpp

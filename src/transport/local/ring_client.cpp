@@ -132,16 +132,17 @@ void RingClient::take_back() {
   next_look_ = os::Clock::now() + 50us;
 }
 
-// After take_back(): true once the target will touch nothing more for the batch.
-bool RingClient::target_has_left() {
+// After take_back(): nothing until the target will touch no more of the batch. Then the request
+// that it has executed and may not have counted, or 0.
+std::optional<uint64_t> RingClient::target_has_left() {
   // Both pair with the store in take_back(), as it says.
   maybe_serving_ = ring_.serving.load(std::memory_order_seq_cst) != 0;
-  if (!maybe_serving_ || !peer_.alive()) return true;
-  if (os::Clock::now() < next_look_) return false;
+  if (!maybe_serving_ || !peer_.alive()) return 0;
+  if (os::Clock::now() < next_look_) return std::nullopt;
   const bool stopped =
       peer_.is_stopped() && ring_.guard.unguarded.load(std::memory_order_seq_cst) == 0;
   next_look_ = os::Clock::now() + 1ms;
-  return stopped;
+  return stopped ? ring_.receipt.read(peer_.pid()) : std::nullopt;
 }
 
 bool RingClient::settle() {
@@ -153,8 +154,11 @@ bool RingClient::settle() {
     return settled_ = true;
   const bool failed = ring_.failed.load(std::memory_order_acquire) >= next_;
   if (failed || !peer_.alive()) take_back();
-  if (taken_back_ != last_ || (!failed && !target_has_left())) return false;
-  last_done_ = std::clamp(ring_.executed.load(std::memory_order_acquire), next_ - 1, last_);
+  if (taken_back_ != last_) return false;
+  const std::optional<uint64_t> uncounted = failed ? 0 : target_has_left();
+  if (!uncounted) return false;
+  const uint64_t counted = ring_.executed.load(std::memory_order_acquire);
+  last_done_ = std::clamp(std::max(counted, *uncounted), next_ - 1, last_);
   if (failed) error_ = ring_.error == EFAULT ? EFAULT : ECANCELED;
   return settled_ = true;
 }

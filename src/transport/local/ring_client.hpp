@@ -53,7 +53,7 @@ class RingClient {
   bool await_answer(bool required);
   void take_back();
   void take_back_and_wait();
-  bool target_has_left();
+  std::optional<uint64_t> target_has_left();
   bool settle();
   bool worth_asking();
   void note_miss(const Access& access);

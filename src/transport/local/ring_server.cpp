@@ -60,7 +60,7 @@ void RingServer::serve(RequestRing& ring) {
     for (bool failed = ring.failed.load(std::memory_order_relaxed) > word; is_posted(next);
          ++next) {
       if (failed) continue;
-      if (const int error = execute(ring, ring.request(next), word, hazard); error == 0) {
+      if (const int error = execute(ring, next, word, hazard); error == 0) {
         ring.executed.store(next, std::memory_order_release);
       } else if (failed = true; error != ECANCELED) {
         ring.error = error;
@@ -75,8 +75,8 @@ void RingServer::serve(RequestRing& ring) {
 
 // The responder has passed the request, but its key or QP may have been revoked since: ESTALE.
 // ECANCELED if it has been taken back.
-int RingServer::execute(RequestRing& ring, shm::RingRequest& request, uint64_t word,
-                        shm::Hazard& hazard) {
+int RingServer::execute(RequestRing& ring, uint64_t sequence, uint64_t word, shm::Hazard& hazard) {
+  shm::RingRequest& request = ring.request(sequence);
   const auto opcode = static_cast<ibv_wr_opcode>(request.opcode % 16);
   const uint16_t tag = request.qp_tag;
   const uint32_t key = request.key;
@@ -114,13 +114,14 @@ int RingServer::execute(RequestRing& ring, shm::RingRequest& request, uint64_t w
     const mr::Dma dma;
     mr::follow_earlier_copies();
     return ring.guard.copy(word, reads ? bytes : extent.data(), reads ? extent.data() : bytes,
-                           length)
+                           length, ring.receipt, sequence)
                ? 0
                : ECANCELED;
   }
   int error = ECANCELED;
   ring.guard.announce(word, [&] {
     error = reads ? own.read(extent, bytes, length) : own.write(extent, bytes, length);
+    if (error == 0) ring.receipt.sign(sequence);
   });
   return error;
 }

@@ -27,8 +27,7 @@ class RingServer {
 
   // These have the lock.
   void serve(shm::RequestRing& ring);
-  int execute(shm::RequestRing& ring, shm::RingRequest& request, uint64_t word,
-              shm::Hazard& hazard);
+  int execute(shm::RequestRing& ring, uint64_t sequence, uint64_t word, shm::Hazard& hazard);
 
   bool spin();
 

@@ -1,0 +1,45 @@
+// The assembly that every restartable sequence (rseq(2)) needs. The kernel aborts such a sequence
+// if its thread has been off the processor, so a test and the one instruction behind it cannot have
+// a stop between them.
+#pragma once
+
+#include <cstddef>
+
+#if defined(__x86_64__) && __has_include(<sys/rseq.h>)
+#include <sys/rseq.h>
+
+#define HV_RSEQ 1
+
+// Directly before the sequence, which runs from label 1 to label 2 and is aborted to `abort`. Label
+// 3 is its struct rseq_cs. It changes the register `scratch`.
+#define HV_RSEQ_BEGIN(scratch, abort)          \
+  ".pushsection .data.rel.ro.local, \"aw?\"\n" \
+  ".balign 32\n"                               \
+  "3: .long 0, 0\n"                            \
+  ".quad 1f, 2f - 1f, " abort                  \
+  "\n"                                         \
+  ".popsection\n"                              \
+  "lea 3b(%%rip), %%" scratch "\nmov %%" scratch ", %%fs:(%[rseq_cs])\n1: "
+
+// Directly before the target of an abort. It stands in a ud1, so that disassemblers stay in step.
+#define HV_RSEQ_SIGNATURE ".byte 0x0f, 0xb9, 0x3d\n.long %c[signature]\n"
+
+// Ends a sequence that is aborted to label 4, which this puts out of line and leads on to `label`.
+#define HV_RSEQ_END(label) \
+  "\n2:\n.subsection 1\n" HV_RSEQ_SIGNATURE "4: jmp " label "\n.subsection 0"
+
+#define HV_RSEQ_OPERANDS [rseq_cs] "r"(::hv::os::rseq_cs_offset), [signature] "i"(RSEQ_SIG)
+#endif
+
+namespace hv::os {
+
+// Under a debugger that steps, no sequence ever ends. A caller does without after so many aborts.
+constexpr int kMostAborts = 3;
+
+#ifdef HV_RSEQ
+// From the thread pointer to the rseq_cs field of its struct rseq; 0 if glibc has registered none.
+inline const ptrdiff_t rseq_cs_offset =
+    __rseq_size == 0 ? 0 : __rseq_offset + ptrdiff_t{offsetof(struct rseq, rseq_cs)};
+#endif
+
+}  // namespace hv::os
