@@ -9,7 +9,7 @@ hostverbs_layer(os SOURCES address.cpp event_loop.cpp fd.cpp guarded_copy.cpp ma
                            memory_lock.cpp own_descriptors.cpp process.cpp queue_lock.cpp
                            segment.cpp settings.cpp thread.cpp tx_queue.cpp unix_socket.cpp)
 hostverbs_layer(shm SOURCES payload_pool.cpp USES os)
-hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp request_store.cpp USES os)
+hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp request_store.cpp USES shm)
 hostverbs_layer(mr USES os SOURCES
   backing.cpp
   bus_guard.cpp

@@ -85,9 +85,13 @@ void Cq::await_arrivals() {
 
 void Cq::purge(Qp& qp) {
   absorb();
+  const uint16_t index = index_of(qp.number());
+  if (!late_)
+    return ring_.purge_qp(index, [&](const Completion& purged) { qp.retire_request(purged); });
+  // Hidden completions are known by their places, so there may be no holes.
   uint32_t kept = 0;
   ring_.purge([&](const Completion& completion) {
-    if (index_of(completion.cqe.qp_tag) != index_of(qp.number())) return ++kept, false;
+    if (index_of(completion.cqe.qp_tag) != index) return ++kept, false;
     revealed_ -= kept < revealed_;
     qp.retire_request(completion);
     return true;

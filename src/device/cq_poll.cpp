@@ -137,7 +137,7 @@ inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
   for (int more = 1; more > 0 && taken < most; taken += more) {
     if (const queue::Slot* slot = ring_.lone_slot()) {
       more = take_receives(slot, most - taken, wcs + taken);
-    } else if (count() > 0 && ring_.peek(0).is_receive()) {
+    } else if (ring_.has_absorbed() && ring_.peek(0).is_receive()) {
       take_oldest(wcs[taken]);
       more = 1;
     } else {
@@ -153,7 +153,7 @@ inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
   const Completion& oldest = ring_.peek(0);
   describe(oldest, wc);
   qps_[index_of(oldest.cqe.qp_tag)].qp->retire_request(oldest);
-  ring_.drop_completion();
+  ring_.drop_oldest();
 }
 
 [[gnu::flatten, gnu::noinline]] int Cq::take_generally(int most, ibv_wc* wcs) {
@@ -164,7 +164,7 @@ inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
   // A CQE that is dropped must not hide those behind it.
   if (count() < static_cast<uint32_t>(most) && !ring_.idle()) absorb();
   int taken = 0;
-  for (; taken < most && count() > 0; ++taken) take_oldest(wcs[taken]);
+  for (; taken < most && ring_.has_absorbed(); ++taken) take_oldest(wcs[taken]);
   return taken;
 }
 
@@ -180,7 +180,7 @@ inline int Cq::take_receives(const queue::Slot* slot, int most, ibv_wc* wcs) {
   for (; taken < most && count() > hidden(); ++taken) {
     // One at a time, since an observer may take in more.
     const Completion completion = ring_.peek(0);
-    ring_.drop_completion();
+    ring_.drop_oldest();
     revealed_ -= late_;
     Qp& qp = *device().qp_entry(completion.cqe.qp_tag).qp;
     describe(completion, wcs[taken]);

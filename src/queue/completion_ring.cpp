@@ -2,11 +2,15 @@
 
 #include <bit>
 
+#include "shm/qp_number.hpp"
+
 namespace hv::queue {
 namespace {
 
 // So many producers can be stopped in mid-entry without holding up the others.
 constexpr uint32_t kMaxParked = 256;
+// A private queue of up to this length is searched faster than it is indexed.
+constexpr uint32_t kShortQueue = 64;
 
 }  // namespace
 
@@ -45,7 +49,7 @@ bool CompletionRing::park(uint64_t claim) {
   if (Claim::position(later) != head_ + 1 || parked_.size() == kMaxParked) return false;
   slot(head_).claim.fetch_or(Claim::kParked, std::memory_order_relaxed);
   parked_.push_back(claim);
-  any_parked_ = true;
+  irregular_ = true;
   return true;
 }
 
@@ -60,7 +64,7 @@ void CompletionRing::forget(Token token) {
     release_parked(claim);
     return true;
   });
-  any_parked_ = !parked_.empty();
+  note_regularity();
   // Its other unfinished claims are ahead of us. Relaxed: their writer is dead.
   for (uint64_t position = head_; position < head_ + size(); ++position) {
     const uint64_t claim = slot(position).claim.load(std::memory_order_relaxed);
@@ -69,6 +73,44 @@ void CompletionRing::forget(Token token) {
       slot(position).claim.fetch_or(Claim::kVoid, std::memory_order_relaxed);
     }
   }
+}
+
+void CompletionRing::purge_qp(uint16_t qp, const std::function<void(const Completion&)>& removed) {
+  if (count_ <= kShortQueue || !index_all()) {
+    return purge([&](const Completion& completion) {
+      return shm::index_of(completion.cqe.qp_tag) == qp && (removed(completion), true);
+    });
+  }
+  index_.purge(qp, [&](uint32_t place) { removed(at(front_ + place)); });
+  pass_holes();
+  // Holes must leave room in the private queue for a full ring. The waste pays for this pass.
+  index_.waste() > count_ / 4 ? close_holes() : publish_limit();
+}
+
+// False if memory is short.
+bool CompletionRing::index_all() try {
+  while (index_.size() < count_) index_.add(shm::index_of(at(front_ + index_.size()).cqe.qp_tag));
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
+[[gnu::noinline]] void CompletionRing::pass_oldest() {
+  if (index_.size() == 0) return;
+  index_.pass();
+  pass_holes();
+}
+
+void CompletionRing::pass_holes() {
+  for (; index_.is_hole(0); index_.pass()) {
+    ++front_;
+    count_ = count_ - 1;
+  }
+  note_regularity();
+}
+
+void CompletionRing::close_holes() {
+  purge([](const Completion&) { return false; });
 }
 
 void CompletionRing::arm(Arm arm, uint8_t bit) {
@@ -86,11 +128,12 @@ void CompletionRing::close(bool closed) {
 }
 
 void CompletionRing::resize(Storage& storage) {
+  close_holes();
   const uint32_t kept = count();
   for (uint32_t i = 0; i < kept; ++i) storage.completions[i] = at(front_ + i);
   front_ = 0;
   parked_.clear();
-  any_parked_ = false;
+  irregular_ = false;
   std::swap(storage_, storage);
   open_ring();
 }

@@ -5,10 +5,12 @@
 // order in which completions are polled, and the ring's size bounds both parts together.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
 #include "queue/cq_ring.hpp"
+#include "queue/purge_index.hpp"
 #include "queue/send_queue.hpp"
 
 namespace hv::queue {
@@ -48,7 +50,8 @@ class CompletionRing {
   [[nodiscard]] uint32_t slots_offset() const { return storage_.slots.offset(); }
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(mask_ + 1); }
   [[nodiscard]] uint32_t capacity() const { return storage_.capacity; }
-  [[nodiscard]] uint32_t count() const { return count_; }
+  [[nodiscard]] uint32_t count() const { return count_ - index_.holes(); }
+  [[nodiscard]] bool has_absorbed() const { return count_ != 0; }
   [[nodiscard]] bool overrun() const { return header().overrun; }
 
   // True if there is nothing to poll. It takes no lock, so a polling thread starves no poster.
@@ -56,7 +59,7 @@ class CompletionRing {
     // In the order in which an entry moves, so that one is not missed on its way.
     const uint64_t head = head_.peek();
     const Slot& next = slots_.peek()[head & mask_.peek()];
-    return !any_parked_.peek() && count_.peek() == 0 &&
+    return !irregular_.peek() && count_.peek() == 0 &&
            Claim::position(next.claim.load(std::memory_order_relaxed)) < head;
   }
 
@@ -81,14 +84,14 @@ class CompletionRing {
 
   // The oldest entry, where taking it needs nothing more. At most one of the two is not null.
   [[nodiscard]] const Slot* lone_slot() const {
-    if (count_ != 0 || any_parked_) return nullptr;
+    if (count_ != 0 || irregular_) return nullptr;
     const uint64_t head = head_;
     const Slot& oldest = slot(head);
     return is_ready(oldest, head) ? &oldest : nullptr;
   }
   // A peer's entry that waits is taken in first, so that our own cannot keep it waiting for ever.
   [[nodiscard]] const Completion* lone_completion() {
-    return count_ != 0 && !any_parked_ && !is_claimed() ? &at(front_) : nullptr;
+    return count_ != 0 && !irregular_ && !is_claimed() ? &at(front_) : nullptr;
   }
   // These two remove what those gave.
   void drop_slot() {
@@ -100,6 +103,12 @@ class CompletionRing {
     front_ = left == 0 ? 0 : front_ + 1;  // Keeps to the lines that are in the cache.
     count_ = left;
     ++limit_;
+  }
+  // Removes the oldest absorbed completion, lone or not.
+  void drop_oldest() {
+    drop_completion();
+    if (irregular_) [[unlikely]]
+      pass_oldest();
   }
   // Once after those, since a producer that is near the limit keeps reading its line.
   void give_room() {
@@ -119,7 +128,7 @@ class CompletionRing {
   template <class Accept>
   void absorb(size_t most, Accept accept) {
     const auto take = [&](const Slot& entry) {
-      if (count() < 2 * size() && accept(entry, at(front_ + count_))) count_ = count_ + 1;
+      if (count_ < 2 * size() && accept(entry, at(front_ + count_))) count_ = count_ + 1;
     };
     for (const uint64_t end = head_ + size(); head_ < end && most > 0; head_ = head_ + 1) {
       const bool ready = is_ready(head_);
@@ -137,7 +146,8 @@ class CompletionRing {
     publish_limit();
   }
 
-  // The absorbed completion that has `place` others before it. drop_completion() removes the first.
+  // The absorbed completion that has `place` others before it, if purge_qp() has left no holes.
+  // The oldest is never one.
   const Completion& peek(uint32_t place) { return at(front_ + place); }
   // Lets it overtake, up to place `to`.
   void promote(uint32_t place, uint32_t to) {
@@ -149,11 +159,16 @@ class CompletionRing {
   void purge(Unwanted unwanted) {
     uint32_t kept = 0;
     for (uint32_t i = 0; i < count_; ++i) {
-      if (!unwanted(at(front_ + i))) at(front_ + kept++) = at(front_ + i);
+      if (!index_.is_hole(i) && !unwanted(at(front_ + i))) at(front_ + kept++) = at(front_ + i);
     }
     count_ = kept;
+    index_ = {};
+    note_regularity();
     publish_limit();
   }
+  // The same for those of the QP with this index, at an amortized cost that only their number
+  // decides. It may leave holes.
+  void purge_qp(uint16_t qp, const std::function<void(const Completion&)>& removed);
 
   // Frees the slots that a dead producer had claimed. Absorb everything before and after.
   void forget(Token token);
@@ -212,7 +227,7 @@ class CompletionRing {
       return true;
     };
     const bool any = std::erase_if(parked_, finished) > 0;
-    any_parked_ = !parked_.empty();
+    note_regularity();
     return any;
   }
 
@@ -230,6 +245,12 @@ class CompletionRing {
     if (limit_ < lazy_limit_ || limit_ > lazy_limit_due_) publish_lazy_limit();
   }
 
+  void note_regularity() { irregular_ = !parked_.empty() || index_.size() != 0; }
+  bool index_all();
+  void pass_oldest();
+  void pass_holes();
+  void close_holes();
+
   void open_ring();
   bool park(uint64_t claim);
   void release_parked(uint64_t claim);
@@ -239,8 +260,8 @@ class CompletionRing {
   os::Published<Slot*> slots_;
   os::Published<uint64_t> mask_;
   os::Published<uint64_t> head_;
-  os::Published<uint32_t> count_;  // In the private queue, from `front_` on.
-  os::Published<bool> any_parked_;
+  os::Published<uint32_t> count_;  // In the private queue, from `front_` on, with its holes.
+  os::Published<bool> irregular_;  // A slot is parked, or `index_` must hear of each poll.
   uint32_t front_ = 0;
   uint32_t completions_mask_ = 0;
   uint64_t limit_ = 0;
@@ -250,6 +271,7 @@ class CompletionRing {
   uint16_t arm_serial_ = 0;
   uint32_t cq_;
   uint32_t channel_;
+  PurgeIndex index_;
 };
 
 }  // namespace hv::queue

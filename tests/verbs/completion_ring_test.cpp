@@ -2,6 +2,8 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <deque>
+#include <random>
 
 #include "support/peer.hpp"
 
@@ -63,6 +65,43 @@ TEST(CompletionRing, ARingOfOneEntryWorks) {
     id % 3 == 0 ? complete_write(self, id) : complete_receive(peer, self, id);
     ASSERT_EQ(self.next(), done(id));
   }
+}
+
+TEST(CompletionRing, StaysInOrderAndExactlyFullWhileManyQpsArePurgedFromIt) {
+  constexpr size_t kQps = 100;
+  Endpoint self({.recv_depth = 512, .cq_size = 512});
+  while (self.links.size() < kQps) self.add_qp();
+  // A receive that is posted in the error state completes at once.
+  const auto fail_anew = [&](size_t qp) {
+    require_zero(set_state(self.qp(qp), IBV_QPS_RESET), "entering RESET");
+    self.connect(self.card(qp), qp, IBV_QPS_INIT);
+    require_zero(set_state(self.qp(qp), IBV_QPS_ERR), "entering ERR");
+  };
+  for (size_t qp = 0; qp < kQps; ++qp) fail_anew(qp);
+
+  std::mt19937 random(1);
+  std::deque<Receive> expected;
+  const auto poll = [&](size_t most) {
+    std::vector<ibv_wc> wcs(std::min(most, expected.size()));
+    ASSERT_EQ(ibv_poll_cq(self.cq, static_cast<int>(wcs.size()), wcs.data()), wcs.size());
+    for (const ibv_wc& wc : wcs) {
+      ASSERT_EQ(wc, flushed(expected.front().id));
+      expected.pop_front();
+    }
+  };
+  for (uint64_t round = 0, id = 0; round < 1000 && !HasFailure(); ++round) {
+    while (expected.size() < static_cast<size_t>(self.cq->cqe))
+      self.receive(expected.emplace_back(Receive{.id = id++, .qp = random() % kQps}));
+    for (auto left = random() % 4; left > 0; --left) {
+      const size_t qp = random() % kQps;
+      fail_anew(qp);
+      std::erase_if(expected, [&](const Receive& receive) { return receive.qp == qp; });
+    }
+    if (round % 100 == 50) require_zero(ibv_resize_cq(self.cq, 512), "ibv_resize_cq");
+    poll(round % 100 == 99 ? 512 : random() % 4);
+  }
+  EXPECT_TRUE(stays_empty(self.cq));
+  EXPECT_FALSE(readable(self.context->async_fd, kGlance));
 }
 
 TEST(CompletionRing, OneSendTooManyIsAnOverrun) {
