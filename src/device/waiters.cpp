@@ -49,17 +49,28 @@ void Waiters::add(WaitList::Hook& hook, os::Instant now, os::Instant deadline, b
   schedule(std::min(deadline, now + interval_));
 }
 
+void Waiters::defer(std::function<bool()> step) {
+  std::list<std::function<bool()>> node{std::move(step)};
+  const std::lock_guard lock(lock_);
+  deferred_.splice(deferred_.end(), node);
+  interval_ = kShortest;
+  schedule(os::Clock::now() + interval_);
+}
+
 void Waiters::retry_all() {
   std::unique_lock lock(lock_);
   interval_ = std::min(2 * interval_, kLongest);
   if (due_ <= os::Clock::now()) due_ = os::kNever;
+  auto steps = std::exchange(deferred_, {});
   lock.unlock();
+  steps.remove_if([](const auto& step) { return step(); });
   bool attended = false;
   for (size_t left = list_.size(); left > 0; --left) attended |= list_.retry_next(false);
   lock.lock();
+  deferred_.splice(deferred_.begin(), steps);
   // The program may stop polling at any moment, and no peer has been asked to wake us.
   if (attended) interval_ = kShortest;
-  if (list_.size() > 0) schedule(os::Clock::now() + interval_);
+  if (list_.size() > 0 || !deferred_.empty()) schedule(os::Clock::now() + interval_);
 }
 
 }  // namespace hv::device

@@ -52,6 +52,9 @@ class Waiters {
   // The timer runs on: a QP that waits often would otherwise make two system calls each time.
   void remove(WaitList::Hook& hook) { list_.remove(hook); }
 
+  // Has that thread call `step`, under the control mutex, until it returns true.
+  void defer(std::function<bool()> step);
+
   // For the background thread.
   void retry_all();
 
@@ -60,6 +63,7 @@ class Waiters {
 
   WaitList list_;
   os::SpinLock lock_;  // Guards the rest.
+  std::list<std::function<bool()>> deferred_;
   os::Duration interval_{};
   os::Instant due_ = os::kNever;
   os::EventLoop::Timer timer_;

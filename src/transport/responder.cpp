@@ -9,6 +9,34 @@ using device::Notice;
 using device::Outcome;
 using queue::Cqe;
 
+namespace {
+
+// A receive that was taken for a message which will never end.
+struct AbandonedReceive {
+  // `owner` is null for this process. False while the receive's CQ is being resized.
+  bool flush(device::Device& device, Peer* owner, shm::HazardHint& hint) const {
+    const shm::Hazard hazard(hint, qpn, 0);
+    const QpView home(owner ? Owner(device, *owner) : Owner(device), qpn);
+    if (!home.can_receive() || home.word.generation() != generation) return true;
+    if (home.cq().closed()) return owner && owner->closed();
+    Cqe cqe =
+        home.cqe_for({IBV_WR_SEND, xrc_qpn, 0, 0, xrc_qpn != 0 ? Cqe::kXrc : uint8_t{0}}, receive);
+    cqe.status = IBV_WC_WR_FLUSH_ERR;
+    home.cq().push(home.owner.token(), cqe, [now = os::ticks()](std::byte* payload) {
+      std::memcpy(payload, &now, sizeof now);
+    });
+    home.owner.notify({Notice::Kind::kCq, home.cq().cq()});
+    return true;
+  }
+
+  queue::Cursor receive;
+  uint32_t qpn;
+  uint32_t generation;
+  uint32_t xrc_qpn;
+};
+
+}  // namespace
+
 void ResponderState::hold_receive(const QpView& home, queue::Cursor receive) {
   receive_ = receive;
   receive_of_ = home.qpn;
@@ -45,18 +73,20 @@ void ResponderState::release_ring() {
 void ResponderState::flush_receive(device::Device& device, shm::HazardHint& hint,
                                    uint32_t xrc_qpn) {
   if (receive_of_ == 0) return;
-  shm::Hazard hazard(hint, receive_of_, 0);
-  const QpView home(receive_owner_ ? Owner(device, *receive_owner_) : Owner(device),
-                    std::exchange(receive_of_, 0));
-  if (!home.can_receive() || home.word.generation() != receive_generation_ || home.cq().closed())
-    return;
-  Cqe cqe =
-      home.cqe_for({IBV_WR_SEND, xrc_qpn, 0, 0, xrc_qpn != 0 ? Cqe::kXrc : uint8_t{0}}, receive_);
-  cqe.status = IBV_WC_WR_FLUSH_ERR;
-  home.cq().push(home.owner.token(), cqe, [now = os::ticks()](std::byte* payload) {
-    std::memcpy(payload, &now, sizeof now);
-  });
-  home.owner.notify({Notice::Kind::kCq, home.cq().cq()});
+  const AbandonedReceive abandoned{receive_, std::exchange(receive_of_, 0), receive_generation_,
+                                   xrc_qpn};
+  if (abandoned.flush(device, receive_owner_.get(), hint)) return;
+  // The resize may need a lock that the caller holds, or its process may be stopped.
+  try {
+    device.waiters.defer(
+        [&device, abandoned, is_ours = !receive_owner_, owner = std::weak_ptr(receive_owner_)] {
+          const std::shared_ptr<Peer> peer = owner.lock();
+          shm::HazardHint fresh(device.shared.hazards, true);
+          return (!is_ours && !peer) || abandoned.flush(device, peer.get(), fresh);
+        });
+  } catch (const std::bad_alloc&) {
+    // The owner takes the receive back when this process ends.
+  }
 }
 
 Outcome Responder::arrive(const device::Request& request) {

@@ -1,6 +1,7 @@
 // XRC: one connection reaches the SRQs of several processes.
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 
 #include "support/peer.hpp"
 
@@ -130,6 +131,52 @@ TEST_F(Xrc, AnOverrunOfItsCqFailsTheSrq) {
   EXPECT_EQ(self.execute({.srqn = far_srq}), IBV_WC_REM_OP_ERR);
   EXPECT_EQ(far.next_event(), IBV_EVENT_CQ_ERR);
   EXPECT_EQ(far.next_event(), IBV_EVENT_SRQ_ERR);
+}
+
+TEST_F(Xrc, ReceivesThatArePostedOrUnpolledSurviveAResize) {
+  for (uint64_t id = 0; id < 4; ++id) far.receive({.id = id});
+  EXPECT_EQ(self.execute({.srqn = far_srq}), IBV_WC_SUCCESS);
+  far([](Endpoint& e) {
+    ibv_srq_attr larger{.max_wr = 64};
+    EXPECT_EQ(ibv_modify_srq(e.srq, &larger, IBV_SRQ_MAX_WR), 0);
+    EXPECT_EQ(ibv_resize_cq(e.cq, 1000), 0);
+  });
+  far.receive({.id = 4});
+  for (int i = 0; i < 4; ++i) EXPECT_EQ(self.execute({.srqn = far_srq}), IBV_WC_SUCCESS);
+  for (uint64_t id = 0; id < 5; ++id) EXPECT_EQ(far.next(), done(id));
+}
+
+TEST_F(Xrc, TheReceiveOfAnUnfinishedMessageIsFlushedEvenDuringAResize) {
+  ASSERT_EQ(mmap(self.buffer.data() + kPage, kPage, PROT_NONE,
+                 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
+            self.buffer.data() + kPage);
+  const auto resize_until_a_completion = [](Endpoint& e) {
+    ibv_wc wc{};
+    eventually([&] {
+      for (int i = 0; i < 100; ++i) require_zero(ibv_resize_cq(e.cq, 16), "ibv_resize_cq");
+      return ibv_poll_cq(e.cq, 1, &wc) == 1;
+    });
+    return wc;
+  };
+  for (uint64_t id = 0; id < 40; ++id) {
+    ASSERT_EQ(self.execute({.op = kWrite, .length = 0, .srqn = far_srq}), IBV_WC_SUCCESS);
+    const uint32_t psn = attributes_of(self.qp()).sq_psn;
+    far.receive({.id = id, .length = 2 * kPage});
+    // The message's first page takes the receive, and its second is gone. On the local link the
+    // sender then gives the receive up, and on the wire the target's reset does.
+    if (!on_the_wire()) far.launch(resize_until_a_completion);
+    ASSERT_EQ(self.execute({.length = 2 * kPage, .srqn = far_srq}), IBV_WC_LOC_PROT_ERR);
+    if (on_the_wire()) {
+      ASSERT_TRUE(near([=](Endpoint& e) {
+        return eventually([&] { return attributes_of(e.qp()).rq_psn != psn; });
+      }));
+      far.launch(resize_until_a_completion);
+    }
+    near([](Endpoint& e) { EXPECT_EQ(set_state(e.qp(), IBV_QPS_RESET), 0); });
+    ASSERT_EQ(far.result<ibv_wc>(), flushed(id));
+    ASSERT_EQ(set_state(self.qp(), IBV_QPS_RESET), 0);
+    join(near, self);
+  }
 }
 
 TEST_F(Xrc, AReceivingQpLastsAsLongAsAHandleOfItsContext) {
