@@ -23,7 +23,7 @@ hostverbs_layer(mr USES os SOURCES
 )
 target_link_libraries(hv_mr PUBLIC ${CMAKE_DL_LIBS})
 hostverbs_layer(device SOURCES channel.cpp context.cpp cq.cpp cq_poll.cpp device.cpp device_attributes.cpp
-                               device_memory.cpp flush.cpp pd.cpp opened_qp.cpp port.cpp qp.cpp
+                               device_memory.cpp flush.cpp handle.cpp pd.cpp opened_qp.cpp port.cpp qp.cpp
                                qp_attributes.cpp qp_post.cpp request_builder.cpp scatter.cpp
                                srq.cpp stragglers.cpp waiters.cpp window.cpp xrcd.cpp
                        USES queue mr shm)

@@ -1,5 +1,6 @@
 // Buffers that the device allocates for a program. rdma-core 44 has no declarations for these.
 #include "abi/entry.hpp"
+#include "device/pd.hpp"
 #include "mr/shareable.hpp"
 
 #undef ibv_reg_mr
@@ -14,6 +15,7 @@ namespace hv::abi {
 
 HV_EXPORT void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** handle) {
   return pointer([&] {
+    device::known<device::Pd>(pd);
     if (size == 0) refuse(EINVAL, {Reason::kBadValue, "size", 0, 1});
     require_at_most("size", size, device::kMaxRegionSize, ENOMEM);
     *handle = new ibv_buf{pd, size, mr::shareable::allocate_pages(size)};
@@ -26,7 +28,9 @@ HV_EXPORT void ibv_free_buf(ibv_buf* buffer) { delete buffer; }
 HV_EXPORT ibv_mr* ibv_reg_buf_mr(ibv_pd* pd, ibv_buf* buffer, void* address, size_t length,
                                  int access) {
   const int error = status([&] {
-    if (pd != buffer->pd) refuse(EINVAL, {Reason::kOtherPd, "buf", buffer->pd->handle, pd->handle});
+    const uint32_t domain = device::known<device::Pd>(pd).number();
+    if (!buffer) refuse(EINVAL, {Reason::kNoObject, "buf"});
+    if (pd != buffer->pd) refuse(EINVAL, {Reason::kOtherPd, "buf", buffer->pd->handle, domain});
     const size_t start =
         reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(buffer->bytes.get());
     if (start > buffer->size || length > buffer->size - start) {

@@ -11,6 +11,9 @@ using device::Cq;
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) {
   if (inherited(cq->context)) return refuse_inherited();
+  // Arming is on the data path, so it makes only the check that needs no look-up.
+  if (cq->handle != Cq::of(cq).number())
+    return refusal(EINVAL, {Reason::kNoObject, Cq::kKind}, "ibv_req_notify_cq");
   Cq::of(cq).arm(solicited_only != 0);
   return 0;
 }
@@ -114,7 +117,7 @@ HV_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
 }
 
 HV_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
-  return destroy(*static_cast<device::Channel*>(channel));
+  return destroy<device::Channel>(channel);
 }
 
 HV_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user_context,
@@ -127,23 +130,24 @@ HV_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user_co
 }
 
 HV_EXPORT int ibv_resize_cq(ibv_cq* cq, int entries) {
-  return status([&] { usable(Cq::of(cq)).resize(entries); });
+  return status([&] { usable<Cq>(cq).resize(entries); });
 }
 
-HV_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy(Cq::of(cq)); }
+HV_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy<Cq>(cq); }
 
 // The two calls that wait are cancellation points, so no frame of theirs may be noexcept.
 
 HV_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** user_context) {
-  auto& events = *static_cast<device::Channel*>(channel);
+  device::Channel* events = nullptr;
   std::vector<std::shared_ptr<void>> watches;
   const int error = status([&] {
-    for (const auto& observer : usable(events).device().observers) {
-      watches.push_back(observer->sleeping_on(events));
+    events = &usable<device::Channel>(channel);
+    for (const auto& observer : events->device().observers) {
+      watches.push_back(observer->sleeping_on(*events));
     }
   });
   if (error != 0) return -1;
-  Cq* event = events.next_event();
+  Cq* event = events->next_event();
   if (!event) return -1;
   *cq = event->base();
   *user_context = event->cq_context;
@@ -151,7 +155,7 @@ HV_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** us
 }
 
 HV_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* into) {
-  if (inherited(context)) return refuse_inherited(), -1;
+  if (status([&] { usable(context); }) != 0) return -1;
   const std::optional<ibv_async_event> event = device::Context::of(context).events.pop();
   if (!event) return -1;
   *into = *event;

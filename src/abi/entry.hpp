@@ -59,22 +59,34 @@ inline int refusal(int error, const Fault& fault, Verb verb = Verb()) {
 }
 
 [[gnu::noinline]] inline int refuse_inherited(Verb verb = Verb()) {
-  return refusal(EINVAL, {Reason::kParentsObject, "context"}, verb);
+  return refusal(EINVAL, device::kInherited, verb);
 }
 
+// These two are for a control call's arguments.
 inline device::Context& usable(ibv_context* context) {
-  if (inherited(context)) refuse(EINVAL, {Reason::kParentsObject, "context"});
-  return device::Context::of(context);
+  device::Context& opened = device::Context::known(context);
+  if (opened.inherited()) refuse(EINVAL, device::kInherited);
+  return opened;
 }
 
 template <class T>
-T& usable(T& object) {
-  usable(object.owner().handle());
+T& usable(typename T::Struct* pointer, int error = EINVAL) {
+  T& object = device::known<T>(pointer, error);
+  if (object.owner().inherited()) refuse(EINVAL, device::kInherited);
   return object;
 }
 
-inline int destroy(device::Object& object, Verb verb = Verb()) {
-  return status([&] { usable(object).owner().destroy(object); }, verb);
+// Linux gives this for an object that it cannot find to destroy, and EINVAL in other calls.
+constexpr int kNothingToDestroy = ENOENT;
+
+template <class T>
+int destroy(typename T::Struct* pointer, Verb verb = Verb()) {
+  return status(
+      [&] {
+        T& object = usable<T>(pointer, kNothingToDestroy);
+        object.owner().destroy(object);
+      },
+      verb);
 }
 
 inline int unsupported(const char* what) {

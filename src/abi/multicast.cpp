@@ -37,7 +37,7 @@ device::Object* attachment(Qp& qp, const ibv_gid& gid) {
 
 HV_EXPORT int ibv_attach_mcast(ibv_qp* handle, const ibv_gid* gid, uint16_t) {
   return status([&] {
-    Qp& qp = usable(Qp::of(handle));
+    Qp& qp = usable<Qp>(handle);
     const auto group = std::bit_cast<os::Address>(*gid);
     if (qp.type() != IBV_QPT_UD)
       refuse(EINVAL, {Reason::kBadValue, "qp_type", qp.type(), IBV_QPT_UD});
@@ -49,7 +49,7 @@ HV_EXPORT int ibv_attach_mcast(ibv_qp* handle, const ibv_gid* gid, uint16_t) {
 
 HV_EXPORT int ibv_detach_mcast(ibv_qp* handle, const ibv_gid* gid, uint16_t) {
   return status([&] {
-    Qp& qp = usable(Qp::of(handle));
+    Qp& qp = usable<Qp>(handle);
     device::Object* attached = attachment(qp, *gid);
     if (!attached) refuse(EINVAL, {Reason::kBadValue, "a group that the QP is not attached to"});
     qp.owner().destroy(*attached);

@@ -14,10 +14,15 @@ struct {
   os::Relaxed<decltype(ibv_context_ops::req_notify_cq)> req_notify_cq;
 } plain;
 
+void require_own(ibv_context* context) {
+  if (inherited(context)) refuse(EINVAL, device::kInherited);
+}
+
 template <class Slot, class Queue, class Request>
 int observed_post(Verb verb, const Slot& post, Queue* queue, Request* wr, Request** bad_wr) {
   int result = 0;
-  const int error = status([&] { usable(queue->context), result = post(queue, wr, bad_wr); }, verb);
+  const int error =
+      status([&] { require_own(queue->context), result = post(queue, wr, bad_wr); }, verb);
   if (error != 0) *bad_wr = wr;
   return error != 0 ? error : result;
 }
@@ -44,8 +49,11 @@ void add_observed_slots(verbs_context& verbs) {
     return error != 0 ? -error : count;
   });
   plain.req_notify_cq = std::exchange(ops.req_notify_cq, [](ibv_cq* cq, int solicited) {
-    return status([&] { usable(cq->context), plain.req_notify_cq(cq, solicited); },
-                  "ibv_req_notify_cq");
+    int result = 0;
+    const int error =
+        status([&] { require_own(cq->context), result = plain.req_notify_cq(cq, solicited); },
+               "ibv_req_notify_cq");
+    return error != 0 ? error : result;
   });
 }
 

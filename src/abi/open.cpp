@@ -84,6 +84,7 @@ void after_fork_in_child() {
   }
   device::Context::generation = device::Context::generation + 1;
   std::construct_at(&process);
+  device::Handle::after_fork_in_child();
   check::after_fork_in_child();
 }
 
@@ -136,9 +137,9 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
 }
 
 HV_EXPORT int ibv_close_device(ibv_context* context) {
-  if (inherited(context)) return 0;  // As with hardware, this means nothing to the parent.
   return zero_or_minus_one([&] {
-    device::Context* closed = &device::Context::of(context);
+    device::Context* closed = &device::Context::known(context);
+    if (closed->inherited()) return;  // As with hardware, this means nothing to the parent.
     std::unique_lock lock(process.mutex);
     os::Published<device::Context*>* link = &process.newest;
     while (*link && *link != closed) link = &link->peek()->older;

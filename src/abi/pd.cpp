@@ -23,7 +23,7 @@ ibv_td* alloc_td(ibv_context* context, ibv_td_init_attr* attr) {
   });
 }
 
-int dealloc_td(ibv_td* td) { return destroy(*static_cast<ThreadDomain*>(td)); }
+int dealloc_td(ibv_td* td) { return destroy<ThreadDomain>(td); }
 
 ibv_pd* alloc_parent_domain(ibv_context* context, ibv_parent_domain_init_attr* attr) {
   return pointer([&]() -> ibv_pd* { return &usable(context).make<Pd>(*attr); });
@@ -32,19 +32,18 @@ ibv_pd* alloc_parent_domain(ibv_context* context, ibv_parent_domain_init_attr* a
 int advise_mr(ibv_pd* pd, ibv_advise_mr_advice advice, uint32_t flags, ibv_sge* sges,
               uint32_t count) {
   return status([&] {
-    device::prefetch(usable(*static_cast<Pd*>(pd)), std::bit_cast<uint32_t>(advice), flags,
-                     {sges, count});
+    device::prefetch(usable<Pd>(pd), std::bit_cast<uint32_t>(advice), flags, {sges, count});
   });
 }
 
 ibv_mw* alloc_mw(ibv_pd* pd, ibv_mw_type type) {
   return pointer([&]() -> ibv_mw* {
-    return &usable(pd->context)
-                .make<device::Mw>(*static_cast<Pd*>(pd), std::bit_cast<uint32_t>(type));
+    Pd& domain = usable<Pd>(pd);
+    return &domain.owner().make<device::Mw>(domain, std::bit_cast<uint32_t>(type));
   });
 }
 
-int dealloc_mw(ibv_mw* mw) { return destroy(*static_cast<device::Mw*>(mw)); }
+int dealloc_mw(ibv_mw* mw) { return destroy<device::Mw>(mw); }
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
   const device::Call call("ibv_bind_mw");
@@ -72,12 +71,18 @@ int memcpy_from_dm(void* to, ibv_dm* dm, uint64_t offset, size_t length) {
   });
 }
 
+DeviceMemory* make_stray(device::Context& inherited, const ibv_alloc_dm_attr& attr) {
+  auto memory = std::make_unique<DeviceMemory>(inherited, attr);
+  device::list_handle(*memory);
+  return memory.release();
+}
+
 // This needs nothing of the device, so a forked child may do it, as it may with an adapter.
 ibv_dm* alloc_dm(ibv_context* handle, ibv_alloc_dm_attr* attr) {
   return pointer([&] {
-    device::Context& context = device::Context::of(handle);
+    device::Context& context = device::Context::known(handle);
     ibv_dm* dm =
-        context.inherited() ? new DeviceMemory(context, *attr) : &context.make<DeviceMemory>(*attr);
+        context.inherited() ? make_stray(context, *attr) : &context.make<DeviceMemory>(*attr);
     dm->memcpy_to_dm = memcpy_to_dm;
     dm->memcpy_from_dm = memcpy_from_dm;
     return dm;
@@ -85,21 +90,20 @@ ibv_dm* alloc_dm(ibv_context* handle, ibv_alloc_dm_attr* attr) {
 }
 
 int free_dm(ibv_dm* dm) {
-  auto* memory = static_cast<DeviceMemory*>(dm);
-  if (!memory->stray) return destroy(*memory);
-  delete memory;
-  return 0;
+  return status([&] {
+    auto& memory = device::known<DeviceMemory>(dm, kNothingToDestroy);
+    memory.stray ? delete &memory : usable(dm->context).destroy(memory);
+  });
 }
 
 ibv_mr* reg_dm_mr(ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length, unsigned access) {
   return pointer([&]() -> ibv_mr* {
     const unsigned allowed = (access | IBV_ACCESS_ZERO_BASED) & ~unsigned{IBV_ACCESS_ON_DEMAND};
     if (access != allowed) refuse(EINVAL, {Reason::kBadValue, "access", access, allowed});
-    auto* memory = static_cast<DeviceMemory*>(dm);
-    return &usable(pd->context)
-                .make<Mr>(
-                    Mr::Wanted{static_cast<Pd*>(pd), memory->at(offset, length), length, 0, access},
-                    memory);
+    Pd& domain = usable<Pd>(pd);
+    auto& memory = device::known<DeviceMemory>(dm);
+    return &domain.owner().make<Mr>(
+        Mr::Wanted{&domain, memory.at(offset, length), length, 0, access}, &memory);
   });
 }
 
@@ -122,13 +126,13 @@ HV_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {
   return pointer([&]() -> ibv_pd* { return &usable(context).make<Pd>(); });
 }
 
-HV_EXPORT int ibv_dealloc_pd(ibv_pd* pd) { return destroy(*static_cast<Pd*>(pd)); }
+HV_EXPORT int ibv_dealloc_pd(ibv_pd* pd) { return destroy<Pd>(pd); }
 
 HV_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length, uint64_t iova,
                                    unsigned access) {
   return pointer([&]() -> ibv_mr* {
-    return &usable(pd->context)
-                .make<Mr>(Mr::Wanted{static_cast<Pd*>(pd), address, length, iova, access});
+    Pd& domain = usable<Pd>(pd);
+    return &domain.owner().make<Mr>(Mr::Wanted{&domain, address, length, iova, access});
   });
 }
 
@@ -144,7 +148,7 @@ HV_EXPORT ibv_mr* ibv_reg_mr(ibv_pd* pd, void* address, size_t length, int acces
 HV_EXPORT int ibv_rereg_mr(ibv_mr* handle, int flags, ibv_pd* pd, void* address, size_t length,
                            int access) {
   const int error = status([&] {
-    Mr& mr = usable(*static_cast<Mr*>(handle));
+    Mr& mr = usable<Mr>(handle);
     if (flags == 0 || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED)) {
       refuse(EINVAL, {Reason::kBadValue, "flags", static_cast<uint32_t>(flags),
                       IBV_REREG_MR_FLAGS_SUPPORTED});
@@ -155,23 +159,22 @@ HV_EXPORT int ibv_rereg_mr(ibv_mr* handle, int flags, ibv_pd* pd, void* address,
         refuse(EINVAL, {Reason::kBadValue, "a null addr or a zero length"});
       wanted = {wanted.pd, address, length, reinterpret_cast<uintptr_t>(address), wanted.access};
     }
-    if (flags & IBV_REREG_MR_CHANGE_PD) wanted.pd = static_cast<Pd*>(pd);
-    if (!wanted.pd) refuse(EINVAL, {Reason::kBadValue, "a null pd"});
+    if (flags & IBV_REREG_MR_CHANGE_PD) wanted.pd = &usable<Pd>(pd);
     if (flags & IBV_REREG_MR_CHANGE_ACCESS) wanted.access = access;
     mr.register_again(wanted);
   });
   return error == 0 ? 0 : IBV_REREG_MR_ERR_INPUT;  // The code that leaves the old region valid.
 }
 
-HV_EXPORT int ibv_dereg_mr(ibv_mr* mr) { return destroy(*static_cast<Mr*>(mr)); }
+HV_EXPORT int ibv_dereg_mr(ibv_mr* mr) { return destroy<Mr>(mr); }
 
 HV_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
   return pointer([&]() -> ibv_ah* {
-    device::Context& context = usable(pd->context);
+    Pd& domain = usable<Pd>(pd);
     if (attr->is_global && std::bit_cast<os::Address>(attr->grh.dgid).is_multicast()) {
-      context.device.link().join_multicast();
+      domain.device().link().join_multicast();
     }
-    return &context.make<Ah>(*static_cast<Pd*>(pd), *attr);
+    return &domain.owner().make<Ah>(domain, *attr);
   });
 }
 
@@ -186,11 +189,12 @@ HV_EXPORT int ibv_init_ah_from_wc(ibv_context* context, uint8_t port, ibv_wc* wc
 }
 
 HV_EXPORT ibv_ah* ibv_create_ah_from_wc(ibv_pd* pd, ibv_wc* wc, ibv_grh* grh, uint8_t port) {
+  if (status([&] { usable<Pd>(pd); }) != 0) return nullptr;
   ibv_ah_attr attr{};
   return ibv_init_ah_from_wc(pd->context, port, wc, grh, &attr) == 0 ? ibv_create_ah(pd, &attr)
                                                                      : nullptr;
 }
 
-HV_EXPORT int ibv_destroy_ah(ibv_ah* ah) { return destroy(*static_cast<Ah*>(ah)); }
+HV_EXPORT int ibv_destroy_ah(ibv_ah* ah) { return destroy<Ah>(ah); }
 
 }  // namespace hv::abi

@@ -9,6 +9,7 @@ namespace hv::abi {
 namespace {
 
 using device::OpenedQp;
+using device::Pd;
 using device::Qp;
 using device::Srq;
 
@@ -23,12 +24,14 @@ int post_srq_recv(ibv_srq* srq, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
                                  : static_cast<Srq*>(srq)->post(wr, bad_wr);
 }
 
+ibv_qp* make_qp(device::Context& context, ibv_qp_init_attr_ex& init) {
+  if (init.qp_type == device::kInletType)
+    refuse(EOPNOTSUPP, {Reason::kUnsupported, "qp_type", init.qp_type});
+  return context.make<Qp>(init).base();
+}
+
 ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* init) {
-  return pointer([&] {
-    if (init->qp_type == device::kInletType)
-      refuse(EOPNOTSUPP, {Reason::kUnsupported, "qp_type", init->qp_type});
-    return usable(context).make<Qp>(*init).base();
-  });
+  return pointer([&] { return make_qp(usable(context), *init); });
 }
 
 ibv_qp* open_qp(ibv_context* context, ibv_qp_open_attr* attr) {
@@ -39,7 +42,7 @@ ibv_xrcd* open_xrcd(ibv_context* context, ibv_xrcd_init_attr* attr) {
   return pointer([&]() -> ibv_xrcd* { return &usable(context).make<device::Xrcd>(*attr); });
 }
 
-int close_xrcd(ibv_xrcd* xrcd) { return destroy(*static_cast<device::Xrcd*>(xrcd)); }
+int close_xrcd(ibv_xrcd* xrcd) { return destroy<device::Xrcd>(xrcd); }
 
 void add_inlet(Srq& srq, const ibv_srq_init_attr_ex& init) {
   ibv_qp_init_attr_ex inlet{.send_cq = init.cq,
@@ -68,10 +71,8 @@ ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* init) {
     const uint32_t needed = type == IBV_SRQT_XRC ? kOfXrc : uint32_t{IBV_SRQ_INIT_ATTR_PD};
     if (needed & ~init->comp_mask)
       refuse(EINVAL, {Reason::kMissingAttribute, "comp_mask", init->comp_mask, needed});
-    if (!init->pd) refuse(EINVAL, {Reason::kBadValue, "a null pd"});
     if (type == IBV_SRQT_XRC && !init->cq) refuse(EINVAL, {Reason::kBadValue, "a null cq"});
-    Srq& srq = usable(context).make<Srq>(*static_cast<device::Pd*>(init->pd), init->attr,
-                                         init->srq_context);
+    Srq& srq = usable(context).make<Srq>(usable<Pd>(init->pd), init->attr, init->srq_context);
     if (type == IBV_SRQT_XRC) add_inlet(srq, *init);
     return &srq;
   });
@@ -79,7 +80,7 @@ ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* init) {
 
 int get_srq_num(ibv_srq* srq, uint32_t* number) {
   return status([&] {
-    const Qp* inlet = static_cast<Srq*>(srq)->inlet;
+    const Qp* inlet = usable<Srq>(srq).inlet;
     if (!inlet) refuse(EOPNOTSUPP, {Reason::kUnsupported, "numbers for SRQs but those of XRC"});
     *number = inlet->number();
   });
@@ -110,7 +111,7 @@ void add_qp_slots(verbs_context& verbs) {
 
 HV_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* init) {
   ibv_qp_init_attr_ex extended = extend(*init, pd);
-  ibv_qp* qp = create_qp_ex(pd->context, &extended);
+  ibv_qp* qp = pointer([&] { return make_qp(usable<Pd>(pd).owner(), extended); });
   init->cap = extended.cap;
   return qp;
 }
@@ -122,7 +123,7 @@ HV_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
 HV_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask) {
   return status([&] {
     device::Call& call = *device::Call::current;
-    call.qp = &usable(Qp::of(qp));
+    call.qp = &usable<Qp>(qp);
     if (const OpenedQp* opened = OpenedQp::find(qp)) call.qp = &opened->target();
     if (mask & IBV_QP_STATE) call.next_state = std::bit_cast<uint32_t>(attr->qp_state);
     call.qp->modify(*attr, mask);
@@ -132,35 +133,37 @@ HV_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask) {
 
 HV_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int, ibv_qp_init_attr* init) {
   return status([&] {
-    Qp& queried = usable(Qp::of(qp));
+    Qp& queried = usable<Qp>(qp);
     OpenedQp* opened = OpenedQp::find(qp);
     opened ? opened->query_target(*attr, *init) : queried.query(*attr, *init);
   });
 }
 
 HV_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
-  if (qp->qp_type != IBV_QPT_XRC_RECV) return destroy(Qp::of(qp));
-  return status([&] { usable(qp->context), OpenedQp::close(qp); });
+  return status([&] {
+    Qp& it = usable<Qp>(qp, kNothingToDestroy);
+    it.type() == IBV_QPT_XRC_RECV ? OpenedQp::close(qp) : it.owner().destroy(it);
+  });
 }
 
 HV_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* init) {
   return pointer([&]() -> ibv_srq* {
-    return &usable(pd->context)
-                .make<Srq>(*static_cast<device::Pd*>(pd), init->attr, init->srq_context);
+    Pd& domain = usable<Pd>(pd);
+    return &domain.owner().make<Srq>(domain, init->attr, init->srq_context);
   });
 }
 
 HV_EXPORT int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* attr, int mask) {
-  return status([&] { usable(*static_cast<Srq*>(srq)).modify(*attr, mask); });
+  return status([&] { usable<Srq>(srq).modify(*attr, mask); });
 }
 
 HV_EXPORT int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* attr) {
-  return status([&] { *attr = usable(*static_cast<Srq*>(srq)).query(); });
+  return status([&] { *attr = usable<Srq>(srq).query(); });
 }
 
 HV_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
   return status([&] {
-    Srq& it = usable(*static_cast<Srq*>(srq));
+    Srq& it = usable<Srq>(srq, kNothingToDestroy);
     if (it.inlet) it.owner().destroy(*std::exchange(it.inlet, nullptr));
     it.owner().destroy(it);
   });

@@ -19,13 +19,13 @@ void copy_out(void* to, size_t size, const T& value) {
 int query_port(ibv_context* context, uint8_t port, ibv_port_attr* attr, size_t size) {
   return status([&] {
     device::check_port(port);
-    const device::Device& device = device::Context::of(context).device;
+    const device::Device& device = device::Context::known(context).device;
     copy_out(attr, size, device.port.attributes(device.port_down));
   });
 }
 
 const device::Profile& profile_of(ibv_context* context) {
-  return device::Context::of(context).device.profile;
+  return device::Context::known(context).device.profile;
 }
 
 void describe_paging(ibv_device_attr_ex& all, const device::Profile& profile) {
@@ -66,7 +66,7 @@ int query_rt_values(ibv_context*, ibv_values_ex* values) {
 std::optional<ibv_gid_entry> gid_entry(ibv_context* context, uint32_t port, uint32_t index) {
   device::check_port(port);
   require_at_most("GID index", index, device::kGids - 1);
-  const auto gids = device::Context::of(context).device.port.gids();
+  const auto gids = device::Context::known(context).device.port.gids();
   if (index >= gids.size()) return std::nullopt;
   return ibv_gid_entry{std::bit_cast<ibv_gid>(gids[index].address), index, port,
                        profile_of(context).infiniband ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2,
@@ -108,8 +108,9 @@ HV_EXPORT int _ibv_query_gid_ex(ibv_context* context, uint32_t port, uint32_t in
 
 HV_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, size_t room,
                                        uint32_t flags, size_t entry_size) {
-  const size_t count = device::Context::of(context).device.port.gids().size();
+  size_t count = 0;
   const int error = status([&] {
+    count = device::Context::known(context).device.port.gids().size();
     require_at_most("flags", flags, 0);
     require_at_most("GIDs for max_entries", count, room);
     for (uint32_t i = 0; i < count; ++i) {
@@ -120,16 +121,18 @@ HV_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entr
   return error != 0 ? -error : static_cast<ssize_t>(count);
 }
 
-HV_EXPORT int ibv_query_pkey(ibv_context*, uint8_t port, int index, __be16* pkey) {
+HV_EXPORT int ibv_query_pkey(ibv_context* context, uint8_t port, int index, __be16* pkey) {
   return zero_or_minus_one([&] {
+    device::Context::known(context);
     device::check_port(port);
     require_at_most("P_Key index", index, 0);
     *pkey = device::kDefaultPkey;
   });
 }
 
-HV_EXPORT int ibv_get_pkey_index(ibv_context*, uint8_t port, __be16 pkey) {
+HV_EXPORT int ibv_get_pkey_index(ibv_context* context, uint8_t port, __be16 pkey) {
   return zero_or_minus_one([&] {
+    device::Context::known(context);
     device::check_port(port);
     if (pkey != device::kDefaultPkey) {
       refuse(ENOENT, {Reason::kBadValue, "pkey", pkey, device::kDefaultPkey});

@@ -74,6 +74,8 @@ constexpr auto kWordings = std::to_array<Wording>({
      "give the key of the window's last bind; regions and type 1 windows cannot be invalidated"},
     {"no-xrc-srq", "remote_srqn {1} is the number of no SRQ in the target QP's XRC domain", "",
      "send the number from ibv_get_srq_num, and open both domains on one file"},
+    {"no-object", "the {0} is null or destroyed, or its handle or context has been overwritten", "",
+     "check the call that made it, destroy it only once, and pass the pointer and not a copy's"},
 });
 static_assert(kWordings.size() == static_cast<size_t>(kLastReason) + 1);
 

@@ -25,6 +25,8 @@ Rule rule_for_refusal(const device::Call* call, int error, const Fault& fault) {
       return Rule::kInjectedFault;
     case Reason::kParentsObject:
       return Rule::kFork;
+    case Reason::kNoObject:
+      return Rule::kBadCall;
     case Reason::kMtuMismatch:
       return Rule::kMtuMismatch;
     case Reason::kQueueFull:

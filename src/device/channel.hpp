@@ -14,6 +14,9 @@ namespace hv::device {
 // Thread-safe. Its mutex comes after a CQ's lock.
 class Channel : public ibv_comp_channel, public Object, public os::Acknowledgements {
  public:
+  using Struct = ibv_comp_channel;
+  static constexpr const char* kKind = "channel";
+
   // Few enough that only thousands of stray additions could fill the count, and block a sender.
   static constexpr unsigned kBits = 48;
 

@@ -4,13 +4,15 @@
 #include <list>
 
 #include "device/device.hpp"
+#include "device/handle.hpp"
 #include "os/event_queue.hpp"
 
 namespace hv::device {
 
 class Context;
 
-// Constructors and destructors run under the control mutex.
+// Constructors and destructors run under the control mutex. A class that programs see names the
+// `Struct` that they get, and its `kKind`.
 class Object {
  public:
   explicit Object(Context& context);
@@ -22,6 +24,7 @@ class Object {
   [[nodiscard]] Device& device() const { return device_; }
 
   os::EventSource async_events;
+  std::optional<Handle> listed;  // While the program may pass it to a call.
 
  protected:
   // Refuses its destruction for a use that no Hold shows. It has the control mutex.
@@ -79,6 +82,24 @@ class Listing {
   typename std::map<uint32_t, T*>::iterator entry_;
 };
 
+// The `handle` field, of the structs that have one.
+template <class Struct>
+uint32_t handle_field(const Struct& visible) {
+  if constexpr (requires { visible.handle; }) return visible.handle;
+  return 0;
+}
+
+template <class T>
+void list_handle(T& object) {
+  const typename T::Struct* visible = nullptr;
+  if constexpr (std::is_base_of_v<typename T::Struct, T>) {
+    visible = &object;
+  } else {
+    visible = object.base();
+  }
+  object.listed.emplace(visible, T::kKind, handle_field(*visible));
+}
+
 // Programs find the slots of verbs_context from its end, and newer headers have more of them.
 struct ContextHandle {
   static constexpr size_t kSize = 696;  // As in rdma-core 65.
@@ -100,6 +121,11 @@ class Context : public ContextHandle {
     return *static_cast<Context*>(
         reinterpret_cast<ContextHandle*>(reinterpret_cast<std::byte*>(context) - kOffset));
   }
+  // The same for a control call, which refuses what is no open context. It may be inherited.
+  static Context& known(ibv_context* context) {
+    Handle::look_up(context, "context", EINVAL);
+    return of(context);
+  }
   ibv_context* handle() { return &verbs.context; }
 
   // True in a forked child, where all that the context refers to is gone.
@@ -110,10 +136,11 @@ class Context : public ContextHandle {
     std::list<std::unique_ptr<Object>> node(1);
     const std::lock_guard lock(device.control);
     node.front() = std::make_unique<T>(*this, std::forward<Arguments>(arguments)...);
-    Object& made = *node.front();
+    T& made = static_cast<T&>(*node.front());
+    if constexpr (requires { T::kKind; }) list_handle(made);
     made.place_ = node.begin();
     objects_.splice(objects_.begin(), node);
-    return static_cast<T&>(made);
+    return made;
   }
 
   void destroy(Object& object);
@@ -126,6 +153,32 @@ class Context : public ContextHandle {
  private:
   unsigned born_ = generation;
   std::list<std::unique_ptr<Object>> objects_;  // Newest first.
+  Handle listed_{handle(), "context"};
 };
+
+constexpr Fault kInherited{Reason::kParentsObject, "context"};
+
+// The object behind a control call's argument, which may be inherited. Refuses with `error` what
+// the kernel would not find: a stray pointer, or a struct whose handle or context has been changed.
+template <class T>
+T& known(typename T::Struct* pointer, int error = EINVAL) {
+  const std::optional<uint32_t> number = Handle::look_up(pointer, T::kKind, error);
+  if (!number) refuse(EINVAL, kInherited);
+  T* object = nullptr;
+  if constexpr (std::is_base_of_v<typename T::Struct, T>) {
+    object = static_cast<T*>(pointer);
+  } else {
+    object = &T::of(pointer);
+  }
+  if (pointer->context != object->owner().handle() || handle_field(*pointer) != *number)
+    refuse(error, {Reason::kNoObject, T::kKind});
+  return *object;
+}
+
+// The same for an argument that may be null.
+template <class T>
+T* known_or_null(typename T::Struct* pointer) {
+  return pointer ? &known<T>(pointer) : nullptr;
+}
 
 }  // namespace hv::device

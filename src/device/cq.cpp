@@ -20,9 +20,8 @@ CompletionRing::Storage storage_for(Device& device, int64_t entries) {
 
 Pd* parent_domain_of(const ibv_cq_init_attr_ex& init) {
   if (!(init.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD)) return nullptr;
-  auto* domain = static_cast<Pd*>(init.parent_domain);
-  if (!domain || !domain->is_parent())
-    refuse(EINVAL, {Reason::kBadValue, "a parent_domain that is none"});
+  Pd* domain = &known<Pd>(init.parent_domain);
+  if (!domain->is_parent()) refuse(EINVAL, {Reason::kBadValue, "a parent_domain that is none"});
   return domain;
 }
 
@@ -31,7 +30,7 @@ Pd* parent_domain_of(const ibv_cq_init_attr_ex& init) {
 Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
     : ibv_cq_ex{opened.handle(), init.channel, init.cq_context},
       Object(opened),
-      channel_(opened, static_cast<Channel*>(init.channel)),
+      channel_(opened, known_or_null<Channel>(init.channel)),
       parent_domain_(opened, parent_domain_of(init)),
       number_(device().cq_handles),
       ring_(storage_for(device(), static_cast<int32_t>(init.cqe)), number_,
@@ -74,7 +73,7 @@ void Cq::reveal(uint32_t place) {
 void Cq::await_arrivals() {
   os::Duration delay{};
   for (const auto& observer : observers) delay = std::max(delay, observer->let_arrive());
-  if (armed() && hidden() > 0) device().later({Notice::Kind::kCq, handle}, delay);
+  if (armed() && hidden() > 0) device().later({Notice::Kind::kCq, number_}, delay);
 }
 
 [[gnu::noinline]] void Cq::absorb() {
@@ -99,7 +98,7 @@ void Cq::purge(Qp& qp) {
 }
 
 [[gnu::noinline]] void Cq::notify(const Cqe& fields) {
-  late_ ? device().later({Notice::Kind::kCq, handle}) : wake(fields);
+  late_ ? device().later({Notice::Kind::kCq, number_}) : wake(fields);
 }
 
 void Cq::wake(const Cqe& fields) {
@@ -107,7 +106,7 @@ void Cq::wake(const Cqe& fields) {
   const queue::Arming seen = ring_.arming();
   if (seen.armed() && !seen.wants(solicited)) {
     // An arming holds only the low bits of its position, so that must not fall far behind.
-    if (ring_.is_far_past(seen)) device().later({Notice::Kind::kCq, handle});
+    if (ring_.is_far_past(seen)) device().later({Notice::Kind::kCq, number_});
     return;
   }
   // A sender may still be the first to claim the event.
@@ -156,7 +155,7 @@ void Cq::arm(bool solicited_only) {
 
 [[gnu::noinline]] void Cq::note_overrun() {
   observers.tell(&CqObserver::overran);
-  if (!std::exchange(overrun_noted_, true)) device().later({Notice::Kind::kCq, handle});
+  if (!std::exchange(overrun_noted_, true)) device().later({Notice::Kind::kCq, number_});
 }
 
 bool Cq::attend() {

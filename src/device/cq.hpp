@@ -16,11 +16,16 @@ constexpr uint64_t kTimestampFlags =
 // ibv_cq_ex begins with the fields of ibv_cq.
 class Cq : public ibv_cq_ex, public Object {
  public:
+  using Struct = ibv_cq;
+  static constexpr const char* kKind = "cq";
+
   // Reads only those of the later fields that the masks name.
   Cq(Context& opened, const ibv_cq_init_attr_ex& init);
 
   static Cq& of(ibv_cq* cq) { return static_cast<Cq&>(*reinterpret_cast<ibv_cq_ex*>(cq)); }
   ibv_cq* base() { return ibv_cq_ex_to_cq(this); }
+
+  [[nodiscard]] uint32_t number() const { return number_; }
 
   static int poll_cq(ibv_cq* handle, int most, ibv_wc* wcs);
   // `ticks` takes the time of the last completion, if the CQ has timestamps.

@@ -8,6 +8,9 @@ namespace hv::device {
 
 class DeviceMemory : public ibv_dm, public Object {
  public:
+  using Struct = ibv_dm;
+  static constexpr const char* kKind = "dm";
+
   DeviceMemory(Context& opened, const ibv_alloc_dm_attr& attr);
   ~DeviceMemory() override;
 

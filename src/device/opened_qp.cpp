@@ -69,7 +69,7 @@ void OpenedQp::close(ibv_qp* handle) {
   Qp* target = opened ? std::exchange(opened->target_, nullptr) : &closed;
   const bool last = target && std::erase(target->handles, &closed) > 0 && target->handles.empty();
   // Under the mutex, after which the closing of another handle may free it.
-  if (!opened) context.events.close(closed.async_events);
+  if (!opened) context.events.close(closed.async_events), closed.listed.reset();
   control.unlock();
   if (opened) context.destroy(*opened);
   if (last) context.destroy(*target);

@@ -24,7 +24,7 @@ mr::Registration registration_of(const Mr::Wanted& wanted) {
   // An implicit region is the whole address space.
   if ((access & IBV_ACCESS_ON_DEMAND) && address == 0 && wanted.length == SIZE_MAX) {
     require_at_most("iova", iova, 0);
-    return {{0, kAddressLimit}, 0, wanted.pd->handle, access};
+    return {{0, kAddressLimit}, 0, wanted.pd->number(), access};
   }
   if (wanted.length == 0) refuse(EINVAL, {Reason::kBadValue, "a length of 0"});
   require_at_most("length", wanted.length,
@@ -34,7 +34,7 @@ mr::Registration registration_of(const Mr::Wanted& wanted) {
     refuse(EINVAL, {Reason::kMisaligned, "iova within its page", iova % os::page_size(),
                     address % os::page_size()});
   }
-  return {{address, address + wanted.length}, iova, wanted.pd->handle, access};
+  return {{address, address + wanted.length}, iova, wanted.pd->number(), access};
 }
 
 }  // namespace
@@ -51,14 +51,13 @@ Pd::Pd(Context& opened)
 Pd::Pd(Context& opened, const ibv_parent_domain_init_attr& attr)
     : ibv_pd{opened.handle()},
       Object(opened),
-      extended_(opened, static_cast<Pd*>(attr.pd)),
-      threads_(opened, static_cast<ThreadDomain*>(attr.td)) {
+      extended_(opened, &known<Pd>(attr.pd)),
+      threads_(opened, known_or_null<ThreadDomain>(attr.td)) {
   constexpr uint32_t kKnown =
       IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
   if (attr.comp_mask & ~kKnown)
     refuse(EINVAL, {Reason::kBadValue, "comp_mask", attr.comp_mask, kKnown});
-  if (!extended_) refuse(EINVAL, {Reason::kBadValue, "a null pd"});
-  handle = extended_->handle;
+  handle = number();
   // A program's struct may end before the fields that its mask leaves out.
   if (attr.comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT) parent_.pd_context = attr.pd_context;
   if (attr.comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS) {
@@ -142,7 +141,7 @@ void prefetch(const Pd& pd, uint32_t advice, uint32_t flags, std::span<const ibv
   require_at_most("flags", flags, IBV_ADVISE_MR_FLAG_FLUSH);
   const bool write = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
   const mr::Use use{
-      false, pd.handle,
+      false, pd.number(),
       mr::KeyEntry::kLive | IBV_ACCESS_ON_DEMAND | (write ? IBV_ACCESS_LOCAL_WRITE : 0)};
   for (const ibv_sge& sge : sges) {
     mr::Extent extent{};

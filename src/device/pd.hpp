@@ -8,15 +8,22 @@ namespace hv::device {
 // A promise that one thread at a time uses some objects. Their locks are then never contended.
 class ThreadDomain : public ibv_td, public Object {
  public:
+  using Struct = ibv_td;
+  static constexpr const char* kKind = "td";
+
   explicit ThreadDomain(Context& opened) : ibv_td{opened.handle()}, Object(opened) {}
 };
 
 class Pd : public ibv_pd, public Object {
  public:
+  using Struct = ibv_pd;
+  static constexpr const char* kKind = "pd";
+
   explicit Pd(Context& opened);
   // A parent domain, which has the handle of the PD that it extends.
   Pd(Context& opened, const ibv_parent_domain_init_attr& attr);
 
+  [[nodiscard]] uint32_t number() const { return extended_ ? extended_->number() : *number_; }
   [[nodiscard]] bool is_parent() const { return extended_ != nullptr; }
   // For a queue that no peer reads.
   queue::Allocator allocator();
@@ -30,6 +37,9 @@ class Pd : public ibv_pd, public Object {
 
 class Mr : public ibv_mr, public Object {
  public:
+  using Struct = ibv_mr;
+  static constexpr const char* kKind = "mr";
+
   struct Wanted {
     Pd* pd;
     void* address;
@@ -60,6 +70,9 @@ void prefetch(const Pd& pd, uint32_t advice, uint32_t flags, std::span<const ibv
 
 class Ah : public queue::AddressVector, public Object {
  public:
+  using Struct = ibv_ah;
+  static constexpr const char* kKind = "ah";
+
   Ah(Context& opened, Pd& domain, const ibv_ah_attr& attr);
 
  private:

@@ -26,7 +26,7 @@ ibv_qp_cap grant(const Profile& profile, ibv_qp_init_attr_ex& init) {
   if (!(init.comp_mask & IBV_QP_INIT_ATTR_PD) || !init.pd)
     refuse(EINVAL, {Reason::kBadValue, "a null pd"});
   if (!init.send_cq) refuse(EINVAL, {Reason::kBadValue, "a null send_cq"});
-  if (receives && init.srq && static_cast<Srq*>(init.srq)->inlet)
+  if (receives && init.srq && known<Srq>(init.srq).inlet)
     refuse(EINVAL, {Reason::kBadValue, "an XRC SRQ"});
   if (receives && !init.recv_cq) refuse(EINVAL, {Reason::kBadValue, "a null recv_cq"});
 
@@ -79,14 +79,14 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
       own_cq_(type_ == IBV_QPT_XRC_RECV
                   ? std::make_unique<Cq>(opened, ibv_cq_init_attr_ex{.cqe = 1})
                   : nullptr),
-      xrcd_(opened, own_cq_ || type_ == kInletType ? static_cast<Xrcd*>(init.xrcd) : nullptr),
-      pd_(opened, own_cq_ ? nullptr : static_cast<Pd*>(init.pd)),
-      send_cq_(opened, own_cq_ ? own_cq_.get() : &Cq::of(init.send_cq)),
-      recv_cq_(opened, is_xrc(type_) ? send_cq_ : &Cq::of(init.recv_cq)),
-      srq_(opened, is_xrc(type_) ? nullptr : static_cast<Srq*>(init.srq)),
+      xrcd_(opened, own_cq_ || type_ == kInletType ? &known<Xrcd>(init.xrcd) : nullptr),
+      pd_(opened, own_cq_ ? nullptr : &known<Pd>(init.pd)),
+      send_cq_(opened, own_cq_ ? own_cq_.get() : &known<Cq>(init.send_cq)),
+      recv_cq_(opened, is_xrc(type_) ? send_cq_ : &known<Cq>(init.recv_cq)),
+      srq_(opened, is_xrc(type_) ? nullptr : known_or_null<Srq>(init.srq)),
       index_(device().qp_indexes),
       qpn_(device().link().block() << kQpIndexBits | index_),
-      pd_number_(pd_ ? pd_->handle : 0),
+      pd_number_(pd_ ? pd_->number() : 0),
       record_(device().shared.qps[index_]),
       sends_(cap_, type_ == IBV_QPT_UD, record_.sends, pd_ ? pd_->allocator() : queue::allocate),
       listing_(device().qps, qpn_, this) {
@@ -312,7 +312,7 @@ void Qp::leave_behind(std::vector<Straggler> stragglers) {
   std::erase_if(stragglers, [&](const Straggler& one) { return device().stragglers.at_a_qp(one); });
   if (stragglers.empty()) return;
   const uint16_t tag = record_.load_word().tag(qpn_);
-  const uint32_t srq = srq_ ? srq_->handle : 0;
+  const uint32_t srq = srq_ ? srq_->number() : 0;
   Stragglers::Group group{.requesters = std::move(stragglers), .qp_tag = tag, .srq = srq};
   for (const uint32_t block : {recv_cq_->ring_offset(), recv_cq_->slots_offset(),
                                receives_->offset(), receives_->wqes_offset()}) {

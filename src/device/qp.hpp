@@ -19,6 +19,9 @@ struct QpHandle {
 
 class Qp : public QpHandle, public Object {
  public:
+  using Struct = ibv_qp;
+  static constexpr const char* kKind = "qp";
+
   // Writes what it grants back to `init.cap`.
   Qp(Context& opened, ibv_qp_init_attr_ex& init);
   ~Qp() override;

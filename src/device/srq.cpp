@@ -32,7 +32,7 @@ Srq::Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context)
       pd_(opened, &domain),
       number_(device().srq_handles),
       listing_(device().srqs, number_, this),
-      receives(device().segment, grant(device().profile, attr, domain.handle, number_)) {
+      receives(device().segment, grant(device().profile, attr, domain.number(), number_)) {
   handle = number_;
 }
 
@@ -54,7 +54,7 @@ void Srq::resize(uint32_t depth) {
   };
   const auto has_stragglers = [&] {
     const std::lock_guard control(device().control);
-    return device().stragglers.any_at_srq(handle);
+    return device().stragglers.any_at_srq(number_);
   };
   for (os::Backoff backoff; has_stragglers();) backoff.pause();  // Their QPs may have gone.
   device().shut_out_requesters([&](const Qp& qp) { return qp.srq() == this; }, close);
@@ -76,7 +76,7 @@ void Srq::modify(const ibv_srq_attr& attr, int mask) {
   ibv_srq_attr next = query();
   if (mask & IBV_SRQ_MAX_WR) next.max_wr = attr.max_wr;
   if (mask & IBV_SRQ_LIMIT) next.srq_limit = attr.srq_limit;
-  grant(device().profile, next, pd_->handle, number_);
+  grant(device().profile, next, pd_->number(), number_);
   require_at_most("srq_limit", next.srq_limit, next.max_wr);
   if (mask & IBV_SRQ_MAX_WR) resize(next.max_wr);
   if (!(mask & IBV_SRQ_LIMIT)) return;

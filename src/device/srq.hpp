@@ -28,8 +28,13 @@ void grant_receives(const Profile& profile, uint32_t max_wr, uint32_t& max_sge);
 
 class Srq : public ibv_srq, public Object {
  public:
+  using Struct = ibv_srq;
+  static constexpr const char* kKind = "srq";
+
   // Writes what it grants back to `attr`.
   Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context);
+
+  [[nodiscard]] uint32_t number() const { return number_; }
 
   int post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
   void modify(const ibv_srq_attr& attr, int mask);

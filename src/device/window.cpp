@@ -109,7 +109,7 @@ Mw::Mw(Context& opened, Pd& domain, uint32_t wanted_type)
   const std::lock_guard held(device().binding);
   unbind(entry());
   entry().rkey = rkey;
-  entry().pd = domain.handle;
+  entry().pd = domain.number();
   entry().window = static_cast<uint8_t>(type);
   keys.used = std::max<uint32_t>(keys.used, index_ + 1);
 }

@@ -8,6 +8,9 @@ namespace hv::device {
 
 class Mw : public ibv_mw, public Object {
  public:
+  using Struct = ibv_mw;
+  static constexpr const char* kKind = "mw";
+
   Mw(Context& opened, Pd& domain, uint32_t wanted_type);
   ~Mw() override;
 

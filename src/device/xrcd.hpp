@@ -7,6 +7,9 @@ namespace hv::device {
 
 class Xrcd : public ibv_xrcd, public Object {
  public:
+  using Struct = ibv_xrcd;
+  static constexpr const char* kKind = "xrcd";
+
   Xrcd(Context& opened, const ibv_xrcd_init_attr& attr);
 
   // The same for all who have opened it on one file.

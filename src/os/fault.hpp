@@ -47,8 +47,9 @@ enum class Reason : uint8_t {
   kOtherQp,
   kNoWindow,
   kNoXrcSrq,
+  kNoObject,
 };
-constexpr Reason kLastReason = Reason::kNoXrcSrq;
+constexpr Reason kLastReason = Reason::kNoObject;
 
 struct Fault {
   Reason reason = Reason::kNone;

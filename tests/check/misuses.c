@@ -57,6 +57,11 @@ static void foreign_object(void) {
   ibv_create_qp(pd, &shape);
 }
 
+static void no_object(void) {
+  ibv_dereg_mr(mr);
+  ibv_dereg_mr(mr);
+}
+
 static void queue_full(void) {
   move_qp(IBV_QPS_INIT);
   for (int i = 0; i <= kDepth; ++i) receive(8);
@@ -288,6 +293,7 @@ const struct Scenario kMisuses[] = {{"impatient", impatient},
                                     {"bad-value", bad_value},
                                     {"forbidden-attribute", forbidden_attribute},
                                     {"foreign-object", foreign_object},
+                                    {"no-object", no_object},
                                     {"queue-full", queue_full},
                                     {"unknown-key", unknown_key},
                                     {"deregistered", deregistered},

@@ -42,6 +42,7 @@ injected            | ibv_alloc_pd gives ENOSPC | --fault ibv_alloc_pd=ENOSPC sc
 other-qp            | window that QP 0x[0-9a-f]+ bound, and came to QP 0x[0-9a-f]+
 no-window           | local invalidation failed: the key to invalidate is that of no type 2 window
 no-xrc-srq          | remote_srqn 0x0 is the number of no SRQ
+no-object           | ibv_dereg_mr gives ENOENT: the mr is null or destroyed
 "
 
 test_each_is_reachable() {

@@ -14,6 +14,7 @@ hostverbs_test(verbs_tests
   events_test.cpp
   extended_test.cpp
   flush_test.cpp
+  handles_test.cpp
   on_demand_test.cpp
   qp_state_test.cpp
   region_test.cpp
