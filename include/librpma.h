@@ -4,7 +4,7 @@
  *
  * Unless its comment says otherwise, a function returns 0 or a negative RPMA_E_* code, and leaves
  * its results alone when it fails. These codes are common to all:
- *   RPMA_E_INVAL     a null pointer, a range outside its region, a usage that was not registered
+ *   RPMA_E_INVAL     a null pointer, a range outside its region, an access that its usage denies
  *   RPMA_E_NOMEM     no memory
  *   RPMA_E_PROVIDER  verbs or librdmacm failed; errno and the log have the cause
  *
@@ -93,7 +93,11 @@ int rpma_peer_cfg_from_descriptor(const void* desc, size_t desc_size,
 #define RPMA_MR_USAGE_SEND (1 << 6)
 #define RPMA_MR_USAGE_RECV (1 << 7)
 
-/* Registers the caller's memory for one usage or more. A flush usage also lets others read it. */
+/*
+ * Registers the caller's memory for one usage or more. Any region may be sent or written from.
+ * READ_DST, WRITE_SRC, WRITE_DST and RECV each need writable memory, and let reads and receives
+ * land in it. A flush usage also lets others read it.
+ */
 int rpma_mr_reg(struct rpma_peer* peer, void* ptr, size_t size, int usage,
                 struct rpma_mr_local** mr_ptr);
 int rpma_mr_dereg(struct rpma_mr_local** mr_ptr);

@@ -9,8 +9,7 @@ namespace {
 // A null region stands for an empty one.
 template <class Handle>
 auto span_of(const Handle* mr, size_t offset, size_t length) {
-  using Span = decltype(mr->region.span());
-  return (mr ? mr->region.span() : Span{}).subspan(offset, length);
+  return (mr ? mr->span : decltype(mr->span){}).subspan(offset, length);
 }
 
 uint64_t context_of(const void* op_context) { return reinterpret_cast<uintptr_t>(op_context); }
@@ -135,7 +134,7 @@ int rpma_flush(rpma_conn* conn, rpma_mr_remote* dst, size_t dst_offset, size_t l
   return post(conn, flags, op_context, [&](Connection& connection, Options options) {
     RemoteSpan range = span_of(dst, dst_offset, len);
     // In librpma a flush covers all earlier writes, whatever its length.
-    if (len == 0) range = dst->region.span();
+    if (len == 0) range = dst->span;
     return connection.flush(range, persistent ? Flush::kPersistent : Flush::kVisible, options);
   });
 }

@@ -13,12 +13,17 @@ struct rpma_peer {
   hostverbs::rpma::Peer peer;
 };
 
+// librpma turns a usage into access flags, and compares no operation but a flush with it. So `span`
+// has every usage that those flags allow.
 struct rpma_mr_local {
   hostverbs::rpma::LocalRegion region;
+  hostverbs::rpma::LocalSpan span;
+  uint8_t usage;  // As it was asked for.
 };
 
 struct rpma_mr_remote {
   hostverbs::rpma::RemoteRegion region;
+  hostverbs::rpma::RemoteSpan span;
 };
 
 struct rpma_cq {

@@ -122,8 +122,15 @@ int rpma_peer_cfg_from_descriptor(const void* desc, size_t desc_size, rpma_peer_
 int rpma_mr_reg(rpma_peer* peer, void* ptr, size_t size, int usage, rpma_mr_local** mr_ptr) {
   if (!ptr || usage < 0 || usage > UINT8_MAX) return RPMA_E_INVAL;
   return get(peer, mr_ptr, [&](auto& it) {
-    return new rpma_mr_local{
-        LocalRegion(it.peer, {static_cast<std::byte*>(ptr), size}, static_cast<Usage>(usage))};
+    // The usages for which librpma asks for local write access.
+    const bool writable = usage & (RPMA_MR_USAGE_READ_DST | RPMA_MR_USAGE_WRITE_SRC |
+                                   RPMA_MR_USAGE_WRITE_DST | RPMA_MR_USAGE_RECV);
+    LocalRegion region(it.peer, {static_cast<std::byte*>(ptr), size},
+                       static_cast<Usage>(usage) | (writable ? Usage::kReceive : Usage::kNone));
+    LocalSpan span = region.span();
+    span.usage = span.usage | Usage::kSend | Usage::kWriteSource |
+                 (writable ? Usage::kReadDestination : Usage::kNone);
+    return new rpma_mr_local{std::move(region), span, static_cast<uint8_t>(usage)};
   });
 }
 
@@ -148,13 +155,20 @@ int rpma_mr_get_descriptor_size(const rpma_mr_local* mr, size_t* desc_size) {
 }
 
 int rpma_mr_get_descriptor(const rpma_mr_local* mr, void* desc) {
-  return mr && desc ? put(mr->region.descriptor(), desc) : RPMA_E_INVAL;
+  if (!mr || !desc) return RPMA_E_INVAL;
+  Descriptor bytes = mr->region.descriptor();
+  bytes.back() = std::byte{mr->usage};
+  return put(bytes, desc);
 }
 
 int rpma_mr_remote_from_descriptor(const void* desc, size_t desc_size, rpma_mr_remote** mr_ptr) {
   if (!desc || !mr_ptr) return RPMA_E_INVAL;
   return guarded([&] {
-    *mr_ptr = new rpma_mr_remote{RemoteRegion::from_descriptor(bytes_at(desc, desc_size))};
+    RemoteRegion region = RemoteRegion::from_descriptor(bytes_at(desc, desc_size));
+    RemoteSpan span = region.span();
+    if (has(span.usage, Usage::kFlushVisible) || has(span.usage, Usage::kFlushPersistent))
+      span.usage = span.usage | Usage::kReadSource;
+    *mr_ptr = new rpma_mr_remote{std::move(region), span};
   });
 }
 

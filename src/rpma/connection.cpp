@@ -91,6 +91,12 @@ Link::Link(std::shared_ptr<Domain> domain, Endpoint endpoint, const ConnectionCo
   slots_ = &cq_->slots();
   slots_->resize(send_depth(config), config.signal_interval);
   if (flush_requests_ == FlushRequests::kAnswer) expect_message();
+  if (flush_requests_ == FlushRequests::kSend) cq_->take_replies(qp_, rcq_);
+}
+
+// The caller may keep the CQ.
+Link::~Link() {
+  if (flush_requests_ == FlushRequests::kSend) cq_->forget_requests();
 }
 
 void Link::create_cqs(const ConnectionConfig& config) {
@@ -108,7 +114,6 @@ void Link::create_cqs(const ConnectionConfig& config) {
   const bool share = requests ? flush_requests_ == FlushRequests::kSend : config.shared_channel;
   if (!share) channel = std::make_shared<Channel>(domain_, false);
   rcq_ = std::make_shared<Cq>(std::move(channel), rcq_size);
-  if (flush_requests_ == FlushRequests::kSend) cq_->take_replies_from(rcq_);
 }
 
 void Link::create_qp(const ConnectionConfig& config) {

@@ -7,6 +7,8 @@ namespace {
 
 // Acknowledging takes a mutex, and nothing but the CQ's destruction waits for it.
 constexpr unsigned kEventsPerAcknowledgement = 64;
+// Shorter than a tick, so that each tick finds a probe due.
+constexpr Timeout kProbeInterval = Ticker::kInterval / 2;
 
 int clamped(uint64_t size) { return static_cast<int>(std::min<uint64_t>(size, INT_MAX)); }
 
@@ -39,7 +41,17 @@ Channel::Channel(std::shared_ptr<Domain> domain, bool shared)
       channel_(own(ibv_create_comp_channel(domain_->pd->context), "ibv_create_comp_channel")),
       shared_(shared) {}
 
-Cq* Channel::take_event() {
+void Channel::add_ticker(Cq& cq) {
+  ticker_.emplace(channel_->fd);
+  ticked_ = &cq;
+}
+
+Cq* Channel::take_event(bool may_sleep) {
+  if (ticker_) {
+    const Ticker::Woken woken = ticker_->wait(may_sleep);
+    if (woken != Ticker::Woken::kByEvent)
+      return woken == Ticker::Woken::kByTick ? ticked_ : nullptr;
+  }
   ibv_cq* cq = nullptr;
   void* context = nullptr;
   if (ibv_get_cq_event(get(), &cq, &context) != 0) {
@@ -67,7 +79,7 @@ void Cq::event_taken() {
 }
 
 size_t Cq::fetch(std::span<ibv_wc> completions) {
-  // Nothing is behind a request, so the device has nothing else to give.
+  // Only probes are behind a request, so the device has nothing else to give.
   if (request_) [[unlikely]]
     return finish_request(completions[0]) ? 1 : 0;
   const int count = ibv_poll_cq(get(), clamped(completions.size()), completions.data());
@@ -75,23 +87,72 @@ size_t Cq::fetch(std::span<ibv_wc> completions) {
   return count;
 }
 
-// A request that could not be sent has failed the QP, so its receive completes all the same.
+void Cq::take_replies(ibv_qp* qp, std::shared_ptr<Cq> replies) {
+  channel_->add_ticker(*this);
+  requester_ = qp;
+  replies_ = std::move(replies);
+}
+
+void Cq::forget_requests() {
+  const std::lock_guard held(requester_lock_);
+  requester_ = nullptr;
+  channel_->tick(false);
+}
+
+[[gnu::noinline]] void Cq::await_reply(const ibv_wc& request) {
+  request_ = request;
+  probe_ = {};
+  probe_due_ = std::chrono::steady_clock::now() + kProbeInterval;
+  channel_->tick(true);
+}
+
+// A request or a probe that could not be sent has failed the QP, so the receive completes all the
+// same.
 [[gnu::noinline]] bool Cq::finish_request(ibv_wc& wc) {
+  if (!request_ || !collect_probe()) return false;
   ibv_wc reply;
-  if (!request_ || replies_->fetch({&reply, 1}) == 0) return false;
+  if (replies_->fetch({&reply, 1}) == 0) return probe_if_due(), false;
+  channel_->tick(false);
   wc = *request_;
   request_.reset();
   slots_.find(wc)->awaits_reply = false;
-  if (wc.status == IBV_WC_SUCCESS) wc.status = status_of(reply);
+  if (wc.status == IBV_WC_SUCCESS) {
+    const bool died = reply.status == IBV_WC_WR_FLUSH_ERR && probe_.status != IBV_WC_SUCCESS;
+    wc.status = died ? probe_.status : status_of(reply);
+    if (died) wc.vendor_err = probe_.vendor_err;
+  }
   request_failed_ = wc.status != IBV_WC_SUCCESS;
   return true;
+}
+
+// False while a probe is in flight. It holds a slot that SendSlots does not count.
+bool Cq::collect_probe() {
+  if (!probing_) return true;
+  const int count = ibv_poll_cq(get(), 1, &probe_);
+  if (count < 0) fail(Errc::kProvider, "ibv_poll_cq failed");
+  probing_ = count == 0;
+  return !probing_;
+}
+
+// Only a request tells a QP that its peer has gone, and no event need come from a host that is
+// down. A probe is an empty write, which the target's device answers without its program.
+void Cq::probe_if_due() {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < probe_due_ || probe_.status != IBV_WC_SUCCESS) return;
+  const std::lock_guard held(requester_lock_);
+  if (!requester_) return;
+  ibv_send_wr write{.opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
+  ibv_send_wr* refused = nullptr;
+  check(ibv_post_send(requester_, &write, &refused), "ibv_post_send");
+  probing_ = true;
+  probe_due_ = now + kProbeInterval;
 }
 
 // Whether the completion was for the library alone.
 bool Cq::absorb(const ibv_wc& wc, const Slot* slot) {
   if (!slot) return false;
   if (slot->awaits_reply) [[unlikely]] {
-    request_ = wc;
+    await_reply(wc);
     return true;
   }
   if (slot->shown == Shown::kAlways) [[likely]]

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <deque>
+#include <mutex>
 
 #include "rpma/biased_lock.hpp"
 #include "rpma/peer.hpp"
 #include "rpma/send_slots.hpp"
-#include "rpma/waiting.hpp"
+#include "rpma/ticker.hpp"
 
 namespace hostverbs::internal {
 
@@ -16,22 +17,26 @@ class Channel {
   Channel(std::shared_ptr<Domain> domain, bool shared);
 
   [[nodiscard]] ibv_comp_channel* get() const { return channel_.get(); }
-  [[nodiscard]] int fd() const { return channel_->fd; }
+  [[nodiscard]] int fd() const { return ticker_ ? ticker_->fd() : channel_->fd; }
   // Whether the caller sees two CQs on it.
   [[nodiscard]] bool shared() const { return shared_; }
 
   // Reads an event, and arms its CQ again. Null if the descriptor would not wait for one.
-  Cq* take_event();
+  Cq* take_event(bool may_sleep = true);
+
+  // From now on a tick counts as an event of this CQ. Call it before fd().
+  void add_ticker(Cq& cq);
+  void tick(bool running) const { ticker_->run(running); }
 
   // Takes events until `ready` holds, and returns whether it does.
   template <class Condition>
   bool wait(Timeout timeout, Condition ready) {
     const Deadline deadline(timeout);
     // Even when ready, or the descriptor would stay readable.
-    if (Deadline(kNoWait).readable(fd())) take_event();
+    if (Deadline(kNoWait).readable(fd())) take_event(false);
     while (!ready()) {
       if (deadline.passed()) return false;
-      if (deadline.readable(fd())) take_event();
+      if (deadline.readable(fd())) take_event(false);
     }
     return true;
   }
@@ -40,6 +45,8 @@ class Channel {
   std::shared_ptr<Domain> domain_;
   Owned<ibv_comp_channel> channel_;
   bool shared_;
+  std::optional<Ticker> ticker_;
+  Cq* ticked_ = nullptr;
 };
 
 class Cq {
@@ -63,8 +70,10 @@ class Cq {
   void arm() const { check(ibv_req_notify_cq(get(), 0), "ibv_req_notify_cq"); }
   void event_taken();
 
-  // A flush request then completes here, once its reply has come there.
-  void take_replies_from(std::shared_ptr<Cq> replies) { replies_ = std::move(replies); }
+  // A flush request of this QP then completes here, once its reply has come there.
+  void take_replies(ibv_qp* qp, std::shared_ptr<Cq> replies);
+  // Before that QP is destroyed.
+  void forget_requests();
   // Valid while SendSlots::request_has_ended.
   [[nodiscard]] bool request_failed() const { return request_failed_; }
 
@@ -75,7 +84,10 @@ class Cq {
   };
 
   size_t fetch(std::span<ibv_wc> completions);
+  void await_reply(const ibv_wc& request);
   bool finish_request(ibv_wc& wc);
+  bool collect_probe();
+  void probe_if_due();
   bool absorb(const ibv_wc& wc, const Slot* slot);
   Operation hand_over(ibv_wc& wc, const Slot* slot);
   const Slot* take_early(ibv_wc& wc);
@@ -86,6 +98,9 @@ class Cq {
   std::shared_ptr<Cq> replies_;
   std::atomic<unsigned> unacknowledged_{0};
 
+  std::mutex requester_lock_;  // Comes after lock_, which a destructor cannot take: it may throw.
+  ibv_qp* requester_ = nullptr;
+
   SendSlots slots_;
   BiasedLock lock_;  // For what follows, and the polling side of slots_.
   // The caller's completions that the library met while it looked for its own. Only the last can be
@@ -93,6 +108,9 @@ class Cq {
   std::deque<Early> early_;
   std::optional<ibv_wc> request_;  // Sent, and not yet answered.
   bool request_failed_ = false;
+  std::chrono::steady_clock::time_point probe_due_;
+  bool probing_ = false;  // A probe's completion has yet to be polled.
+  ibv_wc probe_{};        // The last that has been, for this request.
 };
 
 }  // namespace hostverbs::internal

@@ -40,6 +40,9 @@ class Link {
  public:
   Link(std::shared_ptr<Domain> domain, Endpoint endpoint, const ConnectionConfig& config,
        const PrivateData& received);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  ~Link();
 
   // connection.cpp
   std::optional<Event> next_event(Timeout timeout);

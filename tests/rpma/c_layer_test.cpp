@@ -139,6 +139,49 @@ TEST_F(CLayer, RefusesBadInputAndLogsWhy) {
   EXPECT_EQ(rpma_cq_get_wc(cq, 1, &wc, nullptr), RPMA_E_NO_COMPLETION);
 }
 
+TEST_F(CLayer, AllowsWhatTheOriginalsAccessFlagsDo) {
+  open();
+  for (int usage = 1; usage <= RPMA_MR_USAGE_RECV; usage <<= 1) {
+    SCOPED_TRACE(usage);
+    ASSERT_EQ(rpma_mr_dereg(&mr) | rpma_mr_reg(peer, words.data(), sizeof words, usage, &mr), 0);
+    Descriptor described{};
+    ASSERT_EQ(rpma_mr_get_descriptor(mr, described.data()), 0);
+    EXPECT_EQ(std::to_integer<int>(described.back()), usage);
+
+    words = {static_cast<uint64_t>(usage)};
+    there([](End& end) { end.connection.receive(end.words(0)).or_throw(); });
+    ASSERT_EQ(rpma_write(conn, remote, 8, mr, 0, 8, kOnError, nullptr), 0);
+    ASSERT_EQ(rpma_send(conn, mr, 0, 8, kAlways, nullptr), 0);
+    EXPECT_EQ(next().op_status, IBV_WC_SUCCESS);
+    EXPECT_TRUE(there([](End& end) { return end.next().ok(); }));
+    EXPECT_EQ(word_there(0), usage);
+    EXPECT_EQ(word_there(1), usage);
+
+    const bool writable = usage & (RPMA_MR_USAGE_READ_DST | RPMA_MR_USAGE_WRITE_SRC |
+                                   RPMA_MR_USAGE_WRITE_DST | RPMA_MR_USAGE_RECV);
+    ASSERT_EQ(rpma_recv(conn, mr, 8, 8, nullptr), writable ? 0 : RPMA_E_INVAL);
+    ASSERT_EQ(rpma_read(conn, mr, 16, remote, 0, 8, kAlways, nullptr), writable ? 0 : RPMA_E_INVAL);
+    if (!writable) continue;
+    there([](End& end) { end.connection.send(end.words(0), kQuiet).or_throw(); });
+    for (int i = 0; i < 2; ++i) EXPECT_EQ(next().op_status, IBV_WC_SUCCESS);
+    EXPECT_EQ(words[1], usage);
+    EXPECT_EQ(words[2], usage);
+  }
+}
+
+TEST_F(CLayer, ReadsARegionThatIsOnlyForFlushes) {
+  there([](End& end) {
+    end.word(0) = 7;
+    const auto bytes = end.region.bytes();
+    end.region = LocalRegion(end.peer, bytes, Usage::kFlushVisible);
+  });
+  open();
+  EXPECT_EQ(rpma_write(conn, remote, 0, mr, 0, 8, kAlways, nullptr), RPMA_E_INVAL);
+  ASSERT_EQ(rpma_read(conn, mr, 0, remote, 0, 8, kAlways, nullptr), 0);
+  EXPECT_EQ(next().op_status, IBV_WC_SUCCESS);
+  EXPECT_EQ(words[0], 7);
+}
+
 TEST_F(CLayer, HasTheCompletionCallsOf2021) {
   open();
   words[0] = 9;

@@ -290,6 +290,64 @@ TEST_F(Flushes, DisconnectingFailsAnUnansweredRequest) {
   EXPECT_EQ(failed.context, 3);
 }
 
+TEST_F(Flushes, ASlowReplyLeavesTheQueueAndItsDescriptorAsTheyWere) {
+  ConnectionConfig asks = kAsks;
+  asks.sq_size = asks.cq_size = 1;
+  connect({asks}, {kAnswers, kAnyUsage, Backing::kFile});
+  ASSERT_TRUE(here->connection.flush(here->remote.span(), Flush::kPersistent, {3}));
+  CompletionQueue cq = here->connection.cq();
+  EXPECT_FALSE(cq.next(Timeout{350}));  // Time for several probes.
+  answered([&] {
+    EXPECT_TRUE(here->next().ok());
+    EXPECT_TRUE(flush(here->remote.span()).ok());
+    EXPECT_TRUE(eventually([&] { return !cq.wait(kNoWait) && !readable(cq.fd(), Timeout{150}); }));
+  });
+}
+
+// The target's device has taken the request, and its program never answers.
+class DeadTarget : public Flushes {
+ protected:
+  // `step` waits in one of the ways that a program can.
+  template <class Step>
+  void expect_an_error(Step step) {
+    connect({kAsks}, {kAnswers, kAnyUsage, Backing::kFile});
+    CompletionQueue cq = here->connection.cq();
+    ASSERT_TRUE(
+        here->connection.flush(here->remote.span(), Flush::kPersistent, {3, Report::kOnError}));
+    ASSERT_TRUE(
+        there([](End& end) { return readable(end.connection.flush_request_fd(), kDeadline); }));
+    EXPECT_FALSE(cq.next(kGlance));
+    other.kill();
+    std::optional<Completion> failed;
+    ASSERT_TRUE(eventually([&] { return step(cq), (failed = cq.poll()).has_value(); }));
+    EXPECT_EQ(failed->status, IBV_WC_RETRY_EXC_ERR);
+    EXPECT_EQ(failed->operation, Operation::kFlush);
+    EXPECT_EQ(failed->context, 3);
+  }
+};
+
+TEST_F(DeadTarget, FailsTheFlushOfAnEventLoop) {
+  expect_an_error([](CompletionQueue& cq) {
+    EXPECT_TRUE(readable(cq.fd(), kDeadline));
+    cq.wait(kNoWait);
+  });
+}
+
+// On the wire each of these would take the QP's seconds of retries too, and show no more.
+using KilledDuringAFlush = DeadTarget;
+
+TEST_F(KilledDuringAFlush, FailsThatOfAPoller) {
+  expect_an_error([](CompletionQueue&) {});
+}
+
+TEST_F(KilledDuringAFlush, FailsThatOfASleeper) {
+  expect_an_error([](CompletionQueue& cq) { EXPECT_TRUE(cq.wait(kDeadline)); });
+}
+
+TEST_F(KilledDuringAFlush, FailsThatOfOneWhoWaitsForEachEvent) {
+  expect_an_error([](CompletionQueue& cq) { EXPECT_TRUE(cq.wait(kOneEvent)); });
+}
+
 // No two records are alike, so the remains of a torn one cannot pass for a later one.
 std::string record(uint64_t round, uint64_t index) {
   std::string text = std::to_string(round) + "." + std::to_string(index) + " ";
