@@ -26,7 +26,6 @@ mr::Registration registration_of(const Mr::Wanted& wanted) {
     require_at_most("iova", iova, 0);
     return {{0, kAddressLimit}, 0, wanted.pd->number(), access};
   }
-  if (wanted.length == 0) refuse(EINVAL, {Reason::kBadValue, "a length of 0"});
   require_at_most("length", wanted.length,
                   std::min(kMaxRegionSize, UINT64_MAX - std::max(address, iova)));
   if (access & IBV_ACCESS_ON_DEMAND) require_at_most("addr", address, kAddressLimit, EFAULT);
