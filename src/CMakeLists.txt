@@ -23,7 +23,8 @@ hostverbs_layer(mr USES os SOURCES
 )
 target_link_libraries(hv_mr PUBLIC ${CMAKE_DL_LIBS})
 hostverbs_layer(device SOURCES channel.cpp context.cpp cq.cpp cq_poll.cpp device.cpp device_attributes.cpp
-                               device_memory.cpp flush.cpp handle.cpp pd.cpp opened_qp.cpp port.cpp qp.cpp
+                               device_memory.cpp flush.cpp flush_worker.cpp handle.cpp pd.cpp
+                               opened_qp.cpp port.cpp qp.cpp
                                qp_attributes.cpp qp_post.cpp request_builder.cpp scatter.cpp
                                srq.cpp stragglers.cpp waiters.cpp window.cpp xrcd.cpp
                        USES queue mr shm)
@@ -32,9 +33,10 @@ hostverbs_layer(transport SOURCES links.cpp owner.cpp responder.cpp
   local/fast_cache.cpp local/fast_path.cpp local/fast_rdma.cpp
   local/local_link.cpp local/local_path.cpp local/payload_log.cpp local/peer.cpp
   local/ring_client.cpp local/ring_server.cpp
-  roce/capture.cpp roce/udp_socket.cpp roce/icrc.cpp roce/tx_batch.cpp roce/packet.cpp roce/requester.cpp
-  roce/sequencer.cpp roce/steering.cpp roce/target.cpp roce/transport.cpp roce/wire.cpp
-  roce/wire_receive.cpp USES device)
+  roce/capture.cpp roce/congestion.cpp roce/icrc.cpp roce/packet.cpp roce/polling.cpp roce/ports.cpp
+  roce/receiver.cpp roce/requester.cpp roce/sequencer.cpp roce/steering.cpp roce/target.cpp
+  roce/time_wait.cpp roce/timer_queue.cpp roce/transport.cpp roce/tx_batch.cpp roce/udp_socket.cpp
+  roce/wire.cpp USES device)
 find_library(ISAL_LIBRARY isal REQUIRED)
 target_link_libraries(hv_transport PRIVATE ${ISAL_LIBRARY})
 hostverbs_layer(cm SOURCES connection.cpp id.cpp id_connect.cpp manager.cpp message.cpp ports.cpp

@@ -27,7 +27,7 @@ include(vendor.cmake)
 private_library(ibverbs libibverbs.so.1
   buffer.cpp cm_connect.cpp cm_events.cpp cm_qp.cpp cq.cpp kernel.cpp lacking.cpp multicast.cpp
   names.cpp observed.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
-  ../shim/device_files.cpp ../shim/memory.cpp ../shim/paths.cpp ../shim/sync.cpp)
+  ../shim/device_files.cpp ../shim/leaving.cpp ../shim/memory.cpp ../shim/paths.cpp ../shim/sync.cpp)
 if(NOT HOSTVERBS_SANITIZE)
   target_sources(ibverbs PRIVATE ../shim/tsan.cpp)
   # TSan knows our calls by their return address, which a tail call would make the program's.

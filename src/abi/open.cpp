@@ -9,6 +9,7 @@
 #include "device/device_attributes.hpp"
 #include "os/complain.hpp"
 #include "shim/aligned.hpp"
+#include "shim/leaving.hpp"
 #include "shim/memory.hpp"
 #include "transport/links.hpp"
 
@@ -159,3 +160,13 @@ HV_EXPORT int ibv_dontfork_range(void*, size_t) { return 0; }
 HV_EXPORT int ibv_dofork_range(void*, size_t) { return 0; }
 
 }  // namespace hv::abi
+
+void hv::shim::before_leaving() noexcept {
+  const std::unique_lock lock(abi::process.mutex, std::try_to_lock);
+  abi::Running* running = lock ? abi::process.running : nullptr;
+  // The child of a vfork sees its parent's device.
+  if (!running || running->device.shared.identity.pid != getpid()) return;
+  const os::InLibrary in_library;
+  const os::NoCancel no_cancel;
+  std::this_thread::sleep_until(running->links.wind_down());
+}

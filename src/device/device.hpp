@@ -1,13 +1,14 @@
 // What all of a process's contexts share: the segment, the tables and the background thread.
 //
 // Locks, in the order in which they are taken: a QP's `modifying`, `control`, the wire's
-// `receiving_`, a QP's send queue, a TX batch, CQs by address, a receive queue or `binding`, a
+// RX lock, a QP's send queue, a TX batch, CQs by address, a receive queue or `binding`, a
 // channel, the waiters, timers and the link. Only the first is held for as long as another process
 // is stopped.
 #pragma once
 
 #include <map>
 
+#include "device/flush_worker.hpp"
 #include "device/observer.hpp"
 #include "device/port.hpp"
 #include "device/shared.hpp"
@@ -149,6 +150,10 @@ class Device final : mr::Regions::Host {
   os::SpinLock chores_lock_;
   Chores chores_;
   os::EventLoop::Timer chores_timer_;
+
+ public:
+  // The last, since its thread uses the others.
+  FlushWorker flushes{[this] { later({Notice::Kind::kPosted}); }};
 };
 
 }  // namespace hv::device

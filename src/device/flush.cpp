@@ -1,7 +1,5 @@
 #include "device/flush.hpp"
 
-#include <sys/mman.h>
-
 namespace hv::device {
 
 Fault Flush::malformed() const {
@@ -36,13 +34,6 @@ Nak Flush::resolve(Shared& target, uint32_t pd, os::Range& bytes) const {
 Nak sync_error(int error) {
   const Fault fault{Reason::kSystemCall, "msync", static_cast<uint64_t>(error)};
   return {fault, IBV_WC_REM_OP_ERR, IBV_EVENT_QP_FATAL};
-}
-
-Nak make_durable(os::Range bytes) {
-  if (bytes.empty()) return {};
-  const os::NoCancel no_cancel;
-  const os::Range pages{os::page_floor(bytes.begin), bytes.end};
-  return msync(pages.data(), pages.size(), MS_SYNC) == 0 ? Nak{} : sync_error(errno);
 }
 
 }  // namespace hv::device

@@ -1,4 +1,4 @@
-// RDMA FLUSH: its rules, and the sync that only a region's owner can make.
+// RDMA FLUSH: its rules. Only a region's owner can make the sync (flush_worker.hpp).
 #pragma once
 
 #include "device/responder_rules.hpp"
@@ -29,8 +29,6 @@ struct Flush {
   uint8_t level;
 };
 
-// For the owner. Returns once the bytes are on their file's storage.
-Nak make_durable(os::Range bytes);
 Nak sync_error(int error);
 
 }  // namespace hv::device

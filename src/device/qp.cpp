@@ -374,17 +374,14 @@ void Qp::settle_error() {
 }
 
 void Qp::serve_flush() {
-  // Acquire and release pair with those in Responder::flush().
+  // Acquire: the flush's fields. Pairs with the release in Responder::ask_for_flush().
   const uint32_t asked = record_.flushes_asked.load(std::memory_order_acquire);
   if (asked == record_.flushes_made.load(std::memory_order_relaxed)) return;
   const Flush flush{record_.flush_key, record_.flush_address, record_.flush_length,
                     newer::kFlushPersistent, record_.flush_level};
-  // The control mutex keeps the region as a hazard pointer would.
   os::Range bytes;
   const bool allowed = !flush.resolve(device().shared, pd_number_, bytes).fault;
-  record_.flush_error = allowed ? static_cast<int32_t>(make_durable(bytes).fault.seen) : EFAULT;
-  record_.flushes_made.store(asked, std::memory_order_release);
-  device().link().wake_requesters();
+  device().flushes.add({&record_, asked, allowed ? std::optional(bytes) : std::nullopt});
 }
 
 void Qp::attend() {

@@ -246,7 +246,8 @@ void Qp::note_retry(const Outcome& outcome) {
         stall_.next_retry = now + retry_delay(outcome, attr_);
         note_retry(outcome);
       }
-      wait_until(now, deadline, fresh);
+      wait_until(now, deadline == os::kNever ? deadline : std::min(deadline, stall_.next_retry),
+                 fresh);
       return false;
     }
   }

@@ -14,8 +14,7 @@ static_assert(rnr_delay(12) == std::chrono::microseconds(640) &&
               rnr_delay(31) == std::chrono::microseconds(491'520) &&
               rnr_delay(0) == std::chrono::microseconds(655'360));
 
-// How long hardware waits before each retry; and with no timeout, so long that repeats cost
-// nothing.
+// How long hardware waits before each retry; and with no timeout, longer than any RTO.
 constexpr os::Duration ack_timeout(const ibv_qp_attr& attr) {
   return os::Duration(int64_t{4096} << (attr.timeout == 0 ? 31 : attr.timeout));
 }
@@ -26,31 +25,49 @@ inline os::Duration retry_delay(const Outcome& outcome, const ibv_qp_attr& attr)
   return attr.timeout == 0 ? std::chrono::seconds(1) : ack_timeout(attr);
 }
 
+// Requesters try far more often than an adapter would, so their tries are counted in an adapter's
+// time-outs. One try uses up at most one of those, however long the process is kept from the next.
 class RetryTimer {
  public:
-  // Notes that the oldest request has met `outcome`. Returns when to give up if it goes on so.
+  // Notes that a try of the oldest request has met `outcome`. Returns when to give up if it goes on
+  // so, with a try at least every retry_delay().
   os::Instant note(const Outcome& outcome, const ibv_qp_attr& attr, os::Instant now) {
     constexpr uint8_t kRetryForever = 7;
     if (outcome.kind == Outcome::Kind::kUnanswered) {
-      if (ack_deadline_ == os::kNever && attr.timeout != 0)
-        ack_deadline_ = now + (attr.retry_cnt + 1) * ack_timeout(attr);
-      return ack_deadline_;
+      return attr.timeout == 0 ? os::kNever : ack_.note(attr.retry_cnt + 1, ack_timeout(attr), now);
     }
-    ack_deadline_ = os::kNever;  // Anything else is an answer.
-    if (outcome.kind != Outcome::Kind::kNotReady) return os::kNever;
-    if (rnr_deadline_ == os::kNever && attr.rnr_retry != kRetryForever)
-      rnr_deadline_ = now + attr.rnr_retry * rnr_delay(outcome.rnr_timer);
-    return rnr_deadline_;
+    ack_ = {};  // Anything else is an answer.
+    if (outcome.kind != Outcome::Kind::kNotReady || attr.rnr_retry == kRetryForever)
+      return os::kNever;
+    return rnr_.note(attr.rnr_retry, rnr_delay(outcome.rnr_timer), now);
   }
 
+  // Says that nothing has been in flight since the last note(), so that time does not count.
+  void resume(os::Instant now) { ack_.leave_out(os::Duration(), now); }
   // After progress.
   void reset() { *this = {}; }
-  // When retry_cnt runs out, unless an answer comes.
-  [[nodiscard]] os::Instant ack_deadline() const { return ack_deadline_; }
 
  private:
-  os::Instant ack_deadline_ = os::kNever;
-  os::Instant rnr_deadline_ = os::kNever;
+  struct Budget {
+    os::Instant note(int periods, os::Duration period, os::Instant now) {
+      leave_out(period, now);
+      if (deadline == os::kNever) deadline = now + periods * period;
+      return deadline;
+    }
+
+    // Of the time since the last call, counts no more than `counted`.
+    void leave_out(os::Duration counted, os::Instant now) {
+      if (deadline != os::kNever && last < deadline)
+        deadline += std::max(now - last - counted, os::Duration());
+      last = now;
+    }
+
+    os::Instant deadline = os::kNever;
+    os::Instant last;
+  };
+
+  Budget ack_;
+  Budget rnr_;
 };
 
 }  // namespace hv::device

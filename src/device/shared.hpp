@@ -11,7 +11,7 @@
 namespace hv::device {
 
 // Changes with any structure in the segment. Processes with different layouts do not talk.
-constexpr uint32_t kLayoutVersion = 0x68760006;
+constexpr uint32_t kLayoutVersion = 0x68760007;
 
 // Packets that have arrived: for us; and dropped, by cause.
 struct WireCounters {

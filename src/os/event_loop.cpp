@@ -22,13 +22,23 @@ void add(const Fd& epoll, int fd, uint64_t id, uint32_t events = EPOLLIN) {
   checked(epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event), "epoll_ctl");
 }
 
+// POSIX lets any mutex be awaited for a time, though std::mutex does not offer that.
+bool lock_soon(std::mutex& mutex) {
+  constexpr Duration kLongestWait = std::chrono::microseconds(200);
+  if (mutex.try_lock()) return true;
+  const int64_t end =
+      (std::chrono::system_clock::now().time_since_epoch() + kLongestWait) / Duration(1);
+  const timespec until{end / 1'000'000'000, end % 1'000'000'000};
+  return pthread_mutex_timedlock(mutex.native_handle(), &until) == 0;
+}
+
 }  // namespace
 
-EventLoop::Watch::Watch(EventLoop& loop, int fd, Handler handler, Ready ready)
+EventLoop::Watch::Watch(EventLoop& loop, int fd, Handler handler, Ready ready, Needs needs)
     : loop_(loop), fd_(fd) {
   const std::lock_guard lock(loop.handlers_mutex_);
   id_ = ++loop.last_id_;
-  loop.handlers_.emplace(id_, std::make_shared<Handler>(std::move(handler)));
+  loop.handlers_.emplace(id_, std::make_shared<Watcher>(Watcher{std::move(handler), needs}));
   try {
     add(loop.epoll_, fd, id_, ready == Ready::kToRead ? EPOLLIN : EPOLLOUT);
   } catch (const Refusal&) {
@@ -53,19 +63,36 @@ void EventLoop::Watch::resume() {
   epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_MOD, fd_, &input);
 }
 
-EventLoop::Timer::Timer(EventLoop& loop, Handler handler)
+EventLoop::Timer::Timer(EventLoop& loop, Handler handler, Needs needs)
     : fd_(Fd::uninherited(
           checked(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), "timerfd_create"))),
-      watch_(loop, fd_.get(), [this, expired = std::move(handler)] {
-        uint64_t expirations = 0;
-        if (read(fd_.get(), &expirations, sizeof expirations) > 0) expired();
-      }) {}
+      watch_(
+          loop, fd_.get(),
+          [this, expired = std::move(handler)] {
+            uint64_t expirations = 0;
+            if (read(fd_.get(), &expirations, sizeof expirations) > 0) expired();
+          },
+          Ready::kToRead, needs) {}
 
 void EventLoop::Timer::set(Instant when) {
   // Zero would stop the timer, which is what kNever means.
   const int64_t time = when == kNever ? 0 : std::max<int64_t>(when.time_since_epoch().count(), 1);
   const itimerspec setting{.it_value = {time / 1'000'000'000, time % 1'000'000'000}};
   timerfd_settime(fd_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
+}
+
+EventLoop::Alarm::Alarm(EventLoop& loop, Handler handler)
+    : timer_(loop, [this, rung = std::move(handler)] {
+        {
+          const std::lock_guard held(lock_);
+          due_ = kNever;
+        }
+        rung();
+      }) {}
+
+void EventLoop::Alarm::ring_by(Instant when) {
+  const std::lock_guard held(lock_);
+  if (when < due_) timer_.set(due_ = when);
 }
 
 EventLoop::EventLoop(std::mutex& control, RobustMutex& alive)
@@ -98,30 +125,36 @@ void EventLoop::run() {
     if (work_ && !work_()) work_ = nullptr;
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), work_ ? 0 : -1);
     if (count < 0 && errno != EINTR) return;
+    bool control_is_kept = false;
     for (int i = 0; i < count; ++i) {
       if (events[i].data.u64 == kStopId) return;
-      dispatch(events[i].data.u64);
+      dispatch(events[i].data.u64, control_is_kept);
     }
   }
 }
 
-void EventLoop::dispatch(uint64_t id) {
-  std::unique_lock control(control_);
+std::shared_ptr<EventLoop::Watcher> EventLoop::find(uint64_t id) {
+  const std::lock_guard lock(handlers_mutex_);
+  const auto found = handlers_.find(id);
+  return found == handlers_.end() ? nullptr : found->second;
+}
+
+// A descriptor that is passed over stays readable, so epoll gives it again.
+void EventLoop::dispatch(uint64_t id, bool& control_is_kept) {
   try {
-    std::shared_ptr<Handler> handler;
-    {
-      const std::lock_guard lock(handlers_mutex_);
-      const auto found = handlers_.find(id);
-      if (found == handlers_.end()) return;
-      handler = found->second;
+    std::unique_lock<std::mutex> control;
+    std::shared_ptr<Watcher> watcher = find(id);
+    if (watcher && watcher->needs == Needs::kControl) {
+      watcher.reset();
+      if ((control_is_kept = control_is_kept || !lock_soon(control_))) return;
+      control = std::unique_lock(control_, std::adopt_lock);
+      watcher = find(id);  // The last holder of `control` may have destroyed its Watch.
     }
-    (*handler)();
-    return;
+    if (watcher) watcher->handler();
   } catch (const std::exception&) {
     // Out of memory or descriptors. What is still readable gets another try, but not in a spin.
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
-  control.unlock();
-  std::this_thread::sleep_for(std::chrono::milliseconds(10));
 }
 
 }  // namespace hv::os

@@ -10,12 +10,16 @@
 #include "os/clock.hpp"
 #include "os/fd.hpp"
 #include "os/robust_mutex.hpp"
+#include "os/spin_lock.hpp"
 
 namespace hv::os {
 
 class EventLoop {
  public:
   using Handler = std::function<void()>;
+  // What a handler runs under. One that needs no lock also runs while another thread keeps
+  // `control`, and may run once more after its Watch is destroyed.
+  enum class Needs { kControl, kNoLock };
 
   enum class Ready { kToRead, kToWrite };
 
@@ -23,7 +27,8 @@ class EventLoop {
   // descriptor, and either under the loop's `control` mutex or after stop().
   class Watch {
    public:
-    Watch(EventLoop& loop, int fd, Handler handler, Ready ready = Ready::kToRead);
+    Watch(EventLoop& loop, int fd, Handler handler, Ready ready = Ready::kToRead,
+          Needs needs = Needs::kControl);
     ~Watch();
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
@@ -40,7 +45,7 @@ class EventLoop {
 
   class Timer {
    public:
-    Timer(EventLoop& loop, Handler handler);
+    Timer(EventLoop& loop, Handler handler, Needs needs = Needs::kControl);
     // Replaces the time set before. Any thread may call it.
     void set(Instant when);
 
@@ -49,7 +54,20 @@ class EventLoop {
     Watch watch_;
   };
 
-  // Handlers run under `control`. The thread holds `alive` from before this returns until stop().
+  // A timer with several users, each of whom asks anew when the handler has run.
+  class Alarm {
+   public:
+    Alarm(EventLoop& loop, Handler handler);
+    // Has the handler run no later than that. Any thread may call it, under any lock.
+    void ring_by(Instant when);
+
+   private:
+    SpinLock lock_;
+    Instant due_ = kNever;
+    Timer timer_;
+  };
+
+  // The thread holds `alive` from before this returns until stop().
   EventLoop(std::mutex& control, RobustMutex& alive);
   ~EventLoop() { stop(); }
 
@@ -61,14 +79,20 @@ class EventLoop {
   [[nodiscard]] pid_t thread_id() const { return thread_id_; }
 
  private:
+  struct Watcher {
+    Handler handler;
+    Needs needs;
+  };
+
   void run();
-  void dispatch(uint64_t id);
+  std::shared_ptr<Watcher> find(uint64_t id);
+  void dispatch(uint64_t id, bool& control_is_kept);
 
   std::mutex& control_;
   Fd epoll_;
   Fd stop_;
   std::mutex handlers_mutex_;
-  std::unordered_map<uint64_t, std::shared_ptr<Handler>> handlers_;
+  std::unordered_map<uint64_t, std::shared_ptr<Watcher>> handlers_;
   uint64_t last_id_ = 0;
   std::function<bool()> work_;
   pid_t thread_id_ = 0;

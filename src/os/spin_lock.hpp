@@ -25,24 +25,4 @@ class SpinLock {
   std::atomic<bool> held_{false};
 };
 
-// For a lock that pollers try without pause, and would otherwise never be seen to have let go.
-// Whoever waits in lock() goes before them.
-class PolledLock {
- public:
-  [[nodiscard]] bool wanted() const { return waiters_.load(std::memory_order_relaxed) != 0; }
-  bool try_lock() { return !wanted() && lock_.try_lock(); }
-  void unlock() { lock_.unlock(); }
-
-  void lock() {
-    if (lock_.try_lock()) return;
-    waiters_.fetch_add(1, std::memory_order_relaxed);
-    lock_.lock();
-    waiters_.fetch_sub(1, std::memory_order_relaxed);
-  }
-
- private:
-  SpinLock lock_;
-  std::atomic<unsigned> waiters_{0};  // Relaxed: only a hint.
-};
-
 }  // namespace hv::os

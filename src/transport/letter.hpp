@@ -27,6 +27,7 @@ struct Letter {
   uint16_t source_port = 0;
   uint16_t discovery = 0;
   uint16_t index = 0;
+  uint16_t traffic_class = 0;
   os::Address source;
   os::Address destination;
 };

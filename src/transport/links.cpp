@@ -53,7 +53,7 @@ std::vector<std::shared_ptr<roce::UdpSocket>> Links::open_sockets(const os::Addr
   std::vector<std::shared_ptr<roce::UdpSocket>> sockets;
   const auto open = [&](const os::Address& address) {
     try {
-      if (always_wire_ || !address.is_loopback()) sockets.push_back(wire_.open(address));
+      if (always_wire_ || !address.is_loopback()) sockets.push_back(wire_.ports.open(address));
     } catch (const Refusal&) {
       // The host's own processes can still get through.
     }
@@ -65,7 +65,7 @@ std::vector<std::shared_ptr<roce::UdpSocket>> Links::open_sockets(const os::Addr
   return sockets;
 }
 
-device::PortHold Links::hold_port(const os::Address& ours) { return wire_.open(ours); }
+device::PortHold Links::hold_port(const os::Address& ours) { return wire_.ports.open(ours); }
 
 device::PortHold Links::hold_ports(const os::Address& listening, bool both_families) {
   return std::make_shared<decltype(open_sockets({}, true))>(open_sockets(listening, both_families));
@@ -79,10 +79,11 @@ std::unique_ptr<device::Path> Links::open_path(device::Qp& qp, const ibv_qp_attr
     return std::make_unique<DatagramPath>(local_, wire_, qp, attr, open_sockets({}, true));
   }
   const queue::AddressVector address = device_.port.resolve(attr.ah_attr);
+  // The ECN bits would promise a reaction to congestion marks.
+  const auto traffic_class = static_cast<uint8_t>(address.traffic_class & ~3);
   roce::Route route{nullptr,
-                    {address.source, address.destination},
-                    device::block_of(attr.dest_qp_num),
-                    address.traffic_class};
+                    {address.source, address.destination, os::kRocePort, traffic_class},
+                    device::block_of(attr.dest_qp_num)};
   std::vector<std::shared_ptr<roce::UdpSocket>> sockets;
   std::ranges::copy(std::bit_cast<std::array<uint64_t, 2>>(address.destination),
                     shown.peer.begin());
@@ -90,7 +91,7 @@ std::unique_ptr<device::Path> Links::open_path(device::Qp& qp, const ibv_qp_attr
   if (uses_wire(address.destination)) {
     shown.link = Kind::kWire;
     device_.port.check_path(address, attr.path_mtu);
-    route.socket = sockets.emplace_back(wire_.open(address.source)).get();
+    route.socket = sockets.emplace_back(wire_.ports.open(address.source)).get();
   } else if (!local_.keeps_apart(route.block)) {
     shown.link = Kind::kLocal;
     return std::make_unique<LocalPath>(local_, qp, attr.dest_qp_num);
@@ -121,7 +122,7 @@ device::Grace Links::await_hazards(const device::Revoked& revoked, os::Instant d
   device_.shared.advance_epoch();
   device::Grace grace = local_.await_hazards(revoked, deadline, stopped);
   // What a QP has executed is acknowledged before anybody hears that it has ended.
-  if (revoked.kind == device::Revoked::Kind::kQp) wire_.send_acks();
+  if (revoked.kind == device::Revoked::Kind::kQp) wire_.polling.send_acks();
   return grace;
 }
 

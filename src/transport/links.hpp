@@ -27,11 +27,11 @@ class Links final : public device::Link {
   void send_mad(const device::Correspondent& receiver, const device::Mad& mad) override;
 
   void introduce(uint32_t qpn) override { local_.introduce(qpn); }
-  void await_ports() override { wire_.await_steering(); }
+  void await_ports() override { wire_.ports.await_steering(); }
   void join_multicast() override { local_.join_multicast(); }
   device::Grace await_hazards(const device::Revoked& revoked, os::Instant deadline,
                               device::Grace::Stopped stopped) override;
-  os::Instant wind_down() { return wire_.wind_down(); }
+  os::Instant wind_down() { return wire_.polling.wind_down(); }
 
  private:
   std::vector<std::shared_ptr<roce::UdpSocket>> open_sockets(const os::Address& listening,

@@ -351,13 +351,11 @@ Outcome Responder::move_some(const Access& access, const ibv_sge& remote, Buffer
     return reject(nak);
   if (!await_payloads(bytes)) return Outcome::busy();
   if (!flush.persistent()) return {};  // Writes are visible as they are made.
-  if (home_.owner.peer()) return ask_for_flush(flush);
-  const Nak nak = device::make_durable(bytes);
-  return nak.fault ? reject(nak) : Outcome{};
+  return ask_for_flush(flush);
 }
 
 Outcome Responder::ask_for_flush(const device::Flush& flush) {
-  // Acquire and release pair with those in Qp::serve_flush().
+  // Acquire and release pair with those in Qp::serve_flush() and FlushWorker::sync_oldest().
   device::QpRecord& record = home_.record;
   const uint32_t asked = record.flushes_asked.load(std::memory_order_relaxed);
   if (state_.flush_asked) {

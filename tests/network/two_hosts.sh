@@ -31,6 +31,12 @@ rping() {
   pair_ready=cm_listens pair "rdma-ping-49:" "rping -a ${net}1${scope-} -p 18515 -C 50 -V -S 5000" "-c -v" -s
 }
 
+# 1,000 QPs, each with five requests of 8 KiB.
+many_qps() {
+  local verb
+  for verb in read write; do perftest "${verb}_bw -q 1000 -s 8192" 5; done
+}
+
 reliable_programs() {
   pingpong rc
   pingpong rc -e
@@ -41,6 +47,7 @@ reliable_programs() {
     perftest "${verb}_lat" 100
     perftest "${verb}_bw" 100
   done
+  many_qps
 }
 
 case $1 in

@@ -1,8 +1,8 @@
 # The layers below the device, each against a simple model; and the cores of the CM and the wire.
 find_package(rapidcheck REQUIRED)
 
-add_executable(unit_tests cm_test.cpp memory_test.cpp queue_test.cpp roce_test.cpp
-                          ../fuzz/targets.cpp)
+add_executable(unit_tests cm_test.cpp memory_test.cpp queue_test.cpp roce_load_test.cpp
+                          roce_test.cpp ../fuzz/targets.cpp)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(unit_tests PRIVATE
   HOSTVERBS_CAPTURES="${PROJECT_SOURCE_DIR}/tests/data/captures")

@@ -130,7 +130,7 @@ class Simulation final : Requester::Host, Sequencer::Host {
         ++posted_;
       } else if (network_.empty() || requester_.due() < network_.begin()->first) {
         check(requester_.due() != os::kNever, "it waits for nothing");
-        requester_.expire(now_ = requester_.due());
+        requester_.expire(now_ = std::max(now_, requester_.due()));
       } else {
         deliver();
       }
@@ -171,6 +171,8 @@ class Simulation final : Requester::Host, Sequencer::Host {
   }
 
   // The requester's side.
+
+  void take_turn() override { requester_.push(now_, true); }
 
   const ibv_send_wr* request(uint32_t n) override {
     return finished_ + n < posted_ ? &requests_[finished_ + n] : nullptr;
@@ -250,6 +252,7 @@ class Simulation final : Requester::Host, Sequencer::Host {
   }
 
   Outcome execute(const Packet& packet, uint64_t& before) override {
+    if (below(4) == 0) return Outcome::busy();
     before = executed_;
     take_effect(packet.address, 8, true);
     return {};
@@ -271,7 +274,9 @@ class Simulation final : Requester::Host, Sequencer::Host {
                     .timeout = 14,
                     .retry_cnt = static_cast<uint8_t>(below(8)),
                     .rnr_retry = 7};
-  Requester requester_{*this, attr_};
+  Congestion::BusyCount busy_{0};
+  Congestion congestion_{busy_};
+  Requester requester_{*this, congestion_, attr_};
   Sequencer sequencer_{*this, IBV_QPT_RC, static_cast<uint8_t>(attr_.path_mtu), attr_.sq_psn};
   os::Instant now_{1s};
   std::multimap<os::Instant, std::vector<std::byte>> network_;

@@ -4,6 +4,8 @@
 cmake_minimum_required(VERSION 3.22)
 
 set(wrappers __tsan_default_suppressions fdatasync fsync msync
+             _Exit __assert_fail _exit abort execl execle execlp execv execve execveat execvp execvpe
+             fexecve
              aligned_alloc free_aligned_sized malloc_usable_size memalign posix_memalign
              pvalloc valloc
              brk free malloc_trim realloc reallocarray sbrk

@@ -80,6 +80,19 @@ TEST_F(Flush, CompletesOnlyAfterTheRangeIsSynced) {
   EXPECT_EQ(synced_length, kPage + 100);
 }
 
+TEST_F(Flush, ThatTakesLongHoldsUpNothingElse) {
+  sync_held = true;
+  ASSERT_EQ(post(*durable, 0, kPage), 0);
+  ASSERT_TRUE(eventually([] { return synced_from != 0; }));
+  // Connecting takes the control mutex, and an atomic needs the background thread.
+  const size_t theirs = peer.add_qp();
+  join(peer, self, theirs, self.add_qp());
+  peer.post({.op = IBV_WR_ATOMIC_FETCH_AND_ADD, .id = 2, .compare_add = 1, .qp = theirs});
+  EXPECT_EQ(peer.next(), done(2));
+  sync_held = false;
+  EXPECT_EQ(peer.next(), done(1));
+}
+
 TEST_F(Flush, OfTheRegionSyncsAllOfIt) {
   for (int i = 0; i < 3; ++i) {
     synced_length = 0;

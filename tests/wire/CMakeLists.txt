@@ -1,6 +1,7 @@
 # What only the wire has. Each test takes loopback addresses of its own.
-add_executable(wire_tests packets_test.cpp ports_test.cpp)
+add_executable(wire_tests load_test.cpp packets_test.cpp ports_test.cpp)
 target_link_libraries(wire_tests PRIVATE test_support hv_transport)
 target_compile_options(wire_tests PRIVATE -O0)
 gtest_discover_tests(wire_tests TEST_PREFIX wire. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                     NO_PRETTY_VALUES
                      PROPERTIES TIMEOUT 120 LABELS wire_tests ENVIRONMENT HOSTVERBS_WIRE=1)

@@ -122,6 +122,36 @@ TEST_F(Packets, ThatFindNoReceiveGetAnRnrNak) {
   expect_ack(0, roce::kRnrNak + self.options.min_rnr_timer);
 }
 
+TEST_F(Packets, OfAFlushGetRnrNaksUntilItsSyncHasEnded) {
+  Buffer file(kPage, Memory::kSharedFile);
+  const Owned<ibv_mr> region =
+      register_memory(self.pd, file.all(), kFullAccess | newer::kAccessFlushPersistent);
+  const Datagram flush = sealed({.opcode = newer::kWrFlush,
+                                 .qpn = self.card().qpn,
+                                 .psn = kPsn,
+                                 .address = address_of(file.data()),
+                                 .rkey = region->rkey,
+                                 .length = kPage,
+                                 .placement = newer::kFlushPersistent},
+                                0);
+  send(flush);
+  EXPECT_EQ(next().syndrome / 32, roce::kRnrNak / 32);
+  EXPECT_TRUE(eventually([&] { return send(flush), next().kind == Packet::Kind::kResponse; }));
+}
+
+TEST_F(Packets, OfDatagramsCarryTheTrafficClassToTheReceiversHeader) {
+  Endpoint ud({.type = IBV_QPT_UD});
+  ud.connect(ud.card());
+  ibv_ah_attr path = ud.path_to(ud.card());
+  path.grh.traffic_class = 0xab;
+  ud.links[0].ah = own(ibv_create_ah(ud.pd, &path));
+  ud.receive({.id = 1, .offset = kPage});
+  ud.post({.flags = 0});
+  ASSERT_EQ(ud.next(), done(1));
+  // An IPv4 header fills the last 20 of the 40 bytes, and its second byte is the TOS.
+  EXPECT_EQ(ud.buffer.data()[kPage + 21], 0xab);
+}
+
 TEST_F(Packets, LongerThanTheirWriteAreInvalid) {
   send(request(0, IBV_WR_RDMA_WRITE, 12));
   expect_ack(0, roce::kInvalidRequestNak);

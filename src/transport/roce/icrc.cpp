@@ -58,12 +58,13 @@ Envelope::Envelope(const Flow& flow, size_t packet_size, uint16_t id)
     data[at + 1] = static_cast<uint8_t>(value);
   };
   if (flow.destination.is_v4()) {
-    put(0, 0x4500), put(2, size + packet_size), put(4, id), put(6, 0x4000);
+    put(0, 0x4500 | flow.traffic_class), put(2, size + packet_size), put(4, id), put(6, 0x4000);
     put(8, kAssumedHopLimit << 8 | IPPROTO_UDP);
     std::copy_n(&flow.source.bytes[12], 4, &data[12]);
     std::copy_n(&flow.destination.bytes[12], 4, &data[16]);
   } else {
-    put(0, 0x6000), put(4, kUdpSize + packet_size), put(6, IPPROTO_UDP << 8 | kAssumedHopLimit);
+    put(0, 0x6000 | flow.traffic_class << 4), put(4, kUdpSize + packet_size),
+        put(6, IPPROTO_UDP << 8 | kAssumedHopLimit);
     std::ranges::copy(flow.source.bytes, &data[8]);
     std::ranges::copy(flow.destination.bytes, &data[24]);
   }

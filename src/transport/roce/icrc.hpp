@@ -14,6 +14,7 @@ struct Flow {
   os::Address source;
   os::Address destination;
   uint16_t source_port = os::kRocePort;
+  uint8_t traffic_class = 0;
 
   bool operator==(const Flow&) const = default;
 };

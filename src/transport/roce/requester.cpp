@@ -7,10 +7,11 @@ using namespace std::chrono_literals;
 using device::Outcome;
 using Kind = Packet::Kind;
 
-// A read is asked for in parts of this size, since its responses have no window of their own. A
-// repeat ends where the original did, which is how a responder knows it for one.
+// A read is asked for in parts of this size, since nothing paces the responses to one request. A
+// retransmit ends where the original did, which is how a responder knows it for one.
 constexpr uint32_t kReadPart = 64 << 10;
 constexpr uint32_t kAckInterval = 16;
+constexpr uint32_t kLargestBackoff = 128;
 
 Outcome silence() { return Outcome::unanswered({Reason::kNoAnswer, "dest_qp_num"}); }
 
@@ -32,28 +33,72 @@ uint32_t Requester::packets(const ibv_send_wr& wr) const {
   return device::packets_of(length_of(wr), static_cast<uint8_t>(attr_.path_mtu));
 }
 
+void Requester::stop() {
+  stopped_ = true;
+  retry_at_ = push_at_ = os::kNever;
+  congestion_.settle(host_, 0, false);
+}
+
 void Requester::fail(const Outcome& outcome) {
-  failed_ = true;
-  retry_at_ = os::kNever;
-  timer_.reset();
+  stop();
+  push_at_ = os::Instant();  // Others may be waiting for the room, and a post cannot run them.
   host_.finish_oldest(outcome);
 }
 
 void Requester::push(os::Instant now, bool may_start) {
   if (highest_ == 0) oldest_ = acked_ = next_ = highest_ = sending_from_ = 1U << 24 | attr_.sq_psn;
-  while (!failed_ && !paused_ && (may_start || sending_from_ < highest_)) {
+  push_at_ = os::kNever;
+  Turn turn;
+  while (!stopped_ && !paused_ && (may_start || sending_from_ < highest_)) {
     const ibv_send_wr* wr = host_.request(sending_);
-    if (!wr || !send_next(*wr, now)) break;
+    if (!wr || !send_next(*wr, turn, now)) break;
   }
-  if (failed_ || paused_ || acked_ == highest_) return;
-  timer_.note(silence(), attr_, now);
-  if (retry_at_ == os::kNever) {
-    // Early repeats do not count as retries, but none comes later than hardware's would.
-    retry_at_ = now + std::min(window_.patience(), device::ack_timeout(attr_));
+  if (stopped_) return;
+
+  uint32_t charged = in_flight();
+  if (charged == 0) {
+    if (turn.blocked) push_at_ = overdue_at(now);
+  } else {
+    if (retry_at_ == os::kNever) start_rto(now);
+    // A probe leaves the network within one RTO, although its QP backs off for longer.
+    const os::Instant gone = probing() ? sent_at_ + congestion_.rto() : os::kNever;
+    if (now < gone) push_at_ = gone;
+    if (now >= gone) charged = 0;
   }
+  congestion_.settle(host_, charged, turn.blocked);
 }
 
-bool Requester::send_next(const ibv_send_wr& wr, os::Instant now) {
+void Requester::start_rto(os::Instant now) {
+  timer_.resume(now);
+  // No retransmit comes later than an adapter's would.
+  const os::Duration rto =
+      std::min({congestion_.rto() * backoff_, Congestion::kLongestRto, device::ack_timeout(attr_)});
+  retry_at_ = std::min(now + rto, timer_.note(silence(), attr_, now));
+}
+
+// A peer that is gone frees the cwnd only by RTOs, so thousands of QPs would take minutes to use up
+// their retries in turn. Once it has been silent for an adapter's time-out, each sends a probe.
+os::Instant Requester::overdue_at(os::Instant now) const {
+  const auto period = std::clamp<os::Duration>(device::ack_timeout(attr_), 64ms, 1s);
+  const os::Instant silent = std::min(congestion_.unanswered_since(), now) + period;
+  const os::Instant waited = blocked_since_ + (backoff_ == kLargestBackoff ? 0ms : period);
+  // They are spread out, so that a peer which was only slow answers the first and stops the rest.
+  const uint32_t place = attr_.dest_qp_num * 0x9e3779b9U >> 22;
+  return std::max(silent, waited) + period * place / 4096;
+}
+
+bool Requester::has_allowance(Turn& turn, os::Instant now) {
+  if (turn.allowance == 0) turn.allowance = congestion_.request(host_, in_flight(), now);
+  if (turn.allowance > 0) return true;
+  blocked_since_ = std::min(blocked_since_, now);
+  turn.blocked = in_flight() > 0 || now < overdue_at(now);
+  if (turn.blocked) return false;
+  turn.allowance = limit_ = 1;
+  backoff_ = kLargestBackoff;
+  return true;
+}
+
+bool Requester::send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now) {
   const uint32_t mtu = device::mtu_bytes(attr_.path_mtu);
   const uint32_t length = length_of(wr);
   const uint32_t count = packets(wr);
@@ -63,9 +108,10 @@ bool Requester::send_next(const ibv_send_wr& wr, os::Instant now) {
   const bool reads = wr.opcode == IBV_WR_RDMA_READ;
   const uint32_t part = kReadPart / mtu;
   const uint32_t step = reads ? std::min(count - index, part - index % part) : answered ? count : 1;
-  if ((in_flight() > 0 && in_flight() + step > window_.size()) ||
+  if (in_flight() >= limit_ ||
       (answered && fetch_count_ >= std::max<uint32_t>(attr_.max_rd_atomic, 1)) ||
-      (index == 0 && (wr.send_flags & IBV_SEND_FENCE) && fetch_count_ > 0)) {
+      (index == 0 && (wr.send_flags & IBV_SEND_FENCE) && fetch_count_ > 0) ||
+      !has_allowance(turn, now)) {
     return false;
   }
 
@@ -80,19 +126,25 @@ bool Requester::send_next(const ibv_send_wr& wr, os::Instant now) {
   }
   header.qpn = attr_.dest_qp_num;
   header.psn = next_ & device::kPsnMask;
-  header.wants_ack =
-      header.last || index % kAckInterval == kAckInterval - 1 || in_flight() + 1 >= window_.size();
+  header.wants_ack = header.last || index % kAckInterval == kAckInterval - 1 ||
+                     turn.allowance == 1 || in_flight() + 1 == limit_;
   if (const Outcome sent = host_.transmit(header, wr, reads ? 0 : offset, size); !sent.done()) {
     // Its error waits for its turn.
-    if (sent.kind == Outcome::Kind::kFailed && sending_ == 0) fail(sent);
-    if (!failed_) retry_at_ = std::min(retry_at_, now + 1ms);
+    if (sending_ == 0) fail(sent);
     return false;
   }
 
+  turn.allowance -= std::min(turn.allowance, step);
+  sent_at_ = now;
+  blocked_since_ = os::kNever;
+  if (next_ < highest_) {
+    timed_ = 0;  // An ACK would not say which sending it is for.
+  } else if (timed_ == 0 && header.wants_ack) {
+    timed_ = next_ + 1, timed_since_ = now;
+  }
   next_ += step;
   if (answered) fetches_[fetch_count_++] = next_;
   if (next_ > highest_) {
-    if (timed_ == 0 && header.wants_ack) timed_ = next_, timed_since_ = now;
     highest_ = next_;
     attr_.sq_psn = highest_ & device::kPsnMask;
   }
@@ -104,14 +156,17 @@ void Requester::go_back() {
   next_ = acked_;
   sending_ = fetch_count_ = 0;
   sending_from_ = oldest_;
-  timed_ = 0;
 }
 
 void Requester::advance(Psn end, const ibv_send_wr& wr, os::Instant now) {
-  if (in_flight() * 2 >= window_.size()) window_.acknowledged(static_cast<uint32_t>(end - acked_));
-  window_.heard();
-  acked_ = end;
-  if (timed_ != 0 && acked_ >= timed_) window_.measured(now - timed_since_), timed_ = 0;
+  const auto acknowledged = static_cast<uint32_t>(end - std::exchange(acked_, end));
+  congestion_.acknowledged(acknowledged);
+  limit_ = std::min(limit_ + acknowledged, Congestion::kLargestCwnd);
+  if (timed_ != 0 && acked_ >= timed_) {
+    congestion_.measured(now - timed_since_);
+    timed_ = 0;
+    backoff_ = 1;
+  }
   if (fetch_count_ > 0 && fetches_[0] <= acked_) {
     std::shift_left(fetches_.begin(), fetches_.begin() + fetch_count_--, 1);
   }
@@ -122,7 +177,7 @@ void Requester::advance(Psn end, const ibv_send_wr& wr, os::Instant now) {
 
   const bool finished = acked_ == oldest_ + packets(wr);
   if (finished) oldest_ = acked_;
-  // An answer to the first sending can overtake a repeat.
+  // An answer to the first sending can overtake a retransmit.
   if (next_ <= acked_) {
     go_back();
   } else if (finished) {
@@ -147,7 +202,8 @@ bool Requester::acknowledge(Psn end, os::Instant now) {
 
 void Requester::receive(const Packet& packet, os::Instant now) {
   const int32_t ahead = psn_distance(packet.psn, acked_ & device::kPsnMask);
-  if (failed_ || ahead < 0 || acked_ + ahead >= highest_) return;
+  if (stopped_ || ahead < 0 || acked_ + ahead >= highest_) return;
+  congestion_.answered();
   const bool positive = packet.kind == Kind::kAck && packet.syndrome <= kAck;
   if (!acknowledge(acked_ + ahead + (positive ? 1 : 0), now) || positive) return;
   if (packet.kind == Kind::kAck) return receive_nak(packet.syndrome, now);
@@ -169,43 +225,53 @@ void Requester::receive_response(const Packet& packet, os::Instant now) {
   }
   const Bytes bytes = atomic ? std::as_bytes(std::span(&packet.swap_add, 1)) : packet.payload;
   const Outcome placed = bytes.empty() ? Outcome{} : host_.place(*wr, offset, bytes);
-  if (placed.kind == Outcome::Kind::kFailed) return fail(placed);
-  if (placed.done()) advance(acked_ + 1, *wr, now);
+  placed.done() ? advance(acked_ + 1, *wr, now) : fail(placed);
 }
 
 void Requester::receive_nak(uint8_t syndrome, os::Instant now) {
-  if (syndrome == kSequenceNak) {
-    if (acked_ >= recovered_at_) window_.lost();
-    recovered_at_ = highest_;
-    if (paused_) return;
-    host_.note_retry(silence());
-    go_back();
-    return;
-  }
-  if (syndrome / 32 != kRnrNak / 32) return fail(outcome_of(syndrome));
-  if (paused_) return;
-  const Outcome not_ready = Outcome::not_ready(syndrome % 32);
-  const os::Instant deadline = timer_.note(not_ready, attr_, now);
-  if (now >= deadline) return fail(not_ready);
+  if (syndrome / 32 == kRnrNak / 32) return receive_rnr_nak(syndrome % 32, now);
+  if (syndrome != kSequenceNak) return fail(outcome_of(syndrome));
+  if (acked_ >= recovered_at_) congestion_.lost(sent_at_, now);
+  recovered_at_ = highest_;
+  if (in_flight() > 0) retry(now);
+}
+
+void Requester::receive_rnr_nak(uint8_t timer, os::Instant now) {
+  const ibv_send_wr* wr = host_.request(0);
+  if (paused_ || !wr) return;
+  // For a request that uses no receive it means that the responder is busy. That has no limit, as
+  // on the local link.
+  const bool receives = device::is_send(wr->opcode) || device::has_immediate(wr->opcode);
+  const Outcome why = receives ? Outcome::not_ready(timer) : Outcome::busy();
+  const os::Instant deadline = timer_.note(why, attr_, now);
+  if (now >= deadline) return fail(why);
+  if (receives) host_.note_retry(why);
   // The timer, which is 655 ms through the CM, limits the waiting. We look again much sooner.
-  rnr_pause_ = std::min<os::Duration>(std::max<os::Duration>(2 * rnr_pause_, 250us),
-                                      device::rnr_delay(not_ready.rnr_timer));
-  host_.note_retry(not_ready);
+  rnr_pause_ = std::min(std::max<os::Duration>(2 * rnr_pause_, 250us), device::rnr_delay(timer));
   paused_ = true;
   retry_at_ = std::min(now + rnr_pause_, deadline);
-  window_.lost();
+  limit_ = 1;
+  go_back();
+}
+
+// What is in flight has been lost. The retry timer stands still until it is sent again.
+void Requester::retry(os::Instant now) {
+  if (now >= timer_.note(silence(), attr_, now)) return fail(silence());
+  host_.note_retry(silence());
+  retry_at_ = os::kNever;
   go_back();
 }
 
 void Requester::expire(os::Instant now) {
-  if (now < due()) return;
-  if (now >= timer_.ack_deadline()) return fail(silence());
+  if (now < retry_at_) return;
   retry_at_ = os::kNever;
-  if (std::exchange(paused_, false) || acked_ == highest_) return;
+  if (std::exchange(paused_, false)) return;
+  // A probe's loss tells nothing new about the path.
+  if (!probing()) congestion_.timed_out(sent_at_, now);
+  limit_ = 1;
+  backoff_ = std::min(2 * backoff_, kLargestBackoff);
   gap_noted_ = false;
-  host_.note_retry(silence());
-  window_.timed_out();
-  go_back();
+  retry(now);
 }
 
 }  // namespace hv::roce

@@ -8,6 +8,9 @@ using Kind = Packet::Kind;
 
 // One request gets no more responses, so that it cannot hold the thread. It is asked for again.
 constexpr uint32_t kMaxResponses = 8192;
+// The RNR timer, 1.28 ms, for a request that cannot run yet.
+constexpr uint8_t kBusyTimer = 14;
+constexpr uint32_t kSilentTries = 3;
 
 }  // namespace
 
@@ -32,7 +35,12 @@ void Sequencer::receive(const Packet& packet) {
     ignored_ = ahead;
     return;
   }
-  const Outcome outcome = execute(packet);
+  Outcome outcome = execute(packet);
+  // Silence would use up the requester's retry_cnt, and an RNR NAK may use up its rnr_retry. So a
+  // send or a write, which is seldom held up for long, first counts as lost.
+  busy_tries_ = outcome.kind == Outcome::Kind::kBusy ? busy_tries_ + 1 : 0;
+  if (busy_tries_ > (device::is_answered(packet.opcode) ? 0 : kSilentTries))
+    outcome = Outcome::not_ready(kBusyTimer);
   not_ready_ = outcome.kind == Outcome::Kind::kNotReady;
   ignored_.reset();
   if (!outcome.done()) refuse(outcome);

@@ -8,7 +8,7 @@ namespace hv::roce {
 
 class Sequencer {
  public:
-  // Its rules, memory and socket. On kBusy the packet counts as lost. On kFailed the host has dealt
+  // Its rules, memory and socket. On kBusy the packet comes again. On kFailed the host has dealt
   // with the QP, and the status says which NAK to send.
   class Host {
    public:
@@ -85,6 +85,7 @@ class Sequencer {
   // After a NAK, what was in flight behind it is ignored: up to this far ahead, so far.
   std::optional<int32_t> ignored_;
   bool not_ready_ = false;
+  uint32_t busy_tries_ = 0;  // Of the expected packet.
 
   // So that a duplicate gets the first answer, and does not run again. Newest first, as PSNs wrap.
   std::array<Result, device::kMaxRdAtomic> results_;

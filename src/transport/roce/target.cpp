@@ -129,6 +129,7 @@ Outcome Target::fill_receive(uint32_t offset, Bytes bytes) {
     queue::AddressVector address{};
     address.source = turn_->flow.source;
     address.destination = turn_->flow.destination;
+    address.traffic_class = turn_->flow.traffic_class;
     address.hop_limit = kAssumedHopLimit;
     header = device::datagram_header(address, length, device::has_immediate(turn_->packet.opcode));
     buffers.add_front(header);
@@ -163,9 +164,11 @@ Outcome Target::write(uint32_t rkey, uint64_t address, Bytes bytes) {
 }
 
 Outcome Target::execute(const Packet& packet, uint64_t& before) {
-  if (packet.opcode == newer::kWrFlush)
-    return turn_->responder.flush(
-        {packet.rkey, packet.address, packet.length, packet.placement, packet.level});
+  if (packet.opcode == newer::kWrFlush) {
+    const device::Flush flush{packet.rkey, packet.address, packet.length, packet.placement,
+                              packet.level};
+    return resumable(packet.psn, [&](auto& responder) { return responder.flush(flush); });
+  }
   const bool adds = packet.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
   mr::Atomic atomic{packet.opcode, adds ? packet.swap_add : packet.compare, packet.swap_add};
   if (packet.opcode == IBV_WR_ATOMIC_WRITE) std::memcpy(&atomic.swap, packet.payload.data(), 8);

@@ -23,29 +23,52 @@ Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const 
       route_(route),
       peer_qpn_(attr.dest_qp_num),
       sockets_(std::move(sockets)),
+      congestion_(wire.congestion_of(route)),
       // Within a host an ACK is lost only if its receiver's socket is full of others.
       linger_(device::is_reliable(qp.type()) &&
                       !qp.device().port.on_this_host(route.flow.destination)
                   ? kLinger
                   : 0ms),
-      requester_(*this, qp.attributes(), qp.type()),
-      target_(qp, attr, wire.post_office()) {
-  wire.add(*this);
+      requester_(*this, *congestion_, qp.attributes(), qp.type()),
+      target_(qp, attr, wire.post) {
+  const std::lock_guard held(wire.receiver.lock);
+  wire.receiver.add(*this);
 }
 
-Transport::~Transport() { wire_.remove(*this); }
+Transport::~Transport() {
+  std::unique_lock held(wire_.receiver.lock);
+  wire_.receiver.remove(*this);
+  wire_.timers.cancel(*this);
+  requester_.stop();
+  run_waiting_qps();
+  held.unlock();
+  if (lingers_until_ > os::Clock::now() && !sockets_.empty())
+    wire_.enter_time_wait(qpn(), last_ack(), sockets_.front());
+}
+
+bool Transport::sends() const { return qp_.state() == IBV_QPS_RTS || qp_.state() == IBV_QPS_SQD; }
 
 template <class Step>
 void Transport::drive(TxBatch& tx, Step step) {
-  const auto sends = [&] { return qp_.state() == IBV_QPS_RTS || qp_.state() == IBV_QPS_SQD; };
-  if (!sends()) return;
   const os::Instant now = os::Clock::now();
   const shm::Hazard hazard(hint_, qp_.number(), 0);
   tx_ = &tx;
-  step(now);
-  if (sends()) requester_.push(now, qp_.state() == IBV_QPS_RTS);
+  transmitted_ = false;
+  if (sends()) step(now);
+  if (sends()) {
+    requester_.push(now, qp_.state() == IBV_QPS_RTS);
+  } else if (qp_.state() == IBV_QPS_ERR || qp_.state() == IBV_QPS_RESET) {
+    requester_.stop();
+  }
   tx_ = nullptr;
-  wire_.schedule(*this, requester_.due());
+  wire_.timers.schedule(*this, requester_.due());
+}
+
+template <class Step>
+void Transport::lock_and_drive(Step step) {
+  const std::lock_guard held(qp_.send_lock());
+  drive(wire_.receiver.tx, step);
+  if (transmitted_) wire_.receiver.tx.flush();  // Or the next post could overtake these packets.
 }
 
 Outcome Transport::execute(const ibv_send_wr& wr, bool) {
@@ -55,18 +78,21 @@ Outcome Transport::execute(const ibv_send_wr& wr, bool) {
 }
 
 void Transport::push() {
-  if (!device::is_reliable(qp_.type())) return;
-  if (!wire_.pushes_directly()) return wire_.schedule(*this, os::Clock::now());
-  const Wire::Lease tx(wire_);
+  if (!device::is_reliable(qp_.type()) || !sends()) return;
+  if (!wire_.pushes_directly) return wire_.timers.schedule(*this, os::Clock::now());
+  const TxPool::Lease tx(wire_.tx_pool);
   // This may be the reply to it, and the peer's send should complete first.
   if (const auto ack = target_.delayed_ack.take(peer_qpn_)) tx->piggyback(route_, *ack);
   drive(*tx, [](os::Instant) {});
 }
 
-void Transport::expire(os::Instant now) {
-  const std::lock_guard held(qp_.send_lock());
-  const Wire::Lease tx(wire_);
-  drive(*tx, [&](os::Instant) { requester_.expire(now); });
+void Transport::take_turn() {
+  lock_and_drive([](os::Instant) {});
+}
+
+void Transport::expire() {
+  lock_and_drive([&](os::Instant now) { requester_.expire(now); });
+  run_waiting_qps();
 }
 
 void Transport::finish_oldest(const Outcome& outcome) {
@@ -87,6 +113,7 @@ Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_
   if (const Outcome read = buffers.read(qp_.device().regions.memory, payload, size); !read.done())
     return read;
   tx_->commit();
+  transmitted_ = true;
   return {};
 }
 
@@ -107,14 +134,13 @@ Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
     return {};
   }
   const Route route{by_udp ? socket->get() : nullptr,
-                    {address.source, address.destination},
-                    device::block_of(qpn),
-                    address.traffic_class};
+                    {address.source, address.destination, os::kRocePort, address.traffic_class},
+                    device::block_of(qpn)};
   return send_unreliable(wr, route, {.qpn = qpn, .qkey = transport::qkey_of(wr, qp_.attributes())});
 }
 
 Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Packet to) {
-  const Wire::Lease tx(wire_);  // Before the hazard pointer, as in drive().
+  const TxPool::Lease tx(wire_.tx_pool);  // Before the hazard pointer, as in drive().
   const shm::Hazard hazard(hint_, qp_.number(), 0);
   transport::Buffers buffers;
   uint32_t length = 0;
@@ -139,29 +165,31 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
   return {};
 }
 
-bool Transport::receive(const Packet& packet, const RxBatch& batch, TxBatch& tx) {
+bool Transport::receive(const Packet& packet, const RxBatch& batch) {
   if (packet.type != device::requester_type(qp_.type()) ||
       (packet.type != IBV_QPT_UD && !route_.leads_back(batch)))
     return false;
-  if (packet.is_request()) return target_.receive(packet, batch.flow, route_, tx);
-  const std::lock_guard held(qp_.send_lock());
-  drive(tx, [&](os::Instant now) { requester_.receive(packet, now); });
+  if (packet.is_request()) return target_.receive(packet, batch.flow, route_, wire_.receiver.tx);
+  if (device::is_reliable(qp_.type()))
+    lock_and_drive([&](os::Instant now) { requester_.receive(packet, now); });
   return true;
 }
 
-Packet Transport::last_ack() {
+LastAck Transport::last_ack() {
   Packet ack = target_.sequencer().ack();
   ack.qpn = peer_qpn_;
-  return ack;
+  return {route_, ack, lingers_until_};
 }
 
 uint32_t Transport::publish_ack() {
   const uint32_t packets = target_.sequencer().take_owed();
-  return packets == 0 ? 0 : target_.delayed_ack.set(target_.sequencer().ack(), packets);
+  if (packets == 0) return 0;
+  if (linger_ > os::Duration()) lingers_until_ = os::Clock::now() + linger_;
+  return target_.delayed_ack.set(target_.sequencer().ack(), packets);
 }
 
-void Transport::add_ack(TxBatch& tx) {
-  if (const auto ack = target_.delayed_ack.peek(peer_qpn_)) tx.add(route_, *ack);
+void Transport::add_ack() {
+  if (const auto ack = target_.delayed_ack.peek(peer_qpn_)) wire_.receiver.tx.add(route_, *ack);
 }
 
 }  // namespace hv::roce

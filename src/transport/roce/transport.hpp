@@ -3,13 +3,15 @@
 
 #include "transport/roce/requester.hpp"
 #include "transport/roce/target.hpp"
+#include "transport/roce/time_wait.hpp"
+#include "transport/roce/timer_queue.hpp"
 
 namespace hv::roce {
 
 class Wire;
 
 // Made and destroyed under the control mutex, and no other lock.
-class Transport final : public device::Path, Requester::Host {
+class Transport final : public device::Path, Requester::Host, TimerQueue::Entry {
  public:
   // `route` leads to a connected QP's peer. `sockets` stay open while the QP can receive.
   Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const Route& route,
@@ -22,33 +24,28 @@ class Transport final : public device::Path, Requester::Host {
   // Without `by_udp`, to a process of this host that cannot share memory with us.
   device::Outcome send_datagram(const ibv_send_wr& wr, bool by_udp);
 
-  // For the wire, under its receiving lock.
+  [[nodiscard]] uint32_t qpn() const { return qp_.number(); }
+
+  // For the Receiver, under the RX lock. What these send goes in its TX batch.
 
   // False if the packet was not for this QP after all.
-  bool receive(const Packet& packet, const RxBatch& batch, TxBatch& tx);
+  bool receive(const Packet& packet, const RxBatch& batch);
   // After a batch: makes known the ACK that is owed. Returns how many packets it covers.
   uint32_t publish_ack();
   // Adds it, unless a request has piggybacked it.
-  void add_ack(TxBatch& tx);
+  void add_ack();
   void ack_has_left() { target_.delayed_ack.clear(); }
+  [[nodiscard]] LastAck last_ack();
+  // Gives the room that this QP has made in the cwnd to those that wait for it.
+  void run_waiting_qps() { congestion_->run_queue(); }
 
-  // For the wire, under the control mutex.
-  void expire(os::Instant now);
-
-  // The wire's.
-  os::Instant due = os::kNever;
-  bool timed = false;
+  // Whether it is in the Receiver's lists of these names.
+  bool touched = false;
   bool owing = false;
-  os::Instant last_request;
-
-  [[nodiscard]] const Route& route() const { return route_; }
-  [[nodiscard]] uint32_t qpn() const { return qp_.number(); }
-  // What a requester that has lost our last ACK needs, and for how long after its last request.
-  [[nodiscard]] Packet last_ack();
-  [[nodiscard]] os::Duration linger() const { return linger_; }
-  [[nodiscard]] const std::vector<std::shared_ptr<UdpSocket>>& sockets() const { return sockets_; }
 
  private:
+  void take_turn() override;
+  void expire() override;
   const ibv_send_wr* request(uint32_t n) override { return qp_.unfinished(n); }
   void finish_oldest(const device::Outcome& outcome) override;
   void note_retry(const device::Outcome& why) override { qp_.note_retry(why); }
@@ -59,6 +56,10 @@ class Transport final : public device::Path, Requester::Host {
   // Runs `step(now)` on the requester, and then lets it send. The caller holds the send lock.
   template <class Step>
   void drive(TxBatch& tx, Step step);
+  // The same for a holder of the RX lock.
+  template <class Step>
+  void lock_and_drive(Step step);
+  [[nodiscard]] bool sends() const;
   device::Outcome send_unreliable(const ibv_send_wr& wr, const Route& route, Packet header);
 
   Wire& wire_;
@@ -66,14 +67,18 @@ class Transport final : public device::Path, Requester::Host {
   const Route route_;
   const uint32_t peer_qpn_;
   const std::vector<std::shared_ptr<UdpSocket>> sockets_;
-  const os::Duration linger_;
+  const std::shared_ptr<Congestion> congestion_;
+  const os::Duration linger_;  // How long after a request its sender may still ask for the ACK.
 
   // Guarded by the send lock.
   Requester requester_;
   TxBatch* tx_ = nullptr;
+  bool transmitted_ = false;  // In the latest drive().
   shm::HazardHint hint_{qp_.device().shared.hazards};
 
+  // Guarded by the RX lock.
   Target target_;
+  os::Instant lingers_until_;
 };
 
 }  // namespace hv::roce

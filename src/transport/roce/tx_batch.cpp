@@ -7,8 +7,23 @@ namespace {
 constexpr size_t kMaxBytes = 65535 - 48;
 constexpr size_t kMaxSegments = 64;
 constexpr size_t kAckSize = kBthSize + kAethSize + kIcrcSize;
+constexpr size_t kTxBatches = 4;
 
 }  // namespace
+
+transport::Letter letter_for(transport::Letter::Kind kind, const Flow& flow, size_t segment) {
+  return {.kind = kind,
+          .segment = static_cast<uint16_t>(segment),
+          .source_port = flow.source_port,
+          .traffic_class = flow.traffic_class,
+          .source = flow.source,
+          .destination = flow.destination};
+}
+
+Flow flow_of(const transport::Letter& letter) {
+  return {letter.source, letter.destination, letter.source_port,
+          static_cast<uint8_t>(letter.traffic_class)};
+}
 
 TxBatch::TxBatch(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down)
     : post_(post),
@@ -59,19 +74,34 @@ void TxBatch::transmit(const Route& route, Bytes bytes, size_t segment) {
   if (down_) return;
   const Flow& flow = route.flow;
   if (capture_) capture_.record({flow, bytes, segment});
-  lost_ |= route.socket ? !route.socket->send(flow.destination, route.traffic_class, bytes, segment)
-                        : !post_.post(route.block,
-                                      {.kind = transport::Letter::Kind::kPackets,
-                                       .segment = static_cast<uint16_t>(segment),
-                                       .source_port = flow.source_port,
-                                       .source = flow.source,
-                                       .destination = flow.destination},
-                                      bytes);
+  lost_ |= route.socket
+               ? !route.socket->send(flow.destination, flow.traffic_class, bytes, segment)
+               : !post_.post(route.block,
+                             letter_for(transport::Letter::Kind::kPackets, flow, segment), bytes);
 }
 
 bool TxBatch::flush() {
   send();
   return !std::exchange(lost_, false);
+}
+
+TxPool::TxPool(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down) {
+  for (size_t i = 0; i < kTxBatches; ++i) slots_.emplace_back(post, capture, down);
+}
+
+TxPool::Lease::Lease(TxPool& pool) {
+  for (os::Backoff backoff;; backoff.pause()) {
+    for (Slot& slot : pool.slots_) {
+      if (!slot.lock.try_lock()) continue;
+      slot_ = &slot;
+      return;
+    }
+  }
+}
+
+TxPool::Lease::~Lease() {
+  slot_->batch.flush();
+  slot_->lock.unlock();
 }
 
 }  // namespace hv::roce

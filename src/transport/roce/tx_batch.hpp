@@ -1,18 +1,23 @@
 // Collects packets, so that many leave with one system call.
 #pragma once
 
+#include <deque>
+
 #include "os/spin_lock.hpp"
 #include "transport/letter.hpp"
 #include "transport/roce/capture.hpp"
 
 namespace hv::roce {
 
+// Between processes of one host, a letter stands for the IP and UDP headers.
+transport::Letter letter_for(transport::Letter::Kind kind, const Flow& flow, size_t segment = 0);
+Flow flow_of(const transport::Letter& letter);
+
 // The way to a peer.
 struct Route {
   UdpSocket* socket = nullptr;  // Or else by letter, to the holder of the block.
   Flow flow;
   uint32_t block = 0;  // A batch goes whole to one socket, so it never has two.
-  uint8_t traffic_class = 0;
 
   [[nodiscard]] bool leads_back(const RxBatch& batch) const {
     return socket ? batch.block == 0 && batch.flow.source == flow.destination &&
@@ -37,8 +42,6 @@ class TxBatch {
   bool flush();
   [[nodiscard]] bool has_lost() const { return lost_; }
 
-  os::SpinLock lock;  // Held by a Wire::Lease. Comes after a CQ's.
-
  private:
   [[nodiscard]] bool has_room(const Route& route, size_t size) const;
   void send();
@@ -55,6 +58,38 @@ class TxBatch {
   size_t pending_ = 0;
   uint16_t count_ = 0;
   bool lost_ = false;
+};
+
+// The TX batches of the threads that post.
+class TxPool {
+  struct Slot {
+    Slot(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down)
+        : batch(post, capture, down) {}
+
+    TxBatch batch;
+    os::SpinLock lock;  // Comes after a QP's send lock.
+  };
+
+ public:
+  // Holds a batch, and flushes it at the end.
+  class Lease {
+   public:
+    explicit Lease(TxPool& pool);
+    ~Lease();
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+
+    TxBatch& operator*() const { return slot_->batch; }
+    TxBatch* operator->() const { return &slot_->batch; }
+
+   private:
+    Slot* slot_ = nullptr;
+  };
+
+  TxPool(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down);
+
+ private:
+  std::deque<Slot> slots_;
 };
 
 }  // namespace hv::roce

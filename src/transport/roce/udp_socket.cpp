@@ -86,9 +86,11 @@ bool UdpSocket::open(bool first) {
     set(IPPROTO_IP, IP_MTU_DISCOVER,
         IP_PMTUDISC_DO);  // Fixes the id and flags that the ICRC covers.
     set(IPPROTO_IP, IP_RECVERR, 1);
+    set(IPPROTO_IP, IP_RECVTOS, 1);
   } else {
     set(IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
     set(IPPROTO_IPV6, IPV6_RECVERR, 1);
+    set(IPPROTO_IPV6, IPV6_RECVTCLASS, 1);
     set(IPPROTO_UDP, UDP_NO_CHECK6_RX, 1);  // Adapters send no UDP checksum.
   }
   if (first) steering.attach(fd());
@@ -105,9 +107,8 @@ bool UdpSocket::send(const os::Address& destination, uint8_t traffic_class, Byte
   const bool several = bytes.size() > segment;
   if (several) append(message, IPPROTO_UDP, UDP_SEGMENT, static_cast<uint16_t>(segment));
   if (traffic_class != 0) {
-    // ECN would promise a reaction to congestion marks.
     append(message, address().is_v4() ? IPPROTO_IP : IPPROTO_IPV6,
-           address().is_v4() ? IP_TOS : IPV6_TCLASS, traffic_class & ~3);
+           address().is_v4() ? IP_TOS : IPV6_TCLASS, int{traffic_class});
   }
   for (int tries = 0; tries < 3; ++tries) {
     if (transfer(SYS_sendmsg, fd(), message, 0) >= 0) return true;
@@ -130,9 +131,13 @@ UdpSocket::Received UdpSocket::receive(std::span<std::byte> buffer, RxBatch& bat
   Reception got(fd(), buffer, 0);
   if (got.size < 0) return errno == EAGAIN ? Received::kNothing : Received::kErrors;
   const auto size = static_cast<size_t>(got.size);
+  // ip(7) gives this as a byte, and RFC 3542 as an int.
+  const auto traffic_class = static_cast<uint8_t>(
+      address().is_v4() ? find_control<uint8_t>(got.message, IPPROTO_IP, IP_TOS).value_or(0)
+                        : find_control<int>(got.message, IPPROTO_IPV6, IPV6_TCLASS).value_or(0));
   batch = {
       {os::Address::from(got.other_end()).value_or(os::Address()), address(),
-       os::port_of(got.other_end())},
+       os::port_of(got.other_end()), traffic_class},
       buffer.first(size),
       static_cast<size_t>(find_control<int>(got.message, IPPROTO_UDP, UDP_GRO).value_or(size))};
   return Received::kBatch;

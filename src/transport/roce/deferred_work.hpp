@@ -1,0 +1,48 @@
+// What a receiving thread leaves to be done under the control mutex: MADs, packets for other
+// processes, and answers to their probes. Thread-safe.
+#pragma once
+
+#include <vector>
+
+#include "os/event_loop.hpp"
+#include "transport/letter.hpp"
+#include "transport/roce/packet.hpp"
+
+namespace hv::roce {
+
+class DeferredWork {
+ public:
+  static constexpr size_t kMaxItems = 4096;
+
+  struct Item {
+    uint32_t block;  // To whom it goes: another process, or us.
+    transport::Letter letter;
+    std::vector<std::byte> body;
+  };
+
+  // The alarm's handler calls take().
+  explicit DeferredWork(os::EventLoop::Alarm& alarm) : alarm_(alarm) {}
+
+  // False if there is no room.
+  bool add(uint32_t block, const transport::Letter& letter, Bytes body) try {
+    const std::lock_guard held(lock_);
+    if (items_.size() == kMaxItems) return false;
+    items_.push_back({block, letter, {body.begin(), body.end()}});
+    alarm_.ring_by(os::Instant());
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+
+  std::vector<Item> take() {
+    const std::lock_guard held(lock_);
+    return std::exchange(items_, {});
+  }
+
+ private:
+  os::EventLoop::Alarm& alarm_;
+  os::SpinLock lock_;
+  std::vector<Item> items_;
+};
+
+}  // namespace hv::roce

@@ -1,0 +1,147 @@
+#include "transport/roce/polling.hpp"
+
+#include "mr/memory_events.hpp"
+
+namespace hv::roce {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr os::Duration kTick = 1ms;
+// So many empty polls in a tick show a program that spins.
+constexpr uint32_t kSpinning = 16;
+// After this many ticks without traffic, polling makes no system call again.
+constexpr unsigned kCoolingTicks = 20;
+// For a program that polls and then waits for a write, which only we can make.
+constexpr os::Duration kPollingPause = 100ms;
+constexpr int kBatchesAtATime = 64;
+
+}  // namespace
+
+void Polling::add(UdpSocket& socket) {
+  const auto readable = [this, opened = &socket] {
+    const std::lock_guard held(receiver_.lock);
+    // It may have been closed since epoll returned.
+    const auto source = std::ranges::find(sources_, opened, &Source::socket);
+    if (source != sources_.end()) drain(*source);
+  };
+  std::list<Source> added(1);
+  added.front().socket = &socket;
+  added.front().watch.emplace(device_.loop, socket.fd(), readable, os::EventLoop::Ready::kToRead,
+                              os::EventLoop::Needs::kNoLock);
+  const std::lock_guard held(receiver_.lock);
+  sources_.splice(sources_.end(), added);
+}
+
+void Polling::remove(const UdpSocket& socket) {
+  const std::lock_guard held(receiver_.lock);
+  if (busiest_ && busiest_->socket == &socket) {
+    end_polling();
+    busiest_ = nullptr;
+  }
+  sources_.remove_if([&](const Source& source) { return source.socket == &socket; });
+}
+
+bool Polling::receive(Source& source, bool delay_acks) {
+  const Receiver::Got got = receiver_.receive(*source.socket, delay_acks);
+  if (got != Receiver::Got::kQpPackets) return got != Receiver::Got::kNothing;
+  if (!polled_alone_) busiest_ = &source;
+  if (&source != busiest_) return true;
+  traffic_ = lively_ = true;
+  if (!device_.poller) {
+    device_.poller = this;
+    timers_.set_tick(os::Clock::now() + kTick);
+  }
+  return true;
+}
+
+void Polling::drain(Source& source) {
+  int batches = 0;
+  while (batches < kBatchesAtATime && receive(source, true)) ++batches;
+  // A send may have taken the error that announced these.
+  if (batches == 0) receiver_.receive_bounces(*source.socket);
+  receiver_.flush_acks();
+}
+
+void Polling::drain_all() {
+  const std::lock_guard held(receiver_.lock);
+  for (Source& source : sources_) drain(source);
+}
+
+void Polling::poll(bool awake) {
+  if (awake) polls_ = polls_ + 1;
+  if (!receiver_.lock.try_lock_or_yield()) return;
+  const std::lock_guard held(receiver_.lock, std::adopt_lock);
+  // An ACK may outlast this poll only if libc's calls reach the shim, which hears of _exit and
+  // exec.
+  if (!busiest_ || receive(*busiest_, awake && polled_alone_ && mr::events::hears_mappings)) return;
+  receiver_.flush_acks();
+  if (polled_alone_ && awake && ++empty_polls_ % kSpinning == 0) postpone_tick();
+}
+
+// A tick would interrupt the poller, and while that is at work has nothing to do.
+void Polling::postpone_tick() {
+  const os::Instant now = os::Clock::now();
+  if (timers_.armed_for() > now + kTick / 2 || !std::exchange(lively_, false)) return;
+  timers_.set_tick(now + 2 * kTick);
+  polls_ = 0;
+}
+
+void Polling::expect_sleep() {
+  polls_ = 0;
+  if (!polled_alone_) return;
+  const std::lock_guard held(receiver_.lock);
+  end_polling();
+}
+
+void Polling::end_polling() {
+  receiver_.flush_acks();
+  if (polled_alone_) busiest_->watch->resume();
+  polled_alone_ = false;
+}
+
+void Polling::send_acks() {
+  if (!polled_alone_) return;
+  const std::lock_guard held(receiver_.lock);
+  receiver_.flush_acks();
+}
+
+os::Instant Polling::wind_down() {
+  // Another thread, or the code that a signal interrupted, may never let go.
+  if (!receiver_.lock.try_lock_until(os::Clock::now() + 100ms)) return {};
+  const std::lock_guard held(receiver_.lock, std::adopt_lock);
+  const os::Instant until = receiver_.flush_last_acks();
+  end_polling();
+  return until;
+}
+
+void Polling::tick(os::Instant now) {
+  // A poller that has the lock is at work, and may be waiting for this processor.
+  const std::unique_lock held(receiver_.lock, std::try_to_lock);
+  timers_.set_tick(held ? review(now) : now + kTick);
+}
+
+// Returns when the next tick is due.
+os::Instant Polling::review(os::Instant now) {
+  if (!device_.poller) return os::kNever;
+  const uint32_t polls = polls_;
+  polls_ = 0;
+  quiet_ticks_ = std::exchange(traffic_, false) ? 0 : quiet_ticks_ + 1;
+  const bool cold = quiet_ticks_ >= kCoolingTicks;
+
+  receiver_.flush_acks();
+  if (polled_alone_ && (polls == 0 || cold)) {
+    end_polling();
+    if (receive(*busiest_, false)) no_polling_until_ = now + kPollingPause;
+  } else if (!polled_alone_ && !cold && busiest_ && polls >= kSpinning &&
+             now >= no_polling_until_) {
+    busiest_->watch->suspend();
+    polled_alone_ = true;
+  }
+  if (!cold) return now + kTick;
+  quiet_ticks_ = 0;
+  device_.poller = nullptr;
+  return os::kNever;
+}
+
+}  // namespace hv::roce

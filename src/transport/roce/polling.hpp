@@ -1,0 +1,63 @@
+// Which thread receives: the background thread, unless the program is busy polling.
+//
+// Then the pollers receive for themselves, and the socket is taken out of epoll, so that a packet
+// wakes nobody. A tick, which they keep postponing, notices when they stop, and sends the ACKs that
+// they have delayed.
+#pragma once
+
+#include <list>
+
+#include "transport/roce/receiver.hpp"
+
+namespace hv::roce {
+
+// Its callers do not hold the RX lock.
+class Polling final : public device::Poller {
+ public:
+  Polling(device::Device& device, Receiver& receiver, TimerQueue& timers)
+      : device_(device), receiver_(receiver), timers_(timers) {}
+
+  void add(UdpSocket& socket);
+  void remove(const UdpSocket& socket);
+
+  void poll(bool awake) override;
+  void expect_sleep() override;
+  void send_acks();
+  // For a process that is about to end. Returns until when peers may still ask for a lost ACK.
+  os::Instant wind_down();
+
+  // These two are for the background thread. The first also sets the timer again.
+  void tick(os::Instant now);
+  void drain_all();
+
+ private:
+  struct Source {
+    UdpSocket* socket;
+    std::optional<os::EventLoop::Watch> watch;
+  };
+
+  // Under the RX lock.
+  bool receive(Source& source, bool delay_acks);
+  void drain(Source& source);
+  void postpone_tick();
+  void end_polling();
+  os::Instant review(os::Instant now);
+
+  device::Device& device_;
+  Receiver& receiver_;
+  TimerQueue& timers_;
+
+  // Guarded by the RX lock.
+  std::list<Source> sources_;
+  Source* busiest_ = nullptr;  // The one that pollers look at.
+  bool traffic_ = false;       // Packets have come since the last tick.
+  bool lively_ = false;        // And since the tick was last postponed.
+  uint32_t empty_polls_ = 0;
+  unsigned quiet_ticks_ = 0;
+  os::Instant no_polling_until_;
+
+  os::Relaxed<bool> polled_alone_;  // The busiest is out of epoll. Written under the RX lock.
+  os::Relaxed<uint32_t> polls_;     // Since the last tick.
+};
+
+}  // namespace hv::roce

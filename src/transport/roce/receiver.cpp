@@ -1,0 +1,205 @@
+#include "transport/roce/receiver.hpp"
+
+namespace hv::roce {
+namespace {
+
+using transport::Letter;
+
+// ACKs for fewer packets may be delayed.
+constexpr uint32_t kPromptAck = 12;
+constexpr size_t kMaxDelayed = 4096;
+// A packet's first byte is its opcode. RC's sends and writes come first.
+constexpr std::byte kLastRcWrite{0x0b};
+constexpr std::byte kRcAck{0x11};
+
+}  // namespace
+
+Receiver::Receiver(device::Device& device, transport::PostOffice& post, uint32_t block,
+                   const Capture& capture, TimerQueue& timers, DeferredWork& deferred)
+    : tx(post, capture, device.port_down),
+      device_(device),
+      block_(block),
+      capture_(capture),
+      timers_(timers),
+      deferred_(deferred),
+      counters_(device.shared.wire),
+      buffer_(os::Mapping::zeroed(Letter::kLongestBody)) {}
+
+void Receiver::add(Transport& transport) {
+  // Room for all, so that the data path allocates nothing.
+  const size_t room = std::bit_ceil(transports_.size() + 1);
+  touched_.reserve(room);
+  owing_.reserve(room);
+  transports_[transport.qpn()] = &transport;
+}
+
+void Receiver::remove(Transport& transport) {
+  flush_acks();
+  transports_.erase(transport.qpn());
+}
+
+Receiver::Got Receiver::receive(UdpSocket& socket, bool delay_acks) {
+  RxBatch batch;
+  const UdpSocket::Received received =
+      socket.receive({buffer_.data(), Letter::kLongestBody}, batch);
+  if (received == UdpSocket::Received::kNothing) return Got::kNothing;
+  if (received == UdpSocket::Received::kErrors) return receive_bounces(socket), Got::kOther;
+  if (const std::optional<Probe> probe = Probe::in(batch.bytes)) {
+    if (batch.flow.source != socket.address()) return Got::kOther;
+    defer(probe->asker,
+          {.kind = Letter::Kind::kPlace,
+           .discovery = probe->discovery,
+           .index = be16toh(probe->index),
+           .source = socket.address()},
+          {});
+    return Got::kOther;
+  }
+  // What a process of this host sends, it records itself.
+  if (capture_ && !device_.port.had_address(batch.flow.source)) capture_.record(batch);
+  split(batch, false);
+  return finish_batch(delay_acks);
+}
+
+void Receiver::receive_bounces(UdpSocket& socket) {
+  RxBatch batch;
+  for (size_t i = 0; i < DeferredWork::kMaxItems &&
+                     socket.receive_bounce({buffer_.data(), kLongestPacket}, batch);
+       ++i) {
+    // A QP learns by its timer, as on an adapter. Only the connection manager wants to know now.
+    const std::optional<Packet> packet = decode(batch.bytes);
+    if (!packet || packet->qpn != device::kManagementQpn) continue;
+    defer(device::sender_of(packet->payload), letter_for(Letter::Kind::kBounced, batch.flow),
+          packet->payload);
+  }
+}
+
+void Receiver::receive_passed(const RxBatch& batch) {
+  split(batch, true);
+  finish_batch(false);
+}
+
+void Receiver::split(const RxBatch& batch, bool passed) {
+  if (batch.segment == 0) return counters_.malformed.add();
+  const size_t packets = (batch.bytes.size() + batch.segment - 1) / batch.segment;
+  // A piggybacked ACK comes behind its request, but its completion belongs before.
+  const bool ack_last = packets > 1 && batch.bytes[(packets - 1) * batch.segment] == kRcAck &&
+                        batch.bytes[0] <= kLastRcWrite;
+  for (size_t turn = 0; turn < packets; ++turn) {
+    const size_t index = ack_last ? (turn + packets - 1) % packets : turn;
+    const size_t at = index * batch.segment;
+    const Bytes bytes = batch.bytes.subspan(at, std::min(batch.segment, batch.bytes.size() - at));
+    if (const std::optional<Packet> packet = decode(bytes); !packet) {
+      counters_.malformed.add();
+    } else if (!is_intact(batch.flow, static_cast<uint16_t>(index), bytes)) {
+      counters_.corrupt.add();
+    } else if (device_.observers && (addressee(*packet) == block_ || addressee(*packet) == 0)) {
+      apply_fate(batch, *packet, bytes, passed);
+    } else {
+      dispatch(batch, *packet, bytes, passed);
+    }
+  }
+}
+
+void Receiver::apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed) {
+  device::Fate fate{device_.port_down ? 0U : 1U};
+  device_.observers.tell(&device::Observer::decide, fate);
+  for (unsigned copy = 0; copy < fate.copies; ++copy) {
+    if (fate.delay == os::Duration()) {
+      dispatch(batch, packet, bytes, passed);
+    } else if (delayed_.size() < kMaxDelayed) {
+      delayed_.emplace(os::Clock::now() + fate.delay,
+                       Delayed{batch.flow, batch.block, {bytes.begin(), bytes.end()}});
+      timers_.schedule(*this, delayed_.begin()->first);
+    }
+  }
+}
+
+void Receiver::expire() {
+  const os::Instant now = os::Clock::now();
+  while (!delayed_.empty() && delayed_.begin()->first <= now) {
+    const Delayed late = std::move(delayed_.extract(delayed_.begin()).mapped());
+    if (const std::optional<Packet> packet = decode(late.bytes)) {
+      dispatch({late.flow, late.bytes, late.bytes.size(), late.block}, *packet, late.bytes, true);
+    }
+  }
+  finish_batch(false);
+  if (!delayed_.empty()) timers_.schedule(*this, delayed_.begin()->first);
+}
+
+void Receiver::dispatch(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed) {
+  const uint32_t block = addressee(packet);
+  const bool management = packet.qpn == device::kManagementQpn;
+  if (block != block_ && (block != 0 || !management)) {
+    if (passed || block == 0) return counters_.foreign.add();
+    return defer(block, letter_for(Letter::Kind::kForwarded, batch.flow), bytes);
+  }
+  counters_.received.add();
+  if (!management) return deliver(batch, packet);
+  if (batch.block != 0 || packet.type != IBV_QPT_UD || packet.qkey != device::kManagementQkey ||
+      packet.payload.size() != sizeof(device::Mad)) {
+    return counters_.foreign.add();
+  }
+  defer(block_, letter_for(Letter::Kind::kMad, batch.flow), packet.payload);
+}
+
+void Receiver::deliver(const RxBatch& batch, const Packet& packet) {
+  const auto found = transports_.find(packet.qpn);
+  Transport* transport = found == transports_.end() ? nullptr : found->second;
+  if (transport && transport->receive(packet, batch)) {
+    if (!std::exchange(transport->touched, true)) touched_.push_back(transport);
+    return;
+  }
+  counters_.foreign.add();
+  if (transport) return transport->last_ack().answer(packet, batch, tx);
+  // Not for a QP that is being connected anew, whose peer may use the same PSNs again.
+  const LastAck* last = time_wait.find(packet.qpn);
+  if (last && device_.shared.qps[device::index_of(packet.qpn)].type == 0)
+    last->answer(packet, batch, tx);
+}
+
+Receiver::Got Receiver::finish_batch(bool delay_acks) {
+  tx.flush();  // Responses go first: an ACK that overtook one would say that it was lost.
+  if (touched_.empty()) return Got::kOther;
+  bool prompt = !delay_acks;
+  for (Transport* transport : touched_) {
+    transport->touched = false;
+    const uint32_t packets = transport->publish_ack();
+    if (packets > 0 && !std::exchange(transport->owing, true)) owing_.push_back(transport);
+    prompt |= packets >= kPromptAck;
+  }
+  if (prompt || owing_.size() >= kPromptAck) flush_acks();
+  for (Transport* transport : touched_) transport->run_waiting_qps();
+  touched_.clear();
+  return Got::kQpPackets;
+}
+
+void Receiver::flush_acks() {
+  if (owing_.empty()) return;
+  for (Transport* transport : owing_) transport->add_ack();
+  tx.flush();
+  for (Transport* transport : owing_) {
+    transport->owing = false;
+    transport->ack_has_left();
+  }
+  owing_.clear();
+}
+
+os::Instant Receiver::flush_last_acks() {
+  // Also those that another thread has taken to piggyback, since it may not get to send them.
+  for (Transport* transport : owing_) {
+    const LastAck last = transport->last_ack();
+    tx.add(last.route, last.ack);
+    transport->ack_has_left();
+  }
+  flush_acks();
+  os::Instant until = time_wait.end();
+  for (const auto& [qpn, transport] : transports_)
+    until = std::max(until, transport->last_ack().until);
+  return until;
+}
+
+void Receiver::defer(uint32_t block, const Letter& letter, Bytes body) {
+  if (!deferred_.add(block, letter, body)) counters_.overflow.add();
+}
+
+}  // namespace hv::roce

@@ -1,0 +1,67 @@
+// Takes packets from a socket to a QP, to the connection manager, or to the process that they are
+// really for; and sends the ACKs that they ask for. Its callers hold `lock`.
+#pragma once
+
+#include "transport/roce/deferred_work.hpp"
+#include "transport/roce/time_wait.hpp"
+#include "transport/roce/transport.hpp"
+
+namespace hv::roce {
+
+class Receiver final : TimerQueue::Entry {
+ public:
+  enum class Got { kNothing, kOther, kQpPackets };
+
+  Receiver(device::Device& device, transport::PostOffice& post, uint32_t block,
+           const Capture& capture, TimerQueue& timers, DeferredWork& deferred);
+
+  void add(Transport& transport);
+  void remove(Transport& transport);
+
+  // One system call's worth. With `delay_acks`, small ACKs wait for flush_acks(), in the hope that
+  // a reply piggybacks them.
+  Got receive(UdpSocket& socket, bool delay_acks);
+  void receive_bounces(UdpSocket& socket);
+  // Packets that came from another process of this host.
+  void receive_passed(const RxBatch& batch);
+
+  void flush_acks();
+  // For a process that is about to end. Returns until when peers may still ask for a lost ACK.
+  os::Instant flush_last_acks();
+
+  // Comes after the control mutex, and before a QP's send lock. It keeps transports alive.
+  RxLock lock;
+  TxBatch tx;
+  TimeWait time_wait{lock};
+
+ private:
+  // A packet that a fault holds up.
+  struct Delayed {
+    Flow flow;
+    uint32_t block;
+    std::vector<std::byte> bytes;
+  };
+
+  void split(const RxBatch& batch, bool passed);
+  void apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed);
+  void expire() override;
+  void dispatch(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed);
+  void deliver(const RxBatch& batch, const Packet& packet);
+  Got finish_batch(bool delay_acks);
+  void defer(uint32_t block, const transport::Letter& letter, Bytes body);
+
+  device::Device& device_;
+  const uint32_t block_;
+  const Capture& capture_;
+  TimerQueue& timers_;
+  DeferredWork& deferred_;
+  device::WireCounters& counters_;
+
+  os::Mapping buffer_;
+  std::unordered_map<uint32_t, Transport*> transports_;
+  std::vector<Transport*> touched_;  // By the present batch.
+  std::vector<Transport*> owing_;    // An ACK.
+  std::multimap<os::Instant, Delayed> delayed_;
+};
+
+}  // namespace hv::roce
