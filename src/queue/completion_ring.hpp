@@ -77,8 +77,10 @@ class CompletionRing {
     Completion& added = at(front_ + count_);
     count_ = count_ + 1;
     shared.limit.store(limit_ = last, std::memory_order_release);  // As in set_limit().
-    if (last < lazy_limit_) [[unlikely]]
+    if (last < lazy_limit_) [[unlikely]] {
       publish_lazy_limit();
+      ++lazy_limit_due_;  // In a ring of one entry, the poll of this one would raise it again.
+    }
     return &added;
   }
 

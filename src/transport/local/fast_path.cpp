@@ -32,15 +32,6 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
   }
 }
 
-[[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_lone(ibv_send_wr* wr,
-                                                                  ibv_send_wr** bad_wr) {
-  if (post_run(wr)) [[unlikely]]
-    return qp_.post_and_unlock(wr, bad_wr);
-  qp_.prepare_receive();
-  qp_.own_send_lock.leave_biased();
-  return 0;
-}
-
 [[gnu::hot]] ibv_send_wr* FastPath::post(ibv_send_wr* wr) {
   while (is_open() && qp_.takes_simply(*wr)) {
     ibv_send_wr* rest = post_run(wr);
@@ -58,7 +49,12 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
     return qp.post_send(wr, bad_wr);
   auto* self = static_cast<FastPath*>(qp.direct);
   if (!self || !wr || wr->next || !qp.takes_simply(*wr)) return qp.post_and_unlock(wr, bad_wr);
-  return wr->opcode == IBV_WR_SEND ? self->post_short(wr, bad_wr) : self->post_lone(wr, bad_wr);
+  if (wr->opcode == IBV_WR_SEND) return self->post_short(wr, bad_wr);
+  if (wr->opcode == IBV_WR_RDMA_WRITE) return self->post_lone<IBV_WR_RDMA_WRITE>(wr, bad_wr);
+  if (wr->opcode == IBV_WR_RDMA_READ) return self->post_lone<IBV_WR_RDMA_READ>(wr, bad_wr);
+  if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+    return self->post_lone<IBV_WR_ATOMIC_FETCH_AND_ADD>(wr, bad_wr);
+  return qp.post_and_unlock(wr, bad_wr);
 }
 
 // The commonest request, with no call and no locked instruction but those of the hazard pointer and
@@ -68,7 +64,7 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
   device::Qp& qp = qp_;
   const uint32_t length = wr->sg_list->length;
   os::QueueLock& completions = qp.send_cq().lock;
-  if (length >= short_below_ || !completions.enter_biased()) return post_lone(wr, bad_wr);
+  if (length >= short_below_ || !completions.enter_biased()) return qp.post_and_unlock(wr, bad_wr);
 
   target_->ring.prepare_claim();
   shm::HazardRecord& hazard = hint_.record();

@@ -52,6 +52,7 @@ class FastPath final : public device::DirectPoster {
   // These three have the send lock, by its bias, and give it up.
   int post_short(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   int finish_short(const ibv_send_wr& wr, queue::CqRing::Place place, ibv_send_wr** bad_wr);
+  template <ibv_wr_opcode opcode>
   int post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   // Like requests at the head of a list. It returns the rest, as do the two that it calls.
   ibv_send_wr* post_run(ibv_send_wr* wr);
@@ -70,6 +71,7 @@ class FastPath final : public device::DirectPoster {
   template <ibv_wr_opcode opcode>
   ibv_send_wr* post_one_sided(ibv_send_wr* wr);
   ibv_send_wr* post_unmapped(ibv_send_wr* wr, shm::Hazard& hazard);
+  [[nodiscard]] bool knows(const ibv_sge& remote, ibv_wr_opcode opcode) const;
   [[nodiscard]] bool continues_run(const ibv_send_wr& wr, ibv_wr_opcode opcode,
                                    uint32_t ahead) const;
   std::byte* check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, const ibv_sge& remote);

@@ -14,6 +14,12 @@ ibv_sge remote_of(const ibv_send_wr& wr, ibv_wr_opcode opcode) {
 
 }  // namespace
 
+// True if the cached rkey allows the request.
+bool FastPath::knows(const ibv_sge& remote, ibv_wr_opcode opcode) const {
+  return remote_.covers(remote.lkey, remote.addr, remote.length) &&
+         (remote_.access & device::access_needed(opcode));
+}
+
 // True if a request is like the first of its run, and needs only the cached rkey.
 bool FastPath::continues_run(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t ahead) const {
   if (wr.opcode != opcode || !qp_.takes_simply(wr, ahead)) return false;
@@ -49,9 +55,7 @@ template <ibv_wr_opcode opcode>
   shm::Hazard hazard(hint_, qpn_, bytes.lkey, remote_.mapped ? Touch::kDirect : Touch::kNothing);
   if ((!is_current() && !refresh(hazard)) || !(opcodes_ >> opcode & 1)) [[unlikely]]
     return wr;
-  const bool known = remote_.covers(bytes.lkey, bytes.addr, bytes.length) &&
-                     (remote_.access & device::access_needed(opcode)) &&
-                     (!remote_.fragile || remote_.fragile->is_safe());
+  const bool known = knows(bytes, opcode) && (!remote_.fragile || remote_.fragile->is_safe());
   if (!known && !learn(remote_, opcode, bytes, hazard)) [[unlikely]]
     return wr;
   if (!remote_.mapped) return post_unmapped(wr, hazard);
@@ -70,6 +74,32 @@ template <ibv_wr_opcode opcode>
   }
 }
 
+// A lone request on mapped memory, with no call but the copy's. All else goes the way of a list.
+template <ibv_wr_opcode opcode>
+[[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_lone(ibv_send_wr* wr,
+                                                                  ibv_send_wr** bad_wr) {
+  const ibv_sge remote = remote_of(*wr, opcode);
+  if (!remote_.mapped || remote_.fragile) return qp_.post_and_unlock(wr, bad_wr);
+  // The target may be polling this line, which then comes while the request is checked.
+  if (opcode != IBV_WR_RDMA_READ) os::prefetch_for_write(remote_.ours(remote.addr));
+  std::byte* local = nullptr;
+  {
+    const shm::Hazard hazard(hint_, qpn_, remote.lkey, Touch::kDirect);
+    if (is_current() && (opcodes_ >> opcode & 1) && knows(remote, opcode) &&
+        (local = check_one_sided(*wr, opcode, remote))) [[likely]] {
+      access_for(*wr, opcode).apply(remote_.ours(remote.addr), {remote.addr, local, remote.length});
+      post_done(*wr, opcode, remote.length);
+    }
+  }
+  if (!local) [[unlikely]]
+    return qp_.post_and_unlock(wr, bad_wr);
+  qp_.own_send_lock.leave_biased();
+  return 0;
+}
+
+template int FastPath::post_lone<IBV_WR_RDMA_WRITE>(ibv_send_wr*, ibv_send_wr**);
+template int FastPath::post_lone<IBV_WR_RDMA_READ>(ibv_send_wr*, ibv_send_wr**);
+template int FastPath::post_lone<IBV_WR_ATOMIC_FETCH_AND_ADD>(ibv_send_wr*, ibv_send_wr**);
 template ibv_send_wr* FastPath::post_one_sided<IBV_WR_RDMA_WRITE>(ibv_send_wr*);
 template ibv_send_wr* FastPath::post_one_sided<IBV_WR_RDMA_READ>(ibv_send_wr*);
 template ibv_send_wr* FastPath::post_one_sided<IBV_WR_ATOMIC_CMP_AND_SWP>(ibv_send_wr*);
