@@ -106,6 +106,22 @@ inline bool CopyGuard::move_body(uint64_t expected, std::byte*& to, const std::b
   if (rseq_cs_offset == 0) [[unlikely]]
     return false;
   size_t body = length - tail;
+  if (body >= 16 && body <= 512) {
+    // `rep movsb` takes longer to start than this to finish. After an abort it begins anew.
+    asm volatile goto(HV_GUARD("4f")
+                      "xor %%eax, %%eax\n"
+                      "5: movups (%[from],%%rax), %%xmm0\nmovups %%xmm0, (%[to],%%rax)\n"
+                      "add $16, %%rax\ncmp %[last], %%rax\njb 5b\n"
+                      "movups (%[from],%[last]), %%xmm0\nmovups %%xmm0, (%[to],%[last])" HV_RSEQ_END("%l[no]")
+                      :
+                      : [to] "r"(to), [from] "r"(from), [last] "r"(body - 16), HV_GUARD_OPERANDS
+                      : "rax", "xmm0", "cc", "memory"
+                      : no);
+    to += body, from += body, length = tail;
+    return true;
+  no:
+    return false;
+  }
   // An interrupted `rep movsb` holds no data in registers, and leaves its progress in them.
   asm volatile(HV_GUARD("4f") "rep movsb" HV_RSEQ_END("2b")
                : "+&D"(to), "+&S"(from), "+&c"(body)

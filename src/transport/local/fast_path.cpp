@@ -164,6 +164,7 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
 bool FastPath::send(const ibv_send_wr& wr, shm::Hazard& hazard) {
   const Target& target = *target_;
   const uint32_t length = wr.sg_list->length;
+  target.ring.prepare_claim();
   const std::byte* from = local_bytes(wr, false);
   queue::Cursor receive{};
   ibv_sge buffer;
@@ -199,7 +200,7 @@ bool FastPath::send(const ibv_send_wr& wr, shm::Hazard& hazard) {
   const std::optional<shm::Cell> cell = peer_->side().cells->take(length);
   if (!cell) return false;
   std::byte* bytes = target.owner.segment().at<std::byte>(cell->bytes);
-  std::memcpy(bytes, from, length);
+  std::memmove(bytes, from, length);  // GCC would make a slow `rep movsq` of a memcpy.
   if (!target.take(target.list, receive)) return cell->release(target.owner.segment()), false;
   if (complete_send(wr, receive, buffer, Cqe::kInCell, bytes, hazard, [&](std::byte* payload) {
         std::memcpy(payload + queue::Slot::kCellAt, &*cell, sizeof *cell);
