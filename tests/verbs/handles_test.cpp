@@ -179,6 +179,9 @@ TEST_F(Handles, OfWhatHasBeenDestroyed) {
 }
 
 TEST_F(Handles, AreKnownInAChildThatWasForkedWhileTheyChanged) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer's allocator may stay locked in the child";
+#endif
   const std::jthread churn([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) own(ibv_alloc_pd(self.context)).reset();
   });
