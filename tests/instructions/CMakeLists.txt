@@ -3,12 +3,17 @@ if(HOSTVERBS_SANITIZE OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 add_executable(count_instructions count.cpp listing.cpp tracer.cpp)
-target_include_directories(count_instructions PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(count_instructions PRIVATE ibverbs fmt::fmt ${CMAKE_DL_LIBS})
-# Its own instructions are not counted.
-target_compile_options(count_instructions PRIVATE -O0)
+add_executable(count_teardown teardown.cpp tracer.cpp)
+foreach(counter count_instructions count_teardown)
+  target_include_directories(${counter} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${counter} PRIVATE ibverbs fmt::fmt ${CMAKE_DL_LIBS})
+  # Its own instructions are not counted.
+  target_compile_options(${counter} PRIVATE -O0)
+endforeach()
 
 if(CMAKE_BUILD_TYPE MATCHES ^Rel)
   add_test(NAME instructions.warm_send COMMAND count_instructions)
-  set_tests_properties(instructions.warm_send PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77)
+  add_test(NAME instructions.teardown COMMAND count_teardown)
+  set_tests_properties(instructions.warm_send instructions.teardown
+                       PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77)
 endif()

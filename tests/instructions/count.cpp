@@ -22,7 +22,6 @@ constexpr uint32_t kBytes = 8;
 constexpr uint64_t kWarmUp = 5000;
 // Over two laps of the CQ, so that the mean includes work that is done only now and then.
 constexpr uint64_t kCounted = 129;
-constexpr int kSkipped = 77;
 
 enum Call : size_t { kPostSend, kSenderPoll, kReceiverPoll, kPostRecv, kEmptyPoll };
 constexpr std::array kCallNames{"ibv_post_send", "ibv_poll_cq, sender", "ibv_poll_cq, receiver",
@@ -167,13 +166,6 @@ void print_listings(const Traces& traces) {
     listing.print(traces[call][kCounted / 2].addresses);
     fmt::print("\n");
   }
-}
-
-bool may_trace() try {
-  bench::Child([] { bench::require(let_parent_trace(), "PTRACE_TRACEME"); }).await_success();
-  return true;
-} catch (const std::runtime_error&) {
-  return false;
 }
 
 }  // namespace

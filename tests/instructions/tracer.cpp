@@ -52,6 +52,13 @@ bool is_in_this_program(uintptr_t address) {
 
 bool let_parent_trace() { return ptrace(PTRACE_TRACEME, 0, nullptr, nullptr) == 0; }
 
+bool may_trace() try {
+  bench::Child([] { require(let_parent_trace(), "PTRACE_TRACEME"); }).await_success();
+  return true;
+} catch (const std::runtime_error&) {
+  return false;
+}
+
 void begin_trace() { asm volatile("int3" ::: "memory"); }
 
 // The parent knows the end by this function's address.

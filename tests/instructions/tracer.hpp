@@ -15,7 +15,11 @@ struct Trace {
   size_t system_calls = 0;
 };
 
-// In the child, once. False where ptrace is refused.
+// False where ptrace is refused. A test then exits with kSkipped.
+bool may_trace();
+constexpr int kSkipped = 77;
+
+// In the child, once. False if it is refused.
 bool let_parent_trace();
 
 // In the child: these two enclose a stretch.

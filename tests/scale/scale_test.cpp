@@ -3,10 +3,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <ctime>
 #include <deque>
-#include <random>
 
 #include "scale/usage.hpp"
 #include "support/peer.hpp"
@@ -60,35 +57,6 @@ TEST_F(Scale, TenThousandQpsCarryAMessageEach) {
 }
 
 // Each has a whole page, and none adjoins another, which takes the most mappings.
-// The thread's own processor time, which other programs do not add to.
-double seconds_to_destroy(size_t qps) {
-  constexpr uint32_t kFlushes = 16;
-  Endpoint self({.recv_depth = kFlushes, .cq_size = kQps * kFlushes});
-  while (self.links.size() < qps) self.add_qp();
-  for (size_t qp = 0; qp < qps; ++qp) {
-    self.connect(self.card(qp), qp, IBV_QPS_INIT);
-    require_zero(set_state(self.qp(qp), IBV_QPS_ERR), "entering ERR");
-  }
-  for (size_t i = 0; i < qps * kFlushes; ++i) self.receive({.qp = i % qps});
-  std::ranges::shuffle(self.links, std::mt19937(1));
-  const auto now = [] {
-    timespec time{};
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
-  };
-  const double start = now();
-  for (ibv_wc wc; !self.links.empty(); self.links.pop_back())
-    require(ibv_poll_cq(self.cq, 1, &wc) >= 0, "ibv_poll_cq");
-  const double took = now() - start;
-  EXPECT_TRUE(stays_empty(self.cq));
-  return took;
-}
-
-TEST(Teardown, OfQpsWithUnpolledFlushesIsLinear) {
-  // Searching the CQ for each QP would make this factor 10,000.
-  EXPECT_LT(seconds_to_destroy(kQps), 1500 * seconds_to_destroy(kQps / 100));
-}
-
 TEST_F(Scale, AHundredThousandRegionsCanBeReached) {
   static const size_t kStride = size_t{2} * kPage;
   constexpr size_t kSampled = 11;
