@@ -95,8 +95,8 @@ int rpma_peer_cfg_from_descriptor(const void* desc, size_t desc_size,
 
 /*
  * Registers the caller's memory for one usage or more. Any region may be sent or written from.
- * READ_DST, WRITE_SRC, WRITE_DST and RECV each need writable memory, and let reads and receives
- * land in it. A flush usage also lets others read it.
+ * READ_DST, WRITE_DST and RECV each need writable memory, and let reads and receives land in it. So
+ * does WRITE_SRC if the memory is writable. A flush usage also lets others read it.
  */
 int rpma_mr_reg(struct rpma_peer* peer, void* ptr, size_t size, int usage,
                 struct rpma_mr_local** mr_ptr);

@@ -106,11 +106,6 @@ class EventQueue : public Acknowledgements {
     return withdrawn;
   }
 
-  [[nodiscard]] bool empty() {
-    const std::lock_guard lock(mutex_);
-    return events_.empty();
-  }
-
  private:
   void drop(EventSource& source) {
     source.closed = true;

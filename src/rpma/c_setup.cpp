@@ -122,15 +122,23 @@ int rpma_peer_cfg_from_descriptor(const void* desc, size_t desc_size, rpma_peer_
 int rpma_mr_reg(rpma_peer* peer, void* ptr, size_t size, int usage, rpma_mr_local** mr_ptr) {
   if (!ptr || usage < 0 || usage > UINT8_MAX) return RPMA_E_INVAL;
   return get(peer, mr_ptr, [&](auto& it) {
-    // The usages for which librpma asks for local write access.
-    const bool writable = usage & (RPMA_MR_USAGE_READ_DST | RPMA_MR_USAGE_WRITE_SRC |
-                                   RPMA_MR_USAGE_WRITE_DST | RPMA_MR_USAGE_RECV);
-    LocalRegion region(it.peer, {static_cast<std::byte*>(ptr), size},
-                       static_cast<Usage>(usage) | (writable ? Usage::kReceive : Usage::kNone));
-    LocalSpan span = region.span();
-    span.usage = span.usage | Usage::kSend | Usage::kWriteSource |
-                 (writable ? Usage::kReadDestination : Usage::kNone);
-    return new rpma_mr_local{std::move(region), span, static_cast<uint8_t>(usage)};
+    const auto make = [&](bool writable) {
+      LocalRegion region(it.peer, {static_cast<std::byte*>(ptr), size},
+                         static_cast<Usage>(usage) | (writable ? Usage::kReceive : Usage::kNone));
+      LocalSpan span = region.span();
+      span.usage = span.usage | Usage::kSend | Usage::kWriteSource |
+                   (writable ? Usage::kReadDestination : Usage::kNone);
+      return new rpma_mr_local{std::move(region), span, static_cast<uint8_t>(usage)};
+    };
+    const bool written =
+        usage & (RPMA_MR_USAGE_READ_DST | RPMA_MR_USAGE_WRITE_DST | RPMA_MR_USAGE_RECV);
+    if (written || !(usage & RPMA_MR_USAGE_WRITE_SRC)) return make(written);
+    // librpma asks for local write access for a write's source too. That may be read-only here.
+    try {
+      return make(true);
+    } catch (const hostverbs::rpma::Error&) {
+      return make(false);
+    }
   });
 }
 

@@ -169,6 +169,17 @@ TEST_F(CLayer, AllowsWhatTheOriginalsAccessFlagsDo) {
   }
 }
 
+TEST_F(CLayer, WritesFromReadOnlyMemory) {
+  static constexpr uint64_t kConstant = 11;
+  open();
+  ASSERT_EQ(rpma_mr_dereg(&mr), 0);
+  ASSERT_EQ(rpma_mr_reg(peer, const_cast<uint64_t*>(&kConstant), 8, RPMA_MR_USAGE_WRITE_SRC, &mr),
+            0);
+  ASSERT_EQ(rpma_write(conn, remote, 0, mr, 0, 8, kAlways, nullptr), 0);
+  EXPECT_EQ(next().op_status, IBV_WC_SUCCESS);
+  EXPECT_EQ(word_there(0), kConstant);
+}
+
 TEST_F(CLayer, ReadsARegionThatIsOnlyForFlushes) {
   there([](End& end) {
     end.word(0) = 7;
