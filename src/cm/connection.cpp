@@ -82,6 +82,7 @@ bool Connection::accept(const Message& reply, os::Instant now) {
     send(reply);
     end(now);
   } else {
+    sent_rep_ = true;
     qpn_ = reply.qpn;
     guid_ = reply.guid;
     send_until_answered(State::kRepSent, reply, now);

@@ -42,6 +42,10 @@ class Connection {
   [[nodiscard]] bool awaits_answer_to(Kind kind) const {
     return repeat_at_ != os::kNever && last_ && last_->kind == kind;
   }
+  // That of the peer's REQ, if we have sent it a REP.
+  [[nodiscard]] std::optional<uint64_t> accepted_transaction() const {
+    return sent_rep_ ? std::optional(transaction_) : std::nullopt;
+  }
   // It has ended the connection, and awaits the peer's DREP.
   [[nodiscard]] bool ending() const {
     return state_ == State::kDreqSent || state_ == State::kRejSent;
@@ -93,6 +97,7 @@ class Connection {
   bool lookup_ = false;
   bool disconnect_wanted_ = false;
   bool was_established_ = false;
+  bool sent_rep_ = false;
   bool heard_mra_ = false;
   uint32_t peer_id_ = 0;
   uint32_t peer_qpn_ = 0;

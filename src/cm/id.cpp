@@ -118,6 +118,7 @@ void Id::set_option(int level, int name, const void* value, size_t size) {
 
 void Id::attach(const os::Address& ours) {
   verbs = manager.context;
+  manager.context_given = true;
   port_num = device::kPort;
   if (!pd) pd = manager.pd;
   gid_index_ = manager.device.port.gid_index(ours).value_or(0);

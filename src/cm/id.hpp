@@ -67,6 +67,7 @@ class Id : public rdma_cm_id {
   // For the entry points.
   Manager& manager;
   unsigned born = 0;
+  std::shared_ptr<Manager> hold;         // Keeps the device open. Release it with no lock.
   std::unique_ptr<Channel> own_channel;  // Makes the id synchronous.
   std::optional<ibv_qp_init_attr> qp_for_requests;
   bool failed_to_connect = false;

@@ -37,11 +37,18 @@ void Manager::Call::send(const Message& message) {
   device::Link& link = manager.device.link();
   if (peer.block != 0) return link.send_mad(peer, encode(message));
   // Until the first answer we know only the port.
-  if (is_request(message.kind)) service = service_of(message, peer.theirs);
-  const bool taken =
-      manager.ports.deliver(service, {link.block(), peer.theirs, peer.ours}, encode(message));
+  const Mad mad = encode(message);
+  if (is_request(message.kind)) {
+    service = service_of(message, peer.theirs);
+    request = mad;
+  }
+  const bool taken = manager.ports.deliver(service, sender(), mad);
   // If the last one was taken, its answer may be waiting, so that gets one more pause.
   undeliverable |= !std::exchange(delivered, taken) && !taken;
+}
+
+Correspondent Manager::Call::sender() const {
+  return {manager.device.link().block(), peer.theirs, peer.ours};
 }
 
 void Manager::Call::take_late_rtu() {
@@ -88,6 +95,10 @@ void Manager::settle(Call& call) {
     call.take_late_rtu();
     connection.lose_peer(os::Clock::now());
   }
+  if (call.request && connection.state() != Connection::State::kReqSent) {
+    ports.withdraw(call.sender(), *call.request);
+    call.request.reset();
+  }
   if (connection.due() != call.scheduled) {
     schedule_.erase({call.scheduled, &call});
     call.scheduled = connection.due();
@@ -95,9 +106,13 @@ void Manager::settle(Call& call) {
     if (call.scheduled < timer_due_) timer_.set(timer_due_ = call.scheduled);
   }
   if (connection.state() != Connection::State::kClosed) return;
-  if (const auto name = std::exchange(call.listed_as, std::nullopt)) by_caller_.erase(*name);
+  const std::optional<Caller> name = std::exchange(call.listed_as, std::nullopt);
+  const std::optional<uint64_t> accepted = connection.accepted_transaction();
+  if (name) by_caller_.erase(*name);
   call.port.reset();
   if (!call.id) calls_.erase(connection.id());
+  // As in Linux, a REQ that was rejected is put to the program again, since the REJ may be lost.
+  if (name && accepted) past_.add({*name, *accepted}, os::Clock::now());
 }
 
 void Manager::expire() {
@@ -187,10 +202,12 @@ void Manager::arrive(Id* listener, const Correspondent& sender, const Mad& mad) 
   if (!request || request->remote_id != 0 || device.port_down) return;
   if (Call* call = find(sender, *request)) return hand(*call, *request);
   if (!is_request(request->kind)) return;
-  const std::optional<Verdict> objection =
+  std::optional<Verdict> objection =
       listener && (!sender.by_wire() || device.port.gid_index(sender.ours))
           ? listener->objection_to(*request)
           : kInvalidServiceId;
+  if (past_.contains({caller(sender, request->local_id), request->transaction}, os::Clock::now()))
+    objection = kStaleConnection;
   if (objection) {
     if (sender.by_wire()) {
       // An answer to a process that shares the port may come to our socket, and need forwarding.

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "cm/connection.hpp"
+#include "cm/past_requests.hpp"
 #include "cm/ports.hpp"
 #include "device/device.hpp"
 
@@ -21,12 +22,15 @@ class Manager final : public device::Management {
     void send(const Message& message) override;
     void report(rdma_cm_event_type event, int status, const Message* cause) override;
     void take_late_rtu();
+    // We, as the holder of the port sees us.
+    [[nodiscard]] device::Correspondent sender() const;
 
     Manager& manager;
     device::Correspondent peer;
     Connection connection;
     device::PortHold port;
     Service service;
+    std::optional<Mad> request;  // While it is unanswered: a copy may be waiting for room.
     Id* id = nullptr;
     os::Instant scheduled = os::kNever;
     std::optional<Caller> listed_as;
@@ -59,6 +63,7 @@ class Manager final : public device::Management {
   // What all ids share, once there is one.
   ibv_context* context = nullptr;
   ibv_pd* pd = nullptr;
+  bool context_given = false;  // The program may have seen the context.
   Ports ports;
 
  private:
@@ -74,6 +79,7 @@ class Manager final : public device::Management {
 
   std::map<uint32_t, std::unique_ptr<Call>> calls_;
   std::map<Caller, Call*> by_caller_;
+  PastRequests<std::pair<Caller, uint64_t>> past_;  // With the transaction id.
   std::set<std::pair<os::Instant, Call*>> schedule_;
   os::Instant timer_due_ = os::kNever;
   os::EventLoop::Timer timer_;

@@ -39,6 +39,7 @@ enum Verdict : uint16_t {
   kInvalidCommId = 6,
   kInvalidServiceId = 8,
   kInvalidTransport = 9,
+  kStaleConnection = 10,
   kInvalidMtu = 26,
   kConsumerReject = 28,
   kVendorOptionUnsupported = 35,

@@ -177,6 +177,11 @@ bool Ports::send(const std::string& name, std::span<const std::byte> message) tr
   return true;
 }
 
+void Ports::withdraw(const device::Correspondent& sender, const device::Mad& mad) {
+  const Envelope envelope{sender, mad};
+  for (auto& [name, queue] : queued_) queue.withdraw(std::as_bytes(std::span(&envelope, 1)));
+}
+
 void Ports::hear(const Claim& claim) {
   // A batch at a time, so that a busy port starves no other.
   for (int i = 0; i < 64; ++i) {

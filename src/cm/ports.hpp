@@ -50,6 +50,8 @@ class Ports {
 
   // Hands a request to the holder of its port, once that has room. False if there is none.
   bool deliver(const Service& service, const device::Correspondent& sender, const device::Mad& mad);
+  // Takes back a request that still waits for room.
+  void withdraw(const device::Correspondent& sender, const device::Mad& mad);
 
  private:
   // Source ports are claimed in runs, so that many connections take few descriptors.

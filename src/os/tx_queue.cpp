@@ -12,24 +12,29 @@ TxQueue::TxQueue(EventLoop& loop, Fd socket, std::function<void()> emptied)
           loop, socket_.get(),
           [this, done = std::move(emptied)] {
             flush();
-            if (order_.empty()) done();
+            if (waiting_.empty()) done();
           },
           EventLoop::Ready::kToWrite) {}
 
 void TxQueue::push(std::span<const std::byte> message, int passed) {
-  if (waiting_.size() < kLongest) {
-    const auto [entry, added] = waiting_.try_emplace({message.begin(), message.end()}, passed);
-    if (added) order_.push_back(entry);
+  if (waiting_.size() < kLongest && !by_content_.contains(message)) {
+    std::list<Message> added{{{message.begin(), message.end()}, passed}};
+    by_content_.emplace(added.front().bytes, added.begin());
+    waiting_.splice(waiting_.end(), added);
   }
   // A socket counts as writable only when it is three quarters empty, which a busy one never is.
   flush();
 }
 
+void TxQueue::withdraw(std::span<const std::byte> message) {
+  if (const auto found = by_content_.extract(message)) waiting_.erase(found.mapped());
+}
+
 void TxQueue::flush() {
-  for (; !order_.empty(); order_.pop_front()) {
-    const auto& [message, passed] = *order_.front();
-    if (!send_message(socket_, message, passed) && errno == EAGAIN) return;
-    waiting_.erase(order_.front());
+  while (!waiting_.empty()) {
+    const auto& [bytes, passed] = waiting_.front();
+    if (!send_message(socket_, bytes, passed) && errno == EAGAIN) return;
+    withdraw(bytes);
   }
 }
 

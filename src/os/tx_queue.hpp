@@ -2,7 +2,8 @@
 // them. Use and destroy it under the event loop's `control` mutex.
 #pragma once
 
-#include <deque>
+#include <algorithm>
+#include <list>
 #include <map>
 #include <span>
 #include <vector>
@@ -19,17 +20,28 @@ class TxQueue {
   // Loses the message if an equal one waits, as it does for a retransmission, or if too many wait.
   // `passed` is a descriptor to go with it, which outlives the queue.
   void push(std::span<const std::byte> message, int passed = -1);
+  // Takes back an equal message, if one waits.
+  void withdraw(std::span<const std::byte> message);
 
  private:
   // Bounds what a peer that never reads can make us hold.
   static constexpr size_t kLongest = 4096;
 
-  using Messages = std::map<std::vector<std::byte>, int>;
+  using Bytes = std::span<const std::byte>;
+  struct Message {
+    std::vector<std::byte> bytes;
+    int passed;
+  };
+  struct Before {
+    bool operator()(Bytes one, Bytes other) const {
+      return std::ranges::lexicographical_compare(one, other);
+    }
+  };
 
   void flush();
 
-  Messages waiting_;
-  std::deque<Messages::iterator> order_;
+  std::list<Message> waiting_;
+  std::map<Bytes, std::list<Message>::iterator, Before> by_content_;
   Fd socket_;
   EventLoop::Watch watch_;
 };

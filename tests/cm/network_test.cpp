@@ -2,6 +2,7 @@
 // addresses. Each test makes its own.
 #include <gtest/gtest.h>
 #include <netinet/in.h>
+#include <sys/un.h>
 
 #include "support/cm.hpp"
 #include "support/namespaces.hpp"
@@ -78,6 +79,59 @@ TEST_P(SocketQueues, ABurstLosesNoRequestAndNoAnswer) {
 
 INSTANTIATE_TEST_SUITE_P(Of, SocketQueues, testing::Values(0, 10, 512),
                          testing::PrintToStringParamName());
+
+// Once its connection has ended, a copy would be taken for a new request.
+TEST(Requests, ThatWaitForRoomAreWithdrawnWhenTheyEnd) {
+  if (on_the_wire()) GTEST_SKIP() << "a network has no such queue";
+  if (!enter_network_with_queues_of(0)) GTEST_SKIP() << "no network namespaces";
+  CmPeer server;
+  CmSide client;
+  server.listen();
+  {
+    const Stopped meanwhile(server);
+    request(client, 1);  // This fills the socket.
+    request(client, 1);
+    client.destroy(client.id);
+    client.connect();
+  }
+  server.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
+  EXPECT_EQ(server.expect(RDMA_CM_EVENT_CONNECT_REQUEST).param.conn.qp_num, client.id->qp->qp_num);
+}
+
+// The test holds the port before the server does, and so has a copy of the request.
+TEST(Requests, ACopyThatComesAfterTimeWaitIsNoNewOne) {
+  if (!enter_own_network()) GTEST_SKIP() << "no network namespaces";
+  CmPeer server;
+  CmPeer client;
+  sockaddr_un name{.sun_family = AF_UNIX};
+  const std::string text = "hostverbs/port/106/" + std::to_string(kCmPort) + "/127.0.0.1";
+  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 +
+                                           text.copy(name.sun_path + 1, 64));
+  const auto* port = reinterpret_cast<sockaddr*>(&name);
+  const int holder = socket(AF_UNIX, SOCK_DGRAM, 0);
+  ASSERT_EQ(bind(holder, port, size), 0);
+  client.connect();
+  std::array<char, 1024> copy{};
+  const ssize_t length = recv(holder, copy.data(), copy.size(), 0);
+  {
+    const Stopped meanwhile(client);
+    close(holder);
+    server.listen();
+  }
+  server.accept();
+  client.expect(RDMA_CM_EVENT_ESTABLISHED);
+  server([](CmSide& side) {
+    side.expect(RDMA_CM_EVENT_ESTABLISHED);
+    require_zero(rdma_disconnect(side.id), "rdma_disconnect");
+    side.expect(RDMA_CM_EVENT_DISCONNECTED);
+    side.expect(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+    side.destroy(side.id);
+  });
+  const int sender = socket(AF_UNIX, SOCK_DGRAM, 0);
+  ASSERT_EQ(sendto(sender, copy.data(), length, 0, port, size), length);
+  close(sender);
+  EXPECT_FALSE(server([](CmSide& side) { return side.has_event(5 * kGlance); }));
+}
 
 constexpr uint32_t kLoopbackIndex = 1;
 
