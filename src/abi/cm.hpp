@@ -7,9 +7,6 @@
 
 namespace hv::abi {
 
-// Its first use opens the device for the rest of the process's life.
-cm::Manager& manager();
-
 inline cm::Channel& usable(rdma_event_channel* handle) {
   if (!handle) refuse(EINVAL, {Reason::kBadValue, "a null channel"});
   auto& channel = *static_cast<cm::Channel*>(handle);

@@ -13,7 +13,9 @@ using cm::Id;
 // Has no destructor, like the device.
 struct CmProcess {
   std::mutex mutex;
-  cm::Manager* manager = nullptr;
+  cm::Manager* manager = nullptr;  // While librdmacm has the device open.
+  unsigned born = 0;
+  size_t holds = 0;
   // Programs commonly destroy a channel while their event thread is on its way back to wait on it.
   // So the last few stay in memory, and that thread waits on, as if it had been a moment earlier.
   std::array<Channel*, 16> destroyed{};
@@ -24,8 +26,44 @@ struct CmProcess {
   pthread_atfork(nullptr, nullptr, [] { std::construct_at(&cm_process); });
 }
 
+// The caller holds cm_process.mutex.
+void open_device() {
+  const std::unique_ptr<ibv_device*[]> devices(ibv_get_device_list(nullptr));
+  std::unique_ptr<ibv_context, int (*)(ibv_context*)> context(
+      devices ? ibv_open_device(devices[0]) : nullptr, ibv_close_device);
+  ibv_pd* pd = context ? ibv_alloc_pd(context.get()) : nullptr;
+  if (!pd) refuse(errno, {Reason::kSystemCall, "opening the device"});
+  device::Device& device = device::Context::of(context.get()).device;
+  const std::lock_guard control(device.control);
+  cm_process.manager = static_cast<cm::Manager*>(device.management);
+  cm_process.manager->pd = pd;
+  cm_process.manager->context = context.release();
+  cm_process.born = device::Context::generation;
+  cm_process.holds = 0;
+}
+
+// A context that the program has seen stays open, as rdma_get_devices(3) promises: programs keep an
+// id's `verbs` after they have destroyed the id.
+void release_manager(cm::Manager* manager) {
+  const std::lock_guard lock(cm_process.mutex);
+  if (manager != cm_process.manager || --cm_process.holds > 0 || manager->context_given) return;
+  cm_process.manager = nullptr;
+  ibv_dealloc_pd(std::exchange(manager->pd, nullptr));
+  ibv_close_device(std::exchange(manager->context, nullptr));
+}
+
+std::shared_ptr<cm::Manager> hold_manager() {
+  abandon_device_if_lost();
+  std::unique_lock lock(cm_process.mutex);
+  if (!cm_process.manager || cm_process.born != device::Context::generation) open_device();
+  cm::Manager* manager = cm_process.manager;
+  ++cm_process.holds;
+  lock.unlock();
+  return {manager, release_manager};
+}
+
 std::unique_ptr<Channel> make_channel() {
-  manager();
+  abandon_device_if_lost();
   return std::make_unique<Channel>(device::Context::generation);
 }
 
@@ -93,27 +131,13 @@ bool act_on(Event& event) {
 
 }  // namespace
 
-cm::Manager& manager() {
-  const std::lock_guard lock(cm_process.mutex);
-  if (cm_process.manager) return *cm_process.manager;
-  const std::unique_ptr<ibv_device*[]> devices(ibv_get_device_list(nullptr));
-  std::unique_ptr<ibv_context, int (*)(ibv_context*)> context(
-      devices ? ibv_open_device(devices[0]) : nullptr, ibv_close_device);
-  ibv_pd* pd = context ? ibv_alloc_pd(context.get()) : nullptr;
-  if (!pd) refuse(errno, {Reason::kSystemCall, "opening the device"});
-  device::Device& device = device::Context::of(context.get()).device;
-  const std::lock_guard control(device.control);
-  cm_process.manager = static_cast<cm::Manager*>(device.management);
-  cm_process.manager->pd = pd;
-  cm_process.manager->context = context.release();
-  return *cm_process.manager;
-}
-
 HV_EXPORT ibv_context** hv_rdma_get_devices(int* count) {
   if (count) *count = 0;
   return pointer([&] {
-    ibv_context* context = manager().context;
-    auto** list = new ibv_context* [2] { context, nullptr };
+    const std::shared_ptr<cm::Manager> manager = hold_manager();
+    const std::lock_guard control(manager->device.control);
+    auto** list = new ibv_context* [2] { manager->context, nullptr };
+    manager->context_given = true;
     if (count) *count = 1;
     return list;
   });
@@ -149,9 +173,11 @@ int create_id(rdma_event_channel* channel, rdma_cm_id** made, void* context, int
                  {Reason::kBadValue, "port space", static_cast<uint32_t>(space), RDMA_PS_TCP});
         }
         std::unique_ptr<Channel> own = channel ? nullptr : make_channel();
-        auto* id = new Id(manager(), own ? *own : usable(channel), context,
+        std::shared_ptr<cm::Manager> manager = hold_manager();
+        auto* id = new Id(*manager, own ? *own : usable(channel), context,
                           static_cast<rdma_port_space>(space), static_cast<ibv_qp_type>(type));
         id->own_channel = std::move(own);
+        id->hold = std::move(manager);
         *made = id;
       },
       "rdma_create_id");
@@ -168,6 +194,7 @@ HV_EXPORT int hv_rdma_destroy_id(rdma_cm_id* handle) {
     acknowledge_last(id);
     const std::shared_ptr<cm::Seat> seat = locked(id, [&] { return id.close(); });
     device::await_acknowledged(*seat->queue, seat->source, "CM");
+    const std::shared_ptr<cm::Manager> released_last = std::move(id.hold);
     const std::lock_guard control(id.manager.device.control);
     delete &id;
   });

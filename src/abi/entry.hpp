@@ -98,6 +98,10 @@ inline ibv_qp_init_attr_ex extend(const ibv_qp_init_attr& init, ibv_pd* pd) {
           init.qp_type,    init.sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
 }
 
+// If the program has closed the open device's descriptors, as a daemon does, this treats all that
+// was made so far as a forked child would. The device can then be opened anew.
+void abandon_device_if_lost();
+
 // Each file fills in the slots through which the header's inline functions reach it.
 void add_device_slots(verbs_context& verbs);
 void add_memory_slots(verbs_context& verbs);

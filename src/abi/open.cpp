@@ -7,6 +7,7 @@
 #include "check/options.hpp"
 #include "cm/manager.hpp"
 #include "device/device_attributes.hpp"
+#include "mr/shareable.hpp"
 #include "os/complain.hpp"
 #include "shim/aligned.hpp"
 #include "shim/leaving.hpp"
@@ -29,17 +30,21 @@ struct {
 
 struct Running {
   ~Running() { device.loop.stop(); }
+  // True if the program has closed its descriptors.
+  [[nodiscard]] bool lost() const { return device.segment.lost(); }
 
   const os::Settings settings = os::Settings::from_environment(check::Options::review);
   device::Device device{settings, check::Options(settings).profile};
   transport::Links links{check::with_observers(device), settings};
   cm::Manager manager{device};
+  Running* abandoned_before = nullptr;
 };
 
 // Has no destructor: at exit other threads may still be using the device.
 struct Process {
   std::mutex mutex;
-  Running* running = nullptr;  // While a context is open.
+  Running* running = nullptr;    // While a context is open.
+  Running* abandoned = nullptr;  // A list, which keeps leak checkers content.
   size_t contexts = 0;
   os::Published<device::Context*> newest;
 } process;
@@ -63,12 +68,13 @@ void stop_if_unused() {
   process.running->device.regions.await_events();
   std::this_thread::sleep_until(process.running->links.wind_down());
   delete std::exchange(process.running, nullptr);
+  mr::shareable::keep_arena(false);
 }
 
 // No kernel finishes with our peers on the wire for us.
 [[gnu::destructor]] void at_exit() {
   const std::unique_lock lock(process.mutex, std::try_to_lock);
-  if (!lock || !process.running) return;
+  if (!lock || !process.running || process.running->lost()) return;
   status([] {
     const os::Instant until = process.running->links.wind_down();
     process.running->manager.say_goodbye();
@@ -76,14 +82,19 @@ void stop_if_unused() {
   });
 }
 
-// The child abandons its parent's objects, whose locks and containers may be in any state.
-void after_fork_in_child() {
-  os::close_uninherited();
+// From now on every call on these contexts and their objects is refused.
+void abandon_contexts() {
   for (device::Context* context = process.newest; context; context = context->older) {
     disown_cq_slots(context->verbs);
     disown_qp_slots(context->verbs);
   }
   device::Context::generation = device::Context::generation + 1;
+}
+
+// The child abandons its parent's objects, whose locks and containers may be in any state.
+void after_fork_in_child() {
+  os::close_uninherited();
+  abandon_contexts();
   std::construct_at(&process);
   device::Handle::after_fork_in_child();
   check::after_fork_in_child();
@@ -93,6 +104,18 @@ void after_fork_in_child() {
 [[gnu::constructor]] void watch_forks() { pthread_atfork(nullptr, nullptr, after_fork_in_child); }
 
 }  // namespace
+
+// To take that device apart would be to write to descriptors that are now the program's. Its thread
+// sleeps on for good, since all that could wake it has been closed.
+void abandon_device_if_lost() {
+  const std::lock_guard lock(process.mutex);
+  if (!process.running || !process.running->lost()) return;
+  abandon_contexts();
+  process.running->abandoned_before = process.abandoned;
+  process.abandoned = std::exchange(process.running, nullptr);
+  process.contexts = 0;
+  process.newest = nullptr;
+}
 
 HV_EXPORT ibv_device** ibv_get_device_list(int* count) {
   return pointer([&] {
@@ -114,8 +137,10 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
     // Both may take the loader's lock, whose holder could be waiting for the mutex.
     shim::probe_memory_wrappers();
     shim::probe_aligned_wrappers();
+    abandon_device_if_lost();
     const std::lock_guard lock(process.mutex);
     if (!process.running) process.running = start();
+    mr::shareable::keep_arena(true);
     device::Context* context = nullptr;
     try {
       context = new device::Context(process.running->device);
@@ -138,6 +163,7 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
 }
 
 HV_EXPORT int ibv_close_device(ibv_context* context) {
+  abandon_device_if_lost();
   return zero_or_minus_one([&] {
     device::Context* closed = &device::Context::known(context);
     if (closed->inherited()) return;  // As with hardware, this means nothing to the parent.
@@ -165,7 +191,7 @@ void hv::shim::before_leaving() noexcept {
   const std::unique_lock lock(abi::process.mutex, std::try_to_lock);
   abi::Running* running = lock ? abi::process.running : nullptr;
   // The child of a vfork sees its parent's device.
-  if (!running || running->device.shared.identity.pid != getpid()) return;
+  if (!running || running->device.shared.identity.pid != getpid() || running->lost()) return;
   const os::InLibrary in_library;
   const os::NoCancel no_cancel;
   std::this_thread::sleep_until(running->links.wind_down());

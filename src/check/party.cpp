@@ -16,7 +16,7 @@ Party::Party(device::Neighbour neighbour)
       pid(neighbour.pid),
       neighbour_(std::move(neighbour)) {
   try {
-    maps_.emplace(neighbour_.thread);
+    if (!maps_.emplace(pid, neighbour_.thread)) maps_.reset();
   } catch (const Refusal&) {
     // Its pages then go unchecked.
   }

@@ -8,6 +8,7 @@
 
 #include "check/reasons.hpp"
 #include "os/complain.hpp"
+#include "os/process.hpp"
 #include "os/unix_socket.hpp"
 
 namespace hv::check {
@@ -32,7 +33,8 @@ bool becomes_ready(const os::Fd& socket, short event) {
 }  // namespace
 
 std::string process_name(pid_t pid) {
-  const os::Fd file(open(fmt::format("/proc/{}/comm", pid).c_str(), O_RDONLY | O_CLOEXEC));
+  const os::Fd file(
+      open(fmt::format("/proc/{}/comm", os::id_in_proc(pid)).c_str(), O_RDONLY | O_CLOEXEC));
   std::array<char, 64> name{};
   const ssize_t size = read(file.get(), name.data(), name.size());
   if (size > 0) return {name.data(), static_cast<size_t>(size - 1)};
@@ -97,6 +99,12 @@ void Reporter::send(const Cause& cause, size_t slot, Finding finding) {
 }
 
 bool Reporter::deliver(const std::string& bytes) {
+  // The program may have closed all descriptors since. Without the tally, repeats go uncounted.
+  if (tally_fd_.lost()) tally_fd_ = {};
+  if (socket_.lost()) {
+    own_collector_ = false;
+    socket_ = connect_to_command();
+  }
   if (!socket_) return false;
   while (!os::send_message(socket_, std::as_bytes(std::span(bytes)), tally_fd_.get())) {
     if (errno != EAGAIN || !becomes_ready(socket_, POLLOUT)) return false;
@@ -134,7 +142,7 @@ void Reporter::start_collector() {
 
 bool Reporter::finish() {
   const std::unique_lock held(sending_, std::try_to_lock);
-  if (!held || !own_collector_) return false;
+  if (!held || !own_collector_ || socket_.lost()) return false;
   shutdown(socket_.get(), SHUT_WR);
   becomes_ready(socket_, POLLIN);
   return errors_;

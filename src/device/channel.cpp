@@ -13,7 +13,6 @@ constexpr os::Duration kOverdue = std::chrono::milliseconds(1);
 Channel::Channel(Context& opened)
     : ibv_comp_channel{opened.handle()},
       Object(opened),
-      eventfd_(checked(::eventfd(0, EFD_CLOEXEC), "eventfd")),
       number_(++device().channels_made),
       listing_(device().channels, number_, this) {
   fd = eventfd_.get();
@@ -39,21 +38,13 @@ void Channel::take_in(uint64_t bits) {
   }
 }
 
-void Channel::take_in_ready() {
-  // O_NONBLOCK is the program's to set.
-  eventfd_t bits = 0;
-  const iovec into{&bits, sizeof bits};
-  const os::NoCancel no_cancel;
-  if (preadv2(eventfd_.get(), &into, 1, -1, RWF_NOWAIT) > 0) take_in(bits);
-}
-
 void Channel::signal_queue() {
-  if (!queue_.empty() && !std::exchange(signalled_, true)) os::add_to_eventfd(eventfd_, 1);
+  if (!queue_.empty() && !std::exchange(signalled_, true)) eventfd_.add(1);
 }
 
 // A cancellation would leave ASan's marks for this frame on the stack.
 [[gnu::no_sanitize_address]] Cq* Channel::next_event() {
-  for (eventfd_t bits = 0; read(eventfd_.get(), &bits, sizeof bits) > 0;) {
+  while (const uint64_t bits = eventfd_.read()) {
     const os::InLibrary in_library;
     const std::lock_guard lock(mutex_);
     take_in(bits);
@@ -106,7 +97,7 @@ void Channel::raise(Source& source) {
 void Channel::close(Source& source) {
   const std::lock_guard lock(mutex_);
   source.closed = true;
-  take_in_ready();
+  take_in(eventfd_.try_read());
   std::erase(queue_, &source);
   for (Loan& loan : loans_) {
     if (loan.source == &source) loan = {};
@@ -118,7 +109,7 @@ void Channel::attend() {
   const std::lock_guard lock(mutex_);
   const os::Instant now = os::Clock::now();
   const auto first_due = [&] { return std::ranges::min(loans_, {}, &Loan::due).due; };
-  if (first_due() <= now) take_in_ready();
+  if (first_due() <= now) take_in(eventfd_.try_read());
   for (Loan& loan : loans_) {
     if (loan.due > now) continue;
     // The bit stays lent. If it comes after all, it is an event with nothing behind it.

@@ -59,10 +59,9 @@ class Channel : public ibv_comp_channel, public Object, public os::Acknowledgeme
   // These have the mutex.
   void enqueue(Source* source);
   void take_in(uint64_t bits);
-  void take_in_ready();
   void signal_queue();
 
-  const os::Fd eventfd_;
+  os::EventFd eventfd_;
   const uint32_t number_;
   uint64_t lent_ = 1;
   bool signalled_ = false;  // Bit 0 has been added, and not yet taken in.

@@ -127,6 +127,7 @@ struct Notice {
     kPayloads,  // A request overlaps a payload that waits in the CQ.
     kChannel,
     // These are about the link between two processes, which handles them itself.
+    kSegment,   // It comes with the sender's segment, for a receiver of the same user.
     kReady,     // Names the shm::PeerArea that the receiver may use, or 0 to stay apart.
     kRequests,  // The sender's request ring needs a thread.
     kChannelWanted,

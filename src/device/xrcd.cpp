@@ -54,7 +54,9 @@ Xrcd::Xrcd(Context& opened, const ibv_xrcd_init_attr& attr)
   identity_ = file.st_dev * 0x9e3779b97f4a7c15 + file.st_ino;
   // Closing any other kind of descriptor would drop the program's locks on the file.
   const std::string path = "/proc/self/fd/" + std::to_string(attr.fd);
-  file_ = os::Fd(checked(open(path.c_str(), O_PATH | O_CLOEXEC), "open"));
+  file_ = os::Fd::guarded(open(path.c_str(), O_PATH | O_CLOEXEC));
+  // Without /proc, the program has to keep the file from being deleted.
+  if (!file_ && errno != ENOENT) refuse(errno, {Reason::kSystemCall, "open"});
   name_ = claim_name(identity_, attr.oflags);
 }
 

@@ -42,14 +42,6 @@ bool apply_if_present(uint64_t address, const Atomic& atomic, uint64_t& before) 
 
 }  // namespace
 
-bool fault_in(os::Range bytes, bool write) {
-  const os::Range pages = bytes.pages();
-  const int advice = write ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
-  if (bytes.empty() || os::raw::advise(pages, advice) == 0) return true;
-  // Before Linux 5.14, which refuses even an empty range, we learn only whether they are mapped.
-  return os::raw::advise({}, advice) != 0 && os::is_mapped(pages);
-}
-
 OwnMemory::OwnMemory(pid_t thread)
     : thread_(thread),
       file_(os::Fd::uninherited(open("/proc/thread-self/mem", O_RDWR | O_CLOEXEC))) {}

@@ -5,6 +5,7 @@
 #include "mr/copy.hpp"
 #include "mr/keys.hpp"
 #include "os/fd.hpp"
+#include "os/pages.hpp"
 
 #ifdef __SANITIZE_THREAD__
 extern "C" {
@@ -28,8 +29,7 @@ class [[maybe_unused]] Dma {
 #endif
 };
 
-// Takes the page faults that an access to our own `bytes` would. False if it would get a signal.
-bool fault_in(os::Range bytes, bool write);
+using os::fault_in;
 
 // Thread-safe. The caller's hazard pointer keeps an extent's MR registered. Results are errno
 // values.

@@ -12,6 +12,14 @@ uint32_t inverse_of(uint32_t odd) {
   return inverse;
 }
 
+// Without /proc, as in a chroot, we learn only what access the pages allow. They count as a shared
+// file's, which get the most care.
+std::optional<os::Vma> assumed_mapping(os::Range bytes, int needed) {
+  if (!os::is_mapped(bytes.pages())) return std::nullopt;
+  const bool allowed = os::fault_in(bytes, needed == PROT_WRITE);
+  return os::Vma{.range = bytes.pages(), .protection = allowed ? needed : 0, .shared = true};
+}
+
 }  // namespace
 
 Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports,
@@ -19,7 +27,7 @@ Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports,
     : memory(thread),
       keys_(keys),
       mode_(mode),
-      maps_(thread),
+      maps_(getpid(), thread),
       exports_(exports, [&host] { host.withdrawn(); }),
       listener_([&host](uint32_t lkey) { host.quiesce(lkey); }) {
   const uint64_t bits = os::random_bits();
@@ -28,7 +36,8 @@ Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports,
   keys.addend = static_cast<uint32_t>(bits >> 32);
 }
 
-std::optional<os::Vma> Regions::next_mapping(os::Range bytes) {
+std::optional<os::Vma> Regions::next_mapping(os::Range bytes, int needed) {
+  if (!maps_) return assumed_mapping(bytes, needed);
   if (maps_.method() == os::Maps::Method::kQuery || !events::hears_mappings)
     return maps_.next(bytes.begin);
   std::optional<os::Vma> vma = recent_.find(bytes);
@@ -44,7 +53,7 @@ Regions::Survey Regions::survey(const Registration& wanted) {
   if (on_demand && !(wanted.access & newer::kAccessFlushPersistent)) return found;
   maps_.rewind();
   for (uintptr_t at = wanted.range.begin; at < wanted.range.end;) {
-    const std::optional<os::Vma> vma = next_mapping({at, wanted.range.end});
+    const std::optional<os::Vma> vma = next_mapping({at, wanted.range.end}, needed);
     if (!vma || vma->range.begin > at) refuse(EFAULT, {Reason::kUnmapped, "addr", at});
     if (!(vma->protection & needed)) {
       refuse(EFAULT, {Reason::kRegionAccess, "page protection",

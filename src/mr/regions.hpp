@@ -68,8 +68,8 @@ class Regions {
   };
 
   [[nodiscard]] Survey survey(const Registration& wanted);
-  // The first mapping that ends after the start of `bytes`.
-  std::optional<os::Vma> next_mapping(os::Range bytes);
+  // The first mapping that ends after the start of `bytes`. `needed` is the protection to look for.
+  std::optional<os::Vma> next_mapping(os::Range bytes, int needed);
 
   KeyTable& keys_;
   os::MemoryMode mode_;

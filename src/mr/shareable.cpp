@@ -96,6 +96,7 @@ class Arena {
   }
 
   [[nodiscard]] os::Range range() const { return range_; }
+  [[nodiscard]] bool empty() const { return blocks_.empty(); }
   [[nodiscard]] bool is_file(dev_t device, ino_t inode) const {
     return device == identity_.st_dev && inode == identity_.st_ino;
   }
@@ -156,18 +157,16 @@ class Arena {
     os::raw::advise(more, MADV_DODUMP);
     used_.end = more.end;
     // Release: publishes `begin`. Pairs with the load in owns().
-    bounds.size.store(used_.end - bounds.begin, std::memory_order_release);
+    bounds.size.store(
+        std::max(used_.end - bounds.begin, bounds.size.load(std::memory_order_relaxed)),
+        std::memory_order_release);
     free_.give(more);
     return true;
   }
 
   // False in a child that bypassed fork(), which has our records but not our pages, and once the
   // program has closed our descriptor, whose number may by now be that of a file of its own.
-  [[nodiscard]] bool has_file() const {
-    struct stat file {};
-    return process_ == getpid() && fstat(file_.get(), &file) == 0 &&
-           is_file(file.st_dev, file.st_ino);
-  }
+  [[nodiscard]] bool has_file() const { return process_ == getpid() && !file_.lost(); }
 
   [[nodiscard]] off_t offset_of(os::Range pages) const {
     return static_cast<off_t>(pages.begin - range_.begin);
@@ -213,6 +212,7 @@ struct State {
   std::mutex mutex;
   os::Range reserved;  // For this process's arena: the addresses that no ancestor has used.
   bool tried_to_reserve = false;
+  bool keep = true;
   Arena* arena = nullptr;
   alignas(Arena) std::array<std::byte, sizeof(Arena)> storage{};
 };
@@ -275,6 +275,14 @@ Arena* arena_on_demand() {
   return state.arena;
 }
 
+// Its addresses stay reserved, for the next arena. The caller holds the mutex.
+void end_arena_if_unused() {
+  if (state.keep || !state.arena || !state.arena->empty()) return;
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
+  if (os::raw::map(state.arena->range(), PROT_NONE, kFlags) != -1)
+    std::destroy_at(std::exchange(state.arena, nullptr));
+}
+
 // Blocks are the program's memory. The other reserved addresses must not count against
 // RLIMIT_MEMLOCK. This uses the heap, so the caller does not hold the mutex.
 void hide_unused_from_mlockall() {
@@ -335,7 +343,10 @@ void release(void* block) {
     const Entered entered;
     const Arena::Block* found = state.arena ? state.arena->find(block) : nullptr;
     if (!found) return;
-    if (found->pins == 0) return state.arena->release(block);
+    if (found->pins == 0) {
+      state.arena->release(block);
+      return end_arena_if_unused();
+    }
     size = found->size;
   }
   // A registration cache, such as UCX's, keeps an MR until its hooks in libc hear that the pages
@@ -344,7 +355,14 @@ void release(void* block) {
   madvise(block, size, MADV_DONTNEED);
   errno = error;
   const Entered entered;
-  state.arena->release(block);
+  if (state.arena) state.arena->release(block);
+  end_arena_if_unused();
+}
+
+void keep_arena(bool keep) {
+  const Entered entered;
+  state.keep = keep;
+  end_arena_if_unused();
 }
 
 bool is_arena(const os::Vma& vma) {

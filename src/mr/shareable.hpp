@@ -31,6 +31,9 @@ inline bool owns(const void* block) {
 size_t size_of(const void* block);
 void release(void* block);
 
+// Whether the arena and its descriptor stay when it has no blocks. Closing the device ends that.
+void keep_arena(bool keep);
+
 // Whether a mapping is of the arena's file. The program may have mapped another over a block.
 bool is_arena(const os::Vma& vma);
 

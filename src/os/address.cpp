@@ -21,9 +21,16 @@ namespace {
 
 constexpr std::array<uint8_t, 12> kV4Prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
 
-// The interface of the IPv4 default route with the lowest metric, or 0.
-unsigned default_interface() {
+// The interface of the IPv4 default route with the lowest metric, or 0. Without /proc, as in a
+// chroot, it is taken to be the first that has an IPv4 address other than loopback.
+unsigned default_interface(const std::vector<InterfaceAddress>& addresses) {
   std::ifstream routes("/proc/net/route");
+  if (!routes) {
+    const auto first = std::ranges::find_if(addresses, [](const InterfaceAddress& entry) {
+      return entry.address.is_v4() && !entry.address.is_loopback();
+    });
+    return first == addresses.end() ? 0 : first->interface;
+  }
   unsigned best = 0;
   auto best_metric = std::numeric_limits<uint64_t>::max();
   for (std::string line; std::getline(routes, line);) {
@@ -154,7 +161,7 @@ std::vector<InterfaceAddress> host_addresses() {
     found.push_back({Address::loopback(), if_nametoindex("lo")});
   }
 
-  const unsigned routed = default_interface();
+  const unsigned routed = default_interface(found);
   auto first = std::ranges::find_if(found, [&](const InterfaceAddress& entry) {
     return routed != 0 && entry.interface == routed && entry.address.is_v4();
   });

@@ -120,6 +120,9 @@ void EventLoop::stop() {
 }
 
 void EventLoop::run() {
+  // A program that only probes may close all descriptors before this thread gets a processor. The
+  // number could by now be that of an epoll of its own.
+  if (epoll_.lost()) return;
   std::array<epoll_event, 32> events{};
   for (;;) {
     if (work_ && !work_()) work_ = nullptr;

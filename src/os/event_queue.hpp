@@ -2,8 +2,6 @@
 #pragma once
 
 #include <sys/eventfd.h>
-#include <sys/uio.h>
-#include <unistd.h>
 
 #include <condition_variable>
 #include <deque>
@@ -11,8 +9,8 @@
 #include <optional>
 #include <vector>
 
+#include "os/event_fd.hpp"
 #include "os/fault.hpp"
-#include "os/fd.hpp"
 #include "os/thread.hpp"
 
 namespace hv::os {
@@ -58,7 +56,6 @@ class EventQueue : public Acknowledgements {
   [[nodiscard]] int fd() const { return fd_.get(); }
 
   void push(EventSource& source, const Event& event) noexcept {
-    const NoCancel no_cancel;
     const std::lock_guard lock(mutex_);
     if (source.closed) return;
     try {
@@ -67,15 +64,14 @@ class EventQueue : public Acknowledgements {
       return;  // The kernel, too, drops an event for which it has no memory.
     }
     ++source.queued;
-    eventfd_write(fd(), 1);
+    fd_.add(1);
   }
 
   // Waits as read() does: it is a cancellation point, heeds O_NONBLOCK, and sets errno on failure.
   // A cancellation would leave ASan's marks for this frame on the stack.
   [[gnu::no_sanitize_address]] std::optional<Event> pop() {
     for (;;) {
-      eventfd_t token = 0;
-      if (read(fd(), &token, sizeof token) < 0) return std::nullopt;
+      if (fd_.read() == 0) return std::nullopt;
       const std::lock_guard lock(mutex_);
       if (stale_tokens_ > 0) {
         --stale_tokens_;
@@ -112,14 +108,12 @@ class EventQueue : public Acknowledgements {
     if (source.queued == 0) return;
     std::erase_if(events_, [&](const auto& entry) { return entry.first == &source; });
     for (; source.queued > 0; --source.queued) {
-      // O_NONBLOCK is the program's to set. A token that is missing here is in a reader's hands.
-      eventfd_t token = 0;
-      const iovec into{&token, sizeof token};
-      if (preadv2(fd(), &into, 1, -1, RWF_NOWAIT) < 0) ++stale_tokens_;
+      // A token that is missing here is in a reader's hands.
+      if (fd_.try_read() == 0) ++stale_tokens_;
     }
   }
 
-  Fd fd_{checked(eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC), "eventfd")};
+  EventFd fd_{EFD_SEMAPHORE};
   std::deque<std::pair<EventSource*, Event>> events_;
   unsigned stale_tokens_ = 0;
 };

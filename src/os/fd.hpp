@@ -1,4 +1,8 @@
 // Owned file descriptors.
+//
+// A program may close descriptors that it knows nothing of, as a daemon does, and then get their
+// numbers for files of its own. So those that outlast a call are guarded: they are closed only
+// while their number still stands for the same open file.
 #pragma once
 
 #include <cstdint>
@@ -11,21 +15,32 @@ class Fd {
   Fd() = default;
   // Takes over `fd`. A negative one, as a failed call returns it, makes an empty Fd.
   explicit Fd(int fd) : fd_(fd) {}
-  // Likewise, for a descriptor that a forked child must not keep, such as a bound socket.
+  // Likewise, for a descriptor that outlasts the call.
+  static Fd guarded(int fd);
+  // Likewise, if a forked child must not keep it either, such as a bound socket.
   static Fd uninherited(int fd);
 
-  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd(Fd&& other) noexcept
+      : fd_(std::exchange(other.fd_, -1)), guard_(other.guard_), inode_(other.inode_) {}
   Fd& operator=(Fd other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(guard_, other.guard_);
+    std::swap(inode_, other.inode_);
     return *this;
   }
   ~Fd();
 
   [[nodiscard]] int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
+  // True if it is guarded, and the program has closed it.
+  [[nodiscard]] bool lost() const;
 
  private:
+  enum class Guard : uint8_t { kNone, kInode, kInodeAndMark };
+
   int fd_ = -1;
+  Guard guard_ = Guard::kNone;
+  uint64_t inode_ = 0;
 };
 
 // Unlike eventfd_write(), this is no cancellation point.

@@ -11,6 +11,7 @@
 #include <cstdio>
 
 #include "os/fault.hpp"
+#include "os/process.hpp"
 
 namespace hv::os {
 namespace {
@@ -40,11 +41,12 @@ bool maps_named_file(const Vma& vma) {
 Maps::Maps(Method method)
     : fd_(open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC)), method_(method) {}
 
-Maps::Maps(pid_t thread)
-    : fd_(Fd::uninherited(
-          checked(open(fmt::format("/proc/{}/maps", thread).c_str(), O_RDONLY | O_CLOEXEC),
-                  "opening /proc/*/maps"))),
-      method_(Method::kQuery) {}
+Maps::Maps(pid_t process, pid_t thread) : method_(Method::kQuery) {
+  const std::string path = fmt::format("/proc/{}/maps", id_in_proc(process, thread));
+  fd_ = Fd::uninherited(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!fd_ && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+    refuse(errno, {Reason::kSystemCall, "opening /proc/*/maps"});
+}
 
 std::optional<Vma> Maps::next(uintptr_t address) {
   if (method_ == Method::kQuery) {

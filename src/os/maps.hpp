@@ -35,8 +35,9 @@ class Maps {
   // Linux 6.11 answers a query for one address. Older kernels only list everything as text.
   enum class Method { kQuery, kText };
   explicit Maps(Method method = Method::kQuery);
-  // For long use: it works while that thread lives, which may be another process's.
-  explicit Maps(pid_t thread);
+  // For long use: it works while that thread lives, which may be another process's. It refuses if
+  // it is short of descriptors or memory.
+  Maps(pid_t process, pid_t thread);
 
   // False, with errno set, if the mappings cannot be read.
   explicit operator bool() const { return static_cast<bool>(fd_); }

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -10,8 +11,10 @@
 #include <array>
 #include <cinttypes>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <optional>
 
 #include "os/fd.hpp"
 #include "os/thread.hpp"
@@ -49,6 +52,37 @@ Stat stat_in(const Text& path) {
   return stat;
 }
 
+// A task's ids, from that in /proc's pid namespace down to that in its own.
+struct Ids {
+  std::array<pid_t, 33> at_level{};  // Namespaces nest 32 deep.
+  size_t count = 0;
+};
+
+// Those on one line of a task's status, or of a pidfd's fdinfo. Nothing if the file cannot be read.
+std::optional<Ids> ids_in(const Text& path, std::string_view field = "NSpid:") {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.data(), "re"), std::fclose);
+  if (!file) return std::nullopt;
+  Ids ids;
+  for (std::array<char, 512> line; std::fgets(line.data(), line.size(), file.get());) {
+    if (!std::string_view(line.data()).starts_with(field)) continue;
+    char* next = &line[field.size()];
+    for (long id = 0; ids.count < ids.at_level.size() && (id = std::strtol(next, &next, 10)) > 0;)
+      ids.at_level[ids.count++] = static_cast<pid_t>(id);
+    break;
+  }
+  return ids;
+}
+
+// A pidfd (Linux 5.3) shows its process's id in the namespace of the /proc that it is read from.
+pid_t leader_in_proc(pid_t process) {
+  const bool ours = process == getpid();
+  const Fd handle(ours ? -1 : static_cast<int>(syscall(SYS_pidfd_open, process, 0)));
+  const Text file =
+      ours ? text_of("/proc/self/status") : text_of("/proc/thread-self/fdinfo/{}", handle.get());
+  return ids_in(file, "Pid:").value_or(Ids()).at_level[0];
+}
+
+// This and all_threads() take the id that a process has in /proc.
 bool thread_is_stopped(pid_t process, const char* thread) {
   const char state = stat_in(text_of("/proc/{}/task/{}/stat", process, thread)).state;
   if (std::strchr("TtZX", state)) return true;
@@ -77,16 +111,32 @@ bool all_threads(pid_t process, Holds holds) {
 
 }  // namespace
 
+pid_t id_in_proc(pid_t process, pid_t thread) {
+  const NoCancel no_cancel;
+  const std::optional<Ids> ours = ids_in(text_of("/proc/thread-self/status"));
+  if (!ours) return 0;
+  if (ours->count <= 1 || thread == 0) return thread;
+  const pid_t leader = leader_in_proc(process);
+  pid_t found = 0;
+  all_threads(leader, [&](const char* name) {
+    const auto ids = ids_in(text_of("/proc/{}/task/{}/status", leader, name));
+    if (ids && ids->at_level[ours->count - 1] == thread) found = ids->at_level[0];
+    return found == 0;
+  });
+  return found;
+}
+
 bool is_stopped(pid_t process) {
-  return all_threads(process,
-                     [&](const char* thread) { return thread_is_stopped(process, thread); });
+  const pid_t shown = id_in_proc(process);
+  return all_threads(shown, [&](const char* thread) { return thread_is_stopped(shown, thread); });
 }
 
 std::optional<uint64_t> stopped_within(pid_t process, uint64_t first, uint64_t last) {
   std::optional<uint64_t> found;
-  all_threads(process, [&](const char* thread) {
+  const pid_t shown = id_in_proc(process);
+  all_threads(shown, [&](const char* thread) {
     // Outside a system call the file has -1, the stack pointer and the program counter: proc(5).
-    const Text line = start_of(text_of("/proc/{}/task/{}/syscall", process, thread));
+    const Text line = start_of(text_of("/proc/{}/task/{}/syscall", shown, thread));
     uint64_t counter = 0;
     if (std::sscanf(line.data(), "-1 %*x %" SCNx64, &counter) == 1 && counter >= first &&
         counter <= last)
@@ -98,11 +148,13 @@ std::optional<uint64_t> stopped_within(pid_t process, uint64_t first, uint64_t l
 
 bool is_ancestor(pid_t process) {
   const NoCancel no_cancel;
-  pid_t next = getpid();
-  for (int depth = 0; depth < 1024 && next > 0 && next != process; ++depth) {
+  if (process == getpid()) return true;
+  const pid_t wanted = id_in_proc(process);
+  pid_t next = id_in_proc(getpid());
+  for (int depth = 0; depth < 1024 && next > 0 && next != wanted; ++depth) {
     next = stat_in(text_of("/proc/{}/stat", next)).parent;
   }
-  return next > 0 && next == process;
+  return next > 0 && next == wanted;
 }
 
 bool has_processor_to_spare() {

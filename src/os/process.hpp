@@ -11,6 +11,12 @@ namespace hv::os {
 // `hostverbs run` sets this to the id of the process that it starts.
 constexpr const char* kRunVariable = "HOSTVERBS_RUN_PID";
 
+// The number by which /proc knows a thread of a process, or 0 if it does not. The arguments, like
+// all other ids here, are those of our pid namespace, whereas /proc may be an ancestor namespace's,
+// as after `unshare -pf`.
+pid_t id_in_proc(pid_t process, pid_t thread);
+inline pid_t id_in_proc(pid_t process) { return id_in_proc(process, process); }
+
 // True if each of its threads was seen to be stopped, frozen, or asleep in epoll. Such a thread is
 // inside no copy, and sees all that the caller wrote before when it next runs.
 bool is_stopped(pid_t process);

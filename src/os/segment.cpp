@@ -90,7 +90,7 @@ void Segment::release(uint32_t offset, size_t size) {
     block->second.released_size = size;
     return;
   }
-  if (size <= 4 * page_size() || !punch_hole(fd(), offset, size)) {
+  if (size <= 4 * page_size() || lost() || !punch_hole(fd(), offset, size)) {
     // Relaxed: a poller's unlocked look at a ring that has just been resized may still land here.
     for (uint64_t& word : std::span(view().at<uint64_t>(offset), size / sizeof(uint64_t))) {
       std::atomic_ref(word).store(0, std::memory_order_relaxed);

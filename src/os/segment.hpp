@@ -71,6 +71,8 @@ class Segment {
   explicit Segment(size_t reserved);
 
   [[nodiscard]] int fd() const { return fd_.get(); }
+  // True if the program has closed that descriptor.
+  [[nodiscard]] bool lost() const { return fd_.lost(); }
   [[nodiscard]] SegmentView view() const { return SegmentView(mapping_); }
 
  private:

@@ -40,14 +40,79 @@ Fd named_socket(int type, std::string_view text, Attach attach) {
   return fd;
 }
 
-struct alignas(cmsghdr) OneDescriptor {
-  std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
+// All who have no id in our user namespace appear with this one.
+constexpr uid_t kOverflowUid = 65534;
+constexpr ucred kUnknown{0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
+
+template <class Value>
+struct alignas(cmsghdr) Ancillary {
+  std::array<char, CMSG_SPACE(sizeof(Value))> bytes{};
+};
+
+template <class Value>
+bool send_with(const Fd& socket, std::span<const std::byte> message, int type, const Value& value) {
+  const NoCancel no_cancel;
+  iovec data{const_cast<std::byte*>(message.data()), message.size()};
+  Ancillary<Value> control;
+  const msghdr header{.msg_iov = &data,
+                      .msg_iovlen = 1,
+                      .msg_control = control.bytes.data(),
+                      .msg_controllen = control.bytes.size()};
+  cmsghdr* item = CMSG_FIRSTHDR(&header);
+  item->cmsg_level = SOL_SOCKET;
+  item->cmsg_type = type;
+  item->cmsg_len = CMSG_LEN(sizeof value);
+  std::memcpy(CMSG_DATA(item), &value, sizeof value);
+  return sendmsg(socket.get(), &header, MSG_NOSIGNAL) >= 0;
+}
+
+// Leaves `value` alone if the message comes without one. With a null `value` it takes none.
+template <class Value>
+ssize_t receive_with(const Fd& socket, std::span<std::byte> message, int type, Value* value) {
+  iovec data{message.data(), message.size()};
+  msghdr header{.msg_iov = &data, .msg_iovlen = 1};
+  Ancillary<Value> control;
+  if (value) {
+    header.msg_control = control.bytes.data();
+    header.msg_controllen =
+        CMSG_LEN(sizeof(Value));  // The padding would admit one more descriptor.
+  }
+  ssize_t size = recvmsg(socket.get(), &header, MSG_CMSG_CLOEXEC);
+  // A peer that left without reading our messages is reported once, ahead of what it had sent.
+  if (size < 0 && errno == ECONNRESET) size = recvmsg(socket.get(), &header, MSG_CMSG_CLOEXEC);
+  const cmsghdr* item = size >= 0 ? CMSG_FIRSTHDR(&header) : nullptr;
+  if (value && item && item->cmsg_type == type) std::memcpy(value, CMSG_DATA(item), sizeof(Value));
+  return size;
+}
+
+// Only for one call, since credentials would take the place of a descriptor that is passed.
+class PassCredentials {
+ public:
+  explicit PassCredentials(const Fd& socket) : socket_(socket), on_(set(1)) {}
+  ~PassCredentials() {
+    const int error = errno;
+    set(0);
+    errno = error;
+  }
+  PassCredentials(const PassCredentials&) = delete;
+  PassCredentials& operator=(const PassCredentials&) = delete;
+
+  explicit operator bool() const { return on_; }
+
+ private:
+  bool set(int on) {
+    return setsockopt(socket_.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof on) == 0;
+  }
+
+  const Fd& socket_;
+  bool on_;
 };
 
 bool every_user_has_an_id() {
   const NoCancel no_cancel;
   const Fd map(open("/proc/self/uid_map", O_RDONLY | O_CLOEXEC));
-  if (!map) return errno == ENOENT;  // A kernel without user namespaces.
+  // A kernel without user namespaces lacks the file, but so does a chroot without /proc.
+  if (!map) return errno == ENOENT && access("/proc/self", F_OK) == 0;
   std::array<char, 64> text{};
   return read(map.get(), text.data(), text.size() - 1) > 0 &&
          std::strstr(text.data(), " 4294967295\n");
@@ -80,17 +145,39 @@ Fd accept_from(const Fd& listener) {
 }
 
 ucred credentials(const Fd& socket) {
-  ucred who{0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
+  ucred who = kUnknown;
   socklen_t size = sizeof who;
   getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &who, &size);
   return who;
 }
 
 bool is_our_user(const ucred& who) {
-  // All who have no id in our user namespace appear with this one. A signal tells them apart.
-  constexpr uid_t kOverflowUid = 65534;
+  // A signal tells apart those who appear with the overflow id.
   return who.uid == geteuid() && (who.uid != kOverflowUid || every_user_has_an_id() ||
                                   (who.pid > 0 && kill(who.pid, 0) == 0));
+}
+
+bool send_with_credentials(const Fd& socket, std::span<const std::byte> message) {
+  if (send_with(socket, message, SCM_CREDENTIALS, ucred{getpid(), geteuid(), getegid()}))
+    return true;
+  if (errno != EINVAL && errno != EPERM) return false;
+  // We cannot name ids that our user namespace does not map, but the kernel can add the real ones.
+  const PassCredentials by_the_kernel(socket);
+  return send_message(socket, message);
+}
+
+ssize_t receive_with_credentials(const Fd& socket, std::span<std::byte> message, ucred& sender) {
+  sender = kUnknown;
+  ssize_t size = 0;
+  {
+    const PassCredentials asked(socket);
+    size = receive_with(socket, message, SCM_CREDENTIALS, asked ? &sender : nullptr);
+  }
+  // So appears a message without credentials, but also one from that user in a pid namespace that
+  // we cannot see. Only the second can have made the socket with that id.
+  if (sender.pid == 0 && sender.uid == kOverflowUid && credentials(socket).uid != kOverflowUid)
+    sender = kUnknown;
+  return size;
 }
 
 bool hung_up(const Fd& socket) {
@@ -100,20 +187,8 @@ bool hung_up(const Fd& socket) {
 }
 
 bool send_message(const Fd& socket, std::span<const std::byte> message, int passed) {
-  const NoCancel no_cancel;
-  iovec data{const_cast<std::byte*>(message.data()), message.size()};
-  msghdr header{.msg_iov = &data, .msg_iovlen = 1};
-  OneDescriptor control;
-  if (passed >= 0) {
-    header.msg_control = control.bytes.data();
-    header.msg_controllen = control.bytes.size();
-    cmsghdr* rights = CMSG_FIRSTHDR(&header);
-    rights->cmsg_level = SOL_SOCKET;
-    rights->cmsg_type = SCM_RIGHTS;
-    rights->cmsg_len = CMSG_LEN(sizeof passed);
-    std::memcpy(CMSG_DATA(rights), &passed, sizeof passed);
-  }
-  return sendmsg(socket.get(), &header, MSG_NOSIGNAL) >= 0;
+  return passed >= 0 ? send_with(socket, message, SCM_RIGHTS, passed)
+                     : send_message(socket, message, std::span<const std::byte>());
 }
 
 bool send_message(const Fd& socket, std::span<const std::byte> head,
@@ -126,22 +201,9 @@ bool send_message(const Fd& socket, std::span<const std::byte> head,
 }
 
 ssize_t receive_message(const Fd& socket, std::span<std::byte> message, Fd* passed) {
-  iovec data{message.data(), message.size()};
-  msghdr header{.msg_iov = &data, .msg_iovlen = 1};
-  OneDescriptor control;
-  if (passed) {
-    header.msg_control = control.bytes.data();
-    header.msg_controllen = CMSG_LEN(sizeof(int));  // The padding would admit a second one.
-  }
-  ssize_t size = recvmsg(socket.get(), &header, MSG_CMSG_CLOEXEC);
-  // A peer that left without reading our messages is reported once, ahead of what it had sent.
-  if (size < 0 && errno == ECONNRESET) size = recvmsg(socket.get(), &header, MSG_CMSG_CLOEXEC);
-  const cmsghdr* rights = size >= 0 ? CMSG_FIRSTHDR(&header) : nullptr;
-  if (passed && rights && rights->cmsg_type == SCM_RIGHTS) {
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
-    *passed = Fd::uninherited(fd);
-  }
+  int fd = -1;
+  const ssize_t size = receive_with(socket, message, SCM_RIGHTS, passed ? &fd : nullptr);
+  if (passed && fd >= 0) *passed = Fd::uninherited(fd);
   return size;
 }
 

@@ -25,11 +25,17 @@ bool is_bound(std::string_view name);
 // False, with errno set, on failure: ECONNREFUSED if nobody has the name.
 bool send_datagram(const Fd& socket, std::string_view name, std::span<const std::byte> message);
 
-// Who made the other end. A failure gives ids that nobody has.
+// Who made the other end, as it was at its connect() or listen(). A failure gives ids that nobody
+// has.
 ucred credentials(const Fd& socket);
 
 // Whether that is certainly our own user.
 bool is_our_user(const ucred& who);
+
+// These two carry a message with who its sender is now, which the kernel vouches for. A sender that
+// does not say gets ids that nobody has.
+bool send_with_credentials(const Fd& socket, std::span<const std::byte> message);
+ssize_t receive_with_credentials(const Fd& socket, std::span<std::byte> message, ucred& sender);
 
 // True once the other end is closed.
 bool hung_up(const Fd& socket);

@@ -156,6 +156,13 @@ os::Range attachment_at(uintptr_t address) {
 
 [[gnu::noinline]] int shmdt_registered(Shmdt* next, const void* address, const void* caller) {
   int result = 0;
+  if (const os::NoCancel no_cancel; !os::Maps()) {
+    // Without /proc, as after a chroot, we cannot tell where the segment ends.
+    const Caller mark(caller);
+    const Change change(Change::Kind::kUnmap, {reinterpret_cast<uintptr_t>(address), UINTPTR_MAX});
+    change.may_have_unmapped();
+    return next_shmdt.get()(address);
+  }
   unmap_pages(attachment_at(reinterpret_cast<uintptr_t>(address)), caller,
               [&] { return (result = next(address)) == 0; });
   return result;

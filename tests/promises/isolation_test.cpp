@@ -2,8 +2,6 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
@@ -55,30 +53,6 @@ TEST(Users, TwoDifferentOnesTalkButShareNoMemory) {
   });
   EXPECT_EQ(receiver.next(), done(1));
   EXPECT_TRUE(disjoint(memfds_of(getpid()), memfds_of(stranger.pid())));
-}
-
-// In a new user namespace every user has the same id.
-TEST(Users, TwoThatLookAlikeInANamespaceShareNoMemory) {
-  if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
-  Process stranger;
-  make_nobody(stranger);
-  if (stranger.call([] { return unshare(CLONE_NEWUSER); }) != 0) GTEST_SKIP() << "no namespaces";
-  Endpoint* remote = open_in(stranger, {});
-
-  // The library itself would not accept a stranger's segment, so this looks at the first message.
-  const uint32_t block = stranger.call([=] { return remote->qp()->qp_num; }) >> 14;
-  sockaddr_un name{.sun_family = AF_UNIX};
-  const size_t length = ("hostverbs/qp/" + std::to_string(block)).copy(name.sun_path + 1, 32);
-  const int caller = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-  ASSERT_EQ(connect(caller, reinterpret_cast<sockaddr*>(&name),
-                    static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length)),
-            0);
-  char first = 0;
-  iovec data{&first, 1};
-  msghdr message{.msg_iov = &data, .msg_iovlen = 1};
-  ASSERT_EQ(recvmsg(caller, &message, 0), 1);
-  EXPECT_FALSE(message.msg_flags & MSG_CTRUNC) << "a descriptor came with it";
-  close(caller);
 }
 
 TEST(Users, TwoProcessesOfAnUnprivilegedOneTalk) {

@@ -69,7 +69,8 @@ Process::Process() {
   close(ends[child ? 0 : 1]);
   if (!child) return;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != parent) _exit(1);
+  // The first process of a pid namespace cannot see its parent.
+  if (getppid() != parent && getpid() != 1) _exit(1);
   serve();
 }
 

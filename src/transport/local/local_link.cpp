@@ -33,6 +33,10 @@ void admit_relatives() {
     prctl(PR_SET_PTRACER, first, 0, 0, 0);  // It fails without Yama.
 }
 
+bool is_one_process(const Peer& one, const Peer& other) {
+  return &one == &other || (one.pid() != 0 && one.pid() == other.pid());
+}
+
 }  // namespace
 
 LocalLink::Connection::Connection(LocalLink& link, os::Fd socket)
@@ -132,7 +136,10 @@ void LocalLink::hear(queue::Token token) {
     // Another user could claim any block, so for that we connect to the name ourselves.
     uint32_t& block = connections_.at(token)->block;
     if (block == 0) block = peer->block();
-    const bool known = block != 0 && peer->trusted();
+    const auto holder = by_block_.find(block);
+    const bool known =
+        block != 0 &&
+        (peer->trusted() || (holder != by_block_.end() && is_one_process(*peer, *holder->second)));
     // Of two sockets, one that stays apart decides, since both ends learn that.
     const bool apart = known && peer->state() == Peer::State::kApart;
     if (known) by_block_.try_emplace(block, peer);
@@ -175,8 +182,7 @@ bool LocalLink::keeps_apart(uint32_t block) {
   // Later the program could only be told that its peer does not answer.
   if (!peer && why.reason == Reason::kSystemCall && (why.seen == EMFILE || why.seen == ENFILE))
     refuse(static_cast<int>(why.seen), why);
-  return peer &&
-         (!peer->trusted() || device_.profile.packets_only || peer->state() == Peer::State::kApart);
+  return peer && (device_.profile.packets_only || peer->state() == Peer::State::kApart);
 }
 
 void LocalLink::join_multicast() {

@@ -14,14 +14,6 @@ namespace {
 
 using device::Notice;
 
-struct Hello {
-  uint32_t layout;
-  uint32_t block;
-  queue::Token token;  // For the receiver to use.
-  pid_t pid;
-  pid_t thread;
-};
-
 constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
 constexpr int kSocketBuffer = 1 << 20;  // For packets. The kernel grants what it may.
 
@@ -50,55 +42,63 @@ bool send(const os::Fd& socket, const Message& message, int passed = -1) {
   return os::send_message(socket, bytes_of(message), passed);
 }
 
-template <class Message>
-ssize_t receive(const os::Fd& socket, Message& message, os::Fd* passed = nullptr) {
-  return os::receive_message(socket, std::as_writable_bytes(std::span(&message, 1)), passed);
-}
+bool has_left() { return errno == EPIPE || errno == ECONNRESET; }
 
 }  // namespace
 
-Peer::Side::Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, pid_t its_thread,
-                 queue::Token ours)
-    : block(its_block),
-      thread(its_thread),
-      token(ours % queue::kTokens),
+// Its background thread outlives its main thread, but that id holds only in one pid namespace.
+Peer::Side::Side(device::Device& device, os::Fd segment_fd, const Hello& hello, pid_t process)
+    : block(hello.block),
+      thread(hello.pid == process ? hello.thread : process),
+      token(hello.token % queue::kTokens),
       fd(std::move(segment_fd)),
       mapping(block == device.link().block() ? os::Mapping() : os::map_segment(fd.get())),
       segment(mapping ? os::SegmentView(mapping) : device.segment.view()),
       shared(*segment.at<device::Shared>(0)),
-      imports(thread, shared.exports),
+      imports(os::id_in_proc(process, thread), shared.exports),
       refuses_calls(thread == 0) {}
 
 Peer::Peer(device::Device& device, RingServer& server, os::Fd socket, queue::Token token)
-    : device_(device), server_(server), socket_(std::move(socket)) {
-  const ucred who = os::credentials(socket_);
-  trusted_ = os::is_our_user(who);
+    : device_(device),
+      server_(server),
+      socket_(std::move(socket)),
+      pid_(os::credentials(socket_).pid) {
   setsockopt(fd(), SOL_SOCKET, SO_SNDBUF, &kSocketBuffer, sizeof kSocketBuffer);
-  pid_ = who.pid;
   const Hello hello{device::kLayoutVersion, device.link().block(), token, getpid(),
                     device.loop.thread_id()};
   // One that has left already may have sent a last message.
-  if (!send(socket_, hello, trusted_ ? device.segment.fd() : -1) && errno != EPIPE &&
-      errno != ECONNRESET) {
+  if (!os::send_with_credentials(socket_, bytes_of(hello)) && !has_left())
     refuse(errno, {Reason::kSystemCall, "sendmsg"});
-  }
+}
+
+// A peer that has left may have sent more, which is still wanted.
+bool Peer::tell(Notice notice, int passed) {
+  return send_or_queue(bytes_of(notice), passed) || has_left();
 }
 
 bool Peer::hear_hello() {
   Hello hello{};
-  os::Fd segment;
-  const ssize_t size = receive(socket_, hello, &segment);
+  // Not SO_PEERCRED: that tells who a listener was when it began to listen.
+  ucred sender{};
+  const ssize_t size =
+      os::receive_with_credentials(socket_, std::as_writable_bytes(std::span(&hello, 1)), sender);
   if (size < 0 && errno == EAGAIN) return true;
   if (size != sizeof hello || hello.layout != device::kLayoutVersion || hello.block == 0 ||
       hello.block > device::block_of(device::kQpnMask)) {
     return false;
   }
-  block_ = hello.block;
-  // Its background thread outlives its main thread, but that id holds only in one namespace.
-  const pid_t process = hello.pid == pid_ ? hello.thread : pid_;
+  hello_ = hello;
+  trusted_ = os::is_our_user(sender);
+  if (!trusted_ || device_.profile.packets_only) return hear_segment({});
+  return tell({Notice::Kind::kSegment}, device_.segment.fd());
+}
+
+// Without a segment, we stay apart.
+bool Peer::hear_segment(os::Fd segment) {
+  if (state() != State::kGreeting) return true;
   try {
-    if (trusted_ && segment && !device_.profile.packets_only) {
-      auto side = std::make_unique<Side>(device_, std::move(segment), block_, process, hello.token);
+    if (segment) {
+      auto side = std::make_unique<Side>(device_, std::move(segment), hello_, pid_);
       area_ = server_.open_area();
       side_ = std::move(side);
     }
@@ -107,28 +107,28 @@ bool Peer::hear_hello() {
   }
   state_.store(side_ ? State::kMapped : State::kApart,
                std::memory_order_seq_cst);  // Pairs with state().
-  // A peer that has left may have sent more, which is still wanted.
-  return send_or_queue(bytes_of(Notice{Notice::Kind::kReady, area_})) || errno == EPIPE ||
-         errno == ECONNRESET;
+  return tell({Notice::Kind::kReady, area_});
 }
 
 bool Peer::hear(std::span<std::byte> buffer, const Reader& reader) {
-  if (state() == State::kGreeting) return hear_hello();
+  if (block() == 0) return hear_hello();
   // A batch at a time, so that a chatty peer starves no other.
   for (int i = 0; i < 64; ++i) {
     os::Fd passed;
-    const ssize_t size = os::receive_message(socket_, buffer, side_ ? &passed : nullptr);
+    const ssize_t size = os::receive_message(socket_, buffer, trusted_ ? &passed : nullptr);
     if (size < 0 && errno == EAGAIN) break;
     if (size <= 0) return false;
     if (size >= ssize_t{sizeof(Letter)}) {
       Letter letter;
       std::memcpy(static_cast<void*>(&letter), buffer.data(), sizeof letter);
-      reader(block_, trusted_, letter, buffer.subspan(sizeof letter, size - sizeof letter));
+      reader(block(), trusted_, letter, buffer.subspan(sizeof letter, size - sizeof letter));
       continue;
     }
     Notice notice{};
     std::memcpy(static_cast<void*>(&notice), buffer.data(), sizeof notice);
-    if (notice.kind == Notice::Kind::kReady) {
+    if (notice.kind == Notice::Kind::kSegment) {
+      if (!hear_segment(std::move(passed))) return false;
+    } else if (notice.kind == Notice::Kind::kReady) {
       hear_ready(notice.name);
     } else if (side_) {
       hear_notice(notice, std::move(passed));

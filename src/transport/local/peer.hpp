@@ -1,8 +1,9 @@
 // Another process on this host, or this one, at the far end of a socket.
 //
-// Each side sends a Hello with its segment, and says Ready once it has mapped the other's. A side
-// sends requests only after it hears Ready, since from then on its hazard pointers are heeded. If
-// either may not map the other's segment, they stay apart, and exchange only letters.
+// Each side sends a Hello, with which the kernel says who it is. A side that hears its own user
+// sends its segment, and says Ready once it has mapped the other's. A side sends requests only
+// after it hears Ready, since from then on its hazard pointers are heeded. If either may not map
+// the other's segment, they stay apart, and exchange only letters.
 #pragma once
 
 #include <optional>
@@ -22,10 +23,17 @@ class Peer : public std::enable_shared_from_this<Peer> {
  public:
   enum class State { kGreeting, kMapped, kReady, kApart };
 
+  struct Hello {
+    uint32_t layout;
+    uint32_t block;
+    queue::Token token;  // For the receiver to use.
+    pid_t pid;
+    pid_t thread;
+  };
+
   // The peer's side of things, known from its Hello.
   struct Side {
-    Side(device::Device& device, os::Fd segment_fd, uint32_t its_block, pid_t its_thread,
-         queue::Token ours);
+    Side(device::Device& device, os::Fd segment_fd, const Hello& hello, pid_t process);
 
     const uint32_t block;
     const pid_t thread;        // 0 if it is in a pid namespace that we cannot see.
@@ -57,10 +65,9 @@ class Peer : public std::enable_shared_from_this<Peer> {
   [[nodiscard]] bool mapped() const {
     return state() == State::kMapped || state() == State::kReady;
   }
-  // It is of our user.
+  // These two are for the background thread. Its Hello came from our user; and claimed this block.
   [[nodiscard]] bool trusted() const { return trusted_; }
-  // What its Hello claims.
-  [[nodiscard]] uint32_t block() const { return block_; }
+  [[nodiscard]] uint32_t block() const { return hello_.block; }
 
   // For a peer that is mapped. It makes no system call.
   [[nodiscard]] bool alive() const { return !closed_ && side_->shared.alive.held(); }
@@ -94,6 +101,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   // Under the control mutex. If the socket is full, the message waits for room.
   bool send_or_queue(std::span<const std::byte> message, int passed = -1);
   bool hear_hello();
+  bool hear_segment(os::Fd segment);
+  bool tell(device::Notice notice, int passed = -1);
   void sweep_imports();
   void hear_ready(uint32_t area);
   void hear_notice(device::Notice notice, os::Fd passed);
@@ -102,12 +111,12 @@ class Peer : public std::enable_shared_from_this<Peer> {
   RingServer& server_;
   os::Fd socket_;
   std::optional<os::TxQueue> queued_;
-  pid_t pid_;
-  bool trusted_;
+  const pid_t pid_;
+  Hello hello_{};
+  bool trusted_ = false;
   bool heard_ready_ = false;
   uint32_t area_ = 0;  // The offset of its shm::PeerArea in our segment.
   std::set<uint32_t> lent_channels_;
-  uint32_t block_ = 0;
   const os::Instant since_ = os::Clock::now();
   std::atomic<State> state_{State::kGreeting};
   os::Relaxed<bool> closed_;
