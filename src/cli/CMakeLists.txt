@@ -11,15 +11,14 @@ add_compile_options(-O0)
 add_executable(hostverbs arguments.cpp doctor.cpp environment.cpp libraries.cpp live_view.cpp
                          main.cpp probes.cpp profile_file.cpp snapshot.cpp)
 target_include_directories(hostverbs SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
-target_link_libraries(hostverbs PRIVATE hv_terms CLI11::CLI11 nlohmann_json::nlohmann_json
-                                        ${CMAKE_DL_LIBS})
+target_link_libraries(hostverbs PRIVATE hv_terms CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(hostverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 if(NOT HOSTVERBS_SANITIZE)
   # Loading the C++ runtime would take longer than all else that `run` does.
   target_link_options(hostverbs PRIVATE -static-libstdc++ -static-libgcc
                                         LINKER:--gc-sections,--as-needed)
 endif()
-add_dependencies(hostverbs ibverbs_alias rdmacm_alias hostverbs-check)
+add_dependencies(hostverbs ibverbs_alias rdmacm_alias hostverbs-check hostverbs-trial)
 install(TARGETS hostverbs RUNTIME DESTINATION bin)
 
 # A program of its own, since loading libdw would delay every start of the command.
@@ -30,6 +29,13 @@ target_link_libraries(hostverbs-check PRIVATE hv_terms nlohmann_json::nlohmann_j
 set_target_properties(hostverbs-check PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${HOSTVERBS_PRIVATE_DIR})
 install(TARGETS hostverbs-check RUNTIME DESTINATION ${HOSTVERBS_PRIVATE_DIR})
+
+# An ordinary program, which `doctor` runs on the device.
+add_executable(hostverbs-trial trial.cpp)
+target_link_libraries(hostverbs-trial PRIVATE rdmacm)
+set_target_properties(hostverbs-trial PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${HOSTVERBS_PRIVATE_DIR})
+install(TARGETS hostverbs-trial RUNTIME DESTINATION ${HOSTVERBS_PRIVATE_DIR})
 
 # A sanitized library works in an ordinary program only if the sanitizer's runtime is loaded first.
 set(runtime "")

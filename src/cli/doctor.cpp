@@ -70,15 +70,21 @@ Finding address_space_limit() {
            "Only the pages in use take memory. Lift the limit with: ulimit -v unlimited"}};
 }
 
-Finding sibling_files() {
-  return judge("peers' files", probe_sibling_files(), "peers can map memory that is shareable",
-               Grade::kLimited,
+// The system call that a way needs tells best why it is closed. If that works, the device decides.
+Problem try_way(Way way, const Problem& of_call, const Problem& of_device) {
+  if (of_call) return of_call;
+  return of_device ? "not tried, since the device does not work" : probe_device(way);
+}
+
+Finding sibling_files(const Problem& of_device) {
+  return judge("peers' files", try_way(Way::kMapped, probe_sibling_files(), of_device),
+               "peers can map memory that is shareable", Grade::kLimited,
                {"Shareable memory is then reached as private memory is, which is slower.",
                 "Mount /proc, and let the sandbox open /proc/PID/fd of this user's processes."});
 }
 
-Finding sibling_access() {
-  return judge("process_vm_readv", probe_sibling_access(),
+Finding sibling_access(const Problem& of_device) {
+  return judge("process_vm_readv", try_way(Way::kPrivate, probe_sibling_access(), of_device),
                "peers can reach private memory with no help from its owner", Grade::kLimited,
                {"Reads and writes of private memory then need a thread of its owner, and wait",
                 "while that process is stopped.",
@@ -106,8 +112,8 @@ Finding yama() {
                   : "Set kernel.yama.ptrace_scope=1 in /etc/sysctl.d, and reboot."}};
 }
 
-Finding device() {
-  return judge("device", probe_device(), "the library loads and the device opens", Grade::kFailed,
+Finding device(const Problem& problem) {
+  return judge("device", problem, "two processes register memory, connect and send", Grade::kFailed,
                {"Mend any failure above first. Otherwise, install hostverbs again."});
 }
 
@@ -151,15 +157,16 @@ bool doctor(const os::Settings& settings) {
       "The device works here, within the limits above.",
       "The device cannot work here until the failures above are mended."};
   const auto gid = settings.address ? *settings.address : os::host_addresses().front();
+  const Problem of_device = probe_device(Way::kSend);
   const std::array findings{memfd(),
                             abstract_sockets(),
                             file_size_limit(),
                             address_space_limit(),
-                            sibling_files(),
-                            sibling_access(),
+                            sibling_files(of_device),
+                            sibling_access(of_device),
                             yama(),
                             other_users(),
-                            device(),
+                            device(of_device),
                             first_gid(settings, gid),
                             udp_port(gid),
                             receive_buffer()};

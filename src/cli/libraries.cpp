@@ -1,6 +1,7 @@
 #include "libraries.hpp"
 
 #include <fmt/format.h>
+#include <sys/auxv.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -16,10 +17,14 @@ constexpr std::array kUnquotable{" ", ":", "${", "$LIB", "$ORIGIN", "$PLATFORM"}
 
 std::filesystem::path installation_root() {
   std::error_code error;
-  const auto executable = std::filesystem::read_symlink("/proc/self/exe", error);
+  auto executable = std::filesystem::read_symlink("/proc/self/exe", error);
+  // Without /proc, as in a chroot, the path by which we were started will do.
+  if (error)
+    executable = std::filesystem::canonical(reinterpret_cast<char*>(getauxval(AT_EXECFN)), error);
   if (error) {
-    throw Failure(Exit::kInternal,
-                  fmt::format("cannot read /proc/self/exe: {}; mount /proc", error.message()));
+    throw Failure(
+        Exit::kInternal,
+        fmt::format("cannot find this program's own file: {}; mount /proc", error.message()));
   }
   return executable.parent_path().parent_path();
 }

@@ -1,9 +1,7 @@
 #include "probes.hpp"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <infiniband/verbs.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -21,7 +19,10 @@
 #include <random>
 #include <system_error>
 
+#include "environment.hpp"
 #include "libraries.hpp"
+#include "os/process.hpp"
+#include "os/settings.hpp"
 #include "os/unix_socket.hpp"
 
 namespace hv::cli {
@@ -86,11 +87,23 @@ pid_t start_target() {
   return target;
 }
 
-template <typename Function>
-Function* find_symbol(void* library, const char* name) {
-  void* symbol = dlsym(library, name);
-  if (symbol == nullptr) throw std::runtime_error(dlerror());
-  return reinterpret_cast<Function*>(symbol);
+// The trial is about the machine, so the user's own settings are left out.
+[[noreturn]] void become_trial(const char* way) {
+  const std::filesystem::path program =
+      find_libraries().front().replace_filename("hostverbs-trial");
+  for (const os::Setting& setting : os::all_settings()) unsetenv(setting.variable);
+  set_variables(loader_variables());
+  set_variables({{os::kRunVariable, std::to_string(getpid())}, {"HOSTVERBS_ADDRESS", "127.0.0.1"}});
+  execl(program.c_str(), program.c_str(), way, nullptr);
+  throw std::system_error(errno, std::generic_category(), program);
+}
+
+// Empty if there is none. The library's own complaints come first, and say the most.
+std::string first_line_of(int pipe) {
+  std::array<char, kMessageSize> text{};
+  const ssize_t size = read(pipe, text.data(), text.size());
+  const std::string_view said(text.data(), std::max<ssize_t>(size, 0));
+  return std::string(said.substr(0, said.find('\n')));
 }
 
 }  // namespace
@@ -124,7 +137,8 @@ Problem probe_sibling_files() {
     const int fd = memfd_create("hostverbs-doctor", MFD_CLOEXEC);
     require(fd >= 0, "memfd_create");
     const pid_t target = start_target();
-    require(open(fmt::format("/proc/{}/fd/{}", target, fd).c_str(), O_RDWR) >= 0, "/proc/PID/fd");
+    const std::string path = fmt::format("/proc/{}/fd/{}", os::id_in_proc(target), fd);
+    require(open(path.c_str(), O_RDWR) >= 0, "/proc/PID/fd");
   });
 }
 
@@ -154,17 +168,19 @@ Problem probe_udp_port(const os::InterfaceAddress& gid) {
   });
 }
 
-Problem probe_device() {
-  return in_child([] {
-    void* library = dlopen(find_libraries().front().c_str(), RTLD_NOW);
-    if (library == nullptr) throw std::runtime_error(dlerror());
-    ibv_device** devices =
-        find_symbol<decltype(ibv_get_device_list)>(library, "ibv_get_device_list")(nullptr);
-    require(devices != nullptr, "ibv_get_device_list");
-    if (devices[0] == nullptr) throw std::runtime_error("the library lists no device");
-    require(find_symbol<decltype(ibv_open_device)>(library, "ibv_open_device")(*devices) != nullptr,
-            "ibv_open_device");
+Problem probe_device(Way way) {
+  constexpr std::array kNames{"send", "mapped", "private"};
+  std::array<int, 2> ends{};
+  require(pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) == 0, "pipe2");
+  const os::Fd reading(ends[0]);
+  const os::Fd writing(ends[1]);
+  const Problem problem = in_child([&] {
+    require(dup2(writing.get(), STDERR_FILENO) >= 0, "dup2");
+    become_trial(kNames.at(static_cast<size_t>(way)));
   });
+  if (!problem) return std::nullopt;
+  const std::string said = first_line_of(reading.get());
+  return said.empty() ? *problem : said;
 }
 
 }  // namespace hv::cli

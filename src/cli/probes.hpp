@@ -18,7 +18,10 @@ Problem probe_address_space(uint64_t bytes);
 Problem probe_abstract_sockets();
 Problem probe_sibling_files();
 Problem probe_sibling_access();
-Problem probe_device();
 Problem probe_udp_port(const os::InterfaceAddress& gid);
+
+// Runs two processes on the device (trial.cpp), which connect, send, and then use one of its ways.
+enum class Way { kSend, kMapped, kPrivate };
+Problem probe_device(Way way);
 
 }  // namespace hv::cli

@@ -32,14 +32,35 @@ test_no_abstract_sockets() {
 }
 
 test_no_proc() {
+  skip_if_sanitized
   unshare -rm true 2>/dev/null || skip "user namespaces are not allowed"
   exits 0 hostverbs doctor
   output_has "^ok +peers' files "
-  # The command finds its libraries through /proc/self/exe.
-  # shellcheck disable=SC2016 # The inner shell expands it.
-  unshare -rm sh -c 'mount -t tmpfs none /proc && mkdir /proc/self &&
-    ln -s "$(command -v hostverbs)" /proc/self/exe && hostverbs doctor' >stdout || true
+  exits 0 unshare -rm sh -c 'mount -t tmpfs none /proc && hostverbs doctor'
   output_has "^limited +peers' files +/proc/PID/fd: No such file"
+  output_has "^ok +device "
+}
+
+test_pid_namespace_with_the_old_proc() {
+  skip_if_sanitized
+  unshare -rpf true 2>/dev/null || skip "user namespaces are not allowed"
+  exits 0 unshare -rpf hostverbs doctor
+  for subject in "peers' files" process_vm_readv device; do
+    output_has "^ok +$subject "
+  done
+}
+
+test_device_that_opens_but_cannot_register() {
+  # The query for a mapping then finds none.
+  exits 1 doctor_with ioctl:error=ENOENT
+  output_has "^FAILED +device +ibv_reg_mr: "
+  output_has "^limited +process_vm_readv +not tried"
+}
+
+test_way_that_only_the_device_finds_closed() {
+  exits 0 doctor_with fstatfs:error=EPERM
+  output_has "^limited +peers' files +an atomic: it waits"
+  output_has "^ok +process_vm_readv "
 }
 
 test_no_process_vm_writev() {
