@@ -1,30 +1,37 @@
 // Keeps a requester alive when a page of an import cannot be had, because the file was truncated or
-// its file system is full. The kernel then raises SIGBUS.
+// its file system is full. The kernel then raises SIGBUS, and our handler ends that access.
+//
+// The handler passes every other SIGBUS on to the program's action. The shim reports the calls that
+// change that action, or a thread's mask.
 #pragma once
 
+#include <atomic>
+#include <csetjmp>
 #include <csignal>
 
-#include "os/atomic.hpp"
 #include "os/mapping.hpp"
 
 namespace hv::mr {
 
-// While it lives, a SIGBUS in `pages` sets `broken` and puts anonymous memory in their place, where
-// the access goes on. All of them are replaced, so that no later access has an effect either, and a
-// caller that finds `broken` set may try another way.
-//
-// The first guard installs the handler, which passes every other SIGBUS on to the program's action.
-// The shim reports the calls that change that action, or a thread's mask.
 class BusGuard {
  public:
-  BusGuard(os::Range pages, os::Relaxed<bool>& broken);
-  ~BusGuard();
-  BusGuard(const BusGuard&) = delete;
-  BusGuard& operator=(const BusGuard&) = delete;
+  // From now on the shim may call change_action(). It comes well before install().
+  static void prepare();
+  static void install();
 
   // False if the calling thread blocks SIGBUS, so that a fault would end the process; or if a call
   // that the shim has not seen has replaced the handler.
   static bool covers_this_thread() { return known_to_cover_ || ask_the_kernel(); }
+
+  // Calls `access`, and returns false if a fault in `pages` has cut it short. It must have nothing
+  // to destroy.
+  template <class Access>
+  [[gnu::noinline]] static bool run(os::Range pages, Access access) {
+    Attempt attempt(pages);
+    if (sigsetjmp(attempt.back, 0) != 0) return false;
+    access();
+    return true;
+  }
 
   // Before a thread blocks SIGBUS.
   static void forget_this_thread() { known_to_cover_ = false; }
@@ -35,16 +42,30 @@ class BusGuard {
                            struct sigaction* before);
 
  private:
-  class List;
+  struct Attempt {
+    // The fences keep the access between these stores, as this thread's handler sees them.
+    explicit Attempt(os::Range guarded) : pages(guarded) {
+      attempt_ = this;
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+    }
+    ~Attempt() {
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      attempt_ = nullptr;
+    }
+    Attempt(const Attempt&) = delete;
+    Attempt& operator=(const Attempt&) = delete;
+
+    os::Range pages;
+    sigjmp_buf back;
+  };
+  class Actions;
 
   static bool ask_the_kernel();
+  static void handle(int signal, siginfo_t* info, void* context);
 
-  // Any other model reaches the variable through __tls_get_addr, which a signal's handler may not.
+  // Any other model reaches these through __tls_get_addr, which a signal's handler may not call.
   [[gnu::tls_model("initial-exec")]] static inline thread_local bool known_to_cover_ = false;
-
-  os::Range pages_;
-  os::Relaxed<bool>& broken_;
-  BusGuard* next_ = nullptr;
+  [[gnu::tls_model("initial-exec")]] static inline thread_local Attempt* attempt_ = nullptr;
 };
 
 }  // namespace hv::mr

@@ -120,13 +120,12 @@ class Imports::Mapped {
     import.writable = offer.writable;
     // Huge pages and the files of a mounted file system can run out.
     import.may_fault |= offer.device != internal_tmpfs();
-    if (import.may_fault) made->guard_.emplace(made->mapping_, import.broken);
+    if (import.may_fault) BusGuard::install();
     return made;
   }
 
   Mapped() = default;
   ~Mapped() {
-    guard_.reset();
     if (mapping_.empty()) return;
     os::SparseMappings sparse;
     sparse.remove(mapping_);
@@ -196,10 +195,11 @@ class Imports::Mapped {
 
   std::optional<ImportQuota> quota_;
   os::Range mapping_;
-  std::optional<BusGuard> guard_;
 };
 
-Imports::Imports(pid_t process, const ExportTable& table) : process_(process), table_(table) {}
+Imports::Imports(pid_t process, const ExportTable& table) : process_(process), table_(table) {
+  BusGuard::prepare();
+}
 Imports::~Imports() = default;
 
 const Import* Imports::find(uint64_t id) noexcept {

@@ -20,11 +20,14 @@ struct Import {
   // For one that may fault: true if this thread would survive an access.
   [[nodiscard]] bool is_safe() const { return !broken && BusGuard::covers_this_thread(); }
 
-  // Reads `broken` after the caller's access.
-  [[nodiscard]] bool intact() const {
-    // Keeps the compiler from reading it first: the access's own signal handler sets it.
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    return !broken;
+  // Calls `access`, which has nothing to destroy. False if it has met a page that the file cannot
+  // give: its last bytes have then not landed, so the caller may try another way.
+  template <class Access>
+  bool reach(Access access) const {
+    if (!may_fault) return access(), true;
+    const auto ours = reinterpret_cast<uintptr_t>(first);
+    if (BusGuard::run({ours, ours + pages.size()}, access)) return true;
+    return broken = true, false;
   }
 
   os::Range pages;  // In the peer.
@@ -32,9 +35,7 @@ struct Import {
   bool writable = false;
   // An access may raise SIGBUS, so a thread that blocks that signal must not make one.
   bool may_fault = false;
-  // An access has met a page that its file no longer has. Look after each access: if this is set,
-  // the access may have had no effect, and the import must not be used again.
-  os::Relaxed<bool> broken;
+  mutable os::Relaxed<bool> broken;  // An access has faulted, so no later one is tried.
 };
 
 // Thread-safe.

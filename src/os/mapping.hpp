@@ -69,8 +69,8 @@ class Mapping {
   Range range_;
 };
 
-// These go round libc, and so round the shim and the memory hooks of libraries such as UCX. They
-// give -1 on failure.
+// These go round libc's functions, and so round the memory hooks of libraries such as UCX. The shim
+// knows them by their return address. They give -1 on failure.
 namespace raw {
 
 inline intptr_t map(Range range, int protection, int flags, int fd = -1, uint64_t offset = 0) {

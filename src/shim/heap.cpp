@@ -78,11 +78,13 @@ bool has_own_mapping(void* block) { return is_glibc && (static_cast<size_t*>(blo
                                 : events::touch_unfreed(bytes_of(block));
 }
 
-// Makes holes of the pages that the program break falls past while this object lives.
+// Surrounds a call of the allocator's, and makes holes of the pages that the program break falls
+// past.
 class BreakWatch {
  public:
   BreakWatch() = default;
   ~BreakWatch() {
+    in_allocator_.reset();
     const uintptr_t after = now();
     if (after >= before_) [[likely]]
       return;
@@ -99,6 +101,9 @@ class BreakWatch {
 
  private:
   uintptr_t before_ = now();
+  // A hook such as UCX's makes the allocator's munmap heard, under its lock. That must wait for
+  // nobody, and need not, as the MRs of freed blocks have had their grace period.
+  std::optional<os::InLibrary> in_allocator_{std::in_place};
 };
 
 // A block of the library's own is no buffer of the program's, even if an MR covers it.

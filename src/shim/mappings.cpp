@@ -33,7 +33,7 @@ constinit Next<int(void*, size_t, int) noexcept> next_mprotect("mprotect");
 constinit Next<Mprotect> next_pkey_mprotect("pkey_mprotect");
 constinit Next<Shmat> next_shmat("shmat");
 constinit Next<Shmdt> next_shmdt("shmdt");
-constinit Next<long(long, ...) noexcept> next_syscall("syscall");
+constinit Next<long(long, ...)> next_syscall("syscall");
 constinit Next<int(int) noexcept> next_mlockall("mlockall");
 
 constinit os::Relaxed<bool> munmap_probed;
@@ -283,8 +283,10 @@ extern "C" int shmdt(const void* address) noexcept {
   return filter_shmdt(next_shmdt.get(), address, __builtin_return_address(0));
 }
 
-// It passes six arguments on, whatever the caller has given, as libc does.
-extern "C" long syscall(long number, ...) noexcept {
+// syscall(). It passes six arguments on, whatever the caller has given, as libc does. It has a name
+// of its own so as not to be noexcept: a thread may be cancelled in a futex wait.
+long numbered_call(long number, ...) asm("syscall");
+long numbered_call(long number, ...) {
   std::array<long, 6> words{};
   va_list more;
   va_start(more, number);

@@ -1,8 +1,9 @@
 // What the wrappers of libc's memory calls have in common. They report to mr/memory_events.hpp.
 //
-// A call that touches no MR goes on by a tail call. ThreadSanitizer ignores calls whose return
-// address is in this library (tsan.cpp), and has to see the program's. The compiler makes such
-// a call from a noexcept wrapper only if the next function's type is noexcept too.
+// A call that touches no MR goes on by a tail call, unless it is variadic. ThreadSanitizer ignores
+// calls whose return address is in this library (tsan.cpp), and has to see the program's. The
+// compiler makes such a call from a noexcept wrapper only if the next function's type is noexcept
+// too.
 #pragma once
 
 #include <optional>

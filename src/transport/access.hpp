@@ -48,9 +48,8 @@ struct Access {
     return {piece.iova + offset, region};
   }
 
-  // With our own instructions, on bytes that we can address.
+  // With our own instructions, on bytes that we can address. The caller has an mr::Dma.
   void apply(std::byte* theirs, const Piece& piece) const {
-    const mr::Dma dma;
     if (opcode == IBV_WR_RDMA_READ) return mr::copy_in_order(piece.local, theirs, piece.length);
     if (!is_one_instruction(opcode)) return mr::copy_in_order(theirs, piece.local, piece.length);
     const uint64_t before = atomic().apply(theirs);

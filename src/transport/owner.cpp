@@ -73,9 +73,10 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
     if (error != 0 || pieces.empty()) return statistics.note(QpStatistics::kRing), error;
   }
   const int error = timed(false, [&] { return by_system_call(access, pieces, hazard); });
-  if (error != EPERM) return statistics.note(QpStatistics::kSystemCall), error;
-  statistics.note(QpStatistics::kRing);
-  return side.ring->execute(access, pieces, true);
+  // The caller's next try finds that calls are refused, and gives the ring the request from its
+  // start.
+  if (error == EPERM) return ECANCELED;
+  return statistics.note(QpStatistics::kSystemCall), error;
 }
 
 int Owner::in_own_memory(const Access& access, Pieces& pieces) const {
@@ -109,8 +110,7 @@ int Owner::by_mapping(const Access& access, Pieces& pieces, shm::Hazard& hazard)
     if (!theirs ||
         (is_one_instruction(access.opcode) && reinterpret_cast<uintptr_t>(theirs) % 8 != 0))
       break;
-    access.apply(theirs, piece);
-    if (!import->intact()) break;
+    if (const mr::Dma dma; !import->reach([&] { access.apply(theirs, piece); })) break;
     pieces.advance(piece.length);
   }
   hazard.end();

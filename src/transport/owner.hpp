@@ -39,7 +39,7 @@ class Owner {
   // Moves the pieces, in order, by the best way that is open. Returns 0, or what stopped it:
   //   EFAULT       the first piece that is left has no pages behind it
   //   ESRCH        the owner has died
-  //   ECANCELED    something has been revoked: check the request anew
+  //   ECANCELED    something has been revoked, or refused: check the request anew
   //   EAGAIN       try again later
   //   EINPROGRESS  they wait in the request ring, which is the caller's until it has collected them
   int transfer(const Access& access, Pieces& pieces, shm::Hazard& hazard,

@@ -363,13 +363,10 @@ TEST_F(Exporting, ATruncatedFileBreaksItsImportAndKillsNobody) {
   const Bytes ours = reach(offered.id, offered.bytes);
   ASSERT_FALSE(reach(other.id, other.bytes).empty());
   in_owner([](Owner& o) { EXPECT_EQ(ftruncate(o.memory[0].fd(), kPage), 0); });
-  fill(ours.first(kPage), 3);
-  EXPECT_TRUE(import->intact());
-
-  fill(ours.subspan(kPage), 4);
-  EXPECT_FALSE(import->intact());
+  EXPECT_FALSE(import->reach([=] { ours[kPage] = 4; }));
   EXPECT_EQ(imports.find(offered.id), nullptr);
-  fill(ours.first(kPage), 5);
+  // Another thread may be under way, and its access to a page that is left happens once.
+  EXPECT_TRUE(import->reach([=] { fill(ours.first(kPage), 3); }));
   EXPECT_TRUE(process.call([=] { return holds(offered.bytes.first(kPage), 3); }));
   expect_the_same_pages(other);
 }
@@ -385,8 +382,7 @@ TEST(BusGuard, SurvivesHugePagesThatCannotBeHad) {
   mr::Imports imports(getpid(), *table.get());
   const mr::Import* import = imports.find(owner.add({static_cast<uint8_t*>(start), kHugePage}));
   ASSERT_NE(import, nullptr);
-  import->first[kPage] = std::byte{1};
-  EXPECT_FALSE(import->intact());
+  EXPECT_FALSE(import->reach([=] { import->first[kPage] = std::byte{1}; }));
 }
 
 TEST(BusGuard, IsNotInstalledForMemoryThatCannotFault) {
@@ -463,7 +459,7 @@ TEST(BusGuard, PassesOnlyOtherFaultsToTheProgramsHandler) {
     _exit(info->si_addr == expected && mask ? 42 : 1);
   };
   const int status = status_with(action, [](const Loopback& file) {
-    *static_cast<volatile std::byte*>(file.import->first) = {};
+    file.import->reach([&] { *file.import->first = {}; });
     expected = file.bytes.data();
     std::atomic_signal_fence(std::memory_order_seq_cst);
     fault_in_the_program(file);

@@ -354,6 +354,23 @@ TEST_F(UnderAtomics, AMappingMayGrowAndShrinkInPlace) {
   });
 }
 
+TEST(AThread, MayBeCancelledInACallByItsNumber) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer does not follow an asynchronous cancellation";
+#endif
+  // As an asynchronous cancellation does, the handler unwinds through the library's wrapper.
+  pthread_t thread{};
+  const auto body = [](void*) -> void* {
+    signal(SIGUSR1, [](int) { pthread_exit(PTHREAD_CANCELED); });
+    syscall(SYS_tgkill, getpid(), gettid(), SIGUSR1);
+    return nullptr;
+  };
+  ASSERT_EQ(pthread_create(&thread, nullptr, body, nullptr), 0);
+  void* result = nullptr;
+  ASSERT_EQ(pthread_join(thread, &result), 0);
+  EXPECT_EQ(result, PTHREAD_CANCELED);
+}
+
 // Page-based distributed shared memory works like this.
 TEST(AFaultHandler, MayOpenARegisteredPage) {
   Scene scene;

@@ -265,5 +265,34 @@ TEST(StoppedAtomicClient, HoldsUpNoOtherOnAFile) {
   expect_atomics_beside_a_stopped_client(Memory::kSharedFile);
 }
 
+// One requester's QPs share hazard pointers, so it finds one target's cancellation at the next.
+TEST(ACancellation, ByOneTargetHoldsUpNoRequestToAnother) {
+  constexpr uint32_t kLong = 16 << 20;
+  Peer revoking({.bytes = kLong, .memory = Memory::kSharedFile});
+  Peer stopped;
+  Endpoint self({.bytes = kLong});
+  join(revoking, self);
+  join(stopped, self, 0, self.add_qp());
+  fill(self.buffer.all(), 1);
+  for (int i = 0; i < 4; ++i) stopped.receive({.length = 8});
+  for (int i = 0; i < 3; ++i) {
+    ASSERT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
+    ASSERT_EQ(self.execute({.qp = 1}), IBV_WC_SUCCESS);
+  }
+  const Stopped held(stopped);
+  const Apart apart(revoking.pid());
+  revoking.launch([](Endpoint& e) {
+    const auto landed = [&](size_t at) {
+      return __atomic_load_n(&e.buffer.word(at), __ATOMIC_RELAXED) != 0;
+    };
+    EXPECT_TRUE(eventually([&] { return landed(2 * kPage) || landed(kLong - 2 * kPage); }));
+    e.mr.reset();
+  });
+  self.execute({.op = kWrite, .length = kLong});
+  revoking.result();
+  EXPECT_EQ(self.execute({.qp = 1}), IBV_WC_SUCCESS);
+  EXPECT_EQ(self.execute({.op = kWrite, .remote_offset = kPage, .qp = 1}), IBV_WC_SUCCESS);
+}
+
 }  // namespace
 }  // namespace hv::test

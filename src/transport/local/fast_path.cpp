@@ -251,7 +251,9 @@ bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const
 
 // After a CQE was published under a hazard pointer that its owner has cancelled.
 [[gnu::noinline]] bool FastPath::was_missed(shm::Hazard& hazard, bool has_payload) {
-  if (!hazard.take_cancellation()) return false;
+  // An owner advances its epoch before it cancels. So otherwise that was another peer, for an
+  // earlier use of this hazard pointer.
+  if (!hazard.take_cancellation() || is_current()) return false;
   const os::InLibrary in_library;
   const ibv_sge buffer{receive_.iova, 0, has_payload ? receive_.key : 0};
   state_.payloads.lose_track(target_->progress.produced);  // Its MR may have gone.

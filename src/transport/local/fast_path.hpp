@@ -1,5 +1,5 @@
-// The fast path of a connected QP: one flat function for sends, and one for writes, reads and
-// atomics, over a cache of all that the responder would look up. It declines whatever is unusual,
+// The fast path of a connected QP: flat functions, for a lone request and for a run of like ones,
+// over a cache of all that the responder would look up. It declines whatever is unusual,
 // and never fails a request: the responder then takes it from the start.
 #pragma once
 
@@ -48,6 +48,11 @@ class FastPath final : public device::DirectPoster {
   };
 
   [[nodiscard]] bool is_open() const { return qp_.direct == this; }
+  // Touch::kDirect is for such a key alone: with any other, it would make a revocation of private
+  // memory wait for us.
+  [[nodiscard]] bool is_mapped(uint32_t rkey) const {
+    return remote_.mapped && remote_.key == rkey;
+  }
 
   // These three have the send lock, by its bias, and give it up.
   int post_short(ibv_send_wr* wr, ibv_send_wr** bad_wr);

@@ -52,7 +52,8 @@ Access FastPath::access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const {
 template <ibv_wr_opcode opcode>
 [[gnu::flatten, gnu::hot, gnu::noinline]] ibv_send_wr* FastPath::post_one_sided(ibv_send_wr* wr) {
   const ibv_sge bytes = remote_of(*wr, opcode);
-  shm::Hazard hazard(hint_, qpn_, bytes.lkey, remote_.mapped ? Touch::kDirect : Touch::kNothing);
+  shm::Hazard hazard(hint_, qpn_, bytes.lkey,
+                     is_mapped(bytes.lkey) ? Touch::kDirect : Touch::kNothing);
   if ((!is_current() && !refresh(hazard)) || !(opcodes_ >> opcode & 1)) [[unlikely]]
     return wr;
   const bool known = knows(bytes, opcode) && (!remote_.fragile || remote_.fragile->is_safe());
@@ -65,9 +66,14 @@ template <ibv_wr_opcode opcode>
     const Piece piece{remote.addr, check_one_sided(*wr, opcode, remote), remote.length};
     if (!piece.local) [[unlikely]]
       return wr;
-    access_for(*wr, opcode).apply(remote_.ours(piece.iova), piece);
-    if (remote_.fragile && !remote_.fragile->intact()) [[unlikely]]
+    const auto apply = [=, access = access_for(*wr, opcode), theirs = remote_.ours(piece.iova)] {
+      access.apply(theirs, piece);
+    };
+    if (const mr::Dma dma; !remote_.fragile) {
+      apply();
+    } else if (!remote_.fragile->reach(apply)) {
       return wr;
+    }
     post_done(*wr, opcode, piece.length);
     wr = wr->next;
     if (!wr || run == kLongestRun || !continues_run(*wr, opcode, 0)) return wr;
@@ -79,7 +85,7 @@ template <ibv_wr_opcode opcode>
 [[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_lone(ibv_send_wr* wr,
                                                                   ibv_send_wr** bad_wr) {
   const ibv_sge remote = remote_of(*wr, opcode);
-  if (!remote_.mapped || remote_.fragile) return qp_.post_and_unlock(wr, bad_wr);
+  if (!is_mapped(remote.lkey) || remote_.fragile) return qp_.post_and_unlock(wr, bad_wr);
   // The target may be polling this line, which then comes while the request is checked.
   if (opcode != IBV_WR_RDMA_READ) os::prefetch_for_write(remote_.ours(remote.addr));
   std::byte* local = nullptr;
@@ -87,6 +93,7 @@ template <ibv_wr_opcode opcode>
     const shm::Hazard hazard(hint_, qpn_, remote.lkey, Touch::kDirect);
     if (is_current() && (opcodes_ >> opcode & 1) && knows(remote, opcode) &&
         (local = check_one_sided(*wr, opcode, remote))) [[likely]] {
+      const mr::Dma dma;
       access_for(*wr, opcode).apply(remote_.ours(remote.addr), {remote.addr, local, remote.length});
       post_done(*wr, opcode, remote.length);
     }
