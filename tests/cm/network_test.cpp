@@ -80,6 +80,24 @@ TEST_P(SocketQueues, ABurstLosesNoRequestAndNoAnswer) {
 INSTANTIATE_TEST_SUITE_P(Of, SocketQueues, testing::Values(0, 10, 512),
                          testing::PrintToStringParamName());
 
+// The servers share one UDP port, and the stopped one cannot say which of its sockets is its own.
+TEST(Requests, FromAnotherHostGetPastAServerThatWasStoppedFirst) {
+  if (!enter_own_network()) GTEST_SKIP() << "no network namespaces";
+  setenv("HOSTVERBS_WIRE", "1", 1);
+  const SocketAddress other("127.0.0.1", kCmPort + 1);
+  CmPeer stopped;
+  CmPeer running;
+  setenv("HOSTVERBS_ADDRESS", "127.0.0.2", 1);
+  CmSide client;
+  stopped.listen();
+  const Stopped meanwhile(stopped);
+  running.listen(other);
+  client.connect(kUsualTerms, other);
+  running.accept();
+  client.expect(RDMA_CM_EVENT_ESTABLISHED);
+  running.expect(RDMA_CM_EVENT_ESTABLISHED);
+}
+
 // Once its connection has ended, a copy would be taken for a new request.
 TEST(Requests, ThatWaitForRoomAreWithdrawnWhenTheyEnd) {
   if (on_the_wire()) GTEST_SKIP() << "a network has no such queue";

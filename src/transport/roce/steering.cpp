@@ -38,6 +38,11 @@ void Steering::attach(int fd) const {
   constexpr uint16_t kLoadHalf = BPF_LD | BPF_H | BPF_ABS;
   constexpr uint16_t kIfEqual = BPF_JMP | BPF_JEQ | BPF_K;
   constexpr uint16_t kShift = BPF_ALU | BPF_RSH | BPF_K;
+  // Not the number of answers: a socket whose process is stopped has an index, but gives none.
+  uint32_t sockets = indexes_.empty() ? kProbesAhead : 0;
+  for (const auto& [block, index] : indexes_) sockets = std::max<uint32_t>(sockets, index + 1);
+  const sock_filter load_random{kLoad, 0, 0, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_RANDOM)};
+  const sock_filter to_index{BPF_ALU | BPF_MOD | BPF_K, 0, 0, sockets};
   // The same choice as addressee(). Jumps count the instructions that they skip.
   std::vector<sock_filter> program{
       {kLoadHalf, 0, 0, 0},
@@ -48,14 +53,14 @@ void Steering::attach(int fd) const {
       {BPF_ALU | BPF_AND | BPF_K, 0, 0, device::kQpnMask},
       {kIfEqual, 2, 0, device::kManagementQpn},
       {kShift, 0, 0, device::kQpIndexBits},
-      {BPF_JMP | BPF_JA, 0, 0, 11},
+      {BPF_JMP | BPF_JA, 0, 0, 12},
+      {BPF_LDX | BPF_IMM, 0, 0, 1},  // X, which starts as 0, says that this is a MAD.
       {kLoadHalf, 0, 0, kMadOffset + MadLayout::kAttribute},
       {kIfEqual, 1, 0, MadLayout::kReq},
       {kIfEqual, 0, 3, MadLayout::kSidrReq},
       // Anybody passes a request on. At random, so that a retransmit gets past a stopped process.
-      {kLoad, 0, 0, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_RANDOM)},
-      {BPF_ALU | BPF_MOD | BPF_K, 0, 0,
-       std::max<uint32_t>(static_cast<uint32_t>(indexes_.size()), 1)},
+      load_random,
+      to_index,
       {BPF_RET | BPF_A},
       {kIfEqual, 0, 2, MadLayout::kSidrRep},
       {kLoad, 0, 0, kMadOffset + MadLayout::kFirstId},
@@ -67,7 +72,14 @@ void Steering::attach(int fd) const {
     program.push_back({kIfEqual, 0, 1, block});
     program.push_back({BPF_RET | BPF_K, 0, 0, index});
   }
-  program.push_back({BPF_RET | BPF_K, 0, 0, UINT32_MAX});  // The kernel then picks by flow.
+  // A MAD for an unknown block goes at random too. For other packets, whose order matters, the
+  // kernel picks by flow.
+  program.insert(program.end(), {{BPF_MISC | BPF_TXA},
+                                 {kIfEqual, 0, 1, 0},
+                                 {BPF_RET | BPF_K, 0, 0, UINT32_MAX},
+                                 load_random,
+                                 to_index,
+                                 {BPF_RET | BPF_A}});
   sock_fprog whole;
   std::memset(&whole, 0, sizeof whole);  // Valgrind checks the padding too.
   whole.len = static_cast<uint16_t>(program.size());
