@@ -34,10 +34,10 @@ hostverbs_layer(transport SOURCES links.cpp owner.cpp responder.cpp
   local/fast_cache.cpp local/fast_path.cpp local/fast_rdma.cpp
   local/local_link.cpp local/local_path.cpp local/payload_log.cpp local/peer.cpp
   local/ring_client.cpp local/ring_server.cpp
-  roce/capture.cpp roce/congestion.cpp roce/icrc.cpp roce/packet.cpp roce/polling.cpp roce/ports.cpp
-  roce/receiver.cpp roce/requester.cpp roce/sequencer.cpp roce/steering.cpp roce/target.cpp
-  roce/time_wait.cpp roce/timer_queue.cpp roce/transport.cpp roce/tx_batch.cpp roce/udp_socket.cpp
-  roce/wire.cpp USES device)
+  roce/capture.cpp roce/congestion.cpp roce/crc32.cpp roce/icrc.cpp roce/packet.cpp roce/polling.cpp
+  roce/ports.cpp roce/receiver.cpp roce/requester.cpp roce/sequencer.cpp roce/steering.cpp
+  roce/target.cpp roce/time_wait.cpp roce/timer_queue.cpp roce/transport.cpp roce/tx_batch.cpp
+  roce/udp_socket.cpp roce/wire.cpp USES device)
 find_library(ISAL_LIBRARY isal REQUIRED)
 target_link_libraries(hv_transport PRIVATE ${ISAL_LIBRARY})
 hostverbs_layer(cm SOURCES connection.cpp id.cpp id_connect.cpp manager.cpp message.cpp ports.cpp

@@ -53,14 +53,12 @@ EventLoop::Watch::~Watch() {
   loop_.handlers_.erase(id_);
 }
 
-void EventLoop::Watch::suspend() {
-  epoll_event none{.data = {.u64 = id_}};
-  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_MOD, fd_, &none);
-}
+// With an empty mask instead, each packet would still run epoll's callback, on its sender's time.
+void EventLoop::Watch::suspend() { epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr); }
 
-void EventLoop::Watch::resume() {
+bool EventLoop::Watch::resume() {
   epoll_event input{.events = EPOLLIN, .data = {.u64 = id_}};
-  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_MOD, fd_, &input);
+  return epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_ADD, fd_, &input) == 0;
 }
 
 EventLoop::Timer::Timer(EventLoop& loop, Handler handler, Needs needs)

@@ -33,9 +33,9 @@ class EventLoop {
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
 
-    // For one that reads. In between, only an error calls the handler. Any thread may call them.
+    // For one that reads. Any thread may call them. Resuming fails if the kernel is out of memory.
     void suspend();
-    void resume();
+    [[nodiscard]] bool resume();
 
    private:
     EventLoop& loop_;

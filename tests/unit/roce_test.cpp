@@ -8,6 +8,7 @@
 
 #include "fuzz/targets.hpp"
 #include "support/capture.hpp"
+#include "transport/roce/crc32.hpp"
 #include "transport/roce/icrc.hpp"
 #include "transport/roce/requester.hpp"
 #include "transport/roce/sequencer.hpp"
@@ -83,6 +84,21 @@ TEST(Packets, AreIntactWhateverTheirIpIdButNotWithABitFlipped) {
     std::vector<std::byte> damaged(bytes.begin(), bytes.end());
     damaged[damaged.size() / 2] ^= std::byte{4};
     EXPECT_FALSE(is_intact(flow_of(captured), 0, damaged));
+  }
+}
+
+TEST(Packets, HaveTheCrcOfItsDefinitionAtAnyLengthAndAlignment) {
+  std::mt19937 random(1);
+  std::vector<std::byte> bytes(kLongestPacket);
+  for (std::byte& byte : bytes) byte = std::byte(random());
+  for (size_t start = 0; start < 3; ++start) {
+    const auto first = static_cast<uint32_t>(random());
+    uint32_t state = ~first;
+    for (size_t size = 0; start + size < bytes.size(); ++size) {
+      ASSERT_EQ(crc32::extend(first, Bytes(bytes).subspan(start, size)), ~state) << size;
+      state ^= static_cast<uint32_t>(bytes[start + size]);
+      for (int bit = 0; bit < 8; ++bit) state = state >> 1 ^ (state % 2 ? 0xedb88320 : 0);
+    }
   }
 }
 

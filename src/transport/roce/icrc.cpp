@@ -1,12 +1,15 @@
 #include "transport/roce/icrc.hpp"
 
-#include <isa-l/crc.h>
 #include <netinet/in.h>
 
 #include <cstring>
 
+#include "transport/roce/crc32.hpp"
+
 namespace hv::roce {
 namespace {
+
+using crc32::product;
 
 constexpr size_t kUdpSize = 8;
 
@@ -25,25 +28,14 @@ uint32_t icrc(const Flow& flow, uint16_t id, Bytes packet) {
     ip[1] = ip[2] = ip[3] = ip[7] = 0xff;
   }
   bth[-2] = bth[-1] = bth[4] = 0xff;
-  const uint32_t crc = crc32_gzip_refl(0, front.data(), 8 + envelope.size + kBthSize);
-  return crc32_gzip_refl(crc, reinterpret_cast<const uint8_t*>(packet.data()) + kBthSize,
-                         packet.size() - kBthSize - kIcrcSize);
-}
-
-// Polynomials modulo the CRC's, with the constant term in the top bit.
-constexpr uint32_t kPolynomial = 0xedb88320;
-constexpr uint32_t kOne = 1U << 31;
-
-constexpr uint32_t product(uint32_t a, uint32_t b) {
-  uint32_t sum = 0;
-  for (; a != 0; a <<= 1, b = (b >> 1) ^ (b % 2 ? kPolynomial : 0)) sum ^= a & kOne ? b : 0;
-  return sum;
+  const uint32_t crc = crc32::extend(0, std::as_bytes(std::span(front.data(), bth + kBthSize)));
+  return crc32::extend(crc, packet.subspan(kBthSize, packet.size() - kBthSize - kIcrcSize));
 }
 
 // Entry n undoes the passing of 2^n bytes through the CRC.
 constexpr auto kRewinds = [] {
-  constexpr uint32_t kInverseOfX = kPolynomial << 1 | 1;
-  std::array<uint32_t, 13> powers{kOne};
+  constexpr uint32_t kInverseOfX = crc32::kPolynomial << 1 | 1;
+  std::array<uint32_t, 13> powers{crc32::kOne};
   for (int bit = 0; bit < 8; ++bit) powers[0] = product(powers[0], kInverseOfX);
   for (size_t n = 1; n < powers.size(); ++n) powers[n] = product(powers[n - 1], powers[n - 1]);
   return powers;

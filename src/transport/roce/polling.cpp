@@ -36,7 +36,8 @@ void Polling::add(UdpSocket& socket) {
 void Polling::remove(const UdpSocket& socket) {
   const std::lock_guard held(receiver_.lock);
   if (busiest_ && busiest_->socket == &socket) {
-    end_polling();
+    receiver_.flush_acks();
+    polled_alone_ = false;
     busiest_ = nullptr;
   }
   sources_.remove_if([&](const Source& source) { return source.socket == &socket; });
@@ -96,8 +97,8 @@ void Polling::expect_sleep() {
 
 void Polling::end_polling() {
   receiver_.flush_acks();
-  if (polled_alone_) busiest_->watch->resume();
-  polled_alone_ = false;
+  // If that fails, the ticks receive, and try again.
+  if (polled_alone_ && busiest_->watch->resume()) polled_alone_ = false;
 }
 
 void Polling::send_acks() {
@@ -138,7 +139,7 @@ os::Instant Polling::review(os::Instant now) {
     busiest_->watch->suspend();
     polled_alone_ = true;
   }
-  if (!cold) return now + kTick;
+  if (!cold || polled_alone_) return now + kTick;
   quiet_ticks_ = 0;
   device_.poller = nullptr;
   return os::kNever;

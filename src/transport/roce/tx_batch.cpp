@@ -7,6 +7,9 @@ namespace {
 constexpr size_t kMaxBytes = 65535 - 48;
 constexpr size_t kMaxSegments = 64;
 constexpr size_t kAckSize = kBthSize + kAethSize + kIcrcSize;
+// Payloads mostly start a page. A copy to just past the same offset in another page runs at a
+// quarter of the speed, as the processor takes its loads for those of the stores before them.
+constexpr size_t kSkew = 2048;
 constexpr size_t kTxBatches = 4;
 
 }  // namespace
@@ -29,7 +32,8 @@ TxBatch::TxBatch(transport::PostOffice& post, const Capture& capture, const os::
     : post_(post),
       capture_(capture),
       down_(down),
-      buffer_(os::Mapping::zeroed(transport::Letter::kLongestBody)) {}
+      buffer_(os::Mapping::zeroed(kSkew + transport::Letter::kLongestBody)),
+      start_(buffer_.data() + kSkew) {}
 
 bool TxBatch::has_room(const Route& route, size_t size) const {
   return count_ > 0 && route == route_ && size <= segment_ && size_ == count_ * segment_ &&
@@ -45,11 +49,11 @@ std::byte* TxBatch::begin(const Route& route, const Packet& header, size_t paylo
     segment_ = size;
   }
   pending_ = size;
-  return encode(header, payload, buffer_.data() + size_);
+  return encode(header, payload, start_ + size_);
 }
 
 void TxBatch::commit() {
-  seal(route_.flow, count_++, {buffer_.data() + size_, pending_});
+  seal(route_.flow, count_++, {start_ + size_, pending_});
   size_ += pending_;
 }
 
@@ -66,7 +70,7 @@ void TxBatch::send() {
     }
   }
   if (std::exchange(count_, 0) > 0) {
-    transmit(route_, {buffer_.data(), std::exchange(size_, 0)}, segment_);
+    transmit(route_, {start_, std::exchange(size_, 0)}, segment_);
   }
 }
 

@@ -51,6 +51,7 @@ class TxBatch {
   const Capture& capture_;
   const os::Relaxed<bool>& down_;
   os::Mapping buffer_;
+  std::byte* const start_;
   Route route_;
   std::optional<std::pair<Route, Packet>> ack_;
   size_t size_ = 0;
