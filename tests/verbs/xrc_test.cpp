@@ -124,6 +124,24 @@ TEST_F(Xrc, AnSrqWhoseProcessIsSlowToAnswerIsWaitedFor) {
   EXPECT_EQ(far.next(), done(1));
 }
 
+TEST_F(Xrc, AnAtomicOutlastsItsRetriesWhileTheSrqsProcessIsStopped) {
+  if (!on_the_wire()) GTEST_SKIP() << "only packets can go unanswered";
+  ASSERT_EQ(set_state(self.qp(), IBV_QPS_RESET), 0);
+  self.options.timeout = 15;  // Eight of these take 1.07 s.
+  self.options.rnr_retry = 0;
+  self.connect(near.card());
+  self.aim_at(far.expose(0, 8));
+  // The first time, the two processes of the target have yet to meet.
+  for (uint64_t sum = 1; sum <= 2; ++sum) {
+    far.stop();
+    self.post({.op = IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = 1, .srqn = far_srq});
+    std::this_thread::sleep_for(std::chrono::milliseconds(1200));
+    far.resume();
+    ASSERT_EQ(self.next(), done(0));
+    EXPECT_EQ(far.word(0), sum);
+  }
+}
+
 TEST_F(Xrc, AnOverrunOfItsCqFailsTheSrq) {
   far([](Endpoint& e) { EXPECT_EQ(ibv_resize_cq(e.cq, 1), 0); });
   for (int i = 0; i < 2; ++i) far.receive({});

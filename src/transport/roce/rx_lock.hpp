@@ -13,8 +13,12 @@ namespace hv::roce {
 class RxLock {
  public:
   bool try_lock() { return !wanted() && lock_.try_lock(); }
-  void unlock() { lock_.unlock(); }
   void lock() { try_lock_until(os::kNever); }
+
+  void unlock() {
+    misses_ = 0;
+    lock_.unlock();
+  }
 
   bool try_lock_until(os::Instant end) {
     if (lock_.try_lock()) return true;
@@ -31,10 +35,7 @@ class RxLock {
   // been preempted, so the poller then yields, and at last sleeps, as one of a higher priority
   // must.
   bool try_lock_or_yield() {
-    if (try_lock()) {
-      if (misses_ != 0) misses_ = 0;
-      return true;
-    }
+    if (try_lock()) return true;
     const uint32_t misses = misses_;
     misses_ = misses + 1;
     if (misses >= kMissesBeforeSleep) {
@@ -54,7 +55,7 @@ class RxLock {
 
   os::SpinLock lock_;
   std::atomic<unsigned> waiters_{0};  // Relaxed: only a hint.
-  os::Relaxed<uint32_t> misses_;      // Since a poller last had the lock. Also only a hint.
+  os::Relaxed<uint32_t> misses_;      // Since the last unlock(). Also only a hint.
 };
 
 }  // namespace hv::roce

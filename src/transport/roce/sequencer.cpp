@@ -35,7 +35,15 @@ void Sequencer::receive(const Packet& packet) {
     ignored_ = ahead;
     return;
   }
-  Outcome outcome = execute(packet);
+  conclude(packet, execute(packet));
+}
+
+void Sequencer::put_off(const Packet& packet) {
+  answering_ = packet.psn;
+  if (packet.psn == expected_) conclude(packet, Outcome::busy());
+}
+
+void Sequencer::conclude(const Packet& packet, Outcome outcome) {
   // Silence would use up the requester's retry_cnt, and an RNR NAK may use up its rnr_retry. So a
   // send or a write, which is seldom held up for long, first counts as lost.
   busy_tries_ = outcome.kind == Outcome::Kind::kBusy ? busy_tries_ + 1 : 0;

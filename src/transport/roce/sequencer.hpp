@@ -32,6 +32,8 @@ class Sequencer {
       : host_(host), type_(type), mtu_(mtu), expected_(psn) {}
 
   void receive(const Packet& packet);
+  // In its place, for a reliable request that the host cannot look at yet.
+  void put_off(const Packet& packet);
 
   [[nodiscard]] uint32_t expected_psn() const { return expected_; }
   // An ACK for all that has been executed.
@@ -70,6 +72,7 @@ class Sequencer {
   device::Outcome continue_message(const Packet& packet);
   device::Outcome answer_read(const Packet& packet);
   void answer_once(const Packet& packet, uint64_t before);
+  void conclude(const Packet& packet, device::Outcome outcome);
   void refuse(const device::Outcome& outcome);
 
   Host& host_;

@@ -45,11 +45,11 @@ bool Target::receive(const Packet& packet, const Flow& flow, const Route& route,
   std::shared_ptr<transport::Peer> peer;
   std::optional<shm::Hazard> inner;
   std::optional<QpView> inlet;
+  Outcome greeting;  // kBusy while that process has yet to greet us.
   if (inner_hint_) [[unlikely]] {
     const bool here = device::block_of(packet.srqn) == device::block_of(qp_.number());
-    Outcome wait;
-    if (!here) peer = neighbours_.find_ready(device::block_of(packet.srqn), wait);
-    if (!wait.done()) return true;  // That process has yet to greet us, so the packet is lost.
+    if (!here) peer = neighbours_.find_ready(device::block_of(packet.srqn), greeting);
+    if (greeting.kind == Outcome::Kind::kUnanswered) return true;
     if (here || peer) {
       inner.emplace(*inner_hint_, packet.srqn, 0);
       inlet.emplace(peer ? Owner(device, *peer) : Owner(device), packet.srqn);
@@ -69,7 +69,7 @@ bool Target::receive(const Packet& packet, const Flow& flow, const Route& route,
                            (datagram ? transport::datagram_flags(flow.destination) : 0))};
   Turn turn{packet, flow, route, tx, responder};
   turn_ = &turn;
-  sequencer_.receive(packet);
+  greeting.done() ? sequencer_.receive(packet) : sequencer_.put_off(packet);
   turn_ = nullptr;
   target.progress.expected_psn = sequencer_.expected_psn();
   responder.wake();
