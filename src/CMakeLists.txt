@@ -6,9 +6,9 @@ endif()
 add_compile_options(-fno-tree-slp-vectorize)
 
 hostverbs_layer(os SOURCES address.cpp event_fd.cpp event_loop.cpp fd.cpp guarded_copy.cpp
-                           mapping.cpp maps.cpp memory_lock.cpp own_descriptors.cpp pages.cpp
-                           process.cpp queue_lock.cpp segment.cpp settings.cpp thread.cpp
-                           tx_queue.cpp unix_socket.cpp)
+                           in_library.cpp last_thread.cpp mapping.cpp maps.cpp memory_lock.cpp
+                           own_descriptors.cpp pages.cpp process.cpp queue_lock.cpp segment.cpp
+                           settings.cpp thread.cpp tx_queue.cpp unix_socket.cpp)
 hostverbs_layer(shm SOURCES payload_pool.cpp USES os)
 hostverbs_layer(queue SOURCES completion_ring.cpp receive_queue.cpp request_store.cpp USES shm)
 hostverbs_layer(mr USES os SOURCES

@@ -134,6 +134,7 @@ HV_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length, uin
     Pd& domain = usable<Pd>(pd);
     // Linux's check is in ib_umem_get, which a region of device memory does not pass through.
     if (length == 0) refuse(EINVAL, {Reason::kBadValue, "a length of 0"});
+    mr::events::watch_own_stack();
     return &domain.owner().make<Mr>(Mr::Wanted{&domain, address, length, iova, access});
   });
 }

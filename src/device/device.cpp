@@ -92,6 +92,15 @@ void Device::shut_out_requesters(const Picker& picks, const std::function<void(b
 void Device::quiesce(uint32_t lkey) {
   const os::InLibrary in_library;
   const os::NoCancel no_cancel;
+  if (os::has_interrupted_library()) [[unlikely]] {
+    // As when a handler of Ctrl-C exits, and destructors free the buffers. This very thread may
+    // hold a hazard pointer, or any lock. Payloads are left to be placed with care, as a
+    // straggler's are. Pairs with KeyEntry::accepts_payload() and Scatter::place().
+    if (mr::KeyEntry* entry = shared.keys.find(lkey))
+      entry->stragglers.fetch_add(1, std::memory_order_seq_cst);
+    link_->await_hazards(Revoked::region(lkey), os::kNever, Grace::Stopped::kCancelOwnToo);
+    return;
+  }
   for (const uint32_t rkey : windows_of(*this, lkey)) link_->await_hazards(Revoked::window(rkey));
   place_payloads(lkey, link_->await_hazards(Revoked::region(lkey)).stragglers);
 }

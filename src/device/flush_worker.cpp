@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "os/in_library.hpp"
+#include "os/last_thread.hpp"
 #include "os/thread.hpp"
 
 namespace hv::device {
@@ -49,6 +50,7 @@ void FlushWorker::add(const Job& job) {
 
 void FlushWorker::run() {
   const os::InLibrary in_library;
+  const os::OwnThread own;
   pthread_setname_np(pthread_self(), "hostverbs-flush");
   for (std::unique_lock held(mutex_);; sync_oldest(held)) {
     changed_.wait(held, [&] { return stopping_ || !jobs_.empty(); });

@@ -96,8 +96,9 @@ struct Straggler {
 
 // How a grace period went.
 struct Grace {
-  // Whether a requester that is stopped may be left behind.
-  enum class Stopped { kCancel, kAwait };
+  // Whether a requester that is stopped may be left behind. With kCancelOwnToo so may a thread of
+  // this process that does not finish at once.
+  enum class Stopped { kAwait, kCancel, kCancelOwnToo };
 
   bool over = true;  // False at the deadline.
   std::vector<Straggler> stragglers;

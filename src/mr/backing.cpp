@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <linux/magic.h>
+#include <sys/auxv.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
@@ -80,6 +81,16 @@ os::Fd open_by_descriptor(const std::string& proc, const os::Vma& vma, const std
 // The kernel's name for the file of shared anonymous memory, of which there is no descriptor.
 constexpr std::string_view kAnonymousName = "/dev/zero (deleted)";
 
+template <unsigned kFlags>
+dev_t device_of_memfds() {
+  static constinit os::Relaxed<dev_t> known;
+  if (known != 0) return known;
+  const os::Fd sample = os::Fd::uninherited(memfd_create("hostverbs", MFD_CLOEXEC | kFlags));
+  struct stat file {};
+  if (fstat(sample.get(), &file) == 0) known = file.st_dev;
+  return known;
+}
+
 }  // namespace
 
 bool is_system_v(const os::Vma& vma) {
@@ -129,13 +140,14 @@ uint64_t least_size_of(int fd) {
   return (seals & F_SEAL_SHRINK) || anonymous ? file.st_size : 0;
 }
 
-dev_t internal_tmpfs() {
-  static constinit os::Relaxed<dev_t> known;
-  if (known != 0) return known;
-  const os::Fd sample = os::Fd::uninherited(memfd_create("hostverbs", MFD_CLOEXEC));
-  struct stat file {};
-  if (fstat(sample.get(), &file) == 0) known = file.st_dev;
-  return known;
+dev_t internal_tmpfs() { return device_of_memfds<0>(); }
+
+bool may_be_truncated(const os::Vma& vma) {
+  // Anonymous huge pages have a file that nobody can open.
+  if (vma.anonymous() || vma.device == device_of_memfds<MFD_HUGETLB>()) return false;
+  // The kernel lets nobody write to a program that runs. Its headers lie in its first mapping.
+  static const std::optional<os::Vma> program = os::Maps().next(getauxval(AT_PHDR));
+  return !program || vma.device != program->device || vma.inode != program->inode;
 }
 
 }  // namespace hv::mr

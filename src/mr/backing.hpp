@@ -31,4 +31,7 @@ uint64_t least_size_of(int fd);
 // unless they have huge pages. It has no size limit, so a fault there does not run out of space.
 dev_t internal_tmpfs();
 
+// For a private mapping. Truncating its file would take even the pages that it has written.
+bool may_be_truncated(const os::Vma& vma);
+
 }  // namespace hv::mr

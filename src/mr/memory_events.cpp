@@ -237,6 +237,27 @@ void before_free(os::Range block) {
   affected.clear();
 }
 
+void watch_own_stack() {
+  static thread_local const struct Stack {
+    Stack() {
+      pthread_attr_t attributes;
+      if (gettid() == getpid() || pthread_getattr_np(pthread_self(), &attributes) != 0) return;
+      void* lowest = nullptr;
+      size_t size = 0;
+      pthread_attr_getstack(&attributes, &lowest, &size);
+      pthread_attr_destroy(&attributes);
+      bytes = {reinterpret_cast<uintptr_t>(lowest), reinterpret_cast<uintptr_t>(lowest) + size};
+    }
+    ~Stack() {
+      if (touch_unfreed(bytes)) before_free(bytes);
+    }
+    Stack(const Stack&) = delete;
+    Stack& operator=(const Stack&) = delete;
+
+    os::Range bytes;
+  } stack;
+}
+
 Inspection::Inspection(const KeyEntry& region, os::Range bytes) {
   for (os::Backoff backoff;; backoff.pause()) {
     lock_.emplace();

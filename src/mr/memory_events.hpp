@@ -193,6 +193,9 @@ class Change {
 // become kMayVanish, and their payloads are placed. The caller holds no lock of ours.
 void before_free(os::Range block);
 
+// Has the calling thread's end count as a free of its stack, which libc may then unmap unseen.
+void watch_own_stack();
+
 // What has become of some irregular bytes. It stays true while this object lives.
 class Inspection {
  public:

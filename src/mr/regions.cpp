@@ -1,5 +1,6 @@
 #include "mr/regions.hpp"
 
+#include "mr/backing.hpp"
 #include "os/valgrind.hpp"
 
 namespace hv::mr {
@@ -69,6 +70,7 @@ Regions::Survey Regions::survey(const Registration& wanted) {
     found.any_shared |= vma->shared;
     if (!vma->shared && !events::hears_heap) found.cautions |= KeyEntry::kMayVanish;
     if (vma->shared) found.cautions |= KeyEntry::kMayShrink;
+    if (!vma->shared && may_be_truncated(*vma)) found.cautions |= KeyEntry::kMayVanish;
     if (vma->shared && part.begin == wanted.range.begin && !on_demand) found.shared = vma;
   }
   return found;

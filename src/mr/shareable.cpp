@@ -241,6 +241,12 @@ void reserve_gaps(os::Range range) {
   reserve({gap, range.end});
 }
 
+// TSan knows our calls by their return address, which a tail call would lose.
+void unlock_after_fork() {
+  state.mutex.unlock();
+  asm volatile("");
+}
+
 // The child reserves the hole that the arena has left, so that nothing else is ever taken for a
 // block. Its own arena will lie behind its parent's blocks.
 void start_child() {
@@ -250,17 +256,12 @@ void start_child() {
     const uintptr_t unused = bounds.begin + bounds.size.load(std::memory_order_relaxed);
     state.reserved = kept ? os::Range{unused, state.reserved.end} : os::Range{};
   }
-  state.mutex.unlock();
+  unlock_after_fork();
 }
 
 // Before other constructors, so that no other handler maps anything into the hole first.
 [[gnu::constructor(101)]] void watch_forks() {
-  const auto unlock = [] {
-    state.mutex.unlock();
-    asm volatile(
-        "");  // TSan knows our calls by their return address, which a tail call would lose.
-  };
-  pthread_atfork([] { state.mutex.lock(); }, unlock, start_child);
+  pthread_atfork([] { state.mutex.lock(); }, unlock_after_fork, start_child);
 }
 
 // Null if there can be none. The caller holds the mutex. Throws std::bad_alloc.

@@ -10,6 +10,7 @@
 
 #include "os/fault.hpp"
 #include "os/in_library.hpp"
+#include "os/last_thread.hpp"
 #include "os/thread.hpp"
 
 namespace hv::os {
@@ -103,6 +104,7 @@ EventLoop::EventLoop(std::mutex& control, RobustMutex& alive)
   const NoSignals inherited_by_the_thread;
   thread_ = std::thread([this, &alive, report = std::move(started)]() mutable {
     const InLibrary in_library;
+    const OwnThread own;
     pthread_setname_np(pthread_self(), "hostverbs");
     const std::unique_lock held(alive, std::try_to_lock);
     report.set_value(gettid());

@@ -4,7 +4,13 @@
 
 #include <utility>
 
+// The linker's bounds of this library's code.
+extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[], __etext[];
+
 namespace hv::os {
+
+// The data path holds locks without InLibrary, so its calls are known by their return address.
+inline bool is_ours(const void* address) { return address >= __ehdr_start && address < __etext; }
 
 class InLibrary {
  public:
@@ -20,5 +26,9 @@ class InLibrary {
   [[gnu::tls_model("initial-exec")]] static inline thread_local bool inside_ = false;
   bool before_;
 };
+
+// True in a signal's handler that has interrupted the library. The data path sets no mark, so this
+// unwinds the stack, which takes microseconds.
+bool has_interrupted_library();
 
 }  // namespace hv::os

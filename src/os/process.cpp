@@ -146,6 +146,22 @@ std::optional<uint64_t> stopped_within(pid_t process, uint64_t first, uint64_t l
   return found;
 }
 
+unsigned count_living_threads() {
+  const NoCancel no_cancel;
+  // One read, where a listing of the threads could miss some that come and go.
+  std::array<char, 512> line{};
+  const Fd file(open("/proc/self/stat", O_RDONLY | O_CLOEXEC));
+  const char* fields =
+      read(file.get(), line.data(), line.size() - 1) > 0 ? std::strrchr(line.data(), ')') : nullptr;
+  char state = 0;
+  unsigned count = 0;
+  // The state is field 3 in proc(5), and num_threads is field 20.
+  constexpr const char* kFormat =
+      ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %u";
+  if (!fields || std::sscanf(fields, kFormat, &state, &count) != 2) return 0;
+  return count - (state == 'Z' ? 1 : 0);
+}
+
 bool is_ancestor(pid_t process) {
   const NoCancel no_cancel;
   if (process == getpid()) return true;

@@ -25,6 +25,9 @@ bool is_stopped(pid_t process);
 // we may not trace the process.
 std::optional<uint64_t> stopped_within(pid_t process, uint64_t first, uint64_t last);
 
+// This process's, without a main thread that has ended. 0 if /proc cannot be read.
+unsigned count_living_threads();
+
 // True if it is this process, its parent, its parent's parent, and so on.
 bool is_ancestor(pid_t process);
 

@@ -44,7 +44,7 @@ constinit os::Relaxed<uintptr_t> allocator_end;
 // Whether nothing that stands before us in the loader's order defines the function.
 bool reaches_us(const char* name) {
   void* found = dlsym(RTLD_DEFAULT, name);
-  if (is_ours(found)) return true;
+  if (os::is_ours(found)) return true;
   // An executable at a fixed address gives its PLT entry for a function whose address it takes.
   Dl_info library{};
   void* symbol = nullptr;
@@ -56,7 +56,7 @@ bool reaches_us(const char* name) {
 void* shareable_block(size_t alignment, size_t size, const void* caller) {
   // Acquire: the allocator's bounds are set. Pairs with share_aligned_allocations().
   if (!sharing.load(std::memory_order_acquire) || alignment < os::page_size() ||
-      !std::has_single_bit(alignment) || is_ours(caller) ||
+      !std::has_single_bit(alignment) || os::is_ours(caller) ||
       os::Range{allocator_begin, allocator_end}.contains(reinterpret_cast<uintptr_t>(caller))) {
     return nullptr;
   }

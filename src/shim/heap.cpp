@@ -73,7 +73,7 @@ bool has_own_mapping(void* block) { return is_glibc && (static_cast<size_t*>(blo
   if (!events::any() || !sizes_known) [[likely]]
     return false;
   if (is_glibc && events::any_freed()) return true;
-  if (is_ours(caller)) return false;
+  if (os::is_ours(caller)) return false;
   return has_own_mapping(block) ? events::touch(bytes_of(block).pages())
                                 : events::touch_unfreed(bytes_of(block));
 }

@@ -1,4 +1,5 @@
 // The wrappers of the calls that unmap, replace, protect or lock pages. See memory.hpp.
+#include <link.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
@@ -6,6 +7,8 @@
 
 #include <array>
 #include <cstdarg>
+#include <span>
+#include <vector>
 
 #include "mr/memory_events.hpp"
 #include "os/maps.hpp"
@@ -23,6 +26,7 @@ using Mmap = void*(void*, size_t, int, int, int, off_t) noexcept;
 using Munmap = int(void*, size_t) noexcept;
 using Mremap = void*(void*, size_t, size_t, int, void*) noexcept;
 using Mprotect = int(void*, size_t, int, int) noexcept;  // The last is pkey_mprotect's key.
+using Madvise = int(void*, size_t, int) noexcept;
 using Shmat = void*(int, const void*, int) noexcept;
 using Shmdt = int(const void*) noexcept;
 constinit Next<Mmap> next_mmap("mmap");
@@ -31,9 +35,11 @@ constinit Next<Munmap> next_munmap("munmap");
 constinit Next<void*(void*, size_t, size_t, int, ...) noexcept> next_mremap("mremap");
 constinit Next<int(void*, size_t, int) noexcept> next_mprotect("mprotect");
 constinit Next<Mprotect> next_pkey_mprotect("pkey_mprotect");
+constinit Next<Madvise> next_madvise("madvise");
 constinit Next<Shmat> next_shmat("shmat");
 constinit Next<Shmdt> next_shmdt("shmdt");
 constinit Next<long(long, ...)> next_syscall("syscall");
+constinit Next<int(void*) noexcept> next_dlclose("dlclose");
 constinit Next<int(int) noexcept> next_mlockall("mlockall");
 
 constinit os::Relaxed<bool> munmap_probed;
@@ -42,7 +48,7 @@ constinit os::Relaxed<bool> munmap_probed;
 [[gnu::constructor]] void find_next_mapping_functions() {
   next_mmap.get(), next_mmap64.get(), next_munmap.get(), next_mremap.get(), next_mprotect.get();
   next_pkey_mprotect.get(), next_shmat.get(), next_shmdt.get(), next_syscall.get();
-  next_mlockall.get();
+  next_mlockall.get(), next_madvise.get(), next_dlclose.get();
 }
 
 // Empty if the kernel will refuse the address or the length, or if there is no MR to care.
@@ -128,6 +134,36 @@ bool replaces(int flags) { return (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) ==
   return result;
 }
 
+constexpr int kGuardInstall = 102;  // MADV_GUARD_INSTALL, since Linux 6.13.
+
+// The pages are dropped, and their payloads must not land in those that follow.
+[[gnu::noinline]] int madvise_registered(Madvise* next, void* address, size_t length, int advice,
+                                         const void* caller) {
+  const Caller mark(caller);
+  const Change change(Change::Kind::kUnmap, pages_at(address, length));
+  if (advice == kGuardInstall) change.may_have_unmapped();
+  return next(address, length, advice);
+}
+
+// The loader unmaps a library unseen, and with it those that only it needs. So the MRs in any
+// library count as freed.
+[[gnu::noinline]] int dlclose_registered(void* handle) {
+  std::vector<os::Range> segments;
+  const auto collect = [](dl_phdr_info* object, size_t, void* list) {
+    for (const ElfW(Phdr) & part : std::span(object->dlpi_phdr, object->dlpi_phnum)) {
+      const uintptr_t begin = object->dlpi_addr + part.p_vaddr;
+      const os::Range bytes{begin, begin + part.p_memsz};
+      if (*object->dlpi_name && part.p_type == PT_LOAD && events::touch_unfreed(bytes))
+        static_cast<std::vector<os::Range>*>(list)->push_back(bytes);
+    }
+    return 0;
+  };
+  dl_iterate_phdr(collect, &segments);
+  // Not inside the callback, which has the loader's lock.
+  for (const os::Range bytes : segments) events::before_free(bytes);
+  return next_dlclose.get()(handle);
+}
+
 [[gnu::noinline]] void* shmat_replacing(Shmat* next, int id, const void* address, int flags,
                                         const void* caller) {
   shmid_ds segment{};
@@ -203,6 +239,17 @@ os::Range attachment_at(uintptr_t address) {
   return mprotect_registered(next, address, length, protection, key, caller);
 }
 
+[[gnu::always_inline]] inline int filter_madvise(Madvise* next, void* address, size_t length,
+                                                 int advice, const void* caller) {
+  const bool drops = advice == MADV_DONTNEED || advice == MADV_FREE || advice == MADV_REMOVE ||
+                     advice == kGuardInstall;
+  // An allocator may call this under its lock, for MRs that have no payloads: those that are freed,
+  // and all if it stands before us.
+  if (!drops || !events::hears_heap || !events::touch_unfreed(pages_at(address, length)))
+    return next(address, length, advice);
+  return madvise_registered(next, address, length, advice, caller);
+}
+
 [[gnu::always_inline]] inline void* filter_shmat(Shmat* next, int id, const void* address,
                                                  int flags, const void* caller) {
   count_call();
@@ -275,6 +322,16 @@ extern "C" int pkey_mprotect(void* address, size_t length, int protection, int k
                          __builtin_return_address(0));
 }
 
+extern "C" int madvise(void* address, size_t length, int advice) noexcept {
+  return filter_madvise(next_madvise.get(), address, length, advice, __builtin_return_address(0));
+}
+
+extern "C" int dlclose(void* handle) noexcept {
+  if (!events::any() || os::InLibrary::now() || os::is_ours(__builtin_return_address(0)))
+    return next_dlclose.get()(handle);
+  return dlclose_registered(handle);
+}
+
 extern "C" void* shmat(int id, const void* address, int flags) noexcept {
   return filter_shmat(next_shmat.get(), id, address, flags, __builtin_return_address(0));
 }
@@ -298,7 +355,7 @@ long numbered_call(long number, ...) {
   const auto small = [](long word) { return static_cast<int>(word); };
   const void* caller = __builtin_return_address(0);
   // The library's own calls (os::raw) are those that must not be heard.
-  switch (is_ours(caller) ? -1 : number) {
+  switch (os::is_ours(caller) ? -1 : number) {
     case SYS_munmap:
       return filter_munmap(by_number<SYS_munmap>, pointer(first), second, caller);
     case SYS_mmap:
@@ -313,6 +370,8 @@ long numbered_call(long number, ...) {
     case SYS_pkey_mprotect:
       return filter_mprotect(by_number<SYS_pkey_mprotect>, pointer(first), second, small(third),
                              small(fourth), caller);
+    case SYS_madvise:
+      return filter_madvise(by_number<SYS_madvise>, pointer(first), second, small(third), caller);
     case SYS_shmat:
       return word_of(
           filter_shmat(by_number<SYS_shmat>, small(first), pointer(second), small(third), caller));

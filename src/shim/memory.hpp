@@ -10,9 +10,6 @@
 
 #include "os/in_library.hpp"
 
-// The linker's bounds of this library's code.
-extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[], __etext[];
-
 namespace hv::shim {
 
 // Finds out whether all the program's calls reach the wrappers. They do not if an allocator stands
@@ -23,16 +20,11 @@ void probe_memory_wrappers();
 bool mapping_wrappers_work(void* program);
 bool heap_wrappers_work(void* program);
 
-// The data path holds locks without os::InLibrary, so its calls are known by their return address.
-inline bool is_ours(const void* return_address) {
-  return return_address >= __ehdr_start && return_address < __etext;
-}
-
 // Puts a wrapper inside os::InLibrary if its caller is.
 class Caller {
  public:
   explicit Caller(const void* return_address) {
-    if (is_ours(return_address)) in_library_.emplace();
+    if (os::is_ours(return_address)) in_library_.emplace();
   }
 
  private:

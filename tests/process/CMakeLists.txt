@@ -16,3 +16,14 @@ set_tests_properties(process.Descriptors.WithTheChecker PROPERTIES TIMEOUT 120 L
 
 add_executable(as_linux as_linux.cpp)
 target_include_directories(as_linux PRIVATE ..)
+
+# A sanitizer has threads of its own.
+if(NOT HOSTVERBS_SANITIZE)
+  add_executable(last_thread last_thread.c)
+  target_link_libraries(last_thread PRIVATE ibverbs Threads::Threads)
+  foreach(order early late)
+    add_test(NAME process.LastThread.${order} COMMAND last_thread ${order})
+    set_tests_properties(process.LastThread.${order} PROPERTIES TIMEOUT 60 LABELS process_tests
+      ENVIRONMENT HOSTVERBS_ADDRESS=127.0.0.1 PASS_REGULAR_EXPRESSION "^It has ended in time\n$")
+  endforeach()
+endif()

@@ -1,5 +1,7 @@
 // Requests on memory that the program has unmapped, replaced, freed or protected. An adapter goes
 // on using the pinned pages. Here a request on pages that are gone may fail instead.
+#include <dlfcn.h>
+#include <fcntl.h>
 #include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/shm.h>
@@ -129,6 +131,48 @@ TEST_P(WhileInARegion, ATruncatedFileCrashesNobody) {
   ASSERT_EQ(truncate(file.path().c_str(), 0), 0);
   expect_old_pages_or_failure(access, file.all());
   mr.reset();
+}
+
+TEST_P(WhileInARegion, ATruncatedFileThatIsMappedPrivatelyCrashesNobody) {
+  const Buffer file(kPage, Memory::kSharedFile);
+  const int fd = open(file.path().c_str(), O_RDWR | O_CLOEXEC);
+  const Bytes bytes(static_cast<uint8_t*>(mmap(nullptr, kPage, kReadWrite, MAP_PRIVATE, fd, 0)),
+                    kPage);
+  expose(bytes);
+  EXPECT_TRUE(works(access, bytes));
+  prepare(bytes);
+  ASSERT_EQ(ftruncate(fd, 0) | close(fd), 0);
+  expect_old_pages_or_failure(access, bytes);
+}
+
+TEST_P(WhileInARegion, TheStackOfAThreadThatHasEndedCrashesNobody) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, 64 << 20);  // Too large for glibc to keep.
+  const auto body = [](void* scene) -> void* {
+    // A variable of the frame could be moved to the heap by a sanitizer.
+    const Bytes bytes(static_cast<uint8_t*>(__builtin_frame_address(0)) - (1 << 20), kPage);
+    prepare(bytes);
+    static_cast<Scene*>(scene)->expose(bytes);
+    return bytes.data();
+  };
+  pthread_t thread{};
+  void* address = nullptr;
+  ASSERT_EQ(pthread_create(&thread, &attributes, body, static_cast<Scene*>(this)), 0);
+  ASSERT_EQ(pthread_join(thread, &address) | pthread_attr_destroy(&attributes), 0);
+  expect_old_pages_or_failure(access, {static_cast<uint8_t*>(address), kPage});
+}
+
+TEST_P(WhileInARegion, ALibraryThatWasClosedCrashesNobody) {
+  void* plugin = dlopen(TEST_PLUGIN, RTLD_NOW);
+  ASSERT_NE(plugin, nullptr);
+  // Past the part of it that is mapped from the file.
+  const Bytes bytes(static_cast<uint8_t*>(dlsym(plugin, "plugin_buffer")) + (64 << 10), kPage);
+  expose(bytes);
+  EXPECT_TRUE(works(access, bytes));
+  prepare(bytes);
+  ASSERT_EQ(dlclose(plugin), 0);
+  expect_old_pages_or_failure(access, bytes);
 }
 
 TEST_P(WhileInARegion, PrivatePagesMayBeClosed) {
@@ -352,6 +396,33 @@ TEST_F(UnderAtomics, AMappingMayGrowAndShrinkInPlace) {
     if (mremap(pages.data(), kPage, 2 * kPage, 0) == MAP_FAILED) return;
     EXPECT_EQ(mremap(pages.data(), 2 * kPage, kPage, 0), pages.data());
   });
+}
+
+// The handler of Ctrl-C often cleans up, or calls exit and with it destructors.
+TEST(AHandlerThatInterruptsAVerb, MayReleaseItsBufferAndLeave) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "the sanitizer runs a handler later, from its own frames";
+#endif
+  constexpr int kRounds = 8;
+  std::array<Peer, kRounds> busy;
+  for (int round = 0; round < kRounds; ++round) {
+    busy[round].launch([round](Endpoint& e) {
+      static Endpoint& end = e;
+      static const bool deregisters = round % 2 == 1;
+      e.connect(e.card());
+      signal(SIGALRM, [](int) {
+        deregisters ? ibv_dereg_mr(end.mr) : munmap(end.buffer.data(), kPage);
+        raise(SIGKILL);
+      });
+      for (int sent = 0;; ++sent) {
+        if (sent == 1000) ualarm(100 + 37 * round, 0);
+        e.receive({});
+        e.post({.offset = kPage, .flags = IBV_SEND_SIGNALED});
+        e.next(), e.next();
+      }
+    });
+    busy[round].await_kill();
+  }
 }
 
 TEST(AThread, MayBeCancelledInACallByItsNumber) {

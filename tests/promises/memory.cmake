@@ -7,6 +7,9 @@ add_library(memory_test_objects OBJECT
   registration_test.cpp)
 target_link_libraries(memory_test_objects PRIVATE test_support)
 target_compile_options(memory_test_objects PRIVATE -O0)
+add_library(test_plugin MODULE plugin.c)
+add_dependencies(memory_test_objects test_plugin)
+target_compile_definitions(memory_test_objects PRIVATE TEST_PLUGIN="$<TARGET_FILE:test_plugin>")
 
 hostverbs_test(memory_tests $<TARGET_OBJECTS:memory_test_objects>)
 wire_tests_of(memory_tests *)

@@ -95,6 +95,14 @@ TEST_P(UnpolledPayload, IsNotPlacedInWhatIsMappedOverIt) {
   expect_untouched_to_the_end(pages);
 }
 
+TEST_P(UnpolledPayload, IsNotPlacedInPagesThatWereDropped) {
+  const Bytes pages = map_room();
+  send_to(pages);
+  ASSERT_EQ(madvise(pages.data(), pages.size(), MADV_DONTNEED), 0);
+  fill(pages, 3);
+  expect_untouched_to_the_end(pages);
+}
+
 TEST_P(UnpolledPayload, CrashesNobodyAfterMunmap) {
   const Bytes pages = map_room();
   send_to(pages);

@@ -169,6 +169,20 @@ void connect_to_a_stopped_peer(bool sandboxed) {
   });
 }
 
+TEST(ALateGreeting, LosesNoDatagram) {
+  Peer target({.type = IBV_QPT_UD});
+  Endpoint self({.type = IBV_QPT_UD});
+  target.connect(self.card());
+  const Card card = target.card();
+  for (uint64_t id = 0; id < 4; ++id) target.receive({.id = id});
+  {
+    const Stopped stopped(target);
+    self.connect(card);
+    for (int i = 0; i < 4; ++i) EXPECT_EQ(self.execute({}), IBV_WC_SUCCESS);
+  }
+  for (uint64_t id = 0; id < 4; ++id) EXPECT_EQ(target.next_receive(), done(id));
+}
+
 TEST(ALateGreeting, ChangesNoResult) { connect_to_a_stopped_peer(false); }
 TEST(ALateGreeting, ChangesNoResultInASandbox) { connect_to_a_stopped_peer(true); }
 

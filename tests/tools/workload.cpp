@@ -117,6 +117,12 @@ void check_fork(Words words, Word seed) {
   int status = -1;
   check(child > 0 && waitpid(child, &status, 0) == child && status == 0, "the child's copy");
   check(holds(words, seed), "the parent's copy");
+#ifdef __SANITIZE_THREAD__
+  // Only an exit shows whether the sanitizer has reported anything in the child.
+  const pid_t leaving = fork();
+  if (leaving == 0) _exit(0);
+  check(leaving > 0 && waitpid(leaving, &status, 0) == leaving && status == 0, "a child's exit");
+#endif
 }
 
 // `ours` and `theirs` are the seeds of each side's data.

@@ -256,7 +256,8 @@ device::Grace LocalLink::await_hazards(const device::Revoked& revoked, os::Insta
       for (os::Backoff backoff; !done(); backoff.pause()) {
         if (backoff.spinning()) continue;
         if (peer && peer->gone()) break;
-        if (peer && stopped == device::Grace::Stopped::kCancel &&
+        if (!peer && stopped == device::Grace::Stopped::kCancelOwnToo && backoff.sleeping()) break;
+        if (peer && stopped != device::Grace::Stopped::kAwait &&
             record.cancel([&] { return peer->is_stopped(); })) {
           // Relaxed: only the number is used.
           grace.stragglers.push_back({&record, record.cancelled_at.load(std::memory_order_relaxed),

@@ -255,8 +255,11 @@ void LocalPath::abandon() {
     // A connected QP is about to get another path.
     return qp_.type() == IBV_QPT_UD ? Outcome{Outcome::Kind::kApart} : Outcome::busy();
   }
-  // One destination that is stopped must not hold up a UD QP's others for ever.
-  return qp_.type() == IBV_QPT_UD ? peer_->await_greeting() : Outcome::busy();
+  // One destination that is stopped must not hold up a UD QP's others for ever. Its datagrams then
+  // wait in its socket.
+  const bool overdue =
+      qp_.type() == IBV_QPT_UD && peer_->await_greeting().kind != Outcome::Kind::kBusy;
+  return overdue ? Outcome{Outcome::Kind::kApart} : Outcome::busy();
 }
 
 void LocalPath::drop_dead_peer() {

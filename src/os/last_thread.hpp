@@ -1,0 +1,16 @@
+// A process whose main thread calls pthread_exit ends with its last thread. The library's threads
+// would keep it alive, deaf to signals, so it then ends when only they are left.
+#pragma once
+
+namespace hv::os {
+
+// On the stack of a thread of the library's that may outlast the program's.
+class OwnThread {
+ public:
+  OwnThread();
+  ~OwnThread();
+  OwnThread(const OwnThread&) = delete;
+  OwnThread& operator=(const OwnThread&) = delete;
+};
+
+}  // namespace hv::os
