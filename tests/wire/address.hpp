@@ -16,9 +16,9 @@ inline os::Address private_address(uint32_t host) {
       htonl(127U << 24 | static_cast<uint32_t>(getpid()) % (1 << 22) << 2 | host));
 }
 
-inline os::Address move_device_to_private_address() {
-  setenv("HOSTVERBS_ADDRESS", private_address(1).text().c_str(), 1);
-  return private_address(1);
+inline os::Address move_device_to_private_address(uint32_t host = 1) {
+  setenv("HOSTVERBS_ADDRESS", private_address(host).text().c_str(), 1);
+  return private_address(host);
 }
 
 }  // namespace hv::test

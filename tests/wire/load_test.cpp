@@ -29,7 +29,7 @@ T* make_shared_with_children() {
 
 TEST(ManyQps, OfFourProcessesAllReachOneTarget) {
   constexpr size_t kSenders = 4;
-  constexpr size_t kQps = 1000;
+  constexpr size_t kQps = HOSTVERBS_SANITIZED ? 100 : 1000;
   constexpr uint32_t kLength = 16 << 10;
   const Options options{.send_depth = 2, .recv_depth = 1, .cq_size = 2 * kQps};
   move_device_to_private_address();
@@ -101,7 +101,7 @@ TEST(Pollers, AllProgressThoughTheyOutnumberTheProcessors) {
   std::deque<Endpoint> ends(32);
   for (Endpoint& end : ends) join(target, end, target.add_qp());
   std::latch start(std::ssize(ends));
-  std::vector<std::jthread> threads;
+  std::deque<std::jthread> threads;
   const auto deadline = Clock::now() + kDeadline;
   for (const Endpoint& end : ends) {
     threads.emplace_back([&] {
@@ -118,8 +118,12 @@ TEST(Pollers, AllProgressThoughTheyOutnumberTheProcessors) {
 
 // A parent domain's allocator runs inside ibv_create_qp, under the control mutex.
 TEST(ASlowVerb, StallsNeitherPacketsNorTimers) {
+  // Processes that share a port settle that under the mutex, so each has its own address.
+  move_device_to_private_address(2);
+  Peer peer;
   move_device_to_private_address();
-  auto [peer, self] = Pair();
+  Endpoint self;
+  join(peer, self);
   self.options.timeout = 8;
   const size_t unanswered = self.add_qp();
   self.connect(peer.card(peer.add_qp()), unanswered);
@@ -182,11 +186,12 @@ class Leaving : public testing::TestWithParam<Exit> {};
 }
 
 TEST_P(Leaving, AcknowledgesWhatWasPolled) {
-  move_device_to_private_address();
+  move_device_to_private_address(2);
   auto& ready = *make_shared_with_children<std::array<std::atomic<bool>, 2>>();
   auto& cards = *make_shared_with_children<std::array<Card, 2>>();
   const pid_t child = fork();
   if (child == 0) receive_and_leave(ready, cards, GetParam().leave);
+  move_device_to_private_address();
   Endpoint self;
   ASSERT_TRUE(eventually([&] { return ready[0].load(); }));
   self.connect(cards[0]);

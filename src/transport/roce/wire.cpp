@@ -45,10 +45,10 @@ void Wire::send_mad(const device::Correspondent& to, const device::Mad& mad) {
 }
 
 void Wire::hear(uint32_t block, bool trusted, const transport::Letter& letter, Bytes body) {
-  using Kind = transport::Letter::Kind;
-  const bool direct = letter.kind == Kind::kPackets;
+  using enum transport::Letter::Kind;
+  const bool direct = letter.kind == kPackets;
   if (!direct && !trusted) return;
-  if (!direct && letter.kind != Kind::kForwarded) return ports.hear(block, letter, body);
+  if (!direct && letter.kind != kForwarded) return ports.hear(block, letter, body);
   // Another process's open port is no way in to ours.
   if (!direct && !ports.find(letter.destination)) return;
   const std::lock_guard held(receiver.lock);
