@@ -47,7 +47,24 @@ struct Process {
   Running* abandoned = nullptr;  // A list, which keeps leak checkers content.
   size_t contexts = 0;
   os::Published<device::Context*> newest;
+  os::Relaxed<pid_t> opened_in;
 } process;
+
+// For a process that is ending, or closing its descriptors. `work` runs if a device is in order.
+template <class Work>
+void with_running_device(Work work) {
+  // The child of a vfork or of a bare clone sees its parent's device.
+  if (process.opened_in != getpid()) return;
+  const os::InLibrary in_library;
+  const os::NoCancel no_cancel;
+  // The code that a signal has interrupted may never let go.
+  const os::Instant end = os::Clock::now() + std::chrono::milliseconds(100);
+  std::unique_lock lock(process.mutex, std::defer_lock);
+  for (os::Backoff backoff; !lock.try_lock(); backoff.pause()) {
+    if (os::Clock::now() >= end) return;
+  }
+  if (process.running && !process.running->lost()) work(*process.running);
+}
 
 Running* start() {
   try {
@@ -67,18 +84,19 @@ void stop_if_unused() {
   if (process.contexts > 0) return;
   process.running->device.regions.await_events();
   std::this_thread::sleep_until(process.running->links.wind_down());
+  shim::first_descriptor = -1;
   delete std::exchange(process.running, nullptr);
   mr::shareable::keep_arena(false);
 }
 
 // No kernel finishes with our peers on the wire for us.
 [[gnu::destructor]] void at_exit() {
-  const std::unique_lock lock(process.mutex, std::try_to_lock);
-  if (!lock || !process.running || process.running->lost()) return;
-  status([] {
-    const os::Instant until = process.running->links.wind_down();
-    process.running->manager.say_goodbye();
-    std::this_thread::sleep_until(until);
+  with_running_device([](Running& running) {
+    status([&] {
+      const os::Instant until = running.links.wind_down();
+      running.manager.say_goodbye();
+      std::this_thread::sleep_until(until);
+    });
   });
 }
 
@@ -93,6 +111,7 @@ void abandon_contexts() {
 
 // The child abandons its parent's objects, whose locks and containers may be in any state.
 void after_fork_in_child() {
+  shim::first_descriptor = -1;
   os::close_uninherited();
   abandon_contexts();
   std::construct_at(&process);
@@ -106,11 +125,13 @@ void after_fork_in_child() {
 }  // namespace
 
 // To take that device apart would be to write to descriptors that are now the program's. Its thread
-// sleeps on for good, since all that could wake it has been closed.
+// has stopped, or if the shim has not heard of the closing, does when it next wakes.
 void abandon_device_if_lost() {
   const std::lock_guard lock(process.mutex);
   if (!process.running || !process.running->lost()) return;
   abandon_contexts();
+  shim::first_descriptor = -1;
+  process.running->device.loop.abandon();
   process.running->abandoned_before = process.abandoned;
   process.abandoned = std::exchange(process.running, nullptr);
   process.contexts = 0;
@@ -140,6 +161,8 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
     abandon_device_if_lost();
     const std::lock_guard lock(process.mutex);
     if (!process.running) process.running = start();
+    process.opened_in = getpid();
+    shim::first_descriptor = process.running->device.segment.fd();
     mr::shareable::keep_arena(true);
     device::Context* context = nullptr;
     try {
@@ -188,11 +211,16 @@ HV_EXPORT int ibv_dofork_range(void*, size_t) { return 0; }
 }  // namespace hv::abi
 
 void hv::shim::before_leaving() noexcept {
-  const std::unique_lock lock(abi::process.mutex, std::try_to_lock);
-  abi::Running* running = lock ? abi::process.running : nullptr;
-  // The child of a vfork sees its parent's device.
-  if (!running || running->device.shared.identity.pid != getpid() || running->lost()) return;
-  const os::InLibrary in_library;
-  const os::NoCancel no_cancel;
-  std::this_thread::sleep_until(running->links.wind_down());
+  abi::with_running_device(
+      [](abi::Running& running) { std::this_thread::sleep_until(running.links.wind_down()); });
+}
+
+void hv::shim::before_closing_all() noexcept {
+  const int error = errno;
+  abi::with_running_device([](abi::Running& running) {
+    std::this_thread::sleep_until(running.links.wind_down());
+    first_descriptor = -1;
+    running.device.loop.stop();
+  });
+  errno = error;
 }

@@ -115,6 +115,8 @@ EventLoop::EventLoop(std::mutex& control, RobustMutex& alive)
 
 void EventLoop::stop() {
   if (!thread_.joinable()) return;
+  // A program that closes its descriptors from the top down has closed this one already.
+  if (stop_.lost()) return abandon();
   eventfd_write(stop_.get(), 1);
   thread_.join();
 }
@@ -127,7 +129,8 @@ void EventLoop::run() {
   for (;;) {
     if (work_ && !work_()) work_ = nullptr;
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), work_ ? 0 : -1);
-    if (count < 0 && errno != EINTR) return;
+    // A stop and a continue end the wait, and the number may be another epoll's by then.
+    if (abandoned_ || (count < 0 && (errno != EINTR || epoll_.lost()))) return;
     bool control_is_kept = false;
     for (int i = 0; i < count; ++i) {
       if (events[i].data.u64 == kStopId) return;

@@ -7,6 +7,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "os/atomic.hpp"
 #include "os/clock.hpp"
 #include "os/fd.hpp"
 #include "os/robust_mutex.hpp"
@@ -76,6 +77,8 @@ class EventLoop {
   void spin(std::function<bool()> work) { work_ = std::move(work); }
 
   void stop();
+  // For a loop whose descriptors the program has closed: the thread ends when it next wakes.
+  void abandon() { abandoned_ = true; }
   [[nodiscard]] pid_t thread_id() const { return thread_id_; }
 
  private:
@@ -95,6 +98,7 @@ class EventLoop {
   std::unordered_map<uint64_t, std::shared_ptr<Watcher>> handlers_;
   uint64_t last_id_ = 0;
   std::function<bool()> work_;
+  Relaxed<bool> abandoned_;
   pid_t thread_id_ = 0;
   std::thread thread_;
 };

@@ -20,6 +20,9 @@ using Strings = char* const*;
 constinit Next<void(int)> next_exit("_exit");
 constinit Next<void()> next_abort("abort");
 constinit Next<void(const char*, const char*, unsigned, const char*)> next_assert("__assert_fail");
+constinit Next<void(int, const char*, unsigned, const char*)> next_assert_perror(
+    "__assert_perror_fail");
+constinit Next<int(int, int)> next_daemon("daemon");
 constinit Next<int(const char*, Strings)> next_execv("execv");
 constinit Next<int(const char*, Strings)> next_execvp("execvp");
 constinit Next<int(const char*, Strings, Strings)> next_execve("execve");
@@ -29,7 +32,8 @@ constinit Next<int(int, Strings, Strings)> next_fexecve("fexecve");
 // Later, dlsym could run in a signal handler, or in a child whose parent held the loader's lock.
 [[gnu::constructor]] void prepare_for_leaving() {
   next_exit.get(), next_abort.get(), next_assert.get(), next_execv.get(), next_execvp.get();
-  next_execve.get(), next_execvpe.get(), next_fexecve.get();
+  next_execve.get(), next_execvpe.get(), next_fexecve.get(), next_assert_perror.get(),
+      next_daemon.get();
   at_quick_exit(before_leaving);
 }
 
@@ -63,10 +67,19 @@ void _exit(int status) { leave(next_exit, status), __builtin_unreachable(); }
 void _Exit(int status) noexcept { _exit(status); }
 void abort() noexcept { leave(next_abort), __builtin_unreachable(); }
 
-// libc's own call of abort would pass us by.
+// These three call abort or _exit inside libc, which passes us by.
 [[noreturn]] void __assert_fail(const char* assertion, const char* file, unsigned line,
                                 const char* function) noexcept {
   leave(next_assert, assertion, file, line, function), __builtin_unreachable();
+}
+
+[[noreturn]] void __assert_perror_fail(int error, const char* file, unsigned line,
+                                       const char* function) noexcept {
+  leave(next_assert_perror, error, file, line, function), __builtin_unreachable();
+}
+
+int daemon(int keeps_folder, int keeps_streams) noexcept {
+  return leave(next_daemon, keeps_folder, keeps_streams);
 }
 
 int execv(const char* path, Strings argv) noexcept { return leave(next_execv, path, argv); }

@@ -158,6 +158,26 @@ TEST_P(AfterAProbe, ADaemonKeepsItsFilesAndCanUseTheDevice) {
 INSTANTIATE_TEST_SUITE_P(Probes, AfterAProbe, testing::ValuesIn(kProbes),
                          [](const auto& test) { return test.param.name; });
 
+// A thread that lived on could be between epoll and a read, and would go back to epoll after a
+// stop.
+TEST(Descriptors, TheBackgroundThreadEndsBeforeTheirNumbersAreFree) {
+  std::thread([] {}).join();  // A sanitizer starts a thread of its own along with the first.
+  const size_t threads = threads_of(getpid()).size();
+  const std::array<void (*)(), 3> ways{[] { closefrom(STDERR_FILENO + 1); },
+                                       [] { close_range(STDERR_FILENO + 1, ~0U, 0); },
+                                       [] {
+                                         for (int fd = STDERR_FILENO + 1; fd < 1024; ++fd)
+                                           close(fd);
+                                       }};
+  for (const auto close_all : ways) {
+    ibv_context* context = open_device().release();
+    EXPECT_GT(threads_of(getpid()).size(), threads);
+    close_all();
+    EXPECT_TRUE(eventually([&] { return threads_of(getpid()).size() <= threads; }));
+    EXPECT_EQ(ibv_close_device(context), 0);
+  }
+}
+
 TEST(Descriptors, AnIdsContextOutlivesIt) {
   rdma_cm_id* id = nullptr;
   ASSERT_EQ(rdma_create_id(nullptr, &id, nullptr, RDMA_PS_TCP), 0);

@@ -9,7 +9,7 @@ set(wrappers __tsan_default_suppressions fdatasync fsync msync
              aligned_alloc free_aligned_sized malloc_usable_size memalign posix_memalign
              pvalloc valloc
              brk free malloc_trim realloc reallocarray sbrk
-             dlclose madvise
+             close close_range closefrom daemon __assert_perror_fail dlclose madvise
              mlockall mmap mmap64 mprotect mremap munmap pkey_mprotect shmat shmdt syscall
              __sysv_signal pthread_sigmask sigaction signal sigprocmask
              __xstat access closedir open opendir readdir readdir64 stat stat64 statx)

@@ -109,12 +109,27 @@ std::shared_ptr<Peer> LocalLink::find_ready(uint32_t block, device::Outcome& wai
   return state == Peer::State::kReady && peer->alive() ? peer : nullptr;
 }
 
+// Another user could claim any block, so for that we connect to the name ourselves. Process ids
+// mean nothing across pid namespaces.
+bool LocalLink::holds_its_block(const Peer& peer) {
+  Fault why;
+  const std::shared_ptr<Peer> holder = find(peer.block(), why);
+  return holder && (is_one_process(peer, *holder) || peer.user() == holder->user());
+}
+
 void LocalLink::hear(queue::Token token) {
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<Peer> peer = connections_.at(token)->peer;
+  Connection& connection = *connections_.at(token);
+  const std::shared_ptr<Peer> peer = connection.peer;
   lock.unlock();
+  const auto read = [&](uint32_t block, bool trusted, const Letter& letter,
+                        std::span<const std::byte> body) {
+    if (!connection.proven) connection.proven = trusted || holds_its_block(*peer);
+    // No connected QP takes packets from a block that nobody can hold.
+    reader_(connection.proven ? block : kBlocks + 1, trusted, letter, body);
+  };
   const bool was_ready = peer->state() >= Peer::State::kReady;
-  if (!peer->hear({letter_.data(), kLongestLetter}, reader_)) {
+  if (!peer->hear({letter_.data(), kLongestLetter}, std::cref(read))) {
     peer->close();
     lock.lock();
     std::erase_if(by_block_, [&](const auto& entry) { return entry.second == peer; });
@@ -133,8 +148,7 @@ void LocalLink::hear(queue::Token token) {
     }
   } else if (!was_ready) {
     lock.lock();
-    // Another user could claim any block, so for that we connect to the name ourselves.
-    uint32_t& block = connections_.at(token)->block;
+    uint32_t& block = connection.block;
     if (block == 0) block = peer->block();
     const auto holder = by_block_.find(block);
     const bool known =

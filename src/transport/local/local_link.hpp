@@ -43,12 +43,14 @@ class LocalLink final : public PostOffice {
     os::PooledNumber token;
     std::shared_ptr<Peer> peer;
     os::EventLoop::Watch watch;
-    uint32_t block = 0;  // Once it is known.
+    uint32_t block = 0;   // Once it is known.
+    bool proven = false;  // The peer is known to hold the block that it claims.
   };
 
   os::Fd claim_block();
   std::shared_ptr<Peer> add(os::Fd socket, uint32_t block = 0);
   void hear(queue::Token token);
+  bool holds_its_block(const Peer& peer);
   // The mapped peer whose token follows `token`, which it advances.
   std::shared_ptr<Peer> next_mapped(queue::Token& token);
 

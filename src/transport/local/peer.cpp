@@ -256,7 +256,8 @@ bool Peer::gone() const {
 
 [[gnu::noinline]] void Peer::notify(Notice notice) {
   if (send(socket_, notice)) return;
-  // Pairs with the exchange in hear(). If the second try fails too, the peer has yet to read on.
+  // Pairs with the exchange in LocalLink::hear(). If the second try fails too, the peer has yet to
+  // read on.
   side_->shared.missed_notice.store(1, std::memory_order_seq_cst);
   send(socket_, notice);
 }

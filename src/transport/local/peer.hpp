@@ -12,6 +12,7 @@
 #include "device/device.hpp"
 #include "mr/imports.hpp"
 #include "os/tx_queue.hpp"
+#include "os/unix_socket.hpp"
 #include "transport/letter.hpp"
 #include "transport/local/long_sends.hpp"
 #include "transport/local/ring_client.hpp"
@@ -55,8 +56,9 @@ class Peer : public std::enable_shared_from_this<Peer> {
 
   [[nodiscard]] int fd() const { return socket_.get(); }
   [[nodiscard]] pid_t pid() const { return pid_; }
+  [[nodiscard]] uid_t user() const { return os::credentials(socket_).uid; }
   [[nodiscard]] os::Instant since() const { return since_; }
-  // Pairs with the stores in hear(), which follow the making of side().
+  // Pairs with the stores in hear_segment() and hear_ready(), which follow the making of side().
   [[nodiscard]] State state() const { return state_.load(std::memory_order_seq_cst); }
   // What a datagram gets before it is ready: after a while, the same as if it did not answer.
   [[nodiscard]] device::Outcome await_greeting() const;
@@ -65,7 +67,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   [[nodiscard]] bool mapped() const {
     return state() == State::kMapped || state() == State::kReady;
   }
-  // These two are for the background thread. Its Hello came from our user; and claimed this block.
+  // For the background thread: whether its Hello came from our user, and the block that it claimed.
   [[nodiscard]] bool trusted() const { return trusted_; }
   [[nodiscard]] uint32_t block() const { return hello_.block; }
 
