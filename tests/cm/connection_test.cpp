@@ -304,9 +304,12 @@ TEST(Rejection, AfterAcceptingReachesTheClient) {
   client.connect();
   server.accept();
   ASSERT_EQ(rdma_reject(server.id, kData.data(), 9), 0);
-  // The client finds the REP first.
-  client.expect(RDMA_CM_EVENT_ESTABLISHED);
-  const CmEvent event = client.expect(RDMA_CM_EVENT_REJECTED);
+  // The client finds the REP first, unless the REJ has overtaken it on the wire.
+  const CmEvent event = client([](CmSide& side) {
+    const CmEvent first = side.next();
+    return first.event == RDMA_CM_EVENT_ESTABLISHED ? side.next() : first;
+  });
+  EXPECT_EQ(event.event, RDMA_CM_EVENT_REJECTED);
   EXPECT_EQ(event.status, 28);
   expect_data(event, 9, 148);
   EXPECT_FALSE(server.has_event(3 * kGlance));

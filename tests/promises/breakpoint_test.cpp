@@ -109,7 +109,8 @@ TEST_F(AtABreakpoint, AWriteWhoseLastStoreTheTargetHasJustMadeLandsOnce) {
   kill(target.pid(), SIGCONT);
   debugger.detach();
   target.stop_polling();
-  EXPECT_EQ(target.word(0), 0U);
+  EXPECT_EQ(
+      target([](Endpoint& e) { return __atomic_load_n(&e.buffer.word(0), __ATOMIC_ACQUIRE); }), 0U);
 }
 
 // A fork with a chosen process id, which maps a page at `address` and waits. 0 if we may not.
