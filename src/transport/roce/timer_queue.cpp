@@ -8,7 +8,17 @@ TimerQueue::Entry::Entry() {
 }
 
 TimerQueue::TimerQueue(os::EventLoop& loop, os::EventLoop::Handler handler)
-    : timer_(loop, std::move(handler), os::EventLoop::Needs::kNoLock) {}
+    : timer_(
+          loop,
+          [this, run = std::move(handler)] {
+            try {
+              run();
+            } catch (const std::exception&) {
+              set_tick(os::Instant());  // The timerfd has fired, and schedule() takes it for armed.
+              throw;
+            }
+          },
+          os::EventLoop::Needs::kNoLock) {}
 
 void TimerQueue::place(Entry& entry) {
   if (!entry.spare_) entry.spare_ = entries_.extract(entry.place_);
@@ -51,6 +61,17 @@ TimerQueue::Entry* TimerQueue::take_due(os::Instant now) {
   entry->due_ = os::kNever;
   place(*entry);
   return entry;
+}
+
+void TimerQueue::expire_due(os::Instant now) {
+  while (Entry* entry = take_due(now)) {
+    try {
+      entry->expire();
+    } catch (const std::exception&) {
+      schedule(*entry, now);
+      throw;
+    }
+  }
 }
 
 void TimerQueue::set_tick(os::Instant when) {

@@ -35,13 +35,15 @@ class TimerQueue {
     Entries::iterator place_;
   };
 
-  // `handler` runs on the background thread. It takes what is due, and ends with set_tick().
+  // `handler` runs on the background thread. It expires what is due, and ends with set_tick(). If
+  // it throws, it runs again.
   TimerQueue(os::EventLoop& loop, os::EventLoop::Handler handler);
 
   void schedule(Entry& entry, os::Instant due);
   void cancel(Entry& entry);
   [[nodiscard]] bool has_due(os::Instant now);
-  Entry* take_due(os::Instant now);
+  // An entry that throws stays due.
+  void expire_due(os::Instant now);
 
   // The tick is one more time to run the handler. Unlike an entry's, moving it to later also moves
   // the timerfd, so that the background thread sleeps on.
@@ -51,6 +53,7 @@ class TimerQueue {
  private:
   void place(Entry& entry);
   os::Instant earliest();
+  Entry* take_due(os::Instant now);
 
   os::SpinLock lock_;  // Comes after a TX batch's.
   Entries entries_;

@@ -84,9 +84,9 @@ void TxBatch::transmit(const Route& route, Bytes bytes, size_t segment) {
                              letter_for(transport::Letter::Kind::kPackets, flow, segment), bytes);
 }
 
-bool TxBatch::flush() {
+void TxBatch::flush() {
   send();
-  return !std::exchange(lost_, false);
+  lost_ = false;
 }
 
 TxPool::TxPool(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down) {

@@ -38,8 +38,8 @@ class TxBatch {
   void add(const Route& route, const Packet& header) { begin(route, header, 0), commit(); }
   // The ACK leaves with the next batch if that costs no system call, and otherwise before it.
   void piggyback(const Route& route, const Packet& ack) { ack_.emplace(route, ack); }
-  // False if anything has been lost at once since the last call.
-  bool flush();
+  void flush();
+  // Whether a send has failed since the last flush().
   [[nodiscard]] bool has_lost() const { return lost_; }
 
  private:

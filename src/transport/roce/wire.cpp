@@ -19,7 +19,7 @@ void Wire::run_timers() {
   if (timers.has_due(now)) {
     polling.drain_all();  // If this process was kept from running, the answers are waiting.
     const std::lock_guard held(receiver.lock);
-    while (TimerQueue::Entry* entry = timers.take_due(now)) entry->expire();
+    timers.expire_due(now);
   }
   polling.tick(now);
 }
