@@ -156,6 +156,41 @@ TEST(ASlowVerb, StallsNeitherPacketsNorTimers) {
   latches.released.count_down();
 }
 
+class AResize : public testing::TestWithParam<ibv_qp_type> {};
+
+TEST_P(AResize, CostsASenderWithoutRetriesNoMessage) {
+  constexpr uint64_t kBurst = 8;
+  const Options options{.type = GetParam(), .mtu = IBV_MTU_256, .rnr_retry = 0};
+  const uint32_t length = GetParam() == IBV_QPT_UD ? 200 : 700;
+  move_device_to_private_address(2);
+  Peer peer(options);
+  move_device_to_private_address();
+  Endpoint self(options);
+  join(peer, self);
+  // A resize visits each QP, so these make it last.
+  for (int i = 0; i < 500; ++i) self.add_qp();
+  const std::jthread resizer([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::microseconds(100)))
+      ASSERT_EQ(ibv_resize_cq(self.cq, 256), 0);
+  });
+  for (int burst = 0; burst < 300; ++burst) {
+    for (uint64_t id = 0; id < kBurst; ++id) self.receive({.id = id, .length = kPage});
+    peer.launch([=](Endpoint& e) {
+      for (uint32_t n = 0; n < kBurst; ++n) e.post({.length = length + n});
+      for (uint32_t n = 0; n < kBurst; ++n) ASSERT_EQ(e.next(), done(0));
+    });
+    for (uint64_t id = 0; id < kBurst; ++id) {
+      const ibv_wc completion = self.next();
+      ASSERT_EQ(completion, done(id));
+      ASSERT_EQ(completion.byte_len,
+                length + id + (GetParam() == IBV_QPT_UD ? sizeof(ibv_grh) : 0));
+    }
+    peer.result();
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(OfTheCq, AResize, testing::Values(IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD));
+
 struct Exit {
   const char* name;
   void (*leave)();

@@ -106,17 +106,25 @@ void Receiver::apply_fate(const RxBatch& batch, const Packet& packet, Bytes byte
   for (unsigned copy = 0; copy < fate.copies; ++copy) {
     if (fate.delay == os::Duration()) {
       dispatch(batch, packet, bytes, passed);
-    } else if (delayed_.size() < kMaxDelayed) {
-      delayed_.emplace(os::Clock::now() + fate.delay,
-                       Delayed{batch.flow, batch.block, {bytes.begin(), bytes.end()}});
-      timers_.schedule(*this, delayed_.begin()->first);
+    } else {
+      delay(batch, bytes, os::Clock::now() + fate.delay);
     }
   }
+}
+
+bool Receiver::delay(const RxBatch& batch, Bytes bytes, os::Instant until) try {
+  if (delayed_.size() == kMaxDelayed) return counters_.overflow.add(), false;
+  delayed_.emplace(until, Delayed{batch.flow, batch.block, {bytes.begin(), bytes.end()}});
+  timers_.schedule(*this, delayed_.begin()->first);
+  return true;
+} catch (const std::bad_alloc&) {
+  return counters_.overflow.add(), false;
 }
 
 void Receiver::expire() {
   const os::Instant now = os::Clock::now();
   while (!delayed_.empty() && delayed_.begin()->first <= now) {
+    released_ = delayed_.begin()->first;
     const Delayed late = std::move(delayed_.extract(delayed_.begin()).mapped());
     if (const std::optional<Packet> packet = decode(late.bytes)) {
       dispatch({late.flow, late.bytes, late.bytes.size(), late.block}, *packet, late.bytes, true);
@@ -133,8 +141,8 @@ void Receiver::dispatch(const RxBatch& batch, const Packet& packet, Bytes bytes,
     if (passed || block == 0) return counters_.foreign.add();
     return defer(block, letter_for(Letter::Kind::kForwarded, batch.flow), bytes);
   }
+  if (!management) return deliver(batch, packet, bytes);
   counters_.received.add();
-  if (!management) return deliver(batch, packet);
   if (batch.block != 0 || packet.type != IBV_QPT_UD || packet.qkey != device::kManagementQkey ||
       packet.payload.size() != sizeof(device::Mad)) {
     return counters_.foreign.add();
@@ -142,10 +150,20 @@ void Receiver::dispatch(const RxBatch& batch, const Packet& packet, Bytes bytes,
   defer(block_, letter_for(Letter::Kind::kMad, batch.flow), packet.payload);
 }
 
-void Receiver::deliver(const RxBatch& batch, const Packet& packet) {
+void Receiver::deliver(const RxBatch& batch, const Packet& packet, Bytes bytes) {
+  using enum Target::Reception;
   const auto found = transports_.find(packet.qpn);
   Transport* transport = found == transports_.end() ? nullptr : found->second;
-  if (transport && transport->receive(packet, batch)) {
+  if (transport && transport->held_until > released_ && packet.is_request())
+    return void(delay(batch, bytes, transport->held_until));
+  const Target::Reception reception = transport ? transport->receive(packet, batch) : kForeign;
+  if (reception == kTooEarly) {
+    const os::Instant until = os::Clock::now() + Target::kResizePause;
+    if (delay(batch, bytes, until)) transport->held_until = until;
+    return;
+  }
+  counters_.received.add();
+  if (reception == kTaken) {
     if (!std::exchange(transport->touched, true)) touched_.push_back(transport);
     return;
   }

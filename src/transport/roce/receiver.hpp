@@ -35,7 +35,7 @@ class Receiver final : TimerQueue::Entry {
   TimeWait time_wait{lock};
 
  private:
-  // A packet that a fault holds up.
+  // A packet that a fault or a resize holds up.
   struct Delayed {
     Flow flow;
     uint32_t block;
@@ -46,7 +46,9 @@ class Receiver final : TimerQueue::Entry {
   void apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed);
   void expire() override;
   void dispatch(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed);
-  void deliver(const RxBatch& batch, const Packet& packet);
+  void deliver(const RxBatch& batch, const Packet& packet, Bytes bytes);
+  // False if there is no room, and the packet is lost.
+  bool delay(const RxBatch& batch, Bytes bytes, os::Instant until);
   Got finish_batch(bool delay_acks);
   void defer(uint32_t block, const transport::Letter& letter, Bytes body);
 
@@ -62,6 +64,7 @@ class Receiver final : TimerQueue::Entry {
   std::vector<Transport*> touched_;  // By the present batch.
   std::vector<Transport*> owing_;    // An ACK.
   std::multimap<os::Instant, Delayed> delayed_;
+  os::Instant released_;  // The time of the latest packet to leave delayed_.
 };
 
 }  // namespace hv::roce

@@ -44,12 +44,13 @@ void Sequencer::put_off(const Packet& packet) {
 }
 
 void Sequencer::conclude(const Packet& packet, Outcome outcome) {
+  if (outcome.kind == Outcome::Kind::kPending) return;
   // Silence would use up the requester's retry_cnt, and an RNR NAK may use up its rnr_retry. So a
-  // send or a write, which is seldom held up for long, first counts as lost.
+  // send or a write, which is seldom held up for long, first waits out a few RTOs.
   busy_tries_ = outcome.kind == Outcome::Kind::kBusy ? busy_tries_ + 1 : 0;
   if (busy_tries_ > (device::is_answered(packet.opcode) ? 0 : kSilentTries))
     outcome = Outcome::not_ready(kBusyTimer);
-  not_ready_ = outcome.kind == Outcome::Kind::kNotReady;
+  not_ready_ = outcome.kind == Outcome::Kind::kNotReady || outcome.kind == Outcome::Kind::kBusy;
   ignored_.reset();
   if (!outcome.done()) refuse(outcome);
 }
@@ -68,7 +69,8 @@ void Sequencer::receive_unreliable(const Packet& packet) {
   if (packet.first || packet.psn != expected_) message_.reset();
   if (!packet.first && !message_) return;
   expected_ = packet.psn;
-  if (!execute(packet).done()) message_.reset();
+  const Outcome outcome = execute(packet);
+  if (!outcome.done() && outcome.kind != Outcome::Kind::kPending) message_.reset();
 }
 
 void Sequencer::receive_duplicate(const Packet& packet) {

@@ -8,8 +8,9 @@ namespace hv::roce {
 
 class Sequencer {
  public:
-  // Its rules, memory and socket. On kBusy the packet comes again. On kFailed the host has dealt
-  // with the QP, and the status says which NAK to send.
+  // Its rules, memory and socket. On kBusy the requester must send the packet again, and on
+  // kPending the host has kept it to give again. On kFailed the host has dealt with the QP, and the
+  // status says which NAK to send.
   class Host {
    public:
     virtual ~Host() = default;
@@ -87,7 +88,7 @@ class Sequencer {
   uint32_t unacknowledged_ = 0;
   // After a NAK, what was in flight behind it is ignored: up to this far ahead, so far.
   std::optional<int32_t> ignored_;
-  bool not_ready_ = false;
+  bool not_ready_ = false;   // For the expected packet, so a sequence NAK would only hurry it.
   uint32_t busy_tries_ = 0;  // Of the expected packet.
 
   // So that a duplicate gets the first answer, and does not run again. Newest first, as PSNs wrap.

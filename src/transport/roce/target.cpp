@@ -35,7 +35,8 @@ device::Request Target::request_of(const Packet& packet) const {
           .mtu = record_.mtu};
 }
 
-bool Target::receive(const Packet& packet, const Flow& flow, const Route& route, TxBatch& tx) {
+Target::Reception Target::receive(const Packet& packet, const Flow& flow, const Route& route,
+                                  TxBatch& tx) {
   device::Device& device = qp_.device();
   shm::Hazard hazard(hint_, qp_.number(), last_key_);
   const QpView target(Owner(device, &qp_.recv_cq()), qp_.number());
@@ -49,7 +50,7 @@ bool Target::receive(const Packet& packet, const Flow& flow, const Route& route,
   if (inner_hint_) [[unlikely]] {
     const bool here = device::block_of(packet.srqn) == device::block_of(qp_.number());
     if (!here) peer = neighbours_.find_ready(device::block_of(packet.srqn), greeting);
-    if (greeting.kind == Outcome::Kind::kUnanswered) return true;
+    if (greeting.kind == Outcome::Kind::kUnanswered) return Reception::kTaken;
     if (here || peer) {
       inner.emplace(*inner_hint_, packet.srqn, 0);
       inlet.emplace(peer ? Owner(device, *peer) : Owner(device), packet.srqn);
@@ -60,7 +61,7 @@ bool Target::receive(const Packet& packet, const Flow& flow, const Route& route,
                                  qp_.statistics(), this);
   if (const Outcome arrived = responder.arrive(request_of(packet)); !arrived.done()) {
     if (arrived.fault.reason == Reason::kQkeyMismatch) note_drop(packet, arrived.fault);
-    return arrived.kind == Outcome::Kind::kBusy;
+    return arrived.kind == Outcome::Kind::kBusy ? Reception::kTaken : Reception::kForeign;
   }
   const bool datagram = qp_.type() == IBV_QPT_UD;
   responder.message = {
@@ -74,7 +75,7 @@ bool Target::receive(const Packet& packet, const Flow& flow, const Route& route,
   target.progress.expected_psn = sequencer_.expected_psn();
   responder.wake();
   last_key_ = hazard.key();
-  return true;
+  return turn.reception;
 }
 
 void Target::refused(const Fault& fault) { note_drop(turn_->packet, fault); }
@@ -116,6 +117,16 @@ Outcome Target::admit(const Packet& first) {
 Outcome Target::take_receive() {
   Outcome outcome = admit_srq();
   if (outcome.done()) outcome = turn_->responder.take_receive(false);
+  // An adapter hides a resize from the sender, which may have no retries. A resize that takes
+  // longer than this must cost RNR NAKs, or its silence would use up retry_cnt.
+  constexpr uint32_t kMostPauses = std::chrono::milliseconds(100) / kResizePause;
+  if (outcome.kind != Outcome::Kind::kBusy) {
+    resize_pauses_ = 0;
+  } else if (resize_pauses_ < kMostPauses || !device::is_reliable(qp_.type())) {
+    ++resize_pauses_;
+    turn_->reception = Reception::kTooEarly;
+    return Outcome::pending();
+  }
   if (outcome.kind == Outcome::Kind::kNotReady && !device::is_reliable(qp_.type()))
     refused(outcome.fault);
   return outcome;

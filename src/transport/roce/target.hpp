@@ -15,8 +15,15 @@ class Target final : Sequencer::Host, transport::Responder::Witness {
   Target(device::Qp& qp, const ibv_qp_attr& attr, transport::PostOffice& neighbours);
   ~Target() override;
 
-  // Answers along `route`. False if the QP does not take such a packet now.
-  bool receive(const Packet& packet, const Flow& flow, const Route& route, TxBatch& tx);
+  enum class Reception {
+    kTaken,
+    kForeign,   // The QP does not take such a packet now.
+    kTooEarly,  // Its CQ or SRQ is being resized. Give it again in kResizePause, before any other.
+  };
+  static constexpr os::Duration kResizePause = std::chrono::microseconds(250);
+
+  // Answers along `route`.
+  Reception receive(const Packet& packet, const Flow& flow, const Route& route, TxBatch& tx);
   Sequencer& sequencer() { return sequencer_; }
 
   DelayedAck delayed_ack;
@@ -29,6 +36,7 @@ class Target final : Sequencer::Host, transport::Responder::Witness {
     const Route& route;
     TxBatch& tx;
     transport::Responder& responder;
+    Reception reception = Reception::kTaken;
   };
 
   // Runs `step(responder)` for the packet with this PSN, which comes again if that gives kBusy.
@@ -61,6 +69,7 @@ class Target final : Sequencer::Host, transport::Responder::Witness {
   std::optional<shm::HazardHint> inner_hint_;  // For XRC.
   uint32_t last_key_ = 0;
   uint32_t last_psn_ = 0;
+  uint32_t resize_pauses_ = 0;  // In a row.
   transport::ResponderState state_;
 };
 

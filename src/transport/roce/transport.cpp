@@ -165,14 +165,14 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
   return {};
 }
 
-bool Transport::receive(const Packet& packet, const RxBatch& batch) {
+Target::Reception Transport::receive(const Packet& packet, const RxBatch& batch) {
   if (packet.type != device::requester_type(qp_.type()) ||
       (packet.type != IBV_QPT_UD && !route_.leads_back(batch)))
-    return false;
+    return Target::Reception::kForeign;
   if (packet.is_request()) return target_.receive(packet, batch.flow, route_, wire_.receiver.tx);
   if (device::is_reliable(qp_.type()))
     lock_and_drive([&](os::Instant now) { requester_.receive(packet, now); });
-  return true;
+  return Target::Reception::kTaken;
 }
 
 LastAck Transport::last_ack() {

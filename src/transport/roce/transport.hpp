@@ -28,8 +28,7 @@ class Transport final : public device::Path, Requester::Host, TimerQueue::Entry 
 
   // For the Receiver, under the RX lock. What these send goes in its TX batch.
 
-  // False if the packet was not for this QP after all.
-  bool receive(const Packet& packet, const RxBatch& batch);
+  Target::Reception receive(const Packet& packet, const RxBatch& batch);
   // After a batch: makes known the ACK that is owed. Returns how many packets it covers.
   uint32_t publish_ack();
   // Adds it, unless a request has piggybacked it.
@@ -42,6 +41,8 @@ class Transport final : public device::Path, Requester::Host, TimerQueue::Entry 
   // Whether it is in the Receiver's lists of these names.
   bool touched = false;
   bool owing = false;
+  // When the Receiver gives it the requests that it holds for it.
+  os::Instant held_until;
 
  private:
   void take_turn() override;
