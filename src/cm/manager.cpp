@@ -35,13 +35,17 @@ Manager::Call::Call(Manager& owner, uint32_t number, const Correspondent& other)
 void Manager::Call::send(const Message& message) {
   if (manager.device.port_down) return;
   device::Link& link = manager.device.link();
-  if (peer.block != 0) return link.send_mad(peer, encode(message));
-  // Until the first answer we know only the port.
   const Mad mad = encode(message);
-  if (is_request(message.kind)) {
-    service = service_of(message, peer.theirs);
-    request = mad;
+  if (is_request(message.kind)) service = service_of(message, peer.theirs);
+  // The REJ of an unanswered REQ names no process, so any that shares the UDP port may get it. A
+  // listener on this host gets a copy, since its REP may find our port closed and draw no answer.
+  if (peer.by_wire() && message.kind == Kind::kRej && message.remote_id == 0 &&
+      manager.device.port.had_address(peer.theirs)) {
+    manager.ports.deliver(service, {peer.block, peer.theirs, peer.ours}, mad);
   }
+  if (peer.block != 0) return link.send_mad(peer, mad);
+  // Until the first answer we know only the port.
+  if (is_request(message.kind)) request = mad;
   const bool taken = manager.ports.deliver(service, sender(), mad);
   // If the last one was taken, its answer may be waiting, so that gets one more pause.
   undeliverable |= !std::exchange(delivered, taken) && !taken;
@@ -157,6 +161,12 @@ Manager::Call* Manager::find(const Correspondent& sender, const Message& message
   return caller(call.peer, 0) == caller(sender, 0) ? &call : nullptr;
 }
 
+// A REQ that another process passes on may be overtaken by its REJ.
+void Manager::note_stray(const Correspondent& sender, const Message& message) {
+  if (message.kind == Kind::kRej && message.remote_id == 0)
+    abandoned_.add({caller(sender, message.local_id), message.transaction}, os::Clock::now());
+}
+
 void Manager::receive(const Correspondent& sender, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
   if (!message || device.port_down) return;
@@ -166,6 +176,7 @@ void Manager::receive(const Correspondent& sender, const Mad& mad) {
       ports.deliver(service_of(*message, sender.ours), sender, mad)) {
     return;
   }
+  note_stray(sender, *message);
   answer(sender, Connection::answer_stray(*message));
 }
 
@@ -201,13 +212,13 @@ void Manager::arrive(Id* listener, const Correspondent& sender, const Mad& mad) 
   const std::optional<Message> request = decode(mad);
   if (!request || request->remote_id != 0 || device.port_down) return;
   if (Call* call = find(sender, *request)) return hand(*call, *request);
-  if (!is_request(request->kind)) return;
+  if (!is_request(request->kind)) return note_stray(sender, *request);
   std::optional<Verdict> objection =
       listener && (!sender.by_wire() || device.port.gid_index(sender.ours))
           ? listener->objection_to(*request)
           : kInvalidServiceId;
-  if (past_.contains({caller(sender, request->local_id), request->transaction}, os::Clock::now()))
-    objection = kStaleConnection;
+  const std::pair name(caller(sender, request->local_id), request->transaction);
+  if (past_.contains(name, os::Clock::now())) objection = kStaleConnection;
   if (objection) {
     if (sender.by_wire()) {
       // An answer to a process that shares the port may come to our socket, and need forwarding.
@@ -230,8 +241,10 @@ void Manager::arrive(Id* listener, const Correspondent& sender, const Mad& mad) 
     calls_.erase(call.connection.id());
     throw;
   }
-  call.listed_as = caller(sender, request->local_id);
+  call.listed_as = name.first;
   hand(call, *request);
+  if (abandoned_.contains(name, os::Clock::now()))
+    hand(call, {.kind = Kind::kRej, .local_id = request->local_id, .verdict = kTimedOut});
 }
 
 void Manager::lose(uint32_t block) {

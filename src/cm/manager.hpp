@@ -72,6 +72,7 @@ class Manager final : public device::Management {
   Call& add(const device::Correspondent& peer);
   Call* find(const device::Correspondent& sender, const Message& message);
   void hand(Call& call, const Message& message);
+  void note_stray(const device::Correspondent& sender, const Message& message);
   void arrive(Id* listener, const device::Correspondent& sender, const Mad& mad);
   void answer(const device::Correspondent& sender, const std::optional<Message>& message);
   void settle(Call& call);
@@ -79,7 +80,8 @@ class Manager final : public device::Management {
 
   std::map<uint32_t, std::unique_ptr<Call>> calls_;
   std::map<Caller, Call*> by_caller_;
-  PastRequests<std::pair<Caller, uint64_t>> past_;  // With the transaction id.
+  PastRequests<std::pair<Caller, uint64_t>> past_;       // With the transaction id.
+  PastRequests<std::pair<Caller, uint64_t>> abandoned_;  // Likewise: their REJs have come first.
   std::set<std::pair<os::Instant, Call*>> schedule_;
   os::Instant timer_due_ = os::kNever;
   os::EventLoop::Timer timer_;

@@ -1,5 +1,5 @@
-// The REQs whose connections have been through time-wait. A copy of one may lie in the socket of a
-// slow process for longer than that, and must not be taken for a new request. It reads no clock.
+// REQs that are over, though no connection says so. A copy of one may lie in the socket of a slow
+// process for long, and must not be taken for a live request. It reads no clock.
 #pragma once
 
 #include <deque>

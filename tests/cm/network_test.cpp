@@ -98,6 +98,31 @@ TEST(Requests, FromAnotherHostGetPastAServerThatWasStoppedFirst) {
   running.expect(RDMA_CM_EVENT_ESTABLISHED);
 }
 
+// Each REQ and each REJ comes to either process's socket, at random.
+TEST(Requests, ThatAreAbandonedEndAtAStoppedServerThatSharesTheUdpPort) {
+  if (!enter_network_with_queues_of(512)) GTEST_SKIP() << "no network namespaces";
+  setenv("HOSTVERBS_WIRE", "1", 1);
+  constexpr int kCount = 20;
+  CmPeer server;
+  CmSide client;
+  server.listen();
+  {
+    const Stopped meanwhile(server);
+    for (int i = 0; i < kCount; ++i) {
+      request(client, 1);
+      client.destroy(client.id);
+    }
+  }
+  server([](CmSide& side) {
+    for (int rejected = 0; rejected < kCount;) {
+      const CmEvent event = side.next();
+      if (event.event == RDMA_CM_EVENT_CONNECT_REQUEST) continue;
+      ASSERT_EQ(event.event, RDMA_CM_EVENT_REJECTED);
+      ++rejected;
+    }
+  });
+}
+
 // Once its connection has ended, a copy would be taken for a new request.
 TEST(Requests, ThatWaitForRoomAreWithdrawnWhenTheyEnd) {
   if (on_the_wire()) GTEST_SKIP() << "a network has no such queue";
