@@ -5,10 +5,12 @@
 #include <deque>
 #include <queue>
 #include <random>
+#include <semaphore>
 
 #include "transport/roce/requester.hpp"
 #include "transport/roce/rx_lock.hpp"
 #include "transport/roce/sequencer.hpp"
+#include "transport/roce/timer_queue.hpp"
 
 namespace hv::roce::load {
 namespace {
@@ -39,6 +41,7 @@ struct Work {
   uint8_t timeout = 14;
   bool peer_is_gone = false;
   unsigned busy_tries = 0;  // How often the responder cannot execute an atomic yet.
+  os::Duration busy_for{};  // How long it cannot take a receive yet. Without this it has none.
 };
 
 class Network {
@@ -108,6 +111,12 @@ class Connection final : Requester::Host, Sequencer::Host {
     congestion_.run_queue();
   }
 
+  void lose_peer() { work_.peer_is_gone = true; }
+  void post() {
+    ++work_.requests;
+    take_turn();
+  }
+
   unsigned completed = 0;
   ibv_wc_status status = IBV_WC_SUCCESS;
   std::vector<os::Instant> transmissions;
@@ -142,7 +151,10 @@ class Connection final : Requester::Host, Sequencer::Host {
 
   Outcome admit(const Packet&) override { return {}; }
   Outcome reject(const device::Nak& nak) override { throw std::logic_error(nak.fault.subject); }
-  Outcome take_receive() override { return Outcome::not_ready(12); }
+  Outcome take_receive() override {
+    if (work_.busy_for == os::Duration()) return Outcome::not_ready(12);
+    return network_.elapsed() < work_.busy_for ? Outcome::busy() : Outcome{};
+  }
   Outcome fill_receive(uint32_t, Bytes) override { return {}; }
   Outcome complete(const Packet&, uint32_t) override { return {}; }
   Outcome write(uint32_t, uint64_t, Bytes) override { return {}; }
@@ -273,6 +285,62 @@ TEST(Load, OfQpsThatWaitForEverLeavesRoomForAnother) {
   }
 }
 
+// Returns the longest that one of 200 requests took, each posted after the last has completed.
+os::Duration slowest_request(Network& network, Connection& connection) {
+  os::Duration slowest{};
+  for (int i = 0; i < 200; ++i) {
+    const os::Instant posted = network.now;
+    connection.post();
+    network.run([&, before = connection.completed] { return connection.completed > before; });
+    slowest = std::max(slowest, network.now - posted);
+  }
+  return slowest;
+}
+
+TEST(Load, OfThousandsOfStuckQpsHardlyDelaysOneThatIsAnswered) {
+  for (const Work& stuck :
+       {Work{.timeout = 0, .peer_is_gone = true}, Work{.peer_is_gone = true},
+        Work{.opcode = IBV_WR_RDMA_READ, .length = 16 * kMtu, .timeout = 18, .peer_is_gone = true},
+        Work{IBV_WR_SEND}}) {
+    Network network;
+    Node& requester = network.add_node();
+    Node& target = network.add_node();
+    network.connect(requester, target, 1, {.length = 16 * kMtu});
+    network.run();
+    network.connect(requester, target, 2000, stuck);
+    // QPs that are not ready each use their first turn, for a round trip.
+    EXPECT_LT(slowest_request(network, *network.connections[0]), 200ms);
+    EXPECT_LT(slowest_request(network, *network.connections[0]), 5ms);
+  }
+}
+
+TEST(Load, OfBusyQpsThatLoseTheirPeersFailsInAboutAnAdaptersTimeBesideOthers) {
+  Network network;
+  network.connect(network.add_node(), network.add_node(), 2000, {.requests = 100'000});
+  network.run([&] { return network.elapsed() > 300ms; });
+  for (size_t i = 0; i < 2000; ++i) {
+    if (i % 100 != 0) network.connections[i]->lose_peer();
+  }
+  const os::Instant lost = network.now;
+  network.run([&] { return network.failed == 1980; });
+  EXPECT_LT(network.now - lost, 20 * kAckTimeout);
+  for (size_t i = 0; i < 2000; i += 100) EXPECT_GT(network.connections[i]->completed, 200U);
+}
+
+TEST(Load, OfReadsIsStillBoundedWhenTheirTargetResumes) {
+  constexpr size_t kQps = 1000;
+  Network network;
+  Node& reader = network.add_node();
+  Node& target = network.add_node();
+  network.connect(reader, target, kQps, {IBV_WR_RDMA_READ, 16 * kMtu, 4});
+  network.run([&] { return network.elapsed() > 50ms; });
+  target.stopped_until = network.now + 3 * kAckTimeout;
+  network.run();
+  EXPECT_EQ(network.failed, 0U);
+  // One packet for each probe, beside the cwnd.
+  EXPECT_LE(reader.fullest, 3 * kQps + Congestion::kLargestCwnd);
+}
+
 TEST(Rto, HasACapWhateverTheRoundTripsWere) {
   Network network;
   Node& target = network.add_node();
@@ -322,6 +390,37 @@ TEST(Retries, AreNotUsedUpByAnAtomicThatCannotRunYet) {
   network.run();
   EXPECT_EQ(network.failed, 0U);
   EXPECT_GT(network.elapsed(), 8 * kAckTimeout);
+}
+
+TEST(Retries, AreNotUsedUpByASendThatIsHeldUpForManyRoundTrips) {
+  Network network;
+  network.connect(network.add_node(), network.add_node(), 1,
+                  {.opcode = IBV_WR_SEND_WITH_IMM, .requests = 8, .busy_for = 10ms});
+  network.run();
+  EXPECT_EQ(network.failed, 0U);
+}
+
+TEST(Timers, GoOnAfterOneHasThrown) {
+  struct Entry final : TimerQueue::Entry {
+    void expire() override {
+      if (std::exchange(throws, false)) throw std::bad_alloc();
+      expired.release();
+    }
+    bool throws = false;
+    std::binary_semaphore expired{0};
+  };
+  std::array<Entry, 2> entries;
+  entries[0].throws = true;
+  std::mutex control;
+  os::RobustMutex alive;
+  os::EventLoop loop(control, alive);
+  TimerQueue timers(loop, [&] {
+    timers.expire_due(os::Clock::now());
+    timers.set_tick(os::kNever);
+  });
+  for (Entry& entry : entries) timers.schedule(entry, os::Clock::now());
+  for (Entry& entry : entries) EXPECT_TRUE(entry.expired.try_acquire_for(20s));
+  loop.stop();
 }
 
 TEST(RxLock, ThatIsKeptMakesAPollerSleep) {

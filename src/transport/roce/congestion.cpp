@@ -13,44 +13,76 @@ constexpr uint32_t kShortestTurn = 8;
 constexpr uint32_t kLongestTurn = 64;  // A full TX batch.
 // Longer than a responder of ours delays an ACK.
 constexpr os::Duration kShortestRto = std::chrono::milliseconds(4);
+// Once well over one turn in five times out, and at the soonest after eight, the QPs that wait are
+// likely to waste theirs too.
+constexpr uint32_t kStrikesOfAnRto = 5;
+constexpr uint32_t kMostStrikes = 32;
 
 }  // namespace
 
-uint32_t Congestion::smallest() const {
-  return kShortestTurn *
-         std::clamp<uint32_t>(static_cast<uint32_t>(queue_.size()), 1, kTurnsInCwnd);
+Congestion::Share::Share() {
+  Queue one{{os::Instant(), this}};
+  spare_ = one.extract(one.begin());
 }
 
-// For the first QP in the queue.
-uint32_t Congestion::allowance() const {
+uint32_t Congestion::smallest() const {
+  return kShortestTurn *
+         std::clamp<uint32_t>(static_cast<uint32_t>(turns_.queue.size()), 1, kTurnsInCwnd);
+}
+
+// For the first QP in the lane's queue.
+uint32_t Congestion::allowance(const Lane& lane) const {
+  if (&lane == &probes_) return lane.in_flight < kProbes ? 1 : 0;
   const uint32_t part = kAllCwnds / std::max(busy_.load(std::memory_order_relaxed), 1U);
   const uint32_t limit = std::max(std::min(cwnd_, part), smallest());
-  const uint32_t room = limit - std::min(limit, in_flight_);
-  if (queue_.size() <= 1) return room;
+  const uint32_t room = limit - std::min(limit, lane.in_flight);
+  if (lane.queue.size() <= 1) return room;
   // Whole turns only, or they would get ever shorter, and each costs a system call and an ACK.
   const uint32_t turn = std::clamp(limit / kTurnsInCwnd, kShortestTurn, kLongestTurn);
   return room >= turn ? turn : 0;
 }
 
+// One QP's packets in the lane have gone from `before` to `after`.
+void Congestion::count(Lane& lane, uint32_t before, uint32_t after) {
+  const bool was_busy = turns_.in_flight > 0;
+  lane.in_flight += after - before;
+  if (!was_busy && turns_.in_flight > 0) busy_.fetch_add(1, std::memory_order_relaxed);
+  if (was_busy && turns_.in_flight == 0) busy_.fetch_sub(1, std::memory_order_relaxed);
+}
+
 void Congestion::charge(Share& share, uint32_t in_flight) {
-  const bool was_busy = in_flight_ > 0;
-  in_flight_ += in_flight - std::exchange(share.charged_, in_flight);
-  if (!was_busy && in_flight_ > 0) busy_.fetch_add(1, std::memory_order_relaxed);
-  if (was_busy && in_flight_ == 0) busy_.fetch_sub(1, std::memory_order_relaxed);
+  Lane& lane = share.probing() ? probes_ : turns_;
+  if (share.lane_ && share.lane_ != &lane) {
+    dequeue(share);
+    count(*share.lane_, std::exchange(share.charged_, 0), 0);
+  }
+  share.lane_ = &lane;
+  count(lane, std::exchange(share.charged_, in_flight), in_flight);
+}
+
+void Congestion::enqueue(Share& share) {
+  if (share.queued()) return;
+  Queue& queue = share.lane_->queue;
+  share.spare_.key() = share.lane_ == &probes_ ? share.progress_at_ : os::Instant();
+  share.place_ = queue.insert(queue.end(), std::exchange(share.spare_, {}));
 }
 
 void Congestion::dequeue(Share& share) {
-  if (share.queued()) share.unqueued_.splice(share.unqueued_.end(), queue_, share.node_);
+  if (share.queued()) share.spare_ = share.lane_->queue.extract(share.place_);
 }
 
 uint32_t Congestion::request(Share& share, uint32_t in_flight, os::Instant now) {
   const std::lock_guard held(lock_);
   charge(share, in_flight);
-  queue_.splice(queue_.end(), share.unqueued_);
-  const uint32_t packets = queue_.front() == &share ? allowance() : 0;
-  if (packets == 0) return 0;
+  Lane& lane = *share.lane_;
+  if (!lane.queue.empty()) enqueue(share);
+  const bool first = lane.queue.empty() || lane.queue.begin()->second == &share;
+  const uint32_t packets = first ? allowance(lane) : 0;
+  if (packets == 0) return enqueue(share), 0;
   dequeue(share);
-  if (unanswered_since() == os::kNever) unanswered_since_ = now;
+  if (&lane == &probes_) share.progress_at_ = {};
+  if (&lane == &turns_ && strikes_ > 0) --strikes_;
+  if (os::Instant(lane.unanswered_since) == os::kNever) lane.unanswered_since = now;
   return packets;
 }
 
@@ -62,16 +94,30 @@ void Congestion::settle(Share& share, uint32_t in_flight, bool blocked) {
 
 Congestion::Share* Congestion::next_turn() {
   const std::lock_guard held(lock_);
-  return !queue_.empty() && allowance() > 0 ? queue_.front() : nullptr;
+  for (const Lane* lane : {&turns_, &probes_}) {
+    if (!lane->queue.empty() && allowance(*lane) > 0) return lane->queue.begin()->second;
+  }
+  return nullptr;
 }
 
 void Congestion::run_queue() {
   while (Share* share = next_turn()) share->take_turn();
 }
 
-void Congestion::acknowledged(uint32_t packets) {
+void Congestion::answered(const Share& share) {
+  turns_.unanswered_since = os::kNever;
+  if (!share.probing()) return;
   const std::lock_guard held(lock_);
-  if (in_flight_ * 2 < cwnd_) return;  // A cwnd that is not used has not been shown to fit.
+  // One answer among lost probes does not get the queue moving.
+  if (!std::exchange(probe_lost_, false) || probes_.queue.empty())
+    probes_.unanswered_since = os::kNever;
+}
+
+void Congestion::acknowledged(Share& share, uint32_t packets, os::Instant now) {
+  const std::lock_guard held(lock_);
+  share.probing_ = false;
+  share.progress_at_ = now;
+  if (turns_.in_flight * 2 < cwnd_) return;  // A cwnd that is not used has not been shown to fit.
   if (cwnd_ < threshold_) {
     cwnd_ = std::min(cwnd_ + packets, threshold_);
   } else if ((credit_ += packets) >= cwnd_) {
@@ -93,8 +139,26 @@ void Congestion::lost(os::Instant sent, os::Instant now) {
   cwnd_ = threshold_ = std::max(cwnd_ / 2, smallest());
 }
 
-void Congestion::timed_out(os::Instant sent, os::Instant now) {
+// Thousands of QPs whose peer QPs are gone would each hold a turn for an RTO. So those that wait
+// must get a probe answered first. One with packets in flight will show by those.
+void Congestion::doubt_waiting_qps() {
+  for (auto next = turns_.queue.begin(); next != turns_.queue.end();) {
+    Share& share = *next++->second;
+    if (share.charged_ > 0) continue;
+    share.start_probing();
+    charge(share, 0);
+    enqueue(share);
+  }
+}
+
+void Congestion::timed_out(const Share& share, os::Instant sent, os::Instant now) {
   const std::lock_guard held(lock_);
+  if (share.probing()) {
+    probe_lost_ = true;
+    return;  // A probe's loss tells nothing new about the path.
+  }
+  strikes_ = std::min(strikes_ + kStrikesOfAnRto, kMostStrikes);
+  if (strikes_ == kMostStrikes) doubt_waiting_qps();
   if (sent <= reduced_at_) return;
   reduced_at_ = now;
   // Often the peer was only kept from running, so slow start may regain most of the cwnd.

@@ -8,7 +8,8 @@ using device::Outcome;
 using Kind = Packet::Kind;
 
 // A read is asked for in parts of this size, since nothing paces the responses to one request. A
-// retransmit ends where the original did, which is how a responder knows it for one.
+// responder takes a request for a duplicate only if it has answered all its PSNs, so a retransmit
+// never ends past the original. A probe asks for one packet, and only that until it is answered.
 constexpr uint32_t kReadPart = 64 << 10;
 constexpr uint32_t kAckInterval = 16;
 constexpr uint32_t kLargestBackoff = 128;
@@ -61,7 +62,7 @@ void Requester::push(os::Instant now, bool may_start) {
   } else {
     if (retry_at_ == os::kNever) start_rto(now);
     // A probe leaves the network within one RTO, although its QP backs off for longer.
-    const os::Instant gone = probing() ? sent_at_ + congestion_.rto() : os::kNever;
+    const os::Instant gone = host_.probing() ? sent_at_ + congestion_.rto() : os::kNever;
     if (now < gone) push_at_ = gone;
     if (now >= gone) charged = 0;
   }
@@ -76,11 +77,11 @@ void Requester::start_rto(os::Instant now) {
   retry_at_ = std::min(now + rto, timer_.note(silence(), attr_, now));
 }
 
-// A peer that is gone frees the cwnd only by RTOs, so thousands of QPs would take minutes to use up
-// their retries in turn. Once it has been silent for an adapter's time-out, each sends a probe.
+// Peers that are gone free a lane only by RTOs, so thousands of QPs would take long to use up their
+// retries in turn. Once the lane has been silent for an adapter's time-out, each sends a probe.
 os::Instant Requester::overdue_at(os::Instant now) const {
   const auto period = std::clamp<os::Duration>(device::ack_timeout(attr_), 64ms, 1s);
-  const os::Instant silent = std::min(congestion_.unanswered_since(), now) + period;
+  const os::Instant silent = std::min(congestion_.unanswered_since(host_), now) + period;
   const os::Instant waited = blocked_since_ + (backoff_ == kLargestBackoff ? 0ms : period);
   // They are spread out, so that a peer which was only slow answers the first and stops the rest.
   const uint32_t place = attr_.dest_qp_num * 0x9e3779b9U >> 22;
@@ -93,7 +94,8 @@ bool Requester::has_allowance(Turn& turn, os::Instant now) {
   blocked_since_ = std::min(blocked_since_, now);
   turn.blocked = in_flight() > 0 || now < overdue_at(now);
   if (turn.blocked) return false;
-  turn.allowance = limit_ = 1;
+  turn.allowance = 1;
+  start_slowly();
   backoff_ = kLargestBackoff;
   return true;
 }
@@ -106,15 +108,15 @@ bool Requester::send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now) {
   const uint32_t offset = index * mtu;
   const bool answered = device::is_answered(wr.opcode);
   const bool reads = wr.opcode == IBV_WR_RDMA_READ;
-  const uint32_t part = kReadPart / mtu;
-  const uint32_t step = reads ? std::min(count - index, part - index % part) : answered ? count : 1;
-  if (in_flight() >= limit_ ||
+  if (in_flight() >= limit() ||
       (answered && fetch_count_ >= std::max<uint32_t>(attr_.max_rd_atomic, 1)) ||
       (index == 0 && (wr.send_flags & IBV_SEND_FENCE) && fetch_count_ > 0) ||
       !has_allowance(turn, now)) {
     return false;
   }
 
+  const uint32_t part = host_.probing() ? 1 : kReadPart / mtu;
+  const uint32_t step = reads ? std::min(count - index, part - index % part) : answered ? count : 1;
   Packet header = request_header(wr, type_, length);
   uint32_t size = wr.opcode == IBV_WR_ATOMIC_WRITE ? 8 : 0;
   if (reads) {
@@ -127,7 +129,7 @@ bool Requester::send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now) {
   header.qpn = attr_.dest_qp_num;
   header.psn = next_ & device::kPsnMask;
   header.wants_ack = header.last || index % kAckInterval == kAckInterval - 1 ||
-                     turn.allowance == 1 || in_flight() + 1 == limit_;
+                     turn.allowance == 1 || in_flight() + 1 == limit();
   if (const Outcome sent = host_.transmit(header, wr, reads ? 0 : offset, size); !sent.done()) {
     // Its error waits for its turn.
     if (sending_ == 0) fail(sent);
@@ -152,6 +154,11 @@ bool Requester::send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now) {
   return true;
 }
 
+void Requester::start_slowly() {
+  limit_ = 1;
+  host_.start_probing();
+}
+
 void Requester::go_back() {
   next_ = acked_;
   sending_ = fetch_count_ = 0;
@@ -160,7 +167,7 @@ void Requester::go_back() {
 
 void Requester::advance(Psn end, const ibv_send_wr& wr, os::Instant now) {
   const auto acknowledged = static_cast<uint32_t>(end - std::exchange(acked_, end));
-  congestion_.acknowledged(acknowledged);
+  congestion_.acknowledged(host_, acknowledged, now);
   limit_ = std::min(limit_ + acknowledged, Congestion::kLargestCwnd);
   if (timed_ != 0 && acked_ >= timed_) {
     congestion_.measured(now - timed_since_);
@@ -203,7 +210,7 @@ bool Requester::acknowledge(Psn end, os::Instant now) {
 void Requester::receive(const Packet& packet, os::Instant now) {
   const int32_t ahead = psn_distance(packet.psn, acked_ & device::kPsnMask);
   if (stopped_ || ahead < 0 || acked_ + ahead >= highest_) return;
-  congestion_.answered();
+  congestion_.answered(host_);
   const bool positive = packet.kind == Kind::kAck && packet.syndrome <= kAck;
   if (!acknowledge(acked_ + ahead + (positive ? 1 : 0), now) || positive) return;
   if (packet.kind == Kind::kAck) return receive_nak(packet.syndrome, now);
@@ -250,7 +257,7 @@ void Requester::receive_rnr_nak(uint8_t timer, os::Instant now) {
   rnr_pause_ = std::min(std::max<os::Duration>(2 * rnr_pause_, 250us), device::rnr_delay(timer));
   paused_ = true;
   retry_at_ = std::min(now + rnr_pause_, deadline);
-  limit_ = 1;
+  start_slowly();
   go_back();
 }
 
@@ -266,9 +273,8 @@ void Requester::expire(os::Instant now) {
   if (now < retry_at_) return;
   retry_at_ = os::kNever;
   if (std::exchange(paused_, false)) return;
-  // A probe's loss tells nothing new about the path.
-  if (!probing()) congestion_.timed_out(sent_at_, now);
-  limit_ = 1;
+  congestion_.timed_out(host_, sent_at_, now);
+  start_slowly();
   backoff_ = std::min(2 * backoff_, kLargestBackoff);
   gap_noted_ = false;
   retry(now);

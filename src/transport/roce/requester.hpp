@@ -52,7 +52,7 @@ class Requester {
 
   [[nodiscard]] uint32_t packets(const ibv_send_wr& wr) const;
   [[nodiscard]] uint32_t in_flight() const { return static_cast<uint32_t>(next_ - acked_); }
-  [[nodiscard]] bool probing() const { return limit_ == 1; }
+  [[nodiscard]] uint32_t limit() const { return host_.probing() ? 1 : limit_; }
   [[nodiscard]] os::Instant overdue_at(os::Instant now) const;
   bool send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now);
   bool has_allowance(Turn& turn, os::Instant now);
@@ -63,6 +63,7 @@ class Requester {
   void receive_nak(uint8_t syndrome, os::Instant now);
   void receive_rnr_nak(uint8_t timer, os::Instant now);
   void retry(os::Instant now);
+  void start_slowly();
   void go_back();
   void fail(const device::Outcome& outcome);
 
@@ -84,7 +85,7 @@ class Requester {
   std::array<Psn, device::kMaxRdAtomic> fetches_{};
   uint32_t fetch_count_ = 0;
 
-  // The most packets in flight. After an RTO or an RNR NAK it is one, a probe, and then grows as in
+  // The most packets in flight. After an RTO or an RNR NAK it grows from one, a probe, as in
   // slow start: a QP whose peer is gone or not ready must not fill the cwnd that it shares.
   uint32_t limit_ = Congestion::kLargestCwnd;
   os::Instant sent_at_;                     // Of the latest packet.
