@@ -44,13 +44,14 @@ struct alignas(64) QpEntry {
 // Gives up the control mutex for a while, as one must to wait for another process.
 class Unlocked {
  public:
-  explicit Unlocked(std::unique_lock<std::mutex>& control) : control_(control) { control.unlock(); }
+  explicit Unlocked(std::mutex& control) : control_(control) { control.unlock(); }
+  explicit Unlocked(std::unique_lock<std::mutex>& control) : Unlocked(*control.mutex()) {}
   ~Unlocked() { control_.lock(); }
   Unlocked(const Unlocked&) = delete;
   Unlocked& operator=(const Unlocked&) = delete;
 
  private:
-  std::unique_lock<std::mutex>& control_;
+  std::mutex& control_;
 };
 
 class Device final : mr::Regions::Host {

@@ -36,6 +36,12 @@ mr::Registration registration_of(const Mr::Wanted& wanted) {
   return {{address, address + wanted.length}, iova, wanted.pd->number(), access};
 }
 
+// The caller holds the control mutex, for an MR that is in no table yet.
+mr::Regions::Survey survey(Device& device, const Mr::Wanted& wanted) {
+  const Unlocked meanwhile(device.control);
+  return device.regions.survey(registration_of(wanted));
+}
+
 }  // namespace
 
 Pd::Pd(Context& opened)
@@ -70,10 +76,13 @@ queue::Allocator Pd::allocator() {
   if (!parent_.alloc) return queue::allocate;
   return [this](size_t size) -> queue::Allocation {
     constexpr uint64_t kSendQueue = 1;  // Of no kernel driver.
+    // The program's callbacks may take any time, and the QP is in no table yet, or any more.
+    const Unlocked meanwhile(device().control);
     void* bytes = parent_.alloc(this, parent_.pd_context, size, 64, kSendQueue);
     if (bytes == IBV_ALLOCATOR_USE_DEFAULT) return queue::allocate(size);
     if (!bytes) refuse(ENOMEM, {Reason::kSystemCall, "the parent domain's allocator"});
     return {static_cast<std::byte*>(bytes), [this](std::byte* given) {
+              const Unlocked again(device().control);
               parent_.free(this, parent_.pd_context, given, kSendQueue);
             }};
   };
@@ -85,7 +94,7 @@ Mr::Mr(Context& opened, const Wanted& wanted, DeviceMemory* memory)
       wanted_(wanted),
       pd_(opened, wanted.pd),
       memory_(opened, memory),
-      region_(device().regions, registration_of(wanted)) {
+      region_(device().regions, registration_of(wanted), survey(device(), wanted)) {
   handle = lkey = region_.lkey();
   rkey = region_.rkey();
   show(wanted);
@@ -117,7 +126,7 @@ void Mr::register_again(const Wanted& wanted) {
   std::unique_lock control(device().control);
   Hold<Pd> other_pd(owner(), wanted.pd);
   const mr::Registration next = registration_of(wanted);
-  device().regions.check(next);
+  device().regions.survey(next);
   require_unused();
   {
     const Unlocked meanwhile(control);

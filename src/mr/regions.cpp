@@ -52,6 +52,7 @@ Regions::Survey Regions::survey(const Registration& wanted) {
   const bool on_demand = wanted.access & IBV_ACCESS_ON_DEMAND;
   Survey found{.cautions = on_demand || !events::hears_mappings ? KeyEntry::kMayVanish : 0};
   if (on_demand && !(wanted.access & newer::kAccessFlushPersistent)) return found;
+  const std::lock_guard held(surveying_);
   maps_.rewind();
   for (uintptr_t at = wanted.range.begin; at < wanted.range.end;) {
     const std::optional<os::Vma> vma = next_mapping({at, wanted.range.end}, needed);
@@ -76,12 +77,11 @@ Regions::Survey Regions::survey(const Registration& wanted) {
   return found;
 }
 
-Region::Region(Regions& regions, const Registration& wanted)
+Region::Region(Regions& regions, const Registration& wanted, const Regions::Survey& found)
     : regions_(regions),
       registration_(wanted),
       index_(regions.indexes_),
       entry_(regions.keys_.entries[index_]) {
-  const Regions::Survey found = regions.survey(wanted);
   // Tags are never zero, so that no key is; and they differ, so that a mix-up shows.
   const uint16_t bits = regions.tags_.take();
   const auto local_tag = static_cast<uint8_t>(1 + bits % 127);

@@ -48,8 +48,16 @@ class Regions {
   // Of the key table, which windows share.
   os::NumberPool& indexes() { return indexes_; }
 
-  // Refuses what a Region would.
-  void check(const Registration& wanted) { (void)survey(wanted); }
+  // What a range's mappings mean for its MR.
+  struct Survey {
+    uint32_t cautions = 0;
+    bool any_shared = false;
+    std::optional<os::Vma> shared;  // The first mapping, if it is a shared one.
+  };
+
+  // Refuses what cannot be registered. It needs no lock, and may take long: old kernels list every
+  // mapping, and without /proc each page is faulted in.
+  Survey survey(const Registration& wanted);
 
   // Returns once no memory event is inside the host. Call it when the last MR has gone, with no
   // lock, before the host is taken apart.
@@ -60,19 +68,12 @@ class Regions {
  private:
   friend class Region;
 
-  // What a range's mappings mean for its MR.
-  struct Survey {
-    uint32_t cautions = 0;
-    bool any_shared = false;
-    std::optional<os::Vma> shared;  // The first mapping, if it is a shared one.
-  };
-
-  [[nodiscard]] Survey survey(const Registration& wanted);
   // The first mapping that ends after the start of `bytes`. `needed` is the protection to look for.
   std::optional<os::Vma> next_mapping(os::Range bytes, int needed);
 
   KeyTable& keys_;
   os::MemoryMode mode_;
+  std::mutex surveying_;  // Guards these two.
   os::Maps maps_;
   RecentMappings recent_;
   os::NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
@@ -83,7 +84,7 @@ class Regions {
 
 class Region {
  public:
-  Region(Regions& regions, const Registration& wanted);
+  Region(Regions& regions, const Registration& wanted, const Regions::Survey& found);
   // Revoke it first, and wait for a grace period.
   ~Region();
   Region(const Region&) = delete;

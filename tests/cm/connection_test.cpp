@@ -3,6 +3,9 @@
 #include <rdma/rdma_verbs.h>
 #include <unistd.h>
 
+#include <latch>
+#include <thread>
+
 #include "support/cm.hpp"
 
 namespace hv::test {
@@ -313,6 +316,39 @@ TEST(Rejection, AfterAcceptingReachesTheClient) {
   EXPECT_EQ(event.status, 28);
   expect_data(event, 9, 148);
   EXPECT_FALSE(server.has_event(3 * kGlance));
+}
+
+TEST(ASlowAllocator, StallsNoConnection) {
+  CmPeer client;
+  CmSide server;
+  server.listen();
+  struct Latches {
+    std::latch entered{1};
+    std::latch released{1};
+  } latches;
+  ibv_parent_domain_init_attr attr{
+      .pd = server.pd,
+      .comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
+      .alloc =
+          [](ibv_pd*, void* context, size_t, size_t, uint64_t) {
+            static_cast<Latches*>(context)->entered.count_down();
+            static_cast<Latches*>(context)->released.wait();
+            return IBV_ALLOCATOR_USE_DEFAULT;
+          },
+      .free = [](ibv_pd*, void*, void*, uint64_t) {},
+      .pd_context = &latches};
+  const Owned<ibv_pd> domain = own(ibv_alloc_parent_domain(server.pd->context, &attr));
+  const Owned<ibv_cq> cq = own(ibv_create_cq(domain->context, 1, nullptr, nullptr, 0));
+  const std::jthread slow([&] {
+    ibv_qp_init_attr init{.send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RC};
+    EXPECT_EQ(refusal(ibv_create_qp(domain, &init)), 0);
+  });
+  latches.entered.wait();
+  client.connect();
+  server.accept();
+  client.expect(RDMA_CM_EVENT_ESTABLISHED);
+  server.expect(RDMA_CM_EVENT_ESTABLISHED);
+  latches.released.count_down();
 }
 
 TEST(Rejection, IsTooLateOnceEstablished) {
