@@ -213,9 +213,14 @@ class Events : public testing::Test, mr::Regions::Host {
     const Range anywhere{0, 4 * os::page_size()};
     const uintptr_t start = os::raw::map(anywhere, kReadWrite, kind | MAP_ANONYMOUS);
     all = {start, start + anywhere.size()};
-    region.emplace(regions, mr::Registration{all, 0, 1, IBV_ACCESS_LOCAL_WRITE});
+    register_all(IBV_ACCESS_LOCAL_WRITE);
   }
   ~Events() override { os::raw::unmap(all); }
+
+  void register_all(uint32_t access) {
+    const mr::Registration wanted{all, 0, 1, access};
+    region.emplace(regions, wanted, regions.survey(wanted));
+  }
 
   [[nodiscard]] Range page(size_t index) const {
     return {all.begin + index * os::page_size(), all.begin + (index + 1) * os::page_size()};
@@ -318,7 +323,7 @@ TEST_F(Events, TheLibrarysOwnCallsWaitForNobody) {
 }
 
 TEST_F(Events, AnMrThatIsRegisteredMeanwhileGetsNoHole) {
-  during_grace_period = [&] { region.emplace(regions, mr::Registration{all, 0, 1, 0}); };
+  during_grace_period = [&] { register_all(0); };
   Change(Change::Kind::kUnmap, all).unmapped(all);
   EXPECT_EQ(grace_periods, 1);
   EXPECT_FALSE(irregular(0));

@@ -116,9 +116,8 @@ TEST(Pollers, AllProgressThoughTheyOutnumberTheProcessors) {
   }
 }
 
-// A parent domain's allocator runs inside ibv_create_qp, under the control mutex.
+// A parent domain's allocator runs inside ibv_create_qp.
 TEST(ASlowVerb, StallsNeitherPacketsNorTimers) {
-  // Processes that share a port settle that under the mutex, so each has its own address.
   move_device_to_private_address(2);
   Peer peer;
   move_device_to_private_address();
@@ -149,7 +148,6 @@ TEST(ASlowVerb, StallsNeitherPacketsNorTimers) {
     EXPECT_EQ(refusal(ibv_create_qp(domain, &init)), 0);
   });
   latches.entered.wait();
-  // The failure also leaves the background thread with work that needs the mutex.
   EXPECT_NO_THROW(EXPECT_EQ(self.execute({.op = kWrite, .qp = unanswered}), IBV_WC_RETRY_EXC_ERR));
   EXPECT_NO_THROW(for (int i = 0; i < 10; ++i)
                       EXPECT_EQ(peer.execute(kSmallWrite), IBV_WC_SUCCESS));

@@ -57,7 +57,14 @@ Target::Reception Target::receive(const Packet& packet, const Flow& flow, const 
     }
   }
 
-  transport::Responder responder(state_, target, inlet ? *inlet : target, inner ? *inner : hazard,
+  // A read that is repeated must not take the request ring from an atomic that waits in it, or that
+  // would be executed again.
+  std::optional<transport::ResponderState> apart;
+  if (state_.holds_ring() && psn_distance(last_psn_, sequencer_.expected_psn()) == 0 &&
+      psn_distance(packet.psn, last_psn_) < 0) [[unlikely]]
+    apart.emplace();
+  transport::ResponderState& state = apart ? *apart : state_;
+  transport::Responder responder(state, target, inlet ? *inlet : target, inner ? *inner : hazard,
                                  qp_.statistics(), this);
   if (const Outcome arrived = responder.arrive(request_of(packet)); !arrived.done()) {
     if (arrived.fault.reason == Reason::kQkeyMismatch) note_drop(packet, arrived.fault);
@@ -68,7 +75,7 @@ Target::Reception Target::receive(const Packet& packet, const Flow& flow, const 
       packet.opcode, datagram ? packet.source_qpn : peer_qpn_, 0, packet.immediate,
       static_cast<uint8_t>((packet.solicited ? queue::Cqe::kSolicited : 0) |
                            (datagram ? transport::datagram_flags(flow.destination) : 0))};
-  Turn turn{packet, flow, route, tx, responder};
+  Turn turn{packet, flow, route, tx, state, responder};
   turn_ = &turn;
   greeting.done() ? sequencer_.receive(packet) : sequencer_.put_off(packet);
   turn_ = nullptr;
@@ -93,9 +100,11 @@ void Target::note_drop(const Packet& packet, const Fault& fault) {
 
 template <class Step>
 Outcome Target::resumable(uint32_t psn, Step step) {
-  if (std::exchange(last_psn_, psn) != psn) state_.conclude(Outcome::unanswered({}));
+  transport::ResponderState& state = turn_->state;
+  if (&state == &state_ && std::exchange(last_psn_, psn) != psn)
+    state.conclude(Outcome::unanswered({}));
   const Outcome outcome = step(turn_->responder);
-  state_.conclude(outcome);
+  state.conclude(outcome);
   turn_->responder.rewind();
   return outcome;
 }

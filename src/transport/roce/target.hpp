@@ -35,6 +35,7 @@ class Target final : Sequencer::Host, transport::Responder::Witness {
     const Flow& flow;
     const Route& route;
     TxBatch& tx;
+    transport::ResponderState& state;
     transport::Responder& responder;
     Reception reception = Reception::kTaken;
   };
