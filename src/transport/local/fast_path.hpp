@@ -57,8 +57,9 @@ class FastPath final : public device::DirectPoster {
   // These three have the send lock, by its bias, and give it up.
   int post_short(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   int finish_short(const ibv_send_wr& wr, queue::CqRing::Place place, ibv_send_wr** bad_wr);
+  // GCC heeds a template's attributes only on its first declaration.
   template <ibv_wr_opcode opcode>
-  int post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr);
+  [[gnu::flatten, gnu::hot, gnu::noinline]] int post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   // Like requests at the head of a list. It returns the rest, as do the two that it calls.
   ibv_send_wr* post_run(ibv_send_wr* wr);
 

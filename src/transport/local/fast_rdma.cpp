@@ -82,8 +82,7 @@ template <ibv_wr_opcode opcode>
 
 // A lone request on mapped memory, with no call but the copy's. All else goes the way of a list.
 template <ibv_wr_opcode opcode>
-[[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_lone(ibv_send_wr* wr,
-                                                                  ibv_send_wr** bad_wr) {
+int FastPath::post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   const ibv_sge remote = remote_of(*wr, opcode);
   if (!is_mapped(remote.lkey) || remote_.fragile) return qp_.post_and_unlock(wr, bad_wr);
   // The target may be polling this line, which then comes while the request is checked.
