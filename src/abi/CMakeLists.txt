@@ -45,6 +45,8 @@ endif()
 # A block goes back to the allocator that malloc led to, which may stand before us.
 target_link_options(ibverbs PRIVATE
   LINKER:--export-dynamic-symbol=free,--export-dynamic-symbol=realloc,--export-dynamic-symbol=aligned_alloc)
+# ThreadSanitizer follows descriptors, so where it stands before us it must see our closes too.
+target_link_options(ibverbs PRIVATE LINKER:--export-dynamic-symbol=close)
 # Its assembly names its functions, which the link-time optimizer would not notice.
 set_source_files_properties(vendor.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)
 target_include_directories(ibverbs PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
