@@ -1,7 +1,7 @@
 // Buffers that the device allocates for a program. rdma-core 44 has no declarations for these.
 #include "abi/entry.hpp"
-#include "device/pd.hpp"
 #include "mr/shareable.hpp"
+#include "verbs/pd.hpp"
 
 #undef ibv_reg_mr
 
@@ -15,9 +15,9 @@ namespace hv::abi {
 
 HV_EXPORT void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** handle) {
   return pointer([&] {
-    device::known<device::Pd>(pd);
+    verbs::known<verbs::Pd>(pd);
     if (size == 0) refuse(EINVAL, {Reason::kBadValue, "size", 0, 1});
-    require_at_most("size", size, device::kMaxRegionSize, ENOMEM);
+    require_at_most("size", size, kMaxRegionSize, ENOMEM);
     *handle = new ibv_buf{pd, size, mr::shareable::allocate_pages(size)};
     return (*handle)->bytes.get();
   });
@@ -28,7 +28,7 @@ HV_EXPORT void ibv_free_buf(ibv_buf* buffer) { delete buffer; }
 HV_EXPORT ibv_mr* ibv_reg_buf_mr(ibv_pd* pd, ibv_buf* buffer, void* address, size_t length,
                                  int access) {
   const int error = status([&] {
-    const uint32_t domain = device::known<device::Pd>(pd).number();
+    const uint32_t domain = verbs::known<verbs::Pd>(pd).number();
     if (!buffer) refuse(EINVAL, {Reason::kNoObject, "buf"});
     if (pd != buffer->pd) refuse(EINVAL, {Reason::kOtherPd, "buf", buffer->pd->handle, domain});
     const size_t start =

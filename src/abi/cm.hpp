@@ -7,10 +7,10 @@
 
 namespace hv::abi {
 
-inline cm::Channel& usable(rdma_event_channel* handle) {
+inline cm::EventChannel& usable(rdma_event_channel* handle) {
   if (!handle) refuse(EINVAL, {Reason::kBadValue, "a null channel"});
-  auto& channel = *static_cast<cm::Channel*>(handle);
-  if (channel.born != device::Context::generation) {
+  auto& channel = *static_cast<cm::EventChannel*>(handle);
+  if (channel.born != verbs::Context::generation) {
     refuse(EINVAL, {Reason::kParentsObject, "channel"});
   }
   return channel;
@@ -19,13 +19,13 @@ inline cm::Channel& usable(rdma_event_channel* handle) {
 inline cm::Id& usable(rdma_cm_id* handle) {
   if (!handle) refuse(EINVAL, {Reason::kBadValue, "a null id"});
   auto& id = *static_cast<cm::Id*>(handle);
-  if (id.born != device::Context::generation) refuse(EINVAL, {Reason::kParentsObject, "id"});
+  if (id.born != verbs::Context::generation) refuse(EINVAL, {Reason::kParentsObject, "id"});
   return id;
 }
 
 template <class Work>
 auto locked(cm::Id& id, Work work) {
-  const std::lock_guard control(id.manager.device.control);
+  const std::lock_guard control(id.manager.driver.control);
   return work();
 }
 

@@ -6,8 +6,8 @@
 namespace hv::abi {
 namespace {
 
-using cm::Channel;
 using cm::Event;
+using cm::EventChannel;
 using cm::Id;
 
 // Has no destructor, like the device.
@@ -18,7 +18,7 @@ struct CmProcess {
   size_t holds = 0;
   // Programs commonly destroy a channel while their event thread is on its way back to wait on it.
   // So the last few stay in memory, and that thread waits on, as if it had been a moment earlier.
-  std::array<Channel*, 16> destroyed{};
+  std::array<EventChannel*, 16> destroyed{};
   size_t destroyed_count = 0;
 } cm_process;
 
@@ -33,12 +33,12 @@ void open_device() {
       devices ? ibv_open_device(devices[0]) : nullptr, ibv_close_device);
   ibv_pd* pd = context ? ibv_alloc_pd(context.get()) : nullptr;
   if (!pd) refuse(errno, {Reason::kSystemCall, "opening the device"});
-  device::Device& device = device::Context::of(context.get()).device;
-  const std::lock_guard control(device.control);
-  cm_process.manager = static_cast<cm::Manager*>(device.management);
+  verbs::Driver& driver = verbs::Context::of(context.get()).driver;
+  const std::lock_guard control(driver.control);
+  cm_process.manager = static_cast<cm::Manager*>(driver.management);
   cm_process.manager->pd = pd;
   cm_process.manager->context = context.release();
-  cm_process.born = device::Context::generation;
+  cm_process.born = verbs::Context::generation;
   cm_process.holds = 0;
 }
 
@@ -55,16 +55,16 @@ void release_manager(cm::Manager* manager) {
 std::shared_ptr<cm::Manager> hold_manager() {
   abandon_device_if_lost();
   std::unique_lock lock(cm_process.mutex);
-  if (!cm_process.manager || cm_process.born != device::Context::generation) open_device();
+  if (!cm_process.manager || cm_process.born != verbs::Context::generation) open_device();
   cm::Manager* manager = cm_process.manager;
   ++cm_process.holds;
   lock.unlock();
   return {manager, release_manager};
 }
 
-std::unique_ptr<Channel> make_channel() {
+std::unique_ptr<EventChannel> make_channel() {
   abandon_device_if_lost();
-  return std::make_unique<Channel>(device::Context::generation);
+  return std::make_unique<EventChannel>(verbs::Context::generation);
 }
 
 // Without a descriptor or memory for the new id, it refuses the request.
@@ -74,9 +74,10 @@ bool claim_request(Event& event) {
   const int result = with_id(
       &listener,
       [&](Id&) {
-        if (listener.own_channel) child.own_channel = std::make_unique<Channel>(listener.born);
-        listener.hand_over(child, child.own_channel ? *child.own_channel
-                                                    : *static_cast<Channel*>(listener.channel));
+        if (listener.own_channel) child.own_channel = std::make_unique<EventChannel>(listener.born);
+        listener.hand_over(child, child.own_channel
+                                      ? *child.own_channel
+                                      : *static_cast<EventChannel*>(listener.channel));
       },
       "rdma_get_request");
   if (result != 0) locked(listener, [&] { listener.discard(child); });
@@ -135,7 +136,7 @@ HV_EXPORT ibv_context** hv_rdma_get_devices(int* count) {
   if (count) *count = 0;
   return pointer([&] {
     const std::shared_ptr<cm::Manager> manager = hold_manager();
-    const std::lock_guard control(manager->device.control);
+    const std::lock_guard control(manager->driver.control);
     auto** list = new ibv_context* [2] { manager->context, nullptr };
     manager->context_given = true;
     if (count) *count = 1;
@@ -151,7 +152,7 @@ HV_EXPORT rdma_event_channel* hv_rdma_create_event_channel() {
 
 HV_EXPORT void hv_rdma_destroy_event_channel(rdma_event_channel* handle) {
   status([&] {
-    Channel& channel = usable(handle);
+    EventChannel& channel = usable(handle);
     const std::lock_guard lock(cm_process.mutex);
     channel.was_blocking = !(fcntl(channel.fd, F_GETFL) & O_NONBLOCK);
     channel.queue.reset();
@@ -172,7 +173,7 @@ int create_id(rdma_event_channel* channel, rdma_cm_id** made, void* context, int
           refuse(EINVAL,
                  {Reason::kBadValue, "port space", static_cast<uint32_t>(space), RDMA_PS_TCP});
         }
-        std::unique_ptr<Channel> own = channel ? nullptr : make_channel();
+        std::unique_ptr<EventChannel> own = channel ? nullptr : make_channel();
         std::shared_ptr<cm::Manager> manager = hold_manager();
         auto* id = new Id(*manager, own ? *own : usable(channel), context,
                           static_cast<rdma_port_space>(space), static_cast<ibv_qp_type>(type));
@@ -192,10 +193,10 @@ HV_EXPORT int hv_rdma_destroy_id(rdma_cm_id* handle) {
   return zero_or_minus_one([&] {
     Id& id = usable(handle);
     acknowledge_last(id);
-    const std::shared_ptr<cm::Seat> seat = locked(id, [&] { return id.close(); });
-    device::await_acknowledged(*seat->queue, seat->source, "CM");
+    const std::shared_ptr<cm::ChannelHook> hook = locked(id, [&] { return id.close(); });
+    verbs::await_acknowledged(*hook->queue, hook->source, "CM");
     const std::shared_ptr<cm::Manager> released_last = std::move(id.hold);
-    const std::lock_guard control(id.manager.device.control);
+    const std::lock_guard control(id.manager.driver.control);
     delete &id;
   });
 }
@@ -206,14 +207,14 @@ HV_EXPORT int hv_rdma_migrate_id(rdma_cm_id* handle, rdma_event_channel* channel
     if (id.own_channel && !channel)
       refuse(EINVAL, {Reason::kBadValue, "a null channel for an id that has none"});
     if (channel == id.channel) return;
-    std::unique_ptr<Channel> own = channel ? nullptr : make_channel();
-    Channel& next = own ? *own : usable(channel);
+    std::unique_ptr<EventChannel> own = channel ? nullptr : make_channel();
+    EventChannel& next = own ? *own : usable(channel);
     if (id.own_channel) acknowledge_last(id);
-    const std::shared_ptr<cm::Seat> old = locked(id, [&] {
+    const std::shared_ptr<cm::ChannelHook> old = locked(id, [&] {
       id.own_channel.swap(own);
       return id.migrate(next);
     });
-    device::await_acknowledged(*old->queue, old->source, "CM");
+    verbs::await_acknowledged(*old->queue, old->source, "CM");
   });
 }
 
@@ -238,13 +239,13 @@ HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** f
       if (event->param.conn.private_data_len > 0) {
         event->param.conn.private_data = event->private_data.data();
       }
-      if (device::CallObserver* observer = device::call_observer; observer && event->status != 0) {
+      if (verbs::CallObserver* observer = verbs::call_observer; observer && event->status != 0) {
         observer->connection_failed(*event);
       }
       *fetched = event.release();
       return 0;
     }
-    queue->acknowledge(event->seat->source, 1);
+    queue->acknowledge(event->hook->source, 1);
   }
   return -1;
 }
@@ -252,9 +253,9 @@ HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** f
 HV_EXPORT int hv_rdma_ack_cm_event(rdma_cm_event* handle) {
   return zero_or_minus_one([&] {
     if (!handle) refuse(EINVAL, {Reason::kBadValue, "a null event"});
-    if (static_cast<Event*>(handle)->seat->born != device::Context::generation) return;
+    if (static_cast<Event*>(handle)->hook->born != verbs::Context::generation) return;
     const std::unique_ptr<Event> event(static_cast<Event*>(handle));
-    event->seat->queue->acknowledge(event->seat->source, 1);
+    event->hook->queue->acknowledge(event->hook->source, 1);
   });
 }
 

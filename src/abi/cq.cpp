@@ -1,13 +1,13 @@
 // Completion queues and their channels, and asynchronous events.
-#include "device/cq.hpp"
+#include "verbs/cq.hpp"
 
 #include "abi/entry.hpp"
-#include "device/qp.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::abi {
 namespace {
 
-using device::Cq;
+using verbs::Cq;
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) {
   if (inherited(cq->context)) return refuse_inherited();
@@ -53,7 +53,7 @@ uint64_t read_wallclock(ibv_cq_ex* cq) {
 
 ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attr) {
   return pointer([&]() -> ibv_cq_ex* {
-    require_supported("wc_flags", attr->wc_flags, IBV_WC_STANDARD_FLAGS | device::kTimestampFlags);
+    require_supported("wc_flags", attr->wc_flags, IBV_WC_STANDARD_FLAGS | verbs::kTimestampFlags);
     require_supported("comp_mask", attr->comp_mask,
                       IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD);
     if (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) {
@@ -79,20 +79,20 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attr) {
   });
 }
 
-device::Object* subject_of(const ibv_async_event& event) {
+verbs::Object* subject_of(const ibv_async_event& event) {
   switch (event.event_type) {
     case IBV_EVENT_CQ_ERR:
       return &Cq::of(event.element.cq);
     case IBV_EVENT_SRQ_ERR:
     case IBV_EVENT_SRQ_LIMIT_REACHED:
-      return static_cast<device::Srq*>(event.element.srq);
+      return static_cast<verbs::Srq*>(event.element.srq);
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
     case IBV_EVENT_COMM_EST:
     case IBV_EVENT_SQ_DRAINED:
     case IBV_EVENT_QP_LAST_WQE_REACHED:
-      return &device::Qp::of(event.element.qp);
+      return &verbs::Qp::of(event.element.qp);
     default:
       return nullptr;
   }
@@ -100,24 +100,24 @@ device::Object* subject_of(const ibv_async_event& event) {
 
 }  // namespace
 
-void disown_cq_slots(verbs_context& verbs) {
+void disown_cq_ops(verbs_context& verbs) {
   verbs.context.ops.poll_cq = [](ibv_cq*, int, ibv_wc*) {
     return -refuse_inherited("ibv_poll_cq");
   };
 }
 
-void add_cq_slots(verbs_context& verbs) {
+void add_cq_ops(verbs_context& verbs) {
   verbs.context.ops.poll_cq = Cq::poll_cq;
   verbs.context.ops.req_notify_cq = req_notify_cq;
   verbs.create_cq_ex = create_cq_ex;
 }
 
 HV_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
-  return pointer([&]() -> ibv_comp_channel* { return &usable(context).make<device::Channel>(); });
+  return pointer([&]() -> ibv_comp_channel* { return &usable(context).make<verbs::Channel>(); });
 }
 
 HV_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
-  return destroy<device::Channel>(channel);
+  return destroy<verbs::Channel>(channel);
 }
 
 HV_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user_context,
@@ -138,11 +138,11 @@ HV_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy<Cq>(cq); }
 // The two calls that wait are cancellation points, so no frame of theirs may be noexcept.
 
 HV_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** user_context) {
-  device::Channel* events = nullptr;
+  verbs::Channel* events = nullptr;
   std::vector<std::shared_ptr<void>> watches;
   const int error = status([&] {
-    events = &usable<device::Channel>(channel);
-    for (const auto& observer : events->device().observers) {
+    events = &usable<verbs::Channel>(channel);
+    for (const auto& observer : events->driver().observers) {
       watches.push_back(observer->sleeping_on(*events));
     }
   });
@@ -156,12 +156,12 @@ HV_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** us
 
 HV_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* into) {
   if (status([&] { usable(context); }) != 0) return -1;
-  const std::optional<ibv_async_event> event = device::Context::of(context).events.pop();
+  const std::optional<ibv_async_event> event = verbs::Context::of(context).events.pop();
   if (!event) return -1;
   *into = *event;
   if (event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED) {
-    device::Qp::of(event->element.qp)
-        .observers.tell(&device::QpObserver::event_fetched, event->event_type);
+    verbs::Qp::of(event->element.qp)
+        .observers.tell(&verbs::QpObserver::event_fetched, event->event_type);
   }
   return 0;
 }
@@ -171,7 +171,7 @@ HV_EXPORT void ibv_ack_cq_events(ibv_cq* cq, unsigned count) {
 }
 
 HV_EXPORT void ibv_ack_async_event(ibv_async_event* event) {
-  device::Object* subject = subject_of(*event);
+  verbs::Object* subject = subject_of(*event);
   if (subject && !subject->owner().inherited()) {
     subject->owner().events.acknowledge(subject->async_events, 1);
   }

@@ -5,8 +5,8 @@
 #include <type_traits>
 
 #include "check/calls.hpp"
-#include "device/context.hpp"
 #include "os/in_library.hpp"
+#include "verbs/context.hpp"
 
 #define HV_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -23,17 +23,17 @@ template <class Work>
 int status(Work work, Verb verb = Verb()) noexcept {
   const os::NoCancel no_cancel;
   const os::InLibrary in_library;
-  const device::Call call(verb.name);
+  const verbs::Call call(verb.name);
   try {
     check::begin(call);
     work();
     return 0;
-  } catch (const Refusal& refusal) {
-    return errno = device::refused(refusal.error, refusal.fault);
+  } catch (const os::Error& refusal) {
+    return errno = verbs::refused(refusal.error, fault_of(refusal));
   } catch (const std::system_error& error) {
-    return errno = device::refused(error.code().value(), {Reason::kSystemCall, "pthread_create"});
+    return errno = verbs::refused(error.code().value(), {Reason::kSystemCall, "pthread_create"});
   } catch (const std::bad_alloc&) {
-    return errno = device::refused(ENOMEM, {Reason::kSystemCall, "malloc"});
+    return errno = verbs::refused(ENOMEM, {Reason::kSystemCall, "malloc"});
   }
 }
 
@@ -51,7 +51,7 @@ std::invoke_result_t<Work> pointer(Work work, Verb verb = Verb()) noexcept {
   return made;
 }
 
-inline bool inherited(ibv_context* context) { return device::Context::of(context).inherited(); }
+inline bool inherited(ibv_context* context) { return verbs::Context::of(context).inherited(); }
 
 // For a call that has no other work.
 inline int refusal(int error, const Fault& fault, Verb verb = Verb()) {
@@ -59,20 +59,20 @@ inline int refusal(int error, const Fault& fault, Verb verb = Verb()) {
 }
 
 [[gnu::noinline]] inline int refuse_inherited(Verb verb = Verb()) {
-  return refusal(EINVAL, device::kInherited, verb);
+  return refusal(EINVAL, verbs::kInherited, verb);
 }
 
 // These two are for a control call's arguments.
-inline device::Context& usable(ibv_context* context) {
-  device::Context& opened = device::Context::known(context);
-  if (opened.inherited()) refuse(EINVAL, device::kInherited);
+inline verbs::Context& usable(ibv_context* context) {
+  verbs::Context& opened = verbs::Context::known(context);
+  if (opened.inherited()) refuse(EINVAL, verbs::kInherited);
   return opened;
 }
 
 template <class T>
 T& usable(typename T::Struct* pointer, int error = EINVAL) {
-  T& object = device::known<T>(pointer, error);
-  if (object.owner().inherited()) refuse(EINVAL, device::kInherited);
+  T& object = verbs::known<T>(pointer, error);
+  if (object.owner().inherited()) refuse(EINVAL, verbs::kInherited);
   return object;
 }
 
@@ -103,15 +103,15 @@ inline ibv_qp_init_attr_ex extend(const ibv_qp_init_attr& init, ibv_pd* pd) {
 void abandon_device_if_lost();
 
 // Each file fills in the slots through which the header's inline functions reach it.
-void add_device_slots(verbs_context& verbs);
-void add_memory_slots(verbs_context& verbs);
-void add_cq_slots(verbs_context& verbs);
-void add_qp_slots(verbs_context& verbs);
+void add_device_ops(verbs_context& verbs);
+void add_memory_ops(verbs_context& verbs);
+void add_cq_ops(verbs_context& verbs);
+void add_qp_ops(verbs_context& verbs);
 // For a forked child. The data path does not ask whether a context is its parent's, so these make
 // its slots refuse.
-void disown_cq_slots(verbs_context& verbs);
-void disown_qp_slots(verbs_context& verbs);
+void disown_cq_ops(verbs_context& verbs);
+void disown_qp_ops(verbs_context& verbs);
 // Puts wrappers in the data path's slots, which make those verbs calls like any other.
-void add_observed_slots(verbs_context& verbs);
+void add_observed_ops(verbs_context& verbs);
 
 }  // namespace hv::abi

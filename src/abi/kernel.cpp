@@ -66,8 +66,8 @@ HV_EXPORT int ibv_read_sysfs_file(const char* folder, const char* file, char* te
   ssize_t length = -1;
   const int error = status([&] {
     const std::string path = std::string(folder) + '/' + file;
-    const os::Fd fd(checked(open(path.c_str(), O_RDONLY | O_CLOEXEC), "open"));
-    length = checked(read(fd.get(), text, size), "read");
+    const os::Fd fd(os::checked(open(path.c_str(), O_RDONLY | O_CLOEXEC), "open"));
+    length = os::checked(read(fd.get(), text, size), "read");
     if (length > 0 && text[length - 1] == '\n') --length;
     require_at_most("length of the text", length + 1, size, ERANGE);
     text[length] = '\0';

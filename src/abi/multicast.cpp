@@ -1,19 +1,19 @@
 // Attaching UD QPs to multicast groups.
 #include "abi/entry.hpp"
-#include "device/qp.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::abi {
 namespace {
 
-using device::Qp;
+using verbs::Qp;
 
 // Holds its QP, which therefore cannot be destroyed while it is attached.
-class Attachment : public device::Object {
+class Attachment : public verbs::Object {
  public:
-  Attachment(device::Context& opened, Qp& qp, const os::Address& group)
+  Attachment(verbs::Context& opened, Qp& qp, const os::Address& group)
       : Object(opened), qp_(opened, &qp), group_(group) {
     if (qp.attachments.contains(group)) refuse(EEXIST, {Reason::kInUse, "gid"});
-    entry_ = &device().shared.groups.add(group, qp.number());
+    entry_ = &driver().shared.groups.add(group, qp.number());
     qp.attachments.emplace(group, this);
   }
   ~Attachment() override {
@@ -22,13 +22,13 @@ class Attachment : public device::Object {
   }
 
  private:
-  device::Hold<Qp> qp_;
+  verbs::Hold<Qp> qp_;
   os::Address group_;
-  device::GroupTable::Entry* entry_;
+  shm::GroupTable::Entry* entry_;
 };
 
-device::Object* attachment(Qp& qp, const ibv_gid& gid) {
-  const std::lock_guard control(qp.device().control);
+verbs::Object* attachment(Qp& qp, const ibv_gid& gid) {
+  const std::lock_guard control(qp.driver().control);
   const auto found = qp.attachments.find(std::bit_cast<os::Address>(gid));
   return found == qp.attachments.end() ? nullptr : found->second;
 }
@@ -42,7 +42,7 @@ HV_EXPORT int ibv_attach_mcast(ibv_qp* handle, const ibv_gid* gid, uint16_t) {
     if (qp.type() != IBV_QPT_UD)
       refuse(EINVAL, {Reason::kBadValue, "qp_type", qp.type(), IBV_QPT_UD});
     if (!group.is_multicast()) refuse(EINVAL, {Reason::kBadValue, "a GID that is not multicast"});
-    qp.device().link().join_multicast();
+    qp.driver().link().join_multicast();
     if (!attachment(qp, *gid)) qp.owner().make<Attachment>(qp, group);
   });
 }
@@ -50,7 +50,7 @@ HV_EXPORT int ibv_attach_mcast(ibv_qp* handle, const ibv_gid* gid, uint16_t) {
 HV_EXPORT int ibv_detach_mcast(ibv_qp* handle, const ibv_gid* gid, uint16_t) {
   return status([&] {
     Qp& qp = usable<Qp>(handle);
-    device::Object* attached = attachment(qp, *gid);
+    verbs::Object* attached = attachment(qp, *gid);
     if (!attached) refuse(EINVAL, {Reason::kBadValue, "a group that the QP is not attached to"});
     qp.owner().destroy(*attached);
   });

@@ -15,11 +15,11 @@ struct {
 } plain;
 
 void require_own(ibv_context* context) {
-  if (inherited(context)) refuse(EINVAL, device::kInherited);
+  if (inherited(context)) refuse(EINVAL, verbs::kInherited);
 }
 
-template <class Slot, class Queue, class Request>
-int observed_post(Verb verb, const Slot& post, Queue* queue, Request* wr, Request** bad_wr) {
+template <class Op, class Queue, class Request>
+int observed_post(Verb verb, const Op& post, Queue* queue, Request* wr, Request** bad_wr) {
   int result = 0;
   const int error =
       status([&] { require_own(queue->context), result = post(queue, wr, bad_wr); }, verb);
@@ -29,7 +29,7 @@ int observed_post(Verb verb, const Slot& post, Queue* queue, Request* wr, Reques
 
 }  // namespace
 
-void add_observed_slots(verbs_context& verbs) {
+void add_observed_ops(verbs_context& verbs) {
   ibv_context_ops& ops = verbs.context.ops;
   plain.post_send =
       std::exchange(ops.post_send, [](ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad) {

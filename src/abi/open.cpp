@@ -6,13 +6,13 @@
 #include "abi/entry.hpp"
 #include "check/options.hpp"
 #include "cm/manager.hpp"
-#include "device/device_attributes.hpp"
 #include "mr/shareable.hpp"
 #include "os/complain.hpp"
 #include "shim/aligned.hpp"
 #include "shim/leaving.hpp"
 #include "shim/memory.hpp"
 #include "transport/links.hpp"
+#include "verbs/device_attributes.hpp"
 
 namespace hv::abi {
 namespace {
@@ -29,24 +29,24 @@ struct {
 } the_device;
 
 struct Running {
-  ~Running() { device.loop.stop(); }
+  ~Running() { driver.loop.stop(); }
   // True if the program has closed its descriptors.
-  [[nodiscard]] bool lost() const { return device.segment.lost(); }
+  [[nodiscard]] bool lost() const { return driver.segment.lost(); }
 
-  const os::Settings settings = os::Settings::from_environment(check::Options::review);
-  device::Device device{settings, check::Options(settings).profile};
-  transport::Links links{check::with_observers(device), settings};
-  cm::Manager manager{device};
+  const Settings settings = Settings::from_environment(check::Options::review);
+  verbs::Driver driver{settings, check::Options(settings).profile};
+  transport::Links links{check::with_observers(driver), settings};
+  cm::Manager manager{driver};
   Running* abandoned_before = nullptr;
 };
 
 // Has no destructor: at exit other threads may still be using the device.
-struct Process {
+struct OpenState {
   std::mutex mutex;
   Running* running = nullptr;    // While a context is open.
   Running* abandoned = nullptr;  // A list, which keeps leak checkers content.
   size_t contexts = 0;
-  os::Published<device::Context*> newest;
+  os::Published<verbs::Context*> newest;
   os::Relaxed<pid_t> opened_in;
 } process;
 
@@ -69,20 +69,19 @@ void with_running_device(Work work) {
 Running* start() {
   try {
     return new Running;
-  } catch (const os::BadSetting& bad) {
+  } catch (const BadSetting& bad) {
     os::complain("bad setting", bad.what());
     refuse(EINVAL, {Reason::kBadValue, "a HOSTVERBS_ variable"});
-  } catch (const Refusal& refusal) {
-    os::complain(
-        "cannot open the device",
-        fmt::format("{}: {}", refusal.fault.subject, strerrordesc_np(refusal.error)).c_str());
+  } catch (const os::Error& refusal) {
+    os::complain("cannot open the device",
+                 fmt::format("{}: {}", refusal.subject, strerrordesc_np(refusal.error)).c_str());
     throw;
   }
 }
 
 void stop_if_unused() {
   if (process.contexts > 0) return;
-  process.running->device.regions.await_events();
+  process.running->driver.regions.await_events();
   std::this_thread::sleep_until(process.running->links.wind_down());
   shim::first_descriptor = -1;
   delete std::exchange(process.running, nullptr);
@@ -102,11 +101,11 @@ void stop_if_unused() {
 
 // From now on every call on these contexts and their objects is refused.
 void abandon_contexts() {
-  for (device::Context* context = process.newest; context; context = context->older) {
-    disown_cq_slots(context->verbs);
-    disown_qp_slots(context->verbs);
+  for (verbs::Context* context = process.newest; context; context = context->older) {
+    disown_cq_ops(context->verbs);
+    disown_qp_ops(context->verbs);
   }
-  device::Context::generation = device::Context::generation + 1;
+  verbs::Context::generation = verbs::Context::generation + 1;
 }
 
 // The child abandons its parent's objects, whose locks and containers may be in any state.
@@ -115,7 +114,7 @@ void after_fork_in_child() {
   os::close_uninherited();
   abandon_contexts();
   std::construct_at(&process);
-  device::Handle::after_fork_in_child();
+  verbs::Handle::after_fork_in_child();
   check::after_fork_in_child();
 }
 
@@ -131,7 +130,7 @@ void abandon_device_if_lost() {
   if (!process.running || !process.running->lost()) return;
   abandon_contexts();
   shim::first_descriptor = -1;
-  process.running->device.loop.abandon();
+  process.running->driver.loop.abandon();
   process.running->abandoned_before = process.abandoned;
   process.abandoned = std::exchange(process.running, nullptr);
   process.contexts = 0;
@@ -148,7 +147,7 @@ HV_EXPORT ibv_device** ibv_get_device_list(int* count) {
 
 HV_EXPORT void ibv_free_device_list(ibv_device** list) { delete[] list; }
 HV_EXPORT const char* ibv_get_device_name(ibv_device* found) { return found->name; }
-HV_EXPORT __be64 ibv_get_device_guid(ibv_device*) { return device::node_guid(); }
+HV_EXPORT __be64 ibv_get_device_guid(ibv_device*) { return verbs::node_guid(); }
 // The kernel has no index for us, and this keeps programs from asking it about another device.
 HV_EXPORT int ibv_get_device_index(ibv_device*) { return -1; }
 
@@ -162,23 +161,23 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
     const std::lock_guard lock(process.mutex);
     if (!process.running) process.running = start();
     process.opened_in = getpid();
-    shim::first_descriptor = process.running->device.segment.fd();
+    shim::first_descriptor = process.running->driver.segment.fd();
     mr::shareable::keep_arena(true);
-    device::Context* context = nullptr;
+    verbs::Context* context = nullptr;
     try {
-      context = new device::Context(process.running->device);
+      context = new verbs::Context(process.running->driver);
     } catch (const std::exception&) {
       stop_if_unused();
       throw;
     }
     ++process.contexts;
-    shim::share_aligned_allocations(process.running->settings.memory == os::MemoryMode::kShare);
+    shim::share_aligned_allocations(process.running->settings.memory == MemoryMode::kShare);
     context->verbs.context.device = found;
-    add_device_slots(context->verbs);
-    add_memory_slots(context->verbs);
-    add_cq_slots(context->verbs);
-    add_qp_slots(context->verbs);
-    if (context->device.observers) add_observed_slots(context->verbs);
+    add_device_ops(context->verbs);
+    add_memory_ops(context->verbs);
+    add_cq_ops(context->verbs);
+    add_qp_ops(context->verbs);
+    if (context->driver.observers) add_observed_ops(context->verbs);
     context->older = process.newest.peek();
     process.newest = context;
     return context->handle();
@@ -188,10 +187,10 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
 HV_EXPORT int ibv_close_device(ibv_context* context) {
   abandon_device_if_lost();
   return zero_or_minus_one([&] {
-    device::Context* closed = &device::Context::known(context);
+    verbs::Context* closed = &verbs::Context::known(context);
     if (closed->inherited()) return;  // As with hardware, this means nothing to the parent.
     std::unique_lock lock(process.mutex);
-    os::Published<device::Context*>* link = &process.newest;
+    os::Published<verbs::Context*>* link = &process.newest;
     while (*link && *link != closed) link = &link->peek()->older;
     *link = closed->older.peek();
     lock.unlock();
@@ -220,7 +219,7 @@ void hv::shim::before_closing_all() noexcept {
   abi::with_running_device([](abi::Running& running) {
     std::this_thread::sleep_until(running.links.wind_down());
     first_descriptor = -1;
-    running.device.loop.stop();
+    running.driver.loop.stop();
   });
   errno = error;
 }

@@ -1,8 +1,8 @@
 // Domains, regions, windows, device memory and address handles.
-#include "device/pd.hpp"
+#include "verbs/pd.hpp"
 
 #include "abi/entry.hpp"
-#include "device/window.hpp"
+#include "verbs/mw.hpp"
 
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova
@@ -10,11 +10,11 @@
 namespace hv::abi {
 namespace {
 
-using device::Ah;
-using device::DeviceMemory;
-using device::Mr;
-using device::Pd;
-using device::ThreadDomain;
+using verbs::Ah;
+using verbs::DeviceMemory;
+using verbs::Mr;
+using verbs::Pd;
+using verbs::ThreadDomain;
 
 ibv_td* alloc_td(ibv_context* context, ibv_td_init_attr* attr) {
   return pointer([&]() -> ibv_td* {
@@ -32,24 +32,24 @@ ibv_pd* alloc_parent_domain(ibv_context* context, ibv_parent_domain_init_attr* a
 int advise_mr(ibv_pd* pd, ibv_advise_mr_advice advice, uint32_t flags, ibv_sge* sges,
               uint32_t count) {
   return status([&] {
-    device::prefetch(usable<Pd>(pd), std::bit_cast<uint32_t>(advice), flags, {sges, count});
+    verbs::prefetch(usable<Pd>(pd), std::bit_cast<uint32_t>(advice), flags, {sges, count});
   });
 }
 
 ibv_mw* alloc_mw(ibv_pd* pd, ibv_mw_type type) {
   return pointer([&]() -> ibv_mw* {
     Pd& domain = usable<Pd>(pd);
-    return &domain.owner().make<device::Mw>(domain, std::bit_cast<uint32_t>(type));
+    return &domain.owner().make<verbs::Mw>(domain, std::bit_cast<uint32_t>(type));
   });
 }
 
-int dealloc_mw(ibv_mw* mw) { return destroy<device::Mw>(mw); }
+int dealloc_mw(ibv_mw* mw) { return destroy<verbs::Mw>(mw); }
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
-  const device::Call call("ibv_bind_mw");
+  const verbs::Call call("ibv_bind_mw");
   ibv_send_wr wr{.wr_id = bind->wr_id,
                  .opcode = IBV_WR_BIND_MW,
-                 .send_flags = bind->send_flags | device::kBindsType1};
+                 .send_flags = bind->send_flags | verbs::kBindsType1};
   wr.bind_mw = {mw, ibv_inc_rkey(mw->rkey), bind->bind_info};
   ibv_send_wr* bad = nullptr;
   const int error = ibv_post_send(qp, &wr, &bad);
@@ -71,16 +71,16 @@ int memcpy_from_dm(void* to, ibv_dm* dm, uint64_t offset, size_t length) {
   });
 }
 
-DeviceMemory* make_stray(device::Context& inherited, const ibv_alloc_dm_attr& attr) {
+DeviceMemory* make_stray(verbs::Context& inherited, const ibv_alloc_dm_attr& attr) {
   auto memory = std::make_unique<DeviceMemory>(inherited, attr);
-  device::list_handle(*memory);
+  verbs::list_handle(*memory);
   return memory.release();
 }
 
 // This needs nothing of the device, so a forked child may do it, as it may with an adapter.
 ibv_dm* alloc_dm(ibv_context* handle, ibv_alloc_dm_attr* attr) {
   return pointer([&] {
-    device::Context& context = device::Context::known(handle);
+    verbs::Context& context = verbs::Context::known(handle);
     ibv_dm* dm =
         context.inherited() ? make_stray(context, *attr) : &context.make<DeviceMemory>(*attr);
     dm->memcpy_to_dm = memcpy_to_dm;
@@ -91,7 +91,7 @@ ibv_dm* alloc_dm(ibv_context* handle, ibv_alloc_dm_attr* attr) {
 
 int free_dm(ibv_dm* dm) {
   return status([&] {
-    auto& memory = device::known<DeviceMemory>(dm, kNothingToDestroy);
+    auto& memory = verbs::known<DeviceMemory>(dm, kNothingToDestroy);
     memory.stray ? delete &memory : usable(dm->context).destroy(memory);
   });
 }
@@ -101,7 +101,7 @@ ibv_mr* reg_dm_mr(ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length, unsign
     const unsigned allowed = (access | IBV_ACCESS_ZERO_BASED) & ~unsigned{IBV_ACCESS_ON_DEMAND};
     if (access != allowed) refuse(EINVAL, {Reason::kBadValue, "access", access, allowed});
     Pd& domain = usable<Pd>(pd);
-    auto& memory = device::known<DeviceMemory>(dm);
+    auto& memory = verbs::known<DeviceMemory>(dm);
     return &domain.owner().make<Mr>(
         Mr::Wanted{&domain, memory.at(offset, length), length, 0, access}, &memory);
   });
@@ -109,7 +109,7 @@ ibv_mr* reg_dm_mr(ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length, unsign
 
 }  // namespace
 
-void add_memory_slots(verbs_context& verbs) {
+void add_memory_ops(verbs_context& verbs) {
   verbs.context.ops.alloc_mw = alloc_mw;
   verbs.context.ops.dealloc_mw = dealloc_mw;
   verbs.context.ops.bind_mw = bind_mw;
@@ -175,7 +175,7 @@ HV_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
   return pointer([&]() -> ibv_ah* {
     Pd& domain = usable<Pd>(pd);
     if (attr->is_global && std::bit_cast<os::Address>(attr->grh.dgid).is_multicast()) {
-      domain.device().link().join_multicast();
+      domain.driver().link().join_multicast();
     }
     return &domain.owner().make<Ah>(domain, *attr);
   });
@@ -184,10 +184,10 @@ HV_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
 HV_EXPORT int ibv_init_ah_from_wc(ibv_context* context, uint8_t port, ibv_wc* wc, ibv_grh* grh,
                                   ibv_ah_attr* attr) {
   return zero_or_minus_one([&] {
-    device::check_port(port);
+    verbs::check_port(port);
     ibv_grh aligned{};  // The header is wherever the program's buffer begins.
     if (grh) std::memcpy(&aligned, static_cast<void*>(grh), sizeof aligned);
-    *attr = usable(context).device.port.reply_address(*wc, aligned);
+    *attr = usable(context).driver.port.reply_address(*wc, aligned);
   });
 }
 

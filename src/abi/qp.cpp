@@ -1,17 +1,17 @@
 // Queue pairs, shared receive queues and XRC domains.
-#include "device/qp.hpp"
+#include "verbs/qp.hpp"
 
 #include "abi/entry.hpp"
-#include "device/opened_qp.hpp"
 #include "transport/local/fast_path.hpp"
+#include "verbs/opened_qp.hpp"
 
 namespace hv::abi {
 namespace {
 
-using device::OpenedQp;
-using device::Pd;
-using device::Qp;
-using device::Srq;
+using verbs::OpenedQp;
+using verbs::Pd;
+using verbs::Qp;
+using verbs::Srq;
 
 template <class Request>
 int refuse_list(Request* wr, Request** bad_wr, Verb verb = Verb()) {
@@ -24,8 +24,8 @@ int post_srq_recv(ibv_srq* srq, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
                                  : static_cast<Srq*>(srq)->post(wr, bad_wr);
 }
 
-ibv_qp* make_qp(device::Context& context, ibv_qp_init_attr_ex& init) {
-  if (init.qp_type == device::kInletType)
+ibv_qp* make_qp(verbs::Context& context, ibv_qp_init_attr_ex& init) {
+  if (init.qp_type == kXrcSrqType)
     refuse(EOPNOTSUPP, {Reason::kUnsupported, "qp_type", init.qp_type});
   return context.make<Qp>(init).base();
 }
@@ -39,21 +39,21 @@ ibv_qp* open_qp(ibv_context* context, ibv_qp_open_attr* attr) {
 }
 
 ibv_xrcd* open_xrcd(ibv_context* context, ibv_xrcd_init_attr* attr) {
-  return pointer([&]() -> ibv_xrcd* { return &usable(context).make<device::Xrcd>(*attr); });
+  return pointer([&]() -> ibv_xrcd* { return &usable(context).make<verbs::Xrcd>(*attr); });
 }
 
-int close_xrcd(ibv_xrcd* xrcd) { return destroy<device::Xrcd>(xrcd); }
+int close_xrcd(ibv_xrcd* xrcd) { return destroy<verbs::Xrcd>(xrcd); }
 
-void add_inlet(Srq& srq, const ibv_srq_init_attr_ex& init) {
-  ibv_qp_init_attr_ex inlet{.send_cq = init.cq,
-                            .recv_cq = init.cq,
-                            .srq = &srq,
-                            .qp_type = device::kInletType,
-                            .comp_mask = IBV_QP_INIT_ATTR_XRCD,
-                            .pd = init.pd,
-                            .xrcd = init.xrcd};
+void add_xrc_context(Srq& srq, const ibv_srq_init_attr_ex& init) {
+  ibv_qp_init_attr_ex xrc_context{.send_cq = init.cq,
+                                  .recv_cq = init.cq,
+                                  .srq = &srq,
+                                  .qp_type = kXrcSrqType,
+                                  .comp_mask = IBV_QP_INIT_ATTR_XRCD,
+                                  .pd = init.pd,
+                                  .xrcd = init.xrcd};
   try {
-    srq.inlet = &srq.owner().make<Qp>(inlet);
+    srq.xrc_context = &srq.owner().make<Qp>(xrc_context);
   } catch (const std::exception&) {
     srq.owner().destroy(srq);
     throw;
@@ -73,22 +73,23 @@ ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* init) {
       refuse(EINVAL, {Reason::kMissingAttribute, "comp_mask", init->comp_mask, needed});
     if (type == IBV_SRQT_XRC && !init->cq) refuse(EINVAL, {Reason::kBadValue, "a null cq"});
     Srq& srq = usable(context).make<Srq>(usable<Pd>(init->pd), init->attr, init->srq_context);
-    if (type == IBV_SRQT_XRC) add_inlet(srq, *init);
+    if (type == IBV_SRQT_XRC) add_xrc_context(srq, *init);
     return &srq;
   });
 }
 
 int get_srq_num(ibv_srq* srq, uint32_t* number) {
   return status([&] {
-    const Qp* inlet = usable<Srq>(srq).inlet;
-    if (!inlet) refuse(EOPNOTSUPP, {Reason::kUnsupported, "numbers for SRQs but those of XRC"});
-    *number = inlet->number();
+    const Qp* xrc_context = usable<Srq>(srq).xrc_context;
+    if (!xrc_context)
+      refuse(EOPNOTSUPP, {Reason::kUnsupported, "numbers for SRQs but those of XRC"});
+    *number = xrc_context->number();
   });
 }
 
 }  // namespace
 
-void disown_qp_slots(verbs_context& verbs) {
+void disown_qp_ops(verbs_context& verbs) {
   verbs.context.ops.post_send = [](ibv_qp*, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
     return refuse_list(wr, bad_wr, "ibv_post_send");
   };
@@ -97,7 +98,7 @@ void disown_qp_slots(verbs_context& verbs) {
   };
 }
 
-void add_qp_slots(verbs_context& verbs) {
+void add_qp_ops(verbs_context& verbs) {
   verbs.context.ops.post_send = transport::FastPath::post_send;
   verbs.context.ops.post_recv = Qp::post_recv;
   verbs.context.ops.post_srq_recv = post_srq_recv;
@@ -122,7 +123,7 @@ HV_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
 
 HV_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask) {
   return status([&] {
-    device::Call& call = *device::Call::current;
+    verbs::Call& call = *verbs::Call::current;
     call.qp = &usable<Qp>(qp);
     if (const OpenedQp* opened = OpenedQp::find(qp)) call.qp = &opened->target();
     if (mask & IBV_QP_STATE) call.next_state = std::bit_cast<uint32_t>(attr->qp_state);
@@ -164,7 +165,7 @@ HV_EXPORT int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* attr) {
 HV_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
   return status([&] {
     Srq& it = usable<Srq>(srq, kNothingToDestroy);
-    if (it.inlet) it.owner().destroy(*std::exchange(it.inlet, nullptr));
+    if (it.xrc_context) it.owner().destroy(*std::exchange(it.xrc_context, nullptr));
     it.owner().destroy(it);
   });
 }

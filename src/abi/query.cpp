@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "abi/entry.hpp"
-#include "device/device_attributes.hpp"
+#include "verbs/device_attributes.hpp"
 
 #undef ibv_query_port
 
@@ -18,17 +18,17 @@ void copy_out(void* to, size_t size, const T& value) {
 
 int query_port(ibv_context* context, uint8_t port, ibv_port_attr* attr, size_t size) {
   return status([&] {
-    device::check_port(port);
-    const device::Device& device = device::Context::known(context).device;
-    copy_out(attr, size, device.port.attributes(device.port_down));
+    verbs::check_port(port);
+    const verbs::Driver& driver = verbs::Context::known(context).driver;
+    copy_out(attr, size, driver.port.attributes(driver.port_down));
   });
 }
 
-const device::Profile& profile_of(ibv_context* context) {
-  return device::Context::known(context).device.profile;
+const Profile& profile_of(ibv_context* context) {
+  return verbs::Context::known(context).driver.profile;
 }
 
-void describe_paging(ibv_device_attr_ex& all, const device::Profile& profile) {
+void describe_paging(ibv_device_attr_ex& all, const Profile& profile) {
   constexpr uint32_t kMessages =
       IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
   const uint32_t reliable = kMessages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
@@ -42,14 +42,14 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
                     ibv_device_attr_ex* attr, size_t size) {
   return status([&] {
     if (input) require_at_most("comp_mask", input->comp_mask, 0);
-    ibv_device_attr_ex all{.orig_attr = device::device_attributes(profile_of(context)),
+    ibv_device_attr_ex all{.orig_attr = verbs::device_attributes(profile_of(context)),
                            .phys_port_cnt_ex = 1};
     all.device_cap_flags_ex = all.orig_attr.device_cap_flags | newer::kDeviceFlushGlobal |
                               newer::kDeviceFlushPersistent | newer::kDeviceAtomicWrite;
     describe_paging(all, profile_of(context));
     all.completion_timestamp_mask = UINT64_MAX;
     all.hca_core_clock = 1'000'000;  // In kHz.
-    all.max_dm_size = device::kMaxDeviceMemory;
+    all.max_dm_size = kMaxDeviceMemory;
     copy_out(attr, size, all);
   });
 }
@@ -64,9 +64,9 @@ int query_rt_values(ibv_context*, ibv_values_ex* values) {
 
 // Nothing for an index that is in the table but unused.
 std::optional<ibv_gid_entry> gid_entry(ibv_context* context, uint32_t port, uint32_t index) {
-  device::check_port(port);
-  require_at_most("GID index", index, device::kGids - 1);
-  const auto gids = device::Context::known(context).device.port.gids();
+  verbs::check_port(port);
+  require_at_most("GID index", index, kGids - 1);
+  const auto gids = verbs::Context::known(context).driver.port.gids();
   if (index >= gids.size()) return std::nullopt;
   return ibv_gid_entry{std::bit_cast<ibv_gid>(gids[index].address), index, port,
                        profile_of(context).infiniband ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2,
@@ -75,14 +75,14 @@ std::optional<ibv_gid_entry> gid_entry(ibv_context* context, uint32_t port, uint
 
 }  // namespace
 
-void add_device_slots(verbs_context& verbs) {
+void add_device_ops(verbs_context& verbs) {
   verbs.query_port = query_port;
   verbs.query_device_ex = query_device_ex;
   verbs.query_rt_values = query_rt_values;
 }
 
 HV_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* attr) {
-  return status([&] { *attr = device::device_attributes(profile_of(context)); });
+  return status([&] { *attr = verbs::device_attributes(profile_of(context)); });
 }
 
 HV_EXPORT int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* attr) {
@@ -110,12 +110,12 @@ HV_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entr
                                        uint32_t flags, size_t entry_size) {
   size_t count = 0;
   const int error = status([&] {
-    count = device::Context::known(context).device.port.gids().size();
+    count = verbs::Context::known(context).driver.port.gids().size();
     require_at_most("flags", flags, 0);
     require_at_most("GIDs for max_entries", count, room);
     for (uint32_t i = 0; i < count; ++i) {
       copy_out(reinterpret_cast<std::byte*>(entries) + i * entry_size, entry_size,
-               gid_entry(context, device::kPort, i).value_or(ibv_gid_entry{}));
+               gid_entry(context, kPort, i).value_or(ibv_gid_entry{}));
     }
   });
   return error != 0 ? -error : static_cast<ssize_t>(count);
@@ -123,19 +123,19 @@ HV_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entr
 
 HV_EXPORT int ibv_query_pkey(ibv_context* context, uint8_t port, int index, __be16* pkey) {
   return zero_or_minus_one([&] {
-    device::Context::known(context);
-    device::check_port(port);
+    verbs::Context::known(context);
+    verbs::check_port(port);
     require_at_most("P_Key index", index, 0);
-    *pkey = device::kDefaultPkey;
+    *pkey = kDefaultPkey;
   });
 }
 
 HV_EXPORT int ibv_get_pkey_index(ibv_context* context, uint8_t port, __be16 pkey) {
   return zero_or_minus_one([&] {
-    device::Context::known(context);
-    device::check_port(port);
-    if (pkey != device::kDefaultPkey) {
-      refuse(ENOENT, {Reason::kBadValue, "pkey", pkey, device::kDefaultPkey});
+    verbs::Context::known(context);
+    verbs::check_port(port);
+    if (pkey != kDefaultPkey) {
+      refuse(ENOENT, {Reason::kBadValue, "pkey", pkey, kDefaultPkey});
     }
   });
 }

@@ -22,28 +22,28 @@ int sync_with(const std::function<int()>& sync, Synced synced) {
 
 }  // namespace
 
-void begin(const device::Call& call) {
+void begin(const verbs::Call& call) {
   Process* process = Process::get();
   if (!process) [[likely]]
     return;
-  if (process->options.check && !device::call_observer) device::call_observer = &refusal_rules();
+  if (process->options.check && !verbs::call_observer) verbs::call_observer = &refusal_rules();
   if (!process->options.faults.specs.empty()) inject_into(*process, call);
 }
 
-device::Device& with_observers(device::Device& device) {
+verbs::Driver& with_observers(verbs::Driver& driver) {
   Process* process = Process::get();
-  if (!process) return device;
+  if (!process) return driver;
   // The checker comes first, to see requests and completions before the others change them.
   if (process->options.check)
-    device.observers.add(std::make_unique<Checker>(device, process->reporter));
-  if (process->options.chaos) device.observers.add(make_chaos(*process));
-  if (!process->options.faults.specs.empty()) device.observers.add(make_faults(device, *process));
-  return device;
+    driver.observers.add(std::make_unique<Checker>(driver, process->reporter));
+  if (process->options.chaos) driver.observers.add(make_chaos(*process));
+  if (!process->options.faults.specs.empty()) driver.observers.add(make_faults(driver, *process));
+  return driver;
 }
 
 void after_fork_in_child() {
   Process::forget_parent();
-  device::call_observer = nullptr;
+  verbs::call_observer = nullptr;
 }
 
 int sync_pages(os::Range range, const std::function<int()>& sync) {

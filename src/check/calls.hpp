@@ -3,15 +3,15 @@
 
 #include <functional>
 
-#include "device/device.hpp"
+#include "verbs/driver.hpp"
 
 namespace hv::check {
 
 // At the start of a verb. Refuses it if a fault says so.
-void begin(const device::Call& call);
+void begin(const verbs::Call& call);
 
 // Gives a device that is being opened the observers that the options ask for.
-device::Device& with_observers(device::Device& device);
+verbs::Driver& with_observers(verbs::Driver& driver);
 
 void after_fork_in_child();
 

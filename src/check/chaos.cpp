@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "check/request.hpp"
-#include "device/qp.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::check {
 namespace {
@@ -32,7 +32,7 @@ class Pace {
 };
 
 // Holds back the completions of one queue. Its CQ's lock guards it.
-struct Gate {
+struct CqeDelay {
   Pace pace;
   uint64_t least;  // Microseconds.
   uint64_t most;
@@ -44,16 +44,16 @@ struct Gate {
   }
 };
 
-class QpChaos final : public device::QpObserver {
+class QpChaos final : public verbs::QpObserver {
  public:
-  QpChaos(device::Qp& qp, uint64_t seed, uint64_t number)
+  QpChaos(verbs::Qp& qp, uint64_t seed, uint64_t number)
       // A send's completion comes after the reply that it caused, and after that reply's delays.
       : sends{{seed, number, 1, number <= 4 ? 4U : 0U}, 400, 800},
         receives{{seed, number, 2}, 0, 60},
         qp_(qp),
         requests_(seed, number, 0) {}
 
-  static QpChaos& of(const device::Qp& qp) {
+  static QpChaos& of(const verbs::Qp& qp) {
     const auto is_ours = [](const auto& observer) {
       return dynamic_cast<QpChaos*>(observer.get()) != nullptr;
     };
@@ -63,7 +63,7 @@ class QpChaos final : public device::QpObserver {
   void posting(const ibv_send_wr& wr, uint32_t count) override {
     const os::Duration delay = requests_.next_delay(20, 120);
     Held& request = held_.emplace_back(
-        Held{Request(wr), delay > os::Duration() ? os::Clock::now() + delay : os::Instant()});
+        Held{SendRecord(wr), delay > os::Duration() ? os::Clock::now() + delay : os::Instant()});
     first_ = count - static_cast<uint32_t>(held_.size()) + 1;
     if (!request.fenced && request.opcode < IBV_WR_RDMA_READ) overtake(wr, request);
   }
@@ -77,16 +77,16 @@ class QpChaos final : public device::QpObserver {
     wr.send_flags |= IBV_SEND_INLINE;
   }
 
-  device::Outcome admit(uint32_t count) override {
+  Outcome admit(uint32_t count) override {
     os::Instant& due = held_.at(count - first_).due;
     // On a slow or busy machine the post itself may outlast the delay.
-    const bool in_post = device::Call::current && device::Call::current->posts;
-    if (due != os::Instant() && (in_post || os::Clock::now() < due)) return device::Outcome::busy();
+    const bool in_post = verbs::Call::current && verbs::Call::current->posts;
+    if (due != os::Instant() && (in_post || os::Clock::now() < due)) return Outcome::busy();
     due = {};
     return {};
   }
 
-  void finished(uint32_t, const device::Outcome& outcome) override {
+  void finished(uint32_t, const Outcome& outcome) override {
     for (const Patch& patch : held_.front().patches) {
       if (outcome.done()) transfer(true, held_.front(), patch.offset, patch.bytes);
       kept_ -= patch.bytes.size();
@@ -117,8 +117,8 @@ class QpChaos final : public device::QpObserver {
     junk(wc.slid), junk(wc.sl), junk(wc.dlid_path_bits);
   }
 
-  Gate sends;
-  Gate receives;
+  CqeDelay sends;
+  CqeDelay receives;
 
  private:
   // Part of what a read gives, as a later write has made it.
@@ -126,7 +126,7 @@ class QpChaos final : public device::QpObserver {
     uint64_t offset;
     std::vector<std::byte> bytes;
   };
-  struct Held : Request {
+  struct Held : SendRecord {
     os::Instant due;
     std::vector<std::byte> early;  // Its bytes, as they were before an earlier fetch changed them.
     std::vector<Patch> patches;
@@ -138,7 +138,7 @@ class QpChaos final : public device::QpObserver {
     constexpr uint64_t kMostKept = 32 << 20;
     size_t left = kLookBack;
     for (auto fetch = held_.rbegin() + 1; fetch != held_.rend() && left-- > 0; ++fetch) {
-      if (device::is_fetch(fetch->opcode)) {
+      if (is_fetch(fetch->opcode)) {
         if (kept_ + request.length > kMostKept) break;
         if (request.early.empty() && !request.shared_locally(*fetch).empty()) {
           request.early = bytes_of(wr, request, 0, request.length);
@@ -177,9 +177,9 @@ class QpChaos final : public device::QpObserver {
   }
 
   // Between `bytes` and the request's buffers, from `offset` on.
-  bool transfer(bool write, const Request& request, uint64_t offset,
+  bool transfer(bool write, const SendRecord& request, uint64_t offset,
                 std::span<const std::byte> bytes) {
-    device::Device& device = qp_.device();
+    verbs::Driver& driver = qp_.driver();
     const shm::Hazard hazard(hint_, qp_.number(), 0);
     for (const ibv_sge& sge : request.buffers) {
       const uint64_t skipped = std::min<uint64_t>(offset, sge.length);
@@ -187,10 +187,10 @@ class QpChaos final : public device::QpObserver {
       offset -= skipped;
       mr::Extent extent{};
       if (size == 0) continue;
-      if (device.shared.keys.resolve(sge.lkey, {false, qp_.pd_number(), mr::KeyEntry::kLive},
+      if (driver.shared.keys.resolve(sge.lkey, {false, qp_.pd_number(), mr::KeyEntry::kLive},
                                      sge.addr + skipped, size, extent) ||
-          (write ? device.regions.memory.write(extent, bytes.data(), size)
-                 : device.regions.memory.read(extent, const_cast<std::byte*>(bytes.data()),
+          (write ? driver.regions.memory.write(extent, bytes.data(), size)
+                 : driver.regions.memory.read(extent, const_cast<std::byte*>(bytes.data()),
                                               size)) != 0) {
         return false;
       }
@@ -199,35 +199,36 @@ class QpChaos final : public device::QpObserver {
     return true;
   }
 
-  device::Qp& qp_;
+  verbs::Qp& qp_;
   // Guarded by the send lock.
   Pace requests_;
   std::deque<Held> held_;  // Those that are not finished.
   uint32_t first_ = 0;     // The count of the oldest.
   uint64_t kept_ = 0;      // The bytes that they have copied.
-  shm::HazardHint hint_{qp_.device().shared.hazards};
+  shm::HazardHint hint_{qp_.driver().shared.hazards};
 };
 
-class CqChaos final : public device::CqObserver {
+class CqChaos final : public verbs::CqObserver {
  public:
-  CqChaos(device::Cq& cq, uint64_t seed, uint64_t number) : cq_(cq), pace_(seed, number, 3) {}
+  CqChaos(verbs::Cq& cq, uint64_t seed, uint64_t number) : cq_(cq), pace_(seed, number, 3) {}
 
   // A short poll is one whose other completions arrive a moment later, so they raise an event.
   os::Duration let_arrive() override {
-    constexpr uint32_t kWindow = 64;
+    constexpr uint32_t kLookAhead = 64;
     const os::Instant now = os::Clock::now();
     while (cq_.hidden() > 0) {
       // A queue's completions share a gate, so the first of them wins.
-      Gate* first = nullptr;
+      CqeDelay* first = nullptr;
       uint32_t place = 0;
-      for (uint32_t i = 0; i < std::min(cq_.hidden(), kWindow); ++i) {
+      for (uint32_t i = 0; i < std::min(cq_.hidden(), kLookAhead); ++i) {
         const queue::Completion& completion = cq_.peek_hidden(i);
-        const device::Qp& qp = *cq_.device().qp_entry(completion.cqe.qp_tag).qp;
-        Gate& gate = completion.is_receive() ? QpChaos::of(qp).receives : QpChaos::of(qp).sends;
+        const verbs::Qp& qp = *cq_.driver().qp_entry(completion.cqe.qp_tag).qp;
+        CqeDelay& delay =
+            completion.is_receive() ? QpChaos::of(qp).receives : QpChaos::of(qp).sends;
         // An adapter has written a QP's flushes by the time that it is in error.
-        if (qp.state() == IBV_QPS_ERR) gate.opens = os::Instant();
-        if (!first || gate.next_opening(now) < *first->opens) first = &gate, place = i;
-        gate.next_opening(now);
+        if (qp.state() == IBV_QPS_ERR) delay.opens = os::Instant();
+        if (!first || delay.next_opening(now) < *first->opens) first = &delay, place = i;
+        delay.next_opening(now);
       }
       if (*first->opens > now) {
         if (cq_.armed() && std::exchange(wakes_early_, false)) cq_.wake(cq_.peek_hidden(place).cqe);
@@ -256,19 +257,19 @@ class CqChaos final : public device::CqObserver {
   }
 
  private:
-  device::Cq& cq_;
+  verbs::Cq& cq_;
   Pace pace_;
   bool wakes_early_ = false;
 };
 
-class Chaos final : public device::Observer {
+class Chaos final : public verbs::Observer {
  public:
   explicit Chaos(Process& process) : process_(process) {}
 
-  std::unique_ptr<device::QpObserver> observe(device::Qp& qp) override {
+  std::unique_ptr<verbs::QpObserver> observe(verbs::Qp& qp) override {
     return std::make_unique<QpChaos>(qp, process_.chaos_seed, ++process_.qps_made);
   }
-  std::unique_ptr<device::CqObserver> observe(device::Cq& cq) override {
+  std::unique_ptr<verbs::CqObserver> observe(verbs::Cq& cq) override {
     return std::make_unique<CqChaos>(cq, process_.chaos_seed, ++process_.cqs_made);
   }
 
@@ -278,7 +279,7 @@ class Chaos final : public device::Observer {
 
 }  // namespace
 
-std::unique_ptr<device::Observer> make_chaos(Process& process) {
+std::unique_ptr<verbs::Observer> make_chaos(Process& process) {
   return std::make_unique<Chaos>(process);
 }
 

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "check/process.hpp"
-#include "device/observer.hpp"
+#include "verbs/observer.hpp"
 
 namespace hv::check {
 
 // The rest, exact capacities and a late RTU, follows from Profile::awkward.
-std::unique_ptr<device::Observer> make_chaos(Process& process);
+std::unique_ptr<verbs::Observer> make_chaos(Process& process);
 
 }  // namespace hv::check

@@ -23,33 +23,33 @@ uint64_t inode_behind(os::Range range) {
 
 }  // namespace
 
-Checker::Checker(device::Device& opened, Reporter& findings)
-    : device(opened),
+Checker::Checker(verbs::Driver& opened, Reporter& findings)
+    : driver(opened),
       reporter(findings),
-      own({nullptr, device.segment.view(), device.segment.fd(), getpid(), device.loop.thread_id()}),
-      sleep(device, reporter),
-      journal_block_(device.segment, sizeof(Journal)),
+      own({nullptr, driver.segment.view(), driver.segment.fd(), getpid(), driver.loop.thread_id()}),
+      sleep(driver, reporter),
+      journal_block_(driver.segment, sizeof(Journal)),
       journal_(*journal_block_.as<Journal>()) {
-  device.shared.identity.journal = journal_block_.offset();
+  driver.shared.identity.journal = journal_block_.offset();
 }
 
-std::unique_ptr<device::QpObserver> Checker::observe(device::Qp& qp) {
+std::unique_ptr<verbs::QpObserver> Checker::observe(verbs::Qp& qp) {
   return std::make_unique<QpRules>(*this, qp);
 }
-std::unique_ptr<device::CqObserver> Checker::observe(device::Cq& cq) {
+std::unique_ptr<verbs::CqObserver> Checker::observe(verbs::Cq& cq) {
   return std::make_unique<CqRules>(*this, cq);
 }
 
-std::shared_ptr<Party> Checker::party_of(uint32_t qpn) {
-  const uint32_t block = device::block_of(qpn);
-  if (block == device.link().block()) return {std::shared_ptr<void>(), &own};
-  std::optional<device::Neighbour> neighbour = device.link().neighbour(block);
-  if (!neighbour) return nullptr;
+std::shared_ptr<ProcessView> Checker::view_of(uint32_t qpn) {
+  const uint32_t block = block_of(qpn);
+  if (block == driver.link().block()) return {std::shared_ptr<void>(), &own};
+  std::optional<verbs::MappedProcess> process = driver.link().mapped_process(block);
+  if (!process) return nullptr;
   const std::lock_guard held(mutex);
-  std::shared_ptr<Party> party = parties_[block].lock();
-  if (!party || !party->alive())
-    parties_[block] = party = std::make_shared<Party>(std::move(*neighbour));
-  return party;
+  std::shared_ptr<ProcessView> view = views_[block].lock();
+  if (!view || !view->alive())
+    views_[block] = view = std::make_shared<ProcessView>(std::move(*process));
+  return view;
 }
 
 void Checker::note(Journal::Stack& stack, Site site) {
@@ -60,14 +60,14 @@ void Checker::note(Journal::Stack& stack, Site site) {
     offset = texts_used_;
     texts_used_ += static_cast<uint32_t>(text.copy(&journal_.texts[offset], text.size()) + 1);
   }
-  stack.store(offset, std::memory_order_release);  // Pairs with Party::stack().
+  stack.store(offset, std::memory_order_release);  // Pairs with ProcessView::stack().
 }
 
 void Checker::registered(const mr::Region& region) {
   const mr::Registration& wanted = region.registration();
   const Site site = here();
   Journal::RegionEntry& entry =
-      journal_.regions[own.index_of(*device.shared.keys.find(region.lkey()))];
+      journal_.regions[own.region_index(*driver.shared.keys.find(region.lkey()))];
   note(entry.registered, site);
   entry.inode = inode_behind(wanted.range);
 
@@ -93,7 +93,7 @@ void Checker::registered(const mr::Region& region) {
 
 void Checker::deregistering(const mr::Region& region) {
   const mr::Registration& was = region.registration();
-  const mr::KeyEntry& entry = *device.shared.keys.find(region.lkey());
+  const mr::KeyEntry& entry = *driver.shared.keys.find(region.lkey());
   const Site site = here();
   if (const auto loss = own.find_loss(entry, was.range)) {
     reporter.report({Rule::kUnmappedWhileRegistered, site, {}, true}, [&] {
@@ -107,17 +107,18 @@ void Checker::deregistering(const mr::Region& region) {
 
   std::unique_lock held(mutex);
   locked_bytes_ -= pinned_bytes(was);
-  Journal::Grave& grave = journal_.graves[graves_dug_++ % journal_.graves.size()];
+  Journal::Tombstone& tombstone =
+      journal_.tombstones[tombstones_made_++ % journal_.tombstones.size()];
   held.unlock();
-  grave.lkey = region.lkey();
-  grave.rkey = region.rkey();
-  grave.iova = was.iova;
-  grave.length = was.range.size();
-  // Acquire and release pass the text on, from note() to Party::stack().
-  grave.registered.store(
-      journal_.regions[own.index_of(entry)].registered.load(std::memory_order_acquire),
+  tombstone.lkey = region.lkey();
+  tombstone.rkey = region.rkey();
+  tombstone.iova = was.iova;
+  tombstone.length = was.range.size();
+  // Acquire and release pass the text on, from note() to ProcessView::stack().
+  tombstone.registered.store(
+      journal_.regions[own.region_index(entry)].registered.load(std::memory_order_acquire),
       std::memory_order_release);
-  note(grave.deregistered, site);
+  note(tombstone.deregistered, site);
 }
 
 void Checker::posting(const ibv_recv_wr& wr, uint16_t& mark) {
@@ -131,9 +132,9 @@ void Checker::posting(const ibv_recv_wr& wr, uint16_t& mark) {
   }
 }
 
-bool Checker::has_lost_pages(Party& owner, const ibv_sge& bytes, Site site,
+bool Checker::has_lost_pages(ProcessView& owner, const ibv_sge& bytes, Site site,
                              const std::function<Detail()>& user) {
-  const std::optional<Party::Loss> loss = owner.find_loss(bytes);
+  const std::optional<ProcessView::Loss> loss = owner.find_loss(bytes);
   if (!loss) return false;
   reporter.report({Rule::kUnmappedWhileRegistered, site}, [&] {
     Finding finding{fmt::format("a region is used after its page at {:#x} was {}; hardware would "

@@ -1,53 +1,53 @@
 // --check on an open device: what the rules of its QPs and CQs share, and the rules of regions.
 #pragma once
 
-#include "check/party.hpp"
+#include "check/process_view.hpp"
 #include "check/reporter.hpp"
 #include "check/sleep_rules.hpp"
-#include "device/device.hpp"
+#include "verbs/driver.hpp"
 
 namespace hv::check {
 
-class Checker final : public device::Observer {
+class Checker final : public verbs::Observer {
  public:
-  Checker(device::Device& opened, Reporter& findings);
+  Checker(verbs::Driver& opened, Reporter& findings);
 
-  std::unique_ptr<device::QpObserver> observe(device::Qp& qp) override;
-  std::unique_ptr<device::CqObserver> observe(device::Cq& cq) override;
+  std::unique_ptr<verbs::QpObserver> observe(verbs::Qp& qp) override;
+  std::unique_ptr<verbs::CqObserver> observe(verbs::Cq& cq) override;
   void registered(const mr::Region& region) override;
   void deregistering(const mr::Region& region) override;
   void posting(const ibv_recv_wr& wr, uint16_t& mark) override;
-  std::shared_ptr<void> sleeping_on(device::Channel& channel) override {
+  std::shared_ptr<void> sleeping_on(verbs::Channel& channel) override {
     return sleep.watch(channel);
   }
 
   Site here() { return reporter.stacks.here(); }
   // Null unless the owner of that QP number is on this host, and shares its segment with us.
-  std::shared_ptr<Party> party_of(uint32_t qpn);
+  std::shared_ptr<ProcessView> view_of(uint32_t qpn);
   void note(Journal::Stack& stack, Site site);
 
   // Reports it if `owner`'s region has lost any of the bytes. `user` is the request's Detail.
-  bool has_lost_pages(Party& owner, const ibv_sge& bytes, Site site,
+  bool has_lost_pages(ProcessView& owner, const ibv_sge& bytes, Site site,
                       const std::function<Detail()>& user);
 
-  device::Device& device;
+  verbs::Driver& driver;
   Reporter& reporter;
-  Party own;
+  ProcessView own;
   SleepRules sleep;
   // Receives that have completed, by the block of their sender's QP number. Relaxed: only counts.
-  std::array<std::atomic<uint32_t>, device::block_of(device::kQpnMask) + 1> arrivals{};
+  std::array<std::atomic<uint32_t>, block_of(kQpnMask) + 1> arrivals{};
 
   // Guards what follows. It is the last of all locks.
   std::mutex mutex;
-  std::multimap<const device::Cq*, device::Qp*> feeders;
+  std::multimap<const verbs::Cq*, verbs::Qp*> feeders;
 
  private:
   os::Segment::Block journal_block_;
   Journal& journal_;
-  std::map<uint32_t, std::weak_ptr<Party>> parties_;
+  std::map<uint32_t, std::weak_ptr<ProcessView>> views_;
   std::map<Site, uint32_t> noted_;
   uint32_t texts_used_ = 1;
-  uint32_t graves_dug_ = 0;
+  uint32_t tombstones_made_ = 0;
   uint64_t locked_bytes_ = 0;
 };
 

@@ -8,14 +8,13 @@
 #include "check/checker.hpp"
 #include "check/names.hpp"
 #include "check/reasons.hpp"
-#include "device/qp.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::check {
 
-class CqRules final : public device::CqObserver {
+class CqRules final : public verbs::CqObserver {
  public:
-  CqRules(Checker& checker, device::Cq& cq)
-      : checker_(checker), cq_(cq), created_(checker.here()) {}
+  CqRules(Checker& checker, verbs::Cq& cq) : checker_(checker), cq_(cq), created_(checker.here()) {}
   ~CqRules() override { checker_.sleep.forget(cq_); }
 
   void armed() override {
@@ -46,7 +45,7 @@ class CqRules final : public device::CqObserver {
                         "created", created_)}};
     uint64_t total = 0;
     std::set<const ibv_srq*> shared_queues;
-    const auto add = [&](const device::Qp& qp, const char* queue, uint32_t depth) {
+    const auto add = [&](const verbs::Qp& qp, const char* queue, uint32_t depth) {
       total += depth;
       if (finding.details.size() > kListed) return;
       finding.details.push_back(
@@ -54,10 +53,10 @@ class CqRules final : public device::CqObserver {
     };
     const std::lock_guard held(checker_.mutex);
     for (auto [feeder, end] = checker_.feeders.equal_range(&cq_); feeder != end; ++feeder) {
-      device::Qp& qp = *feeder->second;
+      verbs::Qp& qp = *feeder->second;
       if (&qp.send_cq() == &cq_) add(qp, "send queue", qp.cap().max_send_wr);
       if (&qp.recv_cq() != &cq_) continue;
-      if (const auto* srq = static_cast<device::Srq*>(qp.base()->srq); !srq) {
+      if (const auto* srq = static_cast<verbs::Srq*>(qp.base()->srq); !srq) {
         add(qp, "receive queue", qp.cap().max_recv_wr);
       } else if (shared_queues.insert(srq).second) {
         add(qp, "SRQ", srq->receives.shape().depth);
@@ -72,7 +71,7 @@ class CqRules final : public device::CqObserver {
   }
 
   Checker& checker_;
-  device::Cq& cq_;
+  verbs::Cq& cq_;
   const Site created_;
   uint32_t left_ = 0;  // Of the completions that it held when it was armed.
   bool overrun_told_ = false;

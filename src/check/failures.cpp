@@ -5,20 +5,18 @@
 #include "check/qp_rules.hpp"
 #include "check/reasons.hpp"
 #include "check/refusals.hpp"
-#include "device/responder_rules.hpp"
+#include "transport/rules/responder_rules.hpp"
 
 namespace hv::check {
 namespace {
-
-using device::Outcome;
 
 bool is_about_key(const Fault& fault) {
   return fault.subject == std::string_view("lkey") || fault.subject == std::string_view("rkey");
 }
 
 // The test that some bytes failed. `owner` has their region, if it is known.
-std::string explain_access(const Fault& fault, const ibv_sge& bytes, const Party* owner,
-                           const Party& own) {
+std::string explain_access(const Fault& fault, const ibv_sge& bytes, const ProcessView* owner,
+                           const ProcessView& own) {
   if (fault.reason == Reason::kOutOfRange) {
     const auto start = static_cast<int64_t>(fault.seen - bytes.length);
     return start < 0 ? fmt::format("begins {} before its region",
@@ -29,16 +27,16 @@ std::string explain_access(const Fault& fault, const ibv_sge& bytes, const Party
   if (fault.reason != Reason::kUnknownKey || !owner) return "failed: " + explain(fault);
   const bool remote = fault.subject == std::string_view("rkey");
   const std::string whose =
-      owner->region(bytes.lkey)  ? fmt::format("is the {} of its region", remote ? "lkey" : "rkey")
-      : owner->grave(bytes.lkey) ? "belongs to a region that has been deregistered"
-      : own.region(bytes.lkey)   ? "belongs to this process, and not to the peer"
-                                 : "is the key of no region";
+      owner->region(bytes.lkey) ? fmt::format("is the {} of its region", remote ? "lkey" : "rkey")
+      : owner->tombstone(bytes.lkey) ? "belongs to a region that has been deregistered"
+      : own.region(bytes.lkey)       ? "belongs to this process, and not to the peer"
+                                     : "is the key of no region";
   return fmt::format("failed: {} {:#x} {}", fault.subject, bytes.lkey, whose);
 }
 
 // The first SGE, among those that `length` bytes fill, that its key does not allow.
-std::pair<ibv_sge, Fault> first_bad(Party& own, std::span<const ibv_sge> sges, uint64_t length,
-                                    mr::Use use) {
+std::pair<ibv_sge, Fault> first_bad(ProcessView& own, std::span<const ibv_sge> sges,
+                                    uint64_t length, mr::Use use) {
   for (ibv_sge sge : sges) {
     sge.length = static_cast<uint32_t>(std::min<uint64_t>(sge.length, length));
     length -= sge.length;
@@ -55,22 +53,23 @@ std::string status_name(unsigned status) { return "IBV_WC_" + name_of(kStatuses,
 }  // namespace
 
 // Packets carry no reasons. If the peer is on this host, its tables tell.
-Fault QpRules::look_closer(const Posted& request, const Fault& fault, Party* peer) {
+Fault QpRules::look_closer(const Posted& request, const Fault& fault, ProcessView* peer) {
   if (!peer || (fault.reason != Reason::kNak && fault.reason != Reason::kNoAnswer)) return fault;
   if (!peer->alive()) return {Reason::kPeerDead, "dest_qp_num"};
-  const device::QpRecord& target = peer->qp(request.peer_qpn);
-  const device::Request sent{.type = device::responder_type(qp_.type()),
-                             .opcode = request.opcode,
-                             .source_qpn = qp_.number(),
-                             .psn = has_worked_ ? target.expected_psn() : first_psn_,
-                             .length = static_cast<uint32_t>(request.length),
-                             .mtu = static_cast<uint8_t>(qp_.attributes().path_mtu)};
+  const shm::QpRecord& target = peer->qp(request.peer_qpn);
+  const transport::Request sent{.type = responder_type(qp_.type()),
+                                .opcode = request.opcode,
+                                .source_qpn = qp_.number(),
+                                .psn = has_worked_ ? target.expected_psn() : first_psn_,
+                                .length = static_cast<uint32_t>(request.length),
+                                .mtu = static_cast<uint8_t>(qp_.attributes().path_mtu)};
   Fault found = fault.reason == Reason::kNoAnswer
-                    ? device::ignores(target, target.load_state(), sent)
-                    : device::finds_invalid(target, sent);
-  if (mr::Extent extent{}; !found && fault.reason == Reason::kNak && !device::is_xrc(qp_.type()) &&
-                           request.remote.length > 0) {
-    const mr::Use use{true, target.pd, device::access_needed(request.opcode) | mr::KeyEntry::kLive,
+                    ? transport::ignores(target, target.load_state(), sent)
+                    : transport::finds_invalid(target, sent);
+  if (mr::Extent extent{};
+      !found && fault.reason == Reason::kNak && !is_xrc(qp_.type()) && request.remote.length > 0) {
+    const mr::Use use{true, target.pd,
+                      transport::access_needed(request.opcode) | mr::KeyEntry::kLive,
                       request.peer_qpn};
     found = peer->shared.keys.resolve(request.remote.lkey, use, request.remote.addr,
                                       request.remote.length, extent);
@@ -78,7 +77,7 @@ Fault QpRules::look_closer(const Posted& request, const Fault& fault, Party* pee
   return found ? found : fault;
 }
 
-Rule QpRules::rule_for(const Fault& fault, ibv_wc_status status, const Party* peer,
+Rule QpRules::rule_for(const Fault& fault, ibv_wc_status status, const ProcessView* peer,
                        uint32_t peer_qpn) const {
   switch (fault.reason) {
     case Reason::kInjected:
@@ -102,7 +101,7 @@ Rule QpRules::rule_for(const Fault& fault, ibv_wc_status status, const Party* pe
     case Reason::kNoAnswer: {
       // A peer that was there and has left, or a network that fails, is no bug of this program.
       const bool left = peer && (!peer->alive() || peer->qp(peer_qpn).load_state() == IBV_QPS_ERR);
-      return left || has_worked_ || checker_.device.profile.packets_only ? Rule::kPeerLost
+      return left || has_worked_ || checker_.driver.profile.packets_only ? Rule::kPeerLost
                                                                          : Rule::kPeerMismatch;
     }
     case Reason::kPeerMismatch:
@@ -119,20 +118,20 @@ Rule QpRules::rule_for(const Fault& fault, ibv_wc_status status, const Party* pe
 
 void QpRules::report_failure(const Posted& request, const Outcome& outcome, std::string result,
                              bool mild) {
-  const std::shared_ptr<Party> peer =
-      qp_.type() == IBV_QPT_UD ? checker_.party_of(request.peer_qpn) : peer_;
+  const std::shared_ptr<ProcessView> peer =
+      qp_.type() == IBV_QPT_UD ? checker_.view_of(request.peer_qpn) : peer_;
   const auto status = static_cast<ibv_wc_status>(outcome.status);
   const Fault fault = look_closer(request, outcome.fault, peer.get());
   if (fault.reason == Reason::kUnmapped && request.reported) return;
   const Rule rule = rule_for(fault, status, peer.get(), request.peer_qpn);
   reporter_.report({rule, request.site, fault, mild}, [&] {
-    Party& own = checker_.own;
+    ProcessView& own = checker_.own;
     Finding finding{
         fmt::format("{} {}: {}", title(request), mild ? "had to wait" : "failed", explain(fault)),
         {describe(request)}};
     if (status == IBV_WC_LOC_PROT_ERR && is_about_key(fault)) {
       const uint32_t access =
-          mr::KeyEntry::kLive | (device::is_fetch(request.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0);
+          mr::KeyEntry::kLive | (is_fetch(request.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0);
       const ibv_sge sge =
           first_bad(own, request.buffers, request.length, {false, qp_.pd_number(), access}).first;
       finding.message = title(request) + " " + explain_access(fault, sge, &own, own);
@@ -152,13 +151,12 @@ void QpRules::report_failure(const Posted& request, const Outcome& outcome, std:
       const ibv_qp_attr& attr = qp_.attributes();
       if (rule == Rule::kPeerMismatch || rule == Rule::kPeerLost)
         finding.details.push_back(own.describe_qp("qp", qp_.number()));
-      if (device::is_reliable(qp_.type()) &&
-          (rule == Rule::kPeerMismatch || rule == Rule::kPeerLost ||
-           rule == Rule::kNoReceivePosted)) {
+      if (is_reliable(qp_.type()) && (rule == Rule::kPeerMismatch || rule == Rule::kPeerLost ||
+                                      rule == Rule::kNoReceivePosted)) {
         finding.details.push_back(
             {"path",
              fmt::format("to {}, first sq_psn {:#x}, timeout {}, retry_cnt {}, rnr_retry {}",
-                         checker_.device.port.resolve(attr.ah_attr).destination.text(), first_psn_,
+                         checker_.driver.port.resolve(attr.ah_attr).destination.text(), first_psn_,
                          attr.timeout, attr.retry_cnt, attr.rnr_retry)});
       }
       finding.details.push_back(
@@ -180,8 +178,8 @@ void QpRules::waits(uint32_t count, const Outcome& outcome) {
   // A wait that has an end is told there.
   const os::Instant now = os::Clock::now();
   request->waiting_since = std::min(request->waiting_since, now);
-  if (now - request->waiting_since < device::kLongWait ||
-      device::RetryTimer().note(outcome, qp_.attributes(), now) != os::kNever)
+  if (now - request->waiting_since < verbs::kLongWait ||
+      transport::RetryTimer().note(outcome, qp_.attributes(), now) != os::kNever)
     return;
   report_failure(*request, outcome,
                  fmt::format("it has waited for a second, and {} lets it wait for ever",
@@ -212,7 +210,7 @@ void QpRules::finished(uint32_t count, const Outcome& outcome) {
   report_failure(
       *request, outcome,
       fmt::format("{}; the QP is now in {}, and {} flushed", status_name(outcome.status),
-                  device::is_reliable(qp_.type()) ? "error" : "SQE",
+                  is_reliable(qp_.type()) ? "error" : "SQE",
                   later == 0 ? "later requests are"
                              : counted(later, "later request") + (later == 1 ? " is" : " are")));
 }
@@ -232,7 +230,7 @@ void QpRules::report_full_queue(Site site, const Fault& fault) {
   const bool jammed = posted_.size() == qp_.cap().max_send_wr && qp_.state() != IBV_QPS_ERR &&
                       std::ranges::none_of(posted_, &Posted::signaled);
   reporter_.report({jammed ? Rule::kSqUnsignaledFull : Rule::kSqFull, site, fault}, [&] {
-    const device::Call* call = device::Call::current;
+    const verbs::Call* call = verbs::Call::current;
     const uint32_t done = finished_ - retired_;
     const std::string state =
         jammed ? "none of its requests is signaled, so it can never drain"
@@ -281,7 +279,7 @@ void QpRules::check_receive(const queue::Completion& completion) {
   const mr::Use use{false, pd, mr::KeyEntry::kLive | IBV_ACCESS_LOCAL_WRITE};
   auto bad = first_bad(checker_.own, sges, UINT64_MAX, use);
   Fault& fault = bad.second;
-  if (cqe.reason == Reason::kReceiveTooShort) fault = device::check_room(receive, cqe.byte_len);
+  if (cqe.reason == Reason::kReceiveTooShort) fault = transport::check_room(receive, cqe.byte_len);
   if (!fault) fault = {cqe.reason, "the receive's buffer", sges.empty() ? 0 : sges.front().addr};
   reporter_.report({rule_for(fault, IBV_WC_LOC_PROT_ERR, nullptr, 0), site, fault}, [&] {
     Finding finding{"a receive " + explain_access(fault, bad.first, &checker_.own, checker_.own),
@@ -296,7 +294,7 @@ void QpRules::check_receive(const queue::Completion& completion) {
 // The receive itself was in order, and its CQE has only the reason.
 void QpRules::report_refused_write(const queue::Cqe& cqe, Site site,
                                    const std::function<Detail()>& receive) {
-  using Link = device::QpStatistics::Link;
+  using Link = shm::QpStatistics::Link;
   // Of a packet, rejected() has told more.
   if (const Link link = qp_.statistics().link; link == Link::kWire || link == Link::kSocket) return;
   const Fault fault{cqe.reason, "rkey"};
@@ -310,14 +308,14 @@ void QpRules::report_refused_write(const queue::Cqe& cqe, Site site,
 }
 
 void QpRules::rejected(const ibv_send_wr& wr, const Fault& fault) {
-  const Request request(wr);
+  const SendRecord request(wr);
   reporter_.report({rule_for(fault, IBV_WC_SUCCESS, nullptr, 0), created_, fault}, [&] {
-    Party& own = checker_.own;
+    ProcessView& own = checker_.own;
     Finding finding{fmt::format("a peer's {} {}", title(request),
                                 explain_access(fault, request.remote, &own, own)),
                     {own.describe_qp("qp", qp_.number())}};
     if (is_about_key(fault)) own.describe_region(finding.details, request.remote.lkey);
-    finding.details.push_back({"result", device::is_reliable(qp_.type())
+    finding.details.push_back({"result", is_reliable(qp_.type())
                                              ? "the peer gets a NAK, and this QP goes to error"
                                              : "the message is dropped"});
     add_help(finding, fault);

@@ -2,37 +2,36 @@
 
 #include <cstring>
 
+#include "base/opcodes.hpp"
 #include "check/words.hpp"
-#include "device/opcodes.hpp"
 
 namespace hv::check {
 namespace {
 
 using FaultKind = FaultSpec::Kind;
-using os::BadSetting;
 
-struct Subject {
+struct FaultName {
   std::string_view name;
   FaultKind kind;
   uint64_t opcodes = 0;
 };
 
 constexpr std::array kSubjects{
-    Subject{"request", FaultKind::kRequest, UINT64_MAX},
-    Subject{"send", FaultKind::kRequest,
-            1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM | 1 << IBV_WR_SEND_WITH_INV},
-    Subject{"write", FaultKind::kRequest,
-            1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM | 1 << IBV_WR_ATOMIC_WRITE},
-    Subject{"read", FaultKind::kRequest, 1 << IBV_WR_RDMA_READ},
-    Subject{"atomic", FaultKind::kRequest, device::kAtomics},
-    Subject{"flush", FaultKind::kRequest, 1 << newer::kWrFlush},
-    Subject{"drop", FaultKind::kDrop},
-    Subject{"duplicate", FaultKind::kDuplicate},
-    Subject{"reorder", FaultKind::kReorder},
-    Subject{"delay", FaultKind::kDelay},
-    Subject{"port-down", FaultKind::kPortDown},
-    Subject{"device-fatal", FaultKind::kDeviceFatal},
-    Subject{"power-loss", FaultKind::kPowerLoss},
+    FaultName{"request", FaultKind::kRequest, UINT64_MAX},
+    FaultName{"send", FaultKind::kRequest,
+              1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM | 1 << IBV_WR_SEND_WITH_INV},
+    FaultName{"write", FaultKind::kRequest,
+              1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM | 1 << IBV_WR_ATOMIC_WRITE},
+    FaultName{"read", FaultKind::kRequest, 1 << IBV_WR_RDMA_READ},
+    FaultName{"atomic", FaultKind::kRequest, kAtomics},
+    FaultName{"flush", FaultKind::kRequest, 1 << newer::kWrFlush},
+    FaultName{"drop", FaultKind::kDrop},
+    FaultName{"duplicate", FaultKind::kDuplicate},
+    FaultName{"reorder", FaultKind::kReorder},
+    FaultName{"delay", FaultKind::kDelay},
+    FaultName{"port-down", FaultKind::kPortDown},
+    FaultName{"device-fatal", FaultKind::kDeviceFatal},
+    FaultName{"power-loss", FaultKind::kPowerLoss},
 };
 
 constexpr auto kFailingVerbs = std::to_array<std::string_view>({"ibv_alloc_pd",
@@ -104,7 +103,7 @@ int status_in(std::string_view word) {
 // The number in front of `unit`, if that ends the text.
 std::optional<double> amount(std::string_view text, std::string_view unit) {
   if (!text.ends_with(unit)) return std::nullopt;
-  return number_in<double>(os::normalized(text.substr(0, text.size() - unit.size())));
+  return number_in<double>(normalized(text.substr(0, text.size() - unit.size())));
 }
 
 std::optional<os::Duration> time_in(std::string_view text) {
@@ -139,8 +138,8 @@ FaultSpec subject_in(const std::string& what) {
                                 {kFailingVerbs.begin(), kFailingVerbs.end()});
     return {FaultKind::kVerb, kFailingVerbs.at(place)};
   }
-  const Subject& subject =
-      kSubjects.at(choose(what, "a fault or a verb", column(kSubjects, &Subject::name)));
+  const FaultName& subject =
+      kSubjects.at(choose(what, "a fault or a verb", column(kSubjects, &FaultName::name)));
   return {subject.kind, {}, subject.opcodes};
 }
 

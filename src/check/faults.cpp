@@ -1,7 +1,7 @@
 #include "check/faults.hpp"
 
 #include "check/refusals.hpp"
-#include "device/qp.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::check {
 namespace {
@@ -21,17 +21,17 @@ bool needs_a_live_device(std::string_view verb) {
          verb != "ibv_dereg_mr";
 }
 
-class Faults final : public device::Observer {
+class Faults final : public verbs::Observer {
  public:
-  Faults(device::Device& device, Process& process)
-      : device_(device), process_(process), timer_(device.loop, [this] { act(); }) {
+  Faults(verbs::Driver& driver, Process& process)
+      : driver_(driver), process_(process), timer_(driver.loop, [this] { act(); }) {
     for (const FaultSpec& spec : process.options.faults.specs) {
       if (spec.when.after && happens_once(spec))
         schedule(process.triggers.start + *spec.when.after, &spec);
     }
   }
 
-  std::unique_ptr<device::QpObserver> observe(device::Qp& qp) override;
+  std::unique_ptr<verbs::QpObserver> observe(verbs::Qp& qp) override;
 
   void registered(const mr::Region& region) override {
     const mr::Registration& wanted = region.registration();
@@ -43,7 +43,7 @@ class Faults final : public device::Observer {
     process_.undo_log.remove_region(region.lkey());
   }
 
-  void decide(device::Fate& fate) override {
+  void decide(verbs::Fate& fate) override {
     if (fired(Mishap::kDrop)) fate.copies = 0;
     if (fired(Mishap::kDuplicate)) fate.copies *= 2;
     if (fired(Mishap::kReorder)) fate.delay += kReorderDelay;
@@ -51,7 +51,7 @@ class Faults final : public device::Observer {
   }
 
   void changing(os::Range bytes) override {
-    changes_a_file_ = loses_power_ && process_.undo_log.record(device_.regions.memory, bytes);
+    changes_a_file_ = loses_power_ && process_.undo_log.record(driver_.regions.memory, bytes);
   }
   void changed() override {
     if (changes_a_file_ && fired(Mishap::kPowerLoss)) lose_power();
@@ -61,8 +61,8 @@ class Faults final : public device::Observer {
   const FaultSpec* count_request(ibv_wr_opcode opcode) {
     for (const Mishap kind : {Mishap::kPortDown, Mishap::kDeviceFatal}) {
       const FaultSpec* spec = fired(kind);
-      if (!spec || device_.port_down) continue;
-      device_.port_down = true;  // Before the request leaves.
+      if (!spec || driver_.port_down) continue;
+      driver_.port_down = true;  // Before the request leaves.
       schedule(os::Clock::now(), spec);
     }
     return process_.triggers.fired(
@@ -82,7 +82,7 @@ class Faults final : public device::Observer {
   }
 
   void lose_power() {
-    process_.undo_log.lose_power(device_.regions.memory, Dice({process_.triggers.seed}));
+    process_.undo_log.lose_power(driver_.regions.memory, Dice({process_.triggers.seed}));
   }
 
   // With no spec, the port comes back.
@@ -100,18 +100,18 @@ class Faults final : public device::Observer {
     held.unlock();
     if (spec && spec->kind == Mishap::kPowerLoss) return lose_power();
     if (process_.device_dead) return;
-    device_.port_down = spec != nullptr;
-    if (!spec) return device_.announce(IBV_EVENT_PORT_ACTIVE);
+    driver_.port_down = spec != nullptr;
+    if (!spec) return driver_.announce(IBV_EVENT_PORT_ACTIVE);
     if (spec->kind == Mishap::kPortDown) {
       if (spec->duration) schedule(os::Clock::now() + *spec->duration, nullptr);
-      return device_.announce(IBV_EVENT_PORT_ERR);
+      return driver_.announce(IBV_EVENT_PORT_ERR);
     }
     process_.device_dead = true;
-    device_.announce(IBV_EVENT_DEVICE_FATAL);
-    for (const auto& [qpn, qp] : device_.qps) qp->fail(std::nullopt);
+    driver_.announce(IBV_EVENT_DEVICE_FATAL);
+    for (const auto& [qpn, qp] : driver_.qps) qp->fail(std::nullopt);
   }
 
-  device::Device& device_;
+  verbs::Driver& driver_;
   Process& process_;
   const bool loses_power_ = process_.options.faults.has(Mishap::kPowerLoss);
   bool changes_a_file_ = false;
@@ -120,7 +120,7 @@ class Faults final : public device::Observer {
   os::EventLoop::Timer timer_;
 };
 
-class QpFaults final : public device::QpObserver {
+class QpFaults final : public verbs::QpObserver {
  public:
   explicit QpFaults(Faults& faults) : faults_(faults) {}
 
@@ -128,13 +128,13 @@ class QpFaults final : public device::QpObserver {
     if (const FaultSpec* spec = faults_.count_request(wr.opcode))
       doomed_.emplace(count, spec->result);
   }
-  device::Outcome admit(uint32_t count) override {
+  Outcome admit(uint32_t count) override {
     const auto found = doomed_.find(count);
     return found == doomed_.end()
-               ? device::Outcome{}
-               : device::Outcome::failed(static_cast<ibv_wc_status>(found->second), kInjected);
+               ? Outcome{}
+               : Outcome::failed(static_cast<ibv_wc_status>(found->second), kInjected);
   }
-  void finished(uint32_t count, const device::Outcome&) override { doomed_.erase(count); }
+  void finished(uint32_t count, const Outcome&) override { doomed_.erase(count); }
   void emptied(bool) override { doomed_.clear(); }
 
  private:
@@ -142,13 +142,13 @@ class QpFaults final : public device::QpObserver {
   std::map<uint32_t, int> doomed_;  // Statuses, by the requests' counts.
 };
 
-std::unique_ptr<device::QpObserver> Faults::observe(device::Qp&) {
+std::unique_ptr<verbs::QpObserver> Faults::observe(verbs::Qp&) {
   return std::make_unique<QpFaults>(*this);
 }
 
 }  // namespace
 
-void inject_into(Process& process, const device::Call& call) {
+void inject_into(Process& process, const verbs::Call& call) {
   if (!process.device_dead && !process.options.faults.has(Mishap::kVerb)) return;
   const std::string verb = verb_of(&call);
   if (process.device_dead && needs_a_live_device(verb)) refuse(EIO, kInjected);
@@ -158,8 +158,8 @@ void inject_into(Process& process, const device::Call& call) {
   }
 }
 
-std::unique_ptr<device::Observer> make_faults(device::Device& device, Process& process) {
-  return std::make_unique<Faults>(device, process);
+std::unique_ptr<verbs::Observer> make_faults(verbs::Driver& driver, Process& process) {
+  return std::make_unique<Faults>(driver, process);
 }
 
 }  // namespace hv::check

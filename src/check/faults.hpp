@@ -2,13 +2,13 @@
 #pragma once
 
 #include "check/process.hpp"
-#include "device/device.hpp"
+#include "verbs/driver.hpp"
 
 namespace hv::check {
 
 // Refuses the call if it is due for a fault.
-void inject_into(Process& process, const device::Call& call);
+void inject_into(Process& process, const verbs::Call& call);
 
-std::unique_ptr<device::Observer> make_faults(device::Device& device, Process& process);
+std::unique_ptr<verbs::Observer> make_faults(verbs::Driver& driver, Process& process);
 
 }  // namespace hv::check

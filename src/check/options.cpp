@@ -6,7 +6,7 @@
 
 namespace hv::check {
 
-Options::Options(const os::Settings& settings)
+Options::Options(const Settings& settings)
     : check(settings.check || !(settings.report + settings.allow + settings.deny).empty()),
       chaos(!settings.chaos.empty() && settings.chaos != "off"),
       chaos_seed(number_in<uint64_t>(settings.chaos)),
@@ -18,25 +18,25 @@ Options::Options(const os::Settings& settings)
       std::optional<Level>& chosen =
           levels.at(choose(id, "a rule", column(kRules, &RuleEntry::id)));
       if (chosen && chosen != level)
-        throw os::BadSetting(fmt::format("{} is both allowed and denied", id));
+        throw BadSetting(fmt::format("{} is both allowed and denied", id));
       chosen = level;
     }
   }
   if (chaos && !chaos_seed && settings.chaos != "random") {
-    throw os::BadSetting(
+    throw BadSetting(
         fmt::format("{:?} is not a seed; give a whole number, random or off", settings.chaos));
   }
   if (profile.infiniband && (settings.wire || !settings.pcap.empty())) {
-    throw os::BadSetting("InfiniBand has no RoCE packets, so it does not go with --wire or --pcap");
+    throw BadSetting("InfiniBand has no RoCE packets, so it does not go with --wire or --pcap");
   }
-  profile.awkward = chaos;
+  profile.chaos = chaos;
   profile.packets_only = std::ranges::any_of(
       faults.specs, [](const FaultSpec& spec) { return spec.kind < FaultSpec::Kind::kRequest; });
 }
 
 uint64_t random_seed() { return os::random_bits() % 1'000'000'000; }
 
-std::string seed_notice(uint64_t seed) {
+std::string seed_message(uint64_t seed) {
   return fmt::format("hostverbs: chaos seed {0}; repeat it with --chaos={0}\n", seed);
 }
 

@@ -28,7 +28,7 @@ Process::Process(Options chosen)
                  : options.chaos    ? random_seed()
                                     : 1),
       triggers(options.faults, options.faults.seed.value_or(chaos_seed)) {
-  if (options.chaos && !options.chaos_seed) std::fputs(seed_notice(chaos_seed).c_str(), stderr);
+  if (options.chaos && !options.chaos_seed) std::fputs(seed_message(chaos_seed).c_str(), stderr);
 }
 
 Process* Process::peek() {
@@ -42,14 +42,14 @@ Process* Process::get() {
   const std::lock_guard held(making.mutex);
   if (making.done.load(std::memory_order_relaxed)) return making.process;
   try {
-    if (Options options(os::Settings::from_environment()); options.any()) {
+    if (Options options(Settings::from_environment()); options.any()) {
       if (!all_processes) {
         all_processes = new std::vector<Process*>;
         on_exit(end_checking, nullptr);
       }
       making.process = all_processes->emplace_back(new Process(std::move(options)));
     }
-  } catch (const os::BadSetting&) {
+  } catch (const BadSetting&) {
     return nullptr;  // Opening the device says what is wrong.
   }
   making.done.store(true, std::memory_order_release);

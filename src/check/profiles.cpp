@@ -1,11 +1,10 @@
 #include "check/profiles.hpp"
 
 #include "check/words.hpp"
+#include "queue/cq_ring.hpp"
 
 namespace hv::check {
 namespace {
-
-using device::Profile;
 
 struct Preset {
   std::string_view name;
@@ -27,7 +26,7 @@ template <uint32_t Profile::*kField, uint32_t kLeast, uint32_t kMost>
 void set_limit(Profile& profile, const std::string& value) {
   const std::optional<uint32_t> number = number_in<uint32_t>(value);
   if (!number || *number < kLeast || *number > kMost) {
-    throw os::BadSetting(fmt::format("{:?} is not a number from {} to {}", value, kLeast, kMost));
+    throw BadSetting(fmt::format("{:?} is not a number from {} to {}", value, kLeast, kMost));
   }
   profile.*kField = *number;
 }
@@ -56,12 +55,12 @@ struct Key {
 };
 
 constexpr std::array kKeys{
-    Key{"max_qp_wr", set_limit<&Profile::max_qp_wr, 1, queue::kMaxDepth>},
-    Key{"max_sge", set_limit<&Profile::max_sge, 1, queue::kMaxSge>},
+    Key{"max_qp_wr", set_limit<&Profile::max_qp_wr, 1, kMaxDepth>},
+    Key{"max_sge", set_limit<&Profile::max_sge, 1, kMaxSge>},
     Key{"max_cqe", set_limit<&Profile::max_cqe, 1, 1 << queue::kMaxCqOrder>},
-    Key{"max_inline_data", set_limit<&Profile::max_inline_data, 0, device::kMaxInline>},
-    Key{"max_inline_data_ud", set_limit<&Profile::max_inline_data_ud, 0, device::kMaxInline>},
-    Key{"max_qp_rd_atom", set_limit<&Profile::max_qp_rd_atom, 1, device::kMaxRdAtomic>},
+    Key{"max_inline_data", set_limit<&Profile::max_inline_data, 0, kMaxInline>},
+    Key{"max_inline_data_ud", set_limit<&Profile::max_inline_data_ud, 0, kMaxInline>},
+    Key{"max_qp_rd_atom", set_limit<&Profile::max_qp_rd_atom, 1, kMaxRdAtomic>},
     Key{"atomics", set_flag<&Profile::atomics>},
     Key{"qp_types", set_types},
     Key{"needs_grh", set_flag<&Profile::needs_grh>},
@@ -72,8 +71,8 @@ void apply_key(Profile& profile, const std::string& name, const std::string& val
   const Key& key = kKeys.at(choose(name, "a profile's key", column(kKeys, &Key::name)));
   try {
     key.set(profile, value);
-  } catch (const os::BadSetting& bad) {
-    throw os::BadSetting(fmt::format("{}: {}", key.name, bad.what()));
+  } catch (const BadSetting& bad) {
+    throw BadSetting(fmt::format("{}: {}", key.name, bad.what()));
   }
 }
 
@@ -96,12 +95,11 @@ void review_key(const std::string& name, const std::string& value) {
 }
 
 bool names_a_file(std::string_view text) {
-  return os::normalized(text).ends_with(".toml") || text.find('/') != std::string_view::npos;
+  return normalized(text).ends_with(".toml") || text.find('/') != std::string_view::npos;
 }
 
 Profile parse_profile(const std::string& text) {
-  if (names_a_file(text))
-    throw os::BadSetting("only `hostverbs run` and `hostverbs env` read files");
+  if (names_a_file(text)) throw BadSetting("only `hostverbs run` and `hostverbs env` read files");
   Profile profile;
   apply_list(profile, text);
   profile.max_inline_data_ud = std::min(profile.max_inline_data_ud, profile.max_inline_data);

@@ -3,13 +3,14 @@
 
 #include <string>
 
-#include "device/limits.hpp"
+#include "base/limits.hpp"
+#include "base/profile.hpp"
 
 namespace hv::check {
 
 // `text` is a list of a profile's name and of KEY=VALUE pairs, with commas between them. The
 // command turns a file into such a list. Throws BadSetting.
-device::Profile parse_profile(const std::string& text);
+Profile parse_profile(const std::string& text);
 
 // Throws BadSetting unless a profile may have this pair.
 void review_key(const std::string& name, const std::string& value);

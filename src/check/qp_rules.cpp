@@ -17,9 +17,9 @@ constexpr uint32_t kLongRequestsPerSample = 16;
 
 }  // namespace
 
-QpRules::QpRules(Checker& checker, device::Qp& qp)
+QpRules::QpRules(Checker& checker, verbs::Qp& qp)
     : checker_(checker), reporter_(checker.reporter), qp_(qp), created_(checker.here()) {
-  Journal::QpEntry& entry = checker.own.journal()->qps[device::index_of(qp.number())];
+  Journal::QpEntry& entry = checker.own.journal()->qps[index_of(qp.number())];
   checker.note(entry.created, created_);
   checker.note(entry.connected, 0);
   const std::lock_guard held(checker.mutex);
@@ -39,7 +39,7 @@ QpRules::Posted* QpRules::find(uint32_t count) {
   return place < posted_.size() ? &posted_[place] : nullptr;
 }
 
-std::string QpRules::title(const Request& request) {
+std::string QpRules::title(const SendRecord& request) {
   const std::string name = name_of(kOpcodes, request.opcode);
   return request.length == 0 ? name
                              : fmt::format("{} of {}", name, counted(request.length, "byte"));
@@ -68,13 +68,13 @@ void QpRules::posting(const ibv_send_wr& wr, uint32_t) {
     } else {
       request.reported = posted_.back().reported;
     }
-    if (sampled && !request.reported && !device::is_fetch(request.opcode)) {
+    if (sampled && !request.reported && !is_fetch(request.opcode)) {
       request.arrivals = arrivals_from(request.peer_qpn);
       request.digest = digest_of(request, true);
     }
     check_fence(request);
   }
-  fetches_ += device::is_fetch(request.opcode);
+  fetches_ += is_fetch(request.opcode);
   posted_.push_back(std::move(request));
 }
 
@@ -89,19 +89,19 @@ void QpRules::check_pages(Posted& request) {
 }
 
 void QpRules::check_fence(Posted& request) {
-  const bool fetches = device::is_fetch(request.opcode);
+  const bool fetches = is_fetch(request.opcode);
   if (fetches_ == 0 && !fetches) return;
   bool fenced = request.fenced;
   size_t left = kLookBack;
   // A fetch that is too far back to look at may still change the buffer.
   if (fetches_ > 0 && posted_.size() > left &&
       !std::cmp_equal(std::count_if(posted_.end() - kLookBack, posted_.end(),
-                                    [](const Posted& one) { return device::is_fetch(one.opcode); }),
+                                    [](const Posted& one) { return is_fetch(one.opcode); }),
                       fetches_))
     request.digest.reset();
   for (auto earlier = posted_.rbegin(); earlier != posted_.rend() && left-- > 0;
        fenced |= earlier++->fenced) {
-    const bool earlier_fetches = device::is_fetch(earlier->opcode);
+    const bool earlier_fetches = is_fetch(earlier->opcode);
     if (!fetches && !earlier_fetches) continue;
     const os::Range local = request.shared_locally(*earlier);
     // The device itself changes those bytes.
@@ -125,13 +125,13 @@ void QpRules::check_fence(Posted& request) {
 // At its post the device reads the bytes as they are. Later they may be gone, which is no crash.
 std::optional<uint32_t> QpRules::digest_of(const Posted& request, bool posting) {
   if (request.buffers.empty()) return std::nullopt;
-  device::Device& device = checker_.device;
+  verbs::Driver& driver = checker_.driver;
   const shm::Hazard hazard(hint_, qp_.number(), 0);
   uint32_t digest = 0;
   for (const ibv_sge& sge : request.buffers) {
     mr::Extent extent{};
     if (sge.length == 0) continue;
-    if (device.shared.keys.resolve(sge.lkey, {false, qp_.pd_number(), mr::KeyEntry::kLive},
+    if (driver.shared.keys.resolve(sge.lkey, {false, qp_.pd_number(), mr::KeyEntry::kLive},
                                    sge.addr, sge.length, extent)) {
       return std::nullopt;
     }
@@ -139,7 +139,7 @@ std::optional<uint32_t> QpRules::digest_of(const Posted& request, bool posting) 
     for (size_t left = sge.length, size = 0; left > 0; left -= size, extent.address += size) {
       size = std::min(left, copy.size());
       const std::byte* bytes = posting && extent.cautions(size) == 0 ? extent.data() : nullptr;
-      if (!bytes && device.regions.memory.read(extent, copy.data(), size) != 0) return std::nullopt;
+      if (!bytes && driver.regions.memory.read(extent, copy.data(), size) != 0) return std::nullopt;
       const auto* first = reinterpret_cast<const unsigned char*>(bytes ? bytes : copy.data());
       digest = crc32_iscsi(const_cast<unsigned char*>(first), static_cast<int>(size), digest);
     }
@@ -149,9 +149,9 @@ std::optional<uint32_t> QpRules::digest_of(const Posted& request, bool posting) 
 
 // Changes with whatever the program could learn of a delivery from.
 uint64_t QpRules::arrivals_from(uint32_t peer_qpn) const {
-  const uint32_t block = device::block_of(peer_qpn);
+  const uint32_t block = block_of(peer_qpn);
   // Within one process, our own messages would count.
-  const uint32_t messages = block == device::block_of(qp_.number())
+  const uint32_t messages = block == block_of(qp_.number())
                                 ? 0
                                 : checker_.arrivals[block].load(std::memory_order_relaxed);
   // A protocol over datagrams may give one up on any word from the peer, however early it landed.
@@ -161,15 +161,15 @@ uint64_t QpRules::arrivals_from(uint32_t peer_qpn) const {
 }
 
 bool QpRules::something_arrived(const Posted& request) {
-  if (device::is_xrc(qp_.type())) return true;  // Replies come to other QPs.
+  if (is_xrc(qp_.type())) return true;  // Replies come to other QPs.
   // A request shows in the counts only after its bytes have landed.
-  const auto at_work = [&](const Party& party) {
-    return !party.shared.hazards.await(device::Revoked::qp(qp_.number()), 0, false,
-                                       [](auto&, auto&) { return false; });
+  const auto at_work = [&](const ProcessView& view) {
+    return !view.shared.hazards.await(verbs::Revoked::qp(qp_.number()), 0, false,
+                                      [](auto&, auto&) { return false; });
   };
-  const std::shared_ptr<Party> peer = checker_.party_of(request.peer_qpn);
+  const std::shared_ptr<ProcessView> peer = checker_.view_of(request.peer_qpn);
   if (at_work(checker_.own) || (peer && at_work(*peer))) return true;
-  device::Cq& cq = qp_.recv_cq();
+  verbs::Cq& cq = qp_.recv_cq();
   std::unique_lock held(cq.lock, std::defer_lock);
   if (&cq != &qp_.send_cq() && !held.try_lock()) return true;
   cq.absorb();
@@ -198,7 +198,7 @@ void QpRules::check_buffers(const Posted& request) {
 
 void QpRules::received(const queue::Cqe& cqe) {
   receives_.add();
-  checker_.arrivals[device::block_of(cqe.src_qp)].fetch_add(1, std::memory_order_relaxed);
+  checker_.arrivals[block_of(cqe.src_qp)].fetch_add(1, std::memory_order_relaxed);
 }
 
 void QpRules::polled(const queue::Completion& completion, ibv_wc&) {
@@ -208,7 +208,7 @@ void QpRules::polled(const queue::Completion& completion, ibv_wc&) {
   }
   for (; retired_ != completion.send_count && !posted_.empty(); ++retired_) {
     check_buffers(posted_.front());
-    fetches_ -= device::is_fetch(posted_.front().opcode);
+    fetches_ -= is_fetch(posted_.front().opcode);
     posted_.pop_front();
   }
 }
@@ -220,7 +220,7 @@ void QpRules::event_fetched(ibv_event_type event) {
 void QpRules::emptied(bool destroyed) {
   const uint32_t unpolled = receives_ - receives_polled_;
   receives_polled_ = uint32_t{receives_};
-  if (destroyed && qp_.base()->srq && qp_.type() != device::kInletType && unpolled > 0 &&
+  if (destroyed && qp_.base()->srq && qp_.type() != kXrcSrqType && unpolled > 0 &&
       !last_wqe_fetched_) {
     const Site site = checker_.here();
     reporter_.report({Rule::kSrqLastWqe, site}, [&] {
@@ -249,20 +249,20 @@ void QpRules::modified(ibv_qp_state from, const ibv_qp_attr& attr) {
   }
   if (from != IBV_QPS_INIT || attr.qp_state != IBV_QPS_RTR) return;
   const Site site = checker_.here();
-  checker_.note(checker_.own.journal()->qps[device::index_of(qp_.number())].connected, site);
+  checker_.note(checker_.own.journal()->qps[index_of(qp_.number())].connected, site);
   if (qp_.type() != IBV_QPT_UD) check_path(attr, site);
 }
 
 void QpRules::check_path(const ibv_qp_attr& attr, Site site) {
-  device::Device& device = checker_.device;
-  const queue::AddressVector path = device.port.resolve(attr.ah_attr);
-  std::shared_ptr<Party> peer;
-  if (device.port.had_address(path.destination)) {
-    device.link().introduce(attr.dest_qp_num);  // The wire would not.
-    peer = checker_.party_of(attr.dest_qp_num);
+  verbs::Driver& driver = checker_.driver;
+  const queue::AddressVector path = driver.port.resolve(attr.ah_attr);
+  std::shared_ptr<ProcessView> peer;
+  if (driver.port.had_address(path.destination)) {
+    driver.link().introduce(attr.dest_qp_num);  // The wire would not.
+    peer = checker_.view_of(attr.dest_qp_num);
   }
   const Detail ours = checker_.own.describe_qp("qp", qp_.number());
-  if (!path.global && !device.profile.infiniband) {
+  if (!path.global && !driver.profile.infiniband) {
     reporter_.report({Rule::kMissingGrh, site}, [&] {
       return Finding{
           "a QP's path has no GRH, which works here on one host; RoCE hardware refuses it",
@@ -270,25 +270,24 @@ void QpRules::check_path(const ibv_qp_attr& attr, Site site) {
     });
   }
 
-  const auto report_mtu = [&](const char* whose, uint32_t theirs, const Party* other) {
+  const auto report_mtu = [&](const char* whose, uint32_t theirs, const ProcessView* other) {
     const Fault fault{Reason::kMtuMismatch, whose};
     reporter_.report({Rule::kMtuMismatch, site, fault}, [&] {
-      Finding finding{
-          fmt::format("path_mtu is {} bytes, and {} is {}", device::mtu_bytes(attr.path_mtu), whose,
-                      device::mtu_bytes(theirs)),
-          {ours}};
+      Finding finding{fmt::format("path_mtu is {} bytes, and {} is {}", mtu_bytes(attr.path_mtu),
+                                  whose, mtu_bytes(theirs)),
+                      {ours}};
       if (other) finding.details.push_back(other->describe_qp("peer", attr.dest_qp_num));
       add_help(finding, fault);
       return finding;
     });
   };
-  if (const ibv_mtu most = device.port.mtu_at(path.source); attr.path_mtu > most) {
+  if (const ibv_mtu most = driver.port.mtu_at(path.source); attr.path_mtu > most) {
     report_mtu("the port's active_mtu", most, nullptr);
   }
   // Each side shows its MTU before it looks at the other's, so at least one sees both.
-  if (const device::QpRecord* other = peer ? &peer->qp(attr.dest_qp_num) : nullptr;
-      other && device::QpRecord::can_receive(other->load_state()) &&
-      other->dest_qpn == qp_.number() && other->mtu != attr.path_mtu) {
+  if (const shm::QpRecord* other = peer ? &peer->qp(attr.dest_qp_num) : nullptr;
+      other && shm::QpRecord::can_receive(other->load_state()) && other->dest_qpn == qp_.number() &&
+      other->mtu != attr.path_mtu) {
     report_mtu("the peer's", other->mtu, peer.get());
   }
   const std::lock_guard held(qp_.send_lock());

@@ -6,19 +6,19 @@
 
 #include "check/checker.hpp"
 #include "check/request.hpp"
-#include "device/qp.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::check {
 
-class QpRules final : public device::QpObserver {
+class QpRules final : public verbs::QpObserver {
  public:
-  QpRules(Checker& checker, device::Qp& qp);
+  QpRules(Checker& checker, verbs::Qp& qp);
   ~QpRules() override;
 
   void posting(const ibv_send_wr& wr, uint32_t count) override;
-  void waits(uint32_t count, const device::Outcome& outcome) override;
+  void waits(uint32_t count, const Outcome& outcome) override;
   void dropped(uint32_t count, const Fault& fault) override;
-  void finished(uint32_t count, const device::Outcome& outcome) override;
+  void finished(uint32_t count, const Outcome& outcome) override;
   void send_refused(const ibv_send_wr& wr, int error, const Fault& fault) override;
   void emptied(bool destroyed) override;
   void received(const queue::Cqe& cqe) override;
@@ -28,8 +28,8 @@ class QpRules final : public device::QpObserver {
   void rejected(const ibv_send_wr& wr, const Fault& fault) override;
 
  private:
-  struct Posted : Request {
-    using Request::Request;
+  struct Posted : SendRecord {
+    using SendRecord::SendRecord;
 
     Site site = 0;
     uint32_t peer_qpn = 0;
@@ -43,7 +43,7 @@ class QpRules final : public device::QpObserver {
 
   Posted* find(uint32_t count);
   Detail describe(const Posted& request, const char* label = "request");
-  static std::string title(const Request& request);
+  static std::string title(const SendRecord& request);
 
   void check_pages(Posted& request);
   void check_fence(Posted& request);
@@ -53,10 +53,10 @@ class QpRules final : public device::QpObserver {
   void check_buffers(const Posted& request);
   void check_path(const ibv_qp_attr& attr, Site site);
 
-  Fault look_closer(const Posted& request, const Fault& fault, Party* peer);
-  [[nodiscard]] Rule rule_for(const Fault& fault, ibv_wc_status status, const Party* peer,
+  Fault look_closer(const Posted& request, const Fault& fault, ProcessView* peer);
+  [[nodiscard]] Rule rule_for(const Fault& fault, ibv_wc_status status, const ProcessView* peer,
                               uint32_t peer_qpn) const;
-  void report_failure(const Posted& request, const device::Outcome& outcome, std::string result,
+  void report_failure(const Posted& request, const Outcome& outcome, std::string result,
                       bool mild = false);
   void report_full_queue(Site site, const Fault& fault);
   void check_receive(const queue::Completion& completion);
@@ -65,7 +65,7 @@ class QpRules final : public device::QpObserver {
 
   Checker& checker_;
   Reporter& reporter_;
-  device::Qp& qp_;
+  verbs::Qp& qp_;
   const Site created_;
   std::array<decltype(Checker::feeders)::iterator, 2> feeding_;
 
@@ -74,12 +74,12 @@ class QpRules final : public device::QpObserver {
   uint32_t retired_ = 0;
   uint32_t finished_ = 0;
   uint32_t fetches_ = 0;  // Among posted_.
-  std::shared_ptr<Party> peer_;
+  std::shared_ptr<ProcessView> peer_;
   uint32_t first_psn_ = 0;
   bool has_worked_ = false;
   uint64_t long_bytes_ = 0;
   uint32_t long_requests_ = 0;
-  shm::HazardHint hint_{qp_.device().shared.hazards};
+  shm::HazardHint hint_{qp_.driver().shared.hazards};
 
   // Written under the receive CQ's lock.
   os::Relaxed<uint32_t> receives_;

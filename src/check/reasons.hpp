@@ -1,8 +1,8 @@
 // The device's reasons, in words.
 #pragma once
 
+#include "base/fault.hpp"
 #include "check/finding.hpp"
-#include "os/fault.hpp"
 
 namespace hv::check {
 

@@ -6,7 +6,7 @@
 #include "check/names.hpp"
 #include "check/process.hpp"
 #include "check/reasons.hpp"
-#include "device/qp.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::check {
 namespace {
@@ -18,7 +18,7 @@ bool may_be_probing(std::string_view verb) {
       [&](const char* part) { return verb.find(part) != std::string_view::npos; });
 }
 
-Rule rule_for_refusal(const device::Call* call, int error, const Fault& fault) {
+Rule rule_for_refusal(const verbs::Call* call, int error, const Fault& fault) {
   const std::string verb = verb_of(call);
   switch (fault.reason) {
     case Reason::kInjected:
@@ -39,7 +39,7 @@ Rule rule_for_refusal(const device::Call* call, int error, const Fault& fault) {
     default:
       break;
   }
-  if (fault.subject == std::string_view(device::kNoGrh.subject)) return Rule::kMissingGrh;
+  if (fault.subject == std::string_view(verbs::kNoGrh.subject)) return Rule::kMissingGrh;
   if (error == EBUSY) return Rule::kStillInUse;
   // What librdmacm asks of verbs is not the program's doing, and its own refusal follows.
   if (may_be_probing(verb) || (call && call->outer)) return Rule::kRefusedCall;
@@ -89,11 +89,11 @@ std::pair<const char*, std::string> describe_event(const rdma_cm_event& event) {
   }
 }
 
-class RefusalRules final : public device::CallObserver {
+class RefusalRules final : public verbs::CallObserver {
  public:
   void refused(int error, const Fault& fault) override {
     with_reporter([&](Reporter& reporter, Site site) {
-      reporter.report({rule_for_refusal(device::Call::current, error, fault), site, fault},
+      reporter.report({rule_for_refusal(verbs::Call::current, error, fault), site, fault},
                       [&] { return describe_refusal(reporter, site, error, fault); });
     });
   }
@@ -104,7 +104,7 @@ class RefusalRules final : public device::CallObserver {
         const std::string_view name = kind;
         return Finding{
             fmt::format("{} is stuck on {} that the program has fetched and not acknowledged",
-                        verb_of(device::Call::current),
+                        verb_of(verbs::Call::current),
                         counted(events, fmt::format("{} event", kind))),
             {reporter.call_detail(site),
              help(fmt::format("call {} for every event first", name == "CQ" ? "ibv_ack_cq_events"
@@ -146,7 +146,7 @@ class RefusalRules final : public device::CallObserver {
 
 }  // namespace
 
-std::string verb_of(const device::Call* call) {
+std::string verb_of(const verbs::Call* call) {
   std::string_view name = call ? call->name : "a verb";
   for (const std::string_view prefix : {"_", "hv_"}) {
     if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
@@ -160,11 +160,11 @@ std::string verb_of(const device::Call* call) {
 }
 
 Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& fault) {
-  const device::Call* call = device::Call::current;
+  const verbs::Call* call = verbs::Call::current;
   std::string what = verb_of(call);
   Detail where = reporter.call_detail(site);
   std::string why = explain(fault);
-  if (const device::Qp* qp = call ? call->qp : nullptr) {
+  if (const verbs::Qp* qp = call ? call->qp : nullptr) {
     what += fmt::format(" from {} to {}", name_of(kQpStates, qp->state()),
                         name_of(kQpStates, call->next_state.value_or(qp->state())));
     where.text =
@@ -178,13 +178,13 @@ Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& 
   if (error == EBUSY)
     finding.details.push_back(
         help("destroy QPs first, then SRQs, CQs and regions, then channels and PDs"));
-  if (fault.subject == std::string_view(device::kNoGrh.subject)) {
+  if (fault.subject == std::string_view(verbs::kNoGrh.subject)) {
     finding.details.push_back(help(kGrhRemedy));
   }
   return finding;
 }
 
-device::CallObserver& refusal_rules() {
+verbs::CallObserver& refusal_rules() {
   static constinit RefusalRules rules;
   return rules;
 }

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "check/reporter.hpp"
-#include "device/observer.hpp"
+#include "verbs/observer.hpp"
 
 namespace hv::check {
 
 // The name by which programs know the verb that one of our functions implements.
-std::string verb_of(const device::Call* call);
+std::string verb_of(const verbs::Call* call);
 
 // For the present call of this thread.
 Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& fault);
 
-device::CallObserver& refusal_rules();
+verbs::CallObserver& refusal_rules();
 
 }  // namespace hv::check

@@ -17,7 +17,7 @@ namespace {
 // Past this many, a process's findings differ only by rule and level, which the rest has room for.
 constexpr size_t kMaxDistinct = Tally().size() - 2 * kRules.size();
 // A collector may be held up by whoever reads its output, but not the program for ever.
-constexpr int kPatienceMs = 30'000;
+constexpr int kTimeoutMs = 30'000;
 
 os::Fd connect_to_command() {
   const char* name = secure_getenv(kCollectorVariable);
@@ -27,7 +27,7 @@ os::Fd connect_to_command() {
 
 bool becomes_ready(const os::Fd& socket, short event) {
   pollfd wanted{socket.get(), event, 0};
-  return TEMP_FAILURE_RETRY(poll(&wanted, 1, kPatienceMs)) > 0;
+  return TEMP_FAILURE_RETRY(poll(&wanted, 1, kTimeoutMs)) > 0;
 }
 
 }  // namespace
@@ -77,9 +77,9 @@ std::optional<size_t> Reporter::count(const Cause& cause) {
 void Reporter::send(const Cause& cause, size_t slot, Finding finding) {
   const os::NoCancel no_cancel;
   const int error = errno;
-  const bool grave = level_of(cause) == Level::kError;
+  const bool tombstone = level_of(cause) == Level::kError;
   finding.rule = kRules.at(static_cast<size_t>(cause.rule)).id;
-  finding.level = grave ? "error" : "note";
+  finding.level = tombstone ? "error" : "note";
   finding.reason = reason_id(cause.fault.reason);
   finding.identity = fmt::format("{} {} {} {} {}", finding.rule, finding.level, finding.reason,
                                  cause.fault.subject, stacks.text(cause.site));
@@ -89,7 +89,7 @@ void Reporter::send(const Cause& cause, size_t slot, Finding finding) {
   const std::string bytes = finding.encode();
 
   const std::lock_guard held(sending_);
-  errors_ |= grave;
+  errors_ |= tombstone;
   if (!deliver(bytes)) {
     start_collector();
     if (!deliver(bytes))

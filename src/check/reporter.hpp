@@ -3,10 +3,10 @@
 
 #include <functional>
 
+#include "base/fault.hpp"
 #include "check/finding.hpp"
 #include "check/options.hpp"
 #include "check/stacks.hpp"
-#include "os/fault.hpp"
 #include "os/fd.hpp"
 #include "os/mapping.hpp"
 

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "device/opcodes.hpp"
+#include "base/opcodes.hpp"
 #include "os/mapping.hpp"
 #include "queue/request_store.hpp"
 
@@ -11,8 +11,8 @@ namespace hv::check {
 
 inline os::Range range_of(const ibv_sge& sge) { return {sge.addr, sge.addr + sge.length}; }
 
-struct Request {
-  explicit Request(const ibv_send_wr& wr)
+struct SendRecord {
+  explicit SendRecord(const ibv_send_wr& wr)
       : id(wr.wr_id),
         opcode(wr.opcode),
         fenced(wr.send_flags & IBV_SEND_FENCE),
@@ -22,12 +22,12 @@ struct Request {
       sge.length = static_cast<uint32_t>(std::min<uint64_t>(sge.length, left));
       left -= sge.length;
     }
-    if (device::is_write(opcode) || device::is_answered(opcode)) {
-      remote = {device::remote_address_of(wr), static_cast<uint32_t>(length), device::rkey_of(wr)};
+    if (is_write(opcode) || is_answered(opcode)) {
+      remote = {remote_address_of(wr), static_cast<uint32_t>(length), rkey_of(wr)};
     }
   }
 
-  [[nodiscard]] bool has_bytes_of(const Request& other) const {
+  [[nodiscard]] bool has_bytes_of(const SendRecord& other) const {
     const auto same = [](const ibv_sge& ours, const ibv_sge& theirs) {
       return range_of(ours) == range_of(theirs) && ours.lkey == theirs.lkey;
     };
@@ -35,7 +35,7 @@ struct Request {
   }
 
   // The first of its own bytes that are the other's too.
-  [[nodiscard]] os::Range shared_locally(const Request& other) const {
+  [[nodiscard]] os::Range shared_locally(const SendRecord& other) const {
     for (const ibv_sge& ours : buffers) {
       for (const ibv_sge& theirs : other.buffers) {
         if (const os::Range both = range_of(ours) & range_of(theirs); !both.empty()) return both;
@@ -45,9 +45,9 @@ struct Request {
   }
 
   // Those of the peer's bytes that it may change before an earlier read or atomic is done there.
-  [[nodiscard]] os::Range may_overtake(const Request& fetch) const {
-    const bool changes = device::is_write(opcode) || opcode == IBV_WR_ATOMIC_WRITE ||
-                         (device::is_atomic(opcode) && fetch.opcode == IBV_WR_RDMA_READ);
+  [[nodiscard]] os::Range may_overtake(const SendRecord& fetch) const {
+    const bool changes = is_write(opcode) || opcode == IBV_WR_ATOMIC_WRITE ||
+                         (is_atomic(opcode) && fetch.opcode == IBV_WR_RDMA_READ);
     return changes && remote.lkey == fetch.remote.lkey ? range_of(remote) & range_of(fetch.remote)
                                                        : os::Range();
   }

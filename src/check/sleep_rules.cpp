@@ -10,19 +10,19 @@ namespace hv::check {
 namespace {
 
 constexpr int kLooks = 8;
-constexpr os::Duration kLookInterval = device::kLongWait / kLooks;
+constexpr os::Duration kLookInterval = verbs::kLongWait / kLooks;
 
 }  // namespace
 
-SleepRules::SleepRules(device::Device& device, Reporter& reporter)
-    : device_(device), reporter_(reporter), timer_(device.loop, [this] { tick(); }) {}
+SleepRules::SleepRules(verbs::Driver& driver, Reporter& reporter)
+    : driver_(driver), reporter_(reporter), timer_(driver.loop, [this] { tick(); }) {}
 
 // The caller holds the state's mutex.
 void SleepRules::keep_ticking() {
   if (!std::exchange(state_->ticking, true)) timer_.set(os::Clock::now() + kLookInterval);
 }
 
-std::shared_ptr<void> SleepRules::watch(device::Channel& channel) {
+std::shared_ptr<void> SleepRules::watch(verbs::Channel& channel) {
   if (channel.has_events() || (fcntl(channel.fd, F_GETFL) & O_NONBLOCK)) return nullptr;
   const Site site = reporter_.stacks.here();
   const std::lock_guard held(state_->mutex);
@@ -38,19 +38,19 @@ std::shared_ptr<void> SleepRules::watch(device::Channel& channel) {
           }};
 }
 
-void SleepRules::leave_behind(device::Cq& cq, uint32_t count) {
+void SleepRules::leave_behind(verbs::Cq& cq, uint32_t count) {
   const Site site = reporter_.stacks.here();
   const std::lock_guard held(state_->mutex);
   state_->leftovers[&cq] = {count, site, os::Clock::now()};
   keep_ticking();
 }
 
-void SleepRules::forget(device::Cq& cq) {
+void SleepRules::forget(verbs::Cq& cq) {
   const std::lock_guard held(state_->mutex);
   state_->leftovers.erase(&cq);
 }
 
-void SleepRules::report_missed(const device::Cq& cq, const Leftovers& left, Site asleep_at) {
+void SleepRules::report_missed(const verbs::Cq& cq, const Leftovers& left, Site asleep_at) {
   if (!cq.armed()) return;
   reporter_.report({Rule::kMissedNotification, left.armed_at}, [&] {
     Finding finding{
@@ -73,14 +73,14 @@ void SleepRules::tick() {
   const std::lock_guard held(state_->mutex);
   // This finds a program that sleeps in poll or epoll.
   std::erase_if(state_->leftovers, [&](const auto& entry) {
-    if (now < entry.second.since + device::kLongWait) return false;
+    if (now < entry.second.since + verbs::kLongWait) return false;
     report_missed(*entry.first, entry.second, 0);
     return true;
   });
   for (Sleeper& sleeper : state_->sleepers) {
     uint64_t unarmed = 0;
     bool attended = false;
-    for (const auto& [handle, cq] : device_.cqs) {
+    for (const auto& [handle, cq] : driver_.cqs) {
       if (cq->events() != sleeper.channel) continue;
       ++unarmed;
       attended |= cq->armed() || cq->was_polled;  // Another thread may poll first, and arm later.
@@ -96,7 +96,7 @@ void SleepRules::tick() {
            help("call ibv_req_notify_cq before the first wait, and again after each event")}};
     });
   }
-  for (const auto& [handle, cq] : device_.cqs) cq->was_polled = false;
+  for (const auto& [handle, cq] : driver_.cqs) cq->was_polled = false;
   state_->ticking = false;
   if (!state_->sleepers.empty() || !state_->leftovers.empty()) keep_ticking();
 }

@@ -4,24 +4,24 @@
 #include <list>
 
 #include "check/reporter.hpp"
-#include "device/cq.hpp"
+#include "verbs/cq.hpp"
 
 namespace hv::check {
 
 class SleepRules {
  public:
-  SleepRules(device::Device& device, Reporter& reporter);
+  SleepRules(verbs::Driver& driver, Reporter& reporter);
 
   // For a thread that is about to block in ibv_get_cq_event. It has no lock.
-  std::shared_ptr<void> watch(device::Channel& channel);
+  std::shared_ptr<void> watch(verbs::Channel& channel);
 
   // These have the CQ's lock. `count` completions are from before its arming, and raise no event.
-  void leave_behind(device::Cq& cq, uint32_t count);
-  void forget(device::Cq& cq);
+  void leave_behind(verbs::Cq& cq, uint32_t count);
+  void forget(verbs::Cq& cq);
 
  private:
   struct Sleeper {
-    const device::Channel* channel;
+    const verbs::Channel* channel;
     Site site;
     // In a row. A clock would also count the time for which the process was stopped.
     uint64_t unarmed_looks = 0;
@@ -35,15 +35,15 @@ class SleepRules {
   struct State {
     std::mutex mutex;  // Comes after the device's locks, and before the reporter's.
     std::list<Sleeper> sleepers;
-    std::map<const device::Cq*, Leftovers> leftovers;
+    std::map<const verbs::Cq*, Leftovers> leftovers;
     bool ticking = false;
   };
 
   void keep_ticking();
   void tick();
-  void report_missed(const device::Cq& cq, const Leftovers& left, Site asleep_at);
+  void report_missed(const verbs::Cq& cq, const Leftovers& left, Site asleep_at);
 
-  device::Device& device_;
+  verbs::Driver& driver_;
   Reporter& reporter_;
   const std::shared_ptr<State> state_ = std::make_shared<State>();
   os::EventLoop::Timer timer_;

@@ -7,8 +7,8 @@
 #include <charconv>
 #include <vector>
 
+#include "base/settings.hpp"
 #include "check/names.hpp"
-#include "os/settings.hpp"
 
 namespace hv::check {
 
@@ -17,7 +17,7 @@ inline std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> parts;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
     end = std::min(text.find(separator, begin), text.size());
-    std::string part = os::normalized(text.substr(begin, end - begin));
+    std::string part = normalized(text.substr(begin, end - begin));
     if (!part.empty()) parts.push_back(std::move(part));
   }
   return parts;
@@ -27,8 +27,8 @@ inline std::vector<std::string> split(std::string_view text, char separator) {
 inline std::optional<std::string> cut(std::string& text, char separator) {
   const size_t at = text.find(separator);
   if (at == std::string::npos) return std::nullopt;
-  std::string tail = os::normalized(text.substr(at + 1));
-  text = os::normalized(text.substr(0, at));
+  std::string tail = normalized(text.substr(at + 1));
+  text = normalized(text.substr(0, at));
   return tail;
 }
 
@@ -46,7 +46,7 @@ inline size_t choose(std::string_view word, std::string_view what,
       valid, [&](std::string_view name) { return !name.empty() && same_name(name, word); });
   if (found != valid.end()) return found - valid.begin();
   std::erase(valid, "");
-  throw os::BadSetting(
+  throw BadSetting(
       fmt::format("{:?} is not {}; the choices are {}", word, what, fmt::join(valid, ", ")));
 }
 

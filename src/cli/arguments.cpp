@@ -90,17 +90,17 @@ class Formatter : public CLI::Formatter {
   }
 };
 
-using Form = os::Setting::Form;
+using Form = Setting::Form;
 
-void accept(const os::Setting& setting, std::string value, Variables& given) {
+void accept(const Setting& setting, std::string value, Variables& given) {
   std::string& variable = given[setting.variable];
   try {
     if (setting.form == Form::kProfile) value = profile_text(value);
     if (setting.form == Form::kList && !variable.empty()) value = variable + "," + value;
-    os::Settings alone;
+    Settings alone;
     setting.apply(alone, value);
     check::Options::review(alone);
-  } catch (const os::BadSetting& error) {
+  } catch (const BadSetting& error) {
     throw Failure(Exit::kUsage, fmt::format("{}: {}", setting.option, error.what()));
   }
   // The program may change its directory.
@@ -108,7 +108,7 @@ void accept(const os::Setting& setting, std::string value, Variables& given) {
   variable = is_path ? std::filesystem::absolute(value).string() : value;
 }
 
-void add_setting(CLI::App& app, const os::Setting& setting, Variables& given) {
+void add_setting(CLI::App& app, const Setting& setting, Variables& given) {
   const std::string help = folded(fmt::format("{} [{}]", setting.help, setting.variable));
   if (!setting.value_name) {
     app.add_flag_function(
@@ -139,7 +139,7 @@ void add_options(CLI::App& app, Action action, std::span<char*> words, Arguments
         ->option_text("N")
         ->check(CLI::Range(1, INT_MAX));
   } else {
-    for (const os::Setting& setting : os::all_settings()) {
+    for (const Setting& setting : all_settings()) {
       if (needs_option(words, setting.option)) add_setting(app, setting, arguments.settings);
     }
   }

@@ -18,15 +18,15 @@ namespace {
 // In order of gravity.
 enum class Grade { kOk, kLimited, kFailed };
 
-struct Finding {
+struct Diagnosis {
   Grade grade;
   const char* subject;
   std::string seen;
   std::vector<std::string> advice;
 };
 
-Finding judge(const char* subject, const Problem& problem, const char* benefit, Grade otherwise,
-              std::vector<std::string> advice) {
+Diagnosis judge(const char* subject, const Problem& problem, const char* benefit, Grade otherwise,
+                std::vector<std::string> advice) {
   if (!problem) return {Grade::kOk, subject, benefit};
   return {otherwise, subject, *problem, std::move(advice)};
 }
@@ -37,19 +37,19 @@ std::optional<uint64_t> soft_limit(decltype(RLIMIT_AS) resource) {
   return limit.rlim_cur;
 }
 
-Finding memfd() {
+Diagnosis memfd() {
   return judge("memfd", probe_memfd(), "processes can share queues", Grade::kFailed,
                {"Queues live in a memfd. Allow memfd_create in the sandbox's seccomp profile."});
 }
 
-Finding abstract_sockets() {
+Diagnosis abstract_sockets() {
   return judge("abstract sockets", probe_abstract_sockets(),
                "processes in this network namespace can find each other", Grade::kFailed,
                {"Processes find each other by abstract Unix socket names.",
                 "Allow AF_UNIX sockets in the sandbox's seccomp, AppArmor or SELinux policy."});
 }
 
-Finding file_size_limit() {
+Diagnosis file_size_limit() {
   const auto limit = soft_limit(RLIMIT_FSIZE);
   if (!limit || *limit >= os::kSegmentSize) return {Grade::kOk, "file size limit", "none"};
   return {Grade::kFailed,
@@ -59,7 +59,7 @@ Finding file_size_limit() {
            "Only the pages in use take memory. Lift the limit with: ulimit -f unlimited"}};
 }
 
-Finding address_space_limit() {
+Diagnosis address_space_limit() {
   const auto limit = soft_limit(RLIMIT_AS);
   if (!limit) return {Grade::kOk, "address space limit", "none"};
   return {probe_address_space(2 * os::kControlArea) ? Grade::kFailed : Grade::kLimited,
@@ -76,14 +76,14 @@ Problem try_way(Way way, const Problem& of_call, const Problem& of_device) {
   return of_device ? "not tried, since the device does not work" : probe_device(way);
 }
 
-Finding sibling_files(const Problem& of_device) {
+Diagnosis sibling_files(const Problem& of_device) {
   return judge("peers' files", try_way(Way::kMapped, probe_sibling_files(), of_device),
                "peers can map memory that is shareable", Grade::kLimited,
                {"Shareable memory is then reached as private memory is, which is slower.",
                 "Mount /proc, and let the sandbox open /proc/PID/fd of this user's processes."});
 }
 
-Finding sibling_access(const Problem& of_device) {
+Diagnosis sibling_access(const Problem& of_device) {
   return judge("process_vm_readv", try_way(Way::kPrivate, probe_sibling_access(), of_device),
                "peers can reach private memory with no help from its owner", Grade::kLimited,
                {"Reads and writes of private memory then need a thread of its owner, and wait",
@@ -92,7 +92,7 @@ Finding sibling_access(const Problem& of_device) {
                 "(in Docker: --cap-add SYS_PTRACE), and keep Yama's ptrace_scope below 2."});
 }
 
-Finding yama() {
+Diagnosis yama() {
   int scope = 0;
   if (!(std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> scope)) {
     return {Grade::kOk, "Yama", "not in this kernel"};
@@ -112,16 +112,16 @@ Finding yama() {
                   : "Set kernel.yama.ptrace_scope=1 in /etc/sysctl.d, and reboot."}};
 }
 
-Finding device(const Problem& problem) {
+Diagnosis device(const Problem& problem) {
   return judge("device", problem, "two processes register memory, connect and send", Grade::kFailed,
                {"Mend any failure above first. Otherwise, install hostverbs again."});
 }
 
-Finding other_users() {
+Diagnosis other_users() {
   return {Grade::kOk, "other users", "their processes are reached by packets over a Unix socket"};
 }
 
-Finding udp_port(const os::InterfaceAddress& gid) {
+Diagnosis udp_port(const os::InterfaceAddress& gid) {
   return judge(
       "UDP port 4791", probe_udp_port(gid), "free, or shared with this user's processes",
       Grade::kLimited,
@@ -129,7 +129,7 @@ Finding udp_port(const os::InterfaceAddress& gid) {
        "host do not need it. For others, pick another address with --address."});
 }
 
-Finding receive_buffer() {
+Diagnosis receive_buffer() {
   constexpr uint64_t kEnough = 1 << 20;
   uint64_t most = 0;
   std::ifstream("/proc/sys/net/core/rmem_max") >> most;
@@ -141,7 +141,7 @@ Finding receive_buffer() {
            "Raise it with: sudo sysctl net.core.rmem_max=4194304"}};
 }
 
-Finding first_gid(const os::Settings& settings, const os::InterfaceAddress& entry) {
+Diagnosis first_gid(const Settings& settings, const os::InterfaceAddress& entry) {
   const char* origin = entry.address.is_loopback() ? "there is no IPv4 default route"
                                                    : "the default route's address";
   return {Grade::kOk, "GID 0",
@@ -150,7 +150,7 @@ Finding first_gid(const os::Settings& settings, const os::InterfaceAddress& entr
 
 }  // namespace
 
-bool doctor(const os::Settings& settings) {
+bool doctor(const Settings& settings) {
   constexpr std::array kLabels{"ok", "limited", "FAILED"};
   constexpr std::array kVerdicts{
       "The device works here, with every fast path.",
@@ -172,7 +172,7 @@ bool doctor(const os::Settings& settings) {
                             receive_buffer()};
 
   Grade worst = Grade::kOk;
-  for (const Finding& finding : findings) {
+  for (const Diagnosis& finding : findings) {
     std::cout << fmt::format("{:<9}{:<21}{}\n", kLabels[static_cast<size_t>(finding.grade)],
                              finding.subject, finding.seen);
     for (const std::string& line : finding.advice) std::cout << fmt::format("{:<11}{}\n", "", line);

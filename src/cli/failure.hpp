@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "os/settings.hpp"
+#include "base/settings.hpp"
 
 namespace hv::cli {
 
@@ -41,7 +41,7 @@ int exit_status_of(Work work) {
     return status;
   } catch (const Failure& error) {
     return report(error, error.status());
-  } catch (const os::BadSetting& error) {
+  } catch (const BadSetting& error) {
     return report(error, Exit::kUsage);
   } catch (const std::exception& error) {
     return report(error, Exit::kInternal);

@@ -33,8 +33,8 @@ void read_inherited_profile(Variables& given) {
   if (!value || given.contains(kName)) return;
   try {
     given[kName] = profile_text(value);
-  } catch (const os::BadSetting& bad) {
-    throw os::BadSetting(fmt::format("{}: {}", kName, bad.what()));
+  } catch (const BadSetting& bad) {
+    throw BadSetting(fmt::format("{}: {}", kName, bad.what()));
   }
 }
 
@@ -44,7 +44,7 @@ void settle_seed(const check::Options& options, const Variables& given) {
   if (!options.chaos || (options.chaos_seed && !given.contains(kName))) return;
   const uint64_t seed = options.chaos_seed.value_or(check::random_seed());
   set_variables({{kName, std::to_string(seed)}});
-  std::cerr << check::seed_notice(seed);
+  std::cerr << check::seed_message(seed);
 }
 
 // Within a checked run, another shares its collector, unless it has wishes of its own.
@@ -75,7 +75,7 @@ int perform(Arguments arguments) {
   Variables& given = arguments.settings;
   read_inherited_profile(given);
   set_variables(given);
-  const auto settings = os::Settings::from_environment(check::Options::review);
+  const auto settings = Settings::from_environment(check::Options::review);
   if (arguments.action == Action::kDoctor) {
     return doctor(settings) ? 0 : static_cast<int>(Exit::kUnusable);
   }

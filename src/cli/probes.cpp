@@ -19,10 +19,11 @@
 #include <random>
 #include <system_error>
 
+#include "base/limits.hpp"
+#include "base/settings.hpp"
 #include "environment.hpp"
 #include "libraries.hpp"
 #include "os/process.hpp"
-#include "os/settings.hpp"
 #include "os/unix_socket.hpp"
 
 namespace hv::cli {
@@ -91,7 +92,7 @@ pid_t start_target() {
 [[noreturn]] void become_trial(const char* way) {
   const std::filesystem::path program =
       find_libraries().front().replace_filename("hostverbs-trial");
-  for (const os::Setting& setting : os::all_settings()) unsetenv(setting.variable);
+  for (const Setting& setting : all_settings()) unsetenv(setting.variable);
   set_variables(loader_variables());
   set_variables({{os::kRunVariable, std::to_string(getpid())}, {"HOSTVERBS_ADDRESS", "127.0.0.1"}});
   execl(program.c_str(), program.c_str(), way, nullptr);
@@ -163,7 +164,7 @@ Problem probe_udp_port(const os::InterfaceAddress& gid) {
     const int fd = socket(gid.address.is_v4() ? AF_INET : AF_INET6, SOCK_DGRAM, 0);
     const int on = 1;
     require(fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_REUSEPORT, &on, sizeof on) == 0, "socket");
-    const sockaddr_storage name = gid.roce_port_of(gid.address);
+    const sockaddr_storage name = gid.name_of(gid.address, kRocePort);
     require(bind(fd, reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0, "bind");
   });
 }

@@ -6,9 +6,9 @@
 #include <cstring>
 #include <fstream>
 
+#include "base/settings.hpp"
 #include "check/names.hpp"
 #include "check/profiles.hpp"
-#include "os/settings.hpp"
 
 namespace hv::cli {
 namespace {
@@ -19,10 +19,10 @@ std::string contents_of(const std::string& path) {
   std::string text(kLongestProfile + 1, '\0');
   std::ifstream file(path, std::ios::binary);
   if (file.read(text.data(), std::ssize(text))) {
-    throw os::BadSetting(fmt::format("{:?} is longer than a profile's 64 KiB", path));
+    throw BadSetting(fmt::format("{:?} is longer than a profile's 64 KiB", path));
   }
   if (!file.eof() || file.bad()) {
-    throw os::BadSetting(fmt::format("cannot read {:?}: {}", path, std::strerror(errno)));
+    throw BadSetting(fmt::format("cannot read {:?}: {}", path, std::strerror(errno)));
   }
   text.resize(file.gcount());
   return text;
@@ -33,8 +33,8 @@ std::string word_for(const toml::node& value) {
   if (const auto* number = value.as_integer()) return std::to_string(number->get());
   if (const auto* truth = value.as_boolean()) return truth->get() ? "true" : "false";
   if (!value.is_array()) {
-    throw os::BadSetting(value.is_table() ? "a profile has no tables, only keys"
-                                          : "a profile has no fractions or dates");
+    throw BadSetting(value.is_table() ? "a profile has no tables, only keys"
+                                      : "a profile has no fractions or dates");
   }
   std::vector<std::string> words;
   for (const toml::node& element : *value.as_array()) words.push_back(word_for(element));
@@ -46,7 +46,7 @@ std::string word_for(const toml::node& value) {
 std::string profile_text(const std::string& value) {
   if (!check::names_a_file(value)) return value;
   const auto refuse_at = [&](const toml::source_region& place, const std::string& problem) {
-    return os::BadSetting(fmt::format("{:?}, line {}: {}", value, place.begin.line, problem));
+    return BadSetting(fmt::format("{:?}, line {}: {}", value, place.begin.line, problem));
   };
   toml::table table;
   try {
@@ -62,11 +62,11 @@ std::string profile_text(const std::string& value) {
       const std::string word = word_for(node);
       // The other keys change the profile that this one names, wherever it stands.
       const bool base = check::same_name(key.str(), "like");
-      if (base) check::parse_profile(os::normalized(word));
-      if (!base) check::review_key(os::normalized(key.str()), os::normalized(word));
+      if (base) check::parse_profile(normalized(word));
+      if (!base) check::review_key(normalized(key.str()), normalized(word));
       list.insert(base ? list.begin() : list.end(),
                   base ? word : fmt::format("{}={}", key.str(), word));
-    } catch (const os::BadSetting& bad) {
+    } catch (const BadSetting& bad) {
       throw refuse_at(node.source(), bad.what());
     }
   }

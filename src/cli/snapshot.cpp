@@ -6,14 +6,15 @@
 #include <fstream>
 
 #include "check/words.hpp"
-#include "device/shared.hpp"
 #include "os/segment.hpp"
+#include "queue/receive_list.hpp"
+#include "shm/segment_header.hpp"
 
 namespace hv::cli {
 namespace {
 
 namespace fs = std::filesystem;
-using LinkKind = device::QpStatistics::Link;
+using LinkKind = shm::QpStatistics::Link;
 
 // Those that can be read: a process may end, or be another user's.
 std::vector<fs::path> entries_of(const fs::path& folder) {
@@ -41,17 +42,17 @@ std::string name_of_process(const fs::path& process) {
   return name.substr(0, name.size() - name.ends_with('\n'));
 }
 
-const char* way_to_memory(const device::QpRecord& record) {
+const char* way_to_memory(const shm::QpRecord& record) {
   if (record.statistics.link == LinkKind::kNone) return "";
   if (record.statistics.link != LinkKind::kLocal) return "packets";
   switch (record.statistics.ways) {
     case 0:
       return "";
-    case device::QpStatistics::kMapped:
+    case shm::QpStatistics::kMapped:
       return "mapped";
-    case device::QpStatistics::kRing:
+    case shm::QpStatistics::kRing:
       return "ring";
-    case device::QpStatistics::kSystemCall:
+    case shm::QpStatistics::kSystemCall:
       return "copied";
     default:
       return "mixed";
@@ -63,9 +64,9 @@ uint32_t distance(uint64_t from, uint64_t to, uint32_t most) {
   return static_cast<uint32_t>(std::clamp<int64_t>(static_cast<int32_t>(to - from), 0, most));
 }
 
-QpSnapshot snapshot_qp(os::SegmentView segment, const device::QpRecord& record, uint32_t number) {
+QpSnapshot snapshot_qp(os::SegmentView segment, const shm::QpRecord& record, uint32_t number) {
   constexpr std::array kLinks{"", "local", "socket", "wire"};
-  const device::QpStatistics& counts = record.statistics;
+  const shm::QpStatistics& counts = record.statistics;
   const uint32_t retired = record.sends.retired;
   const uint32_t signaled = record.sends.signaled;
   const uint32_t posted = record.sends.posted;
@@ -105,13 +106,13 @@ std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t p
   const os::Fd file(open(descriptor.c_str(), O_RDWR | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
   const os::Mapping mapping = os::map_segment(file.get());
   const os::SegmentView segment(mapping);
-  const device::Shared& shared = *segment.at<device::Shared>(0);
-  const device::Shared::Identity& identity = shared.identity;
-  if (identity.layout != device::kLayoutVersion || !shared.alive.held() ||
+  const shm::SegmentHeader& shared = *segment.at<shm::SegmentHeader>(0);
+  const shm::SegmentHeader::Identity& identity = shared.identity;
+  if (identity.layout != shm::kLayoutVersion || !shared.alive.held() ||
       std::to_string(identity.pid) != status_field(process, "NSpid:")) {
     return std::nullopt;
   }
-  const std::string state = os::normalized(status_field(process, "State:"));
+  const std::string state = normalized(status_field(process, "State:"));
   ProcessSnapshot snapshot{pid,
                            name_of_process(process),
                            state.starts_with('t'),
@@ -121,9 +122,9 @@ std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t p
                             {"corrupt", shared.wire.corrupt},
                             {"foreign", shared.wire.foreign},
                             {"overflow", shared.wire.overflow}}};
-  for (uint32_t i = 0; i < std::min<uint32_t>(identity.qps_used, device::kMaxQp); ++i) {
+  for (uint32_t i = 0; i < std::min<uint32_t>(identity.qps_used, kMaxQp); ++i) {
     if (shared.qps[i].type == 0) continue;
-    const uint32_t number = identity.block << device::kQpIndexBits | i;
+    const uint32_t number = identity.block << kQpIndexBits | i;
     snapshot.qps.push_back(snapshot_qp(segment, shared.qps[i], number));
   }
   return snapshot;
@@ -136,7 +137,7 @@ std::optional<ProcessSnapshot> snapshot_process(const fs::path& process, pid_t p
     if (fs::read_symlink(descriptor, gone) != wanted) continue;
     try {
       if (auto snapshot = snapshot_segment(process, pid, descriptor)) return snapshot;
-    } catch (const Refusal&) {
+    } catch (const os::Error&) {
       // It has been closed meanwhile, or is not yet a whole segment.
     }
   }

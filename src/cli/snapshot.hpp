@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "os/settings.hpp"
+#include "base/settings.hpp"
 
 namespace hv::cli {
 
@@ -43,7 +43,7 @@ struct ProcessSnapshot {
   pid_t pid;
   std::string name;
   bool stopped;
-  os::MemoryMode memory;
+  MemoryMode memory;
   std::vector<std::pair<const char*, uint64_t>> packets;  // Those received, and dropped by cause.
   std::vector<QpSnapshot> qps;
 };

@@ -37,7 +37,7 @@ void require(bool passed, const char* step) {
 }
 
 // What the target tells the requester.
-struct Offer {
+struct TargetInfo {
   sockaddr_in listener;
   uint64_t address;
   uint32_t rkey;
@@ -79,8 +79,8 @@ void be_target(int requester, bool shareable) {
   require(rdma_bind_addr(listener, reinterpret_cast<sockaddr*>(&any_port)) == 0, "rdma_bind_addr");
   require(rdma_listen(listener, 1) == 0, "rdma_listen");
   ibv_mr* region = register_page(listener->pd, shareable);
-  const Offer offer{listener->route.addr.src_sin, reinterpret_cast<uintptr_t>(region->addr),
-                    region->rkey};
+  const TargetInfo offer{listener->route.addr.src_sin, reinterpret_cast<uintptr_t>(region->addr),
+                         region->rkey};
   require(write(requester, &offer, sizeof offer) == sizeof offer, "write");
 
   rdma_cm_id* id = nullptr;
@@ -99,8 +99,8 @@ void be_target(int requester, bool shareable) {
 }
 
 // The requester itself does the work, so the polls are counted, and a busy machine changes nothing.
-void execute_alone(rdma_cm_id* id, const ibv_mr* region, const Offer& offer, ibv_wr_opcode opcode,
-                   const char* step) {
+void execute_alone(rdma_cm_id* id, const ibv_mr* region, const TargetInfo& offer,
+                   ibv_wr_opcode opcode, const char* step) {
   constexpr int kPolls = 200;
   ibv_sge bytes{reinterpret_cast<uintptr_t>(region->addr), sizeof kWord, region->lkey};
   ibv_send_wr request{.sg_list = &bytes, .num_sge = 1, .opcode = opcode};
@@ -119,7 +119,7 @@ void execute_alone(rdma_cm_id* id, const ibv_mr* region, const Offer& offer, ibv
 }
 
 void be_requester(int target, int parent, std::string_view way) {
-  Offer offer{};
+  TargetInfo offer{};
   require(read(target, &offer, sizeof offer) == sizeof offer, "read");
   rdma_cm_id* id = make_id();
   require(rdma_resolve_addr(id, nullptr, reinterpret_cast<sockaddr*>(&offer.listener), 0) == 0,

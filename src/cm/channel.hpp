@@ -11,26 +11,26 @@
 namespace hv::cm {
 
 class Id;
-struct Seat;
+struct ChannelHook;
 
 struct Event : rdma_cm_event {
-  std::shared_ptr<Seat> seat;  // Where it is acknowledged.
+  std::shared_ptr<ChannelHook> hook;  // Where it is acknowledged.
   decltype(Message::private_data) private_data{};
 };
 
 using EventQueue = os::EventQueue<Event>;
 
 // An id's place in one channel. Migration gives it a new one, so each is guarded by one queue.
-struct Seat {
+struct ChannelHook {
   std::shared_ptr<EventQueue> queue;
   unsigned born;
   os::EventSource source;
 };
 
-struct Channel : rdma_event_channel {
-  explicit Channel(unsigned generation) : born(generation) { fd = queue->fd(); }
+struct EventChannel : rdma_event_channel {
+  explicit EventChannel(unsigned generation) : born(generation) { fd = queue->fd(); }
 
-  // Shared, since a thread may still wait on a channel that another destroys.
+  // SegmentHeader, since a thread may still wait on a channel that another destroys.
   std::shared_ptr<EventQueue> queue = std::make_shared<EventQueue>();
   unsigned born;
   bool was_blocking = false;  // For one that is destroyed.

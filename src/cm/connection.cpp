@@ -45,14 +45,14 @@ void Connection::send_until_answered(State next, const Message& message, os::Ins
   state_ = next;
   heard_mra_ = false;
   pause_ = first_pause_;
-  repeat_at_ = now + pause_;
-  deadline_ = now + patience_;
+  retransmit_at_ = now + pause_;
+  deadline_ = now + timeout_;
   send(message);
 }
 
 void Connection::rest(State next) {
   state_ = next;
-  repeat_at_ = deadline_ = os::kNever;
+  retransmit_at_ = deadline_ = os::kNever;
 }
 
 void Connection::end(os::Instant now) {
@@ -64,7 +64,7 @@ bool Connection::connect(const Message& request, os::Instant now) {
   if (state_ != State::kIdle) return false;
   lookup_ = request.kind == Kind::kSidrReq;
   transaction_ = uint64_t{id_} << 32 | 1;
-  patience_ = (kMaxRetries + 1) * duration_of(kResponseTimeout);
+  timeout_ = (kMaxRetries + 1) * duration_of(kResponseTimeout);
   qpn_ = request.qpn;
   guid_ = request.guid;
   Message timed = request;
@@ -193,11 +193,11 @@ void Connection::receive(const Message& message, os::Instant now) {
       if (!waiting || (message.subject == kAboutReq) != (state_ == State::kReqSent)) break;
       // A peer cannot keep us waiting for ever: only its first MRA counts.
       if (!std::exchange(heard_mra_, true))
-        deadline_ = now + duration_of(message.sender_timeout) + patience_;
+        deadline_ = now + duration_of(message.sender_timeout) + timeout_;
       // A REP goes on at its pace, since only its retransmission makes up for a lost RTU.
       if (state_ == State::kRepSent) break;
       pause_ = duration_of(kResponseTimeout);
-      repeat_at_ = now + pause_;
+      retransmit_at_ = now + pause_;
       break;
     case Kind::kRej:
       if (state_ >= State::kTimewait) break;
@@ -227,7 +227,7 @@ void Connection::receive_request(const Message& request) {
     peer_id_ = request.local_id;
     peer_qpn_ = request.qpn;
     transaction_ = request.transaction;
-    patience_ =
+    timeout_ =
         (request.max_retries + 1) * duration_of(std::min(request.sender_timeout, kResponseTimeout));
     output_.report(RDMA_CM_EVENT_CONNECT_REQUEST, 0, &request);
   } else if (state_ == State::kReqRcvd) {
@@ -270,7 +270,7 @@ void Connection::expire(os::Instant now) {
   if (now < due()) return;
   if (now < deadline_) {
     if (pause_ < kLongestPause) pause_ = std::min(2 * pause_, kLongestPause);
-    repeat_at_ = now + pause_;
+    retransmit_at_ = now + pause_;
     if (last_) output_.send(*last_);
     if (state_ == State::kRejSent) output_.send(dreq());
   } else if (state_ == State::kTimewait) {

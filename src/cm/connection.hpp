@@ -40,7 +40,7 @@ class Connection {
   [[nodiscard]] uint32_t id() const { return id_; }
   [[nodiscard]] uint32_t peer_id() const { return peer_id_; }
   [[nodiscard]] bool awaits_answer_to(Kind kind) const {
-    return repeat_at_ != os::kNever && last_ && last_->kind == kind;
+    return retransmit_at_ != os::kNever && last_ && last_->kind == kind;
   }
   // That of the peer's REQ, if we have sent it a REP.
   [[nodiscard]] std::optional<uint64_t> accepted_transaction() const {
@@ -51,7 +51,7 @@ class Connection {
     return state_ == State::kDreqSent || state_ == State::kRejSent;
   }
   // When to call expire().
-  [[nodiscard]] os::Instant due() const { return std::min(repeat_at_, deadline_); }
+  [[nodiscard]] os::Instant due() const { return std::min(retransmit_at_, deadline_); }
 
   // The user's calls, which are false in the wrong state. They fill in the messages' ids.
   bool connect(const Message& request, os::Instant now);
@@ -105,9 +105,9 @@ class Connection {
   uint64_t guid_ = 0;
   uint64_t transaction_ = 0;
   std::optional<Message> last_;  // What a repeat sends again.
-  os::Duration patience_{};      // How long an answer may take, with all retries.
+  os::Duration timeout_{};       // How long an answer may take, with all retries.
   os::Duration pause_{};
-  os::Instant repeat_at_ = os::kNever;
+  os::Instant retransmit_at_ = os::kNever;
   os::Instant deadline_ = os::kNever;
 };
 

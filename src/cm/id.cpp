@@ -22,7 +22,7 @@ os::Address address_in(const sockaddr* address) {
 
 // The link-local GID of an interface, or of any if `scope` is 0. A QP knows its interface only by
 // its address, so an address that several have stands for the first of them.
-std::optional<os::Address> link_local_source(const device::Port& port, unsigned scope) {
+std::optional<os::Address> link_local_source(const verbs::Port& port, unsigned scope) {
   for (const auto& [address, interface] : port.gids()) {
     if (address.is_link_local() && (scope == 0 || port.interface_of(address).interface == scope))
       return address;
@@ -31,7 +31,7 @@ std::optional<os::Address> link_local_source(const device::Port& port, unsigned 
 }
 
 // As in Linux's cma_check_linklocal(), a link-local address of ours needs its interface.
-void check_scope(const device::Port& port, const sockaddr* address) {
+void check_scope(const verbs::Port& port, const sockaddr* address) {
   const os::Address ours = address_in(address);
   if (!ours.is_link_local()) return;
   const unsigned scope = os::scope_of(address);
@@ -53,11 +53,12 @@ Value option_value(const void* value, size_t size) {
 
 }  // namespace
 
-Id::Id(Manager& owner, Channel& events, void* user_context, rdma_port_space space, ibv_qp_type type)
+Id::Id(Manager& owner, EventChannel& events, void* user_context, rdma_port_space space,
+       ibv_qp_type type)
     : rdma_cm_id{.channel = &events, .context = user_context, .ps = space, .qp_type = type},
       manager(owner),
       born(events.born),
-      seat_(std::make_shared<Seat>(Seat{events.queue, events.born})) {}
+      hook_(std::make_shared<ChannelHook>(ChannelHook{events.queue, events.born})) {}
 
 Id::Id(Id& listener)
     : rdma_cm_id{.ps = listener.ps, .qp_type = listener.qp_type},
@@ -119,17 +120,17 @@ void Id::set_option(int level, int name, const void* value, size_t size) {
 void Id::attach(const os::Address& ours) {
   verbs = manager.context;
   manager.context_given = true;
-  port_num = device::kPort;
+  port_num = kPort;
   if (!pd) pd = manager.pd;
-  gid_index_ = manager.device.port.gid_index(ours).value_or(0);
+  gid_index_ = manager.driver.port.gid_index(ours).value_or(0);
   route.addr.addr.ibaddr.sgid = std::bit_cast<ibv_gid>(ours);
-  route.addr.addr.ibaddr.pkey = device::kDefaultPkey;
+  route.addr.addr.ibaddr.pkey = kDefaultPkey;
 }
 
 void Id::bind(const sockaddr* address) {
   const os::Address wanted = address_in(address);
   require_stage(Stage::kIdle);
-  const device::Port& port = manager.device.port;
+  const verbs::Port& port = manager.driver.port;
   check_scope(port, address);
   const bool on_device = !wanted.is_unspecified() && port.gid_index(wanted);
   // As in Linux, loopback can be bound though no device has it. libfabric does so to find devices.
@@ -154,7 +155,7 @@ void Id::listen(int backlog) {
   if (manager.ports.is_shared(claim_))
     refuse(EADDRINUSE, {Reason::kInUse, "port", claim_->service.port});
   wire_ports_ =
-      manager.device.link().hold_ports(claim_->service.address, claim_->service.both_families);
+      manager.driver.link().hold_ports(claim_->service.address, claim_->service.both_families);
   claim_->listener = this;
   claim_->listener_expected_by = {};
   backlog_ = backlog > 0 ? std::min<size_t>(backlog, kMaxBacklog) : kMaxBacklog;
@@ -163,7 +164,7 @@ void Id::listen(int backlog) {
 
 void Id::resolve_address(const sockaddr* source, const sockaddr* destination) {
   os::Address theirs = address_in(destination);
-  const device::Port& port = manager.device.port;
+  const verbs::Port& port = manager.driver.port;
   if (stage_ != Stage::kIdle) {
     require_stage(Stage::kBound);
     source = &route.addr.src_addr;
@@ -211,7 +212,7 @@ void Id::set_path(ibv_mtu mtu, uint32_t flow_label) {
            .traffic_class = tos_,
            .reversible = 1,
            .numb_path = 1,
-           .pkey = device::kDefaultPkey,
+           .pkey = kDefaultPkey,
            .mtu_selector = kExactly,
            .mtu = static_cast<uint8_t>(mtu),
            .rate_selector = kExactly,
@@ -225,7 +226,7 @@ void Id::set_path(ibv_mtu mtu, uint32_t flow_label) {
 
 void Id::resolve_route() {
   require_stage(Stage::kAddressResolved);
-  set_path(manager.device.port.mtu_at(std::bit_cast<os::Address>(route.addr.addr.ibaddr.sgid)),
+  set_path(manager.driver.port.mtu_at(std::bit_cast<os::Address>(route.addr.addr.ibaddr.sgid)),
            os::random_bits() % (1 << 20));
   post({{.event = RDMA_CM_EVENT_ROUTE_RESOLVED}});
 }
@@ -237,7 +238,7 @@ ibv_ah_attr Id::path_to(const os::Address& destination) const {
                   .hop_limit = kHopLimit,
                   .traffic_class = tos_},
           .is_global = 1,
-          .port_num = device::kPort};
+          .port_num = kPort};
 }
 
 const Id::Group* Id::group(const os::Address& address) const {
@@ -254,7 +255,7 @@ void Id::join(const sockaddr* address, bool send_only, void* user_context) {
   if (group(wanted)) refuse(EADDRINUSE, {Reason::kInUse, "multicast group"});
   groups_.push_back({wanted, send_only});
   Event joined{{.event = RDMA_CM_EVENT_MULTICAST_JOIN}};
-  joined.param.ud = {user_context, 0, path_to(wanted), device::kMulticastQpn, RDMA_UDP_QKEY};
+  joined.param.ud = {user_context, 0, path_to(wanted), kMulticastQpn, RDMA_UDP_QKEY};
   post(joined);
 }
 
@@ -269,26 +270,26 @@ Id::Group Id::leave(const sockaddr* address) {
 void Id::post(Event made) {
   if (!made.id) made.id = this;
   if (listener_) return held_.push_back(made);
-  made.seat = seat_;
-  seat_->queue->push(seat_->source, made);
+  made.hook = hook_;
+  hook_->queue->push(hook_->source, made);
 }
 
-std::shared_ptr<Seat> Id::migrate(Channel& events) {
-  std::shared_ptr<Seat> old =
-      std::exchange(seat_, std::make_shared<Seat>(Seat{events.queue, events.born}));
+std::shared_ptr<ChannelHook> Id::migrate(EventChannel& events) {
+  std::shared_ptr<ChannelHook> old =
+      std::exchange(hook_, std::make_shared<ChannelHook>(ChannelHook{events.queue, events.born}));
   channel = &events;
   for (const Event& queued : old->queue->withdraw(old->source)) post(queued);
   return old;
 }
 
-std::shared_ptr<Seat> Id::close() {
+std::shared_ptr<ChannelHook> Id::close() {
   if (claim_ && claim_->listener == this) claim_->listener = nullptr;
-  seat_->queue->close(seat_->source);
-  return seat_;
+  hook_->queue->close(hook_->source);
+  return hook_;
 }
 
-void Id::hand_over(Id& child, Channel& events) {
-  child.seat_ = std::make_shared<Seat>(Seat{events.queue, events.born});
+void Id::hand_over(Id& child, EventChannel& events) {
+  child.hook_ = std::make_shared<ChannelHook>(ChannelHook{events.queue, events.born});
   child.channel = &events;
   child.context = context;
   child.listener_ = nullptr;

@@ -14,7 +14,8 @@ class Id : public rdma_cm_id {
     bool send_only;
   };
 
-  Id(Manager& owner, Channel& events, void* user_context, rdma_port_space space, ibv_qp_type type);
+  Id(Manager& owner, EventChannel& events, void* user_context, rdma_port_space space,
+     ibv_qp_type type);
   // Call close() first.
   ~Id();
   Id(const Id&) = delete;
@@ -42,7 +43,7 @@ class Id : public rdma_cm_id {
   // False if there is no connection to end, so that no event follows.
   bool disconnect();
   [[nodiscard]] uint8_t max_depth() const {
-    return static_cast<uint8_t>(manager.device.profile.max_qp_rd_atom);
+    return static_cast<uint8_t>(manager.driver.profile.max_qp_rd_atom);
   }
   // What accept() would use in place of RDMA_MAX_RESP_RES and RDMA_MAX_INIT_DEPTH.
   [[nodiscard]] rdma_conn_param offer() const;
@@ -50,11 +51,11 @@ class Id : public rdma_cm_id {
   int qp_attributes(ibv_qp_attr& attr) const;
 
   // Sends its queued and later events elsewhere. Returns the old seat, to await acknowledgements.
-  std::shared_ptr<Seat> migrate(Channel& events);
+  std::shared_ptr<ChannelHook> migrate(EventChannel& events);
   // Likewise, for an id that is to be destroyed.
-  std::shared_ptr<Seat> close();
+  std::shared_ptr<ChannelHook> close();
   // The program has fetched the request that made `child`, and now owns it.
-  void hand_over(Id& child, Channel& events);
+  void hand_over(Id& child, EventChannel& events);
   void discard(Id& child) { unclaimed_.erase(&child); }
   void post(Event made);
 
@@ -67,8 +68,8 @@ class Id : public rdma_cm_id {
   // For the entry points.
   Manager& manager;
   unsigned born = 0;
-  std::shared_ptr<Manager> hold;         // Keeps the device open. Release it with no lock.
-  std::unique_ptr<Channel> own_channel;  // Makes the id synchronous.
+  std::shared_ptr<Manager> hold;              // Keeps the device open. Release it with no lock.
+  std::unique_ptr<EventChannel> own_channel;  // Makes the id synchronous.
   std::optional<ibv_qp_init_attr> qp_for_requests;
   bool failed_to_connect = false;
 
@@ -104,13 +105,13 @@ class Id : public rdma_cm_id {
   void advance(Step step);
 
   Stage stage_ = Stage::kIdle;
-  std::shared_ptr<Seat> seat_;
-  std::shared_ptr<Ports::Claim> claim_;
+  std::shared_ptr<ChannelHook> hook_;
+  std::shared_ptr<Ports::Binding> claim_;
   // The listener's, until we answer. The peer's repeats come through the port, and it would take a
   // port that is gone for our death.
-  std::shared_ptr<Ports::Claim> asked_through_;
+  std::shared_ptr<Ports::Binding> asked_through_;
   std::unique_ptr<Ports::Source> source_;
-  device::PortHold wire_ports_;
+  verbs::PortHold wire_ports_;
   Manager::Call* call_ = nullptr;
   uint8_t gid_index_ = 0;
   ibv_sa_path_rec path_{};

@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "cm/id.hpp"
-#include "device/device_attributes.hpp"
 #include "os/random.hpp"
+#include "verbs/device_attributes.hpp"
 
 namespace hv::cm {
 namespace {
@@ -26,8 +26,8 @@ Message with_user_data(Kind kind, const void* data, size_t size) {
 
 // The part that a REQ and a REP have in common.
 void describe_qp(Message& message, const rdma_conn_param& parameters, uint32_t psn) {
-  message.guid = be64toh(device::node_guid());
-  message.qpn = parameters.qp_num & device::kQpnMask;
+  message.guid = be64toh(verbs::node_guid());
+  message.qpn = parameters.qp_num & kQpnMask;
   message.psn = psn;
   message.responder_resources = parameters.responder_resources;
   message.initiator_depth = parameters.initiator_depth;
@@ -36,7 +36,7 @@ void describe_qp(Message& message, const rdma_conn_param& parameters, uint32_t p
   message.srq = parameters.srq != 0;
 }
 
-uint32_t random_psn() { return os::random_bits() & device::kPsnMask; }
+uint32_t random_psn() { return os::random_bits() & kPsnMask; }
 
 }  // namespace
 
@@ -78,8 +78,8 @@ void Id::connect(const rdma_conn_param& parameters) {
     request.traffic_class = tos_;
     request.hop_limit = path_.hop_limit;
   }
-  const bool by_wire = manager.device.link().uses_wire(theirs);
-  call_ = &manager.open(*this, {by_wire ? device::Correspondent::kAnotherHost : 0, ours, theirs});
+  const bool by_wire = manager.driver.link().uses_wire(theirs);
+  call_ = &manager.open(*this, {by_wire ? verbs::MadPeer::kAnotherHost : 0, ours, theirs});
   advance(
       [&](Connection& connection, os::Instant now) { return connection.connect(request, now); });
 }
@@ -93,7 +93,7 @@ std::optional<Verdict> Id::objection_to(const Message& request) const {
   }
   if (datagram()) return std::nullopt;
   if (request.transport != (qp_type == IBV_QPT_UC)) return kInvalidTransport;
-  if (request.mtu < IBV_MTU_256 || request.mtu > device::kLargestMtu) return kInvalidMtu;
+  if (request.mtu < IBV_MTU_256 || request.mtu > kLargestMtu) return kInvalidMtu;
   return std::nullopt;
 }
 
@@ -102,14 +102,14 @@ Id& Id::spawn(Manager::Call& call, const Message& request) {
   Id& child = *made;
   const IpHeader header = IpHeader::of(request).value_or(IpHeader{});
   rdma_addr& addresses = child.route.addr;
-  const os::InterfaceAddress here = manager.device.port.interface_of(call.peer.ours);
+  const os::InterfaceAddress here = manager.driver.port.interface_of(call.peer.ours);
   addresses.src_storage = here.name_of(header.destination, claim_->service.port);
   addresses.dst_storage = here.name_of(header.source, header.source_port);
   // Data goes to where the request came from, whatever it claims.
   child.attach(call.peer.ours);
   addresses.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(call.peer.theirs);
   if (child.tos_ == 0) child.tos_ = request.traffic_class;
-  child.set_path(datagram() ? manager.device.port.mtu() : static_cast<ibv_mtu>(request.mtu),
+  child.set_path(datagram() ? manager.driver.port.mtu() : static_cast<ibv_mtu>(request.mtu),
                  request.flow_label);
   if (!datagram()) {
     if (!child.ack_timeout_) child.ack_timeout_ = request.ack_timeout;
@@ -150,7 +150,7 @@ void Id::accept(const rdma_conn_param& parameters) {
   Message reply = with_user_data(datagram() ? Kind::kSidrRep : Kind::kRep, parameters.private_data,
                                  parameters.private_data_len);
   if (datagram()) {
-    reply.qpn = parameters.qp_num & device::kQpnMask;
+    reply.qpn = parameters.qp_num & kQpnMask;
     reply.qkey = RDMA_UDP_QKEY;
     reply.service_id = service_id(static_cast<uint16_t>(ps), os::port_of(&route.addr.src_addr));
   } else {
@@ -227,7 +227,7 @@ void Id::report(rdma_cm_event_type type, int status, const Message* cause) {
 int Id::qp_attributes(ibv_qp_attr& attr) const {
   const ibv_qp_state state = attr.qp_state;
   require_device();
-  attr = {.qp_state = state, .port_num = device::kPort};
+  attr = {.qp_state = state, .port_num = kPort};
   if (datagram()) {
     attr.qkey = RDMA_UDP_QKEY;
     return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY;

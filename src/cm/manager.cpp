@@ -7,9 +7,9 @@ namespace hv::cm {
 namespace {
 
 using namespace std::chrono_literals;
-using device::Correspondent;
+using verbs::MadPeer;
 
-constexpr unsigned kSerialBits = device::MadLayout::kSerialBits;
+constexpr unsigned kSerialBits = verbs::MadLayout::kSerialBits;
 // Calls that are over, or not yet accepted, count too, so this bounds what peers can make us hold.
 constexpr size_t kMaxCalls = 1 << 18;
 constexpr os::Duration kFirstPause = 8ms;
@@ -23,24 +23,24 @@ Service service_of(const Message& request, const os::Address& address) {
 
 }  // namespace
 
-Manager::Call::Call(Manager& owner, uint32_t number, const Correspondent& other)
+Manager::Call::Call(Manager& owner, uint32_t number, const MadPeer& other)
     : manager(owner),
       peer(other),
       connection(*this, number,
-                 other.by_wire() && !owner.device.port.had_address(other.theirs)
+                 other.by_wire() && !owner.driver.port.had_address(other.theirs)
                      ? kFirstPauseOfAHost
                      : kFirstPause),
-      port(other.by_wire() ? owner.device.link().hold_port(other.ours) : nullptr) {}
+      port(other.by_wire() ? owner.driver.link().hold_port(other.ours) : nullptr) {}
 
 void Manager::Call::send(const Message& message) {
-  if (manager.device.port_down) return;
-  device::Link& link = manager.device.link();
+  if (manager.driver.port_down) return;
+  verbs::Link& link = manager.driver.link();
   const Mad mad = encode(message);
   if (is_request(message.kind)) service = service_of(message, peer.theirs);
   // The REJ of an unanswered REQ names no process, so any that shares the UDP port may get it. A
   // listener on this host gets a copy, since its REP may find our port closed and draw no answer.
   if (peer.by_wire() && message.kind == Kind::kRej && message.remote_id == 0 &&
-      manager.device.port.had_address(peer.theirs)) {
+      manager.driver.port.had_address(peer.theirs)) {
     manager.ports.deliver(service, {peer.block, peer.theirs, peer.ours}, mad);
   }
   if (peer.block != 0) return link.send_mad(peer, mad);
@@ -51,8 +51,8 @@ void Manager::Call::send(const Message& message) {
   undeliverable |= !std::exchange(delivered, taken) && !taken;
 }
 
-Correspondent Manager::Call::sender() const {
-  return {manager.device.link().block(), peer.theirs, peer.ours};
+MadPeer Manager::Call::sender() const {
+  return {manager.driver.link().block(), peer.theirs, peer.ours};
 }
 
 void Manager::Call::take_late_rtu() {
@@ -64,30 +64,30 @@ void Manager::Call::report(rdma_cm_event_type event, int status, const Message* 
   if (id && !silent) id->report(event, status, cause);
 }
 
-Manager::Manager(device::Device& attached)
-    : device(attached),
-      ports(device.loop, std::bind_front(&Manager::arrive, this)),
-      timer_(device.loop, [this] { expire(); }),
-      returning_(device.loop, [this] { borrowed_port_.reset(); }),
+Manager::Manager(verbs::Driver& attached)
+    : driver(attached),
+      ports(driver.loop, std::bind_front(&Manager::arrive, this)),
+      timer_(driver.loop, [this] { expire(); }),
+      returning_(driver.loop, [this] { borrowed_port_.reset(); }),
       serial_(static_cast<uint32_t>(os::random_bits())) {
-  const std::lock_guard control(device.control);
-  device.management = this;
+  const std::lock_guard control(driver.control);
+  driver.management = this;
 }
 
-Manager::Caller Manager::caller(const Correspondent& peer, uint32_t id) {
+Manager::RequestSource Manager::caller(const MadPeer& peer, uint32_t id) {
   return {peer.block, peer.by_wire() ? peer.theirs.bytes : os::Address().bytes, id};
 }
 
-Manager::Call& Manager::add(const Correspondent& peer) {
+Manager::Call& Manager::add(const MadPeer& peer) {
   require_at_most("connections", calls_.size() + 1, kMaxCalls, ENOMEM);
   uint32_t number = 0;
   do {
-    number = device.link().block() << kSerialBits | ++serial_ % (1U << kSerialBits);
+    number = driver.link().block() << kSerialBits | ++serial_ % (1U << kSerialBits);
   } while (calls_.contains(number));
   return *calls_.emplace(number, std::make_unique<Call>(*this, number, peer)).first->second;
 }
 
-Manager::Call& Manager::open(Id& id, const Correspondent& peer) {
+Manager::Call& Manager::open(Id& id, const MadPeer& peer) {
   Call& call = add(peer);
   call.id = &id;
   return call;
@@ -110,7 +110,7 @@ void Manager::settle(Call& call) {
     if (call.scheduled < timer_due_) timer_.set(timer_due_ = call.scheduled);
   }
   if (connection.state() != Connection::State::kClosed) return;
-  const std::optional<Caller> name = std::exchange(call.listed_as, std::nullopt);
+  const std::optional<RequestSource> name = std::exchange(call.listed_as, std::nullopt);
   const std::optional<uint64_t> accepted = connection.accepted_transaction();
   if (name) by_caller_.erase(*name);
   call.port.reset();
@@ -134,7 +134,7 @@ void Manager::expire() {
 }
 
 void Manager::hand(Call& call, const Message& message) {
-  if (device.profile.awkward && message.kind == Kind::kRtu && !call.late_rtu &&
+  if (driver.profile.chaos && message.kind == Kind::kRtu && !call.late_rtu &&
       call.connection.state() == Connection::State::kRepSent) {
     call.late_rtu = message;
     return;
@@ -144,11 +144,11 @@ void Manager::hand(Call& call, const Message& message) {
   settle(call);
 }
 
-void Manager::answer(const Correspondent& sender, const std::optional<Message>& message) {
-  if (message) device.link().send_mad(sender, encode(*message));
+void Manager::answer(const MadPeer& sender, const std::optional<Message>& message) {
+  if (message) driver.link().send_mad(sender, encode(*message));
 }
 
-Manager::Call* Manager::find(const Correspondent& sender, const Message& message) {
+Manager::Call* Manager::find(const MadPeer& sender, const Message& message) {
   if (message.remote_id == 0) {
     const auto found = by_caller_.find(caller(sender, message.local_id));
     return found == by_caller_.end() ? nullptr : found->second;
@@ -162,14 +162,14 @@ Manager::Call* Manager::find(const Correspondent& sender, const Message& message
 }
 
 // A REQ that another process passes on may be overtaken by its REJ.
-void Manager::note_stray(const Correspondent& sender, const Message& message) {
+void Manager::note_stray(const MadPeer& sender, const Message& message) {
   if (message.kind == Kind::kRej && message.remote_id == 0)
     abandoned_.add({caller(sender, message.local_id), message.transaction}, os::Clock::now());
 }
 
-void Manager::receive(const Correspondent& sender, const Mad& mad) {
+void Manager::receive(const MadPeer& sender, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
-  if (!message || device.port_down) return;
+  if (!message || driver.port_down) return;
   if (Call* call = find(sender, *message)) return hand(*call, *message);
   // Any process that shares the wire's port may get a request, and passes it on.
   if (is_request(message->kind) && sender.by_wire() &&
@@ -180,7 +180,7 @@ void Manager::receive(const Correspondent& sender, const Mad& mad) {
   answer(sender, Connection::answer_stray(*message));
 }
 
-void Manager::bounce(const Correspondent& receiver, const Mad& mad) {
+void Manager::bounce(const MadPeer& receiver, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
   const auto found = message ? calls_.find(message->local_id) : calls_.end();
   if (found == calls_.end() || caller(found->second->peer, 0) != caller(receiver, 0)) return;
@@ -193,7 +193,7 @@ void Manager::say_goodbye() {
   for (const os::Instant end = os::Clock::now() + kLongestGoodbye; os::Clock::now() < end;
        std::this_thread::sleep_for(1ms)) {
     // The code that a signal handler's exit interrupted may never let go.
-    const std::unique_lock control(device.control, std::try_to_lock);
+    const std::unique_lock control(driver.control, std::try_to_lock);
     if (!control) continue;
     bool waiting = false;
     for (auto next = calls_.begin(); next != calls_.end();) {
@@ -208,13 +208,13 @@ void Manager::say_goodbye() {
   }
 }
 
-void Manager::arrive(Id* listener, const Correspondent& sender, const Mad& mad) {
+void Manager::arrive(Id* listener, const MadPeer& sender, const Mad& mad) {
   const std::optional<Message> request = decode(mad);
-  if (!request || request->remote_id != 0 || device.port_down) return;
+  if (!request || request->remote_id != 0 || driver.port_down) return;
   if (Call* call = find(sender, *request)) return hand(*call, *request);
   if (!is_request(request->kind)) return note_stray(sender, *request);
   std::optional<Verdict> objection =
-      listener && (!sender.by_wire() || device.port.gid_index(sender.ours))
+      listener && (!sender.by_wire() || driver.port.gid_index(sender.ours))
           ? listener->objection_to(*request)
           : kInvalidServiceId;
   const std::pair name(caller(sender, request->local_id), request->transaction);
@@ -222,14 +222,14 @@ void Manager::arrive(Id* listener, const Correspondent& sender, const Mad& mad) 
   if (objection) {
     if (sender.by_wire()) {
       // An answer to a process that shares the port may come to our socket, and need forwarding.
-      borrowed_port_ = device.link().hold_port(sender.ours);
+      borrowed_port_ = driver.link().hold_port(sender.ours);
       returning_.set(os::Clock::now() + kFirstPauseOfAHost);
     }
     return answer(sender, Connection::refusal_of(*request, *objection));
   }
   // The peer repeats its request, so dropping one loses nothing. Reaching it shows us its death.
   if (!listener || listener->backlog_is_full() || calls_.size() >= kMaxCalls ||
-      !device.link().reach(sender.block)) {
+      !driver.link().reach(sender.block)) {
     return;
   }
   Call& call = add(sender);

@@ -7,42 +7,42 @@
 #include "cm/connection.hpp"
 #include "cm/past_requests.hpp"
 #include "cm/ports.hpp"
-#include "device/device.hpp"
+#include "verbs/driver.hpp"
 
 namespace hv::cm {
 
-class Manager final : public device::Management {
+class Manager final : public verbs::Management {
  public:
   // Names a passive call by its peer: the block, or else the address; and the peer's id.
-  using Caller = std::tuple<uint32_t, std::array<uint8_t, 16>, uint32_t>;
+  using RequestSource = std::tuple<uint32_t, std::array<uint8_t, 16>, uint32_t>;
 
   // A connection with its route. It outlives its id, to finish with the peer.
   struct Call final : Connection::Output {
-    Call(Manager& owner, uint32_t number, const device::Correspondent& other);
+    Call(Manager& owner, uint32_t number, const verbs::MadPeer& other);
     void send(const Message& message) override;
     void report(rdma_cm_event_type event, int status, const Message* cause) override;
     void take_late_rtu();
     // We, as the holder of the port sees us.
-    [[nodiscard]] device::Correspondent sender() const;
+    [[nodiscard]] verbs::MadPeer sender() const;
 
     Manager& manager;
-    device::Correspondent peer;
+    verbs::MadPeer peer;
     Connection connection;
-    device::PortHold port;
+    verbs::PortHold port;
     Service service;
     std::optional<Mad> request;  // While it is unanswered: a copy may be waiting for room.
     Id* id = nullptr;
     os::Instant scheduled = os::kNever;
-    std::optional<Caller> listed_as;
+    std::optional<RequestSource> listed_as;
     std::optional<Message> late_rtu;  // An awkward device keeps it until the peer's next word.
     bool silent = false;  // The process is exiting, so its threads are best left waiting.
     bool undeliverable = false;
     bool delivered = false;
   };
 
-  explicit Manager(device::Device& attached);
+  explicit Manager(verbs::Driver& attached);
 
-  Call& open(Id& id, const device::Correspondent& peer);
+  Call& open(Id& id, const verbs::MadPeer& peer);
 
   // Every use of a connection goes through here, which may destroy a call that has no id.
   template <class Step>
@@ -52,14 +52,14 @@ class Manager final : public device::Management {
     return allowed;
   }
 
-  void receive(const device::Correspondent& sender, const Mad& mad) override;
-  void bounce(const device::Correspondent& receiver, const Mad& mad) override;
+  void receive(const verbs::MadPeer& sender, const Mad& mad) override;
+  void bounce(const verbs::MadPeer& receiver, const Mad& mad) override;
   void lose(uint32_t block) override;
 
   // At exit, with no lock: no kernel will tell other hosts that our connections have ended.
   void say_goodbye();
 
-  device::Device& device;
+  verbs::Driver& driver;
   // What all ids share, once there is one.
   ibv_context* context = nullptr;
   ibv_pd* pd = nullptr;
@@ -67,25 +67,26 @@ class Manager final : public device::Management {
   Ports ports;
 
  private:
-  static Caller caller(const device::Correspondent& peer, uint32_t id);
+  static RequestSource caller(const verbs::MadPeer& peer, uint32_t id);
 
-  Call& add(const device::Correspondent& peer);
-  Call* find(const device::Correspondent& sender, const Message& message);
+  Call& add(const verbs::MadPeer& peer);
+  Call* find(const verbs::MadPeer& sender, const Message& message);
   void hand(Call& call, const Message& message);
-  void note_stray(const device::Correspondent& sender, const Message& message);
-  void arrive(Id* listener, const device::Correspondent& sender, const Mad& mad);
-  void answer(const device::Correspondent& sender, const std::optional<Message>& message);
+  void note_stray(const verbs::MadPeer& sender, const Message& message);
+  void arrive(Id* listener, const verbs::MadPeer& sender, const Mad& mad);
+  void answer(const verbs::MadPeer& sender, const std::optional<Message>& message);
   void settle(Call& call);
   void expire();
 
   std::map<uint32_t, std::unique_ptr<Call>> calls_;
-  std::map<Caller, Call*> by_caller_;
-  PastRequests<std::pair<Caller, uint64_t>> past_;       // With the transaction id.
-  PastRequests<std::pair<Caller, uint64_t>> abandoned_;  // Likewise: their REJs have come first.
+  std::map<RequestSource, Call*> by_caller_;
+  PastRequests<std::pair<RequestSource, uint64_t>> past_;  // With the transaction id.
+  PastRequests<std::pair<RequestSource, uint64_t>>
+      abandoned_;  // Likewise: their REJs have come first.
   std::set<std::pair<os::Instant, Call*>> schedule_;
   os::Instant timer_due_ = os::kNever;
   os::EventLoop::Timer timer_;
-  device::PortHold borrowed_port_;  // For a refusal.
+  verbs::PortHold borrowed_port_;  // For a refusal.
   os::EventLoop::Timer returning_;
   uint32_t serial_;
 };

@@ -4,11 +4,11 @@
 #include <optional>
 #include <span>
 
-#include "device/management.hpp"
+#include "verbs/management.hpp"
 
 namespace hv::cm {
 
-using device::Mad;
+using verbs::Mad;
 
 // The MAD's attribute id.
 enum class Kind : uint16_t {
@@ -23,9 +23,9 @@ enum class Kind : uint16_t {
   kSidrRep,
 };
 
-static_assert(static_cast<uint32_t>(Kind::kReq) == device::MadLayout::kReq &&
-              static_cast<uint32_t>(Kind::kSidrReq) == device::MadLayout::kSidrReq &&
-              static_cast<uint32_t>(Kind::kSidrRep) == device::MadLayout::kSidrRep);
+static_assert(static_cast<uint32_t>(Kind::kReq) == verbs::MadLayout::kReq &&
+              static_cast<uint32_t>(Kind::kSidrReq) == verbs::MadLayout::kSidrReq &&
+              static_cast<uint32_t>(Kind::kSidrRep) == verbs::MadLayout::kSidrRep);
 
 // What a REJ or an MRA is about.
 enum Subject : uint8_t { kAboutReq, kAboutRep, kAboutOther };

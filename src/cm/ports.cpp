@@ -18,8 +18,8 @@ constexpr unsigned kRuns = (65536 - kFirstSource) / kRunLength;
 constexpr os::Duration kTimeToListen = std::chrono::milliseconds(400);
 
 struct Envelope {
-  device::Correspondent sender;
-  device::Mad mad;
+  verbs::MadPeer sender;
+  verbs::Mad mad;
 };
 
 std::string name_of(const Service& service) {
@@ -65,7 +65,7 @@ os::Fd bind_unless_taken(const std::string& name) {
 
 Ports::Ports(os::EventLoop& loop, Arrival arrival) : loop_(loop), arrival_(std::move(arrival)) {}
 
-std::shared_ptr<Ports::Claim> Ports::try_claim(const Service& wanted, bool reusable) {
+std::shared_ptr<Ports::Binding> Ports::try_claim(const Service& wanted, bool reusable) {
   os::Fd socket = bind_unless_taken(name_of(wanted));
   if (!socket) return nullptr;
   // Binding comes before looking, so of two rivals at least one sees the other.
@@ -74,7 +74,7 @@ std::shared_ptr<Ports::Claim> Ports::try_claim(const Service& wanted, bool reusa
     return !(reusable && find_reusable(name)) && os::is_bound(name);
   };
   if (std::ranges::any_of(overlapping(wanted), taken)) return nullptr;
-  auto made = std::make_shared<Claim>();
+  auto made = std::make_shared<Binding>();
   made->service = wanted;
   made->listener_expected_by = os::Clock::now() + kTimeToListen;
   made->socket = std::move(socket);
@@ -85,25 +85,25 @@ std::shared_ptr<Ports::Claim> Ports::try_claim(const Service& wanted, bool reusa
   return made;
 }
 
-void Ports::allow_reuse(const std::shared_ptr<Claim>& claim) {
+void Ports::allow_reuse(const std::shared_ptr<Binding>& claim) {
   std::erase_if(reusable_, [](const auto& entry) { return entry.second.expired(); });
   reusable_[name_of(claim->service)] = claim;
 }
 
 // As in Linux's rdma_listen(), a listener does not share its port.
-std::shared_ptr<Ports::Claim> Ports::find_reusable(const std::string& name) const {
+std::shared_ptr<Ports::Binding> Ports::find_reusable(const std::string& name) const {
   const auto found = reusable_.find(name);
-  const std::shared_ptr<Claim> held = found == reusable_.end() ? nullptr : found->second.lock();
+  const std::shared_ptr<Binding> held = found == reusable_.end() ? nullptr : found->second.lock();
   return held && !held->listener ? held : nullptr;
 }
 
-bool Ports::is_shared(const std::shared_ptr<Claim>& claim) const {
+bool Ports::is_shared(const std::shared_ptr<Binding>& claim) const {
   const auto held = [&](const Service& other) { return find_reusable(name_of(other)) != nullptr; };
   return claim.use_count() > 1 ||
          (!reusable_.empty() && std::ranges::any_of(overlapping(claim->service), held));
 }
 
-std::shared_ptr<Ports::Claim> Ports::claim(Service wanted, bool reusable) {
+std::shared_ptr<Ports::Binding> Ports::claim(Service wanted, bool reusable) {
   if (wanted.port != 0) {
     if (auto held = reusable ? find_reusable(name_of(wanted)) : nullptr) return held;
     if (auto made = try_claim(wanted, reusable)) return made;
@@ -147,8 +147,7 @@ std::unique_ptr<Ports::Source> Ports::claim_source(uint16_t space) {
          {Reason::kPastLimit, "source ports", kRuns * kRunLength + 1, kRuns * kRunLength});
 }
 
-bool Ports::deliver(const Service& service, const device::Correspondent& sender,
-                    const device::Mad& mad) {
+bool Ports::deliver(const Service& service, const verbs::MadPeer& sender, const verbs::Mad& mad) {
   const Envelope envelope{sender, mad};
   const auto taken_by = [&](const Service& holder) {
     return send(name_of(holder), std::as_bytes(std::span(&envelope, 1)));
@@ -177,12 +176,12 @@ bool Ports::send(const std::string& name, std::span<const std::byte> message) tr
   return true;
 }
 
-void Ports::withdraw(const device::Correspondent& sender, const device::Mad& mad) {
+void Ports::withdraw(const verbs::MadPeer& sender, const verbs::Mad& mad) {
   const Envelope envelope{sender, mad};
   for (auto& [name, queue] : queued_) queue.withdraw(std::as_bytes(std::span(&envelope, 1)));
 }
 
-void Ports::hear(const Claim& claim) {
+void Ports::hear(const Binding& claim) {
   // A batch at a time, so that a busy port starves no other.
   for (int i = 0; i < 64; ++i) {
     Envelope envelope;

@@ -5,8 +5,8 @@
 
 #include <map>
 
-#include "device/management.hpp"
 #include "os/tx_queue.hpp"
+#include "verbs/management.hpp"
 
 namespace hv::cm {
 
@@ -23,7 +23,7 @@ struct Service {
 class Ports {
  public:
   // A bound port. Ids that ask to reuse addresses share one.
-  struct Claim {
+  struct Binding {
     Service service;
     Id* listener = nullptr;
     // Programs announce a port between binding and listening, and their clients are fast here. So
@@ -36,22 +36,21 @@ class Ports {
   // A port for the active side, on which nothing can listen.
   class Source;
 
-  using Arrival =
-      std::function<void(Id* listener, const device::Correspondent&, const device::Mad&)>;
+  using Arrival = std::function<void(Id* listener, const verbs::MadPeer&, const verbs::Mad&)>;
   Ports(os::EventLoop& loop, Arrival arrival);
 
   // Port 0 stands for any free one.
-  std::shared_ptr<Claim> claim(Service wanted, bool reusable);
+  std::shared_ptr<Binding> claim(Service wanted, bool reusable);
   // For an id that asks to reuse addresses after it has bound.
-  void allow_reuse(const std::shared_ptr<Claim>& claim);
+  void allow_reuse(const std::shared_ptr<Binding>& claim);
   // True if another id of this process has the claim too, or one that overlaps it.
-  [[nodiscard]] bool is_shared(const std::shared_ptr<Claim>& claim) const;
+  [[nodiscard]] bool is_shared(const std::shared_ptr<Binding>& claim) const;
   std::unique_ptr<Source> claim_source(uint16_t space);
 
   // Hands a request to the holder of its port, once that has room. False if there is none.
-  bool deliver(const Service& service, const device::Correspondent& sender, const device::Mad& mad);
+  bool deliver(const Service& service, const verbs::MadPeer& sender, const verbs::Mad& mad);
   // Takes back a request that still waits for room.
-  void withdraw(const device::Correspondent& sender, const device::Mad& mad);
+  void withdraw(const verbs::MadPeer& sender, const verbs::Mad& mad);
 
  private:
   // Source ports are claimed in runs, so that many connections take few descriptors.
@@ -62,17 +61,17 @@ class Ports {
     uint32_t taken = 0;  // One bit for each port.
   };
 
-  std::shared_ptr<Claim> try_claim(const Service& wanted, bool reusable);
+  std::shared_ptr<Binding> try_claim(const Service& wanted, bool reusable);
   // Our claim of that name, if other ids may bind the port beside it.
-  [[nodiscard]] std::shared_ptr<Claim> find_reusable(const std::string& name) const;
+  [[nodiscard]] std::shared_ptr<Binding> find_reusable(const std::string& name) const;
   bool send(const std::string& name, std::span<const std::byte> message);
-  void hear(const Claim& claim);
+  void hear(const Binding& claim);
 
   os::EventLoop& loop_;
   Arrival arrival_;
   os::Fd sender_;
   std::map<std::string, os::TxQueue> queued_;  // For the ports whose sockets are full.
-  std::map<std::string, std::weak_ptr<Claim>> reusable_;
+  std::map<std::string, std::weak_ptr<Binding>> reusable_;
   std::vector<std::weak_ptr<Run>> runs_;
   uint32_t turn_ = 0;
 };

@@ -17,8 +17,8 @@ namespace hv::mr {
 namespace {
 
 // An ExportEntry, read once so that what was checked is what is used.
-struct Offer {
-  explicit Offer(const ExportEntry& entry)
+struct ExportCopy {
+  explicit ExportCopy(const ExportEntry& entry)
       : pages{entry.begin, entry.end},
         offset(entry.offset),
         device(entry.device),
@@ -107,19 +107,19 @@ class ImportQuota {
 // Owns the mapping behind an Import. Its calls go round libc, so that no memory hook hears of them.
 class Imports::Mapped {
  public:
-  static std::unique_ptr<Mapped> make(pid_t process, const Offer& offer) {
-    if (!offer.valid()) return nullptr;
+  static std::unique_ptr<Mapped> make(pid_t process, const ExportCopy& exported) {
+    if (!exported.valid()) return nullptr;
     const os::NoCancel no_cancel;
     const os::InLibrary in_library;
     auto made = std::make_unique<Mapped>();
-    offer.fd == ExportEntry::kSystemV ? made->attach(process, offer)
-                                      : made->map_file(process, offer);
+    exported.fd == ExportEntry::kSystemV ? made->attach(process, exported)
+                                         : made->map_file(process, exported);
     Import& import = made->import;
     if (!import.first) return nullptr;
-    import.pages = offer.pages;
-    import.writable = offer.writable;
+    import.pages = exported.pages;
+    import.writable = exported.writable;
     // Huge pages and the files of a mounted file system can run out.
-    import.may_fault |= offer.device != internal_tmpfs();
+    import.may_fault |= exported.device != internal_tmpfs();
     if (import.may_fault) BusGuard::install();
     return made;
   }
@@ -137,39 +137,39 @@ class Imports::Mapped {
   Import import;
 
  private:
-  void map_file(pid_t process, const Offer& offer) {
-    if (!quota_.emplace(offer.pages.size()).granted()) return;
+  void map_file(pid_t process, const ExportCopy& exported) {
+    if (!quota_.emplace(exported.pages.size()).granted()) return;
     os::with_own_descriptors([&] {
       // O_PATH first: to open a device or a FIFO in earnest has effects of its own.
-      const int path = open(fmt::format("/proc/{}/fd/{}", process, offer.fd).c_str(), O_PATH);
+      const int path = open(fmt::format("/proc/{}/fd/{}", process, exported.fd).c_str(), O_PATH);
       struct stat file {};
-      if (fstat(path, &file) != 0 || file.st_dev != offer.device || file.st_ino != offer.inode ||
-          !is_plain_file(path)) {
+      if (fstat(path, &file) != 0 || file.st_dev != exported.device ||
+          file.st_ino != exported.inode || !is_plain_file(path)) {
         return;
       }
       // O_NONBLOCK: the holder of a lease on the file may be stopped.
       const int fd = open(fmt::format("/proc/thread-self/fd/{}", path).c_str(),
-                          (offer.writable ? O_RDWR : O_RDONLY) | O_NONBLOCK);
+                          (exported.writable ? O_RDWR : O_RDONLY) | O_NONBLOCK);
       if (fd < 0) return;
-      import.may_fault = offer.end_offset() > os::page_ceiling(least_size_of(fd));
+      import.may_fault = exported.end_offset() > os::page_ceiling(least_size_of(fd));
       // Under mlockall a usable mapping would be filled at once, so it starts without access.
-      const size_t size = offer.pages.size();
-      if (adopt(os::raw::map({0, size}, PROT_NONE, MAP_SHARED | MAP_NORESERVE, fd, offer.offset),
+      const size_t size = exported.pages.size();
+      if (adopt(os::raw::map({0, size}, PROT_NONE, MAP_SHARED | MAP_NORESERVE, fd, exported.offset),
                 size) &&
-          os::raw::protect(mapping_, offer.protection()) == 0) {
+          os::raw::protect(mapping_, exported.protection()) == 0) {
         import.first = static_cast<std::byte*>(mapping_.data());
       }
     });
   }
 
-  void attach(pid_t process, const Offer& offer) {
-    const auto id = static_cast<int>(offer.inode);
+  void attach(pid_t process, const ExportCopy& exported) {
+    const auto id = static_cast<int>(exported.inode);
     shmid_ds segment{};
     if (!shares_ipc_namespace(process) || shmctl(id, IPC_STAT, &segment) != 0 ||
         !quota_.emplace(segment.shm_segsz).granted()) {
       return;
     }
-    const intptr_t start = syscall(SYS_shmat, id, nullptr, offer.writable ? 0 : SHM_RDONLY);
+    const intptr_t start = syscall(SYS_shmat, id, nullptr, exported.writable ? 0 : SHM_RDONLY);
     if (start == -1) return;
     // Only the mapping shows the segment's size in whole pages, which may be huge ones.
     const std::optional<os::Vma> vma = os::Maps().next(start);
@@ -178,8 +178,8 @@ class Imports::Mapped {
       return;
     }
     adopt(start, vma->range.size());
-    if (vma->device == offer.device && offer.end_offset() <= mapping_.size()) {
-      import.first = static_cast<std::byte*>(mapping_.data()) + offer.offset;
+    if (vma->device == exported.device && exported.end_offset() <= mapping_.size()) {
+      import.first = static_cast<std::byte*>(mapping_.data()) + exported.offset;
     }
   }
 
@@ -213,7 +213,7 @@ const Import* Imports::find(uint64_t id) noexcept {
     Known& known = known_[index];
     if (known.id != id) {
       known = {id};  // An earlier export of this entry has been withdrawn.
-      known.mapped = Mapped::make(process_, Offer(entry));
+      known.mapped = Mapped::make(process_, ExportCopy(entry));
     }
     if (!known.mapped) return nullptr;
     const Import& import = known.mapped->import;

@@ -6,8 +6,8 @@
 #include <array>
 #include <atomic>
 
+#include "base/fault.hpp"
 #include "os/atomic.hpp"
-#include "os/fault.hpp"
 #include "os/mapping.hpp"
 
 namespace hv::mr {
@@ -48,7 +48,7 @@ struct alignas(128) KeyEntry {
   // For a sender that has resolved the lkey: true if it may leave a payload for these bytes in a
   // CQE of that CQ. Its hazard pointer orders the mark before the owner's look at it.
   bool accepts_payload(os::Range bytes, uint32_t cq) {
-    // Pairs with Device::place_payloads(), as cautions do with their grace period.
+    // Pairs with Driver::place_payloads(), as cautions do with their grace period.
     if (cautions_for(bytes) != 0 || stragglers.load(std::memory_order_seq_cst) != 0) return false;
     uint32_t marked = payload_cq.load(std::memory_order_relaxed);
     while (marked != cq && marked != kManyCqs &&
@@ -148,11 +148,11 @@ struct KeyTable {
     return {};
   }
 
-  alignas(os::kApart) os::Relaxed<uint32_t> factor;
+  alignas(os::kCacheLinePair) os::Relaxed<uint32_t> factor;
   os::Relaxed<uint32_t> inverse;
   os::Relaxed<uint32_t> addend;
   os::Relaxed<uint32_t> used;
-  alignas(os::kApart) std::array<KeyEntry, kMaxRegions> entries;
+  alignas(os::kCacheLinePair) std::array<KeyEntry, kMaxRegions> entries;
 };
 
 }  // namespace hv::mr

@@ -185,12 +185,12 @@ bool Change::concerns(const Watch& watch) const {
 
 bool Change::endangers(const Watch& watch) const { return watch.needed_ & ~protection_; }
 
-template <class Visit>
-void Change::record(Visit visit) const {
+template <class Callback>
+void Change::record(Callback callback) const {
   if (affected_.empty()) return;
   const KeptErrno kept;
   const Lock lock;
-  affected_.for_each(visit);
+  affected_.for_each(callback);
 }
 
 void Change::unmapped(os::Range part) const {

@@ -126,10 +126,10 @@ class Affected {
 
   // The caller holds the lock for these three, and clears the list in the end.
   void add(const Watch& watch);
-  template <class Visit>
-  void for_each(Visit visit) const {
+  template <class Callback>
+  void for_each(Callback callback) const {
     for (const Item& item : items_) {
-      if (Watch* watch = find(item)) visit(*watch);
+      if (Watch* watch = find(item)) callback(*watch);
     }
   }
   void clear() { items_.clear(); }
@@ -176,8 +176,8 @@ class Change {
   [[nodiscard]] bool concerns(const Watch& watch) const;
   // Whether a plain access might fail after the call, where it works now.
   [[nodiscard]] bool endangers(const Watch& watch) const;
-  template <class Visit>
-  void record(Visit visit) const;
+  template <class Callback>
+  void record(Callback callback) const;
 
   const Kind kind_;
   const os::Range pages_;

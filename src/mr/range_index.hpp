@@ -66,9 +66,9 @@ class RangeIndex {
   [[nodiscard]] Item* at(uint32_t index) const { return slots_[index].item; }
 
   // Calls `visit` once with each item that overlaps `range`, until it returns true.
-  template <class Visit>
-  bool any_of(os::Range range, Visit visit) const {
-    return search(range, [&](const Slot& slot, bool hit) { return hit && visit(*slot.item); });
+  template <class Callback>
+  bool any_of(os::Range range, Callback callback) const {
+    return search(range, [&](const Slot& slot, bool hit) { return hit && callback(*slot.item); });
   }
 
   // Needs no lock. It is exact, but for saying yes while the index changes.

@@ -23,8 +23,7 @@ std::optional<os::Vma> assumed_mapping(os::Range bytes, int needed) {
 
 }  // namespace
 
-Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports,
-                 os::MemoryMode mode)
+Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports, MemoryMode mode)
     : memory(thread),
       keys_(keys),
       mode_(mode),
@@ -96,9 +95,9 @@ Region::Region(Regions& regions, const Registration& wanted, const Regions::Surv
 
 void Region::cover(const Registration& wanted, const Regions::Survey& found) {
   const os::Range range = wanted.range;
-  export_ = !found.shared                             ? Exports::Use()
-            : regions_.mode_ == os::MemoryMode::kCopy ? Exports::withhold(range, *found.shared)
-                                                      : regions_.exports_.add(range, *found.shared);
+  export_ = !found.shared                         ? Exports::Use()
+            : regions_.mode_ == MemoryMode::kCopy ? Exports::withhold(range, *found.shared)
+                                                  : regions_.exports_.add(range, *found.shared);
   watch_.reset();
   registration_ = wanted;
   entry_.export_id = export_.id();

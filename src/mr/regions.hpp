@@ -3,15 +3,15 @@
 
 #include <functional>
 
+#include "base/newer_verbs.hpp"
+#include "base/number_pool.hpp"
+#include "base/settings.hpp"
 #include "mr/exports.hpp"
 #include "mr/keys.hpp"
 #include "mr/memory_events.hpp"
 #include "mr/own_memory.hpp"
 #include "mr/recent_mappings.hpp"
-#include "os/newer_verbs.hpp"
-#include "os/number_pool.hpp"
 #include "os/random.hpp"
-#include "os/settings.hpp"
 
 namespace hv::mr {
 
@@ -43,10 +43,10 @@ class Regions {
   };
 
   // `thread` is one of ours that outlives this object.
-  Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports, os::MemoryMode mode);
+  Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports, MemoryMode mode);
 
   // Of the key table, which windows share.
-  os::NumberPool& indexes() { return indexes_; }
+  NumberPool& indexes() { return indexes_; }
 
   // What a range's mappings mean for its MR.
   struct Survey {
@@ -72,11 +72,11 @@ class Regions {
   std::optional<os::Vma> next_mapping(os::Range bytes, int needed);
 
   KeyTable& keys_;
-  os::MemoryMode mode_;
+  MemoryMode mode_;
   std::mutex surveying_;  // Guards these two.
   os::Maps maps_;
   RecentMappings recent_;
-  os::NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
+  NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
   os::RandomStock tags_;
   Exports exports_;
   events::Listener listener_;
@@ -104,7 +104,7 @@ class Region {
 
   Regions& regions_;
   Registration registration_;
-  os::PooledNumber index_;
+  PooledNumber index_;
   KeyEntry& entry_;
   Exports::Use export_;
   std::optional<events::Watch> watch_;

@@ -351,7 +351,7 @@ void release(void* block) {
     size = found->size;
   }
   // A registration cache, such as UCX's, keeps an MR until its hooks in libc hear that the pages
-  // have gone, so the block would stay pinned for good. Shared pages keep their contents.
+  // have gone, so the block would stay pinned for good. SegmentHeader pages keep their contents.
   const int error = errno;
   madvise(block, size, MADV_DONTNEED);
   errno = error;

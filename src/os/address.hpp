@@ -1,4 +1,4 @@
-// IP addresses, in the form that a RoCEv2 GID has.
+// IP addresses, in 16 bytes whatever their family.
 #pragma once
 
 #include <sys/socket.h>
@@ -45,15 +45,10 @@ sockaddr_storage with_port(const sockaddr* address, uint16_t port);
 // The interface that a link-local address names, or 0.
 unsigned scope_of(const sockaddr* address);
 
-constexpr uint16_t kRocePort = 4791;
-
 struct InterfaceAddress {
   // A port of `host` as seen from this interface, which is the scope of a link-local address.
   [[nodiscard]] sockaddr_storage name_of(const Address& host, uint16_t port,
                                          int family = AF_UNSPEC) const;
-  [[nodiscard]] sockaddr_storage roce_port_of(const Address& host) const {
-    return name_of(host, kRocePort);
-  }
 
   Address address;
   unsigned interface = 0;

@@ -7,7 +7,7 @@
 namespace hv::os {
 
 // Processors fetch lines in pairs, so fields with different writers stand this far apart.
-constexpr size_t kApart = 128;
+constexpr size_t kCacheLinePair = 128;
 
 // An atomic that orders nothing. Each read is one load, so a value that was bounded stays bounded.
 template <class T>

@@ -7,7 +7,7 @@
 
 #include <memory>
 
-#include "os/fault.hpp"
+#include "os/error.hpp"
 #include "os/thread.hpp"
 
 namespace hv::os {

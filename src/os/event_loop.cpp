@@ -8,7 +8,7 @@
 #include <array>
 #include <future>
 
-#include "os/fault.hpp"
+#include "os/error.hpp"
 #include "os/in_library.hpp"
 #include "os/last_thread.hpp"
 #include "os/thread.hpp"
@@ -42,7 +42,7 @@ EventLoop::Watch::Watch(EventLoop& loop, int fd, Handler handler, Ready ready, N
   loop.handlers_.emplace(id_, std::make_shared<Watcher>(Watcher{std::move(handler), needs}));
   try {
     add(loop.epoll_, fd, id_, ready == Ready::kToRead ? EPOLLIN : EPOLLOUT);
-  } catch (const Refusal&) {
+  } catch (const Error&) {
     loop.handlers_.erase(id_);
     throw;
   }

@@ -9,8 +9,8 @@
 #include <optional>
 #include <vector>
 
+#include "os/error.hpp"
 #include "os/event_fd.hpp"
-#include "os/fault.hpp"
 #include "os/thread.hpp"
 
 namespace hv::os {
@@ -32,9 +32,9 @@ class Acknowledgements {
   }
 
   // These two are for a closed source.
-  int unacknowledged_after(EventSource& source, std::chrono::nanoseconds patience) {
+  int unacknowledged_after(EventSource& source, std::chrono::nanoseconds timeout) {
     std::unique_lock lock(mutex_);
-    acknowledged_.wait_for(lock, patience, [&] { return source.unacknowledged <= 0; });
+    acknowledged_.wait_for(lock, timeout, [&] { return source.unacknowledged <= 0; });
     return source.unacknowledged;
   }
 

@@ -33,12 +33,12 @@ void unlist(int fd) {
   if (fd < kTracked) listed[fd / 64].fetch_and(~bit(fd), std::memory_order_relaxed);
 }
 
-template <class Visit>
-void for_each_listed(Visit visit) {
+template <class Callback>
+void for_each_listed(Callback callback) {
   for (int first = 0; first < kTracked; first += 64) {
     for (uint64_t bits = listed[first / 64].load(std::memory_order_relaxed); bits != 0;
          bits &= bits - 1) {
-      visit(first + std::countr_zero(bits));
+      callback(first + std::countr_zero(bits));
     }
   }
 }

@@ -1,6 +1,6 @@
 #include "os/mapping.hpp"
 
-#include "os/fault.hpp"
+#include "os/error.hpp"
 #include "os/memory_lock.hpp"
 #include "os/valgrind.hpp"
 
@@ -49,7 +49,7 @@ Mapping Mapping::shared(int fd, uint64_t offset, size_t size) {
 
 Mapping Mapping::zeroed(size_t size) {
   Mapping made(MAP_PRIVATE | MAP_ANONYMOUS, -1, 0, size);
-  if (!made) refuse(errno, {Reason::kSystemCall, "mmap"});
+  if (!made) throw Error(errno, "mmap");
   return made;
 }
 

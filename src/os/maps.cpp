@@ -10,7 +10,7 @@
 #include <cinttypes>
 #include <cstdio>
 
-#include "os/fault.hpp"
+#include "os/error.hpp"
 #include "os/process.hpp"
 
 namespace hv::os {
@@ -45,7 +45,7 @@ Maps::Maps(pid_t process, pid_t thread) : method_(Method::kQuery) {
   const std::string path = fmt::format("/proc/{}/maps", id_in_proc(process, thread));
   fd_ = Fd::uninherited(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!fd_ && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
-    refuse(errno, {Reason::kSystemCall, "opening /proc/*/maps"});
+    throw Error(errno, "opening /proc/*/maps");
 }
 
 std::optional<Vma> Maps::next(uintptr_t address) {

@@ -49,12 +49,12 @@ class Maps {
   void rewind();
 
   // Calls `visit` with the part of each mapping that lies in `range`, in order.
-  template <class Visit>
-  void for_each(Range range, Visit visit) {
+  template <class Callback>
+  void for_each(Range range, Callback callback) {
     while (!range.empty()) {
       const std::optional<Vma> vma = next(range.begin);
       if (!vma || vma->range.begin >= range.end) return;
-      visit(vma->within(range));
+      callback(vma->within(range));
       range.begin = vma->range.end;
     }
   }

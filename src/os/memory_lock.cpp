@@ -24,17 +24,17 @@ constinit struct {
 }
 
 // Calls `visit` with each range of the program's. The kernel may have merged some with ours.
-template <class Visit>
-void for_each_of_the_programs(Maps& maps, Visit visit) {
+template <class Callback>
+void for_each_of_the_programs(Maps& maps, Callback callback) {
   maps.rewind();
   maps.for_each(kAllAddresses, [&](const Vma& vma) {
     Range left = vma.range;
     for (auto ours = sparse.begins->upper_bound(left.begin);
          ours != sparse.begins->end() && ours->second < left.end; ++ours) {
-      if (left.begin < ours->second) visit(Range{left.begin, ours->second});
+      if (left.begin < ours->second) callback(Range{left.begin, ours->second});
       left.begin = ours->first;
     }
-    if (!left.empty()) visit(left);
+    if (!left.empty()) callback(left);
   });
 }
 

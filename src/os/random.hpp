@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-#include "os/fault.hpp"
+#include "os/error.hpp"
 
 namespace hv::os {
 

@@ -10,7 +10,7 @@
 #include <span>
 
 #include "os/atomic.hpp"
-#include "os/fault.hpp"
+#include "os/error.hpp"
 
 namespace hv::os {
 namespace {
@@ -19,7 +19,8 @@ Fd create_file() {
   // Growing a file past the limit would raise SIGXFSZ.
   rlimit limit{};
   checked(getrlimit(RLIMIT_FSIZE, &limit), "getrlimit");
-  require_at_most("the file size limit (ulimit -f)", kSegmentSize, limit.rlim_cur, EFBIG);
+  if (kSegmentSize > limit.rlim_cur)
+    throw Error(EFBIG, "the file size limit (ulimit -f)", kSegmentSize, limit.rlim_cur);
 
   Fd fd = Fd::uninherited(
       checked(memfd_create(kSegmentName, MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create"));
@@ -32,7 +33,7 @@ Fd create_file() {
 // nothing.
 size_t rounded_up(size_t size) {
   if (size > page_size()) return std::bit_ceil(size);
-  return (std::max<size_t>(size, 1) + kApart - 1) / kApart * kApart;
+  return (std::max<size_t>(size, 1) + kCacheLinePair - 1) / kCacheLinePair * kCacheLinePair;
 }
 
 // Gives a range back to the system. It then reads as zeros.
@@ -49,10 +50,10 @@ Mapping map_segment(int fd) {
   const int seals = checked(fcntl(fd, F_GET_SEALS), "F_GET_SEALS");
   const auto size = static_cast<uint64_t>(file.st_size);
   if (size < kSegmentSize || !(seals & F_SEAL_SHRINK)) {
-    refuse(EPROTO, {Reason::kBadValue, "segment size", size, kSegmentSize});
+    throw Error(EPROTO, "a segment of the wrong size or seals");
   }
   Mapping mapping = Mapping::shared(fd, 0, kSegmentSize);
-  if (!mapping) refuse(errno, {Reason::kSystemCall, "mmap of 4 GiB of addresses"});
+  if (!mapping) throw Error(errno, "mmap of 4 GiB of addresses");
   return mapping;
 }
 
@@ -66,9 +67,10 @@ uint32_t Segment::allocate(size_t size) {
     blocks.free.pop_back();
     return offset;
   }
-  const uint64_t alignment = size > page_size() ? page_size() : kApart;
+  const uint64_t alignment = size > page_size() ? page_size() : kCacheLinePair;
   const uint64_t offset = (unused_ + alignment - 1) & ~(alignment - 1);
-  require_at_most("bytes of queues", offset + size, kControlArea, ENOMEM);
+  if (offset + size > kControlArea)
+    throw Error(ENOMEM, "bytes of queues", offset + size, kControlArea);
   // Room for every block of the class, so that releasing one cannot fail.
   blocks.free.reserve(std::bit_ceil(++blocks.made));
   unused_ = offset + size;

@@ -43,7 +43,7 @@ Mapping map_segment(int fd);
 // Our own segment. Not thread-safe.
 class Segment {
  public:
-  // Zeroed memory, aligned to os::kApart at least.
+  // Zeroed memory, aligned to os::kCacheLinePair at least.
   class Block {
    public:
     Block(Segment& segment, size_t size);

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "shm/qp_number.hpp"
+#include "base/qp_number.hpp"
 
 namespace hv::queue {
 namespace {
@@ -18,7 +18,7 @@ CompletionRing::Storage::Storage(os::Segment& segment, uint32_t entries, uint32_
     : order(static_cast<unsigned>(std::bit_width(entries - 1))),
       capacity(std::min(uint32_t{1} << order, most)),
       header(segment, sizeof(CqHeader)),
-      slots(segment, sizeof(Slot) << order),
+      slots(segment, sizeof(CqRingEntry) << order),
       completions(std::make_unique_for_overwrite<Completion[]>(size_t{2} << order)) {}
 
 CompletionRing::CompletionRing(Storage storage, uint32_t cq, uint32_t channel)
@@ -33,7 +33,7 @@ void CompletionRing::open_ring() {
   header().order = storage_.order;
   header().cq = cq_;
   header().channel = channel_;
-  slots_ = storage_.slots.as<Slot>();
+  slots_ = storage_.slots.as<CqRingEntry>();
   mask_ = (uint64_t{1} << storage_.order) - 1;
   completions_mask_ = 2 * size() - 1;
   // Zeroed slots show lap 0, so we start in lap 1.
@@ -78,7 +78,7 @@ void CompletionRing::forget(Token token) {
 void CompletionRing::purge_qp(uint16_t qp, const std::function<void(const Completion&)>& removed) {
   if (count_ <= kShortQueue || !index_all()) {
     return purge([&](const Completion& completion) {
-      return shm::index_of(completion.cqe.qp_tag) == qp && (removed(completion), true);
+      return index_of(completion.cqe.qp_tag) == qp && (removed(completion), true);
     });
   }
   index_.purge(qp, [&](uint32_t place) { removed(at(front_ + place)); });
@@ -89,7 +89,7 @@ void CompletionRing::purge_qp(uint16_t qp, const std::function<void(const Comple
 
 // False if memory is short.
 bool CompletionRing::index_all() try {
-  while (index_.size() < count_) index_.add(shm::index_of(at(front_ + index_.size()).cqe.qp_tag));
+  while (index_.size() < count_) index_.add(index_of(at(front_ + index_.size()).cqe.qp_tag));
   return true;
 } catch (const std::bad_alloc&) {
   return false;

@@ -47,7 +47,7 @@ class CompletionRing {
   CompletionRing(Storage storage, uint32_t cq, uint32_t channel);
 
   [[nodiscard]] uint32_t offset() const { return storage_.header.offset(); }
-  [[nodiscard]] uint32_t slots_offset() const { return storage_.slots.offset(); }
+  [[nodiscard]] uint32_t entries_offset() const { return storage_.slots.offset(); }
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(mask_ + 1); }
   [[nodiscard]] uint32_t capacity() const { return storage_.capacity; }
   [[nodiscard]] uint32_t count() const { return count_ - index_.holes(); }
@@ -58,7 +58,7 @@ class CompletionRing {
   [[nodiscard]] bool idle() const {
     // In the order in which an entry moves, so that one is not missed on its way.
     const uint64_t head = head_.peek();
-    const Slot& next = slots_.peek()[head & mask_.peek()];
+    const CqRingEntry& next = slots_.peek()[head & mask_.peek()];
     return !irregular_.peek() && count_.peek() == 0 &&
            Claim::position(next.claim.load(std::memory_order_relaxed)) < head;
   }
@@ -85,10 +85,10 @@ class CompletionRing {
   }
 
   // The oldest entry, where taking it needs nothing more. At most one of the two is not null.
-  [[nodiscard]] const Slot* lone_slot() const {
+  [[nodiscard]] const CqRingEntry* lone_entry() const {
     if (count_ != 0 || irregular_) return nullptr;
     const uint64_t head = head_;
-    const Slot& oldest = slot(head);
+    const CqRingEntry& oldest = slot(head);
     return is_ready(oldest, head) ? &oldest : nullptr;
   }
   // A peer's entry that waits is taken in first, so that our own cannot keep it waiting for ever.
@@ -96,7 +96,7 @@ class CompletionRing {
     return count_ != 0 && !irregular_ && !is_claimed() ? &at(front_) : nullptr;
   }
   // These two remove what those gave.
-  void drop_slot() {
+  void drop_entry() {
     head_ = head_ + 1;
     ++limit_;
   }
@@ -129,7 +129,7 @@ class CompletionRing {
   // completion of one, or returns false to drop it.
   template <class Accept>
   void absorb(size_t most, Accept accept) {
-    const auto take = [&](const Slot& entry) {
+    const auto take = [&](const CqRingEntry& entry) {
       if (count_ < 2 * size() && accept(entry, at(front_ + count_))) count_ = count_ + 1;
     };
     for (const uint64_t end = head_ + size(); head_ < end && most > 0; head_ = head_ + 1) {
@@ -195,15 +195,15 @@ class CompletionRing {
 
  private:
   [[nodiscard]] CqHeader& header() const { return *static_cast<CqHeader*>(header_); }
-  [[nodiscard]] Slot& slot(uint64_t position) const {
-    return static_cast<Slot*>(slots_)[position & mask_];
+  [[nodiscard]] CqRingEntry& slot(uint64_t position) const {
+    return static_cast<CqRingEntry*>(slots_)[position & mask_];
   }
   Completion& at(uint32_t index) { return storage_.completions[index & completions_mask_]; }
 
   [[nodiscard]] bool is_ready(uint64_t position) const {
     return is_ready(slot(position), position);
   }
-  [[nodiscard]] bool is_ready(const Slot& entry, uint64_t position) const {
+  [[nodiscard]] bool is_ready(const CqRingEntry& entry, uint64_t position) const {
     // Pairs with the release in CqRing::publish().
     return entry.ready_lap.load(std::memory_order_acquire) ==
            static_cast<uint32_t>(position >> storage_.order);
@@ -259,7 +259,7 @@ class CompletionRing {
 
   Storage storage_;
   os::Published<CqHeader*> header_;
-  os::Published<Slot*> slots_;
+  os::Published<CqRingEntry*> slots_;
   os::Published<uint64_t> mask_;
   os::Published<uint64_t> head_;
   os::Published<uint32_t> count_;  // In the private queue, from `front_` on, with its holes.

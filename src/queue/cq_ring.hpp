@@ -13,8 +13,8 @@
 #include <cstring>
 #include <span>
 
+#include "base/fault.hpp"
 #include "os/atomic.hpp"
-#include "os/fault.hpp"
 #include "os/segment.hpp"
 #include "queue/arming.hpp"
 
@@ -74,7 +74,7 @@ struct Claim {
 };
 
 // A small message costs this one cache line.
-struct alignas(64) Slot {
+struct alignas(64) CqRingEntry {
   std::atomic<uint64_t> claim;
   std::atomic<uint32_t> ready_lap;
   Cqe cqe;
@@ -82,10 +82,11 @@ struct alignas(64) Slot {
   static constexpr size_t kCellAt = 8;
   std::array<std::byte, kMaxInlinePayload> payload;
 };
-static_assert(sizeof(Slot) == 64 && (sizeof(Slot) << kMaxCqOrder) <= os::kLongestArray);
+static_assert(sizeof(CqRingEntry) == 64 &&
+              (sizeof(CqRingEntry) << kMaxCqOrder) <= os::kLongestArray);
 
 struct CqHeader {
-  alignas(os::kApart) os::Relaxed<uint32_t> slots;
+  alignas(os::kCacheLinePair) os::Relaxed<uint32_t> slots;
   os::Relaxed<uint32_t> order;
   os::Relaxed<uint32_t> cq;
   os::Relaxed<uint32_t> channel;  // A number that no other channel of the owner has had, or 0.
@@ -96,11 +97,11 @@ struct CqHeader {
   std::atomic<uint64_t> lazy_limit;
 
   // The first position that would overrun the CQ.
-  alignas(os::kApart) std::atomic<uint64_t> limit;
+  alignas(os::kCacheLinePair) std::atomic<uint64_t> limit;
   // Where producers start to look. It may lag.
-  alignas(os::kApart) os::Relaxed<uint64_t> tail;
-  alignas(os::kApart) std::atomic<Arming> arming;
-  os::Relaxed<Arming> noticed;  // The last value about which a sender has sent a notice.
+  alignas(os::kCacheLinePair) os::Relaxed<uint64_t> tail;
+  alignas(os::kCacheLinePair) std::atomic<Arming> arming;
+  os::Relaxed<Arming> woken_for;  // The last value about which a sender has sent a notice.
 };
 
 // A producer's view.
@@ -108,7 +109,7 @@ class CqRing {
  public:
   CqRing(os::SegmentView segment, uint32_t offset)
       : header_(*segment.at<CqHeader>(offset)),
-        slots_(segment.at<Slot>(header_.slots)),
+        slots_(segment.at<CqRingEntry>(header_.slots)),
         order_(std::min<uint32_t>(header_.order, kMaxCqOrder)),
         mask_((uint64_t{1} << order_) - 1),
         lap_(Claim::of(mask_ + 1, 0)) {}
@@ -120,7 +121,7 @@ class CqRing {
   [[nodiscard]] bool closed() const { return header_.closed.load(std::memory_order_seq_cst); }
 
   struct Place {
-    Slot* slot = nullptr;
+    CqRingEntry* slot = nullptr;
     uint64_t position = 0;
   };
 
@@ -133,7 +134,7 @@ class CqRing {
   // One try, which succeeds for a lone producer that is well within the limit.
   Place try_claim(Token token) {
     const uint64_t position = header_.tail;
-    Slot& slot = slots_[position & mask_];
+    CqRingEntry& slot = slots_[position & mask_];
     const uint64_t mine = Claim::of(position, token);
     uint64_t seen = mine - lap_;
     // The orderings are those of has_room() and claim().
@@ -151,7 +152,7 @@ class CqRing {
     // A guess that is right for a lone producer. Reading first would cost a second transfer.
     uint64_t seen = Claim::of(position - size, token);
     for (unsigned tries = 0; tries < kMaxTries && has_room(position); ++tries) {
-      Slot& slot = slots_[position & mask_];
+      CqRingEntry& slot = slots_[position & mask_];
       const bool parked = seen & Claim::kParked;
       const uint64_t mine =
           Claim::of(position, token) | (parked ? Claim::kParked | Claim::kVoid : 0);
@@ -206,8 +207,8 @@ class CqRing {
 
   // After publish(), on a CQ that has a channel: raises the event, if it is due. `signal(bit)` adds
   // to the channel's eventfd, if `can_signal()`; `notice()` asks the owner to look.
-  template <class CanSignal, class Signal, class Notice>
-  void wake(Place place, bool solicited, CanSignal can_signal, Signal signal, Notice notice) {
+  template <class CanSignal, class Signal, class WakeUp>
+  void wake(Place place, bool solicited, CanSignal can_signal, Signal signal, WakeUp wake_up) {
     // Pairs with the fence in CompletionRing::arm(): it sees the CQE, or we see it armed.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     // Relaxed: the word guards nothing but itself, and the eventfd orders the rest.
@@ -224,9 +225,9 @@ class CqRing {
         return;
       }
     }
-    if ((!due() && seen.state != Arm::kFiring) || Arming(header_.noticed) == seen) return;
-    notice();
-    header_.noticed = seen;  // Only now, or our death would silence the other senders.
+    if ((!due() && seen.state != Arm::kFiring) || Arming(header_.woken_for) == seen) return;
+    wake_up();
+    header_.woken_for = seen;  // Only now, or our death would silence the other senders.
   }
 
  private:
@@ -240,7 +241,7 @@ class CqRing {
   }
 
   CqHeader& header_;
-  Slot* slots_;
+  CqRingEntry* slots_;
   unsigned order_;
   uint64_t mask_;
   uint64_t lap_;  // What one lap adds to a claim.

@@ -8,12 +8,10 @@
 
 #include <infiniband/verbs.h>
 
+#include "base/limits.hpp"
 #include "queue/cq_ring.hpp"
 
 namespace hv::queue {
-
-constexpr uint32_t kMaxSge = 32;
-constexpr uint32_t kMaxDepth = 1 << 15;
 
 struct SharedSge {
   os::Relaxed<uint64_t> addr;
@@ -51,7 +49,7 @@ static_assert(kTokens << 2 == 1 << 14, "a state and a claim have 12 bits for a t
 static_assert((ReceiveWqe::stride(kMaxSge) << 16) <= os::kLongestArray);
 
 struct ReceiveHeader {
-  alignas(os::kApart) os::Relaxed<uint32_t> wqes;
+  alignas(os::kCacheLinePair) os::Relaxed<uint32_t> wqes;
   os::Relaxed<uint32_t> depth;
   os::Relaxed<uint32_t> max_sge;
   os::Relaxed<uint32_t> pd;
@@ -63,8 +61,8 @@ struct ReceiveHeader {
   std::atomic<uint8_t> closed;     // While an SRQ is resized.
 
   // The ticket and index of the next WQE to take.
-  alignas(os::kApart) std::atomic<uint64_t> cursor;
-  alignas(os::kApart) os::Relaxed<uint64_t> next_ticket;
+  alignas(os::kCacheLinePair) std::atomic<uint64_t> cursor;
+  alignas(os::kCacheLinePair) os::Relaxed<uint64_t> next_ticket;
 };
 
 // Names one post of one WQE.

@@ -9,11 +9,11 @@ ReceiveQueue::ReceiveQueue(os::Segment& segment, const Shape& shape)
       header_(segment, sizeof(ReceiveHeader)),
       wqes_(segment, (shape.depth + 1) * ReceiveWqe::stride(shape.max_sge)),
       list_(describe(segment.view())),
-      shadows_(shape.depth + 1),
+      posted_wrs_(shape.depth + 1),
       spare_(static_cast<uint16_t>(shape.depth)),
       count_(static_cast<uint16_t>(shape.depth + 1)) {
   for (uint16_t i = 0; i < spare_; ++i)
-    list_->at(i).next = shadows_[i].link = static_cast<uint16_t>(i + 1);
+    list_->at(i).next = posted_wrs_[i].link = static_cast<uint16_t>(i + 1);
   upcoming_ = &list_->at(free_);
 }
 
@@ -30,7 +30,7 @@ ReceiveList ReceiveQueue::describe(os::SegmentView segment) {
 void ReceiveQueue::grow(os::Segment& segment, uint32_t count) {
   const size_t stride = ReceiveWqe::stride(shape_.max_sge);
   os::Segment::Block larger(segment, count * stride);
-  shadows_.resize(count);
+  posted_wrs_.resize(count);
   std::copy_n(wqes_.as<std::byte>(), count_ * stride, larger.as<std::byte>());
   wqes_ = std::move(larger);
   list_.emplace(describe(segment.view()));
@@ -40,7 +40,7 @@ void ReceiveQueue::grow(os::Segment& segment, uint32_t count) {
 
 void ReceiveQueue::resize(os::Segment& segment, uint32_t depth) {
   uint32_t used = shape_.depth;
-  for (uint16_t index = free_; index != spare_; index = shadows_[index].link) --used;
+  for (uint16_t index = free_; index != spare_; index = posted_wrs_[index].link) --used;
   if (used > depth) refuse(EINVAL, {Reason::kBadValue, "max_wr", depth, used});
   if (depth >= count_) grow(segment, depth + 1);
   header().depth = shape_.depth = depth;
@@ -48,7 +48,7 @@ void ReceiveQueue::resize(os::Segment& segment, uint32_t depth) {
   // The first free WQE stays, since the newest posted one links to it. The rest follow anew.
   spare_ = free_;
   for (uint16_t index = 0; index < count_; ++index) {
-    if (index != free_ && shadows_[index].state == Shadow::State::kFree && used++ < depth)
+    if (index != free_ && posted_wrs_[index].state == PostedWr::State::kFree && used++ < depth)
       release(index);
   }
 }
@@ -75,13 +75,13 @@ std::vector<uint16_t> ReceiveQueue::search(const std::function<bool(uint64_t)>& 
 
 void ReceiveQueue::withdraw(const std::function<void(uint16_t, uint64_t)>& withdrawn) {
   const auto take = [&](uint16_t index) {
-    complete(shadows_[index]);
-    withdrawn(index, shadows_[index].wr_id);
+    complete(posted_wrs_[index]);
+    withdrawn(index, posted_wrs_[index].wr_id);
   };
   if (!any_in_use()) {
     // Relaxed, here and below: consumers learn of it through the QP's state.
     uint16_t index = Cursor{header().cursor.load(std::memory_order_relaxed)}.index();
-    while (find(index)) take(std::exchange(index, shadows_[index].link));
+    while (find(index)) take(std::exchange(index, posted_wrs_[index].link));
   }
   if (completed_ != next_ticket_)
     std::ranges::for_each(search([](uint64_t) { return true; }), take);
@@ -99,8 +99,8 @@ void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
     Receive receive;
     list_->peek(receive);  // As in any_in_use().
     const uint16_t mark = recall(index, receive);
-    const uint64_t wr_id = shadows_[index].wr_id;
-    complete(shadows_[index]);
+    const uint64_t wr_id = posted_wrs_[index].wr_id;
+    complete(posted_wrs_[index]);
     release(index);
     post(wr_id, std::span(receive.sges).first(receive.num_sge)).mark = mark;
   }

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/fault.hpp"
 #include "queue/receive_list.hpp"
 
 namespace hv::queue {
@@ -15,7 +16,7 @@ namespace hv::queue {
 class ReceiveQueue {
  public:
   // What the owner keeps of a WQE, where no peer can change it.
-  struct Shadow {
+  struct PostedWr {
     enum class State : uint8_t { kFree, kPosted, kCompleted };
 
     uint64_t wr_id = 0;
@@ -51,19 +52,19 @@ class ReceiveQueue {
   [[nodiscard]] bool is_full() const { return free_ == spare_; }
 
   // Returns the shadow, whose mark is the caller's to set.
-  Shadow& post(uint64_t wr_id, std::span<const ibv_sge> sges) {
-    Shadow& shadow = shadows_[free_];
+  PostedWr& post(uint64_t wr_id, std::span<const ibv_sge> sges) {
+    PostedWr& posted = posted_wrs_[free_];
     ReceiveWqe& wqe = *static_cast<ReceiveWqe*>(upcoming_);
-    shadow.wr_id = wr_id;
-    shadow.state = Shadow::State::kPosted;
-    if (sges.empty()) wqe.sges()->length = shadow.first_sge.length = 0;
+    posted.wr_id = wr_id;
+    posted.state = PostedWr::State::kPosted;
+    if (sges.empty()) wqe.sges()->length = posted.first_sge.length = 0;
     for (size_t i = 0; i < sges.size(); ++i) {
       // Field by field, for the reason that Cqe::assign() gives.
       const volatile ibv_sge& given = sges[i];
       const uint64_t address = given.addr;
       const uint32_t length = given.length;
       const uint32_t lkey = given.lkey;
-      if (i == 0) shadow.first_sge = {address, length, lkey};
+      if (i == 0) posted.first_sge = {address, length, lkey};
       SharedSge& sge = wqe.sges()[i];
       sge.addr = address;
       sge.length = length;
@@ -74,8 +75,8 @@ class ReceiveQueue {
     header().next_ticket = next_ticket_ = ticket + 1;
     // The one store that publishes. Pairs with the acquire in ReceiveList::peek().
     wqe.state.store(ReceiveWqe::posted(ticket), std::memory_order_release);
-    upcoming_ = &list_->at(free_ = shadow.link);
-    return shadow;
+    upcoming_ = &list_->at(free_ = posted.link);
+    return posted;
   }
 
   // A peer has read the next post's line last, and the lock after that post would wait for it. Call
@@ -84,7 +85,7 @@ class ReceiveQueue {
 
   // The same for the next few posts, under the lock. Stores in a row wait for their lines together.
   void fetch_free(size_t most) const {
-    for (uint16_t index = free_; most-- > 0; index = shadows_[index].link) {
+    for (uint16_t index = free_; most-- > 0; index = posted_wrs_[index].link) {
       list_->at(index).unused = 0;
       if (index == spare_) break;
     }
@@ -98,28 +99,29 @@ class ReceiveQueue {
   }
 
   // Null if `index` names no WQE that is posted.
-  Shadow* find(uint16_t index) {
-    return index < count_ && shadows_[index].state == Shadow::State::kPosted ? &shadows_[index]
-                                                                             : nullptr;
+  PostedWr* find(uint16_t index) {
+    return index < count_ && posted_wrs_[index].state == PostedWr::State::kPosted
+               ? &posted_wrs_[index]
+               : nullptr;
   }
   // Notes that such a WQE has a completion.
-  void complete(Shadow& shadow) {
-    shadow.state = Shadow::State::kCompleted;
+  void complete(PostedWr& posted) {
+    posted.state = PostedWr::State::kCompleted;
     ++completed_;
   }
 
   // What a WQE was posted with, until its release. Returns the mark.
   uint16_t recall(uint16_t index, Receive& receive) const {
     list_->read(index, receive);
-    return shadows_[index].mark;
+    return posted_wrs_[index].mark;
   }
 
   // Returns a completed WQE, in any order. It becomes the spare, behind the old one, so the
   // free list is never without a link.
   void release(uint16_t index) {
-    shadows_[index].state = Shadow::State::kFree;
+    posted_wrs_[index].state = PostedWr::State::kFree;
     // Receives that are polled in order keep their links, and the line may be in a peer's cache.
-    if (uint16_t& link = shadows_[spare_].link; link != index) [[unlikely]]
+    if (uint16_t& link = posted_wrs_[spare_].link; link != index) [[unlikely]]
       list_->at(spare_).next = link = index;
     spare_ = index;
   }
@@ -148,7 +150,7 @@ class ReceiveQueue {
   ReceiveHeader& shared_ = *header_.as<ReceiveHeader>();
   os::Segment::Block wqes_;
   std::optional<ReceiveList> list_;
-  std::vector<Shadow> shadows_;
+  std::vector<PostedWr> posted_wrs_;
   os::Published<ReceiveWqe*> upcoming_;  // The first free WQE.
   uint64_t next_ticket_ = 0;
   uint64_t completed_ = 0;

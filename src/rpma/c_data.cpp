@@ -18,7 +18,7 @@ int code_of(Posted posted) { return posted ? 0 : RPMA_E_AGAIN; }
 
 // `operation` takes the connection and the options.
 template <class Post>
-int post(rpma_conn* conn, int flags, const void* op_context, Post operation, Caller caller = {}) {
+int post(rpma_conn* conn, int flags, const void* op_context, Post operation, ApiCall caller = {}) {
   if (!conn || flags == 0) return RPMA_E_INVAL;
   const bool always = flags & (RPMA_F_COMPLETION_ALWAYS & ~RPMA_F_COMPLETION_ON_ERROR);
   const Options options{context_of(op_context), always ? Report::kAlways : Report::kOnError};

@@ -75,9 +75,9 @@ struct rpma_conn_cfg {
 namespace hostverbs::internal {
 
 // The C function that a log line is about.
-struct Caller {
-  Caller(const char* in_function = __builtin_FUNCTION(), const char* in_file = __builtin_FILE(),
-         int at_line = __builtin_LINE())
+struct ApiCall {
+  ApiCall(const char* in_function = __builtin_FUNCTION(), const char* in_file = __builtin_FILE(),
+          int at_line = __builtin_LINE())
       : function(in_function), file(in_file), line(at_line) {}
 
   const char* function;
@@ -85,16 +85,16 @@ struct Caller {
   int line;
 };
 
-void log(rpma_log_level level, const char* message, const Caller& caller = {});
+void log(rpma_log_level level, const char* message, const ApiCall& caller = {});
 
-// Logs an error, sets errno to its cause, and returns its code. A whole Caller would be put on the
+// Logs an error, sets errno to its cause, and returns its code. A whole ApiCall would be put on the
 // stack by every call, even one that succeeds.
 int report(const std::exception& error, const char* function, const char* file, int line);
 
 // Runs `body`, which returns a code or nothing. A cancelled thread must be able to unwind through
 // here, so this is not noexcept, and does not catch everything.
 template <class Body>
-int guarded(Body body, Caller caller = {}) {
+int guarded(Body body, ApiCall caller = {}) {
   try {
     if constexpr (std::is_void_v<decltype(body())>) {
       body();
@@ -109,13 +109,13 @@ int guarded(Body body, Caller caller = {}) {
 
 // Stores what `compute` makes of a handle.
 template <class Handle, class Result, class Compute>
-int get(Handle* handle, Result* result, Compute compute, Caller caller = {}) {
+int get(Handle* handle, Result* result, Compute compute, ApiCall caller = {}) {
   if (!handle || !result) return RPMA_E_INVAL;
   return guarded([&] { *result = compute(*handle); }, caller);
 }
 
 template <class Handle>
-int destroy(Handle** handle, Caller caller = {}) {
+int destroy(Handle** handle, ApiCall caller = {}) {
   if (!handle) return RPMA_E_INVAL;
   const Teardown teardown;
   delete std::exchange(*handle, nullptr);

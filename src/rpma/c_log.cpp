@@ -53,7 +53,7 @@ int code_of(Errc kind) {
 
 }  // namespace
 
-void log(rpma_log_level level, const char* message, const Caller& caller) {
+void log(rpma_log_level level, const char* message, const ApiCall& caller) {
   if (level > thresholds[RPMA_LOG_THRESHOLD]) return;
   log_function.load()(level, caller.file, caller.line, caller.function, "%s\n", message);
 }

@@ -6,7 +6,7 @@ using namespace hostverbs::internal;
 namespace {
 
 template <class Config>
-int create(Config** config, Caller caller = {}) {
+int create(Config** config, ApiCall caller = {}) {
   return config ? guarded([&] { *config = new Config{}; }, caller) : RPMA_E_INVAL;
 }
 

@@ -1,7 +1,7 @@
 // Making, starting and ending connections.
 #include <endian.h>
 
-#include "os/newer_verbs.hpp"
+#include "base/newer_verbs.hpp"
 #include "rpma/link.hpp"
 
 namespace hostverbs::internal {
@@ -107,12 +107,12 @@ void Link::create_cqs(const ConnectionConfig& config) {
   uint64_t most = send_depth(config);
   if (rcq_size == 0 && !srq_has_cq) most += srq_ ? srq_->size : config.rq_size;
 
-  auto channel = std::make_shared<Channel>(domain_, config.shared_channel);
+  auto channel = std::make_shared<CompChannel>(domain_, config.shared_channel);
   cq_ = std::make_shared<Cq>(channel, std::max<uint64_t>(config.cq_size, most));
   if (rcq_size == 0) return;
   // A reply must wake whoever waits for the flush. A request must wake only next_event.
   const bool share = requests ? flush_requests_ == FlushRequests::kSend : config.shared_channel;
-  if (!share) channel = std::make_shared<Channel>(domain_, false);
+  if (!share) channel = std::make_shared<CompChannel>(domain_, false);
   rcq_ = std::make_shared<Cq>(std::move(channel), rcq_size);
 }
 
@@ -251,7 +251,7 @@ CompletionQueue Connection::receive_cq() const {
 }
 
 int Connection::completion_fd() const {
-  const Channel& channel = *state().cq_->channel();
+  const CompChannel& channel = *state().cq_->channel();
   if (!channel.shared()) fail(Errc::kUnsharedChannel, "each CQ has a descriptor of its own");
   return channel.fd();
 }
@@ -259,7 +259,7 @@ int Connection::completion_fd() const {
 Ready Connection::wait(Timeout timeout) {
   static_cast<void>(completion_fd());
   const Link& link = state();
-  Channel& channel = *link.cq_->channel();
+  CompChannel& channel = *link.cq_->channel();
   Cq* receives = link.flush_requests_ == FlushRequests::kNone ? link.rcq_.get() : nullptr;
   if (timeout == kOneEvent) {
     const Cq* cq = channel.take_event();

@@ -36,17 +36,17 @@ ibv_wc_status status_of(const ibv_wc& reply) {
 
 }  // namespace
 
-Channel::Channel(std::shared_ptr<Domain> domain, bool shared)
+CompChannel::CompChannel(std::shared_ptr<Domain> domain, bool shared)
     : domain_(std::move(domain)),
       channel_(own(ibv_create_comp_channel(domain_->pd->context), "ibv_create_comp_channel")),
       shared_(shared) {}
 
-void Channel::add_ticker(Cq& cq) {
+void CompChannel::add_ticker(Cq& cq) {
   ticker_.emplace(channel_->fd);
   ticked_ = &cq;
 }
 
-Cq* Channel::take_event(bool may_sleep) {
+Cq* CompChannel::take_event(bool may_sleep) {
   if (ticker_) {
     const Ticker::Woken woken = ticker_->wait(may_sleep);
     if (woken != Ticker::Woken::kByEvent)
@@ -62,7 +62,7 @@ Cq* Channel::take_event(bool may_sleep) {
   return static_cast<Cq*>(context);
 }
 
-Cq::Cq(std::shared_ptr<Channel> channel, uint64_t size)
+Cq::Cq(std::shared_ptr<CompChannel> channel, uint64_t size)
     : channel_(std::move(channel)),
       cq_(own(ibv_create_cq(channel_->get()->context, clamped(size), this, channel_->get(), 0),
               "ibv_create_cq")) {
@@ -149,7 +149,7 @@ void Cq::probe_if_due() {
 }
 
 // Whether the completion was for the library alone.
-bool Cq::absorb(const ibv_wc& wc, const Slot* slot) {
+bool Cq::absorb(const ibv_wc& wc, const SendSlot* slot) {
   if (!slot) return false;
   if (slot->awaits_reply) [[unlikely]] {
     await_reply(wc);
@@ -163,12 +163,12 @@ bool Cq::absorb(const ibv_wc& wc, const Slot* slot) {
 }
 
 // Gives a completion its caller's context.
-Operation Cq::hand_over(ibv_wc& wc, const Slot* slot) {
+Operation Cq::hand_over(ibv_wc& wc, const SendSlot* slot) {
   if (!slot) {
     const bool write = wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM;
     return write ? Operation::kReceiveWrite : Operation::kReceive;
   }
-  const Slot taken = *slot;
+  const SendSlot taken = *slot;
   slots_.free_through(wc);
   wc.wr_id = taken.context;
   return taken.operation;
@@ -176,7 +176,7 @@ Operation Cq::hand_over(ibv_wc& wc, const Slot* slot) {
 
 bool Cq::poll(ibv_wc& wc, Operation& operation) {
   const BiasedLock::Guard held(lock_);
-  const Slot* slot = nullptr;
+  const SendSlot* slot = nullptr;
   if (early_.empty()) [[likely]] {
     do {
       if (fetch({&wc, 1}) == 0) return false;
@@ -192,7 +192,7 @@ bool Cq::poll(ibv_wc& wc, Operation& operation) {
 [[gnu::noinline]] size_t Cq::poll(std::span<ibv_wc> completions, Operation* operations) {
   const BiasedLock::Guard held(lock_);
   size_t count = 0;
-  const auto keep = [&](const Slot* slot) {
+  const auto keep = [&](const SendSlot* slot) {
     const Operation operation = hand_over(completions[count], slot);
     if (operations) operations[count] = operation;
     ++count;
@@ -205,7 +205,7 @@ bool Cq::poll(ibv_wc& wc, Operation& operation) {
     const auto room = completions.subspan(count);
     const size_t fetched = fetch(room);
     for (const ibv_wc& wc : room.first(fetched)) {
-      const Slot* slot = slots_.find(wc);
+      const SendSlot* slot = slots_.find(wc);
       if (absorb(wc, slot)) continue;
       if (&wc != &completions[count]) completions[count] = wc;
       keep(slot);
@@ -216,7 +216,7 @@ bool Cq::poll(ibv_wc& wc, Operation& operation) {
   return count;
 }
 
-[[gnu::noinline]] const Slot* Cq::take_early(ibv_wc& wc) {
+[[gnu::noinline]] const SendSlot* Cq::take_early(ibv_wc& wc) {
   const Early early = early_.front();
   early_.pop_front();
   wc = early.wc;
@@ -227,7 +227,7 @@ bool Cq::poll(ibv_wc& wc, Operation& operation) {
 bool Cq::look_ahead() {
   ibv_wc wc;
   if (fetch({&wc, 1}) == 0) return false;
-  const Slot* slot = slots_.find(wc);
+  const SendSlot* slot = slots_.find(wc);
   if (!absorb(wc, slot)) early_.push_back({wc, slot != nullptr});
   return true;
 }
@@ -284,7 +284,7 @@ size_t CompletionQueue::poll(std::span<Completion> completions) {
 
 bool CompletionQueue::wait(Timeout timeout) {
   Cq& cq = state();
-  Channel& channel = *cq.channel();
+  CompChannel& channel = *cq.channel();
   if (channel.shared()) fail(Errc::kSharedChannel, "the CQ shares its connection's descriptor");
   if (timeout == kOneEvent) return channel.take_event() != nullptr;
   return channel.wait(timeout, [&] { return cq.has_completion(); });

@@ -12,9 +12,9 @@
 namespace hostverbs::internal {
 
 // A descriptor for the events of one CQ or two. A CQ is always armed, or has an event waiting.
-class Channel {
+class CompChannel {
  public:
-  Channel(std::shared_ptr<Domain> domain, bool shared);
+  CompChannel(std::shared_ptr<Domain> domain, bool shared);
 
   [[nodiscard]] ibv_comp_channel* get() const { return channel_.get(); }
   [[nodiscard]] int fd() const { return ticker_ ? ticker_->fd() : channel_->fd; }
@@ -51,13 +51,13 @@ class Channel {
 
 class Cq {
  public:
-  Cq(std::shared_ptr<Channel> channel, uint64_t size);
+  Cq(std::shared_ptr<CompChannel> channel, uint64_t size);
   Cq(const Cq&) = delete;
   Cq& operator=(const Cq&) = delete;
   ~Cq();
 
   [[nodiscard]] ibv_cq* get() const { return cq_.get(); }
-  [[nodiscard]] const std::shared_ptr<Channel>& channel() const { return channel_; }
+  [[nodiscard]] const std::shared_ptr<CompChannel>& channel() const { return channel_; }
   SendSlots& slots() { return slots_; }
 
   // `operations` is null, or as long as `completions`.
@@ -88,12 +88,12 @@ class Cq {
   bool finish_request(ibv_wc& wc);
   bool collect_probe();
   void probe_if_due();
-  bool absorb(const ibv_wc& wc, const Slot* slot);
-  Operation hand_over(ibv_wc& wc, const Slot* slot);
-  const Slot* take_early(ibv_wc& wc);
+  bool absorb(const ibv_wc& wc, const SendSlot* slot);
+  Operation hand_over(ibv_wc& wc, const SendSlot* slot);
+  const SendSlot* take_early(ibv_wc& wc);
   bool look_ahead();
 
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<CompChannel> channel_;
   Owned<ibv_cq> cq_;
   std::shared_ptr<Cq> replies_;
   std::atomic<unsigned> unacknowledged_{0};

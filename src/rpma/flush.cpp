@@ -13,7 +13,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "os/newer_verbs.hpp"
+#include "base/newer_verbs.hpp"
 #include "rpma/link.hpp"
 
 namespace hostverbs::internal {
@@ -89,7 +89,7 @@ Posted Link::flush(const RemoteSpan& range, Flush type, Options options) {
              : "a persistent flush needs that usage, and one of: the FLUSH verb at both ends, a "
                "target with direct write to persistent memory, or flush requests to a stored file");
   }
-  const Slot slot = slot_for(Operation::kFlush, options);
+  const SendSlot slot = slot_for(Operation::kFlush, options);
   if (method == FlushMethod::kRequest) return request_flush(range, slot);
   if (method == FlushMethod::kNative) {
     const bool whole = range.size > INT32_MAX;  // The verb's length is a message's.
@@ -117,7 +117,7 @@ void Link::expect_message() {
   check(ibv_post_recv(qp_, &receive, &refused), "ibv_post_recv");
 }
 
-Posted Link::request_flush(const RemoteSpan& range, Slot slot) {
+Posted Link::request_flush(const RemoteSpan& range, SendSlot slot) {
   slot.awaits_reply = true;
   return post(slot, [&](uint64_t id, unsigned flags) {
     if (!expecting_) expect_message();

@@ -49,7 +49,7 @@ class Link {
 
   // operations.cpp
   template <class Submit>
-  Posted post(const Slot& slot, Submit submit) {
+  Posted post(const SendSlot& slot, Submit submit) {
     const BiasedLock::Guard held(post_lock_);
     SendSlots& slots = *slots_;
     if (!slots.has_room()) [[unlikely]] {
@@ -59,13 +59,13 @@ class Link {
   }
 
   // Fills in the request's wr_id, link and signal.
-  Posted post_send(const Slot& slot, ibv_send_wr& request) {
+  Posted post_send(const SendSlot& slot, ibv_send_wr& request) {
     return post(slot, [&](uint64_t id, unsigned flags) { return submit(request, id, flags); });
   }
 
   // `build` adds one request to the extended QP.
   template <class Build>
-  Posted post_native(const Slot& slot, unsigned extra_flags, Build build) {
+  Posted post_native(const SendSlot& slot, unsigned extra_flags, Build build) {
     return post(slot, [&](uint64_t id, unsigned flags) {
       ibv_wr_start(native_);
       native_->wr_id = id;
@@ -118,7 +118,7 @@ class Link {
   Room make_room();
 
   [[nodiscard]] ibv_sge scratch_sge(const void* field, uint32_t size) const;
-  Posted request_flush(const RemoteSpan& range, Slot slot);
+  Posted request_flush(const RemoteSpan& range, SendSlot slot);
   void expect_message();
   void answer_request();
   ibv_wc_status sync_offered(const ibv_wc& request);

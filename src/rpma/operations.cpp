@@ -22,8 +22,8 @@ void check_word(const RemoteSpan& remote, Usage needed) {
 }
 
 // Zeroing the whole of a request would cost as much as the rest of the library's work on it.
-struct Request : ibv_send_wr {
-  Request(ibv_wr_opcode code, const SgeList& sges, uint32_t immediate = 0) {
+struct SendWr : ibv_send_wr {
+  SendWr(ibv_wr_opcode code, const SgeList& sges, uint32_t immediate = 0) {
     opcode = code;
     send_flags = 0;
     imm_data = htobe32(immediate);
@@ -31,7 +31,7 @@ struct Request : ibv_send_wr {
     num_sge = sges.count;
   }
 
-  Request& at(const RemoteSpan& remote) {
+  SendWr& at(const RemoteSpan& remote) {
     wr.rdma = {remote.address, remote.key};
     return *this;
   }
@@ -73,14 +73,14 @@ Posted Link::transfer(Operation operation, ibv_wr_opcode opcode, const RemoteSpa
   const Usage needed = read ? Usage::kReadDestination : Usage::kWriteSource;
   return with_sges(local, needed, max_pieces_, [&](const SgeList& sges) {
     check_remote(remote, read ? Usage::kReadSource : Usage::kWriteDestination, sges.length);
-    return post_send(slot_for(operation, options), Request(opcode, sges, immediate).at(remote));
+    return post_send(slot_for(operation, options), SendWr(opcode, sges, immediate).at(remote));
   });
 }
 
 Posted Link::send(ibv_wr_opcode opcode, Pieces from, uint32_t immediate, Options options) {
   require_messages();
   return with_sges(from, Usage::kSend, max_pieces_, [&](const SgeList& sges) {
-    Request request(opcode, sges, immediate);
+    SendWr request(opcode, sges, immediate);
     return post_send(slot_for(Operation::kSend, options), request);
   });
 }
@@ -89,7 +89,7 @@ Posted Link::send(ibv_wr_opcode opcode, Pieces from, uint32_t immediate, Options
 Posted Link::fenced_write(const RemoteSpan& to, const LocalSpan& from, unsigned flags,
                           Options options) {
   ibv_sge sge = sge_of(from, Usage::kWriteSource);
-  Request request(IBV_WR_RDMA_WRITE, {&sge, 1, kWord});
+  SendWr request(IBV_WR_RDMA_WRITE, {&sge, 1, kWord});
   request.send_flags = IBV_SEND_FENCE | flags;
   return post_send(slot_for(Operation::kAtomicWrite, options), request.at(to));
 }
@@ -102,7 +102,7 @@ Posted Link::atomic(Operation operation, const RemoteSpan& at, uint64_t operand,
   check_word(at, Usage::kAtomic);
   ibv_sge sge = sge_of(old.subspan(0, kWord), Usage::kReadDestination);
   const bool add = operation == Operation::kFetchAdd;
-  Request request(add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP, {&sge, 1, kWord});
+  SendWr request(add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP, {&sge, 1, kWord});
   request.wr.atomic = {at.address, operand, swap, at.key};
   return post_send(slot_for(operation, options), request);
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "os/newer_verbs.hpp"
+#include "base/newer_verbs.hpp"
 
 namespace hostverbs::internal {
 namespace {
@@ -27,18 +27,18 @@ bool is_valid(Usage usage, Usage known) {
 
 unsigned access_for(const Domain& domain, Usage usage) {
   unsigned access = 0;
-  const auto grant = [&](Usage part, unsigned flags) { access |= has(usage, part) ? flags : 0; };
-  grant(Usage::kReadSource, IBV_ACCESS_REMOTE_READ);
-  grant(Usage::kReadDestination, domain.read_destination_access());
-  grant(Usage::kWriteDestination, IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE);
-  grant(Usage::kReceive, IBV_ACCESS_LOCAL_WRITE);
-  grant(Usage::kAtomic, IBV_ACCESS_REMOTE_ATOMIC);
+  const auto allow = [&](Usage part, unsigned flags) { access |= has(usage, part) ? flags : 0; };
+  allow(Usage::kReadSource, IBV_ACCESS_REMOTE_READ);
+  allow(Usage::kReadDestination, domain.read_destination_access());
+  allow(Usage::kWriteDestination, IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE);
+  allow(Usage::kReceive, IBV_ACCESS_LOCAL_WRITE);
+  allow(Usage::kAtomic, IBV_ACCESS_REMOTE_ATOMIC);
   // The other side may have no FLUSH verb, and then flushes by reading.
-  grant(Usage::kFlushVisible, IBV_ACCESS_REMOTE_READ);
-  grant(Usage::kFlushPersistent, IBV_ACCESS_REMOTE_READ);
-  if (domain.can(newer::kDeviceFlushGlobal)) grant(Usage::kFlushVisible, newer::kAccessFlushGlobal);
+  allow(Usage::kFlushVisible, IBV_ACCESS_REMOTE_READ);
+  allow(Usage::kFlushPersistent, IBV_ACCESS_REMOTE_READ);
+  if (domain.can(newer::kDeviceFlushGlobal)) allow(Usage::kFlushVisible, newer::kAccessFlushGlobal);
   if (domain.can(newer::kDeviceFlushPersistent)) {
-    grant(Usage::kFlushPersistent, newer::kAccessFlushPersistent);
+    allow(Usage::kFlushPersistent, newer::kAccessFlushPersistent);
   }
   return access;
 }

@@ -17,14 +17,14 @@ namespace hostverbs::internal {
 // Which of an operation's completions the caller sees.
 enum class Shown : uint8_t { kAlways, kOnError, kNever };
 
-struct Slot {
+struct SendSlot {
   uint64_t context = 0;
   Shown shown = Shown::kNever;
   Operation operation = {};
   bool awaits_reply = false;  // A flush request. Nothing is posted behind it until it has ended.
 };
 
-inline Slot slot_for(Operation operation, Options options) {
+inline SendSlot slot_for(Operation operation, Options options) {
   return {options.context, options.report == Report::kAlways ? Shown::kAlways : Shown::kOnError,
           operation};
 }
@@ -46,7 +46,7 @@ class SendSlots {
 
   // `submit` takes the wr_id and the send flags.
   template <class Submit>
-  Posted post(const Slot& slot, Submit submit) {
+  Posted post(const SendSlot& slot, Submit submit) {
     const uint32_t number = posted_;
     // No branches, since the answer differs from one post to the next.
     const bool signal =
@@ -65,9 +65,9 @@ class SendSlots {
   // Polling
 
   // The slot of a completion, or null for a receive.
-  Slot* find(const ibv_wc& wc) {
+  SendSlot* find(const ibv_wc& wc) {
     const auto number = static_cast<uint32_t>(wc.wr_id);
-    Slot& slot = slots_[number & mask_];
+    SendSlot& slot = slots_[number & mask_];
     if (wc.status == IBV_WC_SUCCESS && !(wc.opcode & IBV_WC_RECV)) [[likely]]
       return &slot;
     if (wc.status == IBV_WC_SUCCESS) return nullptr;
@@ -91,7 +91,8 @@ class SendSlots {
     return posted_ - freed_.load(std::memory_order_acquire);
   }
 
-  std::vector<Slot> slots_ = std::vector<Slot>(1);  // A CQ of receives alone keeps this one.
+  std::vector<SendSlot> slots_ =
+      std::vector<SendSlot>(1);  // A CQ of receives alone keeps this one.
   uint32_t mask_ = 0;
   uint32_t depth_ = 0;
   uint32_t interval_ = 0;

@@ -11,7 +11,7 @@ Srq::Srq(std::shared_ptr<Domain> owner, const SharedReceiveConfig& config)
   ibv_srq_init_attr attributes{.attr = {.max_wr = size, .max_sge = max_pieces}};
   srq = own(ibv_create_srq(domain->pd.get(), &attributes), "ibv_create_srq");
   if (config.rcq_size > 0) {
-    rcq = std::make_shared<Cq>(std::make_shared<Channel>(domain, false), config.rcq_size);
+    rcq = std::make_shared<Cq>(std::make_shared<CompChannel>(domain, false), config.rcq_size);
   }
 }
 

@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "check/options.hpp"
-#include "device/port.hpp"
 #include "os/thread.hpp"
+#include "verbs/port.hpp"
 
 namespace hv::shim {
 namespace {
@@ -31,8 +31,8 @@ std::optional<Line> interface_of_gid(std::string_view number) {
   size_t index = 0;
   const auto [end, error] = std::from_chars(number.begin(), number.end(), index);
   if (error != std::errc() || end != number.end()) return std::nullopt;
-  const device::Profile profile;
-  const device::Port port(os::Settings::from_environment(), profile);
+  const Profile profile;
+  const verbs::Port port(Settings::from_environment(), profile);
   Line name{};
   if (index >= port.gids().size() || !if_indextoname(port.gids()[index].interface, name.data())) {
     return std::nullopt;
@@ -46,7 +46,7 @@ std::optional<DeviceFile> sysfs_file(std::string_view path) {
   } else if (consume(path, "ports/1/gid_attrs/ndevs/")) {
     if (const auto name = interface_of_gid(path)) return {{Kind::kAttribute, kAnyAttribute, *name}};
   } else if (consume(path, "ports/1/gid_attrs/types/")) {
-    const bool infiniband = check::Options(os::Settings::from_environment()).profile.infiniband;
+    const bool infiniband = check::Options(Settings::from_environment()).profile.infiniband;
     if (interface_of_gid(path))
       return {{Kind::kAttribute, kAnyAttribute, infiniband ? Line{"IB/RoCE v1"} : Line{"RoCE v2"}}};
   }

@@ -98,8 +98,8 @@ class LoadedObject {
   [[nodiscard]] void* find(const char* symbol) const { return dlsym(handle_.get(), symbol); }
 
   // Calls `visit(name, slot, of_plt)` for each slot of the GOT that holds another object's symbol.
-  template <class Visit>
-  void for_each_import(Visit visit) const {
+  template <class Callback>
+  void for_each_import(Callback callback) const {
     const auto* symbols = table<ElfW(Sym)>(DT_SYMTAB);
     const auto* names = table<char>(DT_STRTAB);
     const auto scan = [&](ElfW(Sxword) start, ElfW(Sxword) size, bool of_plt) {
@@ -108,8 +108,8 @@ class LoadedObject {
         if (!of_plt && ELF64_R_TYPE(entry.r_info) != kGotRelocation) continue;
         const ElfW(Sym)& symbol = symbols[ELF64_R_SYM(entry.r_info)];
         if (symbol.st_shndx != SHN_UNDEF) continue;
-        visit(std::string_view(names + symbol.st_name),
-              *reinterpret_cast<void**>(map_->l_addr + entry.r_offset), of_plt);
+        callback(std::string_view(names + symbol.st_name),
+                 *reinterpret_cast<void**>(map_->l_addr + entry.r_offset), of_plt);
       }
     };
     if (value_of(DT_PLTREL) == DT_RELA) scan(DT_JMPREL, DT_PLTRELSZ, true);

@@ -59,14 +59,14 @@ int open_attribute(const Line& line, int flags) {
 }
 
 // An open folder of the device's. The stream reads the stand-in, whose other entries we leave out.
-struct Listing {
+struct OpenFolder {
   std::atomic<DIR*> stream;
   Line name;
 };
-constinit std::array<Listing, 8> listings{};
+constinit std::array<OpenFolder, 8> listings{};
 
-Listing* listing_of(DIR* stream) {
-  for (Listing& listing : listings) {
+OpenFolder* listing_of(DIR* stream) {
+  for (OpenFolder& listing : listings) {
     if (listing.stream == stream) return &listing;
   }
   return nullptr;
@@ -75,7 +75,7 @@ Listing* listing_of(DIR* stream) {
 DIR* open_listing(const DeviceFile& folder) {
   DIR* stream = next_opendir.get()(folder.stand_in);
   if (!stream) return nullptr;
-  for (Listing& listing : listings) {
+  for (OpenFolder& listing : listings) {
     if (DIR* none = nullptr; listing.stream.compare_exchange_strong(none, stream)) {
       listing.name = folder.line;
       return stream;
@@ -87,7 +87,7 @@ DIR* open_listing(const DeviceFile& folder) {
 
 template <class Entry>
 Entry* read_entry(Entry* (*next)(DIR*), DIR* stream) {
-  const Listing* listing = listing_of(stream);
+  const OpenFolder* listing = listing_of(stream);
   for (;;) {
     Entry* entry = next(stream);
     if (!entry || !listing) return entry;
@@ -149,7 +149,7 @@ dirent* readdir(DIR* stream) { return read_entry(next_readdir.get(), stream); }
 dirent64* readdir64(DIR* stream) { return read_entry(next_readdir64.get(), stream); }
 
 int closedir(DIR* stream) {
-  if (Listing* listing = listing_of(stream)) listing->stream = nullptr;
+  if (OpenFolder* listing = listing_of(stream)) listing->stream = nullptr;
   return next_closedir.get()(stream);
 }
 

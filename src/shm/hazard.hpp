@@ -15,9 +15,9 @@
 #include <atomic>
 #include <mutex>
 
+#include "base/qp_number.hpp"
 #include "os/atomic.hpp"
 #include "os/thread.hpp"
-#include "shm/qp_number.hpp"
 
 namespace hv::shm {
 
@@ -45,7 +45,7 @@ enum class Touch : uint64_t {
 // The most pieces that one system call, or one turn of the request ring, moves.
 constexpr size_t kMaxPieces = 32;
 
-struct alignas(os::kApart) HazardRecord {
+struct alignas(os::kCacheLinePair) HazardRecord {
   // The word is, from the top: a count of uses (6 bits), a Touch (2), a QP (24; 0 while the record
   // is free), and a key (32).
   static constexpr unsigned kTouchShift = 56;
@@ -69,11 +69,11 @@ struct alignas(os::kApart) HazardRecord {
   template <class Stopped>
   bool cancel(Stopped holder_is_stopped) {
     // A holder that is merely slow nearly always finishes within this time.
-    constexpr uint64_t kPatience = 10'000'000;
+    constexpr uint64_t kCancelAfterTicks = 10'000'000;
     // These pair with Hazard::begin(): it sees the cancellation, or we see its touch.
     const uint64_t since = cancelled_at.load(std::memory_order_seq_cst);
     if (since == 0) cancelled_at.store(os::ticks(), std::memory_order_seq_cst);
-    if (since == 0 || os::ticks() - since < kPatience) return false;
+    if (since == 0 || os::ticks() - since < kCancelAfterTicks) return false;
     const Touch now = touch(word.load(std::memory_order_seq_cst));
     if (now != Touch::kSystemCall) return now == Touch::kNothing;
     if (!holder_is_stopped()) return false;
@@ -127,7 +127,7 @@ struct HazardTable {
       (void)records[i].word.load(std::memory_order_acquire);
   }
 
-  alignas(os::kApart) std::atomic<uint32_t> used;
+  alignas(os::kCacheLinePair) std::atomic<uint32_t> used;
   std::array<HazardRecord, kRecords> records;
 };
 

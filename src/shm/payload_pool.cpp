@@ -44,7 +44,7 @@ bool PayloadPool::reclaim(size_t index) {
 
 [[gnu::noinline]] bool PayloadPool::refill(size_t index) {
   // Enough for a target that polls to place the longest payload.
-  constexpr os::Duration kPatience = std::chrono::microseconds(30);
+  constexpr os::Duration kReclaimTimeout = std::chrono::microseconds(30);
   const CellClass& shape = kCellClasses[index];
   Class& cells = classes_[index];
   reclaim(index);
@@ -52,8 +52,9 @@ bool PayloadPool::reclaim(size_t index) {
     const int wanted = std::clamp<int>(2 * cells.made, shape.first_batch, shape.most);
     while (cells.made < wanted) cells.free[cells.free_count++] = static_cast<uint8_t>(cells.made++);
   }
-  cells.stalled = cells.free_count == 0 &&
-                  (cells.stalled || !os::spin_until([&] { return reclaim(index); }, kPatience));
+  cells.stalled =
+      cells.free_count == 0 &&
+      (cells.stalled || !os::spin_until([&] { return reclaim(index); }, kReclaimTimeout));
   return !cells.stalled;
 }
 

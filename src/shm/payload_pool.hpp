@@ -33,8 +33,8 @@ constexpr size_t cell_bytes_before(size_t index) {
 
 // What a target sets aside for each peer. It starts as zeros, and takes memory as it is used.
 struct PeerArea {
-  alignas(
-      os::kApart) std::array<std::array<std::atomic<uint8_t>, 256>, kCellClasses.size()> released;
+  alignas(os::kCacheLinePair)
+      std::array<std::array<std::atomic<uint8_t>, 256>, kCellClasses.size()> released;
   RequestRing ring;
   alignas(4096) std::array<std::byte, cell_bytes_before(kCellClasses.size())> cells;
 };

@@ -40,24 +40,24 @@ struct RequestRing {
   }
 
   // The requester writes this, seldom: the last request that it has taken back.
-  alignas(os::kApart) os::CopyGuard guard;
+  alignas(os::kCacheLinePair) os::CopyGuard guard;
 
   // The target writes these, and the requester reads them only to take requests back.
-  alignas(os::kApart) std::atomic<uint32_t> serving;
+  alignas(os::kCacheLinePair) std::atomic<uint32_t> serving;
   os::Relaxed<uint64_t> served;    // The last request that it has executed or passed over.
   std::atomic<uint64_t> executed;  // The last that succeeded.
   os::CopyReceipt receipt;         // For a copy that has landed, and is not yet counted there.
 
   // The target's answer: `executed`, once it finds no more to do; and the last request that failed.
   // Those behind a failure are passed over until it has been taken back.
-  alignas(os::kApart) std::atomic<uint64_t> done;
+  alignas(os::kCacheLinePair) std::atomic<uint64_t> done;
   std::atomic<uint64_t> failed;
   os::Relaxed<int32_t> error;
   std::array<std::byte, kInlineBytes> result;  // Of an inline read, or an atomic.
 
-  alignas(os::kApart) std::array<RingRequest, kMaxPieces> requests;
+  alignas(os::kCacheLinePair) std::array<RingRequest, kMaxPieces> requests;
   // A request that begins in the last unit still ends inside this.
-  alignas(os::kApart) std::array<std::byte, kUnits * kUnit + kLongestRequest> data;
+  alignas(os::kCacheLinePair) std::array<std::byte, kUnits * kUnit + kLongestRequest> data;
 };
 
 }  // namespace hv::shm

@@ -1,10 +1,10 @@
 // What a request does to the bytes of one key, once the responder has found it valid.
 #pragma once
 
-#include "device/opcodes.hpp"
-#include "device/qp_record.hpp"
+#include "base/opcodes.hpp"
 #include "mr/own_memory.hpp"
 #include "shm/hazard.hpp"
+#include "shm/qp_record.hpp"
 
 namespace hv::transport {
 
@@ -40,7 +40,7 @@ class Pieces {
 };
 
 constexpr bool is_one_instruction(ibv_wr_opcode opcode) {
-  return device::is_atomic(opcode) || opcode == IBV_WR_ATOMIC_WRITE;
+  return is_atomic(opcode) || opcode == IBV_WR_ATOMIC_WRITE;
 }
 
 struct Access {
@@ -53,7 +53,7 @@ struct Access {
     if (opcode == IBV_WR_RDMA_READ) return mr::copy_in_order(piece.local, theirs, piece.length);
     if (!is_one_instruction(opcode)) return mr::copy_in_order(theirs, piece.local, piece.length);
     const uint64_t before = atomic().apply(theirs);
-    if (device::is_atomic(opcode)) std::memcpy(piece.local, &before, sizeof before);
+    if (is_atomic(opcode)) std::memcpy(piece.local, &before, sizeof before);
   }
   [[nodiscard]] mr::Atomic atomic() const { return {opcode, compare_add, swap}; }
 

@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "device/opcodes.hpp"
-#include "device/qp.hpp"
+#include "base/opcodes.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::transport {
 
@@ -31,7 +31,7 @@ class Buffers {
   [[nodiscard]] bool cautious() const { return cautious_; }
 
   // Fails a request before it has any effect, if an on-demand MR has no pages behind it.
-  [[nodiscard]] device::Outcome fault_in(bool write) const {
+  [[nodiscard]] Outcome fault_in(bool write) const {
     if (!cautious_) [[likely]]
       return {};
     for (const auto& [extent, size] : std::span(pieces_).subspan(begin_, end_ - begin_)) {
@@ -52,7 +52,7 @@ class Buffers {
   }
 
   // These two survive whatever the program has done to its mappings.
-  device::Outcome read(mr::OwnMemory& own, std::byte* to, size_t length) {
+  Outcome read(mr::OwnMemory& own, std::byte* to, size_t length) {
     return consume(length, [&](const mr::Extent& extent, size_t size) {
       std::byte* next = std::exchange(to, to + size);
       return extent.region ? own.read(extent, next, size)
@@ -60,7 +60,7 @@ class Buffers {
     });
   }
 
-  device::Outcome write(mr::OwnMemory& own, const std::byte* from, size_t length) {
+  Outcome write(mr::OwnMemory& own, const std::byte* from, size_t length) {
     return consume(length, [&](const mr::Extent& extent, size_t size) {
       const std::byte* next = std::exchange(from, from + size);
       return extent.region ? own.write(extent, next, size)
@@ -75,8 +75,8 @@ class Buffers {
     size_t size;
   };
 
-  static device::Outcome unmapped(uint64_t address) {
-    return device::Outcome::failed(IBV_WC_LOC_PROT_ERR, {Reason::kUnmapped, "sg_list", address});
+  static Outcome unmapped(uint64_t address) {
+    return Outcome::failed(IBV_WC_LOC_PROT_ERR, {Reason::kUnmapped, "sg_list", address});
   }
 
   size_t advance(size_t most) {
@@ -88,7 +88,7 @@ class Buffers {
   }
 
   template <class Use>
-  device::Outcome consume(size_t length, Use use) {
+  Outcome consume(size_t length, Use use) {
     while (length > 0 && begin_ != end_) {
       const mr::Extent extent = pieces_[begin_].extent;
       const size_t size = advance(length);
@@ -101,7 +101,7 @@ class Buffers {
   uint32_t begin_ = 1;
   uint32_t end_ = 1;
   bool cautious_ = false;
-  std::array<Piece, 1 + queue::kMaxSge> pieces_;
+  std::array<Piece, 1 + kMaxSge> pieces_;
 };
 
 // A Q_Key with its top bit set stands for the QP's own.
@@ -110,19 +110,18 @@ inline uint32_t qkey_of(const ibv_send_wr& wr, const ibv_qp_attr& attr) {
 }
 
 // Checks a request's length and lkeys, under the caller's hazard pointer.
-inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
-                              uint32_t& length) {
+inline Outcome gather(verbs::Qp& qp, const ibv_send_wr& wr, Buffers& buffers, uint32_t& length) {
   const uint64_t total = queue::total_length(wr);
-  const bool atomic = device::is_atomic(wr.opcode) || wr.opcode == IBV_WR_ATOMIC_WRITE;
+  const bool atomic = is_atomic(wr.opcode) || wr.opcode == IBV_WR_ATOMIC_WRITE;
   const uint64_t most = atomic                         ? 8
                         : wr.opcode == newer::kWrFlush ? 0
-                        : qp.type() == IBV_QPT_UD      ? device::mtu_bytes(qp.device().port.mtu())
-                                                       : device::kMaxMessage;
+                        : qp.type() == IBV_QPT_UD      ? mtu_bytes(qp.driver().port.mtu())
+                                                       : kMaxMessage;
   if (total > most || (atomic && total != most)) [[unlikely]]
-    return device::Outcome::failed(IBV_WC_LOC_LEN_ERR, {Reason::kBadLength, "length", total, most});
+    return Outcome::failed(IBV_WC_LOC_LEN_ERR, {Reason::kBadLength, "length", total, most});
   length = static_cast<uint32_t>(total);
 
-  const bool fetches = device::is_fetch(wr.opcode);
+  const bool fetches = is_fetch(wr.opcode);
   const mr::Use use{false, qp.pd_number(),
                     mr::KeyEntry::kLive | (fetches ? IBV_ACCESS_LOCAL_WRITE : 0)};
   uint32_t left = length;
@@ -132,9 +131,9 @@ inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& bu
     if (sge.length == 0) continue;
     mr::Extent extent{.address = sge.addr};
     if (!queue::is_inline(wr)) {
-      if (const Fault fault = qp.device().shared.keys.resolve(sge.lkey, use, sge.addr, sge.length,
+      if (const Fault fault = qp.driver().shared.keys.resolve(sge.lkey, use, sge.addr, sge.length,
                                                               extent)) [[unlikely]]
-        return device::Outcome::failed(IBV_WC_LOC_PROT_ERR, fault);
+        return Outcome::failed(IBV_WC_LOC_PROT_ERR, fault);
     }
     buffers.add(extent, sge.length);
   }
@@ -143,15 +142,15 @@ inline device::Outcome gather(device::Qp& qp, const ibv_send_wr& wr, Buffers& bu
 
 // True if the request goes out although it has failed that check. An adapter looks at the lkeys of
 // a read or an atomic only when the response comes, so the target's error is reported first.
-inline bool fails_at_response(const ibv_send_wr& wr, const device::Outcome& gathered) {
-  return gathered.status == IBV_WC_LOC_PROT_ERR && device::is_fetch(wr.opcode);
+inline bool fails_at_response(const ibv_send_wr& wr, const Outcome& gathered) {
+  return gathered.status == IBV_WC_LOC_PROT_ERR && is_fetch(wr.opcode);
 }
 
 // As gather(), for a request that is executed at one go.
-inline device::Outcome gather_present(device::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
-                                      uint32_t& length) {
-  const device::Outcome checked = gather(qp, wr, buffers, length);
-  return checked.done() ? buffers.fault_in(device::is_fetch(wr.opcode)) : checked;
+inline Outcome gather_present(verbs::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
+                              uint32_t& length) {
+  const Outcome checked = gather(qp, wr, buffers, length);
+  return checked.done() ? buffers.fault_in(is_fetch(wr.opcode)) : checked;
 }
 
 }  // namespace hv::transport

@@ -1,17 +1,17 @@
 #include "transport/owner.hpp"
 
-#include "device/cq.hpp"
 #include "mr/system_copy.hpp"
+#include "verbs/cq.hpp"
 
 namespace hv::transport {
 
-using device::Notice;
-using device::QpStatistics;
+using shm::QpStatistics;
+using verbs::WakeUp;
 
-[[gnu::noinline]] void Owner::notify(Notice notice) const {
-  if (peer_) return peer_->notify(notice);
+[[gnu::noinline]] void Owner::notify(WakeUp wake_up) const {
+  if (peer_) return peer_->notify(wake_up);
   // Waking a sleeper need not wait for the background thread, unless the CQ has overrun.
-  if (notice.kind != Notice::Kind::kCq || !at_hand_ || !at_hand_->attend()) device_.later(notice);
+  if (wake_up.kind != WakeUp::Kind::kCq || !at_hand_ || !at_hand_->attend()) driver_.defer(wake_up);
 }
 
 [[gnu::noinline]] void Owner::wake(queue::CqRing& cq, queue::CqRing::Place place,
@@ -21,10 +21,10 @@ using device::QpStatistics;
   cq.wake(
       place, solicited, [&] { return peer_ && (eventfd = peer_->channel(cq.channel())); },
       [&](unsigned bit) {
-        os::add_to_eventfd(*eventfd, uint64_t{1} << bit % device::Channel::kBits);
+        os::add_to_eventfd(*eventfd, uint64_t{1} << bit % verbs::Channel::kBits);
       },
       [&] {
-        notify({Notice::Kind::kCq, cq.cq()});
+        notify({WakeUp::Kind::kCq, cq.cq()});
       });
 }
 
@@ -80,21 +80,21 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
 }
 
 int Owner::in_own_memory(const Access& access, Pieces& pieces) const {
-  mr::OwnMemory& own = device_.regions.memory;
+  mr::OwnMemory& own = driver_.regions.memory;
   const bool one_sided_change = access.opcode != IBV_WR_RDMA_READ && access.opcode != IBV_WR_SEND;
   for (; !pieces.empty(); pieces.advance(pieces.front().length)) {
     const Piece& piece = pieces.front();
     const mr::Extent extent = access.extent_of(piece);
     if (one_sided_change)
-      device_.observers.tell(&device::Observer::changing, extent.bytes(piece.length));
+      driver_.observers.tell(&verbs::Observer::changing, extent.bytes(piece.length));
     uint64_t before = 0;
     const int error = is_one_instruction(access.opcode) ? own.apply(extent, access.atomic(), before)
                       : access.opcode == IBV_WR_RDMA_READ
                           ? own.read(extent, piece.local, piece.length)
                           : own.write(extent, piece.local, piece.length);
-    if (one_sided_change) device_.observers.tell(&device::Observer::changed);
+    if (one_sided_change) driver_.observers.tell(&verbs::Observer::changed);
     if (error != 0) return EFAULT;
-    if (device::is_atomic(access.opcode)) std::memcpy(piece.local, &before, sizeof before);
+    if (is_atomic(access.opcode)) std::memcpy(piece.local, &before, sizeof before);
   }
   return 0;
 }

@@ -5,7 +5,7 @@
 #include "transport/access.hpp"
 #include "transport/local/peer.hpp"
 
-namespace hv::device {
+namespace hv::driver {
 class Cq;
 }
 
@@ -14,21 +14,21 @@ namespace hv::transport {
 class Owner {
  public:
   // A peer that is ready, which may be this process too.
-  Owner(device::Device& device, Peer& peer)
-      : device_(device), peer_(&peer), segment_(peer.side().segment), token_(peer.token()) {}
+  Owner(verbs::Driver& driver, Peer& peer)
+      : driver_(driver), peer_(&peer), segment_(peer.side().segment), token_(peer.token()) {}
   // This process. The caller holds no lock of `at_hand`, so it can raise that CQ's event itself.
-  explicit Owner(device::Device& device, device::Cq* at_hand = nullptr)
-      : device_(device), at_hand_(at_hand), segment_(device.segment.view()) {}
+  explicit Owner(verbs::Driver& driver, verbs::Cq* at_hand = nullptr)
+      : driver_(driver), at_hand_(at_hand), segment_(driver.segment.view()) {}
 
-  [[nodiscard]] device::Device& device() const { return device_; }
+  [[nodiscard]] verbs::Driver& driver() const { return driver_; }
   [[nodiscard]] Peer* peer() const { return peer_; }
   [[nodiscard]] os::SegmentView segment() const { return segment_; }
-  [[nodiscard]] device::Shared& shared() const { return *segment_.at<device::Shared>(0); }
+  [[nodiscard]] shm::SegmentHeader& shared() const { return *segment_.at<shm::SegmentHeader>(0); }
   // Our name in its queues.
   [[nodiscard]] queue::Token token() const { return token_; }
-  [[nodiscard]] bool is_this_process() const { return &shared() == &device_.shared; }
+  [[nodiscard]] bool is_this_process() const { return &shared() == &driver_.shared; }
 
-  void notify(device::Notice notice) const;
+  void notify(verbs::WakeUp wake_up) const;
   // After a CQE has been published on a CQ that has a channel.
   void wake(queue::CqRing& cq, queue::CqRing::Place place, bool solicited) const;
 
@@ -43,7 +43,7 @@ class Owner {
   //   EAGAIN       try again later
   //   EINPROGRESS  they wait in the request ring, which is the caller's until it has collected them
   int transfer(const Access& access, Pieces& pieces, shm::Hazard& hazard,
-               device::QpStatistics& statistics) const;
+               shm::QpStatistics& statistics) const;
   // The last of those ways alone. It gives EPERM where that is refused.
   int by_system_call(const Access& access, Pieces& pieces, shm::Hazard& hazard) const;
 
@@ -51,9 +51,9 @@ class Owner {
   int in_own_memory(const Access& access, Pieces& pieces) const;
   int by_mapping(const Access& access, Pieces& pieces, shm::Hazard& hazard) const;
 
-  device::Device& device_;
+  verbs::Driver& driver_;
   Peer* peer_ = nullptr;
-  device::Cq* at_hand_ = nullptr;
+  verbs::Cq* at_hand_ = nullptr;
   os::SegmentView segment_;
   queue::Token token_ = 0;  // No peer has this one.
 };

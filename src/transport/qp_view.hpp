@@ -2,14 +2,14 @@
 // path share these steps.
 #pragma once
 
-#include "device/responder_rules.hpp"
 #include "transport/owner.hpp"
+#include "transport/rules/responder_rules.hpp"
 
 namespace hv::transport {
 
 // What a receive's CQE says of the message that used it up.
-struct Message {
-  static Message of(const ibv_send_wr& wr, uint32_t source_qpn, uint32_t length) {
+struct RecvInfo {
+  static RecvInfo of(const ibv_send_wr& wr, uint32_t source_qpn, uint32_t length) {
     return {wr.opcode, source_qpn, length, wr.imm_data,
             wr.send_flags & IBV_SEND_SOLICITED ? queue::Cqe::kSolicited : uint8_t{0}};
   }
@@ -30,7 +30,7 @@ struct QpView {
   QpView(const Owner& its_owner, uint32_t number)
       : owner(its_owner),
         qpn(number),
-        record(owner.shared().qps[device::index_of(qpn)]),
+        record(owner.shared().qps[index_of(qpn)]),
         word(record.load_word()),
         tag(word.tag(qpn)),
         progress(record.progress[word.incarnation()]),
@@ -43,7 +43,7 @@ struct QpView {
     if (record.load_word().generation() != word.generation()) word = word.in(IBV_QPS_RESET);
   }
 
-  [[nodiscard]] bool can_receive() const { return device::QpRecord::can_receive(word.state()); }
+  [[nodiscard]] bool can_receive() const { return shm::QpRecord::can_receive(word.state()); }
   [[nodiscard]] queue::CqRing cq() const { return {owner.segment(), cq_offset}; }
   [[nodiscard]] queue::ReceiveList receives() const { return {owner.segment(), receives_offset}; }
   // True while the QP's CQ or SRQ is being resized. The sender retries.
@@ -56,12 +56,12 @@ struct QpView {
     if (!list.take(receive, owner.token(), tag)) [[unlikely]]
       return false;
     if (list.crossed_limit(receive)) [[unlikely]]
-      owner.notify({device::Notice::Kind::kSrq, list.header().srq});
+      owner.notify({verbs::WakeUp::Kind::kSrq, list.header().srq});
     return true;
   }
 
-  [[nodiscard]] queue::Cqe cqe_for(const Message& message, queue::Cursor receive) const {
-    const unsigned with = device::has_immediate(message.opcode)    ? IBV_WC_WITH_IMM
+  [[nodiscard]] queue::Cqe cqe_for(const RecvInfo& message, queue::Cursor receive) const {
+    const unsigned with = has_immediate(message.opcode)            ? IBV_WC_WITH_IMM
                           : message.opcode == IBV_WR_SEND_WITH_INV ? IBV_WC_WITH_INV
                                                                    : 0;
     const bool written = message.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
@@ -82,26 +82,26 @@ struct QpView {
     const auto unconsumed = [&] {
       return consumption.consumed.load(std::memory_order_relaxed) < progress.produced;
     };
-    const mr::Use use = device::use_for(IBV_WR_SEND, receives().header().pd, qpn);
+    const mr::Use use = use_for(IBV_WR_SEND, receives().header().pd, qpn);
     mr::Extent extent{};
     if (buffer.lkey != 0 && owner.shared().keys.resolve(buffer.lkey, use, buffer.addr, 0, extent) &&
         unconsumed()) {
       owner.shared().fail(record, word, std::nullopt);
-      owner.notify({device::Notice::Kind::kQp, qpn});
+      owner.notify({verbs::WakeUp::Kind::kQp, qpn});
       return true;
     }
-    const device::StateWord now = record.load_word();
-    return (!device::QpRecord::can_receive(now.state()) || now.generation() != word.generation()) &&
+    const shm::StateWord now = record.load_word();
+    return (!shm::QpRecord::can_receive(now.state()) || now.generation() != word.generation()) &&
            unconsumed();
   }
 
   const Owner owner;
   const uint32_t qpn;
-  device::QpRecord& record;
-  device::StateWord word;
+  shm::QpRecord& record;
+  shm::StateWord word;
   const uint16_t tag;
-  device::Progress& progress;
-  device::Consumption& consumption;
+  shm::Progress& progress;
+  shm::Consumption& consumption;
   const uint32_t cq_offset;
   const uint32_t receives_offset;
 };

@@ -1,31 +1,29 @@
 #include "transport/responder.hpp"
 
-#include "device/window.hpp"
+#include "verbs/mw.hpp"
 
 namespace hv::transport {
 
-using device::Nak;
-using device::Notice;
-using device::Outcome;
 using queue::Cqe;
+using verbs::WakeUp;
 
 namespace {
 
 // A receive that was taken for a message which will never end.
 struct AbandonedReceive {
   // `owner` is null for this process. False while the receive's CQ is being resized.
-  bool flush(device::Device& device, Peer* owner, shm::HazardHint& hint) const {
+  bool flush(verbs::Driver& driver, Peer* owner, shm::HazardHint& hint) const {
     const shm::Hazard hazard(hint, qpn, 0);
-    const QpView home(owner ? Owner(device, *owner) : Owner(device), qpn);
-    if (!home.can_receive() || home.word.generation() != generation) return true;
-    if (home.cq().closed()) return owner && owner->closed();
-    Cqe cqe =
-        home.cqe_for({IBV_WR_SEND, xrc_qpn, 0, 0, xrc_qpn != 0 ? Cqe::kXrc : uint8_t{0}}, receive);
+    const QpView resources(owner ? Owner(driver, *owner) : Owner(driver), qpn);
+    if (!resources.can_receive() || resources.word.generation() != generation) return true;
+    if (resources.cq().closed()) return owner && owner->closed();
+    Cqe cqe = resources.cqe_for({IBV_WR_SEND, xrc_qpn, 0, 0, xrc_qpn != 0 ? Cqe::kXrc : uint8_t{0}},
+                                receive);
     cqe.status = IBV_WC_WR_FLUSH_ERR;
-    home.cq().push(home.owner.token(), cqe, [now = os::ticks()](std::byte* payload) {
+    resources.cq().push(resources.owner.token(), cqe, [now = os::ticks()](std::byte* payload) {
       std::memcpy(payload, &now, sizeof now);
     });
-    home.owner.notify({Notice::Kind::kCq, home.cq().cq()});
+    resources.owner.notify({WakeUp::Kind::kCq, resources.cq().cq()});
     return true;
   }
 
@@ -37,21 +35,21 @@ struct AbandonedReceive {
 
 }  // namespace
 
-void ResponderState::hold_receive(const QpView& home, queue::Cursor receive) {
+void ResponderState::hold_receive(const QpView& resources, queue::Cursor receive) {
   receive_ = receive;
-  receive_of_ = home.qpn;
-  receive_generation_ = home.word.generation();
-  if (Peer* owner = home.owner.peer(); owner != receive_owner_.get())
+  receive_of_ = resources.qpn;
+  receive_generation_ = resources.word.generation();
+  if (Peer* owner = resources.owner.peer(); owner != receive_owner_.get())
     receive_owner_ = owner ? owner->shared_from_this() : nullptr;
 }
 
-Outcome ResponderState::collect(device::Device& device, Buffers buffers, uint64_t length) {
+Outcome ResponderState::collect(verbs::Driver& driver, Buffers buffers, uint64_t length) {
   buffers.skip(moved_);
   Outcome outcome;
   const uint64_t before = moved_;
   const int error =
       ring_of_->side().ring->collect(length - moved_, [&](const std::byte* result, uint32_t size) {
-        if (result && outcome.done()) outcome = buffers.write(device.regions.memory, result, size);
+        if (result && outcome.done()) outcome = buffers.write(driver.regions.memory, result, size);
         moved_ += size;
       });
   // The rest of a list may be in the ring too. What failed there fails again when it is tried.
@@ -70,76 +68,76 @@ void ResponderState::release_ring() {
   if (ring_of_) std::exchange(ring_of_, nullptr)->side().ring->abandon();
 }
 
-void ResponderState::flush_receive(device::Device& device, shm::HazardHint& hint,
-                                   uint32_t xrc_qpn) {
+void ResponderState::flush_receive(verbs::Driver& driver, shm::HazardHint& hint, uint32_t xrc_qpn) {
   if (receive_of_ == 0) return;
   const AbandonedReceive abandoned{receive_, std::exchange(receive_of_, 0), receive_generation_,
                                    xrc_qpn};
-  if (abandoned.flush(device, receive_owner_.get(), hint)) return;
+  if (abandoned.flush(driver, receive_owner_.get(), hint)) return;
   // The resize may need a lock that the caller holds, or its process may be stopped.
   try {
-    device.waiters.defer(
-        [&device, abandoned, is_ours = !receive_owner_, owner = std::weak_ptr(receive_owner_)] {
+    driver.waiters.defer(
+        [&driver, abandoned, is_ours = !receive_owner_, owner = std::weak_ptr(receive_owner_)] {
           const std::shared_ptr<Peer> peer = owner.lock();
-          shm::HazardHint fresh(device.shared.hazards, true);
-          return (!is_ours && !peer) || abandoned.flush(device, peer.get(), fresh);
+          shm::HazardHint fresh(driver.shared.hazards, true);
+          return (!is_ours && !peer) || abandoned.flush(driver, peer.get(), fresh);
         });
   } catch (const std::bad_alloc&) {
     // The owner takes the receive back when this process ends.
   }
 }
 
-Outcome Responder::arrive(const device::Request& request) {
+Outcome Responder::arrive(const Request& request) {
   // Its owner may have gone on without us, and then these are views of a later generation.
-  if (!home_.owner.is_this_process() && hazard_.take_cancellation()) [[unlikely]]
+  if (!resources_.owner.is_this_process() && hazard_.take_cancellation()) [[unlikely]]
     return cancelled_ = true, Outcome::busy();
   const ibv_qp_state state = target_.word.state();
-  if (const Fault fault = device::ignores(target_.record, state, request)) [[unlikely]]
+  if (const Fault fault = ignores(target_.record, state, request)) [[unlikely]]
     return Outcome::unanswered(fault);
   if (state == IBV_QPS_RTR && request.type != IBV_QPT_UD && !target_.progress.established)
       [[unlikely]] {
     target_.progress.established = 1;
-    target_.owner.notify({Notice::Kind::kQp, target_.qpn});
+    target_.owner.notify({WakeUp::Kind::kQp, target_.qpn});
   }
   if (logs_payloads()) state_.payloads.follow(target_);
-  if (state_.receive_of_ == home_.qpn && state_.receive_generation_ != home_.word.generation()) {
+  if (state_.receive_of_ == resources_.qpn &&
+      state_.receive_generation_ != resources_.word.generation()) {
     state_.receive_of_ = 0;
     state_.conclude(Outcome::unanswered({}));  // What was moved into it has gone with it.
   }
   return {};
 }
 
-Outcome Responder::admit(const device::Request& request) {
-  const Fault fault = device::finds_invalid(target_.record, request);
-  return fault ? reject(device::invalid_request(fault)) : Outcome{};
+Outcome Responder::admit(const Request& request) {
+  const Fault fault = finds_invalid(target_.record, request);
+  return fault ? reject(invalid_request(fault)) : Outcome{};
 }
 
 Outcome Responder::admit_srq(uint32_t srqn) {
-  Fault fault = device::check_inlet(target_.record, home_.record, home_.word.state(), srqn);
+  Fault fault = check_xrc_srq(target_.record, resources_.record, resources_.word.state(), srqn);
   if (state_.receive_of_ != 0 && state_.receive_of_ != srqn)
     fault = {Reason::kBadValue, "remote_srqn", srqn, state_.receive_of_};
-  return fault ? reject(device::invalid_request(fault)) : Outcome{};
+  return fault ? reject(invalid_request(fault)) : Outcome{};
 }
 
 Outcome Responder::admit_range(ibv_wr_opcode opcode, const ibv_sge& remote) {
   // Hardware does not look at the key of an empty request.
   if (remote.length == 0 || state_.moved_ == remote.length) return {};
   // copy() then checks the whole range, which is one packet.
-  if (device::takes_receive_first(target_.record, opcode, remote.length)) return {};
+  if (takes_receive_first(target_.record, opcode, remote.length)) return {};
   Access access{};
-  const Fault fault = resolve(opcode, home_.record.pd, remote, access);
-  return fault ? reject(device::access_error(fault)) : Outcome{};
+  const Fault fault = resolve(opcode, resources_.record.pd, remote, access);
+  return fault ? reject(access_error(fault)) : Outcome{};
 }
 
 Fault Responder::resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes, Access& access) {
   hazard_.use(bytes.lkey);
   mr::Extent extent{};
-  const Fault fault = home_.owner.shared().keys.resolve(
-      bytes.lkey, device::use_for(opcode, pd, home_.qpn), bytes.addr, bytes.length, extent);
-  access = {device::is_write(opcode) ? IBV_WR_RDMA_WRITE : opcode,
+  const Fault fault = resources_.owner.shared().keys.resolve(
+      bytes.lkey, use_for(opcode, pd, resources_.qpn), bytes.addr, bytes.length, extent);
+  access = {is_write(opcode) ? IBV_WR_RDMA_WRITE : opcode,
             bytes.lkey,
             pd,
-            home_.tag,
+            resources_.tag,
             extent.address - bytes.addr,
             extent.region};
   return fault;
@@ -147,11 +145,11 @@ Fault Responder::resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes
 
 Outcome Responder::reject(const Nak& nak) {
   const bool has_receive = nak.for_receive != IBV_WC_SUCCESS;
-  if (witness_ && (!has_receive || device::is_write(message.opcode))) witness_->refused(nak.fault);
+  if (witness_ && (!has_receive || is_write(message.opcode))) witness_->refused(nak.fault);
   // UC and UD drop a bad packet, unless it has used up a receive.
-  if (has_receive || device::is_reliable(target_.record.type)) {
+  if (has_receive || is_reliable(target_.record.type)) {
     target_.owner.shared().fail(target_.record, target_.word, nak.event);
-    target_.owner.notify({Notice::Kind::kQp, target_.qpn});
+    target_.owner.notify({WakeUp::Kind::kQp, target_.qpn});
   }
   // Whoever polls a failed receive finds the QP failed. Its flushes wait for our hazard pointer.
   const Outcome pushed = has_receive ? push(nak) : Outcome{};
@@ -159,18 +157,20 @@ Outcome Responder::reject(const Nak& nak) {
 }
 
 Outcome Responder::take_receive(bool asleep) {
-  if (home_.being_resized()) [[unlikely]]
+  if (resources_.being_resized()) [[unlikely]]
     return Outcome::busy();
   // An owner that sleeps leaves these lines with us while we move the bytes.
-  if (const queue::CqRing cq = home_.cq(); cq.channel() != 0) cq.prepare_claim(), cq.prepare_wake();
-  const queue::ReceiveList list = home_.receives();
+  if (const queue::CqRing cq = resources_.cq(); cq.channel() != 0)
+    cq.prepare_claim(), cq.prepare_wake();
+  const queue::ReceiveList list = resources_.receives();
   if (state_.receive_of_ != 0) return list.read(state_.receive_.index(), receive_), Outcome{};
   for (unsigned tries = 0; tries < list.kMaxTries; ++tries) {
     if (list.peek(receive_)) [[likely]] {
-      if (home_.take(list, receive_)) return state_.hold_receive(home_, receive_), Outcome{};
+      if (resources_.take(list, receive_))
+        return state_.hold_receive(resources_, receive_), Outcome{};
     } else if (std::exchange(asleep, false)) {
       // The owner posts without a fence, so it can miss this. The timer then tries again.
-      home_.owner.device().shared.wants_wake = 1;
+      resources_.owner.driver().shared.wants_wake = 1;
       list.header().wanted = 1;
       std::atomic_thread_fence(std::memory_order_seq_cst);
     } else {
@@ -181,9 +181,8 @@ Outcome Responder::take_receive(bool asleep) {
 }
 
 Outcome Responder::scatter(Buffers& buffers, uint32_t length) {
-  if (const Fault fault = device::check_room(receive_, message.length))
-    return reject(device::receive_error(fault));
-  const uint32_t pd = home_.receives().header().pd;
+  if (const Fault fault = check_room(receive_, message.length)) return reject(receive_error(fault));
+  const uint32_t pd = resources_.receives().header().pd;
   uint32_t offset = message.length - length;
   for (const ibv_sge& sge : std::span(receive_.sges).first(receive_.num_sge)) {
     const uint32_t skipped = std::min(offset, sge.length);
@@ -199,7 +198,7 @@ Outcome Responder::scatter(Buffers& buffers, uint32_t length) {
 }
 
 bool Responder::goes_in_cell(const Access& access, bool stream) {
-  const Owner& owner = home_.owner;
+  const Owner& owner = resources_.owner;
   if (owner.is_this_process() || message.length > shm::kLongestPayload) return false;
   if (access.region->export_id != 0) {
     if (!hazard_.begin(shm::Touch::kDirect)) return cancelled_ = true, false;
@@ -215,12 +214,13 @@ bool Responder::goes_in_cell(const Access& access, bool stream) {
 Outcome Responder::send(Buffers& buffers, bool stream) {
   const uint32_t length = message.length;
   const ibv_sge& first = receive_.sges[0];
-  const queue::CqRing cq = home_.cq();
+  const queue::CqRing cq = resources_.cq();
   Access access{};
   // On XRC nothing could keep a payload before the next request, which may come through another QP.
-  if (length == 0 || &home_ != &target_ || state_.moved_ != 0 || state_.holds_ring() ||
+  if (length == 0 || &resources_ != &target_ || state_.moved_ != 0 || state_.holds_ring() ||
       receive_.num_sge == 0 || length > first.length ||
-      resolve(IBV_WR_SEND, home_.receives().header().pd, {first.addr, length, first.lkey}, access))
+      resolve(IBV_WR_SEND, resources_.receives().header().pd, {first.addr, length, first.lkey},
+              access))
     return scatter(buffers, length);
 
   const mr::Extent extent{first.addr + access.offset, access.region};
@@ -230,25 +230,25 @@ Outcome Responder::send(Buffers& buffers, bool stream) {
                        (!logs_payloads() || state_.payloads.make_room());
   if (cancelled_) return Outcome::busy();
   const std::optional<shm::Cell> cell =
-      travels && !is_inline ? home_.owner.peer()->side().cells->take(length) : std::nullopt;
+      travels && !is_inline ? resources_.owner.peer()->side().cells->take(length) : std::nullopt;
   if (!cell && !(travels && is_inline)) return scatter(buffers, length);
 
-  const os::SegmentView segment = home_.owner.segment();
+  const os::SegmentView segment = resources_.owner.segment();
   const Outcome outcome =
-      buffers.read(home_.owner.device().regions.memory,
+      buffers.read(resources_.owner.driver().regions.memory,
                    cell ? segment.at<std::byte>(cell->bytes) : payload_.bytes.data(), length);
   if (cell) payload_.cell = *cell;
   payload_.flag = cell ? Cqe::kInCell : Cqe::kInline;
   payload_.address = extent.address;
   if (cell && !outcome.done()) cell->release(segment);
-  statistics_.note(device::QpStatistics::kRing);
+  statistics_.note(shm::QpStatistics::kRing);
   return outcome;
 }
 
 Outcome Responder::copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& buffers) {
   if (remote.length == 0) return {};
   Access access{};
-  const Fault fault = resolve(opcode, home_.record.pd, remote, access);
+  const Fault fault = resolve(opcode, resources_.record.pd, remote, access);
   // Bytes that have landed stay so, although the target has revoked the key on seeing them.
   if (fault && state_.moved_ == remote.length) return {};
   return fault ? refuse_bytes(fault) : move(access, remote, buffers);
@@ -256,11 +256,10 @@ Outcome Responder::copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& bu
 
 Outcome Responder::atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t address,
                           Buffers& result) {
-  if (const Fault fault = device::check_alignment(address))
-    return reject(device::invalid_request(fault));
+  if (const Fault fault = check_alignment(address)) return reject(invalid_request(fault));
   const ibv_sge word{address, 8, rkey};
   Access access{};
-  if (const Fault fault = resolve(atomic.opcode, home_.record.pd, word, access))
+  if (const Fault fault = resolve(atomic.opcode, resources_.record.pd, word, access))
     return refuse_bytes(fault);
   access.compare_add = atomic.compare_add;
   access.swap = atomic.swap;
@@ -269,9 +268,9 @@ Outcome Responder::atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t addr
 
 // The NAK for bytes that cannot be reached depends on whether they have used up a receive.
 Outcome Responder::refuse_bytes(const Fault& fault) {
-  if (device::is_send(message.opcode)) return reject(device::receive_error(fault));
-  const bool has_receive = device::has_immediate(message.opcode) && state_.receive_of_ != 0;
-  return reject(has_receive ? device::late_access_error(fault) : device::access_error(fault));
+  if (is_send(message.opcode)) return reject(receive_error(fault));
+  const bool has_receive = has_immediate(message.opcode) && state_.receive_of_ != 0;
+  return reject(has_receive ? late_access_error(fault) : access_error(fault));
 }
 
 bool Responder::await_payloads(os::Range bytes) {
@@ -282,7 +281,7 @@ bool Responder::await_payloads(os::Range bytes) {
 Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) {
   if (state_.holds_ring() && state_.moved_ < passed_ + remote.length) [[unlikely]] {
     const Outcome collected =
-        state_.collect(home_.owner.device(), buffers, passed_ + remote.length);
+        state_.collect(resources_.owner.driver(), buffers, passed_ + remote.length);
     if (!collected.done()) return collected;
   }
   if (!await_payloads(access.extent_of({remote.addr}).bytes(remote.length))) [[unlikely]]
@@ -306,7 +305,7 @@ Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) 
     }
     if (error == ESRCH)
       return Outcome::failed(IBV_WC_RETRY_EXC_ERR, {Reason::kPeerDead, "dest_qp_num"});
-    if (error == EINPROGRESS) state_.hold_ring(*home_.owner.peer());
+    if (error == EINPROGRESS) state_.hold_ring(*resources_.owner.peer());
     cancelled_ = error == ECANCELED;
     return Outcome::busy();
   }
@@ -316,8 +315,8 @@ Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) 
 Outcome Responder::move_some(const Access& access, const ibv_sge& remote, Buffers& buffers,
                              int& error) {
   constexpr uint32_t kLongestBounce = 16 * shm::RequestRing::kLongestRequest;
-  mr::OwnMemory& own = home_.owner.device().regions.memory;
-  const bool fetches = device::is_fetch(access.opcode);
+  mr::OwnMemory& own = resources_.owner.driver().regions.memory;
+  const bool fetches = is_fetch(access.opcode);
   Pieces pieces;
   uint32_t length = 0;
   std::array<std::byte, 256> near;
@@ -338,30 +337,31 @@ Outcome Responder::move_some(const Access& access, const ibv_sge& remote, Buffer
       pieces.add({remote.addr + length, local.data(), static_cast<uint32_t>(local.size())});
     length += static_cast<uint32_t>(local.size());
   }
-  error = home_.owner.transfer(access, pieces, hazard_, statistics_);
+  error = resources_.owner.transfer(access, pieces, hazard_, statistics_);
   if (!pieces.empty()) length = static_cast<uint32_t>(pieces.front().iova - remote.addr);
   state_.moved_ += length;
   return bounce && fetches ? buffers.write(own, bounce, length) : Outcome{};
 }
 
-[[gnu::noinline]] Outcome Responder::flush(const device::Flush& flush) {
+[[gnu::noinline]] Outcome Responder::flush(const Flush& flush) {
   hazard_.use(flush.rkey);
   os::Range bytes;
-  if (const Nak nak = flush.resolve(home_.owner.shared(), home_.record.pd, bytes); nak.fault)
+  if (const Nak nak = flush.resolve(resources_.owner.shared(), resources_.record.pd, bytes);
+      nak.fault)
     return reject(nak);
   if (!await_payloads(bytes)) return Outcome::busy();
   if (!flush.persistent()) return {};  // Writes are visible as they are made.
   return ask_for_flush(flush);
 }
 
-Outcome Responder::ask_for_flush(const device::Flush& flush) {
+Outcome Responder::ask_for_flush(const Flush& flush) {
   // Acquire and release pair with those in Qp::serve_flush() and FlushWorker::sync_oldest().
-  device::QpRecord& record = home_.record;
+  shm::QpRecord& record = resources_.record;
   const uint32_t asked = record.flushes_asked.load(std::memory_order_relaxed);
   if (state_.flush_asked) {
     if (record.flushes_made.load(std::memory_order_acquire) != asked) return Outcome::busy();
     const int error = record.flush_error;
-    return error == 0 ? Outcome{} : reject(device::sync_error(error));
+    return error == 0 ? Outcome{} : reject(sync_error(error));
   }
   // These fields are not kept apart by incarnation, so no straggler may write them.
   if (!hazard_.begin(shm::Touch::kDirect)) return cancelled_ = true, Outcome::busy();
@@ -372,8 +372,8 @@ Outcome Responder::ask_for_flush(const device::Flush& flush) {
   record.flushes_asked.store(asked + 1, std::memory_order_release);
   hazard_.end();
   state_.flush_asked = true;
-  home_.owner.device().shared.wants_wake = 1;
-  home_.owner.notify({Notice::Kind::kQp, home_.qpn});
+  resources_.owner.driver().shared.wants_wake = 1;
+  resources_.owner.notify({WakeUp::Kind::kQp, resources_.qpn});
   return Outcome::busy();
 }
 
@@ -381,17 +381,18 @@ Outcome Responder::invalidate() {
   if (message.opcode != IBV_WR_SEND_WITH_INV) [[likely]]
     return {};
   // The MR of the payload, if any, may be revoked once our hazard pointer shows another key.
-  shm::HazardHint hint(home_.owner.device().shared.hazards, true);
-  shm::Hazard window(hint, home_.qpn, message.immediate, shm::Touch::kDirect);
+  shm::HazardHint hint(resources_.owner.driver().shared.hazards, true);
+  shm::Hazard window(hint, resources_.qpn, message.immediate, shm::Touch::kDirect);
   Outcome outcome;
-  if (home_.record.load_word().generation() != home_.word.generation()) {
+  if (resources_.record.load_word().generation() != resources_.word.generation()) {
     outcome = Outcome::unanswered({Reason::kPeerMissing, "dest_qp_num"});
-  } else if (const Fault fault = device::invalidate_remotely(home_.owner.shared(), home_.record.pd,
-                                                             home_.qpn, message.immediate)) {
-    return reject(device::late_access_error(fault));
+  } else if (const Fault fault =
+                 verbs::invalidate_remotely(resources_.owner.shared(), resources_.record.pd,
+                                            resources_.qpn, message.immediate)) {
+    return reject(late_access_error(fault));
   }
   if (!outcome.done() && payload_.flag == Cqe::kInCell)
-    payload_.cell.release(home_.owner.segment());
+    payload_.cell.release(resources_.owner.segment());
   return outcome;
 }
 
@@ -406,9 +407,9 @@ Outcome Responder::publish() {
 }
 
 Outcome Responder::push(const Nak& nak) {
-  Cqe cqe = home_.cqe_for(message, state_.receive_);
+  Cqe cqe = resources_.cqe_for(message, state_.receive_);
   cqe.flags |= payload_.flag;
-  if (&home_ != &target_) {
+  if (&resources_ != &target_) {
     cqe.src_qp = target_.qpn;
     cqe.flags |= Cqe::kXrc;
   }
@@ -417,21 +418,21 @@ Outcome Responder::push(const Nak& nak) {
     cqe.reason = nak.fault.reason;
     cqe.flags |= Cqe::kSolicited;
   }
-  queue::CqRing cq = home_.cq();
+  queue::CqRing cq = resources_.cq();
   if (cq.stamped()) {
     const uint64_t now = os::ticks();
     std::memcpy(payload_.bytes.data(), &now, sizeof now);
   }
   const bool in_cell = payload_.flag == Cqe::kInCell;
   if (in_cell)
-    std::memcpy(&payload_.bytes[queue::Slot::kCellAt], &payload_.cell, sizeof payload_.cell);
+    std::memcpy(&payload_.bytes[queue::CqRingEntry::kCellAt], &payload_.cell, sizeof payload_.cell);
 
   state_.receive_of_ = 0;
   solicited_ = cqe.flags & Cqe::kSolicited;
-  published_ = cq.push(home_.owner.token(), cqe, [&](std::byte* payload) {
+  published_ = cq.push(resources_.owner.token(), cqe, [&](std::byte* payload) {
     std::memcpy(payload, payload_.bytes.data(), payload_.bytes.size());
   });
-  const os::SegmentView segment = home_.owner.segment();
+  const os::SegmentView segment = resources_.owner.segment();
   if (!published_->slot) [[unlikely]] {
     if (in_cell) payload_.cell.release(segment);
     return Outcome::failed(IBV_WC_REM_OP_ERR, {Reason::kCqOverrun, "the receiver's CQ"});
@@ -448,9 +449,9 @@ Outcome Responder::push(const Nak& nak) {
 void Responder::wake() {
   if (!published_) return;
   const queue::CqRing::Place place = *std::exchange(published_, std::nullopt);
-  queue::CqRing cq = home_.cq();
-  if (!place.slot) return home_.owner.notify({Notice::Kind::kCq, cq.cq()});
-  if (cq.channel() != 0) home_.owner.wake(cq, place, solicited_);
+  queue::CqRing cq = resources_.cq();
+  if (!place.slot) return resources_.owner.notify({WakeUp::Kind::kCq, cq.cq()});
+  if (cq.channel() != 0) resources_.owner.wake(cq, place, solicited_);
   cq.fetch_ahead(place);
 }
 

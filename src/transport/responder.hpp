@@ -4,9 +4,9 @@
 // steps.
 #pragma once
 
-#include "device/flush.hpp"
 #include "transport/buffers.hpp"
 #include "transport/local/payload_log.hpp"
+#include "transport/rules/flush.hpp"
 
 namespace hv::transport {
 
@@ -25,16 +25,16 @@ class ResponderState {
   [[nodiscard]] uint64_t moved() const { return moved_; }
 
   // For a receive that has been taken.
-  void hold_receive(const QpView& home, queue::Cursor receive);
+  void hold_receive(const QpView& resources, queue::Cursor receive);
   // After EINPROGRESS.
   void hold_ring(Peer& peer) { ring_of_ = peer.shared_from_this(); }
   // Takes in what the ring has done of a request of `length` bytes. A fetch's go to `buffers`.
-  device::Outcome collect(device::Device& device, Buffers buffers, uint64_t length);
+  Outcome collect(verbs::Driver& driver, Buffers buffers, uint64_t length);
 
   // After each try of a request.
-  void conclude(const device::Outcome& outcome);
+  void conclude(const Outcome& outcome);
   // Completes the receive that it holds as flushed, since its QP knows nothing of this requester.
-  void flush_receive(device::Device& device, shm::HazardHint& hint, uint32_t xrc_qpn);
+  void flush_receive(verbs::Driver& driver, shm::HazardHint& hint, uint32_t xrc_qpn);
 
   PayloadLog payloads;
   bool flush_asked = false;  // The target has yet to answer a persistent flush.
@@ -66,11 +66,11 @@ class Responder {
 
   // `home` is the QP whose PD, receives and CQ the request uses: `target`, or on XRC an SRQ's
   // inlet. `hazard` shows it. `statistics` are the caller's own.
-  Responder(ResponderState& state, const QpView& target, const QpView& home, shm::Hazard& hazard,
-            device::QpStatistics& statistics, Witness* witness = nullptr)
+  Responder(ResponderState& state, const QpView& target, const QpView& resources,
+            shm::Hazard& hazard, shm::QpStatistics& statistics, Witness* witness = nullptr)
       : state_(state),
         target_(target),
-        home_(home),
+        resources_(resources),
         hazard_(hazard),
         statistics_(statistics),
         witness_(witness) {}
@@ -82,36 +82,35 @@ class Responder {
   void rewind() { passed_ = 0; }
 
   // For each packet. kUnanswered if the QP ignores it.
-  device::Outcome arrive(const device::Request& request);
+  Outcome arrive(const Request& request);
   // For a message's first packet.
-  device::Outcome admit(const device::Request& request);
+  Outcome admit(const Request& request);
   // For each packet on XRC.
-  device::Outcome admit_srq(uint32_t srqn);
+  Outcome admit_srq(uint32_t srqn);
   // For a read's or a write's whole range, so that one that fails has changed nothing.
-  device::Outcome admit_range(ibv_wr_opcode opcode, const ibv_sge& remote);
+  Outcome admit_range(ibv_wr_opcode opcode, const ibv_sge& remote);
 
   // Holds a receive, if it does not yet, until publish(). With `asleep`, a post to it wakes us.
-  device::Outcome take_receive(bool asleep);
+  Outcome take_receive(bool asleep);
   // Puts the last `length` bytes of `message` so far into that receive.
-  device::Outcome scatter(Buffers& buffers, uint32_t length);
+  Outcome scatter(Buffers& buffers, uint32_t length);
   // The same for a whole local message, which goes with its CQE where that is quicker. A `stream`
   // gains by that even if it is long.
-  device::Outcome send(Buffers& buffers, bool stream);
+  Outcome send(Buffers& buffers, bool stream);
   // A read or a write.
-  device::Outcome copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& buffers);
-  device::Outcome atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t address,
-                         Buffers& result);
-  device::Outcome flush(const device::Flush& flush);
+  Outcome copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& buffers);
+  Outcome atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t address, Buffers& result);
+  Outcome flush(const Flush& flush);
 
   // The last steps of a message that has used up a receive. The caller may hold a CQ's lock for
   // publish(), but not for wake(), which comes after any outcome.
-  device::Outcome invalidate();
-  device::Outcome publish();
+  Outcome invalidate();
+  Outcome publish();
   void wake();
 
-  device::Outcome reject(const device::Nak& nak);
+  Outcome reject(const Nak& nak);
 
-  Message message{};
+  RecvInfo message{};
 
  private:
   // A payload that goes with the CQE.
@@ -124,24 +123,23 @@ class Responder {
 
   // Only the requester of a connected QP knows the order of its CQEs.
   [[nodiscard]] bool is_connected() const {
-    return &home_ == &target_ && target_.record.type != IBV_QPT_UD;
+    return &resources_ == &target_ && target_.record.type != IBV_QPT_UD;
   }
   [[nodiscard]] bool logs_payloads() const { return is_connected() && target_.owner.peer(); }
   Fault resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes, Access& access);
   bool goes_in_cell(const Access& access, bool stream);
   bool await_payloads(os::Range bytes);
-  device::Outcome move(const Access& access, ibv_sge remote, Buffers& buffers);
-  device::Outcome move_some(const Access& access, const ibv_sge& remote, Buffers& buffers,
-                            int& error);
-  device::Outcome refuse_bytes(const Fault& fault);
-  device::Outcome ask_for_flush(const device::Flush& flush);
-  device::Outcome push(const device::Nak& nak);
+  Outcome move(const Access& access, ibv_sge remote, Buffers& buffers);
+  Outcome move_some(const Access& access, const ibv_sge& remote, Buffers& buffers, int& error);
+  Outcome refuse_bytes(const Fault& fault);
+  Outcome ask_for_flush(const Flush& flush);
+  Outcome push(const Nak& nak);
 
   ResponderState& state_;
   const QpView& target_;
-  const QpView& home_;
+  const QpView& resources_;
   shm::Hazard& hazard_;
-  device::QpStatistics& statistics_;
+  shm::QpStatistics& statistics_;
   Witness* witness_;
   bool cancelled_ = false;
   uint64_t passed_ = 0;     // How many of the request's bytes this try has come to.

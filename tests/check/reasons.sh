@@ -48,7 +48,7 @@ no-object           | ibv_dereg_mr gives ENOENT: the mr is null or destroyed
 test_each_is_reachable() {
   local reason message command reasons
   reasons=$(sed -n '/^enum class Reason/,/^}/s/^  k\([A-Za-z]*\),.*/\1/p' \
-    "$source_dir/src/os/fault.hpp" | sed 's/\B[A-Z]/-&/g; /^\(None\|Reserved\)$/d' | tr '[:upper:]' '[:lower:]')
+    "$source_dir/src/base/fault.hpp" | sed 's/\B[A-Z]/-&/g; /^\(None\|Reserved\)$/d' | tr '[:upper:]' '[:lower:]')
   (($(wc -w <<<"$reasons") >= 34)) || fail "the list of reasons is short"
   for reason in $reasons; do
     IFS='|' read -r _ message command < <(grep "^$reason " <<<"$table" | sed 's/ *| */|/g') ||

@@ -13,11 +13,9 @@ struct Deaf final : cm::Connection::Output {
   void report(rdma_cm_event_type, int, const cm::Message*) override {}
 };
 
-struct Nowhere final : transport::PostOffice {
-  bool post(uint32_t, const transport::Letter&, Input) override { return true; }
-  std::shared_ptr<transport::Peer> find_ready(uint32_t, device::Outcome&) override {
-    return nullptr;
-  }
+struct Nowhere final : transport::IpcSender {
+  bool post(uint32_t, const transport::IpcMessage&, Input) override { return true; }
+  std::shared_ptr<transport::Peer> find_ready(uint32_t, Outcome&) override { return nullptr; }
 };
 
 // A device with a region for each kind of access, and untouchable bytes around them.
@@ -29,18 +27,18 @@ struct Bench {
     for (const uint32_t access :
          {uint32_t{IBV_ACCESS_LOCAL_WRITE}, 0x10fU, uint32_t{IBV_ACCESS_REMOTE_READ}}) {
       std::byte* start = &memory[(2 * regions.size() + 1) * kPart];
-      regions.push_back(&context.make<device::Mr>(
-          device::Mr::Wanted{&pd, start, kPart, reinterpret_cast<uintptr_t>(start), access}));
+      regions.push_back(&context.make<verbs::Mr>(
+          verbs::Mr::Wanted{&pd, start, kPart, reinterpret_cast<uintptr_t>(start), access}));
     }
   }
-  ~Bench() { device.loop.stop(); }
+  ~Bench() { driver.loop.stop(); }
 
-  device::Qp& make_qp(ibv_qp_type type, ibv_qp_attr& attr) {
+  verbs::Qp& make_qp(ibv_qp_type type, ibv_qp_attr& attr) {
     ibv_qp_init_attr_ex init{nullptr, cq.base(), cq.base(),           nullptr, {1, kDepth, 1, 1},
                              type,    0,         IBV_QP_INIT_ATTR_PD, &pd};
     init.comp_mask |= IBV_QP_INIT_ATTR_XRCD;
     init.xrcd = &xrcd;
-    auto& qp = context.make<device::Qp>(init);
+    auto& qp = context.make<verbs::Qp>(init);
     const bool datagram = type == IBV_QPT_UD;
     attr = {.qp_state = IBV_QPS_INIT,
             .path_mtu = IBV_MTU_256,
@@ -52,17 +50,16 @@ struct Bench {
     qp.modify(attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
                         (datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS));
     attr.qp_state = IBV_QPS_RTR;
-    qp.modify(
-        attr,
-        IBV_QP_STATE |
-            (datagram ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
-            (device::is_reliable(type) ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0));
+    qp.modify(attr,
+              IBV_QP_STATE |
+                  (datagram ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
+                  (is_reliable(type) ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0));
     ibv_sge sge{reinterpret_cast<uintptr_t>(regions[0]->addr), kPart, regions[0]->lkey};
     ibv_recv_wr wr{.sg_list = &sge, .num_sge = 1};
     ibv_recv_wr* refused = nullptr;
     for (uint32_t i = 0; i < kDepth; ++i)
       type == IBV_QPT_XRC_RECV ? srq.post(&wr, &refused)
-                               : device::Qp::post_recv(qp.base(), &wr, &refused);
+                               : verbs::Qp::post_recv(qp.base(), &wr, &refused);
     return qp;
   }
 
@@ -76,23 +73,22 @@ struct Bench {
   }
 
   std::array<std::byte, 7 * kPart> memory{};
-  const os::Settings settings{.address = os::InterfaceAddress{os::Address::loopback()}};
-  device::Device device{settings};
-  transport::Links links{device, settings};
-  device::Context context{device};
-  device::Pd& pd = context.make<device::Pd>();
-  device::Cq& cq = context.make<device::Cq>(ibv_cq_init_attr_ex{.cqe = 64});
-  device::Xrcd& xrcd = context.make<device::Xrcd>(
+  const Settings settings{.address = os::InterfaceAddress{os::Address::loopback()}};
+  verbs::Driver driver{settings};
+  transport::Links links{driver, settings};
+  verbs::Context context{driver};
+  verbs::Pd& pd = context.make<verbs::Pd>();
+  verbs::Cq& cq = context.make<verbs::Cq>(ibv_cq_init_attr_ex{.cqe = 64});
+  verbs::Xrcd& xrcd = context.make<verbs::Xrcd>(
       ibv_xrcd_init_attr{IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1});
   ibv_srq_attr srq_shape{kDepth, 1};
-  device::Srq& srq = context.make<device::Srq>(pd, srq_shape, nullptr);
-  ibv_qp_init_attr_ex inlet_shape{
-      nullptr, cq.base(), cq.base(), &srq, {}, device::kInletType, 0, IBV_QP_INIT_ATTR_XRCD,
-      &pd,     &xrcd};
-  std::vector<device::Mr*> regions;
+  verbs::Srq& srq = context.make<verbs::Srq>(pd, srq_shape, nullptr);
+  ibv_qp_init_attr_ex context_shape{
+      nullptr, cq.base(), cq.base(), &srq, {}, kXrcSrqType, 0, IBV_QP_INIT_ATTR_XRCD, &pd, &xrcd};
+  std::vector<verbs::Mr*> regions;
   Nowhere nowhere;
   roce::Capture capture{""};
-  roce::TxBatch tx{nowhere, capture, device.port_down};
+  roce::TxBatch tx{nowhere, capture, driver.port_down};
 };
 
 }  // namespace
@@ -139,9 +135,9 @@ bool responder(Input input) {
   const auto type =
       std::array{IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_RECV}[int(input[0]) % 4];
   ibv_qp_attr attr{};
-  device::Qp& qp = bench.make_qp(type, attr);
-  auto& inlet = bench.context.make<device::Qp>(bench.inlet_shape);
-  std::optional<roce::Target> target(std::in_place, qp, attr, bench.nowhere);
+  verbs::Qp& qp = bench.make_qp(type, attr);
+  auto& xrc_context = bench.context.make<verbs::Qp>(bench.context_shape);
+  std::optional<roce::PacketResponder> target(std::in_place, qp, attr, bench.nowhere);
   // Each packet is a size in words, and that many words less the payload, which is all ones.
   for (input = input.subspan(1); !input.empty();) {
     std::vector<std::byte> bytes(4 * size_t(input[0]), std::byte{0xff});
@@ -157,13 +153,13 @@ bool responder(Input input) {
       packet->rkey = region.rkey;
       packet->address += reinterpret_cast<uintptr_t>(region.addr);
     }
-    if (packet->srqn == 0) packet->srqn = inlet.number();
+    if (packet->srqn == 0) packet->srqn = xrc_context.number();
     target->receive(*packet, {}, {}, bench.tx);
   }
   bench.tx.flush();
   target.reset();
   bench.context.destroy(qp);
-  bench.context.destroy(inlet);
+  bench.context.destroy(xrc_context);
   return bench.unharmed();
 }
 

@@ -1,4 +1,4 @@
-// Payloads that travel with their CQEs: src/device/scatter.*, Consumption in qp_record.hpp,
+// Payloads that travel with their CQEs: src/verbs/scatter.*, Consumption in qp_record.hpp,
 // src/shm/payload_pool.*, src/os/guarded_copy.* and src/transport/local/payload_log.*.
 //
 // Names are those of the C++. A step has at most one access that races with another process, and

@@ -1,5 +1,5 @@
 // Waking a program that sleeps on a completion channel: src/queue/arming.hpp, CqRing::wake(),
-// src/device/channel.*, and arm(), disarm(), wake() and attend() in src/device/cq.cpp.
+// src/verbs/channel.*, and arm(), disarm(), wake() and attend() in src/verbs/cq.cpp.
 //
 // Names are those of the C++. A step has at most one access that races with another process, and
 // memory is sequentially consistent; what holds the channel's mutex is one step. Spin tries every

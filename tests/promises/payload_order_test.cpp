@@ -5,7 +5,7 @@
 #include <array>
 #include <csignal>
 
-#include "../../src/os/newer_verbs.hpp"
+#include "../../src/base/newer_verbs.hpp"
 #include "promises/controlled_peer.hpp"
 #include "promises/mirror.hpp"
 

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "../../examples/durable_log.hpp"
-#include "os/newer_verbs.hpp"
+#include "base/newer_verbs.hpp"
 #include "rpma/pair.hpp"
 
 namespace hv::test {

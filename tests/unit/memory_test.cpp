@@ -7,13 +7,13 @@
 #include <set>
 #include <thread>
 
+#include "base/number_pool.hpp"
 #include "mr/copy.hpp"
 #include "mr/keys.hpp"
 #include "mr/range_index.hpp"
 #include "mr/range_set.hpp"
 #include "mr/regions.hpp"
 #include "os/maps.hpp"
-#include "os/number_pool.hpp"
 #include "os/segment.hpp"
 #include "property.hpp"
 
@@ -258,7 +258,7 @@ class Events : public testing::Test, mr::Regions::Host {
   os::Mapping tables = os::Mapping::zeroed(sizeof(mr::KeyTable) + sizeof(mr::ExportTable));
   mr::KeyTable& keys = *reinterpret_cast<mr::KeyTable*>(tables.data());
   mr::Regions regions{*this, gettid(), keys, *reinterpret_cast<mr::ExportTable*>(&keys + 1),
-                      os::MemoryMode::kCopy};
+                      MemoryMode::kCopy};
   std::optional<mr::Region> region;
 
  private:
@@ -333,7 +333,7 @@ TEST(NumberPool, HandsOutEachNumberOnceAndTheLongestRestedFirst) {
   check_property([](Choices& choices) {
     const uint32_t first = choices.below(100);
     const uint32_t count = 1 + choices.below(8);
-    os::NumberPool pool("numbers", first, first + count - 1);
+    NumberPool pool("numbers", first, first + count - 1);
     std::deque<uint32_t> available(count);
     std::iota(available.begin(), available.end(), first);
     std::vector<uint32_t> taken;
@@ -355,9 +355,9 @@ TEST(NumberPool, HandsOutEachNumberOnceAndTheLongestRestedFirst) {
 }
 
 TEST(NumberPool, ReusesANumberLateButDoesNotGrowForEver) {
-  os::NumberPool pool("numbers", 1, 1 << 20);
+  NumberPool pool("numbers", 1, 1 << 20);
   std::vector<uint32_t> numbers(10'000);
-  for (uint32_t& number : numbers) number = os::PooledNumber(pool);
+  for (uint32_t& number : numbers) number = PooledNumber(pool);
   EXPECT_EQ(std::set(numbers.begin(), numbers.begin() + 1000).size(), 1000U);
   EXPECT_LT(std::ranges::max(numbers), 2000U);
 }

@@ -19,7 +19,7 @@ using queue::Token;
 
 // Mapping one for each case would take most of the time.
 os::Segment& segment() {
-  static os::Segment shared(os::kApart);
+  static os::Segment shared(os::kCacheLinePair);
   return shared;
 }
 
@@ -74,7 +74,7 @@ class RingModel {
   // Refuses the entry `dropped`, as a CQ does one whose QP is gone.
   void absorb(size_t most, uint32_t dropped = 0) {
     size_t moved = 0;
-    ring_.absorb(most, [&](const queue::Slot& slot, Completion& completion) {
+    ring_.absorb(most, [&](const queue::CqRingEntry& slot, Completion& completion) {
       std::deque<uint32_t>& published = producers_.at(slot.cqe.src_qp).published;
       require(!published.empty());
       require_equal(completion.wr_id = slot.cqe.imm_data, published.front());
@@ -271,9 +271,9 @@ class ReceiveModel {
   void complete(Choices& choices) {
     if (taken_.empty()) return;
     const Taken taken = remove_any(taken_, choices);
-    queue::ReceiveQueue::Shadow* shadow = queue_.find(taken.index);
-    require(shadow && shadow->wr_id == taken.wr_id);
-    queue_.complete(*shadow);
+    queue::ReceiveQueue::PostedWr* posted = queue_.find(taken.index);
+    require(posted && posted->wr_id == taken.wr_id);
+    queue_.complete(*posted);
     require(!queue_.find(taken.index) && !queue_.find(UINT16_MAX));
     completed_.push_back(taken.index);
   }

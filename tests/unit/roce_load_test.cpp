@@ -16,7 +16,6 @@ namespace hv::roce::load {
 namespace {
 
 using namespace std::chrono_literals;
-using device::Outcome;
 
 constexpr uint32_t kMtu = 4096;
 constexpr os::Duration kAckTimeout = 4096ns * (1 << 14);
@@ -92,7 +91,7 @@ class Connection final : Requester::Host, Sequencer::Host {
   void deliver(const Packet& packet) {
     if (packet.is_request()) {
       if (!work_.peer_is_gone) sequencer_.receive(packet);
-      if (sequencer_.take_owed() > 0) send(from_, sequencer_.ack(), 0);
+      if (sequencer_.take_delayed_ack() > 0) send(from_, sequencer_.ack(), 0);
       return;
     }
     requester_.receive(packet, network_.now);
@@ -150,7 +149,7 @@ class Connection final : Requester::Host, Sequencer::Host {
   Outcome place(const ibv_send_wr&, uint32_t, Bytes) override { return {}; }
 
   Outcome admit(const Packet&) override { return {}; }
-  Outcome reject(const device::Nak& nak) override { throw std::logic_error(nak.fault.subject); }
+  Outcome reject(const transport::Nak& nak) override { throw std::logic_error(nak.fault.subject); }
   Outcome take_receive() override {
     if (work_.busy_for == os::Duration()) return Outcome::not_ready(12);
     return network_.elapsed() < work_.busy_for ? Outcome::busy() : Outcome{};
@@ -375,7 +374,7 @@ TEST(Retries, CountOneForEachTryHoweverLate) {
   const ibv_qp_attr attr{.timeout = 14, .retry_cnt = 3, .rnr_retry = 5};
   for (const auto& [outcome, allowed] :
        {std::pair(Outcome::unanswered({}), 4), std::pair(Outcome::not_ready(12), 5)}) {
-    device::RetryTimer timer;
+    transport::RetryTimer timer;
     int waits = 0;
     for (os::Instant now{1s}; now < timer.note(outcome, attr, now) && waits < 100; now += 1h)
       ++waits;

@@ -17,7 +17,6 @@ namespace hv::roce {
 namespace {
 
 using namespace std::chrono_literals;
-using device::Outcome;
 
 std::vector<test::Packet> all_captured() {
   std::vector<test::Packet> all;
@@ -131,7 +130,7 @@ class Simulation final : Requester::Host, Sequencer::Host {
                                     IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM,
                                     IBV_WR_RDMA_READ,  IBV_WR_ATOMIC_FETCH_AND_ADD};
       ibv_send_wr wr{n, nullptr, &sges_[n], 1, kOpcodes[random_() % kOpcodes.size()]};
-      sges_[n].length = device::is_atomic(wr.opcode) ? 8 : below(below(40) == 0 ? 70'000 : 1200);
+      sges_[n].length = is_atomic(wr.opcode) ? 8 : below(below(40) == 0 ? 70'000 : 1200);
       wr.send_flags = below(8) == 0 ? IBV_SEND_FENCE : 0;
       wr.wr.rdma.remote_addr = n << 32;
       requests_.push_back(wr);
@@ -179,7 +178,7 @@ class Simulation final : Requester::Host, Sequencer::Host {
     const Packet packet = decode(arrived.mapped()).value();
     if (!packet.is_request()) return requester_.receive(packet, now_);
     sequencer_.receive(packet);
-    if (sequencer_.take_owed() > 0) send(sequencer_.ack(), 0, 0);
+    if (sequencer_.take_delayed_ack() > 0) send(sequencer_.ack(), 0, 0);
   }
 
   static void check_data(Bytes bytes, uint64_t position) {
@@ -200,14 +199,14 @@ class Simulation final : Requester::Host, Sequencer::Host {
     if (failed_) return check(outcome.status == IBV_WC_RETRY_EXC_ERR, "a wrong status");
     const ibv_send_wr& wr = requests_[finished_++];
     check(executed_ >= finished_, "finished before it was executed");
-    check(std::exchange(placed_, 0) == (device::is_answered(wr.opcode) ? wr.sg_list->length : 0),
+    check(std::exchange(placed_, 0) == (is_answered(wr.opcode) ? wr.sg_list->length : 0),
           "a response is missing");
   }
 
   Outcome transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
                    uint32_t size) override {
     for (size_t n = finished_; n < wr.wr_id && (wr.send_flags & IBV_SEND_FENCE); ++n) {
-      check(!device::is_answered(requests_[n].opcode), "it passed a fence");
+      check(!is_answered(requests_[n].opcode), "it passed a fence");
     }
     send(header, wr.wr_id + offset, size);
     return {};
@@ -241,7 +240,7 @@ class Simulation final : Requester::Host, Sequencer::Host {
     return {};
   }
 
-  Outcome reject(const device::Nak& nak) override { throw std::logic_error(nak.fault.subject); }
+  Outcome reject(const transport::Nak& nak) override { throw std::logic_error(nak.fault.subject); }
 
   Outcome take_receive() override {
     holds_receive_ |= below(5) > 0;
@@ -249,7 +248,7 @@ class Simulation final : Requester::Host, Sequencer::Host {
   }
 
   Outcome fill_receive(uint32_t offset, Bytes bytes) override {
-    check(device::is_send(requests_.at(executed_).opcode), "a send that nobody posted");
+    check(is_send(requests_.at(executed_).opcode), "a send that nobody posted");
     return write(0, uint64_t{executed_} << 32 | offset, bytes);
   }
 
@@ -285,8 +284,8 @@ class Simulation final : Requester::Host, Sequencer::Host {
   const unsigned delays_ = below(20);
   // Half of the runs cross the PSNs' wrap.
   ibv_qp_attr attr_{.path_mtu = static_cast<ibv_mtu>(IBV_MTU_256 + below(3)),
-                    .sq_psn = below(2) ? device::kPsnMask - below(60) : below(device::kPsnMask),
-                    .max_rd_atomic = static_cast<uint8_t>(1 + below(device::kMaxRdAtomic)),
+                    .sq_psn = below(2) ? kPsnMask - below(60) : below(kPsnMask),
+                    .max_rd_atomic = static_cast<uint8_t>(1 + below(kMaxRdAtomic)),
                     .timeout = 14,
                     .retry_cnt = static_cast<uint8_t>(below(8)),
                     .rnr_retry = 7};

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstring>
 
-#include "../../src/os/newer_verbs.hpp"
+#include "../../src/base/newer_verbs.hpp"
 #include "support/peer.hpp"
 
 namespace hv::test {

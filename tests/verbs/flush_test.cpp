@@ -6,7 +6,7 @@
 
 #include <atomic>
 
-#include "../../src/os/newer_verbs.hpp"
+#include "../../src/base/newer_verbs.hpp"
 #include "support/peer.hpp"
 
 namespace {

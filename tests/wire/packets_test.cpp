@@ -17,7 +17,7 @@ using Datagram = std::vector<std::byte>;
 
 struct Socket {
   explicit Socket(const os::Address& at) : address(at) {
-    const sockaddr_storage name = at.with_port(os::kRocePort);
+    const sockaddr_storage name = at.with_port(kRocePort);
     require_zero(bind(fd.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name), "bind");
   }
 
@@ -40,7 +40,7 @@ struct Packets : testing::Test {
                         .rkey = self.card().rkey,
                         .length = 8,
                         .swap_add = 1};
-    return sealed(header, device::is_answered(opcode) ? 0 : size);
+    return sealed(header, is_answered(opcode) ? 0 : size);
   }
 
   Datagram sealed(const Packet& header, uint32_t size) {
@@ -51,7 +51,7 @@ struct Packets : testing::Test {
   }
 
   void send(const Datagram& bytes, const Socket* from = nullptr) {
-    const sockaddr_storage name = device.with_port(os::kRocePort);
+    const sockaddr_storage name = device.with_port(kRocePort);
     sendto((from ? *from : peer).fd.get(), bytes.data(), bytes.size(), 0,
            reinterpret_cast<const sockaddr*>(&name), sizeof name);
   }
@@ -68,7 +68,7 @@ struct Packets : testing::Test {
     const Packet answer = next();
     EXPECT_EQ(answer.kind, Packet::Kind::kAck);
     EXPECT_EQ(answer.qpn, kQpn);
-    EXPECT_EQ(answer.psn, (kPsn + ahead) & device::kPsnMask);
+    EXPECT_EQ(answer.psn, (kPsn + ahead) & kPsnMask);
     EXPECT_EQ(answer.syndrome, syndrome);
   }
 

@@ -4,8 +4,8 @@
 namespace hv::transport {
 namespace {
 
-using device::QpStatistics;
 using queue::Cqe;
+using shm::QpStatistics;
 using shm::Touch;
 
 constexpr bool is_plain_send(ibv_wr_opcode opcode) {
@@ -44,7 +44,7 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
 // A lone request, by the one thread that uses the QP, skips the loops.
 [[gnu::flatten, gnu::hot]] int FastPath::post_send(ibv_qp* handle, ibv_send_wr* wr,
                                                    ibv_send_wr** bad_wr) {
-  device::Qp& qp = device::Qp::of(handle);
+  verbs::Qp& qp = verbs::Qp::of(handle);
   if (!qp.own_send_lock.enter_biased()) [[unlikely]]
     return qp.post_send(wr, bad_wr);
   auto* self = static_cast<FastPath*>(qp.direct);
@@ -61,7 +61,7 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
 // the claim: a send of a few bytes.
 [[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_short(ibv_send_wr* wr,
                                                                    ibv_send_wr** bad_wr) {
-  device::Qp& qp = qp_;
+  verbs::Qp& qp = qp_;
   const uint32_t length = wr->sg_list->length;
   os::QueueLock& completions = qp.send_cq().lock;
   if (length >= short_below_ || !completions.enter_biased()) return qp.post_and_unlock(wr, bad_wr);
@@ -185,7 +185,7 @@ bool FastPath::send(const ibv_send_wr& wr, shm::Hazard& hazard) {
 
   if (receive_.mapped) {
     const uint64_t address = receive_.address(buffer.addr);
-    if (length > device::kMaxMessage || state_.payloads.overlaps({address, address + length}) ||
+    if (length > kMaxMessage || state_.payloads.overlaps({address, address + length}) ||
         !hazard.begin(Touch::kDirect))
       return false;
     const bool taken = target.take(target.list, receive);
@@ -203,7 +203,7 @@ bool FastPath::send(const ibv_send_wr& wr, shm::Hazard& hazard) {
   std::memmove(bytes, from, length);  // GCC would make a slow `rep movsq` of a memcpy.
   if (!target.take(target.list, receive)) return cell->release(target.owner.segment()), false;
   if (complete_send(wr, receive, buffer, Cqe::kInCell, bytes, hazard, [&](std::byte* payload) {
-        std::memcpy(payload + queue::Slot::kCellAt, &*cell, sizeof *cell);
+        std::memcpy(payload + queue::CqRingEntry::kCellAt, &*cell, sizeof *cell);
       })) [[likely]]
     return true;
   if (state_.receive_of() != 0) cell->release(target.owner.segment());  // No CQE names it.
@@ -216,7 +216,7 @@ bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const
                              uint8_t flag, const std::byte* cell, shm::Hazard& hazard, Fill fill) {
   Target& target = *target_;
   const uint32_t length = wr.sg_list->length;
-  Cqe cqe = target.cqe_for(Message::of(wr, qp_.number(), length), receive);
+  Cqe cqe = target.cqe_for(RecvInfo::of(wr, qp_.number(), length), receive);
   cqe.flags |= flag;
   // Programs expect a send's completion before that of the reply.
   const bool signaled = qp_.signals(wr);
@@ -232,7 +232,7 @@ bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const
   }
   if (hazard.cancelled() && was_missed(hazard, flag != 0)) [[unlikely]]
     return false;
-  advance_psn(device::packets_of(length, mtu_));
+  advance_psn(packets_of(length, mtu_));
   qp_.post_done(wr, wr.opcode, length, signaled);
   if (signaled) completions.unlock();
   qp_.statistics().note(flag != 0 ? QpStatistics::kRing : QpStatistics::kMapped);

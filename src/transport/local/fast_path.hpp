@@ -9,10 +9,10 @@
 namespace hv::transport {
 
 // Guarded by the QP's send lock.
-class FastPath final : public device::DirectPoster {
+class FastPath final : public verbs::DirectPoster {
  public:
-  FastPath(device::Qp& qp, ResponderState& state, shm::HazardHint& hint)
-      : qp_(qp), own_(qp.device().shared), state_(state), hint_(hint) {}
+  FastPath(verbs::Qp& qp, ResponderState& state, shm::HazardHint& hint)
+      : qp_(qp), own_(qp.driver().shared), state_(state), hint_(hint) {}
 
   // For a peer that is ready, once the responder has nothing in hand.
   void open(Peer& peer);
@@ -93,12 +93,12 @@ class FastPath final : public device::DirectPoster {
   void advance_psn(uint32_t packets);
   void post_done(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t length);
 
-  device::Qp& qp_;
-  device::Shared& own_;
+  verbs::Qp& qp_;
+  shm::SegmentHeader& own_;
   ResponderState& state_;
   shm::HazardHint& hint_;
   Peer* peer_ = nullptr;
-  device::Shared* shared_ = nullptr;
+  shm::SegmentHeader* shared_ = nullptr;
   uint32_t qpn_ = 0;
 
   // The rest hold while the sum of our epoch and the target's is this.
@@ -121,7 +121,7 @@ inline bool FastPath::is_current() const {
 }
 
 inline void FastPath::post_done(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t length) {
-  advance_psn(device::packets_of(length, mtu_));
+  advance_psn(packets_of(length, mtu_));
   if (!qp_.signals(wr)) return qp_.post_done(wr, opcode, length, false);
   const std::lock_guard held(qp_.send_cq().lock);
   qp_.post_done(wr, opcode, length, true);
@@ -138,7 +138,7 @@ inline std::byte* FastPath::local_bytes(const ibv_send_wr& wr, bool fetches) {
 
 inline void FastPath::advance_psn(uint32_t packets) {
   uint32_t& psn = qp_.attributes().sq_psn;
-  target_->progress.expected_psn = psn = (psn + packets) & device::kPsnMask;
+  target_->progress.expected_psn = psn = (psn + packets) & kPsnMask;
 }
 
 }  // namespace hv::transport

@@ -7,8 +7,7 @@ namespace {
 using shm::Touch;
 
 ibv_sge remote_of(const ibv_send_wr& wr, ibv_wr_opcode opcode) {
-  if (device::is_atomic(opcode))
-    return {wr.wr.atomic.remote_addr, wr.sg_list->length, wr.wr.atomic.rkey};
+  if (is_atomic(opcode)) return {wr.wr.atomic.remote_addr, wr.sg_list->length, wr.wr.atomic.rkey};
   return {wr.wr.rdma.remote_addr, wr.sg_list->length, wr.wr.rdma.rkey};
 }
 
@@ -17,7 +16,7 @@ ibv_sge remote_of(const ibv_send_wr& wr, ibv_wr_opcode opcode) {
 // True if the cached rkey allows the request.
 bool FastPath::knows(const ibv_sge& remote, ibv_wr_opcode opcode) const {
   return remote_.covers(remote.lkey, remote.addr, remote.length) &&
-         (remote_.access & device::access_needed(opcode));
+         (remote_.access & access_needed(opcode));
 }
 
 // True if a request is like the first of its run, and needs only the cached rkey.
@@ -31,8 +30,8 @@ bool FastPath::continues_run(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32
 std::byte* FastPath::check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode,
                                      const ibv_sge& remote) {
   const uint64_t address = remote_.address(remote.addr);
-  if (remote.length - 1 >= device::kMaxMessage ||
-      (device::is_atomic(opcode) && (remote.length != 8 || (remote.addr | address) % 8 != 0)) ||
+  if (remote.length - 1 >= kMaxMessage ||
+      (is_atomic(opcode) && (remote.length != 8 || (remote.addr | address) % 8 != 0)) ||
       state_.payloads.overlaps({address, address + remote.length})) [[unlikely]]
     return nullptr;
   return local_bytes(wr, opcode != IBV_WR_RDMA_WRITE);
@@ -125,9 +124,9 @@ template ibv_send_wr* FastPath::post_one_sided<IBV_WR_ATOMIC_FETCH_AND_ADD>(ibv_
        one = one->next) {
     std::byte* local = check_one_sided(*one, opcode, remote_of(*one, opcode));
     if (!local || one->sg_list->length > (count == 0 ? kLongest : kSmall)) break;
-    pieces.add({device::remote_address_of(*one), local, one->sg_list->length});
+    pieces.add({remote_address_of(*one), local, one->sg_list->length});
     ++count;
-    if (one->sg_list->length > kSmall || device::is_atomic(one->opcode)) break;
+    if (one->sg_list->length > kSmall || is_atomic(one->opcode)) break;
   }
   if (count == 0) return wr;
   if (target_->owner.transfer(access_for(*wr, opcode), pieces, hazard, qp_.statistics()) ==

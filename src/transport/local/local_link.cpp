@@ -13,12 +13,12 @@ namespace hv::transport {
 namespace {
 
 // The first block has QPs 0 and 1, and the last the multicast QP.
-constexpr uint32_t kBlocks = device::block_of(device::kQpnMask) - 1;
+constexpr uint32_t kBlocks = block_of(kQpnMask) - 1;
 
 // How long connecting a QP waits for its peer to answer. One that runs takes microseconds.
 constexpr os::Duration kIntroduction = std::chrono::milliseconds(500);
 
-constexpr size_t kLongestLetter = sizeof(Letter) + Letter::kLongestBody;
+constexpr size_t kLongestIpcMessage = sizeof(IpcMessage) + IpcMessage::kLongestBody;
 
 // No user id in the name: QP numbers are unique on a host, whoever has them.
 std::string name_of(uint32_t block) { return fmt::format("hostverbs/qp/{}", block); }
@@ -41,25 +41,25 @@ bool is_one_process(const Peer& one, const Peer& other) {
 
 LocalLink::Connection::Connection(LocalLink& link, os::Fd socket)
     : token(link.tokens_),
-      peer(std::make_shared<Peer>(link.device_, link.server_, std::move(socket), token)),
-      watch(link.device_.loop, peer->fd(), [&link, name = uint32_t{token}] { link.hear(name); }) {}
+      peer(std::make_shared<Peer>(link.driver_, link.server_, std::move(socket), token)),
+      watch(link.driver_.loop, peer->fd(), [&link, name = uint32_t{token}] { link.hear(name); }) {}
 
-LocalLink::LocalLink(device::Device& device, Peer::Reader reader)
-    : device_(device),
+LocalLink::LocalLink(verbs::Driver& driver, Peer::Reader reader)
+    : driver_(driver),
       reader_(std::move(reader)),
-      letter_(os::Mapping::zeroed(kLongestLetter)),
+      ipc_buffer_(os::Mapping::zeroed(kLongestIpcMessage)),
       listener_(claim_block()) {
   admit_relatives();
 }
 
 void LocalLink::listen() {
-  accepting_.emplace(device_.loop, listener_.get(), [this] {
+  accepting_.emplace(driver_.loop, listener_.get(), [this] {
     os::Fd socket = os::accept_from(listener_);
     if (!socket && errno != EAGAIN) refuse(errno, {Reason::kSystemCall, "accept"});
     const std::lock_guard lock(mutex_);
     try {
       if (socket) add(std::move(socket));
-    } catch (const Refusal&) {
+    } catch (const os::Error&) {
       // Too many peers. This one finds the socket closed.
     }
   });
@@ -91,8 +91,8 @@ std::shared_ptr<Peer> LocalLink::find(uint32_t block, Fault& why) {
     if (os::Fd socket = os::connect_to(name_of(block)))
       return by_block_[block] = add(std::move(socket), block);
     if (errno != ECONNREFUSED) why = {Reason::kSystemCall, "connect", static_cast<uint64_t>(errno)};
-  } catch (const Refusal& refusal) {
-    why = refusal.fault;
+  } catch (const os::Error& refusal) {
+    why = fault_of(refusal);
   } catch (const std::bad_alloc&) {
     why = {Reason::kSystemCall, "malloc"};
   }
@@ -100,12 +100,12 @@ std::shared_ptr<Peer> LocalLink::find(uint32_t block, Fault& why) {
   return nullptr;
 }
 
-std::shared_ptr<Peer> LocalLink::find_ready(uint32_t block, device::Outcome& wait) {
+std::shared_ptr<Peer> LocalLink::find_ready(uint32_t block, Outcome& wait) {
   Fault why;
   const std::shared_ptr<Peer> peer = find(block, why);
-  const Peer::State state = peer ? peer->state() : Peer::State::kApart;
+  const Peer::State state = peer ? peer->state() : Peer::State::kUnmapped;
   if (state < Peer::State::kReady) wait = peer->await_greeting();
-  if (!peer && why.reason == Reason::kSystemCall) wait = device::Outcome::unanswered(why);
+  if (!peer && why.reason == Reason::kSystemCall) wait = Outcome::unanswered(why);
   return state == Peer::State::kReady && peer->alive() ? peer : nullptr;
 }
 
@@ -122,14 +122,14 @@ void LocalLink::hear(queue::Token token) {
   Connection& connection = *connections_.at(token);
   const std::shared_ptr<Peer> peer = connection.peer;
   lock.unlock();
-  const auto read = [&](uint32_t block, bool trusted, const Letter& letter,
+  const auto read = [&](uint32_t block, bool trusted, const IpcMessage& ipc,
                         std::span<const std::byte> body) {
     if (!connection.proven) connection.proven = trusted || holds_its_block(*peer);
     // No connected QP takes packets from a block that nobody can hold.
-    reader_(connection.proven ? block : kBlocks + 1, trusted, letter, body);
+    reader_(connection.proven ? block : kBlocks + 1, trusted, ipc, body);
   };
   const bool was_ready = peer->state() >= Peer::State::kReady;
-  if (!peer->hear({letter_.data(), kLongestLetter}, std::cref(read))) {
+  if (!peer->hear({ipc_buffer_.data(), kLongestIpcMessage}, std::cref(read))) {
     peer->close();
     lock.lock();
     std::erase_if(by_block_, [&](const auto& entry) { return entry.second == peer; });
@@ -143,8 +143,8 @@ void LocalLink::hear(queue::Token token) {
         connections_, [&](const auto& other) { return other.second->block == block; });
     lock.unlock();
     if (last && block != 0) {
-      reader_(block, peer->trusted(), {.kind = Letter::Kind::kLeft}, {});
-      if (device_.management) device_.management->lose(block);
+      reader_(block, peer->trusted(), {.kind = IpcMessage::Kind::kLeft}, {});
+      if (driver_.management) driver_.management->lose(block);
     }
   } else if (!was_ready) {
     lock.lock();
@@ -155,28 +155,28 @@ void LocalLink::hear(queue::Token token) {
         block != 0 &&
         (peer->trusted() || (holder != by_block_.end() && is_one_process(*peer, *holder->second)));
     // Of two sockets, one that stays apart decides, since both ends learn that.
-    const bool apart = known && peer->state() == Peer::State::kApart;
+    const bool unmapped = known && peer->state() == Peer::State::kUnmapped;
     if (known) by_block_.try_emplace(block, peer);
-    if (apart) by_block_[block] = peer;
+    if (unmapped) by_block_[block] = peer;
     lock.unlock();
-    if (apart) device_.reopen_paths(block);
+    if (unmapped) driver_.reopen_paths(block);
   }
   if (!was_ready) greeted_.notify_all();
   // Pairs with the store in Peer::notify().
-  if (device_.shared.missed_notice.exchange(0, std::memory_order_seq_cst)) {
+  if (driver_.shared.missed_wake_up.exchange(0, std::memory_order_seq_cst)) {
     queue::Token last = 0;
     while (const std::shared_ptr<Peer> other = next_mapped(last)) other->catch_up();
-    device_.attend({device::Notice::Kind::kEverything});
+    driver_.attend({verbs::WakeUp::Kind::kEverything});
   }
 }
 
-std::optional<device::Neighbour> LocalLink::neighbour(uint32_t block) {
+std::optional<verbs::MappedProcess> LocalLink::mapped_process(uint32_t block) {
   const std::lock_guard lock(mutex_);
   const auto known = by_block_.find(block);
   if (known == by_block_.end() || !known->second->mapped()) return std::nullopt;
   const Peer::Side& side = known->second->side();
-  return device::Neighbour{known->second, side.segment, side.fd.get(), known->second->pid(),
-                           side.thread};
+  return verbs::MappedProcess{known->second, side.segment, side.fd.get(), known->second->pid(),
+                              side.thread};
 }
 
 bool LocalLink::reach(uint32_t block) {
@@ -184,23 +184,23 @@ bool LocalLink::reach(uint32_t block) {
   return find(block, why) != nullptr;
 }
 
-bool LocalLink::post(uint32_t block, const Letter& letter, std::span<const std::byte> body) {
+bool LocalLink::post(uint32_t block, const IpcMessage& ipc, std::span<const std::byte> body) {
   Fault why;
   const std::shared_ptr<Peer> peer = find(block, why);
-  return peer && peer->post(letter, body);
+  return peer && peer->post(ipc, body);
 }
 
-bool LocalLink::keeps_apart(uint32_t block) {
+bool LocalLink::is_unmapped(uint32_t block) {
   Fault why;
   const std::shared_ptr<Peer> peer = find(block, why);
   // Later the program could only be told that its peer does not answer.
   if (!peer && why.reason == Reason::kSystemCall && (why.seen == EMFILE || why.seen == ENFILE))
     refuse(static_cast<int>(why.seen), why);
-  return peer && (device_.profile.packets_only || peer->state() == Peer::State::kApart);
+  return peer && (driver_.profile.packets_only || peer->state() == Peer::State::kUnmapped);
 }
 
 void LocalLink::join_multicast() {
-  if (device_.profile.packets_only)
+  if (driver_.profile.packets_only)
     refuse(EOPNOTSUPP, {Reason::kUnsupported, "multicast under a fault that needs packets"});
   const std::lock_guard once(joining_);
   if (multicast_name_) return;
@@ -209,12 +209,12 @@ void LocalLink::join_multicast() {
   multicast_name_ = os::datagram_socket(name(block_));
   if (!multicast_name_) refuse(errno, {Reason::kSystemCall, "binding a Unix socket"});
   for (uint32_t block = 1; block <= kBlocks; ++block) {
-    if (os::is_bound(name(block))) introduce(block << device::kQpIndexBits);
+    if (os::is_bound(name(block))) introduce(block << kQpIndexBits);
   }
 }
 
 uint32_t LocalLink::next_member(const os::Address& group, uint32_t after) {
-  uint32_t lowest = device::kMulticastQpn;
+  uint32_t lowest = kMulticastQpn;
   queue::Token token = 0;
   while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
     lowest = std::min(lowest, peer->side().shared.groups.next(group, after));
@@ -224,7 +224,7 @@ uint32_t LocalLink::next_member(const os::Address& group, uint32_t after) {
 
 void LocalLink::introduce(uint32_t qpn) {
   Fault why;
-  const std::shared_ptr<Peer> peer = find(device::block_of(qpn), why);
+  const std::shared_ptr<Peer> peer = find(block_of(qpn), why);
   if (!peer) return;
   std::unique_lock lock(mutex_);
   greeted_.wait_until(lock, peer->since() + kIntroduction,
@@ -246,32 +246,32 @@ std::shared_ptr<Peer> LocalLink::next_mapped(queue::Token& token) {
   while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
     if (!peer->side().shared.wants_wake) continue;
     peer->side().shared.wants_wake = 0;
-    peer->notify({device::Notice::Kind::kRetry});
+    peer->notify({verbs::WakeUp::Kind::kRetry});
     ++woken;
   }
   return woken;
 }
 
-void LocalLink::broadcast(device::Notice notice) {
+void LocalLink::broadcast(verbs::WakeUp wake_up) {
   queue::Token token = 0;
   while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
-    const bool concerned = notice.kind == device::Notice::Kind::kChannelGone
-                               ? peer->end_loan(notice.name)
+    const bool concerned = wake_up.kind == verbs::WakeUp::Kind::kChannelGone
+                               ? peer->end_loan(wake_up.name)
                                : peer->side().block != block_;
-    if (concerned) peer->notify(notice);
+    if (concerned) peer->notify(wake_up);
   }
 }
 
-device::Grace LocalLink::await_hazards(const device::Revoked& revoked, os::Instant deadline,
-                                       device::Grace::Stopped stopped) {
-  device::Grace grace;
+verbs::Grace LocalLink::await_hazards(const verbs::Revoked& revoked, os::Instant deadline,
+                                      verbs::Grace::Stopped stopped) {
+  verbs::Grace grace;
   const auto await = [&](shm::HazardTable& hazards, const std::shared_ptr<Peer>& peer) {
     return hazards.await(revoked, block_, !peer, [&](shm::HazardRecord& record, const auto& done) {
       for (os::Backoff backoff; !done(); backoff.pause()) {
         if (backoff.spinning()) continue;
         if (peer && peer->gone()) break;
-        if (!peer && stopped == device::Grace::Stopped::kCancelOwnToo && backoff.sleeping()) break;
-        if (peer && stopped != device::Grace::Stopped::kAwait &&
+        if (!peer && stopped == verbs::Grace::Stopped::kCancelOwnToo && backoff.sleeping()) break;
+        if (peer && stopped != verbs::Grace::Stopped::kAwait &&
             record.cancel([&] { return peer->is_stopped(); })) {
           // Relaxed: only the number is used.
           grace.stragglers.push_back({&record, record.cancelled_at.load(std::memory_order_relaxed),
@@ -288,7 +288,7 @@ device::Grace LocalLink::await_hazards(const device::Revoked& revoked, os::Insta
   while (const std::shared_ptr<Peer> peer = next_mapped(token)) {
     if (peer->side().block != block_ && !await(peer->side().shared.hazards, peer)) return grace;
   }
-  await(device_.shared.hazards, nullptr);
+  await(driver_.shared.hazards, nullptr);
   return grace;
 }
 

@@ -8,31 +8,31 @@
 
 namespace hv::transport {
 
-// The calls that it shares with device::Link are explained there.
-class LocalLink final : public PostOffice {
+// The calls that it shares with verbs::Link are explained there.
+class LocalLink final : public IpcSender {
  public:
   // Claims a block of QP numbers. `reader` gets the letters that come.
-  LocalLink(device::Device& device, Peer::Reader reader);
+  LocalLink(verbs::Driver& driver, Peer::Reader reader);
   // Once the device has its link.
   void listen();
 
   [[nodiscard]] uint32_t block() const { return block_; }
   unsigned wake_requesters();
   bool serve(uint32_t ring) { return server_.try_to_serve(ring); }
-  void broadcast(device::Notice notice);
-  std::optional<device::Neighbour> neighbour(uint32_t block);
+  void broadcast(verbs::WakeUp wake_up);
+  std::optional<verbs::MappedProcess> mapped_process(uint32_t block);
   bool reach(uint32_t block);
-  bool post(uint32_t block, const Letter& letter, std::span<const std::byte> body) override;
+  bool post(uint32_t block, const IpcMessage& ipc, std::span<const std::byte> body) override;
   void join_multicast();
   void introduce(uint32_t qpn);
-  device::Grace await_hazards(const device::Revoked& revoked, os::Instant deadline,
-                              device::Grace::Stopped stopped);
+  verbs::Grace await_hazards(const verbs::Revoked& revoked, os::Instant deadline,
+                             verbs::Grace::Stopped stopped);
   // True if the holder of the block is known to share no memory with us.
-  bool keeps_apart(uint32_t block);
+  bool is_unmapped(uint32_t block);
 
   // The holder of a block, to which it connects if need be. Null, with `why` set, if there is none.
   std::shared_ptr<Peer> find(uint32_t block, Fault& why);
-  std::shared_ptr<Peer> find_ready(uint32_t block, device::Outcome& wait) override;
+  std::shared_ptr<Peer> find_ready(uint32_t block, Outcome& wait) override;
   // The lowest QP number above `after` that is attached to a group, or kMulticastQpn.
   uint32_t next_member(const os::Address& group, uint32_t after);
 
@@ -40,7 +40,7 @@ class LocalLink final : public PostOffice {
   struct Connection {
     Connection(LocalLink& link, os::Fd socket);
 
-    os::PooledNumber token;
+    PooledNumber token;
     std::shared_ptr<Peer> peer;
     os::EventLoop::Watch watch;
     uint32_t block = 0;   // Once it is known.
@@ -54,10 +54,10 @@ class LocalLink final : public PostOffice {
   // The mapped peer whose token follows `token`, which it advances.
   std::shared_ptr<Peer> next_mapped(queue::Token& token);
 
-  device::Device& device_;
+  verbs::Driver& driver_;
   Peer::Reader reader_;
-  RingServer server_{device_};
-  os::Mapping letter_;
+  RingServer server_{driver_};
+  os::Mapping ipc_buffer_;
   uint32_t block_ = 0;
   os::Fd listener_;
   std::mutex joining_;
@@ -65,7 +65,7 @@ class LocalLink final : public PostOffice {
 
   std::mutex mutex_;  // Comes after all of the device's locks.
   std::condition_variable greeted_;
-  os::NumberPool tokens_{"peers", 1, queue::kTokens - 1};
+  NumberPool tokens_{"peers", 1, queue::kTokens - 1};
   std::map<queue::Token, std::unique_ptr<Connection>> connections_;
   std::map<uint32_t, std::shared_ptr<Peer>> by_block_;
   std::optional<os::EventLoop::Watch> accepting_;

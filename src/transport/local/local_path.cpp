@@ -1,29 +1,27 @@
 #include "transport/local/local_path.hpp"
 
-#include "device/window.hpp"
+#include "verbs/mw.hpp"
 
 namespace hv::transport {
 namespace {
 
-using device::Outcome;
-
 // An awkward device finds out as hardware does, by its retries.
-Outcome dead_peer(const device::Qp& qp) {
+Outcome dead_peer(const verbs::Qp& qp) {
   constexpr Fault kDead{Reason::kPeerDead, "dest_qp_num"};
-  return qp.device().profile.awkward ? Outcome::unanswered(kDead)
-                                     : Outcome::failed(IBV_WC_RETRY_EXC_ERR, kDead);
+  return qp.driver().profile.chaos ? Outcome::unanswered(kDead)
+                                   : Outcome::failed(IBV_WC_RETRY_EXC_ERR, kDead);
 }
 
 }  // namespace
 
-LocalPath::LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> neighbour)
-    : link_(link), qp_(qp), own_(qp.device().shared) {
-  if (neighbour) find_peer(device::block_of(*neighbour));
+LocalPath::LocalPath(LocalLink& link, verbs::Qp& qp, std::optional<uint32_t> dest_qpn)
+    : link_(link), qp_(qp), own_(qp.driver().shared) {
+  if (dest_qpn) find_peer(block_of(*dest_qpn));
 }
 
 Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
-  if (device::is_local(wr.opcode)) [[unlikely]]
-    return fast_.close(), device::execute_locally(qp_, wr);
+  if (is_local(wr.opcode)) [[unlikely]]
+    return fast_.close(), verbs::execute_locally(qp_, wr);
   Outcome outcome;
   bool cancelled = true;
   for (int tries = 0; cancelled && tries < 4; ++tries) outcome = attempt(wr, asleep, cancelled);
@@ -35,7 +33,7 @@ Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
   const bool connected = qp_.type() == IBV_QPT_RC || qp_.type() == IBV_QPT_UC;
   // Observers follow every request.
   if (succeeded && connected && !in_hand && peer_ && peer_->state() == Peer::State::kReady &&
-      !qp_.device().observers) {
+      !qp_.driver().observers) {
     fast_.open(*peer_);
   } else {
     fast_.close();
@@ -47,18 +45,18 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   cancelled = false;
   ibv_qp_attr& attr = qp_.attributes();
   const bool datagram = qp_.type() == IBV_QPT_UD;
-  const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & device::kQpnMask : attr.dest_qp_num;
+  const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & kQpnMask : attr.dest_qp_num;
   // Showing the right key from the start saves a fence, and the last one is a good guess. An XRC
   // QP's owner cannot cancel what we do at an SRQ, so it must wait for us.
-  const bool sends = device::is_send(wr.opcode);
-  shm::Hazard hazard(hint_, std::max(qpn, 1U), sends ? last_key_ : device::rkey_of(wr),
+  const bool sends = is_send(wr.opcode);
+  shm::Hazard hazard(hint_, std::max(qpn, 1U), sends ? last_key_ : rkey_of(wr),
                      qp_.type() == IBV_QPT_XRC_SEND ? shm::Touch::kDirect : shm::Touch::kNothing);
   Buffers buffers;
-  device::Request request{.type = device::responder_type(qp_.type()),
-                          .opcode = wr.opcode,
-                          .source_qpn = qp_.number(),
-                          .psn = attr.sq_psn,
-                          .mtu = device::packet_mtu(qp_.type(), attr)};
+  Request request{.type = responder_type(qp_.type()),
+                  .opcode = wr.opcode,
+                  .source_qpn = qp_.number(),
+                  .psn = attr.sq_psn,
+                  .mtu = packet_mtu(qp_.type(), attr)};
   const Outcome gathered = gather_present(qp_, wr, buffers, request.length);
   if (!gathered.done()) [[unlikely]] {
     const bool responded =
@@ -68,24 +66,24 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   }
   if (datagram) request.qkey = qkey_of(wr, attr);
 
-  Try now{wr, request, hazard, asleep, Message::of(wr, qp_.number(), request.length)};
+  Try now{wr, request, hazard, asleep, RecvInfo::of(wr, qp_.number(), request.length)};
   now.discards = !gathered.done();
   const std::optional<Outcome> resumed = state_.holds_ring() ? resume(now, buffers) : std::nullopt;
   Outcome outcome = resumed    ? *resumed
                     : datagram ? send_datagram(now, qpn, buffers)
-                               : deliver(now, qpn, buffers);
+                               : send_to(now, qpn, buffers);
   cancelled = now.cancelled;
   if (sends) last_key_ = hazard.key();
   if (!outcome.done() && outcome.kind != Outcome::Kind::kCompleted) [[unlikely]] {
     if (outcome.kind != Outcome::Kind::kNotReady && !cancelled) own_.wants_wake = 1;
-    if (device::is_reliable(qp_.type()) || outcome.kind == Outcome::Kind::kBusy ||
-        outcome.kind == Outcome::Kind::kApart || outcome.status == IBV_WC_LOC_PROT_ERR)
+    if (is_reliable(qp_.type()) || outcome.kind == Outcome::Kind::kBusy ||
+        outcome.kind == Outcome::Kind::kUnmapped || outcome.status == IBV_WC_LOC_PROT_ERR)
       return outcome;
     qp_.note_drop(outcome.fault);  // Nobody answers these.
     state_.conclude(outcome);
     outcome = {};
   }
-  attr.sq_psn = device::psn_after(request);
+  attr.sq_psn = psn_after(request);
   return now.discards ? gathered : outcome;
 }
 
@@ -93,14 +91,14 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
 // succeeded, whatever has become of the target since. Nothing if it is still to be delivered.
 [[gnu::noinline]] std::optional<Outcome> LocalPath::resume(const Try& now, const Buffers& buffers) {
   const ibv_wr_opcode opcode = now.wr.opcode;
-  if (device::is_send(opcode)) return std::nullopt;
-  const Outcome collected = state_.collect(qp_.device(), buffers, now.request.length);
+  if (is_send(opcode)) return std::nullopt;
+  const Outcome collected = state_.collect(qp_.driver(), buffers, now.request.length);
   if (!collected.done()) return collected;
-  if (device::has_immediate(opcode) || state_.moved() < now.request.length) return std::nullopt;
+  if (has_immediate(opcode) || state_.moved() < now.request.length) return std::nullopt;
   if (peer_) {
-    const QpView target(Owner(qp_.device(), *peer_), qp_.attributes().dest_qp_num);
+    const QpView target(Owner(qp_.driver(), *peer_), qp_.attributes().dest_qp_num);
     if (target.word.generation() == generation_)
-      target.progress.expected_psn = device::psn_after(now.request);
+      target.progress.expected_psn = psn_after(now.request);
   }
   return Outcome{};
 }
@@ -108,25 +106,24 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
 [[gnu::noinline]] Outcome LocalPath::send_datagram(Try& now, uint32_t qpn, Buffers& buffers) {
   const auto& address = *static_cast<const queue::AddressVector*>(now.wr.wr.ud.ah);
   // A fault in our own buffers must not cost a stranger a receive.
-  std::array<std::byte, device::mtu_bytes(device::kLargestMtu)> staged;
+  std::array<std::byte, mtu_bytes(kLargestMtu)> staged;
   if (buffers.cautious()) {
     const Outcome read =
-        buffers.read(qp_.device().regions.memory, staged.data(), now.request.length);
+        buffers.read(qp_.driver().regions.memory, staged.data(), now.request.length);
     if (!read.done()) return read;
     buffers = Buffers(std::span(staged).first(now.request.length));
   }
   const auto header =
-      device::datagram_header(address, now.request.length, now.wr.opcode == IBV_WR_SEND_WITH_IMM);
+      verbs::datagram_header(address, now.request.length, now.wr.opcode == IBV_WR_SEND_WITH_IMM);
   buffers.add_front(header);
   now.message.length += header.size();
   // InfiniBand leaves the header's room unused if there is no GRH.
   if (address.global)
     now.message.flags |=
         datagram_flags(header[0] == std::byte{0} ? address.destination : os::Address());
-  if (!address.destination.is_multicast()) return deliver(now, qpn, buffers);
-  if (qpn != device::kMulticastQpn)
-    return Outcome::unanswered(
-        {Reason::kNoRoute, "a group, with remote_qpn", qpn, device::kMulticastQpn});
+  if (!address.destination.is_multicast()) return send_to(now, qpn, buffers);
+  if (qpn != kMulticastQpn)
+    return Outcome::unanswered({Reason::kNoRoute, "a group, with remote_qpn", qpn, kMulticastQpn});
 
   // In the order of their numbers, so that a send that has to wait goes on where it was.
   now.multicast = true;
@@ -134,7 +131,7 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
        served_ = member) {
     Buffers copy = buffers;
     now.hazard.turn_to(std::max(member, 1U));
-    const Outcome outcome = deliver(now, member, copy);
+    const Outcome outcome = send_to(now, member, copy);
     if (outcome.kind == Outcome::Kind::kBusy) return outcome;
     state_.conclude(outcome);
   }
@@ -142,13 +139,13 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   return {};
 }
 
-Outcome LocalPath::deliver(Try& now, uint32_t qpn, Buffers& buffers) {
-  const uint32_t block = device::block_of(qpn);
+Outcome LocalPath::send_to(Try& now, uint32_t qpn, Buffers& buffers) {
+  const uint32_t block = block_of(qpn);
   if (!peer_ || peer_block_ != block || peer_->state() != Peer::State::kReady || !peer_->alive())
       [[unlikely]] {
     if (const Outcome found = find_peer(block); !found.done()) return found;
   }
-  const QpView target(Owner(qp_.device(), *peer_), qpn);
+  const QpView target(Owner(qp_.driver(), *peer_), qpn);
   generation_ = target.word.generation();
   if (qp_.type() == IBV_QPT_UD && state_.receive_of() != 0 && state_.receive_of() != qpn)
       [[unlikely]] {
@@ -159,29 +156,29 @@ Outcome LocalPath::deliver(Try& now, uint32_t qpn, Buffers& buffers) {
   if (qp_.type() != IBV_QPT_XRC_SEND) [[likely]]
     return respond(now, target, target, now.hazard, buffers);
 
-  const uint32_t srqn = now.wr.qp_type.xrc.remote_srqn & device::kQpnMask;
+  const uint32_t srqn = now.wr.qp_type.xrc.remote_srqn & kQpnMask;
   Outcome wait;
-  const std::shared_ptr<Peer> owner = link_.find_ready(device::block_of(srqn), wait);
+  const std::shared_ptr<Peer> owner = link_.find_ready(block_of(srqn), wait);
   if (!wait.done()) return wait;
   // No process owns this SRQ number. The QP itself is no SRQ, so the request is invalid.
   if (!owner) return respond(now, target, target, now.hazard, buffers);
   if (!inner_hint_) inner_hint_.emplace(own_.hazards, true);
   shm::Hazard inner(*inner_hint_, srqn, now.hazard.key());
-  return respond(now, target, QpView(Owner(qp_.device(), *owner), srqn), inner, buffers);
+  return respond(now, target, QpView(Owner(qp_.driver(), *owner), srqn), inner, buffers);
 }
 
-Outcome LocalPath::respond(Try& now, const QpView& target, const QpView& home, shm::Hazard& hazard,
-                           Buffers& buffers) {
-  Responder responder(state_, target, home, hazard, qp_.statistics());
+Outcome LocalPath::respond(Try& now, const QpView& target, const QpView& resources,
+                           shm::Hazard& hazard, Buffers& buffers) {
+  Responder responder(state_, target, resources, hazard, qp_.statistics());
   responder.message = now.message;
   Outcome outcome = responder.arrive(now.request);
   if (outcome.done()) outcome = responder.admit(now.request);
   if (outcome.done() && now.request.type == IBV_QPT_XRC_RECV)
-    outcome = responder.admit_srq(now.wr.qp_type.xrc.remote_srqn & device::kQpnMask);
+    outcome = responder.admit_srq(now.wr.qp_type.xrc.remote_srqn & kQpnMask);
   if (outcome.done()) outcome = run(responder, now, buffers);
   if ((outcome.done() || outcome.kind == Outcome::Kind::kCompleted) &&
       now.request.type != IBV_QPT_UD)
-    target.progress.expected_psn = device::psn_after(now.request);
+    target.progress.expected_psn = psn_after(now.request);
   responder.wake();
   now.cancelled = responder.cancelled();
   return outcome;
@@ -194,22 +191,20 @@ Outcome LocalPath::run(Responder& responder, const Try& now, Buffers& buffers) {
     return responder.admit_range(wr.opcode, remote);
   if (wr.opcode == IBV_WR_RDMA_WRITE || wr.opcode == IBV_WR_RDMA_READ)
     return responder.copy(wr.opcode, remote, buffers);
-  if (wr.opcode == newer::kWrFlush) return responder.flush(device::Flush::of(wr));
+  if (wr.opcode == newer::kWrFlush) return responder.flush(Flush::of(wr));
   if (is_one_instruction(wr.opcode)) {
     mr::Atomic atomic{wr.opcode, wr.wr.atomic.compare_add, wr.wr.atomic.swap};
     const Outcome read = wr.opcode == IBV_WR_ATOMIC_WRITE
-                             ? buffers.read(qp_.device().regions.memory,
+                             ? buffers.read(qp_.driver().regions.memory,
                                             reinterpret_cast<std::byte*>(&atomic.swap), 8)
                              : Outcome{};
-    return read.done() ? responder.atomic(atomic, device::rkey_of(wr),
-                                          device::remote_address_of(wr), buffers)
+    return read.done() ? responder.atomic(atomic, rkey_of(wr), remote_address_of(wr), buffers)
                        : read;
   }
 
-  const bool sends = device::is_send(wr.opcode);
+  const bool sends = is_send(wr.opcode);
   // A thread that sends to its own process may next poll only the receiver's CQ.
-  const bool asleep =
-      device::is_reliable(qp_.type()) && (now.asleep || &peer_->side().shared == &own_);
+  const bool asleep = is_reliable(qp_.type()) && (now.asleep || &peer_->side().shared == &own_);
   Outcome outcome = sends ? Outcome{} : responder.admit_range(wr.opcode, remote);
   if (outcome.done()) outcome = responder.take_receive(asleep);
   if (outcome.done()) {
@@ -225,7 +220,7 @@ Outcome LocalPath::run(Responder& responder, const Try& now, Buffers& buffers) {
 
 // True if nothing has come from the peer since the last call.
 bool LocalPath::is_streaming() {
-  const uint32_t psn = own_.qps[device::index_of(qp_.number())].expected_psn();
+  const uint32_t psn = own_.qps[index_of(qp_.number())].expected_psn();
   return std::exchange(heard_, psn) == psn;
 }
 
@@ -237,7 +232,7 @@ void LocalPath::abandon() {
   // A connected QP's receive is used by our next message, or flushed with that QP.
   if (state_.receive_of() == 0 || qp_.type() == IBV_QPT_RC || qp_.type() == IBV_QPT_UC) return;
   if (!inner_hint_) inner_hint_.emplace(own_.hazards, true);
-  state_.flush_receive(qp_.device(), *inner_hint_,
+  state_.flush_receive(qp_.driver(), *inner_hint_,
                        qp_.type() == IBV_QPT_UD ? 0 : qp_.attributes().dest_qp_num);
 }
 
@@ -251,15 +246,15 @@ void LocalPath::abandon() {
     if (!peer_) return Outcome::unanswered(why);
   }
   if (peer_->state() == Peer::State::kReady) return peer_->alive() ? Outcome{} : dead_peer(qp_);
-  if (peer_->state() == Peer::State::kApart) {
+  if (peer_->state() == Peer::State::kUnmapped) {
     // A connected QP is about to get another path.
-    return qp_.type() == IBV_QPT_UD ? Outcome{Outcome::Kind::kApart} : Outcome::busy();
+    return qp_.type() == IBV_QPT_UD ? Outcome{Outcome::Kind::kUnmapped} : Outcome::busy();
   }
   // One destination that is stopped must not hold up a UD QP's others for ever. Its datagrams then
   // wait in its socket.
   const bool overdue =
       qp_.type() == IBV_QPT_UD && peer_->await_greeting().kind != Outcome::Kind::kBusy;
-  return overdue ? Outcome{Outcome::Kind::kApart} : Outcome::busy();
+  return overdue ? Outcome{Outcome::Kind::kUnmapped} : Outcome::busy();
 }
 
 void LocalPath::drop_dead_peer() {

@@ -6,11 +6,11 @@
 
 namespace hv::transport {
 
-class LocalPath final : public device::Path {
+class LocalPath final : public verbs::Path {
  public:
-  LocalPath(LocalLink& link, device::Qp& qp, std::optional<uint32_t> neighbour);
+  LocalPath(LocalLink& link, verbs::Qp& qp, std::optional<uint32_t> dest_qpn);
 
-  device::Outcome execute(const ibv_send_wr& wr, bool asleep) override;
+  Outcome execute(const ibv_send_wr& wr, bool asleep) override;
   [[nodiscard]] bool has_begun_waiting() const override { return begun_; }
   void abandon() override;
   void drop_dead_peer() override;
@@ -19,28 +19,28 @@ class LocalPath final : public device::Path {
   // One try of a request.
   struct Try {
     const ibv_send_wr& wr;
-    const device::Request& request;
+    const Request& request;
     shm::Hazard& hazard;
     bool asleep;
-    Message message;
+    RecvInfo message;
     bool discards = false;  // The response has no buffers to go to.
     bool multicast = false;
     bool cancelled = false;  // As the responder says.
   };
 
-  device::Outcome attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled);
-  std::optional<device::Outcome> resume(const Try& now, const Buffers& buffers);
-  device::Outcome send_datagram(Try& now, uint32_t qpn, Buffers& buffers);
-  device::Outcome deliver(Try& now, uint32_t qpn, Buffers& buffers);
-  device::Outcome respond(Try& now, const QpView& target, const QpView& home, shm::Hazard& hazard,
-                          Buffers& buffers);
-  device::Outcome run(Responder& responder, const Try& now, Buffers& buffers);
+  Outcome attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled);
+  std::optional<Outcome> resume(const Try& now, const Buffers& buffers);
+  Outcome send_datagram(Try& now, uint32_t qpn, Buffers& buffers);
+  Outcome send_to(Try& now, uint32_t qpn, Buffers& buffers);
+  Outcome respond(Try& now, const QpView& target, const QpView& resources, shm::Hazard& hazard,
+                  Buffers& buffers);
+  Outcome run(Responder& responder, const Try& now, Buffers& buffers);
   bool is_streaming();
-  device::Outcome find_peer(uint32_t block);
+  Outcome find_peer(uint32_t block);
 
   LocalLink& link_;
-  device::Qp& qp_;
-  device::Shared& own_;
+  verbs::Qp& qp_;
+  shm::SegmentHeader& own_;
   std::shared_ptr<Peer> peer_;
   uint32_t peer_block_ = 0;
   bool peer_died_ = false;  // Only for a connected QP, which can never have another.

@@ -3,7 +3,7 @@
 namespace hv::transport {
 
 using namespace std::chrono_literals;
-using device::Consumption;
+using shm::Consumption;
 
 void PayloadLog::begin(const QpView& target) {
   consumption_ = &target.consumption;
@@ -36,7 +36,7 @@ void PayloadLog::trim() {
   const os::InLibrary in_library;
   trim();
   const size_t room = limit_ - room_.get();
-  if ((room < kUsual || 2 * entries().size() > room) && room < 2 * queue::kMaxDepth) {
+  if ((room < kUsual || 2 * entries().size() > room) && room < 2 * kMaxDepth) {
     const size_t wanted = std::max<size_t>(2 * room, 8);
     if (std::unique_ptr<Entry[]> larger(new (std::nothrow) Entry[wanted]); larger) {
       end_ = std::ranges::copy(entries(), larger.get()).out;
@@ -68,7 +68,7 @@ bool PayloadLog::settle(const QpView& target, shm::Hazard& hazard) {
   if (!settled && asked_for_ != last && !(settled = os::spin_until(placed, 2us))) {
     asked_for_ = last;
     next_look_ = os::Clock::now() + 1ms;
-    target.owner.notify({device::Notice::Kind::kPayloads, target.cq().cq()});
+    target.owner.notify({verbs::WakeUp::Kind::kPayloads, target.cq().cq()});
     settled = os::spin_until(placed, 30us);
   } else if (!settled && unknown_ == 0 && os::Clock::now() >= next_look_) {
     settled = take_over(target, hazard);
@@ -78,7 +78,7 @@ bool PayloadLog::settle(const QpView& target, shm::Hazard& hazard) {
   return settled;
 }
 
-// Places the payloads for a target that is stopped. device::Consumption describes the protocol.
+// Places the payloads for a target that is stopped. shm::Consumption describes the protocol.
 bool PayloadLog::take_over(const QpView& target, shm::Hazard& hazard) {
   const Owner& owner = target.owner;
   if (owner.is_this_process() || owner.peer()->side().refuses_calls) return false;
@@ -97,7 +97,7 @@ bool PayloadLog::take_over(const QpView& target, shm::Hazard& hazard) {
     all = owner.by_system_call({.opcode = IBV_WR_SEND}, pieces, hazard) == 0;
     if (all) placed = entry->number;
   }
-  // Release: those payloads are in place. Pairs with the acquires in device::Scatter.
+  // Release: those payloads are in place. Pairs with the acquires in verbs::Scatter.
   // If we were stopped in turn, the target may have resumed, and be placing them again.
   return guard.word.compare_exchange_strong(word, Consumption::ended(word, placed)) && all &&
          !hazard.cancelled();

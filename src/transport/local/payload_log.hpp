@@ -59,7 +59,7 @@ class PayloadLog {
   Entry* end_ = nullptr;
   Entry* limit_ = nullptr;
   uint64_t unknown_ = 0;
-  device::Consumption* consumption_ = nullptr;
+  shm::Consumption* consumption_ = nullptr;
   uint32_t generation_ = 0;
   // Takes in the first `in_hull_` entries. Only a request that has to ask pays for it.
   os::Range hull_;

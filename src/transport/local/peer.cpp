@@ -5,14 +5,14 @@
 
 #include <csignal>
 
-#include "device/channel.hpp"
 #include "os/process.hpp"
 #include "os/unix_socket.hpp"
+#include "verbs/channel.hpp"
 
 namespace hv::transport {
 namespace {
 
-using device::Notice;
+using verbs::WakeUp;
 
 constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
 constexpr int kSocketBuffer = 1 << 20;  // For packets. The kernel grants what it may.
@@ -32,13 +32,13 @@ std::shared_ptr<const os::Fd> borrow(os::Fd eventfd) {
           }};
 }
 
-template <class Message>
-std::span<const std::byte> bytes_of(const Message& message) {
+template <class RecvInfo>
+std::span<const std::byte> bytes_of(const RecvInfo& message) {
   return std::as_bytes(std::span(&message, 1));
 }
 
-template <class Message>
-bool send(const os::Fd& socket, const Message& message, int passed = -1) {
+template <class RecvInfo>
+bool send(const os::Fd& socket, const RecvInfo& message, int passed = -1) {
   return os::send_message(socket, bytes_of(message), passed);
 }
 
@@ -47,33 +47,33 @@ bool has_left() { return errno == EPIPE || errno == ECONNRESET; }
 }  // namespace
 
 // Its background thread outlives its main thread, but that id holds only in one pid namespace.
-Peer::Side::Side(device::Device& device, os::Fd segment_fd, const Hello& hello, pid_t process)
+Peer::Side::Side(verbs::Driver& driver, os::Fd segment_fd, const Hello& hello, pid_t process)
     : block(hello.block),
       thread(hello.pid == process ? hello.thread : process),
       token(hello.token % queue::kTokens),
       fd(std::move(segment_fd)),
-      mapping(block == device.link().block() ? os::Mapping() : os::map_segment(fd.get())),
-      segment(mapping ? os::SegmentView(mapping) : device.segment.view()),
-      shared(*segment.at<device::Shared>(0)),
+      mapping(block == driver.link().block() ? os::Mapping() : os::map_segment(fd.get())),
+      segment(mapping ? os::SegmentView(mapping) : driver.segment.view()),
+      shared(*segment.at<shm::SegmentHeader>(0)),
       imports(os::id_in_proc(process, thread), shared.exports),
       refuses_calls(thread == 0) {}
 
-Peer::Peer(device::Device& device, RingServer& server, os::Fd socket, queue::Token token)
-    : device_(device),
+Peer::Peer(verbs::Driver& driver, RingServer& server, os::Fd socket, queue::Token token)
+    : driver_(driver),
       server_(server),
       socket_(std::move(socket)),
       pid_(os::credentials(socket_).pid) {
   setsockopt(fd(), SOL_SOCKET, SO_SNDBUF, &kSocketBuffer, sizeof kSocketBuffer);
-  const Hello hello{device::kLayoutVersion, device.link().block(), token, getpid(),
-                    device.loop.thread_id()};
+  const Hello hello{shm::kLayoutVersion, driver.link().block(), token, getpid(),
+                    driver.loop.thread_id()};
   // One that has left already may have sent a last message.
   if (!os::send_with_credentials(socket_, bytes_of(hello)) && !has_left())
     refuse(errno, {Reason::kSystemCall, "sendmsg"});
 }
 
 // A peer that has left may have sent more, which is still wanted.
-bool Peer::tell(Notice notice, int passed) {
-  return send_or_queue(bytes_of(notice), passed) || has_left();
+bool Peer::tell(WakeUp wake_up, int passed) {
+  return send_or_queue(bytes_of(wake_up), passed) || has_left();
 }
 
 bool Peer::hear_hello() {
@@ -83,14 +83,14 @@ bool Peer::hear_hello() {
   const ssize_t size =
       os::receive_with_credentials(socket_, std::as_writable_bytes(std::span(&hello, 1)), sender);
   if (size < 0 && errno == EAGAIN) return true;
-  if (size != sizeof hello || hello.layout != device::kLayoutVersion || hello.block == 0 ||
-      hello.block > device::block_of(device::kQpnMask)) {
+  if (size != sizeof hello || hello.layout != shm::kLayoutVersion || hello.block == 0 ||
+      hello.block > block_of(kQpnMask)) {
     return false;
   }
   hello_ = hello;
   trusted_ = os::is_our_user(sender);
-  if (!trusted_ || device_.profile.packets_only) return hear_segment({});
-  return tell({Notice::Kind::kSegment}, device_.segment.fd());
+  if (!trusted_ || driver_.profile.packets_only) return hear_segment({});
+  return tell({WakeUp::Kind::kSegment}, driver_.segment.fd());
 }
 
 // Without a segment, we stay apart.
@@ -98,16 +98,16 @@ bool Peer::hear_segment(os::Fd segment) {
   if (state() != State::kGreeting) return true;
   try {
     if (segment) {
-      auto side = std::make_unique<Side>(device_, std::move(segment), hello_, pid_);
+      auto side = std::make_unique<Side>(driver_, std::move(segment), hello_, pid_);
       area_ = server_.open_area();
       side_ = std::move(side);
     }
   } catch (const std::exception&) {
     // Out of address space. Packets need none.
   }
-  state_.store(side_ ? State::kMapped : State::kApart,
+  state_.store(side_ ? State::kMapped : State::kUnmapped,
                std::memory_order_seq_cst);  // Pairs with state().
-  return tell({Notice::Kind::kReady, area_});
+  return tell({WakeUp::Kind::kReady, area_});
 }
 
 bool Peer::hear(std::span<std::byte> buffer, const Reader& reader) {
@@ -118,20 +118,20 @@ bool Peer::hear(std::span<std::byte> buffer, const Reader& reader) {
     const ssize_t size = os::receive_message(socket_, buffer, trusted_ ? &passed : nullptr);
     if (size < 0 && errno == EAGAIN) break;
     if (size <= 0) return false;
-    if (size >= ssize_t{sizeof(Letter)}) {
-      Letter letter;
-      std::memcpy(static_cast<void*>(&letter), buffer.data(), sizeof letter);
-      reader(block(), trusted_, letter, buffer.subspan(sizeof letter, size - sizeof letter));
+    if (size >= ssize_t{sizeof(IpcMessage)}) {
+      IpcMessage ipc;
+      std::memcpy(static_cast<void*>(&ipc), buffer.data(), sizeof ipc);
+      reader(block(), trusted_, ipc, buffer.subspan(sizeof ipc, size - sizeof ipc));
       continue;
     }
-    Notice notice{};
-    std::memcpy(static_cast<void*>(&notice), buffer.data(), sizeof notice);
-    if (notice.kind == Notice::Kind::kSegment) {
+    WakeUp wake_up{};
+    std::memcpy(static_cast<void*>(&wake_up), buffer.data(), sizeof wake_up);
+    if (wake_up.kind == WakeUp::Kind::kSegment) {
       if (!hear_segment(std::move(passed))) return false;
-    } else if (notice.kind == Notice::Kind::kReady) {
-      hear_ready(notice.name);
+    } else if (wake_up.kind == WakeUp::Kind::kReady) {
+      hear_ready(wake_up.name);
     } else if (side_) {
-      hear_notice(notice, std::move(passed));
+      hear_wake_up(wake_up, std::move(passed));
     }
   }
   return true;
@@ -145,42 +145,42 @@ void Peer::hear_ready(uint32_t area) {
     side_->cells.emplace(side_->segment, ours);
     side_->ring.emplace(*this, side_->segment, ours.ring);
   }
-  state_.store(ready ? State::kReady : State::kApart,
+  state_.store(ready ? State::kReady : State::kUnmapped,
                std::memory_order_seq_cst);  // Pairs with state().
-  device_.attend({Notice::Kind::kRetry});
+  driver_.attend({WakeUp::Kind::kRetry});
 }
 
-void Peer::hear_notice(Notice notice, os::Fd passed) {
-  switch (notice.kind) {
-    case Notice::Kind::kRequests:
+void Peer::hear_wake_up(WakeUp wake_up, os::Fd passed) {
+  switch (wake_up.kind) {
+    case WakeUp::Kind::kRequests:
       return server_.attend(area_);
-    case Notice::Kind::kWithdrawn:
+    case WakeUp::Kind::kWithdrawn:
       return sweep_imports();
-    case Notice::Kind::kChannelWanted:
-      if (const auto found = device_.channels.find(notice.name); found == device_.channels.end()) {
-        send(socket_, Notice{Notice::Kind::kChannelGone, notice.name});
+    case WakeUp::Kind::kChannelWanted:
+      if (const auto found = driver_.channels.find(wake_up.name); found == driver_.channels.end()) {
+        send(socket_, WakeUp{WakeUp::Kind::kChannelGone, wake_up.name});
       } else {
-        lent_channels_.insert(notice.name);
-        send(socket_, Notice{Notice::Kind::kChannelLent, notice.name}, found->second->eventfd());
+        lent_channels_.insert(wake_up.name);
+        send(socket_, WakeUp{WakeUp::Kind::kChannelLent, wake_up.name}, found->second->eventfd());
       }
       return;
-    case Notice::Kind::kChannelLent:
-    case Notice::Kind::kChannelGone: {
+    case WakeUp::Kind::kChannelLent:
+    case WakeUp::Kind::kChannelGone: {
       std::shared_ptr<const os::Fd> eventfd = borrow(std::move(passed));
       const std::lock_guard lock(channels_lock_);
-      const auto asked = channels_.find(notice.name);
+      const auto asked = channels_.find(wake_up.name);
       if (asked == channels_.end()) return;
       asked->second.swap(eventfd);
-      if (notice.kind == Notice::Kind::kChannelGone) channels_.erase(asked);
+      if (wake_up.kind == WakeUp::Kind::kChannelGone) channels_.erase(asked);
       return;
     }
     default:
-      device_.attend(notice);
+      driver_.attend(wake_up);
   }
 }
 
 void Peer::sweep_imports() {
-  side_->imports.sweep([this] { device_.shared.hazards.follow_holders(); });
+  side_->imports.sweep([this] { driver_.shared.hazards.follow_holders(); });
 }
 
 void Peer::catch_up() {
@@ -188,16 +188,16 @@ void Peer::catch_up() {
   server_.attend(area_);
 }
 
-device::Outcome Peer::await_greeting() const {
-  if (os::Clock::now() < since() + kGreetingTime) return device::Outcome::busy();
-  return device::Outcome::unanswered({Reason::kPeerNotReady, "a process that does not answer"});
+Outcome Peer::await_greeting() const {
+  if (os::Clock::now() < since() + kGreetingTime) return Outcome::busy();
+  return Outcome::unanswered({Reason::kPeerNotReady, "a process that does not answer"});
 }
 
-bool Peer::post(const Letter& letter, std::span<const std::byte> body) {
-  if (letter.kind != Letter::Kind::kMad) return os::send_message(socket_, bytes_of(letter), body);
-  std::array<std::byte, sizeof letter + sizeof(device::Mad)> message{};
-  std::ranges::copy(body.first(sizeof(device::Mad)),
-                    std::ranges::copy(bytes_of(letter), message.begin()).out);
+bool Peer::post(const IpcMessage& ipc, std::span<const std::byte> body) {
+  if (ipc.kind != IpcMessage::Kind::kMad) return os::send_message(socket_, bytes_of(ipc), body);
+  std::array<std::byte, sizeof ipc + sizeof(verbs::Mad)> message{};
+  std::ranges::copy(body.first(sizeof(verbs::Mad)),
+                    std::ranges::copy(bytes_of(ipc), message.begin()).out);
   return send_or_queue(message);
 }
 
@@ -206,7 +206,7 @@ bool Peer::send_or_queue(std::span<const std::byte> message, int passed) try {
     if (os::send_message(socket_, message, passed)) return true;
     if (errno != EAGAIN) return false;
     // A second descriptor, since epoll takes each only once.
-    queued_.emplace(device_.loop, os::Fd::uninherited(fcntl(fd(), F_DUPFD_CLOEXEC, 0)),
+    queued_.emplace(driver_.loop, os::Fd::uninherited(fcntl(fd(), F_DUPFD_CLOEXEC, 0)),
                     [this] { queued_.reset(); });
   }
   queued_->push(message, passed);
@@ -228,7 +228,7 @@ void Peer::forget(queue::Token token) {
   // Its requests must not reach the receives that it had taken, once those are posted again. Its
   // payloads are still wanted.
   os::Segment::Block area = server_.close_area(area_);
-  device_.forget_peer(token);
+  driver_.forget_peer(token);
   if (side_->shared.alive.held()) server_.keep(std::move(area));
 }
 
@@ -245,7 +245,7 @@ std::shared_ptr<const os::Fd> Peer::channel(uint32_t number) {
     return nullptr;
   }
   lock.unlock();
-  send(socket_, Notice{Notice::Kind::kChannelWanted, number});
+  send(socket_, WakeUp{WakeUp::Kind::kChannelWanted, number});
   return nullptr;
 }
 
@@ -254,12 +254,12 @@ bool Peer::gone() const {
   return closed_ || os::hung_up(socket_) || (!alive() && kill(pid_, 0) != 0 && errno == ESRCH);
 }
 
-[[gnu::noinline]] void Peer::notify(Notice notice) {
-  if (send(socket_, notice)) return;
+[[gnu::noinline]] void Peer::notify(WakeUp wake_up) {
+  if (send(socket_, wake_up)) return;
   // Pairs with the exchange in LocalLink::hear(). If the second try fails too, the peer has yet to
   // read on.
-  side_->shared.missed_notice.store(1, std::memory_order_seq_cst);
-  send(socket_, notice);
+  side_->shared.missed_wake_up.store(1, std::memory_order_seq_cst);
+  send(socket_, wake_up);
 }
 
 }  // namespace hv::transport

@@ -9,20 +9,20 @@
 #include <optional>
 #include <set>
 
-#include "device/device.hpp"
 #include "mr/imports.hpp"
 #include "os/tx_queue.hpp"
 #include "os/unix_socket.hpp"
-#include "transport/letter.hpp"
+#include "transport/ipc.hpp"
 #include "transport/local/long_sends.hpp"
 #include "transport/local/ring_client.hpp"
 #include "transport/local/ring_server.hpp"
+#include "verbs/driver.hpp"
 
 namespace hv::transport {
 
 class Peer : public std::enable_shared_from_this<Peer> {
  public:
-  enum class State { kGreeting, kMapped, kReady, kApart };
+  enum class State { kGreeting, kMapped, kReady, kUnmapped };
 
   struct Hello {
     uint32_t layout;
@@ -34,7 +34,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
 
   // The peer's side of things, known from its Hello.
   struct Side {
-    Side(device::Device& device, os::Fd segment_fd, const Hello& hello, pid_t process);
+    Side(verbs::Driver& driver, os::Fd segment_fd, const Hello& hello, pid_t process);
 
     const uint32_t block;
     const pid_t thread;        // 0 if it is in a pid namespace that we cannot see.
@@ -42,7 +42,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
     const os::Fd fd;
     const os::Mapping mapping;  // Empty if the peer is this process.
     const os::SegmentView segment;
-    device::Shared& shared;
+    shm::SegmentHeader& shared;
     mr::Imports imports;
     os::Relaxed<bool> refuses_calls;  // process_vm_writev does not reach it.
     LongSends long_sends;
@@ -52,7 +52,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   };
 
   // `token` is the peer's name in our queues.
-  Peer(device::Device& device, RingServer& server, os::Fd socket, queue::Token token);
+  Peer(verbs::Driver& driver, RingServer& server, os::Fd socket, queue::Token token);
 
   [[nodiscard]] int fd() const { return socket_.get(); }
   [[nodiscard]] pid_t pid() const { return pid_; }
@@ -61,7 +61,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   // Pairs with the stores in hear_segment() and hear_ready(), which follow the making of side().
   [[nodiscard]] State state() const { return state_.load(std::memory_order_seq_cst); }
   // What a datagram gets before it is ready: after a while, the same as if it did not answer.
-  [[nodiscard]] device::Outcome await_greeting() const;
+  [[nodiscard]] Outcome await_greeting() const;
   [[nodiscard]] queue::Token token() const { return side_->token; }
   [[nodiscard]] Side& side() { return *side_; }
   [[nodiscard]] bool mapped() const {
@@ -83,13 +83,13 @@ class Peer : public std::enable_shared_from_this<Peer> {
   std::shared_ptr<const os::Fd> channel(uint32_t number);
 
   // Never waits. If the socket is full, the peer looks at everything instead.
-  void notify(device::Notice notice);
+  void notify(verbs::WakeUp wake_up);
   // A MAD, for which the caller holds the control mutex, waits for room. Other letters are lost.
-  bool post(const Letter& letter, std::span<const std::byte> body);
+  bool post(const IpcMessage& ipc, std::span<const std::byte> body);
 
   // For the background thread: handles what has arrived. False at the end.
-  using Reader =
-      std::function<void(uint32_t block, bool trusted, const Letter&, std::span<const std::byte>)>;
+  using Reader = std::function<void(uint32_t block, bool trusted, const IpcMessage&,
+                                    std::span<const std::byte>)>;
   bool hear(std::span<std::byte> buffer, const Reader& reader);
   // Does what a notice that was lost may have asked for.
   void catch_up();
@@ -104,12 +104,12 @@ class Peer : public std::enable_shared_from_this<Peer> {
   bool send_or_queue(std::span<const std::byte> message, int passed = -1);
   bool hear_hello();
   bool hear_segment(os::Fd segment);
-  bool tell(device::Notice notice, int passed = -1);
+  bool tell(verbs::WakeUp wake_up, int passed = -1);
   void sweep_imports();
   void hear_ready(uint32_t area);
-  void hear_notice(device::Notice notice, os::Fd passed);
+  void hear_wake_up(verbs::WakeUp wake_up, os::Fd passed);
 
-  device::Device& device_;
+  verbs::Driver& driver_;
   RingServer& server_;
   os::Fd socket_;
   std::optional<os::TxQueue> queued_;

@@ -11,13 +11,13 @@ using shm::RequestRing;
 // A target that attends takes a request well within this, which is about one system call.
 constexpr os::Duration kPromptly = 2us;
 // Enough for its background thread to wake.
-constexpr os::Duration kAfterNotice = 40us;
+constexpr os::Duration kAfterWakeUp = 40us;
 
 }  // namespace
 
 RingClient::RingClient(Peer& peer, os::SegmentView segment, RequestRing& ring)
     : peer_(peer),
-      target_(*segment.at<device::Shared>(0)),
+      target_(*segment.at<shm::SegmentHeader>(0)),
       ring_(ring),
       offset_(segment.offset_of(&ring)) {}
 
@@ -46,7 +46,7 @@ int RingClient::execute(const Access& access, Pieces& pieces, bool required) {
     if (!answered && !required) return 0;
   }
   backoff_ /= 2;
-  if (++hits_ == 64) misses_per_notice_ = 1;
+  if (++hits_ == 64) misses_per_wake_up_ = 1;
   return 0;
 }
 
@@ -68,7 +68,7 @@ void RingClient::post(const Access& access, const Pieces& pieces) {
   const mr::Dma dma;
   next_ = last_ + 1;
   settled_ = false;
-  fetches_ = device::is_fetch(access.opcode);
+  fetches_ = is_fetch(access.opcode);
   // There is one inline result.
   const bool may_be_inline = !fetches_ || pieces.left().size() == 1;
   size_t unit = 1;
@@ -98,7 +98,7 @@ void RingClient::post(const Access& access, const Pieces& pieces) {
       request.unit = posted(last_).unit;
       // Release: the request and its bytes. Pairs with the acquire in RingServer::serve().
       request.sequence.store(last_, std::memory_order_release);
-      if (target_.doorbell != offset_) target_.doorbell = offset_;
+      if (target_.active_ring != offset_) target_.active_ring = offset_;
     }
   }
 }
@@ -114,11 +114,11 @@ bool RingClient::await_answer(bool required) {
     if (const uint64_t now = std::min(ring_.executed.load(std::memory_order_relaxed), last_);
         now > progress) {
       progress = now;
-    } else if (target_.doorbell != offset_ && rung_again++ < 2) {
-      target_.doorbell = offset_;  // Another requester has rung since.
+    } else if (target_.active_ring != offset_ && rung_again++ < 2) {
+      target_.active_ring = offset_;  // Another requester has rung since.
     } else {
-      if (required) peer_.notify({device::Notice::Kind::kRequests});
-      return required && os::spin_until(answered, kAfterNotice);
+      if (required) peer_.notify({verbs::WakeUp::Kind::kRequests});
+      return required && os::spin_until(answered, kAfterWakeUp);
     }
   }
   return true;
@@ -190,10 +190,10 @@ void RingClient::note_miss(const Access& access) {
   // A dense stream is worth a thread of the target. If that does not come, we ask ever less often.
   const os::Instant now = os::Clock::now();
   const bool dense = backoff_ >= 7 && now - last_miss_ < (backoff_ + 1) * 20us;
-  if (dense && access.opcode != IBV_WR_SEND && ++misses_ >= misses_per_notice_) {
+  if (dense && access.opcode != IBV_WR_SEND && ++misses_ >= misses_per_wake_up_) {
     misses_ = 0;
-    misses_per_notice_ = std::min(2 * misses_per_notice_, 64U);
-    peer_.notify({device::Notice::Kind::kRequests});
+    misses_per_wake_up_ = std::min(2 * misses_per_wake_up_, 64U);
+    peer_.notify({verbs::WakeUp::Kind::kRequests});
   }
   last_miss_ = now;
   hits_ = 0;

@@ -2,9 +2,9 @@
 // share it.
 #pragma once
 
-#include "device/shared.hpp"
 #include "os/queue_lock.hpp"
 #include "shm/request_ring.hpp"
+#include "shm/segment_header.hpp"
 #include "transport/access.hpp"
 
 namespace hv::transport {
@@ -59,7 +59,7 @@ class RingClient {
   void note_miss(const Access& access);
 
   Peer& peer_;
-  device::Shared& target_;
+  shm::SegmentHeader& target_;
   shm::RequestRing& ring_;
   const uint32_t offset_;
 
@@ -84,7 +84,7 @@ class RingClient {
   uint32_t to_skip_ = 0;
   uint32_t hits_ = 0;
   uint32_t misses_ = 0;
-  uint32_t misses_per_notice_ = 1;
+  uint32_t misses_per_wake_up_ = 1;
   os::Instant last_miss_;
 };
 

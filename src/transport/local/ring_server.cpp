@@ -1,8 +1,8 @@
 #include "transport/local/ring_server.hpp"
 
-#include "device/responder_rules.hpp"
 #include "os/process.hpp"
 #include "transport/access.hpp"
+#include "transport/rules/responder_rules.hpp"
 
 namespace hv::transport {
 
@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 using shm::RequestRing;
 
 uint32_t RingServer::open_area() {
-  os::Segment::Block block(device_.segment, sizeof(shm::PeerArea));
+  os::Segment::Block block(driver_.segment, sizeof(shm::PeerArea));
   const uint32_t area = block.offset();
   const std::lock_guard held(lock_);
   areas_.emplace(ring_of(area), std::move(block));
@@ -19,7 +19,7 @@ uint32_t RingServer::open_area() {
 
 os::Segment::Block RingServer::close_area(uint32_t area) {
   const std::lock_guard held(lock_);
-  if (device_.shared.doorbell == ring_of(area)) device_.shared.doorbell = 0;
+  if (driver_.shared.active_ring == ring_of(area)) driver_.shared.active_ring = 0;
   recent_ = {};
   return std::move(areas_.extract(ring_of(area)).mapped());
 }
@@ -27,7 +27,7 @@ os::Segment::Block RingServer::close_area(uint32_t area) {
 [[gnu::flatten, gnu::noinline]] bool RingServer::try_to_serve(uint32_t ring) {
   const std::unique_lock held(lock_, std::try_to_lock);
   if (!held) return false;
-  RequestRing* rung = device_.segment.view().at<RequestRing>(ring);
+  RequestRing* rung = driver_.segment.view().at<RequestRing>(ring);
   if (std::ranges::find(recent_, rung) == recent_.end()) {
     if (!areas_.contains(ring)) return false;
     std::shift_right(recent_.begin(), recent_.end(), 1);
@@ -51,10 +51,8 @@ void RingServer::serve(RequestRing& ring) {
   };
   uint64_t next = first;
   if (is_posted(next)) {
-    const uint32_t first_qpn = device_.shared.identity.block << device::kQpIndexBits;
-    const auto qpn_of = [&](uint64_t at) {
-      return first_qpn | device::index_of(ring.request(at).qp_tag);
-    };
+    const uint32_t first_qpn = driver_.shared.identity.block << kQpIndexBits;
+    const auto qpn_of = [&](uint64_t at) { return first_qpn | index_of(ring.request(at).qp_tag); };
     shm::Hazard hazard(hint_, qpn_of(next), ring.request(next).key);
     // The releases below: the bytes, and `error`. They pair with RingClient::settle().
     for (bool failed = ring.failed.load(std::memory_order_relaxed) > word; is_posted(next);
@@ -82,21 +80,20 @@ int RingServer::execute(RequestRing& ring, uint64_t sequence, uint64_t word, shm
   const uint32_t key = request.key;
   const uint32_t length = request.length;
   const size_t unit = request.unit;
-  const uint32_t qpn =
-      device_.shared.identity.block << device::kQpIndexBits | device::index_of(tag);
+  const uint32_t qpn = driver_.shared.identity.block << kQpIndexBits | index_of(tag);
   hazard.turn_to(qpn);
   hazard.use(key);
-  const device::StateWord state = device_.shared.qps[device::index_of(tag)].load_word();
+  const shm::StateWord state = driver_.shared.qps[index_of(tag)].load_word();
   const bool atomic = is_one_instruction(opcode);
   mr::Extent extent{};
-  if (!device::QpRecord::can_receive(state.state()) || state.tag(qpn) != tag ||
+  if (!shm::QpRecord::can_receive(state.state()) || state.tag(qpn) != tag ||
       length > (unit == 0 ? shm::kInlineBytes : RequestRing::kLongestRequest) ||
-      device_.shared.keys.resolve(key, device::use_for(opcode, request.pd, qpn), request.iova,
-                                  length, extent) ||
+      driver_.shared.keys.resolve(key, use_for(opcode, request.pd, qpn), request.iova, length,
+                                  extent) ||
       (atomic && length != 8)) [[unlikely]]
     return ESTALE;
 
-  mr::OwnMemory& own = device_.regions.memory;
+  mr::OwnMemory& own = driver_.regions.memory;
   if (atomic) {
     // An atomic is never done again by another way, so nothing need call it off.
     std::array<uint64_t, 2> operands{};
@@ -129,14 +126,14 @@ int RingServer::execute(RequestRing& ring, uint64_t sequence, uint64_t word, shm
 void RingServer::attend(uint32_t area) {
   {
     const std::lock_guard held(lock_);
-    serve(*device_.segment.view().at<RequestRing>(ring_of(area)));
+    serve(*driver_.segment.view().at<RequestRing>(ring_of(area)));
   }
-  device_.link().wake_requesters();
+  driver_.link().wake_requesters();
   if (spinning_ || !os::has_processor_to_spare()) return;
   spinning_ = true;
   next_look_ = os::Clock::now() + 1ms;
-  device_.shared.attendance.add();
-  device_.loop.spin([this] { return spinning_ = spin(); });
+  driver_.shared.attendance.add();
+  driver_.loop.spin([this] { return spinning_ = spin(); });
 }
 
 // One slice of time, after which the thread looks at its descriptors. False to stop.
@@ -147,7 +144,7 @@ bool RingServer::spin() {
     if (!os::has_processor_to_spare()) return false;
     next_look_ = start + 4ms;
   }
-  for (unsigned served = 1; os::spin_until([&] { return device_.serve_requests(); }, kIdle);
+  for (unsigned served = 1; os::spin_until([&] { return driver_.serve_requests(); }, kIdle);
        ++served) {
     if (served % 16 == 0 && os::Clock::now() >= start + 100us) return true;
   }

@@ -2,14 +2,14 @@
 // them; or the background thread, when a peer asks, and then for as long as requests keep coming.
 #pragma once
 
-#include "device/device.hpp"
 #include "shm/payload_pool.hpp"
+#include "verbs/driver.hpp"
 
 namespace hv::transport {
 
 class RingServer {
  public:
-  explicit RingServer(device::Device& device) : device_(device), hint_(device.shared.hazards) {}
+  explicit RingServer(verbs::Driver& driver) : driver_(driver), hint_(driver.shared.hazards) {}
 
   // For any thread that holds no lock of a queue. False if it did nothing.
   bool try_to_serve(uint32_t ring);
@@ -31,7 +31,7 @@ class RingServer {
 
   bool spin();
 
-  device::Device& device_;
+  verbs::Driver& driver_;
   os::QueueLock lock_;
   std::map<uint32_t, os::Segment::Block> areas_;  // By their rings' offsets.
   // The rings that were served last. One requester's doorbell may have hidden another's.

@@ -14,8 +14,8 @@ namespace hv::roce {
 Capture::Capture(const std::string& path) {
   if (path.empty()) return;
   file_ = os::Fd::uninherited(
-      checked(open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600),
-              "opening the HOSTVERBS_PCAP file"));
+      os::checked(open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600),
+                  "opening the HOSTVERBS_PCAP file"));
   // Nanoseconds, version 2.4, whole packets, and no link layer.
   const struct {
     uint32_t magic = 0xa1b23c4d;
@@ -24,7 +24,7 @@ Capture::Capture(const std::string& path) {
   } header;
   flock(file_.get(), LOCK_EX);
   if (lseek(file_.get(), 0, SEEK_END) == 0) {
-    checked(write(file_.get(), &header, sizeof header), "writing the HOSTVERBS_PCAP file");
+    os::checked(write(file_.get(), &header, sizeof header), "writing the HOSTVERBS_PCAP file");
   }
   flock(file_.get(), LOCK_UN);
 }
@@ -36,7 +36,7 @@ void Capture::record(const RxBatch& batch) const {
   uint16_t id = 0;
   for (size_t at = 0; at < batch.bytes.size(); at += batch.segment) {
     const Bytes packet = batch.bytes.subspan(at, std::min(batch.segment, batch.bytes.size() - at));
-    Envelope envelope(batch.flow, packet.size(), id++);
+    OuterHeaders envelope(batch.flow, packet.size(), id++);
     if (batch.flow.destination.is_v4()) {
       const uint16_t sum = os::ipv4_checksum(envelope.bytes().first(20));
       std::memcpy(&envelope.data[10], &sum, sizeof sum);

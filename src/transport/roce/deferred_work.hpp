@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "os/event_loop.hpp"
-#include "transport/letter.hpp"
+#include "transport/ipc.hpp"
 #include "transport/roce/packet.hpp"
 
 namespace hv::roce {
@@ -16,7 +16,7 @@ class DeferredWork {
 
   struct Item {
     uint32_t block;  // To whom it goes: another process, or us.
-    transport::Letter letter;
+    transport::IpcMessage ipc;
     std::vector<std::byte> body;
   };
 
@@ -24,10 +24,10 @@ class DeferredWork {
   explicit DeferredWork(os::EventLoop::Alarm& alarm) : alarm_(alarm) {}
 
   // False if there is no room.
-  bool add(uint32_t block, const transport::Letter& letter, Bytes body) try {
+  bool add(uint32_t block, const transport::IpcMessage& ipc, Bytes body) try {
     const std::lock_guard held(lock_);
     if (items_.size() == kMaxItems) return false;
-    items_.push_back({block, letter, {body.begin(), body.end()}});
+    items_.push_back({block, ipc, {body.begin(), body.end()}});
     alarm_.ring_by(os::Instant());
     return true;
   } catch (const std::bad_alloc&) {

@@ -15,7 +15,7 @@ constexpr size_t kUdpSize = 8;
 
 uint32_t icrc(const Flow& flow, uint16_t id, Bytes packet) {
   // Eight bytes of ones, and then the headers, with ones for the fields that routers change.
-  const Envelope envelope(flow, packet.size(), id);
+  const OuterHeaders envelope(flow, packet.size(), id);
   std::array<uint8_t, 8 + sizeof envelope.data + kBthSize> front;
   std::fill_n(front.begin(), 8, 0xff);
   uint8_t* ip = &front[8];
@@ -43,7 +43,7 @@ constexpr auto kRewinds = [] {
 
 }  // namespace
 
-Envelope::Envelope(const Flow& flow, size_t packet_size, uint16_t id)
+OuterHeaders::OuterHeaders(const Flow& flow, size_t packet_size, uint16_t id)
     : size(flow.destination.is_v4() ? 20 + kUdpSize : 40 + kUdpSize) {
   const auto put = [&](size_t at, size_t value) {
     data[at] = static_cast<uint8_t>(value >> 8);
@@ -60,8 +60,7 @@ Envelope::Envelope(const Flow& flow, size_t packet_size, uint16_t id)
     std::ranges::copy(flow.source.bytes, &data[8]);
     std::ranges::copy(flow.destination.bytes, &data[24]);
   }
-  put(size - 8, flow.source_port), put(size - 6, os::kRocePort),
-      put(size - 4, kUdpSize + packet_size);
+  put(size - 8, flow.source_port), put(size - 6, kRocePort), put(size - 4, kUdpSize + packet_size);
 }
 
 void seal(const Flow& flow, uint16_t id, std::span<std::byte> packet) {

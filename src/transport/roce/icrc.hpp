@@ -2,6 +2,7 @@
 // sees.
 #pragma once
 
+#include "base/limits.hpp"
 #include "transport/roce/packet.hpp"
 
 namespace hv::roce {
@@ -9,11 +10,11 @@ namespace hv::roce {
 // Stands for a packet's hop limit, which the ICRC leaves out.
 constexpr uint8_t kAssumedHopLimit = 64;
 
-// Where a datagram goes. Its destination port is always os::kRocePort.
+// Where a datagram goes. Its destination port is always kRocePort.
 struct Flow {
   os::Address source;
   os::Address destination;
-  uint16_t source_port = os::kRocePort;
+  uint16_t source_port = kRocePort;
   uint8_t traffic_class = 0;
 
   bool operator==(const Flow&) const = default;
@@ -21,8 +22,8 @@ struct Flow {
 
 // The IP and UDP headers that the kernel puts before a packet of this size. An unconnected socket
 // that may not fragment sends the IPv4 id 0, and numbers the segments of one send from there.
-struct Envelope {
-  Envelope(const Flow& flow, size_t packet_size, uint16_t id);
+struct OuterHeaders {
+  OuterHeaders(const Flow& flow, size_t packet_size, uint16_t id);
   [[nodiscard]] Bytes bytes() const { return std::as_bytes(std::span(data).first(size)); }
 
   std::array<uint8_t, 48> data{};

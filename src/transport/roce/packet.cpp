@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "device/flush.hpp"
+#include "transport/rules/flush.hpp"
 
 namespace hv::roce {
 namespace {
@@ -55,11 +55,11 @@ constexpr std::array<Operation, 25> kOperations{{
 }};
 
 // The top three bits of the opcode.
-struct Service {
+struct TransportService {
   uint8_t code;
   ibv_qp_type type;
 };
-constexpr std::array<Service, 4> kServices{
+constexpr std::array<TransportService, 4> kServices{
     {{0x00, IBV_QPT_RC}, {0x20, IBV_QPT_UC}, {0x60, IBV_QPT_UD}, {0xa0, IBV_QPT_XRC_SEND}}};
 
 const Operation& operation_of(const Packet& packet) {
@@ -76,12 +76,12 @@ void describe(auto io, auto& packet, const Operation& operation, auto& flush, au
   if (packet.type == IBV_QPT_XRC_SEND && operation.kind == Kind::kRequest) io(4, packet.srqn);
   if (operation.opcode == newer::kWrFlush) io(4, flush);
   if (operation.parts & kReth) io(8, packet.address), io(4, packet.rkey), io(4, packet.length);
-  if (device::is_atomic(operation.opcode)) {
+  if (is_atomic(operation.opcode)) {
     io(8, packet.address), io(4, packet.rkey), io(8, packet.swap_add), io(8, packet.compare);
   }
   if (operation.parts & kAeth) io(1, packet.syndrome), io(3, packet.msn);
   if (operation.kind == Kind::kAtomicResponse) io(8, packet.swap_add);
-  if (device::has_immediate(operation.opcode)) io(4, immediate);
+  if (has_immediate(operation.opcode)) io(4, immediate);
   if (operation.opcode == IBV_WR_SEND_WITH_INV) io(4, packet.immediate);
 }
 
@@ -97,23 +97,23 @@ constexpr size_t padding(size_t payload) { return -payload % 4; }
 
 Packet request_header(const ibv_send_wr& wr, ibv_qp_type type, uint32_t length) {
   Packet header{.type = type, .opcode = wr.opcode, .length = length, .immediate = wr.imm_data};
-  if (type == IBV_QPT_XRC_SEND) header.srqn = wr.qp_type.xrc.remote_srqn & device::kQpnMask;
-  header.solicited = (wr.send_flags & IBV_SEND_SOLICITED) &&
-                     (device::is_send(wr.opcode) || device::has_immediate(wr.opcode));
+  if (type == IBV_QPT_XRC_SEND) header.srqn = wr.qp_type.xrc.remote_srqn & kQpnMask;
+  header.solicited =
+      (wr.send_flags & IBV_SEND_SOLICITED) && (is_send(wr.opcode) || has_immediate(wr.opcode));
   if (wr.opcode == newer::kWrFlush) {
-    const auto flush = device::Flush::of(wr);
+    const auto flush = transport::Flush::of(wr);
     header.address = flush.address;
     header.rkey = flush.rkey;
     header.length = flush.level == newer::kFlushRange ? static_cast<uint32_t>(flush.length) : 0;
     header.placement = flush.placement;
     header.level = flush.level;
-  } else if (device::is_atomic(wr.opcode)) {
+  } else if (is_atomic(wr.opcode)) {
     const bool adds = wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
     header.address = wr.wr.atomic.remote_addr;
     header.rkey = wr.wr.atomic.rkey;
     header.swap_add = adds ? wr.wr.atomic.compare_add : wr.wr.atomic.swap;
     header.compare = adds ? 0 : wr.wr.atomic.compare_add;
-  } else if (!device::is_send(wr.opcode)) {
+  } else if (!is_send(wr.opcode)) {
     header.address = wr.wr.rdma.remote_addr;
     header.rkey = wr.wr.rdma.rkey;
   }
@@ -125,8 +125,8 @@ Packet segment_of(Packet header, uint32_t index, uint32_t count) {
   header.last = index + 1 == count;
   if (header.last) return header;
   header.solicited = false;
-  if (device::is_send(header.opcode)) header.opcode = IBV_WR_SEND;
-  if (device::is_write(header.opcode)) header.opcode = IBV_WR_RDMA_WRITE;
+  if (is_send(header.opcode)) header.opcode = IBV_WR_SEND;
+  if (is_write(header.opcode)) header.opcode = IBV_WR_RDMA_WRITE;
   return header;
 }
 
@@ -140,11 +140,11 @@ std::byte* encode(const Packet& packet, size_t payload, std::byte* to) {
     to = std::copy_n(reinterpret_cast<const std::byte*>(&value + 1) - bytes, bytes, to);
   };
   const Operation& operation = operation_of(packet);
-  put(1, operation.code | std::ranges::find(kServices, packet.type, &Service::type)->code);
+  put(1, operation.code | std::ranges::find(kServices, packet.type, &TransportService::type)->code);
   put(1, (packet.solicited ? 0x80 : 0) | padding(payload) << 4);
-  put(2, device::kDefaultPkey);
-  put(4, packet.qpn & device::kQpnMask);
-  put(4, (packet.wants_ack ? 1U << 31 : 0) | (packet.psn & device::kPsnMask));
+  put(2, kDefaultPkey);
+  put(4, packet.qpn & kQpnMask);
+  put(4, (packet.wants_ack ? 1U << 31 : 0) | (packet.psn & kPsnMask));
   const uint32_t flush = packet.level << 4 | packet.placement;
   const uint32_t immediate = be32toh(packet.immediate);
   describe(put, packet, operation, flush, immediate);
@@ -172,14 +172,14 @@ std::optional<Packet> decode(Bytes bytes) {
   uint8_t ack = 0;
   get(1, opcode), get(1, flags), get(2, pkey), get(1, reserved), get(3, packet.qpn);
   get(1, ack), get(3, packet.psn);
-  const auto service = std::ranges::find(kServices, opcode & 0xe0, &Service::code);
+  const auto service = std::ranges::find(kServices, opcode & 0xe0, &TransportService::code);
   // The low bits of the flags are the header's version. A limited member has the key's top bit
   // clear.
-  if (flags % 16 != 0 || (pkey | 0x8000) != device::kDefaultPkey || service == kServices.end()) {
+  if (flags % 16 != 0 || (pkey | 0x8000) != kDefaultPkey || service == kServices.end()) {
     return std::nullopt;
   }
   packet.type = service->type;
-  const bool reliable = device::is_reliable(packet.type);
+  const bool reliable = is_reliable(packet.type);
   packet.solicited = flags & 0x80;
   packet.wants_ack = ack & 0x80;
 
@@ -193,7 +193,7 @@ std::optional<Packet> decode(Bytes bytes) {
   packet.first = operation->parts & kFirst;
   packet.last = operation->parts & kLast;
   const bool belongs =
-      packet.is_request() ? device::opcodes_of(packet.type) >> packet.opcode & 1 : reliable;
+      packet.is_request() ? opcodes_of(packet.type) >> packet.opcode & 1 : reliable;
   const size_t overhead = header_size(packet, *operation) + (flags >> 4) % 4 + kIcrcSize;
   if (!belongs || (packet.type == IBV_QPT_UD && !(packet.first && packet.last)) ||
       bytes.size() < overhead || (!(operation->parts & kData) && bytes.size() != overhead)) {
@@ -202,11 +202,11 @@ std::optional<Packet> decode(Bytes bytes) {
   uint32_t flush = 0;
   uint32_t immediate = 0;
   describe(get, packet, *operation, flush, immediate);
-  packet.source_qpn &= device::kQpnMask;
-  packet.srqn &= device::kQpnMask;
+  packet.source_qpn &= kQpnMask;
+  packet.srqn &= kQpnMask;
   packet.placement = flush % 16;
   packet.level = flush / 16 % 4;
-  if (device::has_immediate(packet.opcode)) packet.immediate = htobe32(immediate);
+  if (has_immediate(packet.opcode)) packet.immediate = htobe32(immediate);
   packet.payload = {from, bytes.size() - overhead};
   return packet;
 }

@@ -4,15 +4,14 @@
 #include <optional>
 #include <span>
 
-#include "device/responder_rules.hpp"
+#include "transport/rules/responder_rules.hpp"
 
 namespace hv::roce {
 
 constexpr size_t kBthSize = 12;
 constexpr size_t kAethSize = 4;
 constexpr size_t kIcrcSize = 4;
-constexpr size_t kLongestPacket =
-    kBthSize + 28 + device::mtu_bytes(device::kLargestMtu) + kIcrcSize;
+constexpr size_t kLongestPacket = kBthSize + 28 + mtu_bytes(kLargestMtu) + kIcrcSize;
 constexpr uint32_t kMsnMask = (1 << 24) - 1;
 
 using Bytes = std::span<const std::byte>;

@@ -23,11 +23,11 @@ void Polling::add(UdpSocket& socket) {
     const std::lock_guard held(receiver_.lock);
     // It may have been closed since epoll returned.
     const auto source = std::ranges::find(sources_, opened, &Source::socket);
-    if (source != sources_.end()) drain(*source);
+    if (source != sources_.end()) receive_all(*source);
   };
   std::list<Source> added(1);
   added.front().socket = &socket;
-  added.front().watch.emplace(device_.loop, socket.fd(), readable, os::EventLoop::Ready::kToRead,
+  added.front().watch.emplace(driver_.loop, socket.fd(), readable, os::EventLoop::Ready::kToRead,
                               os::EventLoop::Needs::kNoLock);
   const std::lock_guard held(receiver_.lock);
   sources_.splice(sources_.end(), added);
@@ -49,14 +49,14 @@ bool Polling::receive(Source& source, bool delay_acks) {
   if (!polled_alone_) busiest_ = &source;
   if (&source != busiest_) return true;
   traffic_ = lively_ = true;
-  if (!device_.poller) {
-    device_.poller = this;
+  if (!driver_.poller) {
+    driver_.poller = this;
     timers_.set_tick(os::Clock::now() + kTick);
   }
   return true;
 }
 
-void Polling::drain(Source& source) {
+void Polling::receive_all(Source& source) {
   int batches = 0;
   while (batches < kBatchesAtATime && receive(source, true)) ++batches;
   // A send may have taken the error that announced these.
@@ -64,9 +64,9 @@ void Polling::drain(Source& source) {
   receiver_.flush_acks();
 }
 
-void Polling::drain_all() {
+void Polling::receive_everywhere() {
   const std::lock_guard held(receiver_.lock);
-  for (Source& source : sources_) drain(source);
+  for (Source& source : sources_) receive_all(source);
 }
 
 void Polling::poll(bool awake) {
@@ -124,7 +124,7 @@ void Polling::tick(os::Instant now) {
 
 // Returns when the next tick is due.
 os::Instant Polling::review(os::Instant now) {
-  if (!device_.poller) return os::kNever;
+  if (!driver_.poller) return os::kNever;
   const uint32_t polls = polls_;
   polls_ = 0;
   quiet_ticks_ = std::exchange(traffic_, false) ? 0 : quiet_ticks_ + 1;
@@ -141,7 +141,7 @@ os::Instant Polling::review(os::Instant now) {
   }
   if (!cold || polled_alone_) return now + kTick;
   quiet_ticks_ = 0;
-  device_.poller = nullptr;
+  driver_.poller = nullptr;
   return os::kNever;
 }
 

@@ -12,10 +12,10 @@
 namespace hv::roce {
 
 // Its callers do not hold the RX lock.
-class Polling final : public device::Poller {
+class Polling final : public verbs::Poller {
  public:
-  Polling(device::Device& device, Receiver& receiver, TimerQueue& timers)
-      : device_(device), receiver_(receiver), timers_(timers) {}
+  Polling(verbs::Driver& driver, Receiver& receiver, TimerQueue& timers)
+      : driver_(driver), receiver_(receiver), timers_(timers) {}
 
   void add(UdpSocket& socket);
   void remove(const UdpSocket& socket);
@@ -28,7 +28,7 @@ class Polling final : public device::Poller {
 
   // These two are for the background thread. The first also sets the timer again.
   void tick(os::Instant now);
-  void drain_all();
+  void receive_everywhere();
 
  private:
   struct Source {
@@ -38,12 +38,12 @@ class Polling final : public device::Poller {
 
   // Under the RX lock.
   bool receive(Source& source, bool delay_acks);
-  void drain(Source& source);
+  void receive_all(Source& source);
   void postpone_tick();
   void end_polling();
   os::Instant review(os::Instant now);
 
-  device::Device& device_;
+  verbs::Driver& driver_;
   Receiver& receiver_;
   TimerQueue& timers_;
 

@@ -3,7 +3,7 @@
 namespace hv::roce {
 namespace {
 
-using transport::Letter;
+using transport::IpcMessage;
 
 // ACKs for fewer packets may be delayed.
 constexpr uint32_t kPromptAck = 12;
@@ -14,16 +14,16 @@ constexpr std::byte kRcAck{0x11};
 
 }  // namespace
 
-Receiver::Receiver(device::Device& device, transport::PostOffice& post, uint32_t block,
+Receiver::Receiver(verbs::Driver& driver, transport::IpcSender& post, uint32_t block,
                    const Capture& capture, TimerQueue& timers, DeferredWork& deferred)
-    : tx(post, capture, device.port_down),
-      device_(device),
+    : tx(post, capture, driver.port_down),
+      driver_(driver),
       block_(block),
       capture_(capture),
       timers_(timers),
       deferred_(deferred),
-      counters_(device.shared.wire),
-      buffer_(os::Mapping::zeroed(Letter::kLongestBody)) {}
+      counters_(driver.shared.wire),
+      buffer_(os::Mapping::zeroed(IpcMessage::kLongestBody)) {}
 
 void Receiver::add(Transport& transport) {
   // Room for all, so that the data path allocates nothing.
@@ -41,13 +41,13 @@ void Receiver::remove(Transport& transport) {
 Receiver::Got Receiver::receive(UdpSocket& socket, bool delay_acks) {
   RxBatch batch;
   const UdpSocket::Received received =
-      socket.receive({buffer_.data(), Letter::kLongestBody}, batch);
+      socket.receive({buffer_.data(), IpcMessage::kLongestBody}, batch);
   if (received == UdpSocket::Received::kNothing) return Got::kNothing;
   if (received == UdpSocket::Received::kErrors) return receive_bounces(socket), Got::kOther;
   if (const std::optional<Probe> probe = Probe::in(batch.bytes)) {
     if (batch.flow.source != socket.address()) return Got::kOther;
     defer(probe->asker,
-          {.kind = Letter::Kind::kPlace,
+          {.kind = IpcMessage::Kind::kPlace,
            .discovery = probe->discovery,
            .index = be16toh(probe->index),
            .source = socket.address()},
@@ -55,7 +55,7 @@ Receiver::Got Receiver::receive(UdpSocket& socket, bool delay_acks) {
     return Got::kOther;
   }
   // What a process of this host sends, it records itself.
-  if (capture_ && !device_.port.had_address(batch.flow.source)) capture_.record(batch);
+  if (capture_ && !driver_.port.had_address(batch.flow.source)) capture_.record(batch);
   split(batch, false);
   return finish_batch(delay_acks);
 }
@@ -67,8 +67,8 @@ void Receiver::receive_bounces(UdpSocket& socket) {
        ++i) {
     // A QP learns by its timer, as on an adapter. Only the connection manager wants to know now.
     const std::optional<Packet> packet = decode(batch.bytes);
-    if (!packet || packet->qpn != device::kManagementQpn) continue;
-    defer(device::sender_of(packet->payload), letter_for(Letter::Kind::kBounced, batch.flow),
+    if (!packet || packet->qpn != verbs::kManagementQpn) continue;
+    defer(verbs::sender_of(packet->payload), message_for(IpcMessage::Kind::kBounced, batch.flow),
           packet->payload);
   }
 }
@@ -92,7 +92,7 @@ void Receiver::split(const RxBatch& batch, bool passed) {
       counters_.malformed.add();
     } else if (!is_intact(batch.flow, static_cast<uint16_t>(index), bytes)) {
       counters_.corrupt.add();
-    } else if (device_.observers && (addressee(*packet) == block_ || addressee(*packet) == 0)) {
+    } else if (driver_.observers && (addressee(*packet) == block_ || addressee(*packet) == 0)) {
       apply_fate(batch, *packet, bytes, passed);
     } else {
       dispatch(batch, *packet, bytes, passed);
@@ -101,8 +101,8 @@ void Receiver::split(const RxBatch& batch, bool passed) {
 }
 
 void Receiver::apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed) {
-  device::Fate fate{device_.port_down ? 0U : 1U};
-  device_.observers.tell(&device::Observer::decide, fate);
+  verbs::Fate fate{driver_.port_down ? 0U : 1U};
+  driver_.observers.tell(&verbs::Observer::decide, fate);
   for (unsigned copy = 0; copy < fate.copies; ++copy) {
     if (fate.delay == os::Duration()) {
       dispatch(batch, packet, bytes, passed);
@@ -136,29 +136,30 @@ void Receiver::expire() {
 
 void Receiver::dispatch(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed) {
   const uint32_t block = addressee(packet);
-  const bool management = packet.qpn == device::kManagementQpn;
+  const bool management = packet.qpn == verbs::kManagementQpn;
   if (block != block_ && (block != 0 || !management)) {
     if (passed || block == 0) return counters_.foreign.add();
-    return defer(block, letter_for(Letter::Kind::kForwarded, batch.flow), bytes);
+    return defer(block, message_for(IpcMessage::Kind::kForwarded, batch.flow), bytes);
   }
   if (!management) return deliver(batch, packet, bytes);
   counters_.received.add();
-  if (batch.block != 0 || packet.type != IBV_QPT_UD || packet.qkey != device::kManagementQkey ||
-      packet.payload.size() != sizeof(device::Mad)) {
+  if (batch.block != 0 || packet.type != IBV_QPT_UD || packet.qkey != verbs::kManagementQkey ||
+      packet.payload.size() != sizeof(verbs::Mad)) {
     return counters_.foreign.add();
   }
-  defer(block_, letter_for(Letter::Kind::kMad, batch.flow), packet.payload);
+  defer(block_, message_for(IpcMessage::Kind::kMad, batch.flow), packet.payload);
 }
 
 void Receiver::deliver(const RxBatch& batch, const Packet& packet, Bytes bytes) {
-  using enum Target::Reception;
+  using enum PacketResponder::Reception;
   const auto found = transports_.find(packet.qpn);
   Transport* transport = found == transports_.end() ? nullptr : found->second;
   if (transport && transport->held_until > released_ && packet.is_request())
     return void(delay(batch, bytes, transport->held_until));
-  const Target::Reception reception = transport ? transport->receive(packet, batch) : kForeign;
+  const PacketResponder::Reception reception =
+      transport ? transport->receive(packet, batch) : kForeign;
   if (reception == kTooEarly) {
-    const os::Instant until = os::Clock::now() + Target::kResizePause;
+    const os::Instant until = os::Clock::now() + PacketResponder::kResizePause;
     if (delay(batch, bytes, until)) transport->held_until = until;
     return;
   }
@@ -171,8 +172,7 @@ void Receiver::deliver(const RxBatch& batch, const Packet& packet, Bytes bytes) 
   if (transport) return transport->last_ack().answer(packet, batch, tx);
   // Not for a QP that is being connected anew, whose peer may use the same PSNs again.
   const LastAck* last = time_wait.find(packet.qpn);
-  if (last && device_.shared.qps[device::index_of(packet.qpn)].type == 0)
-    last->answer(packet, batch, tx);
+  if (last && driver_.shared.qps[index_of(packet.qpn)].type == 0) last->answer(packet, batch, tx);
 }
 
 Receiver::Got Receiver::finish_batch(bool delay_acks) {
@@ -216,8 +216,8 @@ os::Instant Receiver::flush_last_acks() {
   return until;
 }
 
-void Receiver::defer(uint32_t block, const Letter& letter, Bytes body) {
-  if (!deferred_.add(block, letter, body)) counters_.overflow.add();
+void Receiver::defer(uint32_t block, const IpcMessage& ipc, Bytes body) {
+  if (!deferred_.add(block, ipc, body)) counters_.overflow.add();
 }
 
 }  // namespace hv::roce

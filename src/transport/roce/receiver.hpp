@@ -12,7 +12,7 @@ class Receiver final : TimerQueue::Entry {
  public:
   enum class Got { kNothing, kOther, kQpPackets };
 
-  Receiver(device::Device& device, transport::PostOffice& post, uint32_t block,
+  Receiver(verbs::Driver& driver, transport::IpcSender& post, uint32_t block,
            const Capture& capture, TimerQueue& timers, DeferredWork& deferred);
 
   void add(Transport& transport);
@@ -50,14 +50,14 @@ class Receiver final : TimerQueue::Entry {
   // False if there is no room, and the packet is lost.
   bool delay(const RxBatch& batch, Bytes bytes, os::Instant until);
   Got finish_batch(bool delay_acks);
-  void defer(uint32_t block, const transport::Letter& letter, Bytes body);
+  void defer(uint32_t block, const transport::IpcMessage& ipc, Bytes body);
 
-  device::Device& device_;
+  verbs::Driver& driver_;
   const uint32_t block_;
   const Capture& capture_;
   TimerQueue& timers_;
   DeferredWork& deferred_;
-  device::WireCounters& counters_;
+  shm::WireCounters& counters_;
 
   os::Mapping buffer_;
   std::unordered_map<uint32_t, Transport*> transports_;

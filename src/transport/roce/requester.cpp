@@ -4,7 +4,6 @@ namespace hv::roce {
 namespace {
 
 using namespace std::chrono_literals;
-using device::Outcome;
 using Kind = Packet::Kind;
 
 // A read is asked for in parts of this size, since nothing paces the responses to one request. A
@@ -25,13 +24,13 @@ Outcome outcome_of(uint8_t syndrome) {
 }
 
 uint32_t length_of(const ibv_send_wr& wr) {
-  return static_cast<uint32_t>(std::min<uint64_t>(queue::total_length(wr), device::kMaxMessage));
+  return static_cast<uint32_t>(std::min<uint64_t>(queue::total_length(wr), kMaxMessage));
 }
 
 }  // namespace
 
 uint32_t Requester::packets(const ibv_send_wr& wr) const {
-  return device::packets_of(length_of(wr), static_cast<uint8_t>(attr_.path_mtu));
+  return transport::packets_of(length_of(wr), static_cast<uint8_t>(attr_.path_mtu));
 }
 
 void Requester::stop() {
@@ -72,15 +71,15 @@ void Requester::push(os::Instant now, bool may_start) {
 void Requester::start_rto(os::Instant now) {
   timer_.resume(now);
   // No retransmit comes later than an adapter's would.
-  const os::Duration rto =
-      std::min({congestion_.rto() * backoff_, Congestion::kLongestRto, device::ack_timeout(attr_)});
+  const os::Duration rto = std::min(
+      {congestion_.rto() * backoff_, Congestion::kLongestRto, transport::ack_timeout(attr_)});
   retry_at_ = std::min(now + rto, timer_.note(silence(), attr_, now));
 }
 
 // Peers that are gone free a lane only by RTOs, so thousands of QPs would take long to use up their
 // retries in turn. Once the lane has been silent for an adapter's time-out, each sends a probe.
 os::Instant Requester::overdue_at(os::Instant now) const {
-  const auto period = std::clamp<os::Duration>(device::ack_timeout(attr_), 64ms, 1s);
+  const auto period = std::clamp<os::Duration>(transport::ack_timeout(attr_), 64ms, 1s);
   const os::Instant silent = std::min(congestion_.unanswered_since(host_), now) + period;
   const os::Instant waited = blocked_since_ + (backoff_ == kLargestBackoff ? 0ms : period);
   // They are spread out, so that a peer which was only slow answers the first and stops the rest.
@@ -101,12 +100,12 @@ bool Requester::has_allowance(Turn& turn, os::Instant now) {
 }
 
 bool Requester::send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now) {
-  const uint32_t mtu = device::mtu_bytes(attr_.path_mtu);
+  const uint32_t mtu = mtu_bytes(attr_.path_mtu);
   const uint32_t length = length_of(wr);
   const uint32_t count = packets(wr);
   const auto index = static_cast<uint32_t>(next_ - sending_from_);
   const uint32_t offset = index * mtu;
-  const bool answered = device::is_answered(wr.opcode);
+  const bool answered = is_answered(wr.opcode);
   const bool reads = wr.opcode == IBV_WR_RDMA_READ;
   if (in_flight() >= limit() ||
       (answered && fetch_count_ >= std::max<uint32_t>(attr_.max_rd_atomic, 1)) ||
@@ -127,7 +126,7 @@ bool Requester::send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now) {
     size = std::min(length - offset, mtu);
   }
   header.qpn = attr_.dest_qp_num;
-  header.psn = next_ & device::kPsnMask;
+  header.psn = next_ & kPsnMask;
   header.wants_ack = header.last || index % kAckInterval == kAckInterval - 1 ||
                      turn.allowance == 1 || in_flight() + 1 == limit();
   if (const Outcome sent = host_.transmit(header, wr, reads ? 0 : offset, size); !sent.done()) {
@@ -148,7 +147,7 @@ bool Requester::send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now) {
   if (answered) fetches_[fetch_count_++] = next_;
   if (next_ > highest_) {
     highest_ = next_;
-    attr_.sq_psn = highest_ & device::kPsnMask;
+    attr_.sq_psn = highest_ & kPsnMask;
   }
   if (index + step == count) ++sending_, sending_from_ = next_;
   return true;
@@ -197,7 +196,7 @@ bool Requester::acknowledge(Psn end, os::Instant now) {
   while (acked_ < end) {
     const ibv_send_wr* wr = host_.request(0);
     if (!wr) return false;
-    if (device::is_answered(wr->opcode)) {
+    if (is_answered(wr->opcode)) {
       // Its response was lost, and everything behind that will say so again.
       if (!std::exchange(gap_noted_, true)) receive_nak(kSequenceNak, now);
       return false;
@@ -208,7 +207,7 @@ bool Requester::acknowledge(Psn end, os::Instant now) {
 }
 
 void Requester::receive(const Packet& packet, os::Instant now) {
-  const int32_t ahead = psn_distance(packet.psn, acked_ & device::kPsnMask);
+  const int32_t ahead = psn_distance(packet.psn, acked_ & kPsnMask);
   if (stopped_ || ahead < 0 || acked_ + ahead >= highest_) return;
   congestion_.answered(host_);
   const bool positive = packet.kind == Kind::kAck && packet.syndrome <= kAck;
@@ -220,12 +219,12 @@ void Requester::receive(const Packet& packet, os::Instant now) {
 void Requester::receive_response(const Packet& packet, os::Instant now) {
   const ibv_send_wr* wr = host_.request(0);
   if (!wr) return;
-  const uint32_t mtu = device::mtu_bytes(attr_.path_mtu);
+  const uint32_t mtu = mtu_bytes(attr_.path_mtu);
   const auto offset = static_cast<uint32_t>(acked_ - oldest_) * mtu;
-  const bool atomic = device::is_atomic(wr->opcode);
+  const bool atomic = is_atomic(wr->opcode);
   const size_t expected =
       wr->opcode == IBV_WR_RDMA_READ ? std::min(length_of(*wr) - offset, mtu) : 0;
-  if (!device::is_answered(wr->opcode) || atomic != (packet.kind == Kind::kAtomicResponse) ||
+  if (!is_answered(wr->opcode) || atomic != (packet.kind == Kind::kAtomicResponse) ||
       packet.payload.size() != expected) {
     return fail(Outcome::failed(IBV_WC_BAD_RESP_ERR,
                                 {Reason::kBadLength, "response", packet.payload.size(), expected}));
@@ -248,13 +247,13 @@ void Requester::receive_rnr_nak(uint8_t timer, os::Instant now) {
   if (paused_ || !wr) return;
   // For a request that uses no receive it means that the responder is busy. That has no limit, as
   // on the local link.
-  const bool receives = device::is_send(wr->opcode) || device::has_immediate(wr->opcode);
+  const bool receives = is_send(wr->opcode) || has_immediate(wr->opcode);
   const Outcome why = receives ? Outcome::not_ready(timer) : Outcome::busy();
   const os::Instant deadline = timer_.note(why, attr_, now);
   if (now >= deadline) return fail(why);
   if (receives) host_.note_retry(why);
   // The timer, which is 655 ms through the CM, limits the waiting. We look again much sooner.
-  rnr_pause_ = std::min(std::max<os::Duration>(2 * rnr_pause_, 250us), device::rnr_delay(timer));
+  rnr_pause_ = std::min(std::max<os::Duration>(2 * rnr_pause_, 250us), transport::rnr_delay(timer));
   paused_ = true;
   retry_at_ = std::min(now + rnr_pause_, deadline);
   start_slowly();

@@ -2,9 +2,9 @@
 // that is unacknowledged until each has been executed. It does no I/O and reads no clock.
 #pragma once
 
-#include "device/retry_timer.hpp"
 #include "transport/roce/congestion.hpp"
 #include "transport/roce/packet.hpp"
+#include "transport/rules/retry_timer.hpp"
 
 namespace hv::roce {
 
@@ -16,13 +16,13 @@ class Requester {
     virtual ~Host() = default;
     // The nth unfinished request, or null.
     virtual const ibv_send_wr* request(uint32_t n) = 0;
-    virtual void finish_oldest(const device::Outcome& outcome) = 0;
-    virtual void note_retry(const device::Outcome&) {}
+    virtual void finish_oldest(const Outcome& outcome) = 0;
+    virtual void note_retry(const Outcome&) {}
     // Checks the request's buffers, and sends `size` of their bytes from `offset` under `header`.
     // These two give kDone or kFailed.
-    virtual device::Outcome transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
-                                     uint32_t size) = 0;
-    virtual device::Outcome place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) = 0;
+    virtual Outcome transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
+                             uint32_t size) = 0;
+    virtual Outcome place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) = 0;
   };
 
   // It reads its limits from `attr` as it goes, starts at sq_psn, and moves that on.
@@ -65,7 +65,7 @@ class Requester {
   void retry(os::Instant now);
   void start_slowly();
   void go_back();
-  void fail(const device::Outcome& outcome);
+  void fail(const Outcome& outcome);
 
   Host& host_;
   Congestion& congestion_;
@@ -82,7 +82,7 @@ class Requester {
   Psn sending_from_ = 0;
 
   // The ends of the reads and atomics in flight, oldest first.
-  std::array<Psn, device::kMaxRdAtomic> fetches_{};
+  std::array<Psn, kMaxRdAtomic> fetches_{};
   uint32_t fetch_count_ = 0;
 
   // The most packets in flight. After an RTO or an RNR NAK it grows from one, a probe, as in
@@ -100,7 +100,7 @@ class Requester {
   bool paused_ = false;   // By an RNR NAK, until retry_at_.
   os::Duration rnr_pause_{};
   os::Instant retry_at_ = os::kNever;
-  device::RetryTimer timer_;
+  transport::RetryTimer timer_;
 };
 
 }  // namespace hv::roce

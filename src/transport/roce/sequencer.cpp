@@ -3,7 +3,6 @@
 namespace hv::roce {
 namespace {
 
-using device::Outcome;
 using Kind = Packet::Kind;
 
 // One request gets no more responses, so that it cannot hold the thread. It is asked for again.
@@ -17,14 +16,14 @@ constexpr uint32_t kSilentTries = 3;
 Packet Sequencer::answer(Kind kind, uint32_t psn, uint8_t syndrome) const {
   return {.kind = kind,
           .type = type_,
-          .psn = psn & device::kPsnMask,
+          .psn = psn & kPsnMask,
           .syndrome = syndrome,
           .msn = msn_ & kMsnMask};
 }
 
 void Sequencer::receive(const Packet& packet) {
   answering_ = packet.psn;
-  if (!device::is_reliable(type_)) return receive_unreliable(packet);
+  if (!is_reliable(type_)) return receive_unreliable(packet);
   const int32_t ahead = psn_distance(packet.psn, expected_);
   if (ahead < 0) return receive_duplicate(packet);
   if (ahead > 0) {
@@ -48,7 +47,7 @@ void Sequencer::conclude(const Packet& packet, Outcome outcome) {
   // Silence would use up the requester's retry_cnt, and an RNR NAK may use up its rnr_retry. So a
   // send or a write, which is seldom held up for long, first waits out a few RTOs.
   busy_tries_ = outcome.kind == Outcome::Kind::kBusy ? busy_tries_ + 1 : 0;
-  if (busy_tries_ > (device::is_answered(packet.opcode) ? 0 : kSilentTries))
+  if (busy_tries_ > (is_answered(packet.opcode) ? 0 : kSilentTries))
     outcome = Outcome::not_ready(kBusyTimer);
   not_ready_ = outcome.kind == Outcome::Kind::kNotReady || outcome.kind == Outcome::Kind::kBusy;
   ignored_.reset();
@@ -75,13 +74,13 @@ void Sequencer::receive_unreliable(const Packet& packet) {
 
 void Sequencer::receive_duplicate(const Packet& packet) {
   if (packet.kind != Kind::kRequest) return;
-  if (!device::is_answered(packet.opcode)) {
-    owes_ |= packet.wants_ack;
+  if (!is_answered(packet.opcode)) {
+    ack_due_ |= packet.wants_ack;
     unacknowledged_ += packet.wants_ack;
   } else if (packet.opcode == IBV_WR_RDMA_READ) {
     // It may not claim PSNs that are still to come.
     const auto behind = static_cast<uint32_t>(-psn_distance(packet.psn, expected_));
-    if (device::packets_of(packet.length, mtu_) > behind) return;
+    if (transport::packets_of(packet.length, mtu_) > behind) return;
     const Outcome outcome = host_.admit(packet);
     if (const Outcome sent = outcome.done() ? answer_read(packet) : outcome; !sent.done()) {
       refuse(sent);
@@ -95,41 +94,42 @@ void Sequencer::receive_duplicate(const Packet& packet) {
 Fault Sequencer::out_of_place(const Packet& packet) const {
   if (packet.kind != Kind::kRequest) return {Reason::kUnsupported, "opcode"};
   if (packet.first == message_.has_value() ||
-      (message_ && message_->sends != device::is_send(packet.opcode))) {
+      (message_ && message_->sends != is_send(packet.opcode))) {
     return {Reason::kBadValue, "opcode sequence"};
   }
   const size_t size = packet.payload.size();
-  const uint32_t mtu = device::mtu_bytes(mtu_);
+  const uint32_t mtu = mtu_bytes(mtu_);
   if (size > mtu || (!packet.last && size != mtu)) {
     return {Reason::kMtuMismatch, "path_mtu", size, mtu};
   }
   const uint64_t end = (message_ ? message_->offset : 0) + size;
-  const bool bounded = device::is_write(packet.opcode) || packet.opcode == IBV_WR_ATOMIC_WRITE;
+  const bool bounded = is_write(packet.opcode) || packet.opcode == IBV_WR_ATOMIC_WRITE;
   const uint32_t length = message_ ? message_->length : packet.length;
   if (bounded && (packet.last ? end != length : end >= length)) {
     return {Reason::kBadLength, "DMA length", end, length};
   }
   if (packet.opcode == IBV_WR_ATOMIC_WRITE && size != 8)
     return {Reason::kBadLength, "length", size, 8};
-  if (packet.opcode != newer::kWrFlush && std::max<uint64_t>(end, length) > device::kMaxMessage) {
-    return {Reason::kBadLength, "length", std::max<uint64_t>(end, length), device::kMaxMessage};
+  if (packet.opcode != newer::kWrFlush && std::max<uint64_t>(end, length) > kMaxMessage) {
+    return {Reason::kBadLength, "length", std::max<uint64_t>(end, length), kMaxMessage};
   }
   return {};
 }
 
 Outcome Sequencer::execute(const Packet& packet) {
-  if (const Fault fault = out_of_place(packet)) return host_.reject(device::invalid_request(fault));
+  if (const Fault fault = out_of_place(packet))
+    return host_.reject(transport::invalid_request(fault));
   if (packet.first) {
     if (const Outcome admitted = host_.admit(packet); !admitted.done()) return admitted;
   }
-  if (!device::is_answered(packet.opcode)) return continue_message(packet);
+  if (!is_answered(packet.opcode)) return continue_message(packet);
 
   uint32_t packets = 1;
   if (packet.opcode == IBV_WR_RDMA_READ) {
     ++msn_;
     const Outcome sent = answer_read(packet);
     if (sent.kind == Outcome::Kind::kFailed) return sent;
-    packets = device::packets_of(packet.length, mtu_);
+    packets = transport::packets_of(packet.length, mtu_);
   } else {
     uint64_t before = 0;
     if (const Outcome executed = host_.execute(packet, before); !executed.done()) return executed;
@@ -139,17 +139,17 @@ Outcome Sequencer::execute(const Packet& packet) {
     answer_once(packet, before);
   }
   // A response acknowledges all before it.
-  owes_ = false;
+  ack_due_ = false;
   unacknowledged_ = 0;
-  expected_ = (expected_ + packets) & device::kPsnMask;
+  expected_ = (expected_ + packets) & kPsnMask;
   return {};
 }
 
 Outcome Sequencer::continue_message(const Packet& packet) {
   // Nothing is kept until the whole packet has succeeded, so that it can come again.
   Message message = message_.value_or(
-      Message{device::is_send(packet.opcode), packet.rkey, packet.address, packet.length});
-  const bool receives = message.sends || device::has_immediate(packet.opcode);
+      Message{is_send(packet.opcode), packet.rkey, packet.address, packet.length});
+  const bool receives = message.sends || has_immediate(packet.opcode);
   Outcome outcome = receives ? host_.take_receive() : Outcome{};
   if (outcome.done()) {
     outcome = message.sends
@@ -162,15 +162,15 @@ Outcome Sequencer::continue_message(const Packet& packet) {
 
   message_ = packet.last ? std::nullopt : std::optional(message);
   msn_ += packet.last;
-  expected_ = (expected_ + 1) & device::kPsnMask;
+  expected_ = (expected_ + 1) & kPsnMask;
   ++unacknowledged_;
-  owes_ |= packet.wants_ack && device::is_reliable(type_);
+  ack_due_ |= packet.wants_ack && is_reliable(type_);
   return {};
 }
 
 Outcome Sequencer::answer_read(const Packet& packet) {
-  const uint32_t mtu = device::mtu_bytes(mtu_);
-  const uint32_t count = device::packets_of(packet.length, mtu_);
+  const uint32_t mtu = mtu_bytes(mtu_);
+  const uint32_t count = transport::packets_of(packet.length, mtu_);
   for (uint32_t index = 0; index < std::min(count, kMaxResponses); ++index) {
     const uint32_t offset = index * mtu;
     answering_ = packet.psn + index;
@@ -183,8 +183,8 @@ Outcome Sequencer::answer_read(const Packet& packet) {
 }
 
 void Sequencer::answer_once(const Packet& packet, uint64_t before) {
-  Packet response = answer(
-      device::is_atomic(packet.opcode) ? Kind::kAtomicResponse : Kind::kResponse, packet.psn);
+  Packet response =
+      answer(is_atomic(packet.opcode) ? Kind::kAtomicResponse : Kind::kResponse, packet.psn);
   response.swap_add = before;
   host_.transmit(response);
 }

@@ -15,18 +15,18 @@ class Sequencer {
    public:
     virtual ~Host() = default;
     // For a message's first packet, and a duplicate of a read's.
-    virtual device::Outcome admit(const Packet& first) = 0;
-    virtual device::Outcome reject(const device::Nak& nak) = 0;
+    virtual Outcome admit(const Packet& first) = 0;
+    virtual Outcome reject(const transport::Nak& nak) = 0;
     // Holds a receive, if it does not yet, until complete().
-    virtual device::Outcome take_receive() = 0;
-    virtual device::Outcome fill_receive(uint32_t offset, Bytes bytes) = 0;
-    virtual device::Outcome complete(const Packet& last, uint32_t length) = 0;
-    virtual device::Outcome write(uint32_t rkey, uint64_t address, Bytes bytes) = 0;
+    virtual Outcome take_receive() = 0;
+    virtual Outcome fill_receive(uint32_t offset, Bytes bytes) = 0;
+    virtual Outcome complete(const Packet& last, uint32_t length) = 0;
+    virtual Outcome write(uint32_t rkey, uint64_t address, Bytes bytes) = 0;
     // An atomic, an atomic write or a flush.
-    virtual device::Outcome execute(const Packet& packet, uint64_t& before) = 0;
+    virtual Outcome execute(const Packet& packet, uint64_t& before) = 0;
     // Sends `size` registered bytes under `header`. It fills in the destination.
-    virtual device::Outcome transmit(const Packet& header, uint32_t rkey = 0, uint64_t address = 0,
-                                     uint32_t size = 0) = 0;
+    virtual Outcome transmit(const Packet& header, uint32_t rkey = 0, uint64_t address = 0,
+                             uint32_t size = 0) = 0;
   };
 
   Sequencer(Host& host, ibv_qp_type type, uint8_t mtu, uint32_t psn)
@@ -46,8 +46,8 @@ class Sequencer {
     return next;
   }
   // If an ACK has been asked for, how many packets it covers; and it is now the caller's to send.
-  uint32_t take_owed() {
-    return std::exchange(owes_, false) ? std::exchange(unacknowledged_, 0) : 0;
+  uint32_t take_delayed_ack() {
+    return std::exchange(ack_due_, false) ? std::exchange(unacknowledged_, 0) : 0;
   }
 
  private:
@@ -69,12 +69,12 @@ class Sequencer {
   [[nodiscard]] Fault out_of_place(const Packet& packet) const;
   void receive_unreliable(const Packet& packet);
   void receive_duplicate(const Packet& packet);
-  device::Outcome execute(const Packet& packet);
-  device::Outcome continue_message(const Packet& packet);
-  device::Outcome answer_read(const Packet& packet);
+  Outcome execute(const Packet& packet);
+  Outcome continue_message(const Packet& packet);
+  Outcome answer_read(const Packet& packet);
   void answer_once(const Packet& packet, uint64_t before);
-  void conclude(const Packet& packet, device::Outcome outcome);
-  void refuse(const device::Outcome& outcome);
+  void conclude(const Packet& packet, Outcome outcome);
+  void refuse(const Outcome& outcome);
 
   Host& host_;
   const ibv_qp_type type_;
@@ -84,7 +84,7 @@ class Sequencer {
   uint32_t msn_ = 0;
   std::optional<Message> message_;
 
-  bool owes_ = false;
+  bool ack_due_ = false;
   uint32_t unacknowledged_ = 0;
   // After a NAK, what was in flight behind it is ignored: up to this far ahead, so far.
   std::optional<int32_t> ignored_;
@@ -92,7 +92,7 @@ class Sequencer {
   uint32_t busy_tries_ = 0;  // Of the expected packet.
 
   // So that a duplicate gets the first answer, and does not run again. Newest first, as PSNs wrap.
-  std::array<Result, device::kMaxRdAtomic> results_;
+  std::array<Result, kMaxRdAtomic> results_;
 };
 
 }  // namespace hv::roce

@@ -28,12 +28,12 @@ std::optional<Probe> Probe::in(Bytes bytes) {
 }
 
 uint32_t addressee(const Packet& packet) {
-  return packet.qpn == device::kManagementQpn ? device::receiver_of(packet.payload)
-                                              : device::block_of(packet.qpn);
+  return packet.qpn == verbs::kManagementQpn ? verbs::receiver_of(packet.payload)
+                                             : block_of(packet.qpn);
 }
 
 void Steering::attach(int fd) const {
-  using device::MadLayout;
+  using verbs::MadLayout;
   constexpr uint16_t kLoad = BPF_LD | BPF_W | BPF_ABS;
   constexpr uint16_t kLoadHalf = BPF_LD | BPF_H | BPF_ABS;
   constexpr uint16_t kIfEqual = BPF_JMP | BPF_JEQ | BPF_K;
@@ -50,9 +50,9 @@ void Steering::attach(int fd) const {
       {kLoadHalf, 0, 0, offsetof(Probe, index)},
       {BPF_RET | BPF_A},
       {kLoad, 0, 0, 4},
-      {BPF_ALU | BPF_AND | BPF_K, 0, 0, device::kQpnMask},
-      {kIfEqual, 2, 0, device::kManagementQpn},
-      {kShift, 0, 0, device::kQpIndexBits},
+      {BPF_ALU | BPF_AND | BPF_K, 0, 0, kQpnMask},
+      {kIfEqual, 2, 0, verbs::kManagementQpn},
+      {kShift, 0, 0, kQpIndexBits},
       {BPF_JMP | BPF_JA, 0, 0, 12},
       {BPF_LDX | BPF_IMM, 0, 0, 1},  // X, which starts as 0, says that this is a MAD.
       {kLoadHalf, 0, 0, kMadOffset + MadLayout::kAttribute},
@@ -100,7 +100,7 @@ void Steering::probe_up_to(UdpSocket& socket, uint32_t own_block, unsigned end) 
 // Every process may be taking a discovery, so the work grows with the square of their number. Their
 // partial programs make strays, and those would otherwise keep starting the next.
 os::Duration Steering::interval() const {
-  const auto others = static_cast<int64_t>(neighbours.size());
+  const auto others = static_cast<int64_t>(sharers.size());
   return std::max(kSilence, others * others * kTimePerPair);
 }
 
@@ -123,7 +123,7 @@ os::Instant Steering::attend(UdpSocket& socket, uint32_t own_block, os::Instant 
 
 void Steering::hear(UdpSocket& socket, uint32_t own_block, uint32_t block, uint16_t discovery,
                     uint16_t index) {
-  if (block != own_block) neighbours.insert(block);
+  if (block != own_block) sharers.insert(block);
   if (discovery != discovery_ || index >= probes_) return;
   heard_ = os::Clock::now();
   const auto [known, added] = indexes_.try_emplace(block, index);

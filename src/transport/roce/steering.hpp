@@ -43,7 +43,7 @@ class Steering {
             uint16_t index);
 
   // The blocks of the other processes that are known to share the port.
-  std::set<uint32_t> neighbours;
+  std::set<uint32_t> sharers;
 
  private:
   [[nodiscard]] os::Duration interval() const;

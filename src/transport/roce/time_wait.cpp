@@ -6,7 +6,7 @@ namespace hv::roce {
 
 void LastAck::answer(const Packet& packet, const RxBatch& batch, TxBatch& tx) const {
   if (packet.type == ack.type && packet.is_request() && packet.wants_ack &&
-      !device::is_answered(packet.opcode) && ack.msn > 0 && route.leads_back(batch) &&
+      !is_answered(packet.opcode) && ack.msn > 0 && route.leads_back(batch) &&
       psn_distance(packet.psn, ack.psn) <= 0 && os::Clock::now() < until) {
     tx.add(route, ack);
   }

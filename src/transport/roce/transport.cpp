@@ -1,14 +1,13 @@
 #include "transport/roce/transport.hpp"
 
-#include "device/window.hpp"
 #include "transport/buffers.hpp"
 #include "transport/roce/wire.hpp"
+#include "verbs/mw.hpp"
 
 namespace hv::roce {
 namespace {
 
 using namespace std::chrono_literals;
-using device::Outcome;
 
 // Long enough for several of our own retransmits, and for one of an adapter's with the usual
 // timeout.
@@ -16,7 +15,7 @@ constexpr os::Duration kLinger = 100ms;
 
 }  // namespace
 
-Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const Route& route,
+Transport::Transport(Wire& wire, verbs::Qp& qp, const ibv_qp_attr& attr, const Route& route,
                      std::vector<std::shared_ptr<UdpSocket>> sockets)
     : wire_(wire),
       qp_(qp),
@@ -25,12 +24,11 @@ Transport::Transport(Wire& wire, device::Qp& qp, const ibv_qp_attr& attr, const 
       sockets_(std::move(sockets)),
       congestion_(wire.congestion_of(route)),
       // Within a host an ACK is lost only if its receiver's socket is full of others.
-      linger_(device::is_reliable(qp.type()) &&
-                      !qp.device().port.on_this_host(route.flow.destination)
+      linger_(is_reliable(qp.type()) && !qp.driver().port.on_this_host(route.flow.destination)
                   ? kLinger
                   : 0ms),
       requester_(*this, *congestion_, qp.attributes(), qp.type()),
-      target_(qp, attr, wire.post) {
+      responder_(qp, attr, wire.post) {
   const std::lock_guard held(wire.receiver.lock);
   wire.receiver.add(*this);
 }
@@ -72,17 +70,17 @@ void Transport::lock_and_drive(Step step) {
 }
 
 Outcome Transport::execute(const ibv_send_wr& wr, bool) {
-  if (device::is_local(wr.opcode)) return device::execute_locally(qp_, wr);
-  if (device::is_reliable(qp_.type())) return Outcome::pending();
+  if (is_local(wr.opcode)) return verbs::execute_locally(qp_, wr);
+  if (is_reliable(qp_.type())) return Outcome::pending();
   return send_unreliable(wr, route_, {.qpn = peer_qpn_});
 }
 
 void Transport::push() {
-  if (!device::is_reliable(qp_.type()) || !sends()) return;
+  if (!is_reliable(qp_.type()) || !sends()) return;
   if (!wire_.pushes_directly) return wire_.timers.schedule(*this, os::Clock::now());
   const TxPool::Lease tx(wire_.tx_pool);
   // This may be the reply to it, and the peer's send should complete first.
-  if (const auto ack = target_.delayed_ack.take(peer_qpn_)) tx->piggyback(route_, *ack);
+  if (const auto ack = responder_.delayed_ack.take(peer_qpn_)) tx->piggyback(route_, *ack);
   drive(*tx, [](os::Instant) {});
 }
 
@@ -110,7 +108,7 @@ Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_
   if (!checked.done() && !transport::fails_at_response(wr, checked)) return checked;
   buffers.skip(offset);
   std::byte* payload = tx_->begin(route_, header, size);
-  if (const Outcome read = buffers.read(qp_.device().regions.memory, payload, size); !read.done())
+  if (const Outcome read = buffers.read(qp_.driver().regions.memory, payload, size); !read.done())
     return read;
   tx_->commit();
   transmitted_ = true;
@@ -122,20 +120,20 @@ Outcome Transport::place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) {
   uint32_t length = 0;
   if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
   buffers.skip(offset);
-  return buffers.write(qp_.device().regions.memory, bytes.data(), bytes.size());
+  return buffers.write(qp_.driver().regions.memory, bytes.data(), bytes.size());
 }
 
 Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
   const auto& address = *static_cast<const queue::AddressVector*>(wr.wr.ud.ah);
-  const uint32_t qpn = wr.wr.ud.remote_qpn & device::kQpnMask;
+  const uint32_t qpn = wr.wr.ud.remote_qpn & kQpnMask;
   const auto socket = std::ranges::find(sockets_, address.source, &UdpSocket::address);
   if (by_udp && socket == sockets_.end()) {
     qp_.note_drop({Reason::kNoRoute, "a source address whose UDP port is not open"});
     return {};
   }
   const Route route{by_udp ? socket->get() : nullptr,
-                    {address.source, address.destination, os::kRocePort, address.traffic_class},
-                    device::block_of(qpn)};
+                    {address.source, address.destination, kRocePort, address.traffic_class},
+                    block_of(qpn)};
   return send_unreliable(wr, route, {.qpn = qpn, .qkey = transport::qkey_of(wr, qp_.attributes())});
 }
 
@@ -147,49 +145,49 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
   if (const Outcome checked = gather_present(qp_, wr, buffers, length); !checked.done())
     return checked;
   ibv_qp_attr& attr = qp_.attributes();
-  const uint8_t mtu = device::packet_mtu(qp_.type(), attr);
+  const uint8_t mtu = packet_mtu(qp_.type(), attr);
   Packet header = request_header(wr, qp_.type(), length);
   header.qpn = to.qpn;
   header.qkey = to.qkey;
   header.source_qpn = qp_.number();
 
-  const uint32_t count = device::packets_of(length, mtu);
+  const uint32_t count = transport::packets_of(length, mtu);
   for (uint32_t index = 0; index < count; ++index) {
-    header.psn = std::exchange(attr.sq_psn, (attr.sq_psn + 1) & device::kPsnMask);
-    const uint32_t size = std::min(length - index * device::mtu_bytes(mtu), device::mtu_bytes(mtu));
+    header.psn = std::exchange(attr.sq_psn, (attr.sq_psn + 1) & kPsnMask);
+    const uint32_t size = std::min(length - index * mtu_bytes(mtu), mtu_bytes(mtu));
     std::byte* payload = tx->begin(route, segment_of(header, index, count), size);
-    if (const Outcome read = buffers.read(qp_.device().regions.memory, payload, size); !read.done())
+    if (const Outcome read = buffers.read(qp_.driver().regions.memory, payload, size); !read.done())
       return read;
     tx->commit();
   }
   return {};
 }
 
-Target::Reception Transport::receive(const Packet& packet, const RxBatch& batch) {
-  if (packet.type != device::requester_type(qp_.type()) ||
+PacketResponder::Reception Transport::receive(const Packet& packet, const RxBatch& batch) {
+  if (packet.type != requester_type(qp_.type()) ||
       (packet.type != IBV_QPT_UD && !route_.leads_back(batch)))
-    return Target::Reception::kForeign;
-  if (packet.is_request()) return target_.receive(packet, batch.flow, route_, wire_.receiver.tx);
-  if (device::is_reliable(qp_.type()))
+    return PacketResponder::Reception::kForeign;
+  if (packet.is_request()) return responder_.receive(packet, batch.flow, route_, wire_.receiver.tx);
+  if (is_reliable(qp_.type()))
     lock_and_drive([&](os::Instant now) { requester_.receive(packet, now); });
-  return Target::Reception::kTaken;
+  return PacketResponder::Reception::kTaken;
 }
 
 LastAck Transport::last_ack() {
-  Packet ack = target_.sequencer().ack();
+  Packet ack = responder_.sequencer().ack();
   ack.qpn = peer_qpn_;
   return {route_, ack, lingers_until_};
 }
 
 uint32_t Transport::publish_ack() {
-  const uint32_t packets = target_.sequencer().take_owed();
+  const uint32_t packets = responder_.sequencer().take_delayed_ack();
   if (packets == 0) return 0;
   if (linger_ > os::Duration()) lingers_until_ = os::Clock::now() + linger_;
-  return target_.delayed_ack.set(target_.sequencer().ack(), packets);
+  return responder_.delayed_ack.set(responder_.sequencer().ack(), packets);
 }
 
 void Transport::add_ack() {
-  if (const auto ack = target_.delayed_ack.peek(peer_qpn_)) wire_.receiver.tx.add(route_, *ack);
+  if (const auto ack = responder_.delayed_ack.peek(peer_qpn_)) wire_.receiver.tx.add(route_, *ack);
 }
 
 }  // namespace hv::roce

@@ -14,7 +14,8 @@ constexpr size_t kTxBatches = 4;
 
 }  // namespace
 
-transport::Letter letter_for(transport::Letter::Kind kind, const Flow& flow, size_t segment) {
+transport::IpcMessage message_for(transport::IpcMessage::Kind kind, const Flow& flow,
+                                  size_t segment) {
   return {.kind = kind,
           .segment = static_cast<uint16_t>(segment),
           .source_port = flow.source_port,
@@ -23,16 +24,15 @@ transport::Letter letter_for(transport::Letter::Kind kind, const Flow& flow, siz
           .destination = flow.destination};
 }
 
-Flow flow_of(const transport::Letter& letter) {
-  return {letter.source, letter.destination, letter.source_port,
-          static_cast<uint8_t>(letter.traffic_class)};
+Flow flow_of(const transport::IpcMessage& ipc) {
+  return {ipc.source, ipc.destination, ipc.source_port, static_cast<uint8_t>(ipc.traffic_class)};
 }
 
-TxBatch::TxBatch(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down)
+TxBatch::TxBatch(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down)
     : post_(post),
       capture_(capture),
       down_(down),
-      buffer_(os::Mapping::zeroed(kSkew + transport::Letter::kLongestBody)),
+      buffer_(os::Mapping::zeroed(kSkew + transport::IpcMessage::kLongestBody)),
       start_(buffer_.data() + kSkew) {}
 
 bool TxBatch::has_room(const Route& route, size_t size) const {
@@ -78,10 +78,11 @@ void TxBatch::transmit(const Route& route, Bytes bytes, size_t segment) {
   if (down_) return;
   const Flow& flow = route.flow;
   if (capture_) capture_.record({flow, bytes, segment});
-  lost_ |= route.socket
-               ? !route.socket->send(flow.destination, flow.traffic_class, bytes, segment)
-               : !post_.post(route.block,
-                             letter_for(transport::Letter::Kind::kPackets, flow, segment), bytes);
+  lost_ |=
+      route.socket
+          ? !route.socket->send(flow.destination, flow.traffic_class, bytes, segment)
+          : !post_.post(route.block,
+                        message_for(transport::IpcMessage::Kind::kPackets, flow, segment), bytes);
 }
 
 void TxBatch::flush() {
@@ -89,7 +90,7 @@ void TxBatch::flush() {
   lost_ = false;
 }
 
-TxPool::TxPool(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down) {
+TxPool::TxPool(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down) {
   for (size_t i = 0; i < kTxBatches; ++i) slots_.emplace_back(post, capture, down);
 }
 

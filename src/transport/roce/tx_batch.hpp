@@ -4,14 +4,15 @@
 #include <deque>
 
 #include "os/spin_lock.hpp"
-#include "transport/letter.hpp"
+#include "transport/ipc.hpp"
 #include "transport/roce/capture.hpp"
 
 namespace hv::roce {
 
 // Between processes of one host, a letter stands for the IP and UDP headers.
-transport::Letter letter_for(transport::Letter::Kind kind, const Flow& flow, size_t segment = 0);
-Flow flow_of(const transport::Letter& letter);
+transport::IpcMessage message_for(transport::IpcMessage::Kind kind, const Flow& flow,
+                                  size_t segment = 0);
+Flow flow_of(const transport::IpcMessage& ipc);
 
 // The way to a peer.
 struct Route {
@@ -30,7 +31,7 @@ struct Route {
 class TxBatch {
  public:
   // Nothing leaves while the port is `down`.
-  TxBatch(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down);
+  TxBatch(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down);
 
   // Returns where the payload goes. Without commit() the packet is forgotten.
   std::byte* begin(const Route& route, const Packet& header, size_t payload);
@@ -47,7 +48,7 @@ class TxBatch {
   void send();
   void transmit(const Route& route, Bytes bytes, size_t segment);
 
-  transport::PostOffice& post_;
+  transport::IpcSender& post_;
   const Capture& capture_;
   const os::Relaxed<bool>& down_;
   os::Mapping buffer_;
@@ -64,7 +65,7 @@ class TxBatch {
 // The TX batches of the threads that post.
 class TxPool {
   struct Slot {
-    Slot(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down)
+    Slot(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down)
         : batch(post, capture, down) {}
 
     TxBatch batch;
@@ -87,7 +88,7 @@ class TxPool {
     Slot* slot_ = nullptr;
   };
 
-  TxPool(transport::PostOffice& post, const Capture& capture, const os::Relaxed<bool>& down);
+  TxPool(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down);
 
  private:
   std::deque<Slot> slots_;

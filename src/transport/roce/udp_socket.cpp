@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include "base/limits.hpp"
 
 namespace hv::roce {
 namespace {
@@ -45,8 +46,9 @@ std::optional<Value> find_control(msghdr& message, int level, int type) {
 }
 
 // One recvmsg.
-struct Reception {
-  Reception(int fd, std::span<std::byte> buffer, int flags) : data{buffer.data(), buffer.size()} {
+struct RecvmsgBuffer {
+  RecvmsgBuffer(int fd, std::span<std::byte> buffer, int flags)
+      : data{buffer.data(), buffer.size()} {
     message = {&name, sizeof name, &data, 1, control.bytes.data(), control.bytes.size()};
     size = transfer(SYS_recvmsg, fd, message, flags);
   }
@@ -73,7 +75,7 @@ UdpSocket::UdpSocket(const os::InterfaceAddress& address) : address_(address) {
 
 bool UdpSocket::open(bool first) {
   const bool v4 = address().is_v4();
-  socket_ = os::Fd::uninherited(checked(
+  socket_ = os::Fd::uninherited(os::checked(
       socket(v4 ? AF_INET : AF_INET6, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "socket"));
   const auto set = [&](int level, int name, int value) {
     setsockopt(fd(), level, name, &value, sizeof value);
@@ -94,13 +96,13 @@ bool UdpSocket::open(bool first) {
     set(IPPROTO_UDP, UDP_NO_CHECK6_RX, 1);  // Adapters send no UDP checksum.
   }
   if (first) steering.attach(fd());
-  const sockaddr_storage name = address_.roce_port_of(address());
+  const sockaddr_storage name = address_.name_of(address(), kRocePort);
   return bind(fd(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0;
 }
 
 bool UdpSocket::send(const os::Address& destination, uint8_t traffic_class, Bytes bytes,
                      size_t segment) {
-  sockaddr_storage name = address_.roce_port_of(destination);
+  sockaddr_storage name = address_.name_of(destination, kRocePort);
   iovec data{const_cast<std::byte*>(bytes.data()), bytes.size()};
   Control control;
   msghdr message{&name, sizeof(sockaddr_in6), &data, 1, control.bytes.data()};
@@ -128,7 +130,7 @@ bool UdpSocket::send(const os::Address& destination, uint8_t traffic_class, Byte
 
 UdpSocket::Received UdpSocket::receive(std::span<std::byte> buffer, RxBatch& batch) {
   if (errors_wait_) return Received::kErrors;
-  Reception got(fd(), buffer, 0);
+  RecvmsgBuffer got(fd(), buffer, 0);
   if (got.size < 0) return errno == EAGAIN ? Received::kNothing : Received::kErrors;
   const auto size = static_cast<size_t>(got.size);
   // ip(7) gives this as a byte, and RFC 3542 as an int.
@@ -145,7 +147,7 @@ UdpSocket::Received UdpSocket::receive(std::span<std::byte> buffer, RxBatch& bat
 
 bool UdpSocket::receive_bounce(std::span<std::byte> buffer, RxBatch& batch) {
   errors_wait_ = false;
-  Reception got(fd(), buffer, MSG_ERRQUEUE);
+  RecvmsgBuffer got(fd(), buffer, MSG_ERRQUEUE);
   if (got.size < 0) return false;
   const auto error = address().is_v4()
                          ? find_control<sock_extended_err>(got.message, IPPROTO_IP, IP_RECVERR)

@@ -2,22 +2,23 @@
 
 namespace hv::roce {
 
-Wire::Wire(device::Device& device, transport::PostOffice& post_office, uint32_t block,
-           const os::Settings& settings)
+Wire::Wire(verbs::Driver& driver, transport::IpcSender& post_office, uint32_t block,
+           const Settings& settings)
     : capture_(settings.pcap),
-      alarm_(device.loop, [this] { run_control_work(); }),
+      alarm_(driver.loop, [this] { run_control_work(); }),
       post(post_office),
       pushes_directly(!settings.doorbell),
-      tx_pool(post, capture_, device.port_down),
-      timers(device.loop, [this] { run_timers(); }),
-      receiver(device, post, block, capture_, timers, deferred_),
-      polling(device, receiver, timers),
-      ports(device, post, block, polling, alarm_) {}
+      tx_pool(post, capture_, driver.port_down),
+      timers(driver.loop, [this] { run_timers(); }),
+      receiver(driver, post, block, capture_, timers, deferred_),
+      polling(driver, receiver, timers),
+      ports(driver, post, block, polling, alarm_) {}
 
 void Wire::run_timers() {
   const os::Instant now = os::Clock::now();
   if (timers.has_due(now)) {
-    polling.drain_all();  // If this process was kept from running, the answers are waiting.
+    polling
+        .receive_everywhere();  // If this process was kept from running, the answers are waiting.
     const std::lock_guard held(receiver.lock);
     timers.expire_due(now);
   }
@@ -31,29 +32,29 @@ void Wire::run_control_work() {
   for (const DeferredWork::Item& item : deferred_.take()) ports.run(item);
 }
 
-void Wire::send_mad(const device::Correspondent& to, const device::Mad& mad) {
+void Wire::send_mad(const verbs::MadPeer& to, const verbs::Mad& mad) {
   const std::shared_ptr<UdpSocket> socket = ports.find(to.ours);
   if (!socket) return;
   const Packet header{.type = IBV_QPT_UD,
                       .opcode = IBV_WR_SEND,
-                      .qpn = device::kManagementQpn,
-                      .qkey = device::kManagementQkey,
-                      .source_qpn = device::kManagementQpn};
+                      .qpn = verbs::kManagementQpn,
+                      .qkey = verbs::kManagementQkey,
+                      .source_qpn = verbs::kManagementQpn};
   const TxPool::Lease tx(tx_pool);
   std::ranges::copy(mad, tx->begin({socket.get(), {to.ours, to.theirs}}, header, mad.size()));
   tx->commit();
 }
 
-void Wire::hear(uint32_t block, bool trusted, const transport::Letter& letter, Bytes body) {
-  using enum transport::Letter::Kind;
-  const bool direct = letter.kind == kPackets;
+void Wire::hear(uint32_t block, bool trusted, const transport::IpcMessage& ipc, Bytes body) {
+  using enum transport::IpcMessage::Kind;
+  const bool direct = ipc.kind == kPackets;
   if (!direct && !trusted) return;
-  if (!direct && letter.kind != kForwarded) return ports.hear(block, letter, body);
+  if (!direct && ipc.kind != kForwarded) return ports.hear(block, ipc, body);
   // Another process's open port is no way in to ours.
-  if (!direct && !ports.find(letter.destination)) return;
+  if (!direct && !ports.find(ipc.destination)) return;
   const std::lock_guard held(receiver.lock);
   receiver.receive_passed(
-      {flow_of(letter), body, direct ? letter.segment : body.size(), direct ? block : 0});
+      {flow_of(ipc), body, direct ? ipc.segment : body.size(), direct ? block : 0});
 }
 
 std::shared_ptr<Congestion> Wire::congestion_of(const Route& route) {

@@ -2,21 +2,20 @@
 // Packets and the QPs' timers need only the RX lock. The rest runs under the control mutex.
 #pragma once
 
-#include "transport/roce/ports.hpp"
+#include "transport/roce/udp_ports.hpp"
 
 namespace hv::roce {
 
 class Wire {
  public:
-  Wire(device::Device& device, transport::PostOffice& post, uint32_t block,
-       const os::Settings& settings);
+  Wire(verbs::Driver& driver, transport::IpcSender& post, uint32_t block, const Settings& settings);
   // Its sockets close through `ports`.
   ~Wire() { receiver.time_wait.clear(); }
 
   // Under the control mutex.
-  void send_mad(const device::Correspondent& to, const device::Mad& mad);
+  void send_mad(const verbs::MadPeer& to, const verbs::Mad& mad);
   // `trusted` is for a sender of our own user.
-  void hear(uint32_t block, bool trusted, const transport::Letter& letter, Bytes body);
+  void hear(uint32_t block, bool trusted, const transport::IpcMessage& ipc, Bytes body);
   // That of the socket at the route's end. Release it under the control mutex too.
   std::shared_ptr<Congestion> congestion_of(const Route& route);
   void enter_time_wait(uint32_t qpn, const LastAck& last, std::shared_ptr<UdpSocket> socket);
@@ -34,13 +33,13 @@ class Wire {
   std::map<Destination, std::weak_ptr<Congestion>> congestions_;
 
  public:
-  transport::PostOffice& post;
+  transport::IpcSender& post;
   const bool pushes_directly;
   TxPool tx_pool;
   TimerQueue timers;
   Receiver receiver;
   Polling polling;
-  Ports ports;
+  UdpPorts ports;
 };
 
 }  // namespace hv::roce

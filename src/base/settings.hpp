@@ -1,0 +1,71 @@
+// The device's settings. Each is an option of the command and a variable of the environment.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "os/address.hpp"
+
+namespace hv {
+
+enum class MemoryMode : uint8_t {
+  kMap,    // Peers map what is shareable already.
+  kCopy,   // Peers map nothing.
+  kShare,  // As kMap, and page-aligned allocations are shareable.
+};
+
+struct Settings {
+  std::optional<os::InterfaceAddress> address;
+  MemoryMode memory = MemoryMode::kMap;
+  bool wire = false;
+  bool doorbell = false;
+  std::string pcap;
+  // check/options.hpp gives these their meaning.
+  bool check = false;
+  std::string report;
+  std::string allow;
+  std::string deny;
+  std::string chaos;
+  std::string faults;
+  std::string like;
+
+  // Throws BadSetting with a message that names the variable. So may `review`, which is called
+  // after each.
+  static Settings from_environment(void (*review)(const Settings&) = nullptr);
+};
+
+// Its message is one line, and fit for a terminal.
+class BadSetting : public std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// Without surrounding spaces, and in lower case.
+std::string normalized(std::string_view text);
+
+struct Setting {
+  enum class Form {
+    kPlain,
+    kPath,
+    kProfile,   // The command replaces the name of a file with what the file says.
+    kList,      // The option may be repeated. The variable has commas between the values.
+    kOptional,  // Alone, the option sets its variable to "random".
+  };
+
+  const char* option;
+  const char* variable;
+  const char* value_name;  // Null for a flag, which sets its variable to 1.
+  const char* help;
+  void (*parse)(Settings&, const std::string&);
+  Form form = Form::kPlain;
+
+  // Ignores surrounding spaces and letter case, except in a path. An empty value leaves the
+  // default. Throws BadSetting.
+  void apply(Settings& settings, std::string_view value) const;
+};
+
+std::span<const Setting> all_settings();
+
+}  // namespace hv

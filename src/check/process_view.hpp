@@ -1,0 +1,84 @@
+// A process of this host, this one or a peer, as the checker sees it through its segment.
+#pragma once
+
+#include "check/finding.hpp"
+#include "os/maps.hpp"
+#include "shm/segment_header.hpp"
+#include "verbs/link.hpp"
+
+namespace hv::check {
+
+// Where a checked process made its objects, for its own findings and its peers'. A stack is the
+// offset of its text, which ends with a zero.
+struct Journal {
+  // Stores are releases, and pair with the acquire in ProcessView::stack().
+  using Stack = std::atomic<uint32_t>;
+
+  struct QpEntry {
+    Stack created;
+    Stack connected;
+  };
+  struct RegionEntry {
+    Stack registered;
+    os::Relaxed<uint64_t> inode;  // If the region is within one mapping of a file.
+  };
+  struct Tombstone {
+    os::Relaxed<uint32_t> lkey;
+    os::Relaxed<uint32_t> rkey;
+    os::Relaxed<uint64_t> iova;
+    os::Relaxed<uint64_t> length;
+    Stack registered;
+    Stack deregistered;
+  };
+
+  std::array<QpEntry, kMaxQp> qps;
+  std::array<RegionEntry, mr::kMaxRegions> regions;
+  std::array<Tombstone, 4096> tombstones;  // The regions that were deregistered last.
+  std::array<char, 8 << 20> texts;
+};
+
+// Thread-safe.
+class ProcessView {
+ public:
+  explicit ProcessView(verbs::MappedProcess process);
+
+  [[nodiscard]] bool alive() const { return shared.alive.held(); }
+  [[nodiscard]] shm::QpRecord& qp(uint32_t qpn) const { return shared.qps[index_of(qpn)]; }
+  // Null if the process is not checked.
+  [[nodiscard]] Journal* journal() const;
+  [[nodiscard]] std::string stack(const Journal::Stack& stack) const;
+  // For a window, that of its region.
+  [[nodiscard]] uint32_t region_index(const mr::KeyEntry& entry) const {
+    const mr::KeyEntry* bound = entry.window ? shared.keys.find(entry.region) : nullptr;
+    return static_cast<uint32_t>((bound ? bound : &entry) - shared.keys.entries.data());
+  }
+
+  // The live region that has this lkey or rkey.
+  [[nodiscard]] const mr::KeyEntry* region(uint32_t key) const;
+  [[nodiscard]] const Journal::Tombstone* tombstone(uint32_t key) const;
+
+  struct Loss {
+    uintptr_t address;
+    const char* how;  // "unmapped" or "replaced".
+  };
+  // The first of `bytes`, which the key names by their iova, that the region no longer has.
+  std::optional<Loss> find_loss(const ibv_sge& bytes);
+  std::optional<Loss> find_loss(const mr::KeyEntry& entry, os::Range addresses);
+
+  // Of a live or a deregistered region. Adds nothing if there is neither.
+  void describe_region(std::vector<Detail>& details, uint32_t key) const;
+  [[nodiscard]] Detail describe_qp(std::string label, uint32_t qpn) const;
+
+  shm::SegmentHeader& shared;
+  const pid_t pid;
+
+ private:
+  std::optional<Loss> look(const mr::KeyEntry& entry, os::Range addresses);
+
+  verbs::MappedProcess process_;
+  std::mutex looking_;
+  std::optional<os::Maps> maps_;
+  os::Instant paid_until_;
+};
+
+}  // namespace hv::check

@@ -1,0 +1,146 @@
+// What a process's segment says of one QP.
+#pragma once
+
+#include <optional>
+
+#include "base/limits.hpp"
+#include "os/guarded_copy.hpp"
+#include "queue/send_queue.hpp"
+
+namespace hv::shm {
+
+// What `hostverbs ps` shows of a QP. Each counter has one writer at a time.
+struct QpStatistics {
+  enum class Link : uint8_t { kNone, kLocal, kSocket, kWire };
+  // The ways to a peer's memory.
+  enum Way : uint8_t { kMapped = 1, kRing = 2, kSystemCall = 4 };
+
+  void reset() { std::construct_at(this); }
+  void note(Way way) { ways = static_cast<uint8_t>(ways | way); }
+
+  os::Relaxed<uint64_t> sent_bytes;  // Of all requests that succeeded.
+  os::Relaxed<uint64_t> received_bytes;
+  os::Relaxed<uint64_t> retries;
+  os::Relaxed<uint64_t> rnr_retries;
+  os::Relaxed<uint64_t> dropped_sends;
+  os::Relaxed<uint64_t> dropped_packets;
+  os::Relaxed<uint64_t> send_errors;
+  os::Relaxed<uint64_t> receive_errors;
+  std::array<os::Relaxed<uint64_t>, 2> peer;  // An os::Address.
+  os::Relaxed<uint32_t> send_depth;
+  os::Relaxed<Link> link;
+  os::Relaxed<uint8_t> ways;  // Those that its requests have taken.
+};
+
+// A QP's state, and above it a generation, which each reset advances. The generation's low bits are
+// the incarnation. What a requester writes is kept apart by incarnation, so a straggler
+// (shm/hazard.hpp) cannot harm the QP's next life.
+struct StateWord {
+  static constexpr uint32_t kIncarnations = 1 << (16 - kQpIndexBits);
+
+  [[nodiscard]] ibv_qp_state state() const { return static_cast<ibv_qp_state>(bits % 8); }
+  [[nodiscard]] uint32_t generation() const { return bits / 8; }
+  [[nodiscard]] uint32_t incarnation() const { return generation() % kIncarnations; }
+  // Names the incarnation in CQEs, receive WQEs and the request ring.
+  [[nodiscard]] uint16_t tag(uint32_t qpn) const {
+    return static_cast<uint16_t>(incarnation() << kQpIndexBits | index_of(qpn));
+  }
+  [[nodiscard]] StateWord in(ibv_qp_state next) const { return {generation() * 8 + next}; }
+  [[nodiscard]] StateWord next_generation() const { return {bits + 8}; }
+  bool operator==(const StateWord&) const = default;
+
+  uint32_t bits;
+};
+
+// How far the requester of one incarnation has got. It writes these.
+struct Progress {
+  os::Relaxed<uint64_t> produced;  // Receive CQEs. Only RC and UC count them.
+  os::Relaxed<uint32_t> expected_psn;
+  os::Relaxed<uint8_t> established;  // A request arrived in RTR.
+  os::Relaxed<uint8_t> event;        // An ibv_event_type plus one, or 0.
+};
+
+// How far the owner has got with those CQEs, and so with their payloads.
+//
+// A requester whose next request overlaps a payload takes over from an owner that is stopped: it
+// sets kTakingOver in the guard's word, places the payloads by system call, and leaves their number
+// there. tests/model checks this protocol.
+struct Consumption {
+  // The word is, from the top: a count of payloads, a count of takeovers (7 bits), and this flag.
+  // The owner clears the flag if it gives up on a requester, who then records nothing.
+  static constexpr uint64_t kTakingOver = 1;
+  static uint64_t placed(uint64_t word) { return word >> 8; }
+  static uint64_t begun(uint64_t word) {
+    return placed(word) << 8 | (word + 2) % 256 | kTakingOver;
+  }
+  static uint64_t ended(uint64_t word, uint64_t placed) {
+    return placed << 8 | (word % 256 & ~kTakingOver);
+  }
+
+  os::CopyGuard guard;
+  std::atomic<uint64_t> consumed;
+};
+
+struct QpRecord {
+  // Pairs with the owner's changes, and follows a hazard pointer.
+  [[nodiscard]] StateWord load_word() const { return {word.load(std::memory_order_seq_cst)}; }
+  [[nodiscard]] ibv_qp_state load_state() const { return load_word().state(); }
+  // Pairs with load_word(), which then shows the fields that were written before. False, with
+  // `seen` brought up to date, if the word has changed.
+  bool change_state(StateWord& seen, ibv_qp_state next) {
+    return word.compare_exchange_strong(seen.bits, seen.in(next).bits);
+  }
+
+  // Pairs with the store in Qp::follow_cq().
+  [[nodiscard]] uint32_t load_cq() const { return cq.load(std::memory_order_seq_cst); }
+  [[nodiscard]] uint32_t expected_psn() const {
+    return progress[load_word().incarnation()].expected_psn;
+  }
+
+  static bool can_receive(uint32_t now) { return now >= IBV_QPS_RTR && now <= IBV_QPS_SQE; }
+
+  // Moves a QP that can receive to the error state, unless it has been reset since it was `seen`.
+  // The owner raises `event`, if any, when it next attends to the QP.
+  void fail(StateWord seen, std::optional<ibv_event_type> event) {
+    StateWord now = load_word();
+    const auto open = [&] {
+      return can_receive(now.state()) && now.generation() == seen.generation();
+    };
+    if (open() && event) progress[now.incarnation()].event = static_cast<uint8_t>(*event + 1);
+    while (open() && !change_state(now, IBV_QPS_ERR)) {
+    }
+  }
+
+  // The owner writes these, seldom. All zeros is a QP in RESET, or none.
+  alignas(os::kCacheLinePair) std::atomic<uint32_t> word;  // A StateWord.
+  os::Relaxed<uint32_t> type;
+  os::Relaxed<uint32_t> pd;
+  os::Relaxed<uint32_t> access;
+  os::Relaxed<uint32_t> qkey;
+  os::Relaxed<uint32_t> dest_qpn;
+  os::Relaxed<uint32_t> receives;  // A queue::ReceiveHeader.
+  std::atomic<uint32_t> cq;        // A queue::CqHeader.
+  os::Relaxed<uint64_t> xrc_domain;
+  os::Relaxed<uint8_t> mtu;
+  os::Relaxed<uint8_t> min_rnr_timer;
+  os::Relaxed<uint8_t> max_dest_rd_atomic;
+
+  // The requester writes these.
+  alignas(os::kCacheLinePair) std::array<Progress, StateWord::kIncarnations> progress;
+  // A persistent flush, for the owner to make. It is pending while the two counts differ.
+  os::Relaxed<uint32_t> flush_key;
+  os::Relaxed<uint64_t> flush_address;
+  os::Relaxed<uint64_t> flush_length;
+  os::Relaxed<uint8_t> flush_level;
+  std::atomic<uint32_t> flushes_asked;
+  std::atomic<uint32_t> flushes_made;
+  os::Relaxed<int32_t> flush_error;
+
+  alignas(os::kCacheLinePair) queue::SendCounters sends;
+  QpStatistics statistics;
+
+  alignas(os::kCacheLinePair) std::array<Consumption, StateWord::kIncarnations> consumption;
+};
+static_assert(sizeof(QpRecord) == 4 * os::kCacheLinePair);
+
+}  // namespace hv::shm

@@ -1,0 +1,115 @@
+#include "transport/roce/udp_ports.hpp"
+
+#include <fmt/format.h>
+
+#include "os/complain.hpp"
+
+namespace hv::roce {
+
+using transport::IpcMessage;
+
+std::shared_ptr<UdpSocket> UdpPorts::find(const os::Address& address) const {
+  const auto found = sockets_.find(address);
+  return found == sockets_.end() ? nullptr : found->second.lock();
+}
+
+std::shared_ptr<UdpSocket> UdpPorts::open(const os::Address& address) {
+  std::shared_ptr<UdpSocket> socket = find(address);
+  if (socket) return socket;
+  try {
+    socket = {new UdpSocket(driver_.port.interface_of(address)),
+              [this](UdpSocket* last) { close(last); }};
+  } catch (const os::Error& refusal) {
+    if (refusal.error == EADDRINUSE) {
+      os::complain(fmt::format("UDP port {} of {}", kRocePort, address.text()).c_str(),
+                   "another program or user has it, so other hosts cannot be reached from there");
+    }
+    throw;
+  }
+  sockets_[address] = socket;
+  polling_.add(*socket);
+  alarm_.ring_by(socket->steering.attend(*socket, block_, os::Clock::now()));
+  return socket;
+}
+
+void UdpPorts::close(UdpSocket* socket) {
+  std::unique_ptr<UdpSocket> owned(socket);
+  const IpcMessage left{.kind = IpcMessage::Kind::kLeft, .source = socket->address()};
+  const std::set<uint32_t> sharers = std::move(socket->steering.sharers);
+  polling_.remove(*socket);
+  sockets_.erase(socket->address());
+  owned.reset();
+  for (const uint32_t block : sharers) post_.post(block, left, {});
+}
+
+void UdpPorts::await_steering() {
+  constexpr os::Duration kLongestDiscovery = std::chrono::milliseconds(50);
+  std::unique_lock control(driver_.control);
+  steered_.wait_for(control, kLongestDiscovery, [&] {
+    return std::ranges::none_of(
+        sockets_, [](const auto& entry) { return entry.second.lock()->steering.unsettled(); });
+  });
+}
+
+void UdpPorts::attend(os::Instant now) {
+  for (const auto& [address, weak] : sockets_) {
+    const std::shared_ptr<UdpSocket> socket = weak.lock();
+    alarm_.ring_by(socket->steering.attend(*socket, block_, now));
+  }
+  steered_.notify_all();
+}
+
+void UdpPorts::look_for_others(UdpSocket& socket) {
+  socket.steering.note_others();
+  alarm_.ring_by(socket.steering.attend(socket, block_, os::Clock::now()));
+}
+
+void UdpPorts::run(const DeferredWork::Item& item) {
+  const auto& [block, ipc, body] = item;
+  if (block == block_) return hear(block_, ipc, body);
+  if (ipc.kind == IpcMessage::Kind::kForwarded) return forward(block, ipc, body);
+  if (!post_.post(block, ipc, body) || ipc.kind != IpcMessage::Kind::kPlace) return;
+  if (const auto socket = find(ipc.source)) socket->steering.sharers.insert(block);
+}
+
+void UdpPorts::forward(uint32_t block, const IpcMessage& ipc, Bytes body) {
+  const std::shared_ptr<UdpSocket> socket = find(ipc.destination);
+  if (!socket) return;
+  if (post_.post(block, ipc, body)) return look_for_others(*socket);
+  const std::optional<Packet> packet = decode(body);
+  // If its process is gone, its peer is owed the answer for an unknown connection.
+  if (packet && packet->qpn == verbs::kManagementQpn && !driver_.link().reach(block))
+    hear_mad(ipc, packet->payload);
+}
+
+void UdpPorts::hear(uint32_t block, const IpcMessage& ipc, Bytes body) {
+  if (ipc.kind == IpcMessage::Kind::kLeft) {
+    // The socket that took its index would get packets only by chance.
+    for (const auto& [address, weak] : sockets_) {
+      const std::shared_ptr<UdpSocket> socket = weak.lock();
+      if ((ipc.source == address || ipc.source.is_unspecified()) &&
+          socket->steering.sharers.erase(block) > 0) {
+        look_for_others(*socket);
+      }
+    }
+  } else if (ipc.kind != IpcMessage::Kind::kPlace) {
+    hear_mad(ipc, body);
+  } else if (const auto socket = find(ipc.source)) {
+    socket->steering.hear(*socket, block_, block, ipc.discovery, ipc.index);
+    steered_.notify_all();
+  }
+}
+
+void UdpPorts::hear_mad(const IpcMessage& ipc, Bytes body) {
+  verbs::Mad mad;
+  if (body.size() != mad.size() || !driver_.management) return;
+  std::ranges::copy(body, mad.begin());
+  constexpr uint32_t kRemote = verbs::MadPeer::kAnotherHost;
+  if (ipc.kind == IpcMessage::Kind::kBounced) {
+    driver_.management->bounce({kRemote, ipc.source, ipc.destination}, mad);
+  } else {
+    driver_.management->receive({kRemote, ipc.destination, ipc.source}, mad);
+  }
+}
+
+}  // namespace hv::roce

@@ -1,0 +1,46 @@
+// Keeps UDP port 4791 open at the addresses that need it, and does the work that comes of sharing
+// it with other processes. It also carries the connection manager's MADs.
+#pragma once
+
+#include <condition_variable>
+
+#include "transport/roce/polling.hpp"
+
+namespace hv::roce {
+
+// Its callers hold the control mutex, unless it says otherwise.
+class UdpPorts {
+ public:
+  // The alarm's handler calls attend().
+  UdpPorts(verbs::Driver& driver, transport::IpcSender& post, uint32_t block, Polling& polling,
+           os::EventLoop::Alarm& alarm)
+      : driver_(driver), post_(post), block_(block), polling_(polling), alarm_(alarm) {}
+
+  // Says so if the port is taken. Release the result under the control mutex alone.
+  std::shared_ptr<UdpSocket> open(const os::Address& address);
+  // Null if it is not open.
+  [[nodiscard]] std::shared_ptr<UdpSocket> find(const os::Address& address) const;
+  // With no lock. Waits, briefly, until packets for this process come straight to it.
+  void await_steering();
+
+  void attend(os::Instant now);
+  void run(const DeferredWork::Item& item);
+  // A letter from the holder of `block`, or from this process.
+  void hear(uint32_t block, const transport::IpcMessage& ipc, Bytes body);
+
+ private:
+  void close(UdpSocket* socket);
+  void look_for_others(UdpSocket& socket);
+  void forward(uint32_t block, const transport::IpcMessage& ipc, Bytes body);
+  void hear_mad(const transport::IpcMessage& ipc, Bytes body);
+
+  verbs::Driver& driver_;
+  transport::IpcSender& post_;
+  const uint32_t block_;
+  Polling& polling_;
+  os::EventLoop::Alarm& alarm_;
+  std::map<os::Address, std::weak_ptr<UdpSocket>> sockets_;
+  std::condition_variable steered_;
+};
+
+}  // namespace hv::roce

@@ -1,0 +1,50 @@
+#include "verbs/context.hpp"
+
+namespace hv::verbs {
+
+Object::Object(Context& context) : owner_(context), driver_(context.driver) {}
+
+void Object::await_acknowledgements() {
+  await_acknowledged(owner_.events, async_events, "asynchronous");
+}
+
+Context::Context(Driver& opened) : ContextHandle{}, driver(opened) {
+  verbs.sz = sizeof(ContextHandle);
+  verbs.context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+  // There are no commands, but programs duplicate that descriptor to ask for an import.
+  verbs.context.cmd_fd = verbs.context.async_fd = events.fd();
+  verbs.context.num_comp_vectors = kCompVectors;
+  const std::lock_guard lock(driver.control);
+  driver.contexts.push_back(this);
+}
+
+Context::~Context() {
+  // As the kernel does, with no wait for acknowledgements. An object is nearly always newer than
+  // those that it uses, so a second pass is rare.
+  while (!objects_.empty()) {
+    for (auto place = objects_.begin(); place != objects_.end();) {
+      Object& object = **place++;
+      if (object.users_ > 0) continue;
+      object.retire();
+      const std::lock_guard lock(driver.control);
+      events.close(object.async_events);
+      objects_.erase(object.place_);
+    }
+  }
+  const std::lock_guard lock(driver.control);
+  driver.contexts.remove(this);
+}
+
+void Context::destroy(Object& object) {
+  std::unique_lock lock(driver.control);
+  if (object.users_ > 0) refuse(EBUSY, {Reason::kInUse, "objects that use it", object.users_});
+  object.require_unused();
+  lock.unlock();
+  events.close(object.async_events);
+  object.retire();
+  object.await_acknowledgements();
+  lock.lock();
+  objects_.erase(object.place_);
+}
+
+}  // namespace hv::verbs

@@ -1,0 +1,216 @@
+#include "verbs/cq.hpp"
+
+#include "verbs/qp.hpp"
+
+namespace hv::verbs {
+namespace {
+
+using queue::Arm;
+using queue::Completion;
+using queue::CompletionRing;
+using queue::Cqe;
+
+CompletionRing::Storage storage_for(Driver& driver, int64_t entries) {
+  if (entries < 1) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), 1});
+  const Profile& profile = driver.profile;
+  require_at_most("cqe", entries, profile.max_cqe);
+  const auto asked = static_cast<uint32_t>(entries);
+  return {driver.segment, asked, profile.chaos ? asked : profile.max_cqe};
+}
+
+Pd* parent_domain_of(const ibv_cq_init_attr_ex& init) {
+  if (!(init.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD)) return nullptr;
+  Pd* domain = &known<Pd>(init.parent_domain);
+  if (!domain->is_parent()) refuse(EINVAL, {Reason::kBadValue, "a parent_domain that is none"});
+  return domain;
+}
+
+}  // namespace
+
+Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
+    : ibv_cq_ex{opened.handle(), init.channel, init.cq_context},
+      Object(opened),
+      channel_(opened, known_or_null<Channel>(init.channel)),
+      parent_domain_(opened, parent_domain_of(init)),
+      number_(driver().cq_handles),
+      ring_(storage_for(driver(), static_cast<int32_t>(init.cqe)), number_,
+            channel_ ? channel_->number() : 0),
+      stamped_(init.wc_flags & kTimestampFlags),
+      late_(driver().profile.chaos),
+      source_lid_(driver().profile.infiniband ? kLid : 0),
+      table_entry_(driver().cqs, number_, this) {
+  require_at_most("comp_vector", init.comp_vector, kCompVectors - 1);
+  handle = number_;
+  cqe = static_cast<int>(ring_.capacity());
+  for (const auto& observer : driver().observers) observers.add(observer->observe(*this));
+  one_by_one_ = observers || stamped_;
+  if (stamped_) ring_.ask_for_stamps();
+}
+
+void Cq::retire() {
+  if (observers) attend();  // An overrun is told even if nobody has looked since.
+  if (!channel_) return;
+  const std::lock_guard held(lock);
+  disarm();
+  channel_->close(source_);
+}
+
+void Cq::await_acknowledgements() {
+  if (channel_) await_acknowledged(*channel_, source_, "CQ");
+  Object::await_acknowledgements();
+}
+
+void Cq::acknowledge(unsigned events) {
+  if (channel_) channel_->acknowledge(source_, events);
+}
+
+void Cq::reveal(uint32_t place) {
+  ring_.promote(revealed_ + place, revealed_);
+  wake(ring_.peek(revealed_++).cqe);
+}
+
+// While the program may sleep, the background thread sees to it that hidden completions arrive.
+void Cq::await_arrivals() {
+  os::Duration delay{};
+  for (const auto& observer : observers) delay = std::max(delay, observer->let_arrive());
+  if (armed() && hidden() > 0) driver().defer({WakeUp::Kind::kCq, number_}, delay);
+}
+
+[[gnu::noinline]] void Cq::absorb() {
+  ring_.absorb(CompletionRing::kAll, [&](const queue::CqRingEntry& slot, Completion& completion) {
+    return accept(slot, completion);
+  });
+}
+
+void Cq::purge(Qp& qp) {
+  absorb();
+  const uint16_t index = index_of(qp.number());
+  if (!late_)
+    return ring_.purge_qp(index, [&](const Completion& purged) { qp.retire_request(purged); });
+  // Hidden completions are known by their places, so there may be no holes.
+  uint32_t kept = 0;
+  ring_.purge([&](const Completion& completion) {
+    if (index_of(completion.cqe.qp_tag) != index) return ++kept, false;
+    revealed_ -= kept < revealed_;
+    qp.retire_request(completion);
+    return true;
+  });
+}
+
+[[gnu::noinline]] void Cq::notify(const Cqe& fields) {
+  late_ ? driver().defer({WakeUp::Kind::kCq, number_}) : wake(fields);
+}
+
+void Cq::wake(const Cqe& fields) {
+  const bool solicited = fields.status != 0 || (fields.flags & Cqe::kSolicited);
+  const queue::Arming seen = ring_.arming();
+  if (seen.armed() && !seen.wants(solicited)) {
+    // An arming holds only the low bits of its position, so that must not fall far behind.
+    if (ring_.is_far_past(seen)) driver().defer({WakeUp::Kind::kCq, number_});
+    return;
+  }
+  // A sender may still be the first to claim the event.
+  if (disarm() != Arm::kNo) channel_->raise(source_);
+}
+
+// Returns what the CQ was still armed for.
+Arm Cq::disarm() {
+  if (!may_be_armed_) return Arm::kNo;
+  may_be_armed_ = false;
+  const queue::Arming before = ring_.disarm();
+  if (before.state == Arm::kFiring) channel_->expect_bit(source_, before.bit);
+  if (!before.armed()) return Arm::kNo;
+  if (before.bit != 0) channel_->return_bit(source_, before.bit);
+  return before.state;
+}
+
+// For a CQ that is disarmed.
+void Cq::rearm(Arm wanted) {
+  if (wanted == Arm::kNo) return;
+  may_be_armed_ = true;
+  // Observers have a say in every event, so senders must leave it to us.
+  ring_.arm(wanted, observers || late_ ? 0 : channel_->lend_bit(source_));
+}
+
+void Cq::arm(bool solicited_only) {
+  if (!channel_) return;
+  const os::InLibrary in_library;
+  observers.tell(&CqObserver::arming);
+  {
+    const std::lock_guard held(lock);
+    absorb();  // What came before the call raises no event.
+    rearm(std::max(disarm(), solicited_only ? Arm::kSolicited : Arm::kAny));
+    observers.tell(&CqObserver::armed);
+    absorb();
+    if (late_) await_arrivals();
+  }
+  if (waiting.size() != 0) waiting.retry_next(true);
+  if (Poller* poller = driver().poller) poller->expect_sleep();
+}
+
+[[gnu::noinline]] void Cq::announce(Completion& added) {
+  if (stamped_) added.ticks = os::ticks();
+  if (may_be_armed_) notify(added.cqe);
+}
+
+[[gnu::noinline]] void Cq::note_overrun() {
+  observers.tell(&CqObserver::overran);
+  if (!std::exchange(overrun_noted_, true)) driver().defer({WakeUp::Kind::kCq, number_});
+}
+
+bool Cq::attend() {
+  const std::lock_guard held(lock);
+  absorb();
+  // A sender that has claimed the event may never signal it. And if a notice was for a CQE that
+  // raised none, senders would send no other for this arming.
+  rearm(disarm());
+  absorb();
+  if (late_) await_arrivals();
+  overrun_noted_ = false;
+  if (ring_.overrun() && !std::exchange(overrun_raised_, true)) {
+    observers.tell(&CqObserver::overran);
+    owner().events.push(async_events, {{.cq = base()}, IBV_EVENT_CQ_ERR});
+  }
+  return !ring_.overrun();
+}
+
+void Cq::forget(queue::Token token) {
+  const std::lock_guard held(lock);
+  absorb();
+  ring_.forget(token);
+  absorb();
+}
+
+void Cq::resize(int64_t entries) {
+  const std::lock_guard one_at_a_time(resizing_);
+  std::unique_lock control(driver().control);
+  CompletionRing::Storage storage = storage_for(driver(), entries);
+  const uint32_t size = storage.capacity;
+  const auto feeds = [&](const Qp& qp) { return &qp.recv_cq() == this; };
+  {
+    const Unlocked meanwhile(control);
+    driver().shut_out_requesters(feeds, [&](bool closed) { ring_.close(closed); });
+  }
+
+  std::unique_lock held(lock);
+  absorb();
+  const uint32_t count = ring_.count();
+  const bool fits = count <= entries && !ring_.overrun();
+  if (fits) {
+    const Arm armed_for = disarm();
+    ring_.resize(storage);
+    if (stamped_) ring_.ask_for_stamps();
+    rearm(armed_for);
+    cqe = static_cast<int>(size);
+    for (const auto& [qpn, qp] : driver().qps) qp->follow_cq(*this);
+  } else {
+    ring_.close(false);
+  }
+  held.unlock();
+  driver().link().wake_requesters();
+  if (!fits) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), count});
+  const Unlocked meanwhile(control);
+  driver().await_requesters(feeds);  // Some may still be finding the old ring closed.
+}
+
+}  // namespace hv::verbs

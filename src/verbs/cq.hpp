@@ -1,0 +1,131 @@
+// A completion queue. cq.cpp has its life and its events, and cq_poll.cpp its data path.
+#pragma once
+
+#include "os/queue_lock.hpp"
+#include "queue/completion_ring.hpp"
+#include "queue/receive_queue.hpp"
+#include "verbs/channel.hpp"
+#include "verbs/pd.hpp"
+#include "verbs/scatter.hpp"
+
+namespace hv::verbs {
+
+constexpr uint64_t kTimestampFlags =
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+
+// ibv_cq_ex begins with the fields of ibv_cq.
+class Cq : public ibv_cq_ex, public Object {
+ public:
+  using Struct = ibv_cq;
+  static constexpr const char* kKind = "cq";
+
+  // Reads only those of the later fields that the masks name.
+  Cq(Context& opened, const ibv_cq_init_attr_ex& init);
+
+  static Cq& of(ibv_cq* cq) { return static_cast<Cq&>(*reinterpret_cast<ibv_cq_ex*>(cq)); }
+  ibv_cq* base() { return ibv_cq_ex_to_cq(this); }
+
+  [[nodiscard]] uint32_t number() const { return number_; }
+
+  static int poll_cq(ibv_cq* handle, int most, ibv_wc* wcs);
+  // `ticks` takes the time of the last completion, if the CQ has timestamps.
+  int poll(int most, ibv_wc* wcs, uint64_t* ticks = nullptr);
+  void arm(bool solicited_only);
+  void acknowledge(unsigned events);
+  void resize(int64_t entries);
+
+  // Takes in what peers have written, and raises the event if it is due. False if the CQ has
+  // overrun.
+  bool attend();
+  void forget(queue::Token token);
+  // Any thread may ask.
+  [[nodiscard]] bool armed() const { return may_be_armed_ && ring_.arming().armed(); }
+
+  // The caller of the rest holds `lock`.
+
+  [[nodiscard]] uint32_t ring_offset() const { return ring_.offset(); }
+  [[nodiscard]] uint32_t entries_offset() const { return ring_.entries_offset(); }
+
+  // Adds a completion that this process made. False if the CQ has overrun.
+  bool complete(const queue::Completion& completion) {
+    queue::Completion* added = ring_.push();
+    if (!added) [[unlikely]]
+      return note_overrun(), false;
+    added->wr_id = completion.wr_id;
+    added->sends = completion.sends;
+    added->send_count = completion.send_count;
+    added->cqe.assign(completion.cqe);
+    if (stamped_ || may_be_armed_) [[unlikely]]
+      announce(*added);
+    return true;
+  }
+
+  // Takes in all that peers have written so far, and places its payloads.
+  void absorb();
+  // Removes a QP's completions, and frees their receive WQEs.
+  void purge(Qp& qp);
+
+  // Completions that have been taken in, and not yet polled.
+  [[nodiscard]] uint32_t count() const { return ring_.count(); }
+  // Those at the end that count as still on their way, as they do on an awkward device.
+  [[nodiscard]] uint32_t hidden() const { return late_ ? count() - revealed_ : 0; }
+  const queue::Completion& peek_hidden(uint32_t place) { return ring_.peek(revealed_ + place); }
+  void reveal(uint32_t place);
+  // Raises the event if the CQ is armed for such a completion.
+  void wake(const queue::Cqe& fields);
+
+  [[nodiscard]] Channel* events() const { return channel_; }
+
+  Observers<CqObserver> observers;
+  os::Relaxed<bool> was_polled;  // Set by every poll if there are observers, who may clear it.
+  os::QueueLock lock;
+  WaitList waiting;  // The QPs that complete here, and whose sends wait.
+
+  // For ibv_start_poll, whose caller may post while it reads.
+  os::SpinLock reading;
+  ibv_wc current{};
+  uint64_t current_ticks = 0;
+
+ private:
+  void retire() override;
+  void await_acknowledgements() override;
+
+  bool take_send(ibv_wc& wc);
+  int take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* wcs);
+  int poll_receive(const queue::CqRingEntry& slot, ibv_wc* wcs);
+  int take_and_unlock(int most, ibv_wc* wcs, int taken);
+  void take_oldest(ibv_wc& wc);
+  int take_generally(int most, ibv_wc* wcs);
+  int take_observed(int most, ibv_wc* wcs, uint64_t* ticks);
+  void describe(uint64_t id, const queue::Cqe& fields, uint32_t qpn, ibv_wc& wc) const;
+  void describe(const queue::Completion& completion, ibv_wc& wc) const;
+  void await_arrivals();
+  bool accept(const queue::CqRingEntry& slot, queue::Completion& completion);
+  queue::Arm disarm();
+  void rearm(queue::Arm wanted);
+  void notify(const queue::Cqe& fields);
+  void announce(queue::Completion& added);
+  void note_overrun();
+
+  Hold<Channel> channel_;
+  Hold<Pd> parent_domain_;
+  PooledNumber number_;
+  queue::CompletionRing ring_;
+  Scatter scatter_{driver()};
+  const QpEntry* const qps_ = &driver().qp_entry(0);
+  const shm::SegmentHeader& shared_ = driver().shared;
+  // The ring's word is the truth. This saves looking at it, once it is known to have fired.
+  os::Relaxed<bool> may_be_armed_;
+  const bool stamped_;
+  bool one_by_one_ = false;  // It has observers, or timestamps.
+  const bool late_;
+  const uint16_t source_lid_;
+  uint32_t revealed_ = 0;
+  bool overrun_noted_ = false;
+  bool overrun_raised_ = false;
+  Channel::Source source_{{}, this};
+  std::mutex resizing_;
+  TableEntry<Cq> table_entry_;
+};
+
+}  // namespace hv::verbs

@@ -1,0 +1,43 @@
+// The thread that makes persistent flushes. An msync can take seconds, so it runs under no lock,
+// and not on the thread that serves packets, timers and the CM. The first flush starts the thread.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <thread>
+
+#include "os/mapping.hpp"
+#include "shm/qp_record.hpp"
+
+namespace hv::verbs {
+
+class FlushWorker {
+ public:
+  struct Job {
+    shm::QpRecord* record;  // Gets the answer. It outlives its QP, whose successor counts on.
+    uint32_t asked;
+    std::optional<os::Range> bytes;  // None if the flush is not allowed.
+  };
+
+  // `answered` wakes the requesters.
+  explicit FlushWorker(std::function<void()> answered) : answered_(std::move(answered)) {}
+  ~FlushWorker();
+
+  // Does nothing for a job that it has already. The MR may go meanwhile: msync changes no memory,
+  // and the responder checks the key again before it gives the answer.
+  void add(const Job& job);
+
+ private:
+  void run();
+  void sync_oldest(std::unique_lock<std::mutex>& held);
+
+  const std::function<void()> answered_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::list<Job> jobs_;  // The first may be under way.
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace hv::verbs

@@ -1,0 +1,30 @@
+// The pointers that a program holds to contexts and their objects. A control call looks its
+// arguments up before it follows them, as the kernel looks up a handle. The data path never does.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace hv::verbs {
+
+// Lists one pointer for as long as it lives. Thread-safe, and its lock comes after all others.
+class Handle {
+ public:
+  // `kind` is a literal that names the struct, and `number` is the struct's `handle` field.
+  Handle(const void* pointer, const char* kind, uint32_t number = 0);
+  ~Handle();
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+
+  // The number that a pointer is listed with. Refuses a null one with EINVAL, and one that is not
+  // listed as this kind with `error`. Gives nothing if that may be because a fork has lost the
+  // list.
+  static std::optional<uint32_t> look_up(const void* pointer, const char* kind, int error);
+
+  static void after_fork_in_child();
+
+ private:
+  const void* pointer_;
+};
+
+}  // namespace hv::verbs

@@ -1,0 +1,170 @@
+// What the device tells those who watch it, and what they may make it do. There are observers only
+// if an option asks for them.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "mr/regions.hpp"
+#include "os/event_queue.hpp"
+#include "queue/completion_ring.hpp"
+#include "verbs/link.hpp"
+
+struct rdma_cm_event;
+
+namespace hv::verbs {
+
+class Channel;
+class Cq;
+
+// The verb that a thread is in. One may call another.
+struct Call {
+  explicit Call(const char* function) : name(function), outer(std::exchange(current, this)) {}
+  ~Call() { current = outer; }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  static inline thread_local Call* current = nullptr;
+
+  const char* name;  // Of our function.
+  Call* outer;
+  // For ibv_modify_qp.
+  Qp* qp = nullptr;
+  std::optional<uint32_t> next_state;
+  bool posts = false;     // It is posting sends.
+  uint32_t accepted = 0;  // How many of a list of requests.
+};
+
+// Hears of what goes wrong in calls, with or without an open device.
+class CallObserver {
+ public:
+  virtual void refused(int error, const Fault& fault) = 0;
+  // A call has waited for long on events that the program has not acknowledged.
+  virtual void stuck(const char* kind, int events) = 0;
+  virtual void connection_failed(const rdma_cm_event& event) = 0;
+
+ protected:
+  ~CallObserver() = default;
+};
+
+inline os::Relaxed<CallObserver*> call_observer;
+
+// Every errno that a verb gives passes through here.
+[[gnu::cold]] inline int refused(int error, const Fault& fault) {
+  if (CallObserver* observer = call_observer) observer->refused(error, fault);
+  return error;
+}
+
+constexpr os::Duration kLongWait = std::chrono::seconds(1);
+
+// Every wait for acknowledgements passes through here.
+inline void await_acknowledged(os::Acknowledgements& queue, os::EventSource& source,
+                               const char* kind) {
+  if (CallObserver* observer = call_observer) {
+    if (const int left = queue.unacknowledged_after(source, kLongWait); left > 0) {
+      observer->stuck(kind, left);
+    }
+  }
+  queue.await_acknowledgements(source);
+}
+
+// A request's `count` is its place among all that its queue has had, from 1.
+class QpObserver {
+ public:
+  virtual ~QpObserver() = default;
+
+  // These have the send lock.
+  virtual void posting(const ibv_send_wr&, uint32_t /*count*/) {}
+  // The request that was posted last has to wait. Its copy may be changed.
+  virtual void queued(ibv_send_wr&) {}
+  // Before each try. Anything but kDone takes the place of the try.
+  virtual Outcome admit(uint32_t /*count*/) { return {}; }
+  virtual void waits(uint32_t /*count*/, const Outcome&) {}
+  // UC and UD do that, and then report success.
+  virtual void dropped(uint32_t /*count*/, const Fault&) {}
+  // Before its completion, if it has one.
+  virtual void finished(uint32_t /*count*/, const Outcome&) {}
+  virtual void send_refused(const ibv_send_wr&, int /*error*/, const Fault&) {}
+  // The queues have been emptied, by a reset or for the QP's destruction.
+  virtual void emptied(bool /*destroyed*/) {}
+
+  // These have the lock of the CQ concerned.
+  virtual void received(const queue::Cqe&) {}
+  virtual void polled(const queue::Completion&, ibv_wc&) {}
+
+  // These have no lock of the QP's.
+  virtual void modified(ibv_qp_state /*from*/, const ibv_qp_attr&) {}
+  virtual void event_fetched(ibv_event_type) {}
+  // A packet was refused or dropped, and no completion here will say so.
+  virtual void rejected(const ibv_send_wr& /*as its headers tell*/, const Fault&) {}
+};
+
+// All but arming() have the CQ's lock.
+class CqObserver {
+ public:
+  virtual ~CqObserver() = default;
+  // May call Cq::reveal(). Returns how soon it could reveal more.
+  virtual os::Duration let_arrive() { return {}; }
+  virtual void polled(int /*completions*/) {}
+  virtual void arming() {}
+  virtual void armed() {}
+  virtual void overran() {}
+};
+
+// What happens to a packet that has arrived.
+struct Fate {
+  unsigned copies = 1;
+  os::Duration delay{};
+};
+
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  // The first three have the control mutex.
+  virtual std::unique_ptr<QpObserver> observe(Qp&) { return nullptr; }
+  virtual std::unique_ptr<CqObserver> observe(Cq&) { return nullptr; }
+  virtual void registered(const mr::Region&) {}
+  virtual void deregistering(const mr::Region&) {}
+
+  // May set a mark, which the receive keeps.
+  virtual void posting(const ibv_recv_wr&, uint16_t& /*mark*/) {}
+  // The result lasts for as long as the thread waits.
+  virtual std::shared_ptr<void> sleeping_on(Channel&) { return nullptr; }
+
+  // These three come from the thread that receives packets.
+  virtual void decide(Fate&) {}
+  // Around a change that a peer makes to registered bytes.
+  virtual void changing(os::Range) {}
+  virtual void changed() {}
+};
+
+// The observers of one object.
+template <class T>
+class Observers {
+ public:
+  void add(std::unique_ptr<T> observer) {
+    if (observer) list_.push_back(std::move(observer));
+  }
+  explicit operator bool() const { return !list_.empty(); }
+  [[nodiscard]] auto begin() const { return list_.begin(); }
+  [[nodiscard]] auto end() const { return list_.end(); }
+
+  template <class Method, class... Arguments>
+  void tell(Method method, Arguments&&... arguments) const {
+    if (*this) [[unlikely]]
+      tell_each(method, arguments...);
+  }
+
+ private:
+  template <class Method, class... Arguments>
+  [[gnu::noinline]] void tell_each(Method method, Arguments&... arguments) const {
+    const os::NoCancel no_cancel;
+    for (const std::unique_ptr<T>& observer : list_) ((*observer).*method)(arguments...);
+  }
+
+  std::vector<std::unique_ptr<T>> list_;
+};
+
+}  // namespace hv::verbs

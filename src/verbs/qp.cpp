@@ -1,0 +1,449 @@
+#include "verbs/qp.hpp"
+
+#include "transport/rules/flush.hpp"
+#include "verbs/qp_attributes.hpp"
+#include "verbs/request_builder.hpp"
+
+namespace hv::verbs {
+namespace {
+
+ibv_qp_cap checked_caps(const Profile& profile, ibv_qp_init_attr_ex& init) {
+  require_supported("comp_mask", init.comp_mask,
+                    IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
+                        IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+  if (init.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) {
+    require_supported("create_flags", init.create_flags, 0);
+  }
+  if (init.qp_type == IBV_QPT_XRC_RECV || init.qp_type == kXrcSrqType) {
+    if (!(init.comp_mask & IBV_QP_INIT_ATTR_XRCD) || !init.xrcd)
+      refuse(EINVAL, {Reason::kBadValue, "a null xrcd"});
+    return {};
+  }
+  if (opcodes_of(init.qp_type) == 0 || !(profile.qp_types >> init.qp_type & 1)) {
+    refuse(EOPNOTSUPP, {Reason::kUnsupported, "qp_type", init.qp_type});
+  }
+  const bool receives = init.qp_type != IBV_QPT_XRC_SEND;
+  if (!(init.comp_mask & IBV_QP_INIT_ATTR_PD) || !init.pd)
+    refuse(EINVAL, {Reason::kBadValue, "a null pd"});
+  if (!init.send_cq) refuse(EINVAL, {Reason::kBadValue, "a null send_cq"});
+  if (receives && init.srq && known<Srq>(init.srq).xrc_context)
+    refuse(EINVAL, {Reason::kBadValue, "an XRC SRQ"});
+  if (receives && !init.recv_cq) refuse(EINVAL, {Reason::kBadValue, "a null recv_cq"});
+
+  ibv_qp_cap cap = init.cap;
+  require_at_most("max_send_wr", cap.max_send_wr, profile.max_qp_wr);
+  require_at_most("max_send_sge", cap.max_send_sge, profile.max_sge);
+  require_at_most(
+      "max_inline_data", cap.max_inline_data,
+      init.qp_type == IBV_QPT_UD ? profile.max_inline_data_ud : profile.max_inline_data);
+  if (!profile.chaos) cap.max_send_sge = std::max(cap.max_send_sge, 1U);
+  if (init.srq || !receives) {
+    cap.max_recv_wr = cap.max_recv_sge = 0;
+  } else {
+    check_receive_caps(profile, cap.max_recv_wr, cap.max_recv_sge);
+  }
+  return cap;
+}
+
+}  // namespace
+
+// The send lock, and those of both CQs. Its holder sends nothing: a thread that has a TX batch of
+// the wire may be waiting for one of the CQs.
+class Qp::AllLocks {
+ public:
+  explicit AllLocks(Qp& qp) : qp_(qp) {
+    if (&qp.send_lock_ == &qp.own_send_lock) sends_ = std::unique_lock(qp.send_lock_);
+    const auto [first, second] = std::minmax<Cq*>({qp.send_cq_, qp.recv_cq_}, std::less());
+    first_ = std::unique_lock(first->lock);
+    if (second != first) second_ = std::unique_lock(second->lock);
+    qp.has_send_cq_lock_ = true;
+  }
+  ~AllLocks() { qp_.has_send_cq_lock_ = !sends_; }
+  AllLocks(const AllLocks&) = delete;
+  AllLocks& operator=(const AllLocks&) = delete;
+
+ private:
+  Qp& qp_;
+  std::unique_lock<os::QueueLock> sends_;
+  std::unique_lock<os::QueueLock> first_;
+  std::unique_lock<os::QueueLock> second_;
+};
+
+Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
+    : QpHandle{},
+      Object(opened),
+      type_(init.qp_type),
+      cap_(checked_caps(driver().profile, init)),
+      opcodes_(opcodes_of(type_) & ~(driver().profile.atomics ? 0 : kAtomics)),
+      signal_all_(init.sq_sig_all != 0),
+      own_cq_(type_ == IBV_QPT_XRC_RECV
+                  ? std::make_unique<Cq>(opened, ibv_cq_init_attr_ex{.cqe = 1})
+                  : nullptr),
+      xrcd_(opened, own_cq_ || type_ == kXrcSrqType ? &known<Xrcd>(init.xrcd) : nullptr),
+      pd_(opened, own_cq_ ? nullptr : &known<Pd>(init.pd)),
+      send_cq_(opened, own_cq_ ? own_cq_.get() : &known<Cq>(init.send_cq)),
+      recv_cq_(opened, is_xrc(type_) ? send_cq_ : &known<Cq>(init.recv_cq)),
+      srq_(opened, is_xrc(type_) ? nullptr : known_or_null<Srq>(init.srq)),
+      index_(driver().qp_indexes),
+      qpn_(driver().link().block() << kQpIndexBits | index_),
+      pd_number_(pd_ ? pd_->number() : 0),
+      record_(driver().shared.qps[index_]),
+      sends_(cap_, type_ == IBV_QPT_UD, record_.sends, pd_ ? pd_->allocator() : queue::allocate),
+      table_entry_(driver().qps, qpn_, this) {
+  make_receive_queue();
+  if (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
+    builder_ = std::make_unique<RequestBuilder>(*this, init.send_ops_flags);
+  }
+  ex.qp_base = {.context = opened.handle(),
+                .qp_context = init.qp_context,
+                .pd = pd_,
+                .send_cq = own_cq_ ? nullptr : init.send_cq,
+                .recv_cq = is_xrc(type_) ? nullptr : init.recv_cq,
+                .srq = srq_,
+                .handle = qpn_,
+                .qp_num = qpn_,
+                .state = IBV_QPS_RESET,
+                .qp_type = type_};
+  init.cap = attr_.cap = cap_;
+  for (const auto& observer : driver().observers) observers.add(observer->observe(*this));
+  statistics().reset();
+  statistics().send_depth = cap_.max_send_wr;
+  auto& used = driver().shared.identity.qps_used;
+  used = std::max<uint32_t>(used, index_ + 1);
+
+  const AllLocks locks(*this);
+  record_.type = type_;
+  record_.pd = pd_number_;
+  follow_cq(*recv_cq_);
+  record_.xrc_domain = xrcd_ ? xrcd_->identity() : 0;
+  fill_entry(record_.load_word());
+  if (type_ == kXrcSrqType) set_state(IBV_QPS_RTR);
+}
+
+void Qp::make_receive_queue() {
+  const queue::ReceiveQueue::Shape shape{.depth = cap_.max_recv_wr,
+                                         .max_sge = cap_.max_recv_sge,
+                                         .pd = pd_number_,
+                                         .exclusive = type_ != IBV_QPT_UD};
+  auto made = srq_ ? nullptr : std::make_unique<queue::ReceiveQueue>(driver().segment, shape);
+  const std::lock_guard held(receive_lock_);
+  own_receives_ = std::move(made);
+  receives_ = srq_ ? &srq_->receives : own_receives_.get();
+  // Release: whoever reads the new offset then finds the new generation. Pairs with QpView().
+  std::atomic_thread_fence(std::memory_order_release);
+  record_.receives = receives_->offset();
+}
+
+// The caller holds the receive CQ's lock.
+void Qp::fill_entry(shm::StateWord word) {
+  QpEntry& entry = driver().qp_entry(qpn_);
+  entry.qp = this;
+  entry.tag = word.tag(qpn_);
+  entry.qpn = qpn_;
+  entry.receive_lock = &receive_lock_;
+  entry.receives = receives_;
+  entry.consumption = &record_.consumption[word.incarnation()];
+  entry.statistics = &statistics();
+  entry.recv_cq = recv_cq_;
+}
+
+void Qp::set_state(ibv_qp_state state) {
+  // Pairs with QpRecord::load_word(): a requester sees this and the fields before it, or we see its
+  // hazard pointer. Only we change the generation.
+  record_.word.store(record_.load_word().in(state).bits, std::memory_order_seq_cst);
+  driver().shared.advance_epoch();
+}
+
+Qp::~Qp() {
+  const AllLocks locks(*this);
+  driver().qp_entry(qpn_).recv_cq = nullptr;
+  record_.type = 0;
+}
+
+void Qp::retire() {
+  const std::lock_guard one_at_a_time(modifying_);
+  retired_ = true;
+  revoke(IBV_QPS_RESET);
+}
+
+void Qp::follow_cq(const Cq& cq) {
+  // Pairs with QpRecord::load_cq(): a requester finds the new ring, or a resize waits for it.
+  if (&cq == recv_cq_) record_.cq.store(cq.ring_offset(), std::memory_order_seq_cst);
+}
+
+void Qp::raise(ibv_event_type event) {
+  if (type_ != kXrcSrqType) {
+    for (Qp* handle : handles)
+      owner().events.push(handle->async_events, {{.qp = handle->base()}, event});
+  } else if (event == IBV_EVENT_QP_FATAL) {
+    owner().events.push(srq_->async_events, {{.srq = srq_}, IBV_EVENT_SRQ_ERR});
+  }
+}
+
+void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init) {
+  const std::lock_guard held(send_lock());
+  attr = attr_;
+  base()->state = attr.qp_state = attr.cur_qp_state = record_.load_state();
+  attr.sq_draining = attr.qp_state == IBV_QPS_SQD && path_->has_begun();
+  if (type_ != IBV_QPT_UD && attr.qp_state != IBV_QPS_RESET) attr.rq_psn = record_.expected_psn();
+  init = {base()->qp_context, base()->send_cq, base()->recv_cq, base()->srq, cap_, type_,
+          signal_all_};
+}
+
+void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
+  const std::lock_guard one_at_a_time(modifying_);
+  if (retired_) refuse(EINVAL, {Reason::kWrongState, "a QP that is being destroyed"});
+  std::unique_lock held(send_lock());
+  ibv_qp_attr now = attr_;
+  held.unlock();
+  now.qp_state = record_.load_state();
+  const ibv_qp_attr next = modified(driver().profile, now, type_, wanted, mask);
+
+  if (next.qp_state == IBV_QPS_RESET || next.qp_state == IBV_QPS_ERR) {
+    revoke(next.qp_state);
+  } else {
+    const bool connects = type_ != IBV_QPT_UD && (mask & IBV_QP_AV);
+    const os::Address peer =
+        connects ? driver().port.resolve(next.ah_attr).destination : os::Address();
+    if (connects && now.qp_state == IBV_QPS_SQD &&
+        peer != driver().port.resolve(now.ah_attr).destination) {
+      refuse(EOPNOTSUPP, {Reason::kUnsupported, "another dgid for a connected QP"});
+    }
+    if (connects && !driver().link().uses_wire(peer)) driver().link().introduce(next.dest_qp_num);
+    // So that a first datagram to this process's own QPs completes at once too.
+    if (type_ == IBV_QPT_UD && next.qp_state == IBV_QPS_RTR) driver().link().introduce(qpn_);
+    change_state(now.qp_state, next, mask);
+    if (next.qp_state == IBV_QPS_RTR) driver().link().await_ports();
+  }
+  observers.tell(&QpObserver::modified, now.qp_state, next);
+  held.lock();
+  base()->state = next.qp_state;
+  if (next.qp_state != now.qp_state) {
+    drain_wanted_ = (mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) && wanted.en_sqd_async_notify;
+  }
+  note_drained();
+}
+
+void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask) {
+  const std::lock_guard control(driver().control);
+  std::unique_ptr<Path> path;
+  if (next.qp_state == IBV_QPS_RTR) path = driver().link().open_path(*this, next);
+
+  std::optional<AllLocks> locks(std::in_place, *this);
+  if (path) path_ = std::move(path);
+  const uint32_t sq_psn = mask & IBV_QP_SQ_PSN ? next.sq_psn : attr_.sq_psn;  // Sends move it on.
+  attr_ = next;
+  attr_.sq_psn = sq_psn;
+  record_.access = next.qp_access_flags;
+  record_.qkey = next.qkey;
+  record_.dest_qpn = next.dest_qp_num;
+  record_.mtu = packet_mtu(type_, next);
+  record_.min_rnr_timer = next.min_rnr_timer;
+  record_.max_dest_rd_atomic = next.max_dest_rd_atomic;
+  if (mask & IBV_QP_RQ_PSN) progress().expected_psn = next.rq_psn;
+  shm::StateWord expected = record_.load_word().in(from);
+  record_.change_state(expected, next.qp_state);  // If the QP has just failed, it stays so.
+  driver().shared.advance_epoch();
+  with_receives([&](queue::ReceiveQueue&) {
+    posts_plainly_ = !srq_ && !flushing_ && !driver().observers && cap_.max_recv_sge > 0;
+  });
+  locks.reset();
+
+  const std::lock_guard held(send_lock());
+  ring_doorbell(false);
+  if (next.qp_state == IBV_QPS_RTR) driver().link().wake_requesters();
+}
+
+void Qp::revoke(ibv_qp_state state) {
+  std::unique_lock control(driver().control);
+  {
+    const AllLocks locks(*this);
+    set_state(state);
+    with_receives([&](queue::ReceiveQueue&) { posts_plainly_ = false; });
+    if (state == IBV_QPS_RESET) {
+      if (path_) path_->abandon();
+      sends_.clear();
+      send_cq_->purge(*this);  // Polling these now would retire requests that are gone.
+    }
+    ring_doorbell(false);
+  }
+  Grace grace = await_requesters(os::kNever, &control);
+
+  std::unique_ptr<Path> old_path;  // It goes after the locks.
+  const AllLocks locks(*this);
+  leave_behind(std::move(grace.stragglers));
+  if (state == IBV_QPS_ERR) return settle_error();
+  recv_cq_->purge(*this);
+  with_receives([&](queue::ReceiveQueue& queue) {
+    flushing_ = false;
+    if (srq_)
+      return queue.repost([&](queue::Token, uint32_t tag) { return index_of(tag) == index_; });
+    queue.withdraw([&](uint16_t index, uint64_t) { queue.release(index); });
+  });
+  sends_.clear();
+  observers.tell(&QpObserver::emptied, retired_);
+  statistics().link = shm::QpStatistics::Link::kNone;
+  old_path = std::move(path_);
+  attr_ = {.cap = cap_};
+  established_raised_ = false;
+  settle_delay_ = {};
+  const bool straggling =
+      driver().stragglers.incarnations_of(qpn_) >> record_.load_word().incarnation() & 1;
+  begin_generation();
+  if (!straggling || retired_) return;
+  make_receive_queue();  // They may yet take from the old one.
+  fill_entry(record_.load_word());
+}
+
+// The QP's grace period. It gives up `control` meanwhile, if that is not null.
+Grace Qp::await_requesters(os::Instant deadline, std::unique_lock<std::mutex>* control) {
+  // One incarnation must stay free of stragglers, for the QP's next life.
+  const unsigned spoiled =
+      driver().stragglers.incarnations_of(qpn_) | 1U << record_.load_word().incarnation();
+  const bool last = std::popcount(spoiled) == shm::StateWord::kIncarnations;
+  std::optional<Unlocked> meanwhile;
+  if (control) meanwhile.emplace(*control);
+  return driver().link().await_hazards(Revoked::qp(qpn_), deadline,
+                                       last ? Grace::Stopped::kAwait : Grace::Stopped::kCancel);
+}
+
+void Qp::leave_behind(std::vector<Straggler> stragglers) {
+  // One that has been cancelled never looks at a later generation.
+  std::erase_if(stragglers, [&](const Straggler& one) { return driver().stragglers.at_a_qp(one); });
+  if (stragglers.empty()) return;
+  const uint16_t tag = record_.load_word().tag(qpn_);
+  const uint32_t srq = srq_ ? srq_->number() : 0;
+  Stragglers::Group group{.requesters = std::move(stragglers), .qp_tag = tag, .srq = srq};
+  for (const uint32_t block : {recv_cq_->ring_offset(), recv_cq_->entries_offset(),
+                               receives_->offset(), receives_->wqes_offset()}) {
+    group.pins.push_back(driver().segment.pin(block));
+  }
+  // Their CQEs are dropped, so what they take from an SRQ must go back. The pin keeps its offset
+  // from being another SRQ's.
+  group.ended = [&owner = driver(), tag, srq, offset = receives_->offset()] {
+    owner.absorb_all();
+    const auto found = owner.srqs.find(srq);
+    if (found == owner.srqs.end() || found->second->receives.offset() != offset) return;
+    found->second->repost([&](queue::Token, uint32_t taker) { return taker == tag; });
+  };
+  driver().stragglers.add(std::move(group));
+}
+
+// For a QP in RESET.
+void Qp::begin_generation() {
+  const unsigned spoiled = driver().stragglers.incarnations_of(qpn_);
+  shm::StateWord word = record_.load_word().next_generation();
+  for (uint32_t i = 1; i < shm::StateWord::kIncarnations && (spoiled >> word.incarnation() & 1);
+       ++i)
+    word = word.next_generation();
+  std::construct_at(&record_.progress[word.incarnation()]);
+  std::construct_at(&record_.consumption[word.incarnation()]);
+  fill_entry(word);
+  record_.word.store(word.bits, std::memory_order_seq_cst);  // As in set_state().
+}
+
+void Qp::settle_error() {
+  if (flushing_) return;
+  if (const uint8_t event = progress().event; event != 0 && event <= IBV_EVENT_QP_ACCESS_ERR + 1) {
+    raise(static_cast<ibv_event_type>(event - 1));
+  }
+  recv_cq_->absorb();  // What has arrived goes before the flushes.
+  driver().qp_entry(qpn_).tag = QpEntry::kNoTag;
+  with_receives([&](queue::ReceiveQueue&) {
+    flushing_ = true;
+    posts_plainly_ = false;
+  });
+  ring_doorbell(false);
+  while (recv_cq_->hidden() > 0) recv_cq_->reveal(0);  // The last-WQE event must follow them.
+  if (srq_) return raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+  flush_receives();
+}
+
+// The caller holds the receive CQ's lock.
+[[gnu::noinline]] void Qp::flush_receives() {
+  const std::lock_guard held(receive_lock_);
+  if (!flushing_) return;
+  receives_->withdraw([&](uint16_t index, uint64_t wr_id) {
+    const queue::Cqe cqe{.qp_tag = index_of(qpn_),
+                         .wqe = index,
+                         .status = IBV_WC_WR_FLUSH_ERR,
+                         .opcode = IBV_WC_RECV};
+    if (!recv_cq_->complete({.wr_id = wr_id, .cqe = cqe})) {
+      receives_->release(index);
+    }
+  });
+}
+
+void Qp::serve_flush() {
+  // Acquire: the flush's fields. Pairs with the release in Responder::ask_for_flush().
+  const uint32_t asked = record_.flushes_asked.load(std::memory_order_acquire);
+  if (asked == record_.flushes_made.load(std::memory_order_relaxed)) return;
+  const transport::Flush flush{record_.flush_key, record_.flush_address, record_.flush_length,
+                               newer::kFlushPersistent, record_.flush_level};
+  os::Range bytes;
+  const bool allowed = !flush.resolve(driver().shared, pd_number_, bytes).fault;
+  driver().flushes.add({&record_, asked, allowed ? std::optional(bytes) : std::nullopt});
+}
+
+void Qp::attend() {
+  const ibv_qp_state state = record_.load_state();
+  if (state == IBV_QPS_RESET) return;
+  if (progress().established && !std::exchange(established_raised_, true))
+    raise(IBV_EVENT_COMM_EST);
+  if (shm::QpRecord::can_receive(state)) serve_flush();
+  if (state != IBV_QPS_ERR || flushing_) return;
+
+  // This thread serves everybody, so it only looks, and comes back.
+  using std::chrono::microseconds;
+  Grace grace = await_requesters(os::Clock::now() + microseconds(20), nullptr);
+  if (!grace.over) {
+    settle_delay_ =
+        std::clamp<os::Duration>(2 * settle_delay_, microseconds(50), microseconds(250'000));
+    return driver().defer({WakeUp::Kind::kQp, qpn_}, settle_delay_);
+  }
+  const AllLocks locks(*this);
+  leave_behind(std::move(grace.stragglers));
+  settle_error();
+}
+
+void Qp::lose(const Cq& overrun) {
+  if (&overrun == send_cq_ || &overrun == recv_cq_) fail(IBV_EVENT_QP_FATAL);
+}
+
+void Qp::fail(std::optional<ibv_event_type> event) {
+  driver().shared.fail(record_, record_.load_word(), event);
+  attend();
+}
+
+[[gnu::noinline]] void Qp::fail_soon() {
+  driver().shared.fail(record_, record_.load_word(), std::nullopt);
+  driver().defer({WakeUp::Kind::kQp, qpn_});
+}
+
+void Qp::reopen_path(uint32_t block) {
+  if (type_ == IBV_QPT_UD || statistics().link != shm::QpStatistics::Link::kLocal ||
+      block_of(record_.dest_qpn) != block)
+    return;
+  std::unique_lock held(send_lock());
+  ibv_qp_attr attr = attr_;
+  held.unlock();
+  attr.rq_psn = record_.expected_psn();
+  std::unique_ptr<Path> path = driver().link().open_path(*this, attr);
+  const std::lock_guard sends(send_lock());
+  path_->abandon();
+  direct = nullptr;
+  std::swap(path_, path);
+  stop_waiting();
+  ring_doorbell(false);
+}
+
+void Qp::forget(queue::Token token) {
+  const AllLocks locks(*this);
+  if (path_) path_->drop_dead_peer();
+  if (srq_) return;
+  with_receives([&](queue::ReceiveQueue& queue) {
+    queue.repost([&](queue::Token taker, uint32_t) { return taker == token; });
+  });
+}
+
+}  // namespace hv::verbs

@@ -1,0 +1,61 @@
+// A shared receive queue.
+#pragma once
+
+#include "os/queue_lock.hpp"
+#include "queue/receive_queue.hpp"
+#include "verbs/pd.hpp"
+
+namespace hv::verbs {
+
+uint16_t mark_receive(const Driver& driver, const ibv_recv_wr& wr);
+
+// Posts a list to a receive queue of either kind, under its lock.
+inline int post_receives(const Driver& driver, queue::ReceiveQueue& receives, ibv_recv_wr* wr,
+                         ibv_recv_wr** bad_wr) {
+  for (; wr; wr = wr->next) {
+    if (const Fault fault = receives.check(*wr)) [[unlikely]] {
+      *bad_wr = wr;
+      return refused(fault.reason == Reason::kQueueFull ? ENOMEM : EINVAL, fault);
+    }
+    const uint16_t mark = driver.observers ? mark_receive(driver, *wr) : 0;
+    receives.post(wr->wr_id, {wr->sg_list, static_cast<size_t>(wr->num_sge)}).mark = mark;
+  }
+  return 0;
+}
+
+// Refuses a receive queue that the device cannot make.
+void check_receive_caps(const Profile& profile, uint32_t max_wr, uint32_t& max_sge);
+
+class Srq : public ibv_srq, public Object {
+ public:
+  using Struct = ibv_srq;
+  static constexpr const char* kKind = "srq";
+
+  // Writes what it grants back to `attr`.
+  Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context);
+
+  [[nodiscard]] uint32_t number() const { return number_; }
+
+  int post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
+  void modify(const ibv_srq_attr& attr, int mask);
+  [[nodiscard]] ibv_srq_attr query();
+
+  // Raises the limit event if it is due.
+  void attend();
+  void repost(const std::function<bool(queue::Token, uint32_t)>& lost);
+
+ private:
+  void resize(uint32_t depth);
+
+  std::mutex modifying_;
+  Hold<Pd> pd_;
+  PooledNumber number_;
+  TableEntry<Srq> table_entry_;
+
+ public:
+  Qp* xrc_context = nullptr;  // Of an XRC SRQ.
+  os::QueueLock lock;
+  queue::ReceiveQueue receives;
+};
+
+}  // namespace hv::verbs

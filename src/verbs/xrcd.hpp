@@ -1,0 +1,24 @@
+// An XRC domain. Its receiving QPs pass requests on to its SRQs, in whichever process those are.
+#pragma once
+
+#include "verbs/context.hpp"
+
+namespace hv::verbs {
+
+class Xrcd : public ibv_xrcd, public Object {
+ public:
+  using Struct = ibv_xrcd;
+  static constexpr const char* kKind = "xrcd";
+
+  Xrcd(Context& opened, const ibv_xrcd_init_attr& attr);
+
+  // The same for all who have opened it on one file.
+  [[nodiscard]] uint64_t identity() const { return identity_; }
+
+ private:
+  uint64_t identity_;
+  os::Fd file_;  // Keeps the inode's number from going to another file.
+  os::Fd name_;  // Shows others that the domain exists.
+};
+
+}  // namespace hv::verbs
