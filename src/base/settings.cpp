@@ -48,42 +48,52 @@ using Form = Setting::Form;
 
 constexpr std::array kSettings{
     Setting{"--address", "HOSTVERBS_ADDRESS", "ADDR",
-            "Make this IP address of the host the device's only GID (default: all of them)",
+            "Make this IP address of the host the device's only GID\n"
+            "(default: all of them)",
             parse_address},
     Setting{"--memory", "HOSTVERBS_MEMORY", "map|copy|share",
-            "map: peers map memory that is shareable already (default). share: page-aligned "
-            "allocations become shareable too, and a forked child lacks them. copy: peers map "
-            "nothing",
+            "map: peers map memory that is shareable already\n"
+            "(default). share: page-aligned allocations become\n"
+            "shareable too, and a forked child lacks them. copy:\n"
+            "peers map nothing",
             parse_memory},
     Setting{"--wire", "HOSTVERBS_WIRE", nullptr,
-            "Send RoCEv2 packets even to peers on this host, which need this option too",
+            "Send RoCEv2 packets even to peers on this host, which\n"
+            "need this option too",
             parse_flag<&Settings::wire>},
     Setting{"--doorbell", "HOSTVERBS_DOORBELL", nullptr,
-            "On the wire, hand each RC request to the background thread instead of sending it "
-            "at once. Slower; it shows what direct push saves",
+            "On the wire, hand each RC request to the background\n"
+            "thread instead of sending it at once. Slower; it shows\n"
+            "what direct push saves",
             parse_flag<&Settings::doorbell>},
     Setting{"--pcap", "HOSTVERBS_PCAP", "FILE",
-            "Record the packets of all processes in FILE, for Wireshark. Implies --wire",
+            "Record the packets of all processes in FILE, for\n"
+            "Wireshark. Implies --wire",
             keep<&Settings::pcap>, Form::kPath},
     Setting{"--check", "HOSTVERBS_CHECK", nullptr,
-            "Explain every failure and misuse on stderr. Errors turn exit status 0 into 66",
+            "Explain every failure and misuse on stderr. Errors turn\n"
+            "exit status 0 into 66",
             parse_flag<&Settings::check>},
     Setting{"--report", "HOSTVERBS_REPORT", "FILE",
-            "Also write the findings to FILE, as JSON Lines. Implies --check",
+            "Also write the findings to FILE, as JSON Lines. Implies\n"
+            "--check",
             keep<&Settings::report>, Form::kPath},
     Setting{"--allow", "HOSTVERBS_ALLOW", "RULE", "Make a rule's findings notes. Implies --check",
             keep<&Settings::allow>, Form::kList},
     Setting{"--deny", "HOSTVERBS_DENY", "RULE", "Make a rule's findings errors. Implies --check",
             keep<&Settings::deny>, Form::kList},
     Setting{"--chaos", "HOSTVERBS_CHAOS", "SEED",
-            "Be as awkward as hardware may be. --chaos=SEED repeats a run's choices",
+            "Be as awkward as hardware may be. --chaos=SEED repeats a\n"
+            "run's choices",
             keep<&Settings::chaos>, Form::kOptional},
     Setting{"--fault", "HOSTVERBS_FAULT", "SPEC",
-            "Inject a fault, such as ibv_reg_mr=ENOMEM@3, write=RETRY_EXC_ERR@2s, drop@5%, "
-            "port-down=1s@2s or power-loss@100",
+            "Inject a fault, such as ibv_reg_mr=ENOMEM@3,\n"
+            "write=RETRY_EXC_ERR@2s, drop@5%, port-down=1s@2s or\n"
+            "power-loss@100",
             keep<&Settings::faults>, Form::kList},
     Setting{"--like", "HOSTVERBS_LIKE", "PROFILE",
-            "Have another adapter's limits: connectx, e810, infiniband or FILE.toml",
+            "Have another adapter's limits: connectx, e810,\n"
+            "infiniband or FILE.toml",
             keep<&Settings::like>, Form::kProfile},
 };
 

@@ -57,7 +57,7 @@ struct Setting {
   const char* option;
   const char* variable;
   const char* value_name;  // Null for a flag, which sets its variable to 1.
-  const char* help;
+  const char* help;        // In lines of at most 56 columns.
   void (*parse)(Settings&, const std::string&);
   Form form = Form::kPlain;
 

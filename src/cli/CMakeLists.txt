@@ -9,7 +9,7 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 add_compile_options(-O0)
 
 add_executable(hostverbs arguments.cpp doctor.cpp environment.cpp libraries.cpp live_view.cpp
-                         main.cpp probes.cpp profile_file.cpp snapshot.cpp)
+                         main.cpp probes.cpp profile_file.cpp run.cpp snapshot.cpp)
 target_include_directories(hostverbs SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
 target_link_libraries(hostverbs PRIVATE hv_terms CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(hostverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
@@ -47,6 +47,7 @@ if(HOSTVERBS_SANITIZE MATCHES "(a)ddress|(t)hread" AND CMAKE_CXX_COMPILER_ID STR
 endif()
 
 target_compile_definitions(hostverbs PRIVATE
+  TOML_MAX_NESTED_VALUES=8 # See refuse_deep_keys() in profile_file.cpp.
   HOSTVERBS_VERSION="${PROJECT_VERSION}"
   HOSTVERBS_PRIVATE_DIR="${HOSTVERBS_PRIVATE_DIR}"
   HOSTVERBS_SANITIZER_RUNTIME="${runtime}")

@@ -1,105 +1,71 @@
-// The hostverbs command.
-#include <fcntl.h>
-
-#include <algorithm>
+// The hostverbs command. To add a subcommand, write its main function and give it a row below.
+#include <array>
+#include <climits>
+#include <optional>
 
 #include "arguments.hpp"
-#include "become.hpp"
-#include "check/finding.hpp"
-#include "check/options.hpp"
 #include "doctor.hpp"
-#include "environment.hpp"
-#include "libraries.hpp"
+#include "failure.hpp"
 #include "live_view.hpp"
-#include "os/fd.hpp"
-#include "os/process.hpp"
-#include "profile_file.hpp"
+#include "run.hpp"
 
 namespace hv::cli {
 namespace {
 
-// The processes append to it.
-void start_file(const char* option, const std::string& path, mode_t mode) {
-  if (path.empty() || os::Fd(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode)))
-    return;
-  throw Failure(Exit::kUsage,
-                fmt::format("{}: cannot write {:?}: {}", option, path, std::strerror(errno)));
+int ps_main(Arguments& arguments) {
+  bool json = false;
+  arguments.add_flag("--json", "Print a JSON array, with an object for each process", json);
+  arguments.parse();
+  show_processes(json);
+  return 0;
 }
 
-// The library reads no files.
-void read_inherited_profile(Variables& given) {
-  constexpr const char* kName = "HOSTVERBS_LIKE";
-  const char* value = std::getenv(kName);
-  if (!value || given.contains(kName)) return;
-  try {
-    given[kName] = profile_text(value);
-  } catch (const BadSetting& bad) {
-    throw BadSetting(fmt::format("{}: {}", kName, bad.what()));
-  }
+int top_main(Arguments& arguments) {
+  double interval = 1;
+  std::optional<uint64_t> count;
+  arguments.add(
+      {"--interval", "S", "Seconds between two views (default: 1)",
+       [&](const std::string& value) { interval = number_between(value, 0.01, 3600.0); }});
+  arguments.add({"--count", "N", "End after N views (default: at Ctrl-C)",
+                 [&](const std::string& value) { count = number_between(value, 1, INT_MAX); }});
+  arguments.parse();
+  watch_processes(interval, count);
+  return 0;
 }
 
-// All of the program's processes get the same.
-void settle_seed(const check::Options& options, const Variables& given) {
-  constexpr const char* kName = "HOSTVERBS_CHAOS";
-  if (!options.chaos || (options.chaos_seed && !given.contains(kName))) return;
-  const uint64_t seed = options.chaos_seed.value_or(check::random_seed());
-  set_variables({{kName, std::to_string(seed)}});
-  std::cerr << check::seed_message(seed);
+int doctor_main(Arguments& arguments) {
+  Variables given;
+  add_setting_options(arguments, given);
+  arguments.parse();
+  return doctor(adopt_settings(given)) ? 0 : static_cast<int>(Exit::kUnusable);
 }
 
-// Within a checked run, another shares its collector, unless it has wishes of its own.
-bool needs_collector(const check::Options& options, const Variables& given) {
-  return options.check &&
-         (!std::getenv(check::kCollectorVariable) ||
-          std::ranges::any_of(
-              std::array{"CHECK", "REPORT", "ALLOW", "DENY"},
-              [&](const char* name) { return given.contains(std::string("HOSTVERBS_") + name); }));
-}
+constexpr const char* kColumns =
+    "SQ and RQ are slots in use, of the queue's depth. UNSIG counts the requests\n"
+    "after the last signaled one, whose slots no poll can free yet.";
 
-[[noreturn]] void become_collector_of(std::span<char*> command) {
-  std::string collector = find_libraries().front().replace_filename(check::kCollectorName);
-  std::vector<char*> words{collector.data()};
-  words.insert(words.end(), command.begin(), command.end());
-  words.push_back(nullptr);
-  execv(words[0], words.data());
-  throw Failure(Exit::kInternal,
-                fmt::format("cannot run {:?}: {}", collector, std::strerror(errno)));
-}
-
-int perform(Arguments arguments) {
-  if (arguments.action == Action::kPs) show_processes(arguments.json);
-  if (arguments.action == Action::kTop) watch_processes(arguments.interval, arguments.count);
-  if (!arguments.takes_settings()) return 0;
-
-  // A bad inherited variable is reported here, once, and not by each program that opens the device.
-  Variables& given = arguments.settings;
-  read_inherited_profile(given);
-  set_variables(given);
-  const auto settings = Settings::from_environment(check::Options::review);
-  if (arguments.action == Action::kDoctor) {
-    return doctor(settings) ? 0 : static_cast<int>(Exit::kUnusable);
-  }
-
-  if (given.contains("HOSTVERBS_PCAP")) start_file("--pcap", settings.pcap, 0600);
-  if (given.contains("HOSTVERBS_REPORT")) start_file("--report", settings.report, 0666);
-  if (arguments.action == Action::kEnv) {
-    std::cout << shell_exports(loader_variables()) + shell_exports(given);
-    return 0;
-  }
-  set_variables(loader_variables());
-  set_variables({{os::kRunVariable, std::to_string(getpid())}});
-  const check::Options options(settings);
-  settle_seed(options, given);
-  if (needs_collector(options, given)) become_collector_of(arguments.command);
-  become(arguments.command);
-}
+constexpr std::array kSubcommands{
+    Subcommand{"run", " [--] CMD [ARG]...", "Run a program with the device",
+               "CMD's children inherit the device. The exit status is CMD's, or 127 if CMD is\n"
+               "not found, 126 if it cannot be run, and 125 if the libraries cannot be loaded.\n"
+               "With --check, it is 66 if CMD's is 0 and there were errors.",
+               run_main},
+    Subcommand{"env", "", "Print shell exports with the same effect as run",
+               "To give the device to every program that this shell starts:\n"
+               "  eval \"$(hostverbs env)\"",
+               env_main},
+    Subcommand{"ps", "", "List the processes that use the device, and their QPs", kColumns,
+               ps_main},
+    Subcommand{"top", "", "Show the same again and again, with rates", kColumns, top_main},
+    Subcommand{"doctor", "", "Show which fast paths work here, and how to get the rest",
+               "The exit status is 1 if the device cannot work here, and 0 if it can.",
+               doctor_main},
+};
 
 }  // namespace
 }  // namespace hv::cli
 
 int main(int argc, char** argv) {
   using namespace hv::cli;
-  return exit_status_of([&] {
-    return perform(parse_arguments({argv, static_cast<size_t>(argc)}));
-  });
+  return exit_status_of([&] { return dispatch(kSubcommands, {argv, static_cast<size_t>(argc)}); });
 }

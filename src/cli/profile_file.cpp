@@ -28,6 +28,23 @@ std::string contents_of(const std::string& path) {
   return text;
 }
 
+// toml++ makes a table of each part of a dotted key and walks them recursively, with no limit. A
+// key is on one line, so this limit and TOML_MAX_NESTED_VALUES together bound the depth.
+void refuse_deep_keys(const std::string& path, std::string_view text) {
+  constexpr size_t kMostDots = 256;
+  size_t line = 1;
+  size_t dots = 0;
+  for (const char letter : text) {
+    if (letter == '\n') {
+      ++line;
+      dots = 0;
+    } else if (letter == '.' && ++dots > kMostDots) {
+      throw BadSetting(fmt::format("{:?}, line {}: more than {} dots; a profile has no dotted keys",
+                                   path, line, kMostDots));
+    }
+  }
+}
+
 std::string word_for(const toml::node& value) {
   if (const auto* text = value.as_string()) return text->get();
   if (const auto* number = value.as_integer()) return std::to_string(number->get());
@@ -48,9 +65,11 @@ std::string profile_text(const std::string& value) {
   const auto refuse_at = [&](const toml::source_region& place, const std::string& problem) {
     return BadSetting(fmt::format("{:?}, line {}: {}", value, place.begin.line, problem));
   };
+  const std::string text = contents_of(value);
+  refuse_deep_keys(value, text);
   toml::table table;
   try {
-    table = toml::parse(contents_of(value));
+    table = toml::parse(text);
   } catch (const toml::parse_error& error) {
     throw refuse_at(error.source(),
                     check::printable(error.description()) + "; a profile is TOML, saved as UTF-8");

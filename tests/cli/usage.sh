@@ -54,6 +54,68 @@ test_option_without_a_value() {
   refuses 2 "--memory needs a value" hostverbs env --memory
 }
 
+test_an_option_is_not_taken_for_a_value() {
+  for option in --report --pcap --like --fault --address; do
+    refuses 2 "$option needs a value" hostverbs run "$option" --check -- true
+  done
+  refuses 2 "--interval needs a value" hostverbs top --interval --count 1
+  [[ ! -e ./--check ]] || fail "a file was written"
+  exits 0 hostverbs run --pcap=--check -- true
+  [[ -e ./--check ]] || fail "'=' does not allow such a name"
+}
+
+test_the_program_is_not_taken_for_an_empty_value() {
+  echo precious >program
+  refuses 2 "--pcap needs a value" hostverbs run --pcap= ./program argument
+  [[ $(<program) == precious ]] || fail "the program was overwritten"
+  refuses 2 "--check needs a value" hostverbs run --check= true
+  exits 0 hostverbs run echo --pcap=
+  output_is --pcap=
+}
+
+test_bad_flag_value() {
+  for option in --check --wire --doorbell; do
+    for value in maybe x 99999999999999999999; do
+      refuses 2 "$option: \"$value\" is neither 1 nor 0" hostverbs run "$option=$value" -- true
+    done
+  done
+  refuses 2 '--json: takes no value, but got "maybe"' hostverbs ps --json=maybe
+  refuses 2 "write the seed as --chaos=7" hostverbs run --chaos 7 true
+}
+
+test_bad_number() {
+  for value in nan inf 0 -1 1e9 1s ''; do
+    refuses 2 "--interval: \"$value\" is not a number from 0.01 to 3600" \
+      hostverbs top --interval "$value" --count 1
+  done
+  for value in 0 -1 1.5 99999999999999999999; do
+    refuses 2 "--count: \"$value\" is not a whole number from 1" hostverbs top --count "$value"
+  done
+  for fault in drop@nan% drop@inf% port-down=nans@1s port-down=1s@infs; do
+    refuses 2 "--fault: " hostverbs run --fault "$fault" -- true
+  done
+}
+
+test_deeply_nested_profile() {
+  local key
+  key=$(printf 'a.%.0s' {1..20000})a
+  for text in "$key = 1" "[$key]" "[[$key]]" "b = {$key = 1}"; do
+    printf '\n%s\n' "$text" >deep.toml
+    refuses 2 '--like: "deep.toml", line 2: more than 256 dots' hostverbs env --like deep.toml
+  done
+  # Each line is within the limit, and the lines nest.
+  { printf 'b = [\n' && printf "{${key:0:499} = [\n%.0s" {1..100}; } >deep.toml
+  refuses 2 "nested value depth" hostverbs env --like deep.toml
+}
+
+test_help_fits_a_terminal() {
+  exits 0 hostverbs --help
+  for command in $(output | sed -n '/^Commands:/,/^$/s/^  \([a-z]*\) .*/\1/p') --help; do
+    exits 0 hostverbs "$command" --help
+    ! grep -E '.{81}' stdout || fail "a line of help is wider than 80 columns"
+  done
+}
+
 test_bad_option_value() {
   refuses 2 '--memory: "fast" is not map, copy or share' hostverbs run --memory=fast -- true
   refuses 2 '--address: "1.2.3" is not an IPv4 or IPv6 address' hostverbs env --address 1.2.3

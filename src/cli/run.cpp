@@ -1,0 +1,131 @@
+#include "run.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "become.hpp"
+#include "check/finding.hpp"
+#include "check/options.hpp"
+#include "libraries.hpp"
+#include "os/fd.hpp"
+#include "os/process.hpp"
+#include "profile_file.hpp"
+
+namespace hv::cli {
+namespace {
+
+using Form = Setting::Form;
+
+// Checks one use of a setting's option, and records it in `given`. Throws BadSetting.
+void accept(const Setting& setting, std::string value, Variables& given) {
+  std::string& variable = given[setting.variable];
+  if (setting.form == Form::kProfile) value = profile_text(value);
+  if (setting.form == Form::kList && !variable.empty()) value = variable + "," + value;
+  Settings alone;
+  setting.apply(alone, value);
+  check::Options::review(alone);
+  // Paths become absolute, since the program may change its directory.
+  const bool is_path = setting.form == Form::kPath && !value.empty();
+  variable = is_path ? std::filesystem::absolute(value).string() : value;
+}
+
+// Creates or empties a file that the program's processes append to.
+void start_file(const char* option, const std::string& path, mode_t mode) {
+  if (path.empty() || os::Fd(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode)))
+    return;
+  throw Failure(Exit::kUsage,
+                fmt::format("{}: cannot write {:?}: {}", option, path, std::strerror(errno)));
+}
+
+// Replaces a file's name in HOSTVERBS_LIKE with its contents, since the library parses no TOML.
+void read_inherited_profile(Variables& given) {
+  constexpr const char* kName = "HOSTVERBS_LIKE";
+  const char* value = std::getenv(kName);
+  if (!value || given.contains(kName)) return;
+  try {
+    given[kName] = profile_text(value);
+  } catch (const BadSetting& bad) {
+    throw BadSetting(fmt::format("{}: {}", kName, bad.what()));
+  }
+}
+
+// Picks the chaos seed here, so that all of the program's processes use the same one.
+void settle_seed(const check::Options& options, const Variables& given) {
+  constexpr const char* kName = "HOSTVERBS_CHAOS";
+  if (!options.chaos || (options.chaos_seed && !given.contains(kName))) return;
+  const uint64_t seed = options.chaos_seed.value_or(check::random_seed());
+  set_variables({{kName, std::to_string(seed)}});
+  std::cerr << check::seed_message(seed);
+}
+
+// A run inside a checked run shares the outer collector, unless it has checker options of its own.
+bool needs_collector(const check::Options& options, const Variables& given) {
+  return options.check &&
+         (!std::getenv(check::kCollectorVariable) ||
+          std::ranges::any_of(
+              std::array{"CHECK", "REPORT", "ALLOW", "DENY"},
+              [&](const char* name) { return given.contains(std::string("HOSTVERBS_") + name); }));
+}
+
+[[noreturn]] void become_collector_of(std::span<char*> command) {
+  std::string collector = find_libraries().front().replace_filename(check::kCollectorName);
+  std::vector<char*> words{collector.data()};
+  words.insert(words.end(), command.begin(), command.end());
+  words.push_back(nullptr);
+  execv(words[0], words.data());
+  throw Failure(Exit::kInternal,
+                fmt::format("cannot run {:?}: {}", collector, std::strerror(errno)));
+}
+
+void start_files(const Settings& settings, const Variables& given) {
+  if (given.contains("HOSTVERBS_PCAP")) start_file("--pcap", settings.pcap, 0600);
+  if (given.contains("HOSTVERBS_REPORT")) start_file("--report", settings.report, 0666);
+}
+
+}  // namespace
+
+void add_setting_options(Arguments& arguments, Variables& given) {
+  for (const Setting& setting : all_settings()) {
+    const bool is_flag = setting.value_name == nullptr;
+    const char* implied_value = setting.form == Form::kOptional ? "random" : nullptr;
+    arguments.add({setting.option, is_flag ? "" : setting.value_name,
+                   fmt::format("{}\n[{}]", setting.help, setting.variable),
+                   [&](const std::string& value) { accept(setting, value, given); },
+                   is_flag ? "1" : implied_value});
+  }
+}
+
+Settings adopt_settings(Variables& given) {
+  read_inherited_profile(given);
+  set_variables(given);
+  return Settings::from_environment(check::Options::review);
+}
+
+int run_main(Arguments& arguments) {
+  Variables given;
+  add_setting_options(arguments, given);
+  const std::span<char*> command = arguments.parse_command();
+  if (command.empty()) arguments.refuse("missing the program to run");
+
+  const Settings settings = adopt_settings(given);
+  start_files(settings, given);
+  set_variables(loader_variables());
+  set_variables({{os::kRunVariable, std::to_string(getpid())}});
+  const check::Options options(settings);
+  settle_seed(options, given);
+  if (needs_collector(options, given)) become_collector_of(command);
+  become(command);
+}
+
+int env_main(Arguments& arguments) {
+  Variables given;
+  add_setting_options(arguments, given);
+  arguments.parse();
+  start_files(adopt_settings(given), given);
+  std::cout << shell_exports(loader_variables()) + shell_exports(given);
+  return 0;
+}
+
+}  // namespace hv::cli
