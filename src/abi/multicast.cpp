@@ -42,7 +42,7 @@ HV_EXPORT int ibv_attach_mcast(ibv_qp* handle, const ibv_gid* gid, uint16_t) {
     if (qp.type() != IBV_QPT_UD)
       refuse(EINVAL, {Reason::kBadValue, "qp_type", qp.type(), IBV_QPT_UD});
     if (!group.is_multicast()) refuse(EINVAL, {Reason::kBadValue, "a GID that is not multicast"});
-    qp.driver().link().join_multicast();
+    qp.driver().peers().join_multicast();
     if (!attachment(qp, *gid)) qp.owner().make<Attachment>(qp, group);
   });
 }

@@ -2,6 +2,8 @@
 #include "verbs/pd.hpp"
 
 #include "abi/entry.hpp"
+#include "verbs/ah.hpp"
+#include "verbs/mr.hpp"
 #include "verbs/mw.hpp"
 
 #undef ibv_reg_mr
@@ -175,7 +177,7 @@ HV_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
   return pointer([&]() -> ibv_ah* {
     Pd& domain = usable<Pd>(pd);
     if (attr->is_global && std::bit_cast<os::Address>(attr->grh.dgid).is_multicast()) {
-      domain.driver().link().join_multicast();
+      domain.driver().peers().join_multicast();
     }
     return &domain.owner().make<Ah>(domain, *attr);
   });

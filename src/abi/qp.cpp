@@ -100,7 +100,7 @@ void disown_qp_ops(verbs_context& verbs) {
 
 void add_qp_ops(verbs_context& verbs) {
   verbs.context.ops.post_send = transport::FastPath::post_send;
-  verbs.context.ops.post_recv = Qp::post_recv;
+  verbs.context.ops.post_recv = verbs::Rq::post_recv;
   verbs.context.ops.post_srq_recv = post_srq_recv;
   verbs.create_qp_ex = create_qp_ex;
   verbs.open_qp = open_qp;

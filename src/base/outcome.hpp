@@ -14,8 +14,8 @@ struct Outcome {
     kNotReady,    // No receive is posted. Counts against rnr_retry.
     kUnanswered,  // Hardware would get no reply. Counts against retry_cnt.
     kBusy,        // Something is in the way for a moment.
-    kPending,     // The path has taken it on, and calls Qp::finish_oldest().
-    kCompleted,   // The path has passed it to Qp::complete_with().
+    kPending,     // The path has taken it on, and calls Sq::finish_oldest().
+    kCompleted,   // The path has passed it to Sq::complete_with().
     kUnmapped,    // The peer shares no memory with us. Only between the links.
   };
 

@@ -19,8 +19,10 @@ struct Profile {
 
   [[nodiscard]] bool has_xrc() const { return qp_types >> IBV_QPT_XRC_SEND & 1; }
 
-  // Capacities are not rounded up, and completions and RTUs are late.
-  bool chaos = false;
+  // False gives queues exactly the capacities that were asked for, which is all that verbs promise.
+  bool rounds_up_caps = true;
+  // False makes a WR to a dead process wait out its retries, as it would on a network.
+  bool fails_fast_on_dead_peer = true;
   // No peer touches our memory, so all that they ask passes through our own code.
   bool packets_only = false;
 };

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "check/late_rtus.hpp"
 #include "check/request.hpp"
 #include "verbs/qp.hpp"
 
@@ -212,17 +213,47 @@ class CqChaos final : public verbs::CqObserver {
  public:
   CqChaos(verbs::Cq& cq, uint64_t seed, uint64_t number) : cq_(cq), pace_(seed, number, 3) {}
 
-  // A short poll is one whose other completions arrive a moment later, so they raise an event.
-  os::Duration let_arrive() override {
+  [[nodiscard]] bool withholds() const override { return true; }
+  [[nodiscard]] uint32_t withheld() const override { return cq_.count() - released_; }
+  void release_all() override {
+    while (withheld() > 0) release(0);
+  }
+  void removing(uint32_t place) override { released_ -= place < released_; }
+  void event_due() override { look_again(os::Duration()); }
+  // While the program may sleep, the background thread must release the withheld CQEs.
+  void absorbed(bool polling) override {
+    const os::Duration delay = release_due();
+    if (!polling && cq_.armed() && withheld() > 0) look_again(delay);
+  }
+
+  // Lets completions slip in between the last poll and the arming, where they raise no event.
+  void arming() override {
+    std::unique_lock held(cq_.lock);
+    const bool lingers = pace_.next_is_late() && !cq_.armed() && released_ == 0;
+    wakes_early_ = pace_.dice.one_in(8);
+    for (const os::Instant end = os::Clock::now() + microseconds(lingers ? 300 : 0); lingers;
+         held.lock()) {
+      cq_.absorb();
+      if (withheld() > 0 || os::Clock::now() >= end) break;
+      held.unlock();
+      cq_.poll(0, nullptr);  // Moves requests and packets along.
+      std::this_thread::yield();
+    }
+    if (lingers) release_all();
+  }
+
+ private:
+  // Releases the CQEs whose delay is over, and returns the time until the next one's is.
+  os::Duration release_due() {
     constexpr uint32_t kLookAhead = 64;
     const os::Instant now = os::Clock::now();
-    while (cq_.hidden() > 0) {
+    while (withheld() > 0) {
       // A queue's completions share a gate, so the first of them wins.
       CqeDelay* first = nullptr;
       uint32_t place = 0;
-      for (uint32_t i = 0; i < std::min(cq_.hidden(), kLookAhead); ++i) {
-        const queue::Completion& completion = cq_.peek_hidden(i);
-        const verbs::Qp& qp = *cq_.driver().qp_entry(completion.cqe.qp_tag).qp;
+      for (uint32_t i = 0; i < std::min(withheld(), kLookAhead); ++i) {
+        const queue::Completion& completion = cq_.peek(released_ + i);
+        const verbs::Qp& qp = *cq_.driver().objects.qp_entry(completion.cqe.qp_tag).qp;
         CqeDelay& delay =
             completion.is_receive() ? QpChaos::of(qp).receives : QpChaos::of(qp).sends;
         // An adapter has written a QP's flushes by the time that it is in error.
@@ -231,33 +262,28 @@ class CqChaos final : public verbs::CqObserver {
         delay.next_opening(now);
       }
       if (*first->opens > now) {
-        if (cq_.armed() && std::exchange(wakes_early_, false)) cq_.wake(cq_.peek_hidden(place).cqe);
+        if (cq_.armed() && std::exchange(wakes_early_, false))
+          cq_.wake(cq_.peek(released_ + place).cqe);
         return *first->opens - now;
       }
       first->opens.reset();
-      cq_.reveal(place);
+      release(place);
     }
     return {};
   }
 
-  // Lets completions slip in between the last poll and the arming, where they raise no event.
-  void arming() override {
-    std::unique_lock held(cq_.lock);
-    const bool lingers = pace_.next_is_late() && !cq_.armed() && cq_.count() == cq_.hidden();
-    wakes_early_ = pace_.dice.one_in(8);
-    for (const os::Instant end = os::Clock::now() + microseconds(lingers ? 300 : 0); lingers;
-         held.lock()) {
-      cq_.absorb();
-      if (cq_.hidden() > 0 || os::Clock::now() >= end) break;
-      held.unlock();
-      cq_.poll(0, nullptr);  // Moves requests and packets along.
-      std::this_thread::yield();
-    }
-    while (lingers && cq_.hidden() > 0) cq_.reveal(0);
+  // Moves a withheld CQE ahead of the other withheld ones, and lets the program see it.
+  void release(uint32_t place) {
+    cq_.promote(released_ + place, released_);
+    cq_.wake(cq_.peek(released_++).cqe);
   }
 
- private:
+  void look_again(os::Duration delay) {
+    cq_.driver().background.defer({verbs::WakeUp::Kind::kCq, cq_.number()}, delay);
+  }
+
   verbs::Cq& cq_;
+  uint32_t released_ = 0;  // How many of the CQ's oldest CQEs the program may poll.
   Pace pace_;
   bool wakes_early_ = false;
 };
@@ -273,8 +299,13 @@ class Chaos final : public verbs::Observer {
     return std::make_unique<CqChaos>(cq, process_.chaos_seed, ++process_.cqs_made);
   }
 
+  verbs::Management& intercept(verbs::Management& next) override {
+    return late_rtus_.emplace(next);
+  }
+
  private:
   Process& process_;
+  std::optional<LateRtus> late_rtus_;
 };
 
 }  // namespace

@@ -42,8 +42,8 @@ std::unique_ptr<verbs::CqObserver> Checker::observe(verbs::Cq& cq) {
 
 std::shared_ptr<ProcessView> Checker::view_of(uint32_t qpn) {
   const uint32_t block = block_of(qpn);
-  if (block == driver.link().block()) return {std::shared_ptr<void>(), &own};
-  std::optional<verbs::MappedProcess> process = driver.link().mapped_process(block);
+  if (block == driver.block()) return {std::shared_ptr<void>(), &own};
+  std::optional<verbs::MappedProcess> process = driver.peers().mapped_process(block);
   if (!process) return nullptr;
   const std::lock_guard held(mutex);
   std::shared_ptr<ProcessView> view = views_[block].lock();

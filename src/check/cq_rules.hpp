@@ -18,7 +18,7 @@ class CqRules final : public verbs::CqObserver {
   ~CqRules() override { checker_.sleep.forget(cq_); }
 
   void armed() override {
-    left_ = cq_.count() - cq_.hidden();
+    left_ = cq_.visible();
     if (left_ > 0) checker_.sleep.leave_behind(cq_, left_);
   }
 

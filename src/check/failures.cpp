@@ -256,7 +256,7 @@ void QpRules::check_receive(const queue::Completion& completion) {
   if (cqe.status == IBV_WC_WR_FLUSH_ERR) return;
   queue::Receive receive;
   uint32_t pd = 0;
-  const Site site = qp_.with_receives([&](const queue::ReceiveQueue& queue) {
+  const Site site = qp_.rq.with_queue([&](const queue::ReceiveQueue& queue) {
     pd = queue.shape().pd;
     return queue.recall(cqe.wqe, receive);
   });

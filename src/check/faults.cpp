@@ -108,7 +108,7 @@ class Faults final : public verbs::Observer {
     }
     process_.device_dead = true;
     driver_.announce(IBV_EVENT_DEVICE_FATAL);
-    for (const auto& [qpn, qp] : driver_.qps) qp->fail(std::nullopt);
+    for (const auto& [qpn, qp] : driver_.objects.qps) qp->fail(std::nullopt);
   }
 
   verbs::Driver& driver_;

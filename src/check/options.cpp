@@ -29,7 +29,7 @@ Options::Options(const Settings& settings)
   if (profile.infiniband && (settings.wire || !settings.pcap.empty())) {
     throw BadSetting("InfiniBand has no RoCE packets, so it does not go with --wire or --pcap");
   }
-  profile.chaos = chaos;
+  profile.rounds_up_caps = profile.fails_fast_on_dead_peer = !chaos;
   profile.packets_only = std::ranges::any_of(
       faults.specs, [](const FaultSpec& spec) { return spec.kind < FaultSpec::Kind::kRequest; });
 }

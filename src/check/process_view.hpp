@@ -4,7 +4,7 @@
 #include "check/finding.hpp"
 #include "os/maps.hpp"
 #include "shm/segment_header.hpp"
-#include "verbs/link.hpp"
+#include "verbs/peers.hpp"
 
 namespace hv::check {
 

@@ -56,7 +56,7 @@ void QpRules::posting(const ibv_send_wr& wr, uint32_t) {
   Posted request(wr);
   request.site = checker_.here();
   request.peer_qpn = qp_.type() == IBV_QPT_UD ? wr.wr.ud.remote_qpn : qp_.attributes().dest_qp_num;
-  request.signaled = qp_.signals(wr);
+  request.signaled = qp_.sq.signals(wr);
   // A request that is only flushed touches nothing.
   if (qp_.state() != IBV_QPS_ERR) {
     const bool sampled = request.length < kLongRequest ||
@@ -244,7 +244,7 @@ void QpRules::emptied(bool destroyed) {
 
 void QpRules::modified(ibv_qp_state from, const ibv_qp_attr& attr) {
   if (from == IBV_QPS_RTR && attr.qp_state == IBV_QPS_RTS) {
-    const std::lock_guard held(qp_.send_lock());
+    const std::lock_guard held(qp_.sq.lock());
     first_psn_ = attr.sq_psn;
   }
   if (from != IBV_QPS_INIT || attr.qp_state != IBV_QPS_RTR) return;
@@ -258,7 +258,7 @@ void QpRules::check_path(const ibv_qp_attr& attr, Site site) {
   const queue::AddressVector path = driver.port.resolve(attr.ah_attr);
   std::shared_ptr<ProcessView> peer;
   if (driver.port.had_address(path.destination)) {
-    driver.link().introduce(attr.dest_qp_num);  // The wire would not.
+    driver.peers().introduce(attr.dest_qp_num);  // The wire would not.
     peer = checker_.view_of(attr.dest_qp_num);
   }
   const Detail ours = checker_.own.describe_qp("qp", qp_.number());
@@ -290,7 +290,7 @@ void QpRules::check_path(const ibv_qp_attr& attr, Site site) {
       other->mtu != attr.path_mtu) {
     report_mtu("the peer's", other->mtu, peer.get());
   }
-  const std::lock_guard held(qp_.send_lock());
+  const std::lock_guard held(qp_.sq.lock());
   peer_ = std::move(peer);
 }
 

@@ -80,7 +80,7 @@ void SleepRules::tick() {
   for (Sleeper& sleeper : state_->sleepers) {
     uint64_t unarmed = 0;
     bool attended = false;
-    for (const auto& [handle, cq] : driver_.cqs) {
+    for (const auto& [handle, cq] : driver_.objects.cqs) {
       if (cq->events() != sleeper.channel) continue;
       ++unarmed;
       attended |= cq->armed() || cq->was_polled;  // Another thread may poll first, and arm later.
@@ -96,7 +96,7 @@ void SleepRules::tick() {
            help("call ibv_req_notify_cq before the first wait, and again after each event")}};
     });
   }
-  for (const auto& [handle, cq] : driver_.cqs) cq->was_polled = false;
+  for (const auto& [handle, cq] : driver_.objects.cqs) cq->was_polled = false;
   state_->ticking = false;
   if (!state_->sleepers.empty() || !state_->leftovers.empty()) keep_ticking();
 }

@@ -155,7 +155,7 @@ void Id::listen(int backlog) {
   if (manager.ports.is_shared(claim_))
     refuse(EADDRINUSE, {Reason::kInUse, "port", claim_->service.port});
   wire_ports_ =
-      manager.driver.link().hold_ports(claim_->service.address, claim_->service.both_families);
+      manager.driver.router().hold_ports(claim_->service.address, claim_->service.both_families);
   claim_->listener = this;
   claim_->listener_expected_by = {};
   backlog_ = backlog > 0 ? std::min<size_t>(backlog, kMaxBacklog) : kMaxBacklog;

@@ -78,7 +78,7 @@ void Id::connect(const rdma_conn_param& parameters) {
     request.traffic_class = tos_;
     request.hop_limit = path_.hop_limit;
   }
-  const bool by_wire = manager.driver.link().uses_wire(theirs);
+  const bool by_wire = manager.driver.router().uses_wire(theirs);
   call_ = &manager.open(*this, {by_wire ? verbs::MadPeer::kAnotherHost : 0, ours, theirs});
   advance(
       [&](Connection& connection, os::Instant now) { return connection.connect(request, now); });

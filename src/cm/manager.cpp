@@ -30,11 +30,10 @@ Manager::Call::Call(Manager& owner, uint32_t number, const MadPeer& other)
                  other.by_wire() && !owner.driver.port.had_address(other.theirs)
                      ? kFirstPauseOfAHost
                      : kFirstPause),
-      port(other.by_wire() ? owner.driver.link().hold_port(other.ours) : nullptr) {}
+      port(other.by_wire() ? owner.driver.router().hold_port(other.ours) : nullptr) {}
 
 void Manager::Call::send(const Message& message) {
   if (manager.driver.port_down) return;
-  verbs::Link& link = manager.driver.link();
   const Mad mad = encode(message);
   if (is_request(message.kind)) service = service_of(message, peer.theirs);
   // The REJ of an unanswered REQ names no process, so any that shares the UDP port may get it. A
@@ -43,7 +42,7 @@ void Manager::Call::send(const Message& message) {
       manager.driver.port.had_address(peer.theirs)) {
     manager.ports.deliver(service, {peer.block, peer.theirs, peer.ours}, mad);
   }
-  if (peer.block != 0) return link.send_mad(peer, mad);
+  if (peer.block != 0) return manager.driver.mads().send(peer, mad);
   // Until the first answer we know only the port.
   if (is_request(message.kind)) request = mad;
   const bool taken = manager.ports.deliver(service, sender(), mad);
@@ -51,14 +50,7 @@ void Manager::Call::send(const Message& message) {
   undeliverable |= !std::exchange(delivered, taken) && !taken;
 }
 
-MadPeer Manager::Call::sender() const {
-  return {manager.driver.link().block(), peer.theirs, peer.ours};
-}
-
-void Manager::Call::take_late_rtu() {
-  if (const auto rtu = std::exchange(late_rtu, std::nullopt))
-    connection.receive(*rtu, os::Clock::now());
-}
+MadPeer Manager::Call::sender() const { return {manager.driver.block(), peer.theirs, peer.ours}; }
 
 void Manager::Call::report(rdma_cm_event_type event, int status, const Message* cause) {
   if (id && !silent) id->report(event, status, cause);
@@ -71,7 +63,7 @@ Manager::Manager(verbs::Driver& attached)
       returning_(driver.loop, [this] { borrowed_port_.reset(); }),
       serial_(static_cast<uint32_t>(os::random_bits())) {
   const std::lock_guard control(driver.control);
-  driver.management = this;
+  driver.attach(*this);
 }
 
 Manager::RequestSource Manager::caller(const MadPeer& peer, uint32_t id) {
@@ -82,7 +74,7 @@ Manager::Call& Manager::add(const MadPeer& peer) {
   require_at_most("connections", calls_.size() + 1, kMaxCalls, ENOMEM);
   uint32_t number = 0;
   do {
-    number = driver.link().block() << kSerialBits | ++serial_ % (1U << kSerialBits);
+    number = driver.block() << kSerialBits | ++serial_ % (1U << kSerialBits);
   } while (calls_.contains(number));
   return *calls_.emplace(number, std::make_unique<Call>(*this, number, peer)).first->second;
 }
@@ -96,7 +88,6 @@ Manager::Call& Manager::open(Id& id, const MadPeer& peer) {
 void Manager::settle(Call& call) {
   Connection& connection = call.connection;
   if (std::exchange(call.undeliverable, false)) {
-    call.take_late_rtu();
     connection.lose_peer(os::Clock::now());
   }
   if (call.request && connection.state() != Connection::State::kReqSent) {
@@ -134,18 +125,12 @@ void Manager::expire() {
 }
 
 void Manager::hand(Call& call, const Message& message) {
-  if (driver.profile.chaos && message.kind == Kind::kRtu && !call.late_rtu &&
-      call.connection.state() == Connection::State::kRepSent) {
-    call.late_rtu = message;
-    return;
-  }
-  call.take_late_rtu();
   call.connection.receive(message, os::Clock::now());
   settle(call);
 }
 
 void Manager::answer(const MadPeer& sender, const std::optional<Message>& message) {
-  if (message) driver.link().send_mad(sender, encode(*message));
+  if (message) driver.mads().send(sender, encode(*message));
 }
 
 Manager::Call* Manager::find(const MadPeer& sender, const Message& message) {
@@ -222,14 +207,14 @@ void Manager::arrive(Id* listener, const MadPeer& sender, const Mad& mad) {
   if (objection) {
     if (sender.by_wire()) {
       // An answer to a process that shares the port may come to our socket, and need forwarding.
-      borrowed_port_ = driver.link().hold_port(sender.ours);
+      borrowed_port_ = driver.router().hold_port(sender.ours);
       returning_.set(os::Clock::now() + kFirstPauseOfAHost);
     }
     return answer(sender, Connection::refusal_of(*request, *objection));
   }
   // The peer repeats its request, so dropping one loses nothing. Reaching it shows us its death.
   if (!listener || listener->backlog_is_full() || calls_.size() >= kMaxCalls ||
-      !driver.link().reach(sender.block)) {
+      !driver.mads().reach(sender.block)) {
     return;
   }
   Call& call = add(sender);

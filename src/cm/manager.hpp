@@ -21,7 +21,6 @@ class Manager final : public verbs::Management {
     Call(Manager& owner, uint32_t number, const verbs::MadPeer& other);
     void send(const Message& message) override;
     void report(rdma_cm_event_type event, int status, const Message* cause) override;
-    void take_late_rtu();
     // We, as the holder of the port sees us.
     [[nodiscard]] verbs::MadPeer sender() const;
 
@@ -34,7 +33,6 @@ class Manager final : public verbs::Management {
     Id* id = nullptr;
     os::Instant scheduled = os::kNever;
     std::optional<RequestSource> listed_as;
-    std::optional<Message> late_rtu;  // An awkward device keeps it until the peer's next word.
     bool silent = false;  // The process is exiting, so its threads are best left waiting.
     bool undeliverable = false;
     bool delivered = false;

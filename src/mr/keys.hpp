@@ -48,7 +48,7 @@ struct alignas(128) KeyEntry {
   // For a sender that has resolved the lkey: true if it may leave a payload for these bytes in a
   // CQE of that CQ. Its hazard pointer orders the mark before the owner's look at it.
   bool accepts_payload(os::Range bytes, uint32_t cq) {
-    // Pairs with Driver::place_payloads(), as cautions do with their grace period.
+    // Pairs with Revocation::place_payloads(), as cautions do with their grace period.
     if (cautions_for(bytes) != 0 || stragglers.load(std::memory_order_seq_cst) != 0) return false;
     uint32_t marked = payload_cq.load(std::memory_order_relaxed);
     while (marked != cq && marked != kManyCqs &&

@@ -47,6 +47,11 @@ class QueueLock {
   // After that, in place of unlock(). Release: the queue's state, for lock_unbiased().
   void leave_biased() { inside_.store(false, std::memory_order_release); }
 
+  // For assertions: true if some thread holds the lock. Relaxed: a holder sees its own stores.
+  [[nodiscard]] bool is_locked() const {
+    return inside_.load(std::memory_order_relaxed) || held_.load(std::memory_order_relaxed);
+  }
+
  private:
   static const void* self() { return __builtin_thread_pointer(); }
 

@@ -4,8 +4,8 @@
 #include <memory>
 #include <span>
 
+#include "base/outcome.hpp"
 #include "os/address.hpp"
-#include "verbs/link.hpp"
 
 namespace hv::transport {
 

@@ -35,8 +35,8 @@ Links::Links(verbs::Driver& driver, const Settings& settings)
       local_(driver, std::bind_front(&Links::hear, this)),
       wire_(driver, local_, local_.block(), settings) {
   const std::lock_guard control(driver.control);
-  driver.attach(*this);
-  driver.shared.identity.block = block();
+  driver.attach(local_, *this, *this, *this);
+  driver.shared.identity.block = local_.block();
   local_.listen();
 }
 
@@ -101,7 +101,7 @@ bool Links::reach(uint32_t block) {
   return block == verbs::MadPeer::kAnotherHost || local_.reach(block);
 }
 
-void Links::send_mad(const verbs::MadPeer& receiver, const verbs::Mad& mad) {
+void Links::send(const verbs::MadPeer& receiver, const verbs::Mad& mad) {
   if (receiver.block == verbs::MadPeer::kAnotherHost) return wire_.send_mad(receiver, mad);
   local_.post(receiver.block, {}, mad);
 }
@@ -115,8 +115,8 @@ void Links::hear(uint32_t block, bool trusted, const IpcMessage& ipc,
   driver_.management->receive({block}, mad);
 }
 
-verbs::Grace Links::await_hazards(const verbs::Revoked& revoked, os::Instant deadline,
-                                  verbs::Grace::Stopped stopped) {
+verbs::Grace Links::await(const verbs::Revoked& revoked, os::Instant deadline,
+                          verbs::Grace::Stopped stopped) {
   driver_.shared.advance_epoch();
   verbs::Grace grace = local_.await_hazards(revoked, deadline, stopped);
   // What a QP has executed is acknowledged before anybody hears that it has ended.

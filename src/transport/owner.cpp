@@ -11,7 +11,8 @@ using verbs::WakeUp;
 [[gnu::noinline]] void Owner::notify(WakeUp wake_up) const {
   if (peer_) return peer_->notify(wake_up);
   // Waking a sleeper need not wait for the background thread, unless the CQ has overrun.
-  if (wake_up.kind != WakeUp::Kind::kCq || !at_hand_ || !at_hand_->attend()) driver_.defer(wake_up);
+  if (wake_up.kind != WakeUp::Kind::kCq || !at_hand_ || !at_hand_->attend())
+    driver_.background.defer(wake_up);
 }
 
 [[gnu::noinline]] void Owner::wake(queue::CqRing& cq, queue::CqRing::Place place,

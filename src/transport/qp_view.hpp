@@ -38,7 +38,7 @@ struct QpView {
         cq_offset(record.load_cq()),
         receives_offset(record.receives) {
     // A straggler's queues are kept for it, but those of the QP's next life are not. Acquire: the
-    // offsets were read before the word is again. Pairs with Qp::make_receive_queue().
+    // offsets were read before the word is again. Pairs with Rq::make_queue().
     std::atomic_thread_fence(std::memory_order_acquire);
     if (record.load_word().generation() != word.generation()) word = word.in(IBV_QPS_RESET);
   }

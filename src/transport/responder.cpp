@@ -355,7 +355,7 @@ Outcome Responder::move_some(const Access& access, const ibv_sge& remote, Buffer
 }
 
 Outcome Responder::ask_for_flush(const Flush& flush) {
-  // Acquire and release pair with those in Qp::serve_flush() and FlushWorker::sync_oldest().
+  // Acquire and release pair with those in FlushWorker::serve() and FlushWorker::sync_oldest().
   shm::QpRecord& record = resources_.record;
   const uint32_t asked = record.flushes_asked.load(std::memory_order_relaxed);
   if (state_.flush_asked) {

@@ -13,12 +13,12 @@ constexpr os::Duration kOverdue = std::chrono::milliseconds(1);
 Channel::Channel(Context& opened)
     : ibv_comp_channel{opened.handle()},
       Object(opened),
-      number_(++driver().channels_made),
-      table_entry_(driver().channels, number_, this) {
+      number_(++driver().objects.channels_made),
+      table_entry_(driver().objects.channels, number_, this) {
   fd = eventfd_.get();
 }
 
-Channel::~Channel() { driver().link().broadcast({WakeUp::Kind::kChannelGone, number_}); }
+Channel::~Channel() { driver().peers().broadcast({WakeUp::Kind::kChannelGone, number_}); }
 
 void Channel::enqueue(Source* source) {
   if (!source || source->closed) return;
@@ -84,7 +84,7 @@ void Channel::expect_bit(Source& source, uint8_t bit) {
   if (bit >= kBits || loans_[bit].source != &source || std::exchange(loans_[bit].expected, true))
     return;
   loans_[bit].due = os::Clock::now() + kOverdue;
-  driver().defer({WakeUp::Kind::kChannel, number_}, kOverdue);
+  driver().background.defer({WakeUp::Kind::kChannel, number_}, kOverdue);
 }
 
 void Channel::raise(Source& source) {
@@ -118,7 +118,7 @@ void Channel::attend() {
   }
   signal_queue();
   if (const os::Instant due = first_due(); due != os::kNever)
-    driver().defer({WakeUp::Kind::kChannel, number_}, due - now);
+    driver().background.defer({WakeUp::Kind::kChannel, number_}, due - now);
 }
 
 }  // namespace hv::verbs

@@ -67,21 +67,6 @@ class Hold {
   T* held_;
 };
 
-// An entry in one of the device's tables.
-template <class T>
-class TableEntry {
- public:
-  TableEntry(std::map<uint32_t, T*>& table, uint32_t name, T* object)
-      : table_(table), entry_(table.emplace(name, object).first) {}
-  ~TableEntry() { table_.erase(entry_); }
-  TableEntry(const TableEntry&) = delete;
-  TableEntry& operator=(const TableEntry&) = delete;
-
- private:
-  std::map<uint32_t, T*>& table_;
-  typename std::map<uint32_t, T*>::iterator entry_;
-};
-
 // The `handle` field, of the structs that have one.
 template <class Struct>
 uint32_t handle_field(const Struct& visible) {

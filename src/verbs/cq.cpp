@@ -15,7 +15,7 @@ CompletionRing::Storage storage_for(Driver& driver, int64_t entries) {
   const Profile& profile = driver.profile;
   require_at_most("cqe", entries, profile.max_cqe);
   const auto asked = static_cast<uint32_t>(entries);
-  return {driver.segment, asked, profile.chaos ? asked : profile.max_cqe};
+  return {driver.segment, asked, profile.rounds_up_caps ? profile.max_cqe : asked};
 }
 
 Pd* parent_domain_of(const ibv_cq_init_attr_ex& init) {
@@ -32,17 +32,17 @@ Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
       Object(opened),
       channel_(opened, known_or_null<Channel>(init.channel)),
       parent_domain_(opened, parent_domain_of(init)),
-      number_(driver().cq_handles),
+      number_(driver().objects.cq_handles),
       ring_(storage_for(driver(), static_cast<int32_t>(init.cqe)), number_,
             channel_ ? channel_->number() : 0),
       stamped_(init.wc_flags & kTimestampFlags),
-      late_(driver().profile.chaos),
       source_lid_(driver().profile.infiniband ? kLid : 0),
-      table_entry_(driver().cqs, number_, this) {
+      table_entry_(driver().objects.cqs, number_, this) {
   require_at_most("comp_vector", init.comp_vector, kCompVectors - 1);
   handle = number_;
   cqe = static_cast<int>(ring_.capacity());
   for (const auto& observer : driver().observers) observers.add(observer->observe(*this));
+  withholds_ = std::ranges::any_of(observers, &CqObserver::withholds);
   one_by_one_ = observers || stamped_;
   if (stamped_) ring_.ask_for_stamps();
 }
@@ -64,19 +64,14 @@ void Cq::acknowledge(unsigned events) {
   if (channel_) channel_->acknowledge(source_, events);
 }
 
-void Cq::reveal(uint32_t place) {
-  ring_.promote(revealed_ + place, revealed_);
-  wake(ring_.peek(revealed_++).cqe);
-}
-
-// While the program may sleep, the background thread sees to it that hidden completions arrive.
-void Cq::await_arrivals() {
-  os::Duration delay{};
-  for (const auto& observer : observers) delay = std::max(delay, observer->let_arrive());
-  if (armed() && hidden() > 0) driver().defer({WakeUp::Kind::kCq, number_}, delay);
+uint32_t Cq::visible() const {
+  uint32_t withheld = 0;
+  for (const auto& observer : observers) withheld = std::max(withheld, observer->withheld());
+  return count() - withheld;
 }
 
 [[gnu::noinline]] void Cq::absorb() {
+  assert(lock.is_locked());
   ring_.absorb(CompletionRing::kAll, [&](const queue::CqRingEntry& slot, Completion& completion) {
     return accept(slot, completion);
   });
@@ -85,20 +80,20 @@ void Cq::await_arrivals() {
 void Cq::purge(Qp& qp) {
   absorb();
   const uint16_t index = index_of(qp.number());
-  if (!late_)
+  if (!withholds_)
     return ring_.purge_qp(index, [&](const Completion& purged) { qp.retire_request(purged); });
-  // Hidden completions are known by their places, so there may be no holes.
+  // The observer knows withheld completions by their places, so this purge leaves no holes.
   uint32_t kept = 0;
   ring_.purge([&](const Completion& completion) {
     if (index_of(completion.cqe.qp_tag) != index) return ++kept, false;
-    revealed_ -= kept < revealed_;
+    observers.tell(&CqObserver::removing, kept);
     qp.retire_request(completion);
     return true;
   });
 }
 
 [[gnu::noinline]] void Cq::notify(const Cqe& fields) {
-  late_ ? driver().defer({WakeUp::Kind::kCq, number_}) : wake(fields);
+  withholds_ ? observers.tell(&CqObserver::event_due) : wake(fields);
 }
 
 void Cq::wake(const Cqe& fields) {
@@ -106,7 +101,7 @@ void Cq::wake(const Cqe& fields) {
   const queue::Arming seen = ring_.arming();
   if (seen.armed() && !seen.wants(solicited)) {
     // An arming holds only the low bits of its position, so that must not fall far behind.
-    if (ring_.is_far_past(seen)) driver().defer({WakeUp::Kind::kCq, number_});
+    if (ring_.is_far_past(seen)) driver().background.defer({WakeUp::Kind::kCq, number_});
     return;
   }
   // A sender may still be the first to claim the event.
@@ -129,7 +124,7 @@ void Cq::rearm(Arm wanted) {
   if (wanted == Arm::kNo) return;
   may_be_armed_ = true;
   // Observers have a say in every event, so senders must leave it to us.
-  ring_.arm(wanted, observers || late_ ? 0 : channel_->lend_bit(source_));
+  ring_.arm(wanted, observers ? 0 : channel_->lend_bit(source_));
 }
 
 void Cq::arm(bool solicited_only) {
@@ -142,7 +137,7 @@ void Cq::arm(bool solicited_only) {
     rearm(std::max(disarm(), solicited_only ? Arm::kSolicited : Arm::kAny));
     observers.tell(&CqObserver::armed);
     absorb();
-    if (late_) await_arrivals();
+    observers.tell(&CqObserver::absorbed, false);
   }
   if (waiting.size() != 0) waiting.retry_next(true);
   if (Poller* poller = driver().poller) poller->expect_sleep();
@@ -155,7 +150,7 @@ void Cq::arm(bool solicited_only) {
 
 [[gnu::noinline]] void Cq::note_overrun() {
   observers.tell(&CqObserver::overran);
-  if (!std::exchange(overrun_noted_, true)) driver().defer({WakeUp::Kind::kCq, number_});
+  if (!std::exchange(overrun_noted_, true)) driver().background.defer({WakeUp::Kind::kCq, number_});
 }
 
 bool Cq::attend() {
@@ -165,7 +160,7 @@ bool Cq::attend() {
   // raised none, senders would send no other for this arming.
   rearm(disarm());
   absorb();
-  if (late_) await_arrivals();
+  observers.tell(&CqObserver::absorbed, false);
   overrun_noted_ = false;
   if (ring_.overrun() && !std::exchange(overrun_raised_, true)) {
     observers.tell(&CqObserver::overran);
@@ -189,7 +184,7 @@ void Cq::resize(int64_t entries) {
   const auto feeds = [&](const Qp& qp) { return &qp.recv_cq() == this; };
   {
     const Unlocked meanwhile(control);
-    driver().shut_out_requesters(feeds, [&](bool closed) { ring_.close(closed); });
+    driver().revocation.shut_out_requesters(feeds, [&](bool closed) { ring_.close(closed); });
   }
 
   std::unique_lock held(lock);
@@ -202,15 +197,15 @@ void Cq::resize(int64_t entries) {
     if (stamped_) ring_.ask_for_stamps();
     rearm(armed_for);
     cqe = static_cast<int>(size);
-    for (const auto& [qpn, qp] : driver().qps) qp->follow_cq(*this);
+    for (const auto& [qpn, qp] : driver().objects.qps) qp->follow_cq(*this);
   } else {
     ring_.close(false);
   }
   held.unlock();
-  driver().link().wake_requesters();
+  driver().peers().wake_requesters();
   if (!fits) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), count});
   const Unlocked meanwhile(control);
-  driver().await_requesters(feeds);  // Some may still be finding the old ring closed.
+  driver().revocation.await_requesters(feeds);  // Some may still be finding the old ring closed.
 }
 
 }  // namespace hv::verbs

@@ -67,10 +67,12 @@ class Cq : public ibv_cq_ex, public Object {
 
   // Completions that have been taken in, and not yet polled.
   [[nodiscard]] uint32_t count() const { return ring_.count(); }
-  // Those at the end that count as still on their way, as they do on an awkward device.
-  [[nodiscard]] uint32_t hidden() const { return late_ ? count() - revealed_ : 0; }
-  const queue::Completion& peek_hidden(uint32_t place) { return ring_.peek(revealed_ + place); }
-  void reveal(uint32_t place);
+  // How many of those the program may poll now.
+  [[nodiscard]] uint32_t visible() const;
+  // For an observer that withholds completions: the one that has `place` others before it; and
+  // moving that one forward to place `to`.
+  const queue::Completion& peek(uint32_t place) { return ring_.peek(place); }
+  void promote(uint32_t place, uint32_t to) { ring_.promote(place, to); }
   // Raises the event if the CQ is armed for such a completion.
   void wake(const queue::Cqe& fields);
 
@@ -99,7 +101,6 @@ class Cq : public ibv_cq_ex, public Object {
   int take_observed(int most, ibv_wc* wcs, uint64_t* ticks);
   void describe(uint64_t id, const queue::Cqe& fields, uint32_t qpn, ibv_wc& wc) const;
   void describe(const queue::Completion& completion, ibv_wc& wc) const;
-  void await_arrivals();
   bool accept(const queue::CqRingEntry& slot, queue::Completion& completion);
   queue::Arm disarm();
   void rearm(queue::Arm wanted);
@@ -112,15 +113,14 @@ class Cq : public ibv_cq_ex, public Object {
   PooledNumber number_;
   queue::CompletionRing ring_;
   Scatter scatter_{driver()};
-  const QpEntry* const qps_ = &driver().qp_entry(0);
+  const QpEntry* const qps_ = &driver().objects.qp_entry(0);
   const shm::SegmentHeader& shared_ = driver().shared;
   // The ring's word is the truth. This saves looking at it, once it is known to have fired.
   os::Relaxed<bool> may_be_armed_;
   const bool stamped_;
   bool one_by_one_ = false;  // It has observers, or timestamps.
-  const bool late_;
+  bool withholds_ = false;   // One of its observers may withhold completions.
   const uint16_t source_lid_;
-  uint32_t revealed_ = 0;
   bool overrun_noted_ = false;
   bool overrun_raised_ = false;
   Channel::Source source_{{}, this};

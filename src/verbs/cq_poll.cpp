@@ -174,15 +174,15 @@ inline int Cq::take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* w
   const os::InLibrary in_library;
   const std::lock_guard held(lock);
   absorb();
-  observers.tell(&CqObserver::let_arrive);
+  observers.tell(&CqObserver::absorbed, true);
   if (ring_.overrun()) observers.tell(&CqObserver::overran);
   int taken = 0;
-  for (; taken < most && count() > hidden(); ++taken) {
+  for (; taken < most && visible() > 0; ++taken) {
     // One at a time, since an observer may take in more.
     const Completion completion = ring_.peek(0);
     ring_.drop_oldest();
-    revealed_ -= late_;
-    Qp& qp = *driver().qp_entry(completion.cqe.qp_tag).qp;
+    observers.tell(&CqObserver::removing, 0U);
+    Qp& qp = *driver().objects.qp_entry(completion.cqe.qp_tag).qp;
     describe(completion, wcs[taken]);
     if (ticks && stamped_) *ticks = completion.ticks;
     qp.observers.tell(&QpObserver::polled, completion, wcs[taken]);
@@ -210,7 +210,7 @@ bool Cq::accept(const queue::CqRingEntry& slot, Completion& completion) {
     return true;
   };
   // A straggler's CQE is for a QP that has since been flushed or reset.
-  if (entry.recv_cq != this || entry.tag != fields.qp_tag || !entry.qp->with_receives(find_receive))
+  if (entry.recv_cq != this || entry.tag != fields.qp_tag || !entry.qp->rq.with_queue(find_receive))
       [[unlikely]] {
     scatter_.release_cell(slot, fields.flags);
     return false;

@@ -5,6 +5,7 @@
 #include "os/in_library.hpp"
 #include "os/last_thread.hpp"
 #include "os/thread.hpp"
+#include "transport/rules/flush.hpp"
 
 namespace hv::verbs {
 namespace {
@@ -26,6 +27,17 @@ FlushWorker::~FlushWorker() {
   }
   changed_.notify_one();
   thread_.join();
+}
+
+void FlushWorker::serve(shm::SegmentHeader& shared, shm::QpRecord& record) {
+  // Acquire: the flush's fields. Pairs with the release in Responder::ask_for_flush().
+  const uint32_t asked = record.flushes_asked.load(std::memory_order_acquire);
+  if (asked == record.flushes_made.load(std::memory_order_relaxed)) return;
+  const transport::Flush flush{record.flush_key, record.flush_address, record.flush_length,
+                               newer::kFlushPersistent, record.flush_level};
+  os::Range bytes;
+  const bool allowed = !flush.resolve(shared, record.pd, bytes).fault;
+  add({&record, asked, allowed ? std::optional(bytes) : std::nullopt});
 }
 
 void FlushWorker::add(const Job& job) {

@@ -8,27 +8,29 @@
 #include <thread>
 
 #include "os/mapping.hpp"
-#include "shm/qp_record.hpp"
+#include "shm/segment_header.hpp"
 
 namespace hv::verbs {
 
 class FlushWorker {
  public:
+  // `answered` wakes the requesters.
+  explicit FlushWorker(std::function<void()> answered) : answered_(std::move(answered)) {}
+  ~FlushWorker();
+
+  // Takes on the flush that a requester has asked for in a QP's record, unless it has that one
+  // already. The MR may go meanwhile: msync changes no memory, and the responder checks the key
+  // again before it gives the answer.
+  void serve(shm::SegmentHeader& shared, shm::QpRecord& record);
+
+ private:
   struct Job {
     shm::QpRecord* record;  // Gets the answer. It outlives its QP, whose successor counts on.
     uint32_t asked;
     std::optional<os::Range> bytes;  // None if the flush is not allowed.
   };
 
-  // `answered` wakes the requesters.
-  explicit FlushWorker(std::function<void()> answered) : answered_(std::move(answered)) {}
-  ~FlushWorker();
-
-  // Does nothing for a job that it has already. The MR may go meanwhile: msync changes no memory,
-  // and the responder checks the key again before it gives the answer.
   void add(const Job& job);
-
- private:
   void run();
   void sync_oldest(std::unique_lock<std::mutex>& held);
 

@@ -19,6 +19,7 @@ struct MadLayout {
   static constexpr uint32_t kFirstId = 24;
   static constexpr uint32_t kSecondId = 28;
   static constexpr uint32_t kReq = 0x10;
+  static constexpr uint32_t kRtu = 0x14;
   static constexpr uint32_t kSidrReq = 0x17;
   static constexpr uint32_t kSidrRep = 0x18;
   // A communication id is its process's block and a serial number, so it is unique on the host.
@@ -53,7 +54,20 @@ struct MadPeer {
   os::Address theirs;
 };
 
-// Called by the background thread, under the control mutex.
+// Sends MADs on either link. The caller holds the control mutex.
+class MadSender {
+ public:
+  // Connects to the holder of a block, so that Management hears of its death. False if there is
+  // no holder.
+  virtual bool reach(uint32_t block) = 0;
+  // The MAD may be lost, as any datagram may.
+  virtual void send(const MadPeer& receiver, const Mad& mad) = 0;
+
+ protected:
+  ~MadSender() = default;
+};
+
+// Receives MADs. The background thread calls it, under the control mutex.
 class Management {
  public:
   virtual ~Management() = default;

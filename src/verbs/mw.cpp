@@ -22,7 +22,7 @@ void unbind(KeyEntry& window) {
 // False if a requester is still at work on what the window was bound to.
 bool try_to_free(Driver& driver, KeyEntry& window) {
   unbind(window);
-  return driver.link().await_hazards(Revoked::window(window.rkey), os::Clock::now()).over;
+  return driver.hazards().await(Revoked::window(window.rkey), os::Clock::now()).over;
 }
 
 // The window that QP `qpn` may invalidate by this key: one of type 2, which no other QP has bound.
@@ -100,13 +100,13 @@ Mw::Mw(Context& opened, Pd& domain, uint32_t wanted_type)
       Object(opened),
       pd_(opened, &domain),
       index_(driver().regions.indexes()),
-      table_entry_(driver().windows, index_, this) {
+      table_entry_(driver().objects.windows, index_, this) {
   if (wanted_type != IBV_MW_TYPE_1 && wanted_type != IBV_MW_TYPE_2)
     refuse(EINVAL, {Reason::kBadValue, "type", wanted_type, IBV_MW_TYPE_2});
   mr::KeyTable& keys = driver().shared.keys;
   type = static_cast<ibv_mw_type>(wanted_type);
   handle = rkey = keys.key(index_, static_cast<uint8_t>(os::random_bits()));
-  const std::lock_guard held(driver().binding);
+  const std::lock_guard held(driver().objects.binding);
   unbind(entry());
   entry().rkey = rkey;
   entry().pd = domain.number();
@@ -116,11 +116,11 @@ Mw::Mw(Context& opened, Pd& domain, uint32_t wanted_type)
 
 void Mw::retire() {
   {
-    const std::lock_guard held(driver().binding);
+    const std::lock_guard held(driver().objects.binding);
     entry().window = 0;
     unbind(entry());
   }
-  driver().link().await_hazards(Revoked::window(entry().rkey));
+  driver().hazards().await(Revoked::window(entry().rkey));
 }
 
 Mw::~Mw() {
@@ -131,7 +131,7 @@ Mw::~Mw() {
 
 [[gnu::noinline]] Outcome execute_locally(Qp& qp, const ibv_send_wr& wr) {
   Driver& driver = qp.driver();
-  const std::lock_guard held(driver.binding);
+  const std::lock_guard held(driver.objects.binding);
   if (wr.opcode == IBV_WR_BIND_MW) return bind(qp, wr);
   bool bound = false;
   KeyEntry* window = find_to_invalidate(driver.shared.keys, qp.pd_number(), qp.number(),
@@ -153,16 +153,17 @@ Mw::~Mw() {
 }
 
 uint32_t count_windows(Driver& driver, uint32_t lkey) {
-  const std::lock_guard held(driver.binding);
-  return static_cast<uint32_t>(std::ranges::count_if(driver.windows, [&](const auto& listed) {
-    return listed.second->entry().region == lkey && is_bound(listed.second->entry());
-  }));
+  const std::lock_guard held(driver.objects.binding);
+  return static_cast<uint32_t>(
+      std::ranges::count_if(driver.objects.windows, [&](const auto& listed) {
+        return listed.second->entry().region == lkey && is_bound(listed.second->entry());
+      }));
 }
 
 void unbind_windows(Driver& driver, uint32_t lkey) {
   const std::lock_guard control(driver.control);
-  const std::lock_guard held(driver.binding);
-  for (const auto& [index, mw] : driver.windows) {
+  const std::lock_guard held(driver.objects.binding);
+  for (const auto& [index, mw] : driver.objects.windows) {
     if (mw->entry().region == lkey) unbind(mw->entry());
   }
 }
@@ -174,8 +175,8 @@ std::vector<uint32_t> windows_of(Driver& driver, uint32_t lkey) {
   if (!region || !(region->access.load(std::memory_order_relaxed) & IBV_ACCESS_MW_BIND))
     return rkeys;
   const std::lock_guard control(driver.control);
-  const std::lock_guard held(driver.binding);
-  for (const auto& [index, mw] : driver.windows) {
+  const std::lock_guard held(driver.objects.binding);
+  for (const auto& [index, mw] : driver.objects.windows) {
     if (mw->entry().region == lkey) rkeys.push_back(mw->entry().rkey);
   }
   return rkeys;

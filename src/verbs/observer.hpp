@@ -6,10 +6,13 @@
 #include <memory>
 #include <vector>
 
+#include <optional>
+#include "base/outcome.hpp"
 #include "mr/regions.hpp"
+#include "os/clock.hpp"
 #include "os/event_queue.hpp"
 #include "queue/completion_ring.hpp"
-#include "verbs/link.hpp"
+#include "verbs/management.hpp"
 
 struct rdma_cm_event;
 
@@ -17,6 +20,7 @@ namespace hv::verbs {
 
 class Channel;
 class Cq;
+class Qp;
 
 // The verb that a thread is in. One may call another.
 struct Call {
@@ -104,8 +108,19 @@ class QpObserver {
 class CqObserver {
  public:
   virtual ~CqObserver() = default;
-  // May call Cq::reveal(). Returns how soon it could reveal more.
-  virtual os::Duration let_arrive() { return {}; }
+
+  // An observer may keep the newest CQEs from the program for a while. It then raises the CQ's
+  // events itself, with Cq::wake().
+  [[nodiscard]] virtual bool withholds() const { return false; }
+  [[nodiscard]] virtual uint32_t withheld() const { return 0; }
+  virtual void release_all() {}
+  // A CQE has been added while the CQ may be armed.
+  virtual void event_due() {}
+  // The CQ has taken in its peers' CQEs: for a poll, or else for a program that may sleep.
+  virtual void absorbed(bool /*polling*/) {}
+  // The CQE that has `place` others before it is being polled or purged.
+  virtual void removing(uint32_t /*place*/) {}
+
   virtual void polled(int /*completions*/) {}
   virtual void arming() {}
   virtual void armed() {}
@@ -127,6 +142,9 @@ class Observer {
   virtual std::unique_ptr<CqObserver> observe(Cq&) { return nullptr; }
   virtual void registered(const mr::Region&) {}
   virtual void deregistering(const mr::Region&) {}
+
+  // Returns who gets the MADs in place of `next`. Called once, under the control mutex.
+  virtual Management& intercept(Management& next) { return next; }
 
   // May set a mark, which the receive keeps.
   virtual void posting(const ibv_recv_wr&, uint16_t& /*mark*/) {}

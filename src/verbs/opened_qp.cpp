@@ -5,9 +5,9 @@ namespace {
 
 // What the segment of its process says of a receiving XRC QP.
 ibv_qp_attr look_up(Driver& driver, uint32_t qpn, const Xrcd& domain) {
-  const bool ours = block_of(qpn) == driver.link().block();
+  const bool ours = block_of(qpn) == driver.block();
   const std::optional<MappedProcess> other =
-      ours ? std::nullopt : driver.link().mapped_process(block_of(qpn));
+      ours ? std::nullopt : driver.peers().mapped_process(block_of(qpn));
   const shm::SegmentHeader& shared =
       other ? *other->segment.at<shm::SegmentHeader>(0) : driver.shared;
   const shm::QpRecord& record = shared.qps[index_of(qpn)];
@@ -36,7 +36,7 @@ OpenedQp& OpenedQp::open(Context& context, const ibv_qp_open_attr& attr) {
     refuse(EINVAL, {Reason::kBadValue, "comp_mask", attr.comp_mask, kNeeded});
   if (const auto type = std::bit_cast<uint32_t>(attr.qp_type); type != IBV_QPT_XRC_RECV)
     refuse(EINVAL, {Reason::kBadValue, "qp_type", type, IBV_QPT_XRC_RECV});
-  context.driver.link().introduce(attr.qp_num);
+  context.driver.peers().introduce(attr.qp_num);
   ibv_qp_init_attr_ex init{
       .qp_context = attr.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr.qp_context : nullptr,
       .qp_type = IBV_QPT_XRC_RECV,
@@ -49,8 +49,8 @@ OpenedQp::OpenedQp(Context& opened, ibv_qp_init_attr_ex& init, uint32_t qpn) : Q
   driver().shared.qps[index_of(number())].xrc_domain = 0;  // No request is for this one.
   base()->state = look_up(driver(), qpn, *xrcd()).qp_state;
   base()->qp_num = qpn;
-  const auto found = driver().qps.find(qpn);
-  if (found == driver().qps.end() || &found->second->owner() != &opened ||
+  const auto found = driver().objects.qps.find(qpn);
+  if (found == driver().objects.qps.end() || &found->second->owner() != &opened ||
       found->second->handles.empty()) {
     return;
   }

@@ -1,7 +1,7 @@
-// A protection domain, and the regions and address handles in it.
+// Protection domains, and the thread and parent domains that extend them.
 #pragma once
 
-#include "verbs/device_memory.hpp"
+#include "verbs/context.hpp"
 
 namespace hv::verbs {
 
@@ -33,51 +33,6 @@ class Pd : public ibv_pd, public Object {
   Hold<Pd> extended_;
   Hold<ThreadDomain> threads_;
   ibv_parent_domain_init_attr parent_{};
-};
-
-class Mr : public ibv_mr, public Object {
- public:
-  using Struct = ibv_mr;
-  static constexpr const char* kKind = "mr";
-
-  struct Wanted {
-    Pd* pd;
-    void* address;
-    size_t length;
-    uint64_t iova;
-    uint32_t access;
-  };
-
-  Mr(Context& opened, const Wanted& wanted, DeviceMemory* memory = nullptr);
-
-  [[nodiscard]] const Wanted& wanted() const { return wanted_; }
-  // Keeps the keys. On failure the region stays as it was.
-  void register_again(const Wanted& wanted);
-
- private:
-  void require_unused() override;
-  void retire() override;
-  void show(const Wanted& wanted);
-
-  Wanted wanted_;
-  Hold<Pd> pd_;
-  Hold<DeviceMemory> memory_;
-  mr::Region region_;
-};
-
-// ibv_advise_mr.
-void prefetch(const Pd& pd, uint32_t advice, uint32_t flags, std::span<const ibv_sge> sges);
-
-class Ah : public queue::AddressVector, public Object {
- public:
-  using Struct = ibv_ah;
-  static constexpr const char* kKind = "ah";
-
-  Ah(Context& opened, Pd& domain, const ibv_ah_attr& attr);
-
- private:
-  Hold<Pd> pd_;
-  PooledNumber number_;
 };
 
 }  // namespace hv::verbs

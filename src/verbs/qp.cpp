@@ -1,6 +1,5 @@
 #include "verbs/qp.hpp"
 
-#include "transport/rules/flush.hpp"
 #include "verbs/qp_attributes.hpp"
 #include "verbs/request_builder.hpp"
 
@@ -36,7 +35,7 @@ ibv_qp_cap checked_caps(const Profile& profile, ibv_qp_init_attr_ex& init) {
   require_at_most(
       "max_inline_data", cap.max_inline_data,
       init.qp_type == IBV_QPT_UD ? profile.max_inline_data_ud : profile.max_inline_data);
-  if (!profile.chaos) cap.max_send_sge = std::max(cap.max_send_sge, 1U);
+  if (profile.rounds_up_caps) cap.max_send_sge = std::max(cap.max_send_sge, 1U);
   if (init.srq || !receives) {
     cap.max_recv_wr = cap.max_recv_sge = 0;
   } else {
@@ -47,18 +46,18 @@ ibv_qp_cap checked_caps(const Profile& profile, ibv_qp_init_attr_ex& init) {
 
 }  // namespace
 
-// The send lock, and those of both CQs. Its holder sends nothing: a thread that has a TX batch of
-// the wire may be waiting for one of the CQs.
+// Takes the send lock and the locks of both CQs. Its holder sends no packet, since a thread that
+// holds a TX batch of the wire may be waiting for one of those CQs.
 class Qp::AllLocks {
  public:
   explicit AllLocks(Qp& qp) : qp_(qp) {
-    if (&qp.send_lock_ == &qp.own_send_lock) sends_ = std::unique_lock(qp.send_lock_);
+    if (&qp.sq.lock() == &qp.sq.own_lock) sends_ = std::unique_lock(qp.sq.own_lock);
     const auto [first, second] = std::minmax<Cq*>({qp.send_cq_, qp.recv_cq_}, std::less());
     first_ = std::unique_lock(first->lock);
     if (second != first) second_ = std::unique_lock(second->lock);
-    qp.has_send_cq_lock_ = true;
+    qp.sq.has_cq_lock = true;
   }
-  ~AllLocks() { qp_.has_send_cq_lock_ = !sends_; }
+  ~AllLocks() { qp_.sq.has_cq_lock = !sends_; }
   AllLocks(const AllLocks&) = delete;
   AllLocks& operator=(const AllLocks&) = delete;
 
@@ -74,8 +73,6 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
       Object(opened),
       type_(init.qp_type),
       cap_(checked_caps(driver().profile, init)),
-      opcodes_(opcodes_of(type_) & ~(driver().profile.atomics ? 0 : kAtomics)),
-      signal_all_(init.sq_sig_all != 0),
       own_cq_(type_ == IBV_QPT_XRC_RECV
                   ? std::make_unique<Cq>(opened, ibv_cq_init_attr_ex{.cqe = 1})
                   : nullptr),
@@ -84,13 +81,13 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
       send_cq_(opened, own_cq_ ? own_cq_.get() : &known<Cq>(init.send_cq)),
       recv_cq_(opened, is_xrc(type_) ? send_cq_ : &known<Cq>(init.recv_cq)),
       srq_(opened, is_xrc(type_) ? nullptr : known_or_null<Srq>(init.srq)),
-      index_(driver().qp_indexes),
-      qpn_(driver().link().block() << kQpIndexBits | index_),
+      index_(driver().objects.qp_indexes),
+      qpn_(driver().block() << kQpIndexBits | index_),
       pd_number_(pd_ ? pd_->number() : 0),
       record_(driver().shared.qps[index_]),
-      sends_(cap_, type_ == IBV_QPT_UD, record_.sends, pd_ ? pd_->allocator() : queue::allocate),
-      table_entry_(driver().qps, qpn_, this) {
-  make_receive_queue();
+      sq(*this, init.sq_sig_all != 0, pd_ ? pd_->allocator() : queue::allocate),
+      table_entry_(driver().objects.qps, qpn_, this) {
+  rq.make_queue();
   if (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
     builder_ = std::make_unique<RequestBuilder>(*this, init.send_ops_flags);
   }
@@ -120,28 +117,13 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   if (type_ == kXrcSrqType) set_state(IBV_QPS_RTR);
 }
 
-void Qp::make_receive_queue() {
-  const queue::ReceiveQueue::Shape shape{.depth = cap_.max_recv_wr,
-                                         .max_sge = cap_.max_recv_sge,
-                                         .pd = pd_number_,
-                                         .exclusive = type_ != IBV_QPT_UD};
-  auto made = srq_ ? nullptr : std::make_unique<queue::ReceiveQueue>(driver().segment, shape);
-  const std::lock_guard held(receive_lock_);
-  own_receives_ = std::move(made);
-  receives_ = srq_ ? &srq_->receives : own_receives_.get();
-  // Release: whoever reads the new offset then finds the new generation. Pairs with QpView().
-  std::atomic_thread_fence(std::memory_order_release);
-  record_.receives = receives_->offset();
-}
-
-// The caller holds the receive CQ's lock.
 void Qp::fill_entry(shm::StateWord word) {
-  QpEntry& entry = driver().qp_entry(qpn_);
+  assert(recv_cq_->lock.is_locked());
+  QpEntry& entry = driver().objects.qp_entry(qpn_);
   entry.qp = this;
   entry.tag = word.tag(qpn_);
   entry.qpn = qpn_;
-  entry.receive_lock = &receive_lock_;
-  entry.receives = receives_;
+  rq.describe(entry);
   entry.consumption = &record_.consumption[word.incarnation()];
   entry.statistics = &statistics();
   entry.recv_cq = recv_cq_;
@@ -156,7 +138,7 @@ void Qp::set_state(ibv_qp_state state) {
 
 Qp::~Qp() {
   const AllLocks locks(*this);
-  driver().qp_entry(qpn_).recv_cq = nullptr;
+  driver().objects.qp_entry(qpn_).recv_cq = nullptr;
   record_.type = 0;
 }
 
@@ -181,19 +163,19 @@ void Qp::raise(ibv_event_type event) {
 }
 
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init) {
-  const std::lock_guard held(send_lock());
+  const std::lock_guard held(sq.lock());
   attr = attr_;
   base()->state = attr.qp_state = attr.cur_qp_state = record_.load_state();
-  attr.sq_draining = attr.qp_state == IBV_QPS_SQD && path_->has_begun();
+  attr.sq_draining = attr.qp_state == IBV_QPS_SQD && sq.path()->has_begun();
   if (type_ != IBV_QPT_UD && attr.qp_state != IBV_QPS_RESET) attr.rq_psn = record_.expected_psn();
   init = {base()->qp_context, base()->send_cq, base()->recv_cq, base()->srq, cap_, type_,
-          signal_all_};
+          sq.signals_all()};
 }
 
 void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
   const std::lock_guard one_at_a_time(modifying_);
   if (retired_) refuse(EINVAL, {Reason::kWrongState, "a QP that is being destroyed"});
-  std::unique_lock held(send_lock());
+  std::unique_lock held(sq.lock());
   ibv_qp_attr now = attr_;
   held.unlock();
   now.qp_state = record_.load_state();
@@ -209,28 +191,29 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
         peer != driver().port.resolve(now.ah_attr).destination) {
       refuse(EOPNOTSUPP, {Reason::kUnsupported, "another dgid for a connected QP"});
     }
-    if (connects && !driver().link().uses_wire(peer)) driver().link().introduce(next.dest_qp_num);
+    if (connects && !driver().router().uses_wire(peer))
+      driver().peers().introduce(next.dest_qp_num);
     // So that a first datagram to this process's own QPs completes at once too.
-    if (type_ == IBV_QPT_UD && next.qp_state == IBV_QPS_RTR) driver().link().introduce(qpn_);
+    if (type_ == IBV_QPT_UD && next.qp_state == IBV_QPS_RTR) driver().peers().introduce(qpn_);
     change_state(now.qp_state, next, mask);
-    if (next.qp_state == IBV_QPS_RTR) driver().link().await_ports();
+    if (next.qp_state == IBV_QPS_RTR) driver().router().await_ports();
   }
   observers.tell(&QpObserver::modified, now.qp_state, next);
   held.lock();
   base()->state = next.qp_state;
   if (next.qp_state != now.qp_state) {
-    drain_wanted_ = (mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) && wanted.en_sqd_async_notify;
+    sq.notify_when_drained((mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) && wanted.en_sqd_async_notify);
   }
-  note_drained();
+  sq.raise_event_if_drained();
 }
 
 void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask) {
   const std::lock_guard control(driver().control);
   std::unique_ptr<Path> path;
-  if (next.qp_state == IBV_QPS_RTR) path = driver().link().open_path(*this, next);
+  if (next.qp_state == IBV_QPS_RTR) path = driver().router().open_path(*this, next);
 
   std::optional<AllLocks> locks(std::in_place, *this);
-  if (path) path_ = std::move(path);
+  if (path) path = sq.replace_path(std::move(path));
   const uint32_t sq_psn = mask & IBV_QP_SQ_PSN ? next.sq_psn : attr_.sq_psn;  // Sends move it on.
   attr_ = next;
   attr_.sq_psn = sq_psn;
@@ -244,14 +227,12 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
   shm::StateWord expected = record_.load_word().in(from);
   record_.change_state(expected, next.qp_state);  // If the QP has just failed, it stays so.
   driver().shared.advance_epoch();
-  with_receives([&](queue::ReceiveQueue&) {
-    posts_plainly_ = !srq_ && !flushing_ && !driver().observers && cap_.max_recv_sge > 0;
-  });
+  rq.allow_fast_posts(true);
   locks.reset();
 
-  const std::lock_guard held(send_lock());
-  ring_doorbell(false);
-  if (next.qp_state == IBV_QPS_RTR) driver().link().wake_requesters();
+  const std::lock_guard held(sq.lock());
+  sq.ring_doorbell(false);
+  if (next.qp_state == IBV_QPS_RTR) driver().peers().wake_requesters();
 }
 
 void Qp::revoke(ibv_qp_state state) {
@@ -259,13 +240,12 @@ void Qp::revoke(ibv_qp_state state) {
   {
     const AllLocks locks(*this);
     set_state(state);
-    with_receives([&](queue::ReceiveQueue&) { posts_plainly_ = false; });
+    rq.allow_fast_posts(false);
     if (state == IBV_QPS_RESET) {
-      if (path_) path_->abandon();
-      sends_.clear();
+      sq.clear();
       send_cq_->purge(*this);  // Polling these now would retire requests that are gone.
     }
-    ring_doorbell(false);
+    sq.ring_doorbell(false);
   }
   Grace grace = await_requesters(os::kNever, &control);
 
@@ -274,16 +254,11 @@ void Qp::revoke(ibv_qp_state state) {
   leave_behind(std::move(grace.stragglers));
   if (state == IBV_QPS_ERR) return settle_error();
   recv_cq_->purge(*this);
-  with_receives([&](queue::ReceiveQueue& queue) {
-    flushing_ = false;
-    if (srq_)
-      return queue.repost([&](queue::Token, uint32_t tag) { return index_of(tag) == index_; });
-    queue.withdraw([&](uint16_t index, uint64_t) { queue.release(index); });
-  });
-  sends_.clear();
+  rq.clear();
+  sq.clear();
   observers.tell(&QpObserver::emptied, retired_);
   statistics().link = shm::QpStatistics::Link::kNone;
-  old_path = std::move(path_);
+  old_path = sq.replace_path(nullptr);
   attr_ = {.cap = cap_};
   established_raised_ = false;
   settle_delay_ = {};
@@ -291,7 +266,7 @@ void Qp::revoke(ibv_qp_state state) {
       driver().stragglers.incarnations_of(qpn_) >> record_.load_word().incarnation() & 1;
   begin_generation();
   if (!straggling || retired_) return;
-  make_receive_queue();  // They may yet take from the old one.
+  rq.make_queue();  // They may yet take from the old one.
   fill_entry(record_.load_word());
 }
 
@@ -303,8 +278,8 @@ Grace Qp::await_requesters(os::Instant deadline, std::unique_lock<std::mutex>* c
   const bool last = std::popcount(spoiled) == shm::StateWord::kIncarnations;
   std::optional<Unlocked> meanwhile;
   if (control) meanwhile.emplace(*control);
-  return driver().link().await_hazards(Revoked::qp(qpn_), deadline,
-                                       last ? Grace::Stopped::kAwait : Grace::Stopped::kCancel);
+  return driver().hazards().await(Revoked::qp(qpn_), deadline,
+                                  last ? Grace::Stopped::kAwait : Grace::Stopped::kCancel);
 }
 
 void Qp::leave_behind(std::vector<Straggler> stragglers) {
@@ -313,18 +288,19 @@ void Qp::leave_behind(std::vector<Straggler> stragglers) {
   if (stragglers.empty()) return;
   const uint16_t tag = record_.load_word().tag(qpn_);
   const uint32_t srq = srq_ ? srq_->number() : 0;
+  const auto [header, wqes] = rq.with_queue(
+      [](queue::ReceiveQueue& queue) { return std::pair(queue.offset(), queue.wqes_offset()); });
   Stragglers::Group group{.requesters = std::move(stragglers), .qp_tag = tag, .srq = srq};
-  for (const uint32_t block : {recv_cq_->ring_offset(), recv_cq_->entries_offset(),
-                               receives_->offset(), receives_->wqes_offset()}) {
+  for (const uint32_t block : {recv_cq_->ring_offset(), recv_cq_->entries_offset(), header, wqes}) {
     group.pins.push_back(driver().segment.pin(block));
   }
   // Their CQEs are dropped, so what they take from an SRQ must go back. The pin keeps its offset
   // from being another SRQ's.
-  group.ended = [&owner = driver(), tag, srq, offset = receives_->offset()] {
-    owner.absorb_all();
-    const auto found = owner.srqs.find(srq);
-    if (found == owner.srqs.end() || found->second->receives.offset() != offset) return;
-    found->second->repost([&](queue::Token, uint32_t taker) { return taker == tag; });
+  group.ended = [&owner = driver(), tag, srq, offset = header] {
+    owner.revocation.absorb_all();
+    Srq* const found = ObjectTables::find(owner.objects.srqs, srq);
+    if (!found || found->receives.offset() != offset) return;
+    found->repost([&](queue::Token, uint32_t taker) { return taker == tag; });
   };
   driver().stragglers.add(std::move(group));
 }
@@ -343,46 +319,17 @@ void Qp::begin_generation() {
 }
 
 void Qp::settle_error() {
-  if (flushing_) return;
+  if (rq.is_flushing()) return;
   if (const uint8_t event = progress().event; event != 0 && event <= IBV_EVENT_QP_ACCESS_ERR + 1) {
     raise(static_cast<ibv_event_type>(event - 1));
   }
   recv_cq_->absorb();  // What has arrived goes before the flushes.
-  driver().qp_entry(qpn_).tag = QpEntry::kNoTag;
-  with_receives([&](queue::ReceiveQueue&) {
-    flushing_ = true;
-    posts_plainly_ = false;
-  });
-  ring_doorbell(false);
-  while (recv_cq_->hidden() > 0) recv_cq_->reveal(0);  // The last-WQE event must follow them.
+  driver().objects.qp_entry(qpn_).tag = QpEntry::kNoTag;
+  rq.start_flushing();
+  sq.ring_doorbell(false);
+  recv_cq_->observers.tell(&CqObserver::release_all);  // The last-WQE event must follow all CQEs.
   if (srq_) return raise(IBV_EVENT_QP_LAST_WQE_REACHED);
-  flush_receives();
-}
-
-// The caller holds the receive CQ's lock.
-[[gnu::noinline]] void Qp::flush_receives() {
-  const std::lock_guard held(receive_lock_);
-  if (!flushing_) return;
-  receives_->withdraw([&](uint16_t index, uint64_t wr_id) {
-    const queue::Cqe cqe{.qp_tag = index_of(qpn_),
-                         .wqe = index,
-                         .status = IBV_WC_WR_FLUSH_ERR,
-                         .opcode = IBV_WC_RECV};
-    if (!recv_cq_->complete({.wr_id = wr_id, .cqe = cqe})) {
-      receives_->release(index);
-    }
-  });
-}
-
-void Qp::serve_flush() {
-  // Acquire: the flush's fields. Pairs with the release in Responder::ask_for_flush().
-  const uint32_t asked = record_.flushes_asked.load(std::memory_order_acquire);
-  if (asked == record_.flushes_made.load(std::memory_order_relaxed)) return;
-  const transport::Flush flush{record_.flush_key, record_.flush_address, record_.flush_length,
-                               newer::kFlushPersistent, record_.flush_level};
-  os::Range bytes;
-  const bool allowed = !flush.resolve(driver().shared, pd_number_, bytes).fault;
-  driver().flushes.add({&record_, asked, allowed ? std::optional(bytes) : std::nullopt});
+  rq.flush();
 }
 
 void Qp::attend() {
@@ -390,8 +337,8 @@ void Qp::attend() {
   if (state == IBV_QPS_RESET) return;
   if (progress().established && !std::exchange(established_raised_, true))
     raise(IBV_EVENT_COMM_EST);
-  if (shm::QpRecord::can_receive(state)) serve_flush();
-  if (state != IBV_QPS_ERR || flushing_) return;
+  if (shm::QpRecord::can_receive(state)) driver().flushes.serve(driver().shared, record_);
+  if (state != IBV_QPS_ERR || rq.is_flushing()) return;
 
   // This thread serves everybody, so it only looks, and comes back.
   using std::chrono::microseconds;
@@ -399,7 +346,7 @@ void Qp::attend() {
   if (!grace.over) {
     settle_delay_ =
         std::clamp<os::Duration>(2 * settle_delay_, microseconds(50), microseconds(250'000));
-    return driver().defer({WakeUp::Kind::kQp, qpn_}, settle_delay_);
+    return driver().background.defer({WakeUp::Kind::kQp, qpn_}, settle_delay_);
   }
   const AllLocks locks(*this);
   leave_behind(std::move(grace.stragglers));
@@ -417,33 +364,27 @@ void Qp::fail(std::optional<ibv_event_type> event) {
 
 [[gnu::noinline]] void Qp::fail_soon() {
   driver().shared.fail(record_, record_.load_word(), std::nullopt);
-  driver().defer({WakeUp::Kind::kQp, qpn_});
+  driver().background.defer({WakeUp::Kind::kQp, qpn_});
 }
 
 void Qp::reopen_path(uint32_t block) {
   if (type_ == IBV_QPT_UD || statistics().link != shm::QpStatistics::Link::kLocal ||
       block_of(record_.dest_qpn) != block)
     return;
-  std::unique_lock held(send_lock());
+  std::unique_lock held(sq.lock());
   ibv_qp_attr attr = attr_;
   held.unlock();
   attr.rq_psn = record_.expected_psn();
-  std::unique_ptr<Path> path = driver().link().open_path(*this, attr);
-  const std::lock_guard sends(send_lock());
-  path_->abandon();
-  direct = nullptr;
-  std::swap(path_, path);
-  stop_waiting();
-  ring_doorbell(false);
+  std::unique_ptr<Path> path = driver().router().open_path(*this, attr);
+  const std::lock_guard sends(sq.lock());
+  path = sq.replace_path(std::move(path));
+  sq.ring_doorbell(false);
 }
 
 void Qp::forget(queue::Token token) {
   const AllLocks locks(*this);
-  if (path_) path_->drop_dead_peer();
-  if (srq_) return;
-  with_receives([&](queue::ReceiveQueue& queue) {
-    queue.repost([&](queue::Token taker, uint32_t) { return taker == token; });
-  });
+  if (Path* path = sq.path()) path->drop_dead_peer();
+  rq.forget(token);
 }
 
 }  // namespace hv::verbs

@@ -6,7 +6,7 @@ namespace hv::verbs {
 
 RequestBuilder::RequestBuilder(Qp& qp, uint64_t send_ops_flags)
     : qp_(qp), opcodes_(send_ops_flags), store_(qp.cap()) {
-  require_supported("send_ops_flags", send_ops_flags, send_ops_flags_of(qp.opcodes()));
+  require_supported("send_ops_flags", send_ops_flags, send_ops_flags_of(qp.sq.opcodes()));
   ibv_qp_ex& ex = qp.ex;
   ex.wr_start = [](ibv_qp_ex* q) { of(q).start(); };
   ex.wr_complete = [](ibv_qp_ex* q) { return of(q).complete(); };
@@ -79,7 +79,7 @@ int RequestBuilder::complete() {
   const std::lock_guard held(building_, std::adopt_lock);
   const Call call("ibv_wr_complete");
   if (qp_.owner().inherited()) return refused(EINVAL, {Reason::kParentsObject, "qp"});
-  return error_ != 0 || count_ == 0 ? error_ : qp_.post_all(&store_.request(0));
+  return error_ != 0 || count_ == 0 ? error_ : qp_.sq.post_all(&store_.request(0));
 }
 
 void RequestBuilder::fail(int error, const Fault& fault) {

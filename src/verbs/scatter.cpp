@@ -10,7 +10,7 @@ namespace hv::verbs {
   uint64_t word = shared.load(std::memory_order_acquire);
   while (word & shm::Consumption::kTakingOver) {
     // A flag that outlasts the grace period is that of a requester who has died, or is cancelled.
-    if (driver_.link().await_hazards(qp, os::Clock::now() + std::chrono::milliseconds(1)).over)
+    if (driver_.hazards().await(qp, os::Clock::now() + std::chrono::milliseconds(1)).over)
       shared.compare_exchange_strong(word, word & ~shm::Consumption::kTakingOver);
     word = shared.load(std::memory_order_acquire);
   }
@@ -25,7 +25,7 @@ namespace hv::verbs {
   const std::byte* bytes = source_of(slot, cqe.flags, cqe.byte_len);
   if (!bytes || cqe.byte_len > first.length) return false;
   const ibv_sge buffer{first.addr, cqe.byte_len, first.lkey};
-  const uint32_t qpn = driver_.link().block() << kQpIndexBits | index_of(cqe.qp_tag);
+  const uint32_t qpn = driver_.block() << kQpIndexBits | index_of(cqe.qp_tag);
   const uint64_t number = progress.consumed.load(std::memory_order_relaxed) + 1;
   os::CopyGuard& guard = progress.guard;
   for (;;) {
@@ -34,7 +34,7 @@ namespace hv::verbs {
     epoch_ = shared_.load_epoch();
     buffer_ = {};
     // A payload is placed before the MR's deregistration, or a change to its pages, goes ahead. So
-    // only that of a straggler need heed either. Pairs with Driver::place_payloads().
+    // only that of a straggler need heed either. Pairs with Revocation::place_payloads().
     const mr::KeyEntry* entry = shared_.keys.find(buffer.lkey);
     const bool late = entry && entry->stragglers.load(std::memory_order_seq_cst) != 0;
     const mr::Use use{false, pd, IBV_ACCESS_LOCAL_WRITE | (late ? mr::KeyEntry::kLive : 0)};

@@ -5,8 +5,8 @@
 namespace hv::verbs {
 namespace {
 
-queue::ReceiveQueue::Shape grant(const Profile& profile, ibv_srq_attr& attr, uint32_t pd,
-                                 uint32_t handle) {
+queue::ReceiveQueue::Shape checked_shape(const Profile& profile, ibv_srq_attr& attr, uint32_t pd,
+                                         uint32_t handle) {
   check_receive_caps(profile, attr.max_wr, attr.max_sge);
   if (attr.max_wr == 0) refuse(EINVAL, {Reason::kBadValue, "max_wr", 0, 1});
   return {.depth = attr.max_wr, .max_sge = attr.max_sge, .pd = pd, .srq = handle};
@@ -17,7 +17,7 @@ queue::ReceiveQueue::Shape grant(const Profile& profile, ibv_srq_attr& attr, uin
 void check_receive_caps(const Profile& profile, uint32_t max_wr, uint32_t& max_sge) {
   require_at_most("depth of the receive queue", max_wr, profile.max_qp_wr);
   require_at_most("SGEs of a receive", max_sge, profile.max_sge);
-  if (!profile.chaos) max_sge = std::max(max_sge, 1U);
+  if (profile.rounds_up_caps) max_sge = std::max(max_sge, 1U);
 }
 
 [[gnu::noinline]] uint16_t mark_receive(const Driver& driver, const ibv_recv_wr& wr) {
@@ -30,9 +30,9 @@ Srq::Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context)
     : ibv_srq{opened.handle(), user_context, &domain},
       Object(opened),
       pd_(opened, &domain),
-      number_(driver().srq_handles),
-      table_entry_(driver().srqs, number_, this),
-      receives(driver().segment, grant(driver().profile, attr, domain.number(), number_)) {
+      number_(driver().objects.srq_handles),
+      table_entry_(driver().objects.srqs, number_, this),
+      receives(driver().segment, checked_shape(driver().profile, attr, domain.number(), number_)) {
   handle = number_;
 }
 
@@ -41,7 +41,7 @@ int Srq::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
   const int error = post_receives(driver(), receives, wr, bad_wr);
   const bool wanted = receives.take_wanted();
   held.unlock();
-  if (wanted) driver().announce_receives();
+  if (wanted) driver().background.announce_receives();
   return error;
 }
 
@@ -57,8 +57,8 @@ void Srq::resize(uint32_t depth) {
     return driver().stragglers.any_at_srq(number_);
   };
   for (os::Backoff backoff; has_stragglers();) backoff.pause();  // Their QPs may have gone.
-  driver().shut_out_requesters([&](const Qp& qp) { return qp.srq() == this; }, close);
-  const auto reopen = [&] { close(false), driver().link().wake_requesters(); };
+  driver().revocation.shut_out_requesters([&](const Qp& qp) { return qp.srq() == this; }, close);
+  const auto reopen = [&] { close(false), driver().peers().wake_requesters(); };
   try {
     const std::lock_guard control(driver().control);
     const std::lock_guard held(lock);
@@ -76,7 +76,7 @@ void Srq::modify(const ibv_srq_attr& attr, int mask) {
   ibv_srq_attr next = query();
   if (mask & IBV_SRQ_MAX_WR) next.max_wr = attr.max_wr;
   if (mask & IBV_SRQ_LIMIT) next.srq_limit = attr.srq_limit;
-  grant(driver().profile, next, pd_->number(), number_);
+  checked_shape(driver().profile, next, pd_->number(), number_);
   require_at_most("srq_limit", next.srq_limit, next.max_wr);
   if (mask & IBV_SRQ_MAX_WR) resize(next.max_wr);
   if (!(mask & IBV_SRQ_LIMIT)) return;

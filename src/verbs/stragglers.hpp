@@ -4,8 +4,11 @@
 
 #include <list>
 
+#include <optional>
+#include "base/qp_number.hpp"
 #include "os/event_loop.hpp"
-#include "verbs/link.hpp"
+#include "os/segment.hpp"
+#include "verbs/hazard_scan.hpp"
 
 namespace hv::verbs {
 

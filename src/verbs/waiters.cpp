@@ -1,6 +1,6 @@
 #include "verbs/waiters.hpp"
 
-#include "verbs/qp.hpp"
+#include "verbs/sq.hpp"
 
 namespace hv::verbs {
 namespace {
@@ -27,13 +27,13 @@ void WaitList::remove(Hook& hook) {
 [[gnu::noinline]] bool WaitList::retry_next(bool polling) {
   std::unique_lock list(lock_);
   if (waiting_.empty()) return false;
-  Qp& qp = *waiting_.front();
+  Sq& sq = *waiting_.front();
   waiting_.splice(waiting_.end(), waiting_, waiting_.begin());
   // A QP leaves the list under this lock before it is destroyed.
-  const std::unique_lock sends(qp.send_lock(), std::try_to_lock);
+  const std::unique_lock sends(sq.lock(), std::try_to_lock);
   if (!sends) return true;
   list.unlock();
-  return qp.retry(polling);
+  return sq.retry(polling);
 }
 
 void Waiters::schedule(os::Instant due) {

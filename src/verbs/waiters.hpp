@@ -11,7 +11,7 @@
 
 namespace hv::verbs {
 
-class Qp;
+class Sq;
 
 // Thread-safe.
 class WaitList {
@@ -19,13 +19,13 @@ class WaitList {
   // A QP's node, made beforehand so that waiting allocates nothing. The QP's send lock guards it.
   class Hook {
    public:
-    explicit Hook(Qp& qp) : unlisted_{&qp}, node_(unlisted_.begin()) {}
+    explicit Hook(Sq& sq) : unlisted_{&sq}, node_(unlisted_.begin()) {}
     [[nodiscard]] bool listed() const { return unlisted_.empty(); }
 
    private:
     friend class WaitList;
-    std::list<Qp*> unlisted_;
-    std::list<Qp*>::iterator node_;
+    std::list<Sq*> unlisted_;
+    std::list<Sq*>::iterator node_;
   };
 
   void add(Hook& hook);
@@ -39,7 +39,7 @@ class WaitList {
  private:
   os::Relaxed<size_t> size_;
   os::SpinLock lock_;  // Comes after a QP's and a CQ's.
-  std::list<Qp*> waiting_;
+  std::list<Sq*> waiting_;
 };
 
 // The background thread's list, of all such QPs.

@@ -4,6 +4,7 @@
 
 #include "cm/connection.hpp"
 #include "transport/links.hpp"
+#include "verbs/mr.hpp"
 
 namespace hv::fuzz {
 namespace {
@@ -59,7 +60,7 @@ struct Bench {
     ibv_recv_wr* refused = nullptr;
     for (uint32_t i = 0; i < kDepth; ++i)
       type == IBV_QPT_XRC_RECV ? srq.post(&wr, &refused)
-                               : verbs::Qp::post_recv(qp.base(), &wr, &refused);
+                               : verbs::Rq::post_recv(qp.base(), &wr, &refused);
     return qp;
   }
 

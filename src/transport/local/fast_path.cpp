@@ -33,7 +33,7 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
 }
 
 [[gnu::hot]] ibv_send_wr* FastPath::post(ibv_send_wr* wr) {
-  while (is_open() && qp_.takes_simply(*wr)) {
+  while (is_open() && qp_.sq.takes_simply(*wr)) {
     ibv_send_wr* rest = post_run(wr);
     if (!rest || rest == wr) return rest;
     wr = rest;
@@ -45,16 +45,17 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
 [[gnu::flatten, gnu::hot]] int FastPath::post_send(ibv_qp* handle, ibv_send_wr* wr,
                                                    ibv_send_wr** bad_wr) {
   verbs::Qp& qp = verbs::Qp::of(handle);
-  if (!qp.own_send_lock.enter_biased()) [[unlikely]]
-    return qp.post_send(wr, bad_wr);
-  auto* self = static_cast<FastPath*>(qp.direct);
-  if (!self || !wr || wr->next || !qp.takes_simply(*wr)) return qp.post_and_unlock(wr, bad_wr);
+  if (!qp.sq.own_lock.enter_biased()) [[unlikely]]
+    return qp.sq.post(wr, bad_wr);
+  auto* self = static_cast<FastPath*>(qp.sq.direct);
+  if (!self || !wr || wr->next || !qp.sq.takes_simply(*wr))
+    return qp.sq.post_and_unlock(wr, bad_wr);
   if (wr->opcode == IBV_WR_SEND) return self->post_short(wr, bad_wr);
   if (wr->opcode == IBV_WR_RDMA_WRITE) return self->post_lone<IBV_WR_RDMA_WRITE>(wr, bad_wr);
   if (wr->opcode == IBV_WR_RDMA_READ) return self->post_lone<IBV_WR_RDMA_READ>(wr, bad_wr);
   if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
     return self->post_lone<IBV_WR_ATOMIC_FETCH_AND_ADD>(wr, bad_wr);
-  return qp.post_and_unlock(wr, bad_wr);
+  return qp.sq.post_and_unlock(wr, bad_wr);
 }
 
 // The commonest request, with no call and no locked instruction but those of the hazard pointer and
@@ -63,8 +64,9 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
                                                                    ibv_send_wr** bad_wr) {
   verbs::Qp& qp = qp_;
   const uint32_t length = wr->sg_list->length;
-  os::QueueLock& completions = qp.send_cq().lock;
-  if (length >= short_below_ || !completions.enter_biased()) return qp.post_and_unlock(wr, bad_wr);
+  os::QueueLock& completions = qp.sq.cq().lock;
+  if (length >= short_below_ || !completions.enter_biased())
+    return qp.sq.post_and_unlock(wr, bad_wr);
 
   target_->ring.prepare_claim();
   shm::HazardRecord& hazard = hint_.record();
@@ -78,16 +80,16 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
   }
   if (!place.slot) [[unlikely]] {
     completions.leave_biased();
-    return qp.post_and_unlock(wr, bad_wr);
+    return qp.sq.post_and_unlock(wr, bad_wr);
   }
   if (hazard.cancelled() || target_->ring.channel() != 0) return finish_short(*wr, place, bad_wr);
   advance_psn(1);
   target_->ring.fetch_ahead(place);
   hazard.release(shown);
-  qp.post_done(*wr, IBV_WR_SEND, length, qp.signals(*wr));
+  qp.sq.post_done(*wr, IBV_WR_SEND, length, qp.sq.signals(*wr));
   completions.leave_biased();
-  qp.prepare_receive();
-  qp.own_send_lock.leave_biased();
+  qp.rq.prefetch();
+  qp.sq.own_lock.leave_biased();
   return 0;
 }
 
@@ -138,14 +140,14 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
     missed = was_missed(hazard, true);
     if (!missed) {
       advance_psn(1);
-      qp_.post_done(wr, IBV_WR_SEND, wr.sg_list->length, qp_.signals(wr));
+      qp_.sq.post_done(wr, IBV_WR_SEND, wr.sg_list->length, qp_.sq.signals(wr));
     }
-    qp_.send_cq().lock.leave_biased();
+    qp_.sq.cq().lock.leave_biased();
     if (target_->ring.channel() != 0)
       target_->owner.wake(target_->ring, place, wr.send_flags & IBV_SEND_SOLICITED);
     target_->ring.fetch_ahead(place);
   }
-  return qp_.post_and_unlock(missed ? const_cast<ibv_send_wr*>(&wr) : nullptr, bad_wr);
+  return qp_.sq.post_and_unlock(missed ? const_cast<ibv_send_wr*>(&wr) : nullptr, bad_wr);
 }
 
 [[gnu::flatten, gnu::hot, gnu::noinline]] ibv_send_wr* FastPath::post_sends(ibv_send_wr* wr) {
@@ -155,7 +157,7 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
   for (unsigned run = 1; send(*wr, hazard); ++run) {
     wr = wr->next;
     if (!wr || !is_open() || run == kLongestRun || !is_plain_send(wr->opcode) ||
-        !qp_.takes_simply(*wr))
+        !qp_.sq.takes_simply(*wr))
       break;
   }
   return wr;
@@ -219,8 +221,8 @@ bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const
   Cqe cqe = target.cqe_for(RecvInfo::of(wr, qp_.number(), length), receive);
   cqe.flags |= flag;
   // Programs expect a send's completion before that of the reply.
-  const bool signaled = qp_.signals(wr);
-  std::unique_lock completions(qp_.send_cq().lock, std::defer_lock);
+  const bool signaled = qp_.sq.signals(wr);
+  std::unique_lock completions(qp_.sq.cq().lock, std::defer_lock);
   if (signaled) completions.lock();
   const queue::CqRing::Place place = target.ring.push(target.owner.token(), cqe, fill);
   if (!place.slot) [[unlikely]]
@@ -233,7 +235,7 @@ bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const
   if (hazard.cancelled() && was_missed(hazard, flag != 0)) [[unlikely]]
     return false;
   advance_psn(packets_of(length, mtu_));
-  qp_.post_done(wr, wr.opcode, length, signaled);
+  qp_.sq.post_done(wr, wr.opcode, length, signaled);
   if (signaled) completions.unlock();
   qp_.statistics().note(flag != 0 ? QpStatistics::kRing : QpStatistics::kMapped);
   if (target.ring.channel() != 0)

@@ -16,7 +16,7 @@ class FastPath final : public verbs::DirectPoster {
 
   // For a peer that is ready, once the responder has nothing in hand.
   void open(Peer& peer);
-  void close() { qp_.direct = nullptr; }
+  void close() { qp_.sq.direct = nullptr; }
 
   // ibv_post_send, for any QP.
   static int post_send(ibv_qp* handle, ibv_send_wr* wr, ibv_send_wr** bad_wr);
@@ -47,7 +47,7 @@ class FastPath final : public verbs::DirectPoster {
     const queue::ReceiveList list = receives();
   };
 
-  [[nodiscard]] bool is_open() const { return qp_.direct == this; }
+  [[nodiscard]] bool is_open() const { return qp_.sq.direct == this; }
   // Touch::kDirect is for such a key alone: with any other, it would make a revocation of private
   // memory wait for us.
   [[nodiscard]] bool is_mapped(uint32_t rkey) const {
@@ -122,9 +122,9 @@ inline bool FastPath::is_current() const {
 
 inline void FastPath::post_done(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t length) {
   advance_psn(packets_of(length, mtu_));
-  if (!qp_.signals(wr)) return qp_.post_done(wr, opcode, length, false);
-  const std::lock_guard held(qp_.send_cq().lock);
-  qp_.post_done(wr, opcode, length, true);
+  if (!qp_.sq.signals(wr)) return qp_.sq.post_done(wr, opcode, length, false);
+  const std::lock_guard held(qp_.sq.cq().lock);
+  qp_.sq.post_done(wr, opcode, length, true);
 }
 
 // Null unless a plain access to the request's one SGE is right.

@@ -21,7 +21,7 @@ bool FastPath::knows(const ibv_sge& remote, ibv_wr_opcode opcode) const {
 
 // True if a request is like the first of its run, and needs only the cached rkey.
 bool FastPath::continues_run(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t ahead) const {
-  if (wr.opcode != opcode || !qp_.takes_simply(wr, ahead)) return false;
+  if (wr.opcode != opcode || !qp_.sq.takes_simply(wr, ahead)) return false;
   const ibv_sge remote = remote_of(wr, opcode);
   return remote_.covers(remote.lkey, remote.addr, remote.length);
 }
@@ -83,7 +83,7 @@ template <ibv_wr_opcode opcode>
 template <ibv_wr_opcode opcode>
 int FastPath::post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   const ibv_sge remote = remote_of(*wr, opcode);
-  if (!is_mapped(remote.lkey) || remote_.fragile) return qp_.post_and_unlock(wr, bad_wr);
+  if (!is_mapped(remote.lkey) || remote_.fragile) return qp_.sq.post_and_unlock(wr, bad_wr);
   // The target may be polling this line, which then comes while the request is checked.
   if (opcode != IBV_WR_RDMA_READ) os::prefetch_for_write(remote_.ours(remote.addr));
   std::byte* local = nullptr;
@@ -97,8 +97,8 @@ int FastPath::post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
     }
   }
   if (!local) [[unlikely]]
-    return qp_.post_and_unlock(wr, bad_wr);
-  qp_.own_send_lock.leave_biased();
+    return qp_.sq.post_and_unlock(wr, bad_wr);
+  qp_.sq.own_lock.leave_biased();
   return 0;
 }
 

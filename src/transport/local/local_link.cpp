@@ -159,14 +159,14 @@ void LocalLink::hear(queue::Token token) {
     if (known) by_block_.try_emplace(block, peer);
     if (unmapped) by_block_[block] = peer;
     lock.unlock();
-    if (unmapped) driver_.reopen_paths(block);
+    if (unmapped) driver_.background.reopen_paths(block);
   }
   if (!was_ready) greeted_.notify_all();
   // Pairs with the store in Peer::notify().
   if (driver_.shared.missed_wake_up.exchange(0, std::memory_order_seq_cst)) {
     queue::Token last = 0;
     while (const std::shared_ptr<Peer> other = next_mapped(last)) other->catch_up();
-    driver_.attend({verbs::WakeUp::Kind::kEverything});
+    driver_.background.attend({verbs::WakeUp::Kind::kEverything});
   }
 }
 

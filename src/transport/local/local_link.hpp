@@ -8,8 +8,8 @@
 
 namespace hv::transport {
 
-// The calls that it shares with verbs::Link are explained there.
-class LocalLink final : public IpcSender {
+// Thread-safe: `mutex_` guards its tables of peers.
+class LocalLink final : public IpcSender, public verbs::Peers {
  public:
   // Claims a block of QP numbers. `reader` gets the letters that come.
   LocalLink(verbs::Driver& driver, Peer::Reader reader);
@@ -17,14 +17,14 @@ class LocalLink final : public IpcSender {
   void listen();
 
   [[nodiscard]] uint32_t block() const { return block_; }
-  unsigned wake_requesters();
-  bool serve(uint32_t ring) { return server_.try_to_serve(ring); }
-  void broadcast(verbs::WakeUp wake_up);
-  std::optional<verbs::MappedProcess> mapped_process(uint32_t block);
+  unsigned wake_requesters() override;
+  bool serve(uint32_t ring) override { return server_.try_to_serve(ring); }
+  void broadcast(verbs::WakeUp wake_up) override;
+  std::optional<verbs::MappedProcess> mapped_process(uint32_t block) override;
   bool reach(uint32_t block);
   bool post(uint32_t block, const IpcMessage& ipc, std::span<const std::byte> body) override;
-  void join_multicast();
-  void introduce(uint32_t qpn);
+  void join_multicast() override;
+  void introduce(uint32_t qpn) override;
   verbs::Grace await_hazards(const verbs::Revoked& revoked, os::Instant deadline,
                              verbs::Grace::Stopped stopped);
   // True if the holder of the block is known to share no memory with us.

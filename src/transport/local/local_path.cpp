@@ -5,11 +5,10 @@
 namespace hv::transport {
 namespace {
 
-// An awkward device finds out as hardware does, by its retries.
 Outcome dead_peer(const verbs::Qp& qp) {
   constexpr Fault kDead{Reason::kPeerDead, "dest_qp_num"};
-  return qp.driver().profile.chaos ? Outcome::unanswered(kDead)
-                                   : Outcome::failed(IBV_WC_RETRY_EXC_ERR, kDead);
+  return qp.driver().profile.fails_fast_on_dead_peer ? Outcome::failed(IBV_WC_RETRY_EXC_ERR, kDead)
+                                                     : Outcome::unanswered(kDead);
 }
 
 }  // namespace
@@ -79,7 +78,7 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
     if (is_reliable(qp_.type()) || outcome.kind == Outcome::Kind::kBusy ||
         outcome.kind == Outcome::Kind::kUnmapped || outcome.status == IBV_WC_LOC_PROT_ERR)
       return outcome;
-    qp_.note_drop(outcome.fault);  // Nobody answers these.
+    qp_.sq.note_drop(outcome.fault);  // Nobody answers these.
     state_.conclude(outcome);
     outcome = {};
   }
@@ -215,7 +214,7 @@ Outcome LocalPath::run(Responder& responder, const Try& now, Buffers& buffers) {
   if (outcome.done()) outcome = responder.invalidate();
   if (!outcome.done()) return outcome;
   return now.multicast ? responder.publish()
-                       : qp_.complete_with(wr, [&] { return responder.publish(); });
+                       : qp_.sq.complete_with(wr, [&] { return responder.publish(); });
 }
 
 // True if nothing has come from the peer since the last call.

@@ -52,7 +52,7 @@ Peer::Side::Side(verbs::Driver& driver, os::Fd segment_fd, const Hello& hello, p
       thread(hello.pid == process ? hello.thread : process),
       token(hello.token % queue::kTokens),
       fd(std::move(segment_fd)),
-      mapping(block == driver.link().block() ? os::Mapping() : os::map_segment(fd.get())),
+      mapping(block == driver.block() ? os::Mapping() : os::map_segment(fd.get())),
       segment(mapping ? os::SegmentView(mapping) : driver.segment.view()),
       shared(*segment.at<shm::SegmentHeader>(0)),
       imports(os::id_in_proc(process, thread), shared.exports),
@@ -64,8 +64,7 @@ Peer::Peer(verbs::Driver& driver, RingServer& server, os::Fd socket, queue::Toke
       socket_(std::move(socket)),
       pid_(os::credentials(socket_).pid) {
   setsockopt(fd(), SOL_SOCKET, SO_SNDBUF, &kSocketBuffer, sizeof kSocketBuffer);
-  const Hello hello{shm::kLayoutVersion, driver.link().block(), token, getpid(),
-                    driver.loop.thread_id()};
+  const Hello hello{shm::kLayoutVersion, driver.block(), token, getpid(), driver.loop.thread_id()};
   // One that has left already may have sent a last message.
   if (!os::send_with_credentials(socket_, bytes_of(hello)) && !has_left())
     refuse(errno, {Reason::kSystemCall, "sendmsg"});
@@ -147,7 +146,7 @@ void Peer::hear_ready(uint32_t area) {
   }
   state_.store(ready ? State::kReady : State::kUnmapped,
                std::memory_order_seq_cst);  // Pairs with state().
-  driver_.attend({WakeUp::Kind::kRetry});
+  driver_.background.attend({WakeUp::Kind::kRetry});
 }
 
 void Peer::hear_wake_up(WakeUp wake_up, os::Fd passed) {
@@ -157,7 +156,8 @@ void Peer::hear_wake_up(WakeUp wake_up, os::Fd passed) {
     case WakeUp::Kind::kWithdrawn:
       return sweep_imports();
     case WakeUp::Kind::kChannelWanted:
-      if (const auto found = driver_.channels.find(wake_up.name); found == driver_.channels.end()) {
+      if (const auto found = driver_.objects.channels.find(wake_up.name);
+          found == driver_.objects.channels.end()) {
         send(socket_, WakeUp{WakeUp::Kind::kChannelGone, wake_up.name});
       } else {
         lent_channels_.insert(wake_up.name);
@@ -175,7 +175,7 @@ void Peer::hear_wake_up(WakeUp wake_up, os::Fd passed) {
       return;
     }
     default:
-      driver_.attend(wake_up);
+      driver_.background.attend(wake_up);
   }
 }
 
@@ -228,7 +228,7 @@ void Peer::forget(queue::Token token) {
   // Its requests must not reach the receives that it had taken, once those are posted again. Its
   // payloads are still wanted.
   os::Segment::Block area = server_.close_area(area_);
-  driver_.forget_peer(token);
+  driver_.background.forget_peer(token);
   if (side_->shared.alive.held()) server_.keep(std::move(area));
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "os/queue_lock.hpp"
+#include "os/segment.hpp"
 #include "shm/request_ring.hpp"
 #include "shm/segment_header.hpp"
 #include "transport/access.hpp"

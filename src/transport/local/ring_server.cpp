@@ -128,7 +128,7 @@ void RingServer::attend(uint32_t area) {
     const std::lock_guard held(lock_);
     serve(*driver_.segment.view().at<RequestRing>(ring_of(area)));
   }
-  driver_.link().wake_requesters();
+  driver_.peers().wake_requesters();
   if (spinning_ || !os::has_processor_to_spare()) return;
   spinning_ = true;
   next_look_ = os::Clock::now() + 1ms;

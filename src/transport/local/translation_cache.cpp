@@ -7,7 +7,7 @@ using queue::Cqe;
 using shm::Touch;
 
 void FastPath::open(Peer& peer) {
-  if (std::exchange(qp_.direct, this) == this) return;
+  if (std::exchange(qp_.sq.direct, this) == this) return;
   peer_ = &peer;
   shared_ = &peer.side().shared;
   qpn_ = qp_.attributes().dest_qp_num;
@@ -29,7 +29,7 @@ void FastPath::open(Peer& peer) {
                   .psn = attr.sq_psn,
                   .mtu = mtu_ = packet_mtu(qp_.type(), attr)};
   if (hazard.take_cancellation() || !peer_->alive() || qp_.state() != IBV_QPS_RTS ||
-      qp_.has_waiting_sends() || ignores(seen.record, seen.word.state(), request) ||
+      qp_.sq.has_waiting() || ignores(seen.record, seen.word.state(), request) ||
       seen.record.mtu != mtu_ || (seen.word.state() == IBV_QPS_RTR && !seen.progress.established) ||
       seen.being_resized())
     return false;
@@ -43,7 +43,7 @@ void FastPath::open(Peer& peer) {
     if (!finds_invalid(seen.record, request)) opcodes_ |= 1U << opcode;
   }
   opcodes_ &=
-      static_cast<uint32_t>(qp_.opcodes()) & ~(target_->ring.stamped() ? 1U << IBV_WR_SEND : 0);
+      static_cast<uint32_t>(qp_.sq.opcodes()) & ~(target_->ring.stamped() ? 1U << IBV_WR_SEND : 0);
   epochs_ = epochs;
   return true;
 }

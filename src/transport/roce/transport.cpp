@@ -64,7 +64,7 @@ void Transport::drive(TxBatch& tx, Step step) {
 
 template <class Step>
 void Transport::lock_and_drive(Step step) {
-  const std::lock_guard held(qp_.send_lock());
+  const std::lock_guard held(qp_.sq.lock());
   drive(wire_.receiver.tx, step);
   if (transmitted_) wire_.receiver.tx.flush();  // Or the next post could overtake these packets.
 }
@@ -95,7 +95,7 @@ void Transport::expire() {
 
 void Transport::finish_oldest(const Outcome& outcome) {
   // The requester has done all the waiting.
-  qp_.finish_oldest(
+  qp_.sq.finish_oldest(
       outcome.done() ? outcome
                      : Outcome::failed(static_cast<ibv_wc_status>(outcome.status), outcome.fault));
 }
@@ -128,7 +128,7 @@ Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
   const uint32_t qpn = wr.wr.ud.remote_qpn & kQpnMask;
   const auto socket = std::ranges::find(sockets_, address.source, &UdpSocket::address);
   if (by_udp && socket == sockets_.end()) {
-    qp_.note_drop({Reason::kNoRoute, "a source address whose UDP port is not open"});
+    qp_.sq.note_drop({Reason::kNoRoute, "a source address whose UDP port is not open"});
     return {};
   }
   const Route route{by_udp ? socket->get() : nullptr,

@@ -47,9 +47,9 @@ class Transport final : public verbs::Path, Requester::Host, TimerQueue::Entry {
  private:
   void take_turn() override;
   void expire() override;
-  const ibv_send_wr* request(uint32_t n) override { return qp_.unfinished(n); }
+  const ibv_send_wr* request(uint32_t n) override { return qp_.sq.unfinished(n); }
   void finish_oldest(const Outcome& outcome) override;
-  void note_retry(const Outcome& why) override { qp_.note_retry(why); }
+  void note_retry(const Outcome& why) override { qp_.sq.note_retry(why); }
   Outcome transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
                    uint32_t size) override;
   Outcome place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) override;

@@ -78,7 +78,7 @@ void UdpPorts::forward(uint32_t block, const IpcMessage& ipc, Bytes body) {
   if (post_.post(block, ipc, body)) return look_for_others(*socket);
   const std::optional<Packet> packet = decode(body);
   // If its process is gone, its peer is owed the answer for an unknown connection.
-  if (packet && packet->qpn == verbs::kManagementQpn && !driver_.link().reach(block))
+  if (packet && packet->qpn == verbs::kManagementQpn && !driver_.mads().reach(block))
     hear_mad(ipc, packet->payload);
 }
 

@@ -1,0 +1,59 @@
+// Chaos for the connection manager: the first message can reach a server before ESTABLISHED does.
+#pragma once
+
+#include <map>
+
+#include "verbs/management.hpp"
+
+namespace hv::check {
+
+// Stands before the connection manager, and holds each RTU back until the next thing that happens
+// to its connection, which at the latest is the RTU for a retransmitted REP. The control mutex
+// guards it.
+class LateRtus final : public verbs::Management {
+ public:
+  explicit LateRtus(verbs::Management& next) : next_(next) {}
+
+  void receive(const verbs::MadPeer& sender, const verbs::Mad& mad) override {
+    const uint32_t id = id_at(mad, Layout::kSecondId);
+    if (!release(id) && Layout::half(mad, Layout::kAttribute) == Layout::kRtu &&
+        held_.size() < kMostHeld) {
+      held_[id] = {sender, mad};
+    } else {
+      next_.receive(sender, mad);
+    }
+  }
+
+  void bounce(const verbs::MadPeer& receiver, const verbs::Mad& mad) override {
+    release(id_at(mad, Layout::kFirstId));
+    next_.bounce(receiver, mad);
+  }
+
+  void lose(uint32_t block) override {
+    for (auto next = held_.begin(); next != held_.end();) {
+      if (const auto& [id, rtu] = *next++; rtu.first.block == block) release(id);
+    }
+    next_.lose(block);
+  }
+
+ private:
+  using Layout = verbs::MadLayout;
+
+  // An RTU for no connection is never released, so a peer could otherwise make us hold any number.
+  static constexpr size_t kMostHeld = 1 << 14;
+
+  static uint32_t id_at(const verbs::Mad& mad, uint32_t offset) {
+    return Layout::half(mad, offset) << 16 | Layout::half(mad, offset + 2);
+  }
+
+  bool release(uint32_t id) {
+    const auto rtu = held_.extract(id);
+    if (rtu) next_.receive(rtu.mapped().first, rtu.mapped().second);
+    return !rtu.empty();
+  }
+
+  verbs::Management& next_;
+  std::map<uint32_t, std::pair<verbs::MadPeer, verbs::Mad>> held_;  // By our communication id.
+};
+
+}  // namespace hv::check

@@ -1,0 +1,17 @@
+#include "verbs/ah.hpp"
+
+namespace hv::verbs {
+
+Ah::Ah(Context& opened, Pd& domain, const ibv_ah_attr& attr)
+    : AddressVector(opened.driver.port.resolve(attr)),
+      Object(opened),
+      pd_(opened, &domain),
+      number_(driver().objects.ah_handles) {
+  if (!attr.is_global && !driver().profile.infiniband) refuse(EINVAL, kNoGrh);
+  by_wire = driver().router().uses_wire(destination);
+  context = opened.handle();
+  pd = &domain;
+  handle = number_;
+}
+
+}  // namespace hv::verbs

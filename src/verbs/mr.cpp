@@ -1,0 +1,131 @@
+#include "verbs/mr.hpp"
+
+#include "verbs/mw.hpp"
+
+namespace hv::verbs {
+namespace {
+
+// Beyond any address that a process can have.
+constexpr uintptr_t kAddressLimit = uintptr_t{1} << 57;
+
+mr::Registration registration_of(const Mr::Wanted& wanted) {
+  // Optional flags, such as relaxed ordering, may be ignored.
+  const uint32_t access = wanted.access & (IBV_ACCESS_OPTIONAL_FIRST - 1);
+  constexpr uint32_t kKnown = IBV_ACCESS_LOCAL_WRITE | mr::kRemoteAccess | IBV_ACCESS_MW_BIND |
+                              IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB | IBV_ACCESS_ON_DEMAND;
+  if (access & ~kKnown) refuse(EINVAL, {Reason::kBadValue, "access", access, kKnown});
+  if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
+      !(access & IBV_ACCESS_LOCAL_WRITE)) {
+    refuse(EINVAL, {Reason::kBadValue, "access", access, access | IBV_ACCESS_LOCAL_WRITE});
+  }
+  const auto address = reinterpret_cast<uintptr_t>(wanted.address);
+  const bool zero_based = access & IBV_ACCESS_ZERO_BASED;
+  const uint64_t iova = zero_based ? 0 : wanted.iova;
+  // An implicit region is the whole address space.
+  if ((access & IBV_ACCESS_ON_DEMAND) && address == 0 && wanted.length == SIZE_MAX) {
+    require_at_most("iova", iova, 0);
+    return {{0, kAddressLimit}, 0, wanted.pd->number(), access};
+  }
+  require_at_most("length", wanted.length,
+                  std::min(kMaxRegionSize, UINT64_MAX - std::max(address, iova)));
+  if (access & IBV_ACCESS_ON_DEMAND) require_at_most("addr", address, kAddressLimit, EFAULT);
+  if (!zero_based && iova % os::page_size() != address % os::page_size()) {
+    refuse(EINVAL, {Reason::kMisaligned, "iova within its page", iova % os::page_size(),
+                    address % os::page_size()});
+  }
+  return {{address, address + wanted.length}, iova, wanted.pd->number(), access};
+}
+
+// The caller holds the control mutex, for an MR that is in no table yet.
+mr::Regions::Survey survey(Driver& driver, const Mr::Wanted& wanted) {
+  const Unlocked meanwhile(driver.control);
+  return driver.regions.survey(registration_of(wanted));
+}
+
+}  // namespace
+
+Mr::Mr(Context& opened, const Wanted& wanted, DeviceMemory* memory)
+    : ibv_mr{opened.handle()},
+      Object(opened),
+      wanted_(wanted),
+      pd_(opened, wanted.pd),
+      memory_(opened, memory),
+      region_(driver().regions, registration_of(wanted), survey(driver(), wanted)) {
+  handle = lkey = region_.lkey();
+  rkey = region_.rkey();
+  show(wanted);
+}
+
+void Mr::show(const Wanted& wanted) {
+  wanted_ = wanted;
+  pd = wanted.pd;
+  addr = memory_ ? nullptr : wanted.address;
+  length = wanted.length;
+  driver().observers.tell(&Observer::registered, region_);
+}
+
+void Mr::require_unused() {
+  const uint32_t bound =
+      wanted_.access & IBV_ACCESS_MW_BIND ? count_windows(driver(), region_.lkey()) : 0;
+  if (bound > 0) refuse(EBUSY, {Reason::kInUse, "windows that are bound to it", bound});
+}
+
+void Mr::retire() {
+  driver().observers.tell(&Observer::deregistering, region_);
+  region_.revoke();
+  if (wanted_.access & IBV_ACCESS_MW_BIND) unbind_windows(driver(), region_.lkey());
+  driver().revocation.quiesce(region_.lkey());
+}
+
+void Mr::register_again(const Wanted& wanted) {
+  if (memory_) refuse(EOPNOTSUPP, {Reason::kUnsupported, "changes to a region of device memory"});
+  std::unique_lock control(driver().control);
+  Hold<Pd> other_pd(owner(), wanted.pd);
+  const mr::Registration next = registration_of(wanted);
+  driver().regions.survey(next);
+  require_unused();
+  {
+    const Unlocked meanwhile(control);
+    retire();
+  }
+  driver().shared.advance_epoch();  // Placing its last payloads has cached the old pages.
+  try {
+    region_.change(next);
+  } catch (const std::exception&) {
+    show(wanted_);
+    throw;
+  }
+  pd_.swap(other_pd);
+  show(wanted);
+}
+
+void prefetch(const Pd& pd, uint32_t advice, uint32_t flags, std::span<const ibv_sge> sges) {
+  if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
+    refuse(EOPNOTSUPP, {Reason::kUnsupported, "advice", advice});
+  require_at_most("flags", flags, IBV_ADVISE_MR_FLAG_FLUSH);
+  const bool write = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+  const mr::Use use{
+      false, pd.number(),
+      mr::KeyEntry::kLive | IBV_ACCESS_ON_DEMAND | (write ? IBV_ACCESS_LOCAL_WRITE : 0)};
+  for (const ibv_sge& sge : sges) {
+    mr::Extent extent{};
+    // This takes no hazard pointer, as a page fault harms nothing that has taken the region's
+    // place.
+    if (const Fault fault =
+            pd.driver().shared.keys.resolve(sge.lkey, use, sge.addr, sge.length, extent)) {
+      const bool access = fault.reason == Reason::kRegionAccess;
+      refuse(access && !(fault.allowed & IBV_ACCESS_ON_DEMAND) ? EINVAL
+             : access || fault.reason == Reason::kOtherPd      ? EPERM
+                                                               : EFAULT,
+             fault);
+    }
+    // The device uses the process's own page tables, so it has all pages that are present.
+    if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
+    if (!mr::fault_in({extent.address, extent.address + sge.length}, write) &&
+        (flags & IBV_ADVISE_MR_FLAG_FLUSH)) {
+      refuse(EFAULT, {Reason::kUnmapped, "sg_list", sge.addr});
+    }
+  }
+}
+
+}  // namespace hv::verbs
