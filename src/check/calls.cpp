@@ -5,6 +5,7 @@
 #include "check/chaos.hpp"
 #include "check/checker.hpp"
 #include "check/faults.hpp"
+#include "check/memory_rules.hpp"
 #include "check/refusals.hpp"
 
 namespace hv::check {
@@ -34,10 +35,14 @@ verbs::Driver& with_observers(verbs::Driver& driver) {
   Process* process = Process::get();
   if (!process) return driver;
   // The checker comes first, to see requests and completions before the others change them.
-  if (process->options.check)
-    driver.observers.add(std::make_unique<Checker>(driver, process->reporter));
+  auto owned =
+      process->options.check ? std::make_unique<Checker>(driver, process->reporter) : nullptr;
+  Checker* checker = owned.get();
+  driver.observers.add(std::move(owned));
   if (process->options.chaos) driver.observers.add(make_chaos(*process));
   if (!process->options.faults.specs.empty()) driver.observers.add(make_faults(driver, *process));
+  // The rules on memory come last, to see buffers as chaos leaves them.
+  if (checker) driver.observers.add(std::make_unique<MemoryRules>(*checker));
   return driver;
 }
 

@@ -95,16 +95,6 @@ void Checker::deregistering(const mr::Region& region) {
   const mr::Registration& was = region.registration();
   const mr::KeyEntry& entry = *driver.shared.keys.find(region.lkey());
   const Site site = here();
-  if (const auto loss = own.find_loss(entry, was.range)) {
-    reporter.report({Rule::kUnmappedWhileRegistered, site, {}, true}, [&] {
-      Finding finding{fmt::format("a region is deregistered after its page at {:#x} was {}",
-                                  loss->address, loss->how),
-                      {reporter.call_detail(site)}};
-      own.describe_region(finding.details, region.lkey());
-      return finding;
-    });
-  }
-
   std::unique_lock held(mutex);
   locked_bytes_ -= pinned_bytes(was);
   Journal::Tombstone& tombstone =
@@ -119,34 +109,6 @@ void Checker::deregistering(const mr::Region& region) {
       journal_.regions[own.region_index(entry)].registered.load(std::memory_order_acquire),
       std::memory_order_release);
   note(tombstone.deregistered, site);
-}
-
-void Checker::posting(const ibv_recv_wr& wr, uint16_t& mark) {
-  mark = here();
-  for (const ibv_sge& sge : std::span(wr.sg_list, wr.num_sge)) {
-    has_lost_pages(own, sge, mark, [&] {
-      return reporter.detail("receive",
-                             fmt::format("wr_id {}, {}", wr.wr_id, describe_process(getpid())),
-                             "posted", mark);
-    });
-  }
-}
-
-bool Checker::has_lost_pages(ProcessView& owner, const ibv_sge& bytes, Site site,
-                             const std::function<Detail()>& user) {
-  const std::optional<ProcessView::Loss> loss = owner.find_loss(bytes);
-  if (!loss) return false;
-  reporter.report({Rule::kUnmappedWhileRegistered, site}, [&] {
-    Finding finding{fmt::format("a region is used after its page at {:#x} was {}; hardware would "
-                                "go on using the old page",
-                                loss->address, loss->how),
-                    {user()}};
-    owner.describe_region(finding.details, bytes.lkey);
-    finding.details.push_back(
-        help("deregister memory before free or munmap, and register what takes its place"));
-    return finding;
-  });
-  return true;
 }
 
 }  // namespace hv::check

@@ -16,7 +16,7 @@ class Checker final : public verbs::Observer {
   std::unique_ptr<verbs::CqObserver> observe(verbs::Cq& cq) override;
   void registered(const mr::Region& region) override;
   void deregistering(const mr::Region& region) override;
-  void posting(const ibv_recv_wr& wr, uint16_t& mark) override;
+  void posting(const ibv_recv_wr&, uint16_t& mark) override { mark = here(); }
   std::shared_ptr<void> sleeping_on(verbs::Channel& channel) override {
     return sleep.watch(channel);
   }
@@ -26,16 +26,10 @@ class Checker final : public verbs::Observer {
   std::shared_ptr<ProcessView> view_of(uint32_t qpn);
   void note(Journal::Stack& stack, Site site);
 
-  // Reports it if `owner`'s region has lost any of the bytes. `user` is the request's Detail.
-  bool has_lost_pages(ProcessView& owner, const ibv_sge& bytes, Site site,
-                      const std::function<Detail()>& user);
-
   verbs::Driver& driver;
   Reporter& reporter;
   ProcessView own;
   SleepRules sleep;
-  // Receives that have completed, by the block of their sender's QP number. Relaxed: only counts.
-  std::array<std::atomic<uint32_t>, block_of(kQpnMask) + 1> arrivals{};
 
   // Guards what follows. It is the last of all locks.
   std::mutex mutex;

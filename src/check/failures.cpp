@@ -122,7 +122,10 @@ void QpRules::report_failure(const Posted& request, const Outcome& outcome, std:
       qp_.type() == IBV_QPT_UD ? checker_.view_of(request.peer_qpn) : peer_;
   const auto status = static_cast<ibv_wc_status>(outcome.status);
   const Fault fault = look_closer(request, outcome.fault, peer.get());
-  if (fault.reason == Reason::kUnmapped && request.reported) return;
+  // BufferRules reports the pages that it finds lost.
+  if (fault.reason == Reason::kUnmapped &&
+      (checker_.own.has_lost(request.buffers) || (peer && peer->has_lost({&request.remote, 1}))))
+    return;
   const Rule rule = rule_for(fault, status, peer.get(), request.peer_qpn);
   reporter_.report({rule, request.site, fault, mild}, [&] {
     ProcessView& own = checker_.own;
@@ -204,7 +207,6 @@ void QpRules::finished(uint32_t count, const Outcome& outcome) {
       report_failure(*request, Outcome::not_ready(0), "an RNR retry saved it", true);
     return;
   }
-  request->digest.reset();
   if (!outcome.fault) return;  // A flush, which the finding of its cause has told.
   const size_t later = posted_.size() - (count - retired_);
   report_failure(
@@ -253,7 +255,7 @@ void QpRules::report_full_queue(Site site, const Fault& fault) {
 
 void QpRules::check_receive(const queue::Completion& completion) {
   const queue::Cqe& cqe = completion.cqe;
-  if (cqe.status == IBV_WC_WR_FLUSH_ERR) return;
+  if (cqe.status == IBV_WC_SUCCESS || cqe.status == IBV_WC_WR_FLUSH_ERR) return;
   queue::Receive receive;
   uint32_t pd = 0;
   const Site site = qp_.rq.with_queue([&](const queue::ReceiveQueue& queue) {
@@ -267,14 +269,9 @@ void QpRules::check_receive(const queue::Completion& completion) {
                                         describe_process(getpid())),
                             "posted", site);
   };
-  if (cqe.status != IBV_WC_SUCCESS && cqe.opcode == IBV_WC_RECV_RDMA_WITH_IMM)
-    return report_refused_write(cqe, site, user);
-  if (cqe.status == IBV_WC_SUCCESS || cqe.reason == Reason::kUnmapped) {
-    const bool filled = cqe.opcode == IBV_WC_RECV && cqe.byte_len > 0 && !sges.empty();
-    if ((filled && checker_.has_lost_pages(checker_.own, sges.front(), site, user)) ||
-        cqe.status == IBV_WC_SUCCESS)
-      return;
-  }
+  if (cqe.opcode == IBV_WC_RECV_RDMA_WITH_IMM) return report_refused_write(cqe, site, user);
+  // BufferRules reports the pages that it finds lost.
+  if (cqe.reason == Reason::kUnmapped && checker_.own.has_lost(sges)) return;
 
   const mr::Use use{false, pd, mr::KeyEntry::kLive | IBV_ACCESS_LOCAL_WRITE};
   auto bad = first_bad(checker_.own, sges, UINT64_MAX, use);

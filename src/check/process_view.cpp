@@ -64,6 +64,10 @@ std::optional<ProcessView::Loss> ProcessView::find_loss(const ibv_sge& bytes) {
   return loss && region(bytes.lkey) && alive() ? loss : std::nullopt;
 }
 
+bool ProcessView::has_lost(std::span<const ibv_sge> sges) {
+  return std::ranges::any_of(sges, [&](const ibv_sge& sge) { return find_loss(sge).has_value(); });
+}
+
 std::optional<ProcessView::Loss> ProcessView::find_loss(const KeyEntry& entry,
                                                         os::Range addresses) {
   const std::lock_guard held(looking_);

@@ -64,6 +64,7 @@ class ProcessView {
   // The first of `bytes`, which the key names by their iova, that the region no longer has.
   std::optional<Loss> find_loss(const ibv_sge& bytes);
   std::optional<Loss> find_loss(const mr::KeyEntry& entry, os::Range addresses);
+  bool has_lost(std::span<const ibv_sge> sges);
 
   // Of a live or a deregistered region. Adds nothing if there is neither.
   void describe_region(std::vector<Detail>& details, uint32_t key) const;

@@ -34,9 +34,6 @@ class QpRules final : public verbs::QpObserver {
     Site site = 0;
     uint32_t peer_qpn = 0;
     bool signaled = false;
-    bool reported = false;  // For pages that it has lost.
-    std::optional<uint32_t> digest;
-    uint64_t arrivals = 0;
     os::Instant waiting_since = os::kNever;
     bool found_no_receive = false;
   };
@@ -45,12 +42,7 @@ class QpRules final : public verbs::QpObserver {
   Detail describe(const Posted& request, const char* label = "request");
   static std::string title(const SendRecord& request);
 
-  void check_pages(Posted& request);
   void check_fence(Posted& request);
-  std::optional<uint32_t> digest_of(const Posted& request, bool posting);
-  [[nodiscard]] uint64_t arrivals_from(uint32_t peer_qpn) const;
-  bool something_arrived(const Posted& request);
-  void check_buffers(const Posted& request);
   void check_path(const ibv_qp_attr& attr, Site site);
 
   Fault look_closer(const Posted& request, const Fault& fault, ProcessView* peer);
@@ -77,9 +69,6 @@ class QpRules final : public verbs::QpObserver {
   std::shared_ptr<ProcessView> peer_;
   uint32_t first_psn_ = 0;
   bool has_worked_ = false;
-  uint64_t long_bytes_ = 0;
-  uint32_t long_requests_ = 0;
-  shm::HazardHint hint_{qp_.driver().shared.hazards};
 
   // Written under the receive CQ's lock.
   os::Relaxed<uint32_t> receives_;

@@ -238,11 +238,13 @@ static void reuse_after_reply(void) {
   receive(8);
   meet();
   if (serving) completion();
-  post(request(IBV_WR_SEND, 8));
-  if (serving) completion();
-  meet();
+  struct ibv_send_wr* first = request(IBV_WR_SEND, 8);
+  if (!serving) first->send_flags = 0;
+  post(first);
+  completion();
   if (serving) return;
   ++buffer[0];
+  post(request(IBV_WR_RDMA_WRITE, 0));
   completion();
 }
 
