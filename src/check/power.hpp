@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "check/dice.hpp"
 #include "mr/own_memory.hpp"

@@ -6,6 +6,7 @@
 
 #include "check/names.hpp"
 #include "check/reporter.hpp"
+#include "mr/memory_events.hpp"
 
 namespace hv::check {
 

@@ -18,7 +18,9 @@ constexpr size_t kMaxDepths = 4096;
 constexpr size_t kMaxSeenAtADepth = 64;
 
 // The stack's other words are the program's, which a sanitizer may have fenced off.
-[[gnu::no_sanitize("address", "thread")]] uintptr_t word_at(const uintptr_t* slot) { return *slot; }
+[[gnu::no_sanitize_address, gnu::no_sanitize_thread]] uintptr_t word_at(const uintptr_t* slot) {
+  return *slot;
+}
 
 // Empty for a frame of our own libraries.
 std::string frame_text(uintptr_t address) {

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "base/fault.hpp"
 #include "os/random.hpp"
 #include "os/unix_socket.hpp"
 

@@ -193,7 +193,7 @@ class CqRing {
   // After publish(). A claim waits for its line, so a stream would pay for each in turn. Plain
   // stores fetch several at once, which a prefetch on AMD does not. These change nothing, whoever
   // has the slot: a QP number's top byte is always 0.
-  [[gnu::no_sanitize("thread")]] void fetch_ahead(Place place) const {
+  [[gnu::no_sanitize_thread]] void fetch_ahead(Place place) const {
     // Not those that the owner has yet to read. Relaxed: only a hint.
     if (place.position % kAhead != 0 ||
         header_.tail + 2 * kAhead > header_.lazy_limit.load(std::memory_order_relaxed))

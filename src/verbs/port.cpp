@@ -3,6 +3,7 @@
 #include <endian.h>
 #include <netinet/ip.h>
 
+#include <algorithm>
 #include <bit>
 
 namespace hv::verbs {

@@ -1,6 +1,7 @@
 // The device's one port: its attributes, its GIDs, and the addresses that it can name.
 #pragma once
 
+#include "base/fault.hpp"
 #include "base/limits.hpp"
 #include "base/profile.hpp"
 #include "base/settings.hpp"

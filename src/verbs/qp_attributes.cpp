@@ -3,6 +3,7 @@
 #include <bit>
 #include <optional>
 
+#include "base/fault.hpp"
 #include "base/opcodes.hpp"
 
 namespace hv::verbs {

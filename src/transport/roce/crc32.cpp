@@ -20,7 +20,7 @@ const bool folds_faster = (__builtin_cpu_init(), __builtin_cpu_supports("vpclmul
 constexpr size_t kStride = 4 * sizeof(__m256i);
 
 // x to this power, as a carry-less multiplication of reflected operands wants it.
-consteval int64_t factor(size_t power) {
+constexpr int64_t factor(size_t power) {
   uint32_t result = kOne;
   while (power-- > 0) result = product(result, kOne >> 1);
   return int64_t{result} << 1;

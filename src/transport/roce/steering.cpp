@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "transport/roce/udp_socket.hpp"
+#include "verbs/management.hpp"
 
 namespace hv::roce {
 namespace {
