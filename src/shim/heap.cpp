@@ -89,7 +89,9 @@ class BreakWatch {
     if (after >= before_) [[likely]]
       return;
     const os::Range pages{os::page_ceiling(after), os::page_ceiling(before_)};
-    if (events::touch(pages)) Change(Change::Kind::kUnmapFreed, pages).unmapped(pages);
+    if (!events::touch(pages)) return;
+    Change(Change::Kind::kUnmapFreed, pages).unmapped(pages);
+    tell_munmap_hook(pages);
   }
   BreakWatch(const BreakWatch&) = delete;
   BreakWatch& operator=(const BreakWatch&) = delete;
@@ -125,8 +127,10 @@ os::Range registered_mapping(void* block) {
   const Caller mark(caller);
   if (shareable::owns(block)) {
     announce_free(bytes_of(block));
+    tell_munmap_hook(bytes_of(block).pages());
     shareable::release(block);
   } else if (const os::Range pages = registered_mapping(block); !pages.empty()) {
+    tell_munmap_hook(pages);
     const Change change(Change::Kind::kUnmap, pages);
     next_free.get()(block);
     change.unmapped(pages);
@@ -154,6 +158,7 @@ void* realloc_shareable(void* block, size_t size, const void* caller) {
   const Caller mark(caller);
   if (shareable::owns(block)) return realloc_shareable(block, size, caller);
   if (const os::Range pages = registered_mapping(block); !pages.empty()) {
+    tell_munmap_hook(pages);
     const Change change(Change::Kind::kUnmap, pages);
     void* result = next_realloc.get()(block, size);
     if (result == block) {

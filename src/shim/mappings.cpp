@@ -100,6 +100,7 @@ bool replaces(int flags) { return (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) ==
     const Caller mark(caller);
     const os::Range pages = pages_at(result, length);
     Change(Change::Kind::kUnmapFreed, pages).unmapped(pages);
+    tell_munmap_hook(pages);
   }
   return result;
 }
@@ -282,7 +283,10 @@ bool mapping_wrappers_work(void* program) {
 
 extern "C" int munmap(void* address, size_t length) noexcept {
   if (length == 0) munmap_probed = true;
-  return filter_munmap(next_munmap.get(), address, length, __builtin_return_address(0));
+  const void* caller = __builtin_return_address(0);
+  // The call of tell_munmap_hook gets this far only if there is no hook to tell.
+  if (reinterpret_cast<uintptr_t>(address) % 2 != 0 && os::is_ours(caller)) return -1;
+  return filter_munmap(next_munmap.get(), address, length, caller);
 }
 
 extern "C" void* mmap(void* address, size_t length, int protection, int flags, int fd,
@@ -387,5 +391,17 @@ extern "C" int mlockall(int flags) noexcept {
 }
 
 #pragma GCC visibility pop
+
+// The wrapper above, whichever munmap the loader binds the name to.
+extern "C" [[gnu::alias("munmap")]] int hv_own_munmap(void* address, size_t length) noexcept;
+
+// A hook invalidates its cache first, and then makes the system call, which refuses an odd address.
+void tell_munmap_hook(os::Range pages) {
+  if (!events::touch(pages)) return;
+  Munmap* const volatile entry = hv_own_munmap;  // An inlined copy would lack the hook's jump.
+  const int error = errno;
+  entry(reinterpret_cast<void*>(pages.begin + 1), pages.end - pages.begin - 1);
+  errno = error;
+}
 
 }  // namespace hv::shim

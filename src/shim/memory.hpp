@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "os/in_library.hpp"
+#include "os/mapping.hpp"
 
 namespace hv::shim {
 
@@ -19,6 +20,12 @@ void probe_memory_wrappers();
 // For these two, `program` is the loader's handle for the global scope.
 bool mapping_wrappers_work(void* program);
 bool heap_wrappers_work(void* program);
+
+// Tells registration caches that the allocator unmaps these pages. UCX and libfabric learn of that
+// by overwriting the start of munmap with a jump to their hook. If they stand behind libc in the
+// loader's order, the munmap that they find is our wrapper, which glibc's allocator never calls, so
+// they would go on using a stale MR. Keeps errno. The caller is not inside an events::Change.
+void tell_munmap_hook(os::Range pages);
 
 // Puts a wrapper inside os::InLibrary if its caller is.
 class Caller {

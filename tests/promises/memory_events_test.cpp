@@ -1,5 +1,7 @@
 // What the library does when the program releases or protects registered memory: it places the
 // payloads that wait for a poll, and stays out of the way otherwise.
+#include <dlfcn.h>
+#include <fcntl.h>
 #include <malloc.h>
 
 #include "promises/region_scene.hpp"
@@ -239,6 +241,66 @@ TEST(AStaleRegion, MayCoverTheWholeHeap) {
   scene.expose({std::min(block.data(), top - kPage), top});
   EXPECT_TRUE(scene.works(Access::kWritten, block));
 }
+
+#ifdef __x86_64__
+// Overwrites the start of the library's munmap with a jump, as a registration cache does that
+// stands behind libc in the loader's order.
+class MunmapHook {
+ public:
+  MunmapHook() {
+    void* entry = dlsym(dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD), "munmap");
+    // movabs $hook, %r11; jmp *%r11
+    std::array<uint8_t, 13> jump{0x49, 0xbb, 0, 0, 0, 0, 0, 0, 0, 0, 0x41, 0xff, 0xe3};
+    const auto target = &hook;
+    memcpy(&jump[2], static_cast<const void*>(&target), sizeof target);
+    const int memory = open("/proc/self/mem", O_WRONLY | O_CLOEXEC);
+    require(pwrite(memory, jump.data(), jump.size(), reinterpret_cast<off_t>(entry)) > 0, "pwrite");
+    close(memory);
+  }
+
+  static void watch(const uint8_t* byte) {
+    watched_ = address_of(byte);
+    heard = false;
+  }
+
+  static inline bool heard = false;
+
+ private:
+  static int hook(void* address, size_t length) {
+    if (watched_ - address_of(address) < length) heard = true;
+    return static_cast<int>(syscall(SYS_munmap, address, length));
+  }
+
+  static inline uint64_t watched_ = 0;
+};
+
+TEST(AHookOnTheMunmapWrapper, HearsOfRegisteredPagesThatTheAllocatorUnmaps) {
+  REQUIRE_GLIBC_HEAP();
+  Process process;
+  process.call([] {
+    constexpr size_t kSize = 4 << 20;
+    const Endpoint& self = *keep(std::make_unique<Endpoint>());
+    const MunmapHook hook;
+    const auto hears_of = [&](auto release) {
+      const Bytes block = allocate(kSize);
+      const auto mr = register_memory(self.pd, block);
+      MunmapHook::watch(&block[kSize / 2]);
+      release(block.data());
+      return MunmapHook::heard;
+    };
+    mallopt(M_MMAP_THRESHOLD, kSize / 2);
+    EXPECT_TRUE(hears_of([](void* block) { free(block); })) << "a block with a mapping of its own";
+    EXPECT_TRUE(hears_of([](void* block) { EXPECT_NE(realloc(block, kPage), nullptr); }))
+        << "realloc";
+    mallopt(M_MMAP_MAX, 0);
+    EXPECT_TRUE(hears_of([](void* block) {
+      free(block);
+      malloc_trim(0);
+    })) << "the top of the heap";
+  });
+  process.kill();
+}
+#endif
 
 TEST(MemoryEvents, MayRaceWithDeregistrationAndClosing) {
   for (int round = 0; round < 50; ++round) {
