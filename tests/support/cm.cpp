@@ -7,8 +7,9 @@
 
 namespace hv::test {
 
-// The tests of the distribution's programs use 7174, 18515, and those from 20,000 up.
-const uint16_t kCmPort = static_cast<uint16_t>(8000 + getpid() % 10000);
+// The tests of the distribution's programs use 7174, 18515, and the ports from 20,000 up. A test
+// may also use the port after its own, and ctest starts tests with consecutive process ids.
+const uint16_t kCmPort = static_cast<uint16_t>(8000 + 2 * (getpid() % 5000));
 
 SocketAddress::SocketAddress(const char* host, uint16_t port) {
   sockaddr_in four{AF_INET, htons(port)};

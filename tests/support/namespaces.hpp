@@ -28,15 +28,19 @@ inline bool enter_namespaces(int flags) {
          write_file("/proc/self/gid_map", "0 " + group + " 1");
 }
 
-// A network with only loopback, whose sysctls are the test's own.
-inline bool enter_own_network() {
-  if (!enter_namespaces(CLONE_NEWNET)) return false;
+inline void bring_loopback_up() {
   ifreq loopback{};
   std::string_view("lo").copy(loopback.ifr_name, IFNAMSIZ);
   loopback.ifr_flags = IFF_UP;
   const int any = socket(AF_INET, SOCK_DGRAM, 0);
   require_zero(ioctl(any, SIOCSIFFLAGS, &loopback), "bringing loopback up");
   close(any);
+}
+
+// A network with only loopback, whose sysctls are the test's own.
+inline bool enter_own_network() {
+  if (!enter_namespaces(CLONE_NEWNET)) return false;
+  bring_loopback_up();
   return true;
 }
 
