@@ -1,5 +1,6 @@
 // A worker's requests, and the checks of their completions.
 #include <cstring>
+#include <utility>
 
 #include "stress/worker.hpp"
 
