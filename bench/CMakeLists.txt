@@ -1,6 +1,7 @@
 foreach(tool connect floor incast ordinary plot registration report scale writev)
   add_executable(bench_${tool} ${tool}.cpp)
   target_link_libraries(bench_${tool} PRIVATE fmt::fmt)
+  only_for_slow_tests(bench_${tool})
 endforeach()
 target_link_libraries(bench_connect PRIVATE rdmacm)
 target_link_libraries(bench_incast PRIVATE rdmacm)
@@ -23,6 +24,8 @@ add_test(NAME bench.report
   COMMAND bash -c [["$0" rows.txt headlines.txt samples.txt | diff report.txt -]]
           $<TARGET_FILE:bench_report>
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/testdata)
+
+label_tests(slow "^bench")
 
 add_test(NAME bench.figures
   COMMAND bash -c [[awk -f ../figures.awk values.txt ../figures.txt | diff medians.txt -]]

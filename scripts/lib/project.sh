@@ -12,10 +12,10 @@ BUILD_DIR=$(realpath -m "${BUILD_DIR:-$source_dir/build}")
 # Debian's names. Each list includes the one before it.
 build_packages=(g++ cmake ninja-build libibverbs-dev librdmacm-dev libfmt-dev libcli11-dev
   libisal-dev libdw-dev libtomlplusplus-dev nlohmann-json3-dev)
-demo_packages=("${build_packages[@]}" perftest)
+demo_packages=("${build_packages[@]}" perftest ibverbs-utils)
 # shellcheck disable=SC2034 # Read by the scripts that source this file.
 test_packages=("${demo_packages[@]}" libgtest-dev libgmock-dev librapidcheck-dev spin
-  ibverbs-utils rdmacm-utils qperf fio ucx-utils strace iproute2 nftables tshark
+  rdmacm-utils qperf fio ucx-utils strace iproute2 nftables tshark
   git jq librpma-dev pkgconf libfabric-bin openmpi-bin libopenmpi-dev python3-pyverbs
   valgrind gdb libjemalloc2 libtcmalloc-minimal4 dpkg-dev file)
 
@@ -24,6 +24,12 @@ say() { echo "==> $*" >&2; }
 die() {
   echo "${0##*/}: $*" >&2
   exit 1
+}
+
+# skip REASON: ends a step of `scripts/test --all` that cannot run on this machine.
+skip() {
+  echo "skipped: $*" >&2
+  exit 77
 }
 
 # need_packages NAME...: installs the missing ones on Debian and Ubuntu, and lists them elsewhere.

@@ -45,7 +45,7 @@ target_compile_features(hostverbs_rpma INTERFACE cxx_std_20)
 rpma_library(librpma rpma librpma 1.3.0 C c_data.cpp c_log.cpp c_setup.cpp)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/hostverbs)
-write_basic_package_version_file(hostverbs-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(hostverbs-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ TYPE INCLUDE)
 install(EXPORT hostverbs NAMESPACE hostverbs:: FILE hostverbs-targets.cmake
         DESTINATION ${package_dir})

@@ -13,7 +13,7 @@ function(shell_suites label)
     string(REGEX MATCHALL "test_[a-z0-9_]+\\(" functions "${functions}")
     list(TRANSFORM functions REPLACE "^test_([a-z0-9_]+).*" "\\1")
     foreach(name IN LISTS functions)
-      add_test(NAME ${label}.${suite}.${name} COMMAND bash ${script} ${name})
+      add_test(NAME ${label}.${suite}.${name} COMMAND ${IN_OWN_NETWORK} bash ${script} ${name})
       set_tests_properties(${label}.${suite}.${name} PROPERTIES
         LABELS ${label} TIMEOUT 120 SKIP_RETURN_CODE 77
         ENVIRONMENT "BUILD_DIR=${PROJECT_BINARY_DIR};VERSION=${PROJECT_VERSION};\

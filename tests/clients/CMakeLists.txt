@@ -1,15 +1,16 @@
 # The distribution's own programs, unmodified, between two processes.
 
-# script_test(NAME SCRIPT ARGUMENT...) adds clients.NAME. Both sides spin, so it takes two CPUs.
+# script_test(NAME SCRIPT ARGUMENT...) adds clients.NAME. Most of these programs spin on both sides.
 function(script_test name script)
-  add_test(NAME clients.${name} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
+  add_test(NAME clients.${name}
+           COMMAND ${IN_OWN_NETWORK} bash ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
   set_tests_properties(clients.${name} PROPERTIES
-    LABELS clients PROCESSORS 2 TIMEOUT 300 SKIP_RETURN_CODE 77
+    LABELS clients PROCESSORS 3 TIMEOUT 300 SKIP_RETURN_CODE 77
     ENVIRONMENT BUILD_DIR=${PROJECT_BINARY_DIR})
 endfunction()
 
 # client_test(NAME EXPECT pattern CLIENT command [SERVER command] [ENV NAME=VALUE...] [SLOW])
-# client.sh explains the arguments. Sanitizer runs leave out SLOW tests.
+# client.sh explains the arguments. SLOW gives the label `slow`.
 function(client_test name)
   cmake_parse_arguments(PARSE_ARGV 1 ARG SLOW "EXPECT;CLIENT;SERVER" ENV)
   script_test(${name} client.sh "${ARG_EXPECT}" "${ARG_CLIENT}" "${ARG_SERVER}")
@@ -56,34 +57,18 @@ function(perftest_test program variant bytes options)
     "${program} -F -p {port} ${options}" ${ARGN})
 endfunction()
 
-foreach(verb send write read atomic)
-  if(verb STREQUAL atomic)
-    set(small 8)
-    set(large 8)
-  else()
-    set(small 2)
-    set(large 65536)
-    perftest_test(ib_${verb}_lat all_sizes 8388608 "-a -n 20" SLOW)
-    perftest_test(ib_${verb}_bw all_sizes 8388608 "-a -n 20" SLOW)
-  endif()
-  perftest_test(ib_${verb}_lat default ${small} "-n 600")
-  perftest_test(ib_${verb}_lat copying ${small} "-n 600" ${copying})
-  perftest_test(ib_${verb}_bw default ${large} "-n 1000")
-  perftest_test(ib_${verb}_bw copying ${large} "-n 1000" ${copying})
-  perftest_test(ib_${verb}_bw sharing ${large} "-n 1000" ${sharing})
-  perftest_test(ib_${verb}_bw bidirectional ${large} "-n 1000 -b")
-  perftest_test(ib_${verb}_bw many_qps ${large} "-n 200 -q 16")
-endforeach()
-
-perftest_test(ib_send_lat srq 2 "-n 600 --use-srq")
-perftest_test(ib_send_bw srq 65536 "-n 1000 --use-srq")
-perftest_test(ib_send_bw srq_many_qps 65536 "-n 200 -q 16 --use-srq")
+# perftest checks no data, so each case is here for a path that no other client takes. scripts/demo
+# and the counts of system calls below run the plain cases, with and without shareable memory.
+perftest_test(ib_write_lat default 2 "-n 600") # It polls the last byte of each write.
 perftest_test(ib_send_lat events 2 "-n 600 -e")
-perftest_test(ib_send_bw events 65536 "-n 1000 -e")
-perftest_test(ib_send_lat uc 2 "-n 600 -c UC")
-perftest_test(ib_send_lat ud 2 "-n 600 -c UD")
-perftest_test(ib_write_bw uc 65536 "-n 1000 -c UC")
+perftest_test(ib_send_bw srq_many_qps 65536 "-n 200 -q 16 --use-srq")
+perftest_test(ib_read_bw bidirectional 65536 "-n 1000 -b")
 perftest_test(ib_atomic_bw compare_and_swap 8 "-n 1000 -A CMP_AND_SWAP")
+perftest_test(ib_write_bw uc 65536 "-n 1000 -c UC" SLOW)
+perftest_test(ib_send_lat ud 2 "-n 600 -c UD" SLOW)
+foreach(verb send write read)
+  perftest_test(ib_${verb}_bw all_sizes 8388608 "-a -n 20" SLOW)
+endforeach()
 
 include(cm.cmake)
 
@@ -98,6 +83,7 @@ perftest_test(ib_send_lat watched 2 "-n 300" ${watched})
 perftest_test(ib_write_lat watched 2 "-n 300" ${watched})
 perftest_test(ib_read_bw watched 65536 "-n 300" ${watched})
 perftest_test(ib_atomic_bw watched 8 "-n 300" ${watched})
+label_tests(extra [[^clients\.ib_.*\.watched$]] EXCEPT ib_read_bw)
 rping_test(watched 127.0.0.1 "" ${watched})
 
 # No system call per operation, in the benchmark's rows. A sanitizer's runtime makes its own.
@@ -109,4 +95,10 @@ if(NOT HOSTVERBS_SANITIZE)
   script_test(syscalls.send_lat_4k syscalls.sh none ib_send_lat -s 4096)
   # The target neither polls nor has its thread help with long reads.
   script_test(syscalls.seen_when_copying syscalls.sh each ib_read_bw -s 65536)
+  label_tests(slow "syscalls.(write_lat|write_bw|send_lat_4k|seen_when_copying)")
 endif()
+
+# These sleep on events, or end by the clock, so a second CPU would not make them end sooner.
+get_directory_property(waiting TESTS)
+list(FILTER waiting INCLUDE REGEX "devinfo|pingpong.(events|watched)|rping|mckey|qperf|fio")
+set_tests_properties(${waiting} PROPERTIES PROCESSORS 1)

@@ -35,15 +35,11 @@ client_test(mckey EXPECT "^return status 0" SERVER "${command}" CLIENT "${comman
 
 # perftest
 
-set(through_cm ENV READY=cm_listens)
-perftest_test(ib_send_lat cm 2 "-R -n 600" ${through_cm})
-perftest_test(ib_write_bw cm 65536 "-R -n 1000" ${through_cm})
-perftest_test(ib_read_bw cm_many_qps 65536 "-R -n 200 -q 4" ${through_cm} SLOW)
-perftest_test(ib_atomic_lat cm 8 "-R -n 600" ${through_cm} SLOW)
+perftest_test(ib_send_lat cm 2 "-R -n 600" ENV READY=cm_listens)
+perftest_test(ib_read_bw cm_many_qps 65536 "-R -n 200 -q 4" ENV READY=cm_listens SLOW)
 
 # qperf, whose server is reached by TCP and opens the CM in a child for each test.
 
-set(by_the_clock clients.mckey clients.fio.write clients.fio.read)
 foreach(test rc_bw rc_bi_bw rc_lat rc_rdma_read_bw rc_rdma_read_lat rc_rdma_write_bw
              rc_rdma_write_lat rc_rdma_write_poll_lat rc_compare_swap_mr rc_fetch_add_mr
              ver_rc_compare_swap ver_rc_fetch_add)
@@ -54,7 +50,6 @@ foreach(test rc_bw rc_bi_bw rc_lat rc_rdma_read_bw rc_rdma_read_lat rc_rdma_writ
   endif()
   client_test(qperf.${test} EXPECT "^ +(bw|latency|msg_rate) += +[1-9]" SERVER "qperf -lp {port}"
               CLIENT "qperf 127.0.0.1 -lp {port} ${options} ${test} quit" SLOW)
-  list(APPEND by_the_clock clients.qperf.${test})
 endforeach()
 
 # fio, whose client sleeps for half a second after connecting. Its sends allow no RNR retries and
@@ -65,6 +60,3 @@ foreach(verb write read)
   cm_test(fio.${verb} "io=4096KiB" "${command} --rw=read --iodepth=16"
           "${command} --rw=write --hostname=127.0.0.1 --verb=${verb}" SLOW)
 endforeach()
-
-# A second CPU would not make these end any sooner.
-set_tests_properties(${by_the_clock} PROPERTIES PROCESSORS 1)

@@ -12,9 +12,10 @@ gtest_discover_tests(cm_tests TEST_PREFIX cm. DISCOVERY_MODE PRE_TEST DISCOVERY_
                      PROPERTIES TIMEOUT 120 LABELS cm_tests)
 # The others are about a killed peer, or about what only the local link does.
 wire_tests_of(cm_tests -Killed*:Multicast.* cm.)
+label_tests(slow Scale.DescriptorsAndMemoryStayFlatOverManyCycles)
 
 find_library(SYSTEM_RDMACM librdmacm.so.1 REQUIRED)
 add_test(NAME cm.Symbols.MatchRdmaCore
-         COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOURS=$<TARGET_FILE:rdmacm>
+         COMMAND ${CMAKE_COMMAND} -DNM=nm -DOURS=$<TARGET_FILE:rdmacm>
                  -DTHEIRS=${SYSTEM_RDMACM}
                  -P ${PROJECT_SOURCE_DIR}/tests/verbs/compare_symbols.cmake)

@@ -16,4 +16,6 @@ if(CMAKE_BUILD_TYPE MATCHES ^Rel)
   add_test(NAME instructions.teardown COMMAND count_teardown)
   set_tests_properties(instructions.warm_send instructions.teardown
                        PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77)
+  label_tests(slow warm_send)
 endif()
+only_for_slow_tests(count_instructions)

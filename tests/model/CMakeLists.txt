@@ -63,3 +63,7 @@ model_test(wake_up needs_bit_kept fails -DRETURN_CLAIMED_BIT)
 model_test(wake_up needs_overdue_bits fails -DAWAIT_BIT_FOR_EVER)
 model_test(wake_up needs_second_absorb fails -DABSORB_ONCE)
 model_test(wake_up needs_new_arming fails -DKEEP_ARMING -DPARKED=1 -DARMS=1)
+
+# No change of the C++ can fail a model, so the default run has only the short searches.
+label_tests(slow [[\.needs_|^model\.(completion_ring|receive_list|request_ring|payloads|wake_up)\.]])
+label_tests(slow revocation.two_threads)

@@ -61,6 +61,12 @@ case $1 in
     reliable_programs
     [[ $(nft list ruleset) != *"packets 0 "* ]] || fail "nothing was lost"
     ;;
+  briefly_lossy)
+    drop 2
+    pingpong rc -e
+    rping
+    [[ $(nft list ruleset) != *"packets 0 "* ]] || fail "nothing was lost"
+    ;;
   ipv6)
     net=fd00::
     pingpong rc

@@ -11,6 +11,9 @@ target_link_libraries(promise_tests PRIVATE promise_support)
 
 # The others are about shared memory, a killed peer, or two users at one address.
 wire_tests_of(promise_tests -Stopped*:Killed*:Garbage.*:Users.*)
+# HOSTVERBS_MEMORY=copy changes the path only for memory that a peer could map.
+label_tests(slow [[\.copy$]] EXCEPT "File|Loopback|^Garbage|Resize")
+label_tests(slow [[^Atomicity.HoldsAcrossTheWaysToAFile\.(copy|wire)$]])
 
 # What only the local link promises, or has a way of its own for. Nearly all use private memory, so
 # they do not run again with HOSTVERBS_MEMORY=copy.

@@ -13,6 +13,9 @@ target_compile_definitions(memory_test_objects PRIVATE TEST_PLUGIN="$<TARGET_FIL
 
 hostverbs_test(memory_tests $<TARGET_OBJECTS:memory_test_objects>)
 wire_tests_of(memory_tests *)
+label_tests(slow [[^(WhileInARegion|UnpolledPayload).*\.copy$]] EXCEPT "File|Shared|Segment")
+# The wire has one path, whichever thread of the target takes a packet.
+label_tests(extra [[^WhileInARegion.*Polling\.wire$]])
 
 # A sanitizer's interceptors pass their calls straight on to libc then.
 if(HOSTVERBS_SANITIZE)
@@ -31,6 +34,8 @@ target_compile_definitions(dlopened_memory_tests PRIVATE
   TEST_MODULE="$<TARGET_FILE:memory_test_module>")
 add_dependencies(dlopened_memory_tests memory_test_module)
 gtest_discover_tests(dlopened_memory_tests TEST_SUFFIX .dlopen ${behind_libc})
+# How the library hears of a change of pages does not depend on the kind of request.
+label_tests(slow [[^WhileInARegion.*\.dlopen$]] EXCEPT [[/(Written|ReceivedPolling)\.]])
 
 # The program's GOT is bound lazily.
 target_link_options(memory_tests PRIVATE LINKER:-z,lazy)

@@ -9,7 +9,7 @@ target_link_libraries(rpma_tests PRIVATE $<TARGET_FILE:test_support> hostverbs::
 target_compile_options(rpma_tests PRIVATE -O0)
 add_dependencies(rpma_tests hostverbs test_support)
 set_property(TARGET rpma_tests PROPERTY CROSSCOMPILING_EMULATOR
-             ${PROJECT_BINARY_DIR}/bin/hostverbs run --address 127.0.0.1 --)
+             ${IN_OWN_NETWORK} ${PROJECT_BINARY_DIR}/bin/hostverbs run --address 127.0.0.1 --)
 gtest_discover_tests(rpma_tests TEST_PREFIX rpma. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                      PROPERTIES TIMEOUT 120 LABELS rpma)
 wire_tests_of(rpma_tests -Killed* rpma.)
@@ -34,7 +34,8 @@ target_link_libraries(from_c PRIVATE hostverbs::librpma)
 # program_test(LABELS NAME ARGUMENT...) runs the function test_NAME of programs.sh.
 function(program_test labels)
   list(JOIN ARGN . name)
-  add_test(NAME rpma.${name} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/programs.sh ${ARGN})
+  add_test(NAME rpma.${name}
+           COMMAND ${IN_OWN_NETWORK} bash ${CMAKE_CURRENT_SOURCE_DIR}/programs.sh ${ARGN})
   set_tests_properties(rpma.${name} PROPERTIES LABELS "${labels}" TIMEOUT 300 SKIP_RETURN_CODE 77
     ENVIRONMENT "BUILD_DIR=${PROJECT_BINARY_DIR};CMAKE=${CMAKE_COMMAND};\
 STOCK_LIBRARY=${STOCK_RPMA_LIBRARY}")
@@ -49,7 +50,8 @@ foreach(server our stock)
   endforeach()
 endforeach()
 if(NOT HOSTVERBS_SANITIZE)
-  foreach(name symbols constants find_package pkg_config fetch_content)
-    program_test("rpma;slow" ${name})
+  foreach(name symbols constants find_package pkg_config)
+    program_test(rpma ${name})
   endforeach()
+  program_test("rpma;slow" fetch_content)
 endif()

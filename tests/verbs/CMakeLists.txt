@@ -30,6 +30,10 @@ wire_tests_of(verbs_tests -Limits.*)
 
 find_library(SYSTEM_IBVERBS libibverbs.so.1 REQUIRED)
 add_test(NAME Symbols.MatchRdmaCore
-         COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOURS=$<TARGET_FILE:ibverbs>
+         COMMAND ${CMAKE_COMMAND} -DNM=nm -DOURS=$<TARGET_FILE:ibverbs>
                  -DTHEIRS=${SYSTEM_IBVERBS}
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/compare_symbols.cmake)
+
+# HOSTVERBS_MEMORY=copy changes the path only for memory that a peer could map.
+label_tests(slow [[\.copy$]] EXCEPT "File|^Flush|^DeviceMemory|BadLkey")
+label_tests(slow "^Limits.OfTheNumberOf(Mrs|PdsAndAhs)")

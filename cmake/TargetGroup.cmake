@@ -1,0 +1,18 @@
+# target_group(NAME [EXCEPTION]...) adds a target that builds what `all` holds so far, but for the
+# exceptions.
+function(target_group name)
+  add_custom_target(${name})
+  set(folders ${PROJECT_SOURCE_DIR})
+  while(folders)
+    list(POP_FRONT folders folder)
+    get_directory_property(children DIRECTORY ${folder} SUBDIRECTORIES)
+    list(APPEND folders ${children})
+    get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+    foreach(target IN LISTS targets)
+      get_target_property(excluded ${target} EXCLUDE_FROM_ALL)
+      if(NOT excluded AND NOT target IN_LIST ARGN)
+        add_dependencies(${name} ${target})
+      endif()
+    endforeach()
+  endwhile()
+endfunction()
