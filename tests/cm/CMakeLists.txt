@@ -13,6 +13,7 @@ gtest_discover_tests(cm_tests TEST_PREFIX cm. DISCOVERY_MODE PRE_TEST DISCOVERY_
 # The others are about a killed peer, or about what only the local link does.
 wire_tests_of(cm_tests -Killed*:Multicast.* cm.)
 label_tests(slow Scale.DescriptorsAndMemoryStayFlatOverManyCycles)
+label_tests(extra [[^cm.Scale.OneServer.*\.wire$]])
 
 find_library(SYSTEM_RDMACM librdmacm.so.1 REQUIRED)
 add_test(NAME cm.Symbols.MatchRdmaCore

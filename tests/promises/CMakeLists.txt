@@ -13,7 +13,7 @@ target_link_libraries(promise_tests PRIVATE promise_support)
 wire_tests_of(promise_tests -Stopped*:Killed*:Garbage.*:Users.*)
 # HOSTVERBS_MEMORY=copy changes the path only for memory that a peer could map.
 label_tests(slow [[\.copy$]] EXCEPT "File|Loopback|^Garbage|Resize")
-label_tests(slow [[^Atomicity.HoldsAcrossTheWaysToAFile\.(copy|wire)$]])
+label_tests(slow [[^Atomicity.HoldsAcrossTheWaysTo.*\.(copy|wire)$]])
 
 # What only the local link promises, or has a way of its own for. Nearly all use private memory, so
 # they do not run again with HOSTVERBS_MEMORY=copy.
@@ -30,5 +30,6 @@ target_link_libraries(local_link_tests PRIVATE promise_support)
 target_compile_options(local_link_tests PRIVATE -O0)
 gtest_discover_tests(local_link_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                      PROPERTIES TIMEOUT 120 LABELS local_link_tests)
+label_tests(extra "Straggler.Outlasts(TheQpsError|AReset).*ToAnSrq$")
 
 include(memory.cmake)
