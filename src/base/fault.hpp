@@ -5,7 +5,7 @@
 
 namespace hv {
 
-// Programs see these numbers as `vendor_err`, so new ones go at the end.
+// Programs see these numbers as `vendor_err`, so a new reason goes at the end.
 enum class Reason : uint8_t {
   kNone,
   kSystemCall,
@@ -49,6 +49,8 @@ enum class Reason : uint8_t {
 };
 constexpr Reason kLastReason = Reason::kNoObject;
 
+// A reason, with the field concerned, the value that it had, and the value or limit that was
+// allowed.
 struct Fault {
   Reason reason = Reason::kNone;
   const char* subject = "";  // The field, object or system call. Always a literal.

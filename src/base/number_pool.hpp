@@ -7,8 +7,9 @@
 
 namespace hv {
 
-// Hands out the numbers from `first` to `last`, such as QP numbers and key indexes. One that comes
-// back rests behind many others, so that a stale use fails and does not meet a successor.
+// Hands out the numbers from `first` to `last`, such as QP numbers and key indexes. A freed number
+// is reused only after many others, so that a stale use fails, and does not reach a new object. Its
+// owner's lock guards it.
 class NumberPool {
  public:
   NumberPool(const char* limit_name, uint32_t first, uint32_t last)
@@ -38,13 +39,13 @@ class NumberPool {
   const char* limit_name_;
   uint32_t first_;
   uint32_t count_;
-  std::vector<uint32_t> next_;  // Links the resting numbers, oldest first.
+  std::vector<uint32_t> next_;  // Links the freed numbers, oldest first.
   uint32_t resting_ = 0;
   uint32_t oldest_ = 0;
   uint32_t newest_ = 0;
 };
 
-// A number that goes back to its pool.
+// A number that goes back to its pool when it is destroyed.
 class PooledNumber {
  public:
   explicit PooledNumber(NumberPool& pool) : pool_(pool), number_(pool.take()) {}

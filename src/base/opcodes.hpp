@@ -1,4 +1,4 @@
-// Which requests each type of QP sends.
+// Which opcodes each type of QP sends, and what each opcode needs.
 #pragma once
 
 #include <array>
@@ -7,8 +7,8 @@
 
 namespace hv {
 
-// Requests reach an XRC SRQ through a QP of this type, its inlet, which programs never see. It has
-// the SRQ's number, PD and CQ.
+// The type of an XRC SRQ's context: a hidden QP with the SRQ's number, PD and CQ, through which
+// requests reach the SRQ.
 constexpr auto kXrcSrqType = static_cast<ibv_qp_type>(IBV_QPT_XRC_RECV + 1);
 
 constexpr bool is_xrc(uint32_t type) {
@@ -16,7 +16,7 @@ constexpr bool is_xrc(uint32_t type) {
 }
 constexpr bool is_reliable(uint32_t type) { return type == IBV_QPT_RC || is_xrc(type); }
 
-// The types at the two ends of a connection that has this one at either.
+// The QP types at the two ends of a connection, given the type at either end.
 constexpr ibv_qp_type requester_type(ibv_qp_type type) {
   return is_xrc(type) ? IBV_QPT_XRC_SEND : type;
 }
@@ -35,7 +35,7 @@ constexpr uint64_t opcodes_of(ibv_qp_type type) {
   constexpr uint64_t kUc =
       kUd | 1 << IBV_WR_RDMA_WRITE | 1 << IBV_WR_RDMA_WRITE_WITH_IMM | kWindowOpcodes;
   constexpr uint64_t kRc = kUc | kAnswered | 1 << IBV_WR_SEND_WITH_INV;
-  // The QP that receives these has no PD, so no type 2 window or flush is its own.
+  // An XRC_RECV QP has no PD, so it can have no type 2 window to invalidate, and no MR to flush.
   constexpr uint64_t kXrc =
       kRc & ~uint64_t{1 << IBV_WR_SEND_WITH_INV | 1 << IBV_WR_LOCAL_INV | 1 << newer::kWrFlush};
   return type == IBV_QPT_RC         ? kRc
@@ -67,7 +67,7 @@ constexpr bool is_send(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_SEND_WITH_INV;
 }
 
-// These send nothing.
+// Binds and local invalidations send nothing to the peer.
 constexpr bool is_local(ibv_wr_opcode opcode) { return kWindowOpcodes >> opcode & 1; }
 
 constexpr bool is_write(ibv_wr_opcode opcode) {
@@ -82,15 +82,15 @@ constexpr bool is_atomic(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
 }
 
-// These write to their own buffers.
+// Reads and atomics write to their local buffers.
 constexpr bool is_fetch(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_RDMA_READ || is_atomic(opcode);
 }
 
-// These get a response of their own, and count against the read depths.
+// These opcodes get a response packet, and count against max_rd_atomic.
 constexpr bool is_answered(ibv_wr_opcode opcode) { return kAnswered >> opcode & 1; }
 
-// Where a request that is no send keeps its remote address and key. A flush is like an atomic.
+// True if a WR keeps its remote address and rkey in `wr.atomic`, and not in `wr.rdma`.
 constexpr bool has_atomic_fields(ibv_wr_opcode opcode) {
   return is_atomic(opcode) || opcode == newer::kWrFlush;
 }

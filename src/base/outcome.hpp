@@ -13,10 +13,10 @@ struct Outcome {
     kFailed,
     kNotReady,    // No receive is posted. Counts against rnr_retry.
     kUnanswered,  // Hardware would get no reply. Counts against retry_cnt.
-    kBusy,        // Something is in the way for a moment.
-    kPending,     // The path has taken it on, and calls Sq::finish_oldest().
-    kCompleted,   // The path has passed it to Sq::complete_with().
-    kUnmapped,    // The peer shares no memory with us. Only between the links.
+    kBusy,        // A resize or the like is in the way for a moment. Counts against nothing.
+    kPending,     // The WR is in flight, and the path will call Sq::finish_oldest().
+    kCompleted,   // The path has completed the WR, through Sq::complete_with().
+    kUnmapped,    // The peer shares no memory with us, so try packets. Sq never sees this.
   };
 
   static Outcome failed(ibv_wc_status status, const Fault& fault) {
@@ -34,7 +34,7 @@ struct Outcome {
   [[nodiscard]] bool done() const { return kind == Kind::kDone; }
 
   Kind kind = Kind::kDone;
-  uint8_t status = IBV_WC_SUCCESS;  // At once, or when the retries run out.
+  uint8_t status = IBV_WC_SUCCESS;  // The CQE's status: now for kFailed, or when retries run out.
   uint8_t rnr_timer = 0;
   Fault fault;
 };

@@ -9,7 +9,8 @@ namespace hv::os {
 // Processors fetch lines in pairs, so fields with different writers stand this far apart.
 constexpr size_t kCacheLinePair = 128;
 
-// An atomic that orders nothing. Each read is one load, so a value that was bounded stays bounded.
+// An atomic with relaxed ordering. Each read is one load, so a value from shared memory cannot
+// change between its bounds check and its use.
 template <class T>
 class Relaxed {
  public:
@@ -26,13 +27,13 @@ class Relaxed {
   std::atomic<T> value_;
 };
 
-// A field that a lock guards, and that other threads look at without it. The holder's reads are
-// plain, and so cost no instruction of their own.
+// A field that a lock guards, and that other threads peek() at without the lock. The lock holder's
+// reads are plain, so the compiler can fold them into other instructions.
 template <class T>
 class Published {
  public:
   operator T() const { return value_; }
-  // Release and acquire: who peeks sees what the holder had published before this value.
+  // Release: whatever the lock holder wrote before this value. Pairs with the acquire in peek().
   Published& operator=(T value) {
     std::atomic_ref(value_).store(value, std::memory_order_release);
     return *this;

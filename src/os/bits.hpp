@@ -36,7 +36,7 @@ class BitReader {
   size_t at_ = 0;
 };
 
-// The buffer starts as zeros.
+// The buffer must start as zeros.
 class BitWriter {
  public:
   explicit BitWriter(std::span<std::byte> buffer) : buffer_(buffer) {}

@@ -10,7 +10,7 @@ using Duration = std::chrono::nanoseconds;
 
 constexpr Instant kNever = Instant::max();
 
-// The device's clock: nanoseconds, the same for all processes of a host.
+// Monotonic nanoseconds, the same for all processes of a host.
 inline uint64_t ticks() { return Clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 
 }  // namespace hv::os

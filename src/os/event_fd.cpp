@@ -15,7 +15,8 @@ namespace hv::os {
 EventFd::EventFd(int flags)
     : fd_(Fd::guarded(checked(eventfd(0, flags | EFD_CLOEXEC), "eventfd"))) {}
 
-// A cancellation would leave ASan's marks for this frame on the stack.
+// Not instrumented, since a thread's cancellation in read() would leave this frame poisoned for
+// ASan.
 [[gnu::no_sanitize_address]] uint64_t EventFd::read() {
   entering_.lock();
   readers_.fetch_add(1, std::memory_order_relaxed);  // Relaxed: the mutex orders it.

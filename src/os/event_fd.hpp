@@ -8,7 +8,7 @@
 
 namespace hv::os {
 
-// Thread-safe. Its mutex comes after all others.
+// Thread-safe. `entering_` keeps readers out during try_read(), and comes after all other locks.
 class EventFd {
  public:
   explicit EventFd(int flags = 0);
@@ -19,7 +19,7 @@ class EventFd {
   // Waits as read() does: it is a cancellation point, and heeds O_NONBLOCK. 0, with errno set, on
   // failure.
   uint64_t read();
-  // Never waits. 0 if there is nothing, or if a thread in read() is left to take it.
+  // Never waits. 0 if the count is 0, or if a thread that is blocked in read() will take it.
   uint64_t try_read();
 
  private:

@@ -23,7 +23,8 @@ void add(const Fd& epoll, int fd, uint64_t id, uint32_t events = EPOLLIN) {
   checked(epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event), "epoll_ctl");
 }
 
-// POSIX lets any mutex be awaited for a time, though std::mutex does not offer that.
+// Locks a mutex unless that takes long. POSIX can wait for any mutex with a timeout, though
+// std::mutex does not offer that.
 bool lock_soon(std::mutex& mutex) {
   constexpr Duration kLongestWait = std::chrono::microseconds(200);
   if (mutex.try_lock()) return true;
@@ -54,7 +55,8 @@ EventLoop::Watch::~Watch() {
   loop_.handlers_.erase(id_);
 }
 
-// With an empty mask instead, each packet would still run epoll's callback, on its sender's time.
+// Removes the descriptor. With an empty mask instead, each packet would still run epoll's callback
+// in its sender's system call.
 void EventLoop::Watch::suspend() { epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr); }
 
 bool EventLoop::Watch::resume() {
@@ -115,21 +117,21 @@ EventLoop::EventLoop(std::mutex& control, RobustMutex& alive)
 
 void EventLoop::stop() {
   if (!thread_.joinable()) return;
-  // A program that closes its descriptors from the top down has closed this one already.
+  // If the program has closed the eventfd, the thread cannot be told to stop.
   if (stop_.lost()) return abandon();
   eventfd_write(stop_.get(), 1);
   thread_.join();
 }
 
 void EventLoop::run() {
-  // A program that only probes may close all descriptors before this thread gets a processor. The
-  // number could by now be that of an epoll of its own.
+  // The program may close all descriptors before this thread first runs, and the number could by
+  // now be an epoll of the program's.
   if (epoll_.lost()) return;
   std::array<epoll_event, 32> events{};
   for (;;) {
     if (work_ && !work_()) work_ = nullptr;
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), work_ ? 0 : -1);
-    // A stop and a continue end the wait, and the number may be another epoll's by then.
+    // SIGSTOP and SIGCONT end the wait with EINTR, and the descriptor may be the program's by then.
     if (abandoned_ || (count < 0 && (errno != EINTR || epoll_.lost()))) return;
     bool control_is_kept = false;
     for (int i = 0; i < count; ++i) {
@@ -145,7 +147,8 @@ std::shared_ptr<EventLoop::Watcher> EventLoop::find(uint64_t id) {
   return found == handlers_.end() ? nullptr : found->second;
 }
 
-// A descriptor that is passed over stays readable, so epoll gives it again.
+// Runs one handler. If another thread keeps `control` the handler is skipped: its descriptor stays
+// readable, so epoll reports it again.
 void EventLoop::dispatch(uint64_t id, bool& control_is_kept) {
   try {
     std::unique_lock<std::mutex> control;

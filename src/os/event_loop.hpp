@@ -1,4 +1,5 @@
-// The one background thread. It sleeps in epoll, with all signals blocked.
+// The process's background thread. It sleeps in epoll, with all signals blocked, and calls handlers
+// for descriptors and timers.
 #pragma once
 
 #include <functional>
@@ -18,7 +19,7 @@ namespace hv::os {
 class EventLoop {
  public:
   using Handler = std::function<void()>;
-  // What a handler runs under. One that needs no lock also runs while another thread keeps
+  // Which lock a handler runs under. A kNoLock handler also runs while another thread holds
   // `control`, and may run once more after its Watch is destroyed.
   enum class Needs { kControl, kNoLock };
 
@@ -34,7 +35,8 @@ class EventLoop {
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
 
-    // For one that reads. Any thread may call them. Resuming fails if the kernel is out of memory.
+    // Stop and restart watching for input. Any thread may call them. Resuming fails if the kernel
+    // is out of memory.
     void suspend();
     [[nodiscard]] bool resume();
 
@@ -47,7 +49,7 @@ class EventLoop {
   class Timer {
    public:
     Timer(EventLoop& loop, Handler handler, Needs needs = Needs::kControl);
-    // Replaces the time set before. Any thread may call it.
+    // Has the handler run at `when`, in place of any time set before. Any thread may call it.
     void set(Instant when);
 
    private:
@@ -55,11 +57,12 @@ class EventLoop {
     Watch watch_;
   };
 
-  // A timer with several users, each of whom asks anew when the handler has run.
+  // A timer that several users share. It rings at the earliest of their times, after which each
+  // must ask again.
   class Alarm {
    public:
     Alarm(EventLoop& loop, Handler handler);
-    // Has the handler run no later than that. Any thread may call it, under any lock.
+    // Has the handler run no later than `when`. Any thread may call it, under any lock.
     void ring_by(Instant when);
 
    private:
@@ -68,12 +71,12 @@ class EventLoop {
     Timer timer_;
   };
 
-  // The thread holds `alive` from before this returns until stop().
+  // Starts the thread, which holds `alive` from before this returns until stop().
   EventLoop(std::mutex& control, RobustMutex& alive);
   ~EventLoop() { stop(); }
 
-  // For a handler: until `work` returns false the thread does not sleep, but calls it between
-  // handlers, and without `control`.
+  // For a handler to call. Until `work` returns false the thread does not sleep, but calls `work`
+  // between handlers, without `control`.
   void spin(std::function<bool()> work) { work_ = std::move(work); }
 
   void stop();

@@ -15,10 +15,10 @@
 
 namespace hv::os {
 
-// What a queue knows of one object's events. Guarded by that queue.
+// The counts of one object's events. The mutex of its queue guards them.
 struct EventSource {
   unsigned queued = 0;
-  int unacknowledged = 0;  // Negative if the program acknowledges more than it got, as some do.
+  int unacknowledged = 0;  // Negative if the program acknowledges more events than it got.
   bool closed = false;
 };
 
@@ -31,7 +31,7 @@ class Acknowledgements {
     if (source.closed) acknowledged_.notify_all();
   }
 
-  // These two are for a closed source.
+  // These two wait for the acknowledgements of a closed source: for a time, or for ever.
   int unacknowledged_after(EventSource& source, std::chrono::nanoseconds timeout) {
     std::unique_lock lock(mutex_);
     acknowledged_.wait_for(lock, timeout, [&] { return source.unacknowledged <= 0; });
@@ -44,12 +44,13 @@ class Acknowledgements {
   }
 
  protected:
-  std::mutex mutex_;  // Also guards the queue.
+  std::mutex mutex_;  // Also guards the derived class's queue.
 
  private:
   std::condition_variable acknowledged_;
 };
 
+// Thread-safe. Its eventfd is a semaphore, with one token for each queued event.
 template <class Event>
 class EventQueue : public Acknowledgements {
  public:
@@ -68,7 +69,7 @@ class EventQueue : public Acknowledgements {
   }
 
   // Waits as read() does: it is a cancellation point, heeds O_NONBLOCK, and sets errno on failure.
-  // A cancellation would leave ASan's marks for this frame on the stack.
+  // It is not instrumented, since a cancellation would leave this frame poisoned for ASan.
   [[gnu::no_sanitize_address]] std::optional<Event> pop() {
     for (;;) {
       if (fd_.read() == 0) return std::nullopt;
@@ -91,7 +92,7 @@ class EventQueue : public Acknowledgements {
     drop(source);
   }
 
-  // Likewise, but returns them.
+  // As close(), but returns the dropped events.
   std::vector<Event> withdraw(EventSource& source) {
     const std::lock_guard lock(mutex_);
     std::vector<Event> withdrawn;
@@ -108,7 +109,7 @@ class EventQueue : public Acknowledgements {
     if (source.queued == 0) return;
     std::erase_if(events_, [&](const auto& entry) { return entry.first == &source; });
     for (; source.queued > 0; --source.queued) {
-      // A token that is missing here is in a reader's hands.
+      // If the token is gone, a reader has taken it, and must find no event for it.
       if (fd_.try_read() == 0) ++stale_tokens_;
     }
   }

@@ -21,8 +21,8 @@ namespace {
 // An O_PATH descriptor takes no mark.
 constexpr int kMark = SIGSTKFLT;
 
-// The uninherited ones. A bitmap, since a fork handler can neither take a lock nor trust a
-// container. It spans the kernel's default ceiling. Relaxed: fork itself orders the child's view.
+// The uninherited descriptors. A bitmap, since a fork handler can neither take a lock nor trust a
+// container. It spans the kernel's default limit. Relaxed: fork itself orders the child's view.
 constexpr int kTracked = 1 << 20;
 std::array<std::atomic<uint64_t>, kTracked / 64> listed;
 std::atomic<bool> any_listed;
@@ -92,7 +92,8 @@ void close_uninherited() {
   if (!any_listed.exchange(false, std::memory_order_relaxed)) return;
   const NoCancel no_cancel;
   const int error = errno;
-  // One that takes no mark counts as ours only if the program has closed none of the others.
+  // A descriptor that takes no mark counts as ours only if the program has closed none of the
+  // marked ones.
   bool all_kept = true;
   for_each_listed([&](int fd) { all_kept &= has_mark(fd) || takes_no_mark(fd); });
   for_each_listed([&](int fd) {

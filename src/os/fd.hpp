@@ -15,9 +15,10 @@ class Fd {
   Fd() = default;
   // Takes over `fd`. A negative one, as a failed call returns it, makes an empty Fd.
   explicit Fd(int fd) : fd_(fd) {}
-  // Likewise, for a descriptor that outlasts the call.
+  // Takes over a descriptor that outlasts the current call, and guards it.
   static Fd guarded(int fd);
-  // Likewise, if a forked child must not keep it either, such as a bound socket.
+  // As guarded(), and a forked child closes it. For a bound socket, say, whose name would outlive
+  // us.
   static Fd uninherited(int fd);
 
   Fd(Fd&& other) noexcept
@@ -32,7 +33,7 @@ class Fd {
 
   [[nodiscard]] int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
-  // True if it is guarded, and the program has closed it.
+  // True if the descriptor is guarded, and the program has closed it.
   [[nodiscard]] bool lost() const;
 
  private:
@@ -46,7 +47,8 @@ class Fd {
 // Unlike eventfd_write(), this is no cancellation point.
 void add_to_eventfd(const Fd& eventfd, uint64_t amount);
 
-// For a forked child, which then must never destroy the Fds that it inherited.
+// Closes the uninherited descriptors in a forked child, which must then never destroy the Fds that
+// it inherited.
 void close_uninherited();
 
 }  // namespace hv::os

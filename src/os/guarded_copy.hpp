@@ -1,8 +1,9 @@
-// A copy that another process can call off while this one is stopped, so that it need not wait.
+// A copy that another process can call off while the copying process is stopped, so that the other
+// need not wait for it.
 //
-// That process changes the guard's word, and then finds this one stopped and not `unguarded`. No
-// further byte is written after that: the copy is a restartable sequence (os/rseq.hpp), which
-// begins by reading the word.
+// The other process changes the guard's word, and then checks that the copier is stopped and not
+// `unguarded`. No further byte is written after that: the copy is a restartable sequence
+// (os/rseq.hpp), which begins by reading the word.
 #pragma once
 
 #include <sys/types.h>
@@ -17,8 +18,8 @@
 
 namespace hv::os {
 
-// In shared memory. It tells the other process which copy has landed, since a program may change
-// the bytes on sight, and must not get them twice.
+// Tells the other process, in shared memory, which copy has landed. A program may change bytes as
+// soon as it sees them, so no copy may be made twice.
 //
 // No instruction makes both a copy's last store and the record of it. For the few instructions
 // around them the receipt is in doubt, and the stopped thread's program counter decides.
@@ -27,19 +28,21 @@ struct CopyReceipt {
 
   // Release: the copy's bytes. Pairs with the acquire in read().
   void sign(uint64_t number) { state.store(2 * number, std::memory_order_release); }
-  // For one who has called the copies off: the number of the last that landed, or 0 if a later one
-  // was given up. Nothing if that cannot be told yet.
+  // For the process that has called the copies off: the number of the last copy that landed, or 0
+  // if a later copy was given up. Nothing if that cannot be told yet.
   [[nodiscard]] std::optional<uint64_t> read(pid_t stopped) const;
 
   std::atomic<uint64_t> state;  // Twice a copy's number, plus kInDoubt.
-  // In doubt, a thread from `begin` on has not made the last store, and one at `end` has.
+  // While the receipt is in doubt, a thread whose program counter is from `begin` on has not made
+  // the last store, and a thread at `end` has.
   Relaxed<uint64_t> begin;
   Relaxed<uint64_t> end;
 };
 
-// In shared memory.
+// The word that calls copies off, in memory that both processes share.
 struct CopyGuard {
-  // Copies while the word is `expected`, and the last bytes last. False if it was called off.
+  // Copies for as long as the word is `expected`, with the last bytes last. False if the copy was
+  // called off.
   bool copy(uint64_t expected, std::byte* to, const std::byte* from, size_t length);
   // The same, for a copy that the other process must not repeat. `number` is not 0.
   bool copy(uint64_t expected, std::byte* to, const std::byte* from, size_t length,
@@ -54,7 +57,7 @@ struct CopyGuard {
   // Runs `write`, which cannot be called off once it has begun, if the word is `expected`.
   template <class Write>
   bool announce(uint64_t expected, Write write) {
-    // These pair with the other process's change of the word, and its load of `unguarded`.
+    // Seq_cst: either we see the other process's change of the word, or it sees us in `unguarded`.
     unguarded.fetch_add(1, std::memory_order_seq_cst);
     const bool allowed = word.load(std::memory_order_seq_cst) == expected;
     if (allowed) write();
@@ -70,8 +73,9 @@ struct CopyGuard {
   bool keep_trying(uint64_t expected, std::byte* to, const std::byte* from, size_t length,
                    Store store, Landed landed);
 
-  // It moves `to`, `from` and `length` past what it has done. `store(at, tail)` makes the last
-  // store, once: a program that polls those bytes may change them as soon as it sees them.
+  // Advances `to`, `from` and `length` past what it has copied. `store(at, tail)` makes the last
+  // store, exactly once, since a program that polls those bytes may change them as soon as it sees
+  // them.
   template <class Store>
   bool try_copy(uint64_t expected, std::byte*& to, const std::byte*& from, size_t& length,
                 Store store) {
@@ -87,7 +91,8 @@ struct CopyGuard {
     return length == 0 || ending_in(uint8_t{});
   }
 
-  // These three are the sequences. False if one was aborted, or the word has changed.
+  // These three are the restartable sequences. False if the sequence was aborted, or the word has
+  // changed.
   bool move_body(uint64_t expected, std::byte*& to, const std::byte*& from, size_t& length,
                  size_t tail);
   template <class Tail>
@@ -107,7 +112,8 @@ inline bool CopyGuard::move_body(uint64_t expected, std::byte*& to, const std::b
     return false;
   size_t body = length - tail;
   if (body >= 16 && body <= 512) {
-    // `rep movsb` takes longer to start than this to finish. After an abort it begins anew.
+    // A short copy is a loop, which ends before `rep movsb` would have started. After an abort it
+    // begins again.
     asm volatile goto(HV_GUARD("4f")
                       "xor %%eax, %%eax\n"
                       "5: movups (%[from],%%rax), %%xmm0\nmovups %%xmm0, (%[to],%%rax)\n"

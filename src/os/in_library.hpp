@@ -9,7 +9,8 @@ extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[], __etext[];
 
 namespace hv::os {
 
-// The data path holds locks without InLibrary, so its calls are known by their return address.
+// True for an address in this library's code. The data path holds locks without InLibrary, so
+// wrappers know its calls by their return address.
 inline bool is_ours(const void* address) { return address >= __ehdr_start && address < __etext; }
 
 class InLibrary {

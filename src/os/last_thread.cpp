@@ -21,8 +21,8 @@ constinit struct {
   bool watched = false;
 } own_threads;
 
-// Linux tells nobody of a thread's end, so this looks. It is a thread of its own since the
-// program's exit handlers may close the device.
+// Linux tells nobody of a thread's end, so this polls the count of threads. It has a thread of its
+// own, since the program's exit handlers may stop the background thread.
 void* watch(void*) {
   for (;;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));

@@ -4,7 +4,8 @@
 
 namespace hv::os {
 
-// On the stack of a thread of the library's that may outlast the program's.
+// Counts a thread as the library's own while it lives. Put one on the stack of each thread that may
+// outlast the program's.
 class OwnThread {
  public:
   OwnThread();

@@ -12,7 +12,7 @@ void* map_unlocked(size_t size, int protection, int flags, int fd, uint64_t offs
   void* start = mmap(nullptr, size, protection, flags, fd, offset);
   if (start != MAP_FAILED) munlock(start, size);
   if (start != MAP_FAILED || errno != EAGAIN) return start;
-  // An unlocked mapping stays so as it grows.
+  // Map one page, unlock it and grow it: an unlocked mapping stays unlocked as it grows.
   void* page = mmap(nullptr, page_size(), protection, flags, fd, offset);
   if (page == MAP_FAILED) return page;
   munlock(page, page_size());

@@ -24,12 +24,12 @@ struct Range {
   [[nodiscard]] bool empty() const { return end <= begin; }
   [[nodiscard]] void* data() const { return reinterpret_cast<void*>(begin); }
   [[nodiscard]] bool contains(uintptr_t address) const { return address >= begin && address < end; }
-  // Those that it touches.
+  // The whole pages that the range touches.
   [[nodiscard]] Range pages() const { return {page_floor(begin), page_ceiling(end)}; }
   Range operator&(const Range& other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
-  // The hull.
+  // The smallest range that covers both.
   Range operator|(const Range& other) const {
     if (empty() || other.empty()) return empty() ? other : *this;
     return {std::min(begin, other.begin), std::max(end, other.end)};
@@ -42,13 +42,14 @@ inline bool is_mapped(Range pages) {
   return syscall(SYS_msync, pages.begin, pages.size(), MS_ASYNC) == 0;
 }
 
-// Memory of our own, which a forked child does not get, and a core dump and mlockall leave out.
+// Owns a mapping of the library's. A forked child does not get it, and core dumps and mlockall
+// leave it out.
 class Mapping {
  public:
   Mapping() = default;
   // On failure it is empty, and errno is set.
   static Mapping shared(int fd, uint64_t offset, size_t size);
-  // Refuses on failure.
+  // Throws on failure.
   static Mapping zeroed(size_t size);
 
   Mapping(Mapping&& other) noexcept : range_(std::exchange(other.range_, {})) {}
@@ -69,8 +70,8 @@ class Mapping {
   Range range_;
 };
 
-// These go round libc's functions, and so round the memory hooks of libraries such as UCX. The shim
-// knows them by their return address. They give -1 on failure.
+// Raw system calls, which bypass libc's functions, and so the memory hooks of libraries such as
+// UCX. The shim knows them by their return address. They give -1 on failure.
 namespace raw {
 
 inline intptr_t map(Range range, int protection, int flags, int fd = -1, uint64_t offset = 0) {

@@ -31,7 +31,8 @@ constexpr uint64_t kVmaShared = 0x08;  // The three bits below it equal PROT_REA
 }  // namespace
 
 bool maps_named_file(const Vma& vma) {
-  // Those three all live on the kernel's own tmpfs, whose device a memfd shows.
+  // Anonymous shared memory, memfds and System V segments all live on the kernel's own tmpfs, whose
+  // device number a new memfd shows.
   const Fd sample(memfd_create("hostverbs", MFD_CLOEXEC));
   struct stat internal {};
   return vma.shared && fstat(sample.get(), &internal) == 0 && vma.device != internal.st_dev;

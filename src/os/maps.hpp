@@ -35,8 +35,8 @@ class Maps {
   // Linux 6.11 answers a query for one address. Older kernels only list everything as text.
   enum class Method { kQuery, kText };
   explicit Maps(Method method = Method::kQuery);
-  // For long use: it works while that thread lives, which may be another process's. It refuses if
-  // it is short of descriptors or memory.
+  // Reads another process's mappings, or ours for a long time: it works while that thread lives. It
+  // throws if it is short of descriptors or memory.
   Maps(pid_t process, pid_t thread);
 
   // False, with errno set, if the mappings cannot be read.
@@ -48,7 +48,7 @@ class Maps {
   std::optional<Vma> next(uintptr_t address);
   void rewind();
 
-  // Calls `visit` with the part of each mapping that lies in `range`, in order.
+  // Calls `callback` with the part of each mapping that lies in `range`, in order.
   template <class Callback>
   void for_each(Range range, Callback callback) {
     while (!range.empty()) {

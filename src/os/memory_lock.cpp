@@ -23,7 +23,8 @@ constinit struct {
   pthread_atfork(nullptr, nullptr, [] { std::construct_at(&sparse); });
 }
 
-// Calls `visit` with each range of the program's. The kernel may have merged some with ours.
+// Calls `callback` with each range that is the program's. The kernel may have merged such a range
+// with a mapping of ours.
 template <class Callback>
 void for_each_of_the_programs(Maps& maps, Callback callback) {
   maps.rewind();

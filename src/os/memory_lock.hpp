@@ -8,7 +8,8 @@
 
 namespace hv::os {
 
-// The list of the mappings that mlockall leaves out. While this object lives, no mlockall runs.
+// Access to the list of the mappings that mlockall leaves out. It holds that list's mutex, so no
+// mlockall runs while it lives.
 class SparseMappings {
  public:
   SparseMappings();

@@ -58,7 +58,8 @@ struct Ids {
   size_t count = 0;
 };
 
-// Those on one line of a task's status, or of a pidfd's fdinfo. Nothing if the file cannot be read.
+// The ids on one line of a task's status, or of a pidfd's fdinfo. Nothing if the file cannot be
+// read.
 std::optional<Ids> ids_in(const Text& path, std::string_view field = "NSpid:") {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.data(), "re"), std::fclose);
   if (!file) return std::nullopt;

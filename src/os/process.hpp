@@ -17,18 +17,19 @@ constexpr const char* kRunVariable = "HOSTVERBS_RUN_PID";
 pid_t id_in_proc(pid_t process, pid_t thread);
 inline pid_t id_in_proc(pid_t process) { return id_in_proc(process, process); }
 
-// True if each of its threads was seen to be stopped, frozen, or asleep in epoll. Such a thread is
-// inside no copy, and sees all that the caller wrote before when it next runs.
+// True if each thread of the process was seen to be stopped, frozen, or asleep in epoll. Such a
+// thread is inside no copy, and sees all that the caller wrote before when it next runs.
 bool is_stopped(pid_t process);
 
-// The program counter of one of its threads that is at rest from `first` to `last`. Nothing also if
-// we may not trace the process.
+// The program counter of a stopped thread of the process, if that lies from `first` to `last`.
+// Gives nothing also if we may not trace the process.
 std::optional<uint64_t> stopped_within(pid_t process, uint64_t first, uint64_t last);
 
-// This process's, without a main thread that has ended. 0 if /proc cannot be read.
+// How many threads this process has, without a main thread that has ended. 0 if /proc cannot be
+// read.
 unsigned count_living_threads();
 
-// True if it is this process, its parent, its parent's parent, and so on.
+// True for this process, its parent, its parent's parent, and so on.
 bool is_ancestor(pid_t process);
 
 // True if no more threads of the host want to run, the caller included, than it has processors.

@@ -12,12 +12,13 @@
 namespace hv::os {
 namespace {
 
-// Ending a bias costs microseconds, which so long a streak has paid for.
+// Ending a bias costs microseconds, so each ending doubles the streak that earns the next, up to
+// this.
 constexpr uint32_t kLongestStreak = 1 << 16;
 
 bool membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0) == 0; }
 
-// At load time, since in a process that has threads this call takes milliseconds.
+// Registers at load time, since in a process that has threads this call takes milliseconds.
 const bool may_bias = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
 
 }  // namespace

@@ -44,7 +44,8 @@ class QueueLock {
     return false;
   }
 
-  // After that, in place of unlock(). Release: the queue's state, for lock_unbiased().
+  // Releases the lock after enter_biased(). Release: the queue's state. Pairs with the acquire in
+  // lock_unbiased().
   void leave_biased() { inside_.store(false, std::memory_order_release); }
 
   // For assertions: true if some thread holds the lock. Relaxed: a holder sees its own stores.
@@ -62,7 +63,8 @@ class QueueLock {
   void end_bias();
 
   std::atomic<const void*> bias_{nullptr};
-  std::atomic<bool> inside_{false};  // The favourite holds the lock. No other thread writes this.
+  // The biased thread holds the lock. No other thread writes this.
+  std::atomic<bool> inside_{false};
   std::atomic<bool> held_{false};    // Any thread holds it, the ordinary way.
   std::atomic<bool> wanted_{false};  // A thread that has waited for long is next.
 

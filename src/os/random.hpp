@@ -15,7 +15,8 @@ inline uint64_t random_bits() {
   return bits;
 }
 
-// Saves a system call where bits are wanted often. A forked child must not use its parent's.
+// A buffer of random bits, which saves system calls where bits are wanted often. Its owner's lock
+// guards it, and a forked child must not use its parent's.
 class RandomStock {
  public:
   uint16_t take() {

@@ -13,13 +13,14 @@
 namespace hv::os {
 
 constexpr const char* kSegmentName = "hostverbs";
-// Offsets reach this far.
+// How far 32-bit offsets reach.
 constexpr uint64_t kControlArea = uint64_t{1} << 32;
 // No array in the segment is longer, even by a damaged index. The mapping extends this far past
 // the last offset, which is what bounds every offset read from shared memory.
 constexpr size_t kLongestArray = size_t{256} << 20;
 constexpr uint64_t kSegmentSize = kControlArea + kLongestArray;
 
+// Turns offsets into pointers, in our segment or a peer's. It owns nothing.
 class SegmentView {
  public:
   explicit SegmentView(const Mapping& mapping) : base_(mapping.data()) {}
@@ -40,10 +41,10 @@ class SegmentView {
 // Maps a segment, after checking that `fd` is one.
 Mapping map_segment(int fd);
 
-// Our own segment. Not thread-safe.
+// This process's own segment, and the allocator of its blocks. The control mutex guards it.
 class Segment {
  public:
-  // Zeroed memory, aligned to os::kCacheLinePair at least.
+  // An allocation in the segment: zeroed, and aligned to kCacheLinePair at least.
   class Block {
    public:
     Block(Segment& segment, size_t size);

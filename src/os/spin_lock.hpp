@@ -10,7 +10,7 @@ namespace hv::os {
 // the cache lines that the request has just written into a peer.
 class SpinLock {
  public:
-  // Acquire pairs with the release in unlock().
+  // Acquire: the data that the lock guards. Pairs with the release in unlock().
   bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
   void unlock() { held_.store(false, std::memory_order_release); }
 

@@ -21,6 +21,7 @@ class NoCancel {
   int before_ = 0;
 };
 
+// Blocks all signals while it lives, so that a thread started meanwhile never takes the program's.
 class NoSignals {
  public:
   NoSignals() {
@@ -36,7 +37,7 @@ class NoSignals {
   sigset_t before_{};
 };
 
-// One turn of a loop that spins.
+// The processor's pause hint, for one turn of a loop that spins.
 inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

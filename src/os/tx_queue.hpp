@@ -14,7 +14,7 @@ namespace hv::os {
 
 class TxQueue {
  public:
-  // `emptied` is called when all have gone, and must destroy the queue.
+  // `emptied` is called when all messages have been sent, and must destroy the queue.
   TxQueue(EventLoop& loop, Fd socket, std::function<void()> emptied);
 
   // Loses the message if an equal one waits, as it does for a retransmission, or if too many wait.

@@ -40,7 +40,7 @@ Fd named_socket(int type, std::string_view text, Attach attach) {
   return fd;
 }
 
-// All who have no id in our user namespace appear with this one.
+// Every user who has no id in our user namespace appears with this id.
 constexpr uid_t kOverflowUid = 65534;
 constexpr ucred kUnknown{0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
 
@@ -66,7 +66,8 @@ bool send_with(const Fd& socket, std::span<const std::byte> message, int type, c
   return sendmsg(socket.get(), &header, MSG_NOSIGNAL) >= 0;
 }
 
-// Leaves `value` alone if the message comes without one. With a null `value` it takes none.
+// Receives a message with one control item. It leaves `value` alone if the message has no such
+// item, and takes no item if `value` is null.
 template <class Value>
 ssize_t receive_with(const Fd& socket, std::span<std::byte> message, int type, Value* value) {
   iovec data{message.data(), message.size()};
@@ -85,7 +86,8 @@ ssize_t receive_with(const Fd& socket, std::span<std::byte> message, int type, V
   return size;
 }
 
-// Only for one call, since credentials would take the place of a descriptor that is passed.
+// Turns SO_PASSCRED on while it lives: only for one call, since credentials would take the room of
+// a descriptor that is passed.
 class PassCredentials {
  public:
   explicit PassCredentials(const Fd& socket) : socket_(socket), on_(set(1)) {}
@@ -152,7 +154,8 @@ ucred credentials(const Fd& socket) {
 }
 
 bool is_our_user(const ucred& who) {
-  // A signal tells apart those who appear with the overflow id.
+  // The overflow id may be any unmapped user's, but only our own user may send the process a
+  // signal.
   return who.uid == geteuid() && (who.uid != kOverflowUid || every_user_has_an_id() ||
                                   (who.pid > 0 && kill(who.pid, 0) == 0));
 }
@@ -173,8 +176,8 @@ ssize_t receive_with_credentials(const Fd& socket, std::span<std::byte> message,
     const PassCredentials asked(socket);
     size = receive_with(socket, message, SCM_CREDENTIALS, asked ? &sender : nullptr);
   }
-  // So appears a message without credentials, but also one from that user in a pid namespace that
-  // we cannot see. Only the second can have made the socket with that id.
+  // These ids mean either a message without credentials, or one from the overflow user in a pid
+  // namespace that we cannot see. Only in the second case does the socket have that id too.
   if (sender.pid == 0 && sender.uid == kOverflowUid && credentials(socket).uid != kOverflowUid)
     sender = kUnknown;
   return size;

@@ -18,7 +18,8 @@ Fd accept_from(const Fd& listener);
 
 // A socket for datagrams, bound if there is a name. Empty, with errno set, on failure.
 Fd datagram_socket(std::string_view name = {});
-// One that sends to the socket with that name. Empty, with errno set, on failure.
+// A datagram socket that is connected to the socket with that name. Empty, with errno set, on
+// failure.
 Fd datagram_socket_to(std::string_view name);
 // True if such a socket has the name. Its owner does not notice.
 bool is_bound(std::string_view name);
@@ -29,11 +30,11 @@ bool send_datagram(const Fd& socket, std::string_view name, std::span<const std:
 // has.
 ucred credentials(const Fd& socket);
 
-// Whether that is certainly our own user.
+// Whether those credentials are certainly our own user's.
 bool is_our_user(const ucred& who);
 
-// These two carry a message with who its sender is now, which the kernel vouches for. A sender that
-// does not say gets ids that nobody has.
+// These two send and receive a message with its sender's present credentials, which the kernel
+// vouches for. A sender that gives none gets ids that nobody has.
 bool send_with_credentials(const Fd& socket, std::span<const std::byte> message);
 ssize_t receive_with_credentials(const Fd& socket, std::span<std::byte> message, ucred& sender);
 

@@ -1,8 +1,9 @@
-// Whether a CQ is armed, in one shared word, so that exactly one party raises each event.
+// Whether a CQ is armed, in one shared word, so that exactly one process raises each event.
 //
 // A sender that has published a CQE changes the word from armed to firing, adds `bit` to the
-// channel's eventfd, and changes the word to fired. A sender that finds it firing cannot know that
-// the first will ever get that far, and asks the owner to look. tests/model checks this protocol.
+// channel's eventfd, and changes the word to fired. A second sender that finds the word firing
+// cannot know whether the first has been stopped or killed, so it wakes the CQ's owner. tests/model
+// checks this protocol.
 #pragma once
 
 #include <cstdint>
@@ -23,9 +24,9 @@ struct alignas(8) Arming {
   [[nodiscard]] Arming in(Arm next) const { return {position, serial, bit, next}; }
   bool operator==(const Arming&) const = default;
 
-  uint32_t position;
-  uint16_t serial;
-  uint8_t bit;  // 0 if senders must leave the event to the owner's background thread.
+  uint32_t position;  // The low bits of the first CQE's position that may raise the event.
+  uint16_t serial;    // Tells apart two armings at one position.
+  uint8_t bit;        // 0 if senders must leave the event to the owner's background thread.
   Arm state;
 };
 

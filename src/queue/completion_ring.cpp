@@ -7,18 +7,18 @@
 namespace hv::queue {
 namespace {
 
-// So many producers can be stopped in mid-entry without holding up the others.
+// How many producers can be stopped between claim and publish without holding up the others.
 constexpr uint32_t kMaxParked = 256;
 // A private queue of up to this length is searched faster than it is indexed.
 constexpr uint32_t kShortQueue = 64;
 
 }  // namespace
 
-CompletionRing::Storage::Storage(os::Segment& segment, uint32_t entries, uint32_t most)
-    : order(static_cast<unsigned>(std::bit_width(entries - 1))),
+CompletionRing::Storage::Storage(os::Segment& segment, uint32_t wanted, uint32_t most)
+    : order(static_cast<unsigned>(std::bit_width(wanted - 1))),
       capacity(std::min(uint32_t{1} << order, most)),
       header(segment, sizeof(CqHeader)),
-      slots(segment, sizeof(CqRingEntry) << order),
+      entries(segment, sizeof(CqRingEntry) << order),
       completions(std::make_unique_for_overwrite<Completion[]>(size_t{2} << order)) {}
 
 CompletionRing::CompletionRing(Storage storage, uint32_t cq, uint32_t channel)
@@ -29,33 +29,33 @@ CompletionRing::CompletionRing(Storage storage, uint32_t cq, uint32_t channel)
 
 void CompletionRing::open_ring() {
   header_ = storage_.header.as<CqHeader>();
-  header().slots = storage_.slots.offset();
+  header().entries = storage_.entries.offset();
   header().order = storage_.order;
   header().cq = cq_;
   header().channel = channel_;
-  slots_ = storage_.slots.as<CqRingEntry>();
+  entries_ = storage_.entries.as<CqRingEntry>();
   mask_ = (uint64_t{1} << storage_.order) - 1;
   completions_mask_ = 2 * size() - 1;
-  // Zeroed slots show lap 0, so we start in lap 1.
+  // Zeroed entries show lap 0, so we start in lap 1.
   header().tail = head_ = size();
   lazy_limit_ = lazy_limit_due_ = 0;
   publish_limit();
 }
 
 bool CompletionRing::park(uint64_t claim) {
-  // Relaxed: a later claim is only a hint that waiting here would hold somebody up, and producers
-  // learn of the flag through the limit.
-  const uint64_t later = slot(head_ + 1).claim.load(std::memory_order_relaxed);
+  // Park only if a later entry has been claimed, since otherwise waiting holds nobody up. Relaxed:
+  // that claim is only a hint, and the release of the next limit publishes kParked.
+  const uint64_t later = entry_at(head_ + 1).claim.load(std::memory_order_relaxed);
   if (Claim::position(later) != head_ + 1 || parked_.size() == kMaxParked) return false;
-  slot(head_).claim.fetch_or(Claim::kParked, std::memory_order_relaxed);
+  entry_at(head_).claim.fetch_or(Claim::kParked, std::memory_order_relaxed);
   parked_.push_back(claim);
   irregular_ = true;
   return true;
 }
 
 void CompletionRing::release_parked(uint64_t claim) {
-  // Pairs with the acquire in CqRing::claim(): the slot has been read.
-  slot(Claim::position(claim)).claim.fetch_and(~Claim::kParked, std::memory_order_release);
+  // Release: the entry has been read. Pairs with the acquire in CqRing::claim().
+  entry_at(Claim::position(claim)).claim.fetch_and(~Claim::kParked, std::memory_order_release);
 }
 
 void CompletionRing::forget(Token token) {
@@ -65,12 +65,13 @@ void CompletionRing::forget(Token token) {
     return true;
   });
   note_regularity();
-  // Its other unfinished claims are ahead of us. Relaxed: their writer is dead.
+  // The dead producer's other unfinished claims lie ahead of the head. Relaxed: nobody else writes
+  // them.
   for (uint64_t position = head_; position < head_ + size(); ++position) {
-    const uint64_t claim = slot(position).claim.load(std::memory_order_relaxed);
+    const uint64_t claim = entry_at(position).claim.load(std::memory_order_relaxed);
     if (Claim::position(claim) != position) break;
     if (Claim::token(claim) == token && !is_ready(position)) {
-      slot(position).claim.fetch_or(Claim::kVoid, std::memory_order_relaxed);
+      entry_at(position).claim.fetch_or(Claim::kVoid, std::memory_order_relaxed);
     }
   }
 }
@@ -83,11 +84,12 @@ void CompletionRing::purge_qp(uint16_t qp, const std::function<void(const Comple
   }
   index_.purge(qp, [&](uint32_t place) { removed(at(front_ + place)); });
   pass_holes();
-  // Holes must leave room in the private queue for a full ring. The waste pays for this pass.
+  // Holes must leave room in the private queue for a full ring. Compacting only at a quarter keeps
+  // the cost amortized.
   index_.waste() > count_ / 4 ? close_holes() : publish_limit();
 }
 
-// False if memory is short.
+// Extends the index over the whole private queue. False if memory is short.
 bool CompletionRing::index_all() try {
   while (index_.size() < count_) index_.add(index_of(at(front_ + index_.size()).cqe.qp_tag));
   return true;
@@ -118,18 +120,21 @@ void CompletionRing::arm(Arm arm, uint8_t bit) {
   const uint64_t first = parked_.empty() ? uint64_t{head_} : Claim::position(parked_.front());
   header().arming.store({static_cast<uint32_t>(first), ++arm_serial_, bit, arm},
                         std::memory_order_relaxed);
-  // Pairs with the fence in CqRing::wake(): it sees the ring armed, or the caller sees its CQE.
+  // Pairs with the fence in CqRing::wake(): either the producer sees the ring armed, or the caller
+  // sees its CQE.
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 void CompletionRing::close(bool closed) {
-  // Pairs with CqRing::closed(): a producer sees this, or the caller sees its hazard pointer.
+  // Seq_cst: either a producer sees this in CqRing::closed(), or the caller's grace period sees the
+  // producer's hazard pointer.
   header().closed.store(closed, std::memory_order_seq_cst);
 }
 
 void CompletionRing::resize(Storage& storage) {
   close_holes();
   const uint32_t kept = count();
+  assert(kept <= storage.capacity);
   for (uint32_t i = 0; i < kept; ++i) storage.completions[i] = at(front_ + i);
   front_ = 0;
   parked_.clear();

@@ -1,10 +1,11 @@
-// The shared half of a completion ring: the slots into which peers write receive completions.
+// The shared half of a CQ: the ring into which peers write receive CQEs.
 //
-// A position only grows. Its low bits name a slot, and the rest, the lap, is the slot's owner bit
-// made wider: a slot is full while it shows the reader's lap, so no slot is kept spare. A producer
-// claims a position, fills the slot, and marks it ready. It may stop or die in between, so nobody
-// ever waits for it: the owner parks the slot and reads on, and later laps leave it void.
-// tests/model checks this protocol.
+// A position only grows. Its low bits name an entry, and its high bits are the lap, which is an
+// adapter's owner bit made wider: an entry is full while it shows the reader's lap, so no entry is
+// kept spare. A producer claims a position, fills the entry, and marks it ready. It may stop or die
+// in between, so nobody waits for it: the owner *parks* the entry and reads on, and producers on
+// later laps skip a parked entry, which makes their position *void*. tests/model checks this
+// protocol.
 #pragma once
 
 #include <array>
@@ -13,6 +14,7 @@
 #include <cstring>
 #include <span>
 
+#include <cassert>
 #include "base/fault.hpp"
 #include "os/atomic.hpp"
 #include "os/segment.hpp"
@@ -20,26 +22,28 @@
 
 namespace hv::queue {
 
-// Names one peer to the owner of a queue, which gave it the number.
+// A small number by which a queue's owner knows one peer. It marks what that peer has claimed, so
+// that the owner can clear up after its death.
 using Token = uint32_t;
 constexpr Token kTokens = 1 << 12;
 
 constexpr unsigned kMaxCqOrder = 22;
 constexpr size_t kMaxInlinePayload = 32;
-// How many entries ahead a stream asks for its cache lines.
+// How many entries ahead a stream of messages prefetches.
 constexpr unsigned kAhead = 8;
 
-// The fields of a completion that do not come from the work request.
+// The fields of a work completion that do not come from the WR.
 struct Cqe {
-  // Beside the three IBV_WC_ flags that we use.
+  // Our own flags, in the bits that IBV_WC_GRH, IBV_WC_WITH_IMM and IBV_WC_WITH_INV leave free.
   static constexpr uint8_t kXrc = 0x10;  // `src_qp` is the XRC QP that passed the message on.
   static constexpr uint8_t kSolicited = 0x20;
-  // The owner has yet to place the payload, which is in the slot, or in the cell that this names.
+  // Scatter-to-CQE: the payload is in the ring entry, or in a cell that the entry names.
   static constexpr uint8_t kInline = 0x40;
   static constexpr uint8_t kInCell = 0x04;
   static constexpr uint8_t kIpv4 = 0x80;
 
-  // Field by field. A plain copy of a fresh CQE is wide loads, which wait for its narrow stores.
+  // Copies field by field. A plain copy uses wide loads, which stall on the narrow stores that have
+  // just written a fresh CQE.
   void assign(const Cqe& from) {
     byte_len = from.byte_len;
     imm_data = from.imm_data;
@@ -63,9 +67,9 @@ struct Cqe {
   Reason reason;
 };
 
-// A position, who claimed it, and the slot's flags.
+// The layout of an entry's claim word: a position, its producer's token, and two flags.
 struct Claim {
-  static constexpr uint64_t kParked = 1;  // A late producer may still write to the slot.
+  static constexpr uint64_t kParked = 1;  // A late producer may still write to the entry.
   static constexpr uint64_t kVoid = 2;    // The position was passed over, and has no entry.
 
   static uint64_t of(uint64_t position, Token token) { return position << 14 | token << 2; }
@@ -73,7 +77,7 @@ struct Claim {
   static Token token(uint64_t claim) { return (claim >> 2) % kTokens; }
 };
 
-// A small message costs this one cache line.
+// A CQE and a short payload, in one cache line.
 struct alignas(64) CqRingEntry {
   std::atomic<uint64_t> claim;
   std::atomic<uint32_t> ready_lap;
@@ -85,12 +89,14 @@ struct alignas(64) CqRingEntry {
 static_assert(sizeof(CqRingEntry) == 64 &&
               (sizeof(CqRingEntry) << kMaxCqOrder) <= os::kLongestArray);
 
+// A CQ's shared state, in its owner's segment. Fields with different writers have their own cache
+// lines.
 struct CqHeader {
-  alignas(os::kCacheLinePair) os::Relaxed<uint32_t> slots;
+  alignas(os::kCacheLinePair) os::Relaxed<uint32_t> entries;
   os::Relaxed<uint32_t> order;
   os::Relaxed<uint32_t> cq;
   os::Relaxed<uint32_t> channel;  // A number that no other channel of the owner has had, or 0.
-  os::Relaxed<uint8_t> stamped;   // Each slot's payload begins with the time of its completion.
+  os::Relaxed<uint8_t> stamped;   // Each entry's payload begins with the time of its completion.
   os::Relaxed<uint8_t> overrun;
   std::atomic<uint8_t> closed;  // While the CQ is resized.
   // Never above `limit`, and seldom written, so that producers keep this line in their caches.
@@ -98,18 +104,19 @@ struct CqHeader {
 
   // The first position that would overrun the CQ.
   alignas(os::kCacheLinePair) std::atomic<uint64_t> limit;
-  // Where producers start to look. It may lag.
+  // The position at which producers try first. It may lag behind the real tail.
   alignas(os::kCacheLinePair) os::Relaxed<uint64_t> tail;
   alignas(os::kCacheLinePair) std::atomic<Arming> arming;
-  os::Relaxed<Arming> woken_for;  // The last value about which a sender has sent a notice.
+  os::Relaxed<Arming> woken_for;  // The last arming for which a sender has woken the owner.
 };
 
-// A producer's view.
+// A CQ ring as a producer sees it. Any number of processes and threads may produce at once, with no
+// lock; each holds a hazard pointer to a QP that completes here.
 class CqRing {
  public:
   CqRing(os::SegmentView segment, uint32_t offset)
       : header_(*segment.at<CqHeader>(offset)),
-        slots_(segment.at<CqRingEntry>(header_.slots)),
+        entries_(segment.at<CqRingEntry>(header_.entries)),
         order_(std::min<uint32_t>(header_.order, kMaxCqOrder)),
         mask_((uint64_t{1} << order_) - 1),
         lap_(Claim::of(mask_ + 1, 0)) {}
@@ -117,49 +124,53 @@ class CqRing {
   [[nodiscard]] uint32_t cq() const { return header_.cq; }
   [[nodiscard]] uint32_t channel() const { return header_.channel; }
   [[nodiscard]] bool stamped() const { return header_.stamped; }
-  // Pairs with the store in CompletionRing::close(), through the caller's hazard pointer.
+  // Seq_cst: either the producer sees the ring closed, or the resize waits for the producer's
+  // hazard pointer. Pairs with CompletionRing::close().
   [[nodiscard]] bool closed() const { return header_.closed.load(std::memory_order_seq_cst); }
 
   struct Place {
-    CqRingEntry* slot = nullptr;
+    CqRingEntry* entry = nullptr;
     uint64_t position = 0;
   };
 
-  // A claim waits for its line, which the owner polls. This lets that overlap the caller's checks.
-  void prepare_claim() const { os::prefetch_for_write(&slots_[header_.tail & mask_]); }
+  // Prefetches the next entry, whose cache line is with the polling owner, so that the transfer
+  // overlaps the caller's checks.
+  void prepare_claim() const { os::prefetch_for_write(&entries_[header_.tail & mask_]); }
 
-  // The same for wake().
+  // Likewise prefetches the arming word, for wake().
   void prepare_wake() const { os::prefetch_for_write(&header_.arming); }
 
-  // One try, which succeeds for a lone producer that is well within the limit.
+  // Claims an entry in one try, which succeeds for a lone producer that is well within the limit.
   Place try_claim(Token token) {
     const uint64_t position = header_.tail;
-    CqRingEntry& slot = slots_[position & mask_];
+    CqRingEntry& entry = entries_[position & mask_];
     const uint64_t mine = Claim::of(position, token);
     uint64_t seen = mine - lap_;
     // The orderings are those of has_room() and claim().
     if (header_.overrun || position >= header_.lazy_limit.load(std::memory_order_acquire) ||
-        !slot.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) [[unlikely]]
+        !entry.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) [[unlikely]]
       return {};
     header_.tail = position + 1;
-    return {&slot, position};
+    return {&entry, position};
   }
 
-  // Gives no slot if the CQ has overrun.
+  // Claims the next entry, or gives none if the CQ has overrun.
   Place claim(Token token) {
     const uint64_t size = mask_ + 1;
     uint64_t position = header_.tail;
-    // A guess that is right for a lone producer. Reading first would cost a second transfer.
+    // Guess the claim that a lone producer would have left on the last lap. Reading the word first
+    // would transfer its cache line twice.
     uint64_t seen = Claim::of(position - size, token);
     for (unsigned tries = 0; tries < kMaxTries && has_room(position); ++tries) {
-      CqRingEntry& slot = slots_[position & mask_];
+      CqRingEntry& entry = entries_[position & mask_];
       const bool parked = seen & Claim::kParked;
       const uint64_t mine =
           Claim::of(position, token) | (parked ? Claim::kParked | Claim::kVoid : 0);
-      // Acquire pairs with the owner's unparking. Release shows the owner our earlier entries.
-      if (slot.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) {
+      // Acquire: the owner has read the entry; pairs with CompletionRing::release_parked().
+      // Release: our earlier entries; pairs with CompletionRing::pass_over_head().
+      if (entry.claim.compare_exchange_strong(seen, mine, std::memory_order_acq_rel)) {
         header_.tail = position + 1;
-        if (!parked) return {&slot, position};
+        if (!parked) return {&entry, position};
         seen = mine;
       }
       if (Claim::position(seen) >= position) {
@@ -172,44 +183,47 @@ class CqRing {
   }
 
   void publish(Place place) const {
-    // Pairs with the acquire in CompletionRing::is_ready().
-    place.slot->ready_lap.store(static_cast<uint32_t>(place.position >> order_),
-                                std::memory_order_release);
+    assert(Claim::position(place.entry->claim.load(std::memory_order_relaxed)) >= place.position);
+    // Release: the CQE and its payload. Pairs with the acquire in CompletionRing::is_ready().
+    place.entry->ready_lap.store(static_cast<uint32_t>(place.position >> order_),
+                                 std::memory_order_release);
   }
 
-  // Both, with `fill(payload)` in between. The owner polls the slot's line, so the caller has all
-  // ready, and it is written in one burst.
+  // claim() and publish(), with `fill(payload)` in between. The owner polls the entry's cache line,
+  // so the caller prepares everything first, and the line is written in one burst.
   template <class Fill>
   Place push(Token token, const Cqe& cqe, Fill fill) {
     const Place place = claim(token);
-    if (!place.slot) [[unlikely]]
+    if (!place.entry) [[unlikely]]
       return place;
-    place.slot->cqe.assign(cqe);
-    fill(place.slot->payload.data());
+    place.entry->cqe.assign(cqe);
+    fill(place.entry->payload.data());
     publish(place);
     return place;
   }
 
-  // After publish(). A claim waits for its line, so a stream would pay for each in turn. Plain
-  // stores fetch several at once, which a prefetch on AMD does not. These change nothing, whoever
-  // has the slot: a QP number's top byte is always 0.
+  // Fetches the cache lines of later entries for writing, after publish(), so that a stream does
+  // not wait for each in turn. Plain stores fetch several lines at once, which prefetches on AMD do
+  // not. The stores change nothing, whoever owns the entries: a QP number's top byte is always 0.
   [[gnu::no_sanitize_thread]] void fetch_ahead(Place place) const {
-    // Not those that the owner has yet to read. Relaxed: only a hint.
+    // Skip entries that the owner has yet to read. Relaxed: a stale limit only costs speed.
     if (place.position % kAhead != 0 ||
         header_.tail + 2 * kAhead > header_.lazy_limit.load(std::memory_order_relaxed))
       return;
     for (size_t ahead = kAhead; ahead < 2 * kAhead; ++ahead) {
-      Cqe& cqe = slots_[(place.position + ahead) & mask_].cqe;
+      Cqe& cqe = entries_[(place.position + ahead) & mask_].cqe;
       reinterpret_cast<volatile uint8_t*>(
           &cqe.src_qp)[std::endian::native == std::endian::little ? 3 : 0] = 0;
     }
   }
 
-  // After publish(), on a CQ that has a channel: raises the event, if it is due. `signal(bit)` adds
-  // to the channel's eventfd, if `can_signal()`; `notice()` asks the owner to look.
+  // Raises the CQ's event, if it is due, after publish() on a CQ that has a channel. If
+  // `can_signal()`, `signal(bit)` adds to the channel's eventfd. Otherwise `wake_up()` asks the
+  // owner to raise the event.
   template <class CanSignal, class Signal, class WakeUp>
   void wake(Place place, bool solicited, CanSignal can_signal, Signal signal, WakeUp wake_up) {
-    // Pairs with the fence in CompletionRing::arm(): it sees the CQE, or we see it armed.
+    // Pairs with the fence in CompletionRing::arm(): either the owner sees our CQE after arming, or
+    // we see the CQ armed.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     // Relaxed: the word guards nothing but itself, and the eventfd orders the rest.
     Arming seen = header_.arming.load(std::memory_order_relaxed);
@@ -227,7 +241,8 @@ class CqRing {
     }
     if ((!due() && seen.state != Arm::kFiring) || Arming(header_.woken_for) == seen) return;
     wake_up();
-    header_.woken_for = seen;  // Only now, or our death would silence the other senders.
+    // Last, or our death just before the wake-up would silence other senders.
+    header_.woken_for = seen;
   }
 
  private:
@@ -235,13 +250,14 @@ class CqRing {
   static constexpr unsigned kMaxTries = 1U << 24;
 
   [[nodiscard]] bool has_room(uint64_t position) const {
-    // Both pair with the releases in CompletionRing::publish_limit(): the slot has been read.
+    // Acquire: the owner has read the entry's last lap. Pairs with the releases in
+    // CompletionRing::set_limit() and publish_lazy_limit().
     return !header_.overrun && (position < header_.lazy_limit.load(std::memory_order_acquire) ||
                                 position < header_.limit.load(std::memory_order_acquire));
   }
 
   CqHeader& header_;
-  CqRingEntry* slots_;
+  CqRingEntry* entries_;
   unsigned order_;
   uint64_t mask_;
   uint64_t lap_;  // What one lap adds to a claim.

@@ -9,19 +9,20 @@
 
 namespace hv::queue {
 
-// A place counts from the front of the queue, and holes have one too.
+// A place is an index from the front of the queue, and holes have places too. The CQ's lock guards
+// it.
 class PurgeIndex {
  public:
-  // How many places it covers.
+  // How many places the index covers.
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(purged_.size()) - passed_; }
   [[nodiscard]] uint32_t holes() const { return holes_; }
-  // How many of its entries stand for no completion any more.
+  // How many entries of the index stand for completions that have been polled or purged.
   [[nodiscard]] uint32_t waste() const { return passed_ + holes_; }
   [[nodiscard]] bool is_hole(uint32_t place) const {
     return place < size() && purged_[passed_ + place];
   }
 
-  // Covers one more place.
+  // Covers the next place, whose completion belongs to the QP with this index.
   void add(uint16_t qp) {
     entries_of_[qp].push_back(static_cast<uint32_t>(purged_.size()));
     purged_.push_back(false);
@@ -40,7 +41,7 @@ class PurgeIndex {
     }
   }
 
-  // The first place has left the queue.
+  // Called when the first place leaves the queue.
   void pass() { holes_ -= purged_[passed_++] ? 1 : 0; }
 
  private:

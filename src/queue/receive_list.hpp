@@ -1,9 +1,9 @@
 // Pre-linked receives: the shared half of a receive queue or an SRQ.
 //
-// WQEs form one list: from the cursor the posted ones, then the free ones, then a spare. A
-// WQE is linked to the next before it can be posted, so posting is one store, and a peer
-// may follow the link at any moment. Each post has a ticket, which counts up and tells this use of
-// a WQE from any other. tests/model checks this protocol.
+// The WQEs form one list: from the cursor the posted WQEs, then the free WQEs, then one spare. A
+// WQE is linked to the next before it can be posted, so posting is one store, and a peer may follow
+// the link at any moment. Each post has a *ticket*, which counts up and tells this use of a WQE
+// from any other. tests/model checks this protocol.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -19,11 +19,11 @@ struct SharedSge {
   os::Relaxed<uint32_t> lkey;
 };
 
-// Its SGEs follow it.
+// A receive WQE in the owner's segment. Its SGEs follow it in memory.
 struct ReceiveWqe {
   static constexpr uint64_t kTaken = 1;
 
-  // A state is a ticket; and, once taken, by whom and for which QP.
+  // A WQE's state word has its ticket and, once the WQE is taken, the taker's token and QP tag.
   static uint64_t posted(uint64_t ticket) { return ticket << 30 | 2; }
   static uint64_t taken(uint64_t ticket, Token token, uint32_t qp_tag) {
     return posted(ticket) | qp_tag << 14 | token << 2 | kTaken;
@@ -34,7 +34,7 @@ struct ReceiveWqe {
   static Token token(uint64_t state) { return (state >> 2) % kTokens; }
   static uint32_t qp_tag(uint64_t state) { return (state >> 14) % (1 << 16); }
 
-  // Whole cache lines, so that posting one does not disturb the reader of another.
+  // A WQE takes whole cache lines, so that posting one does not disturb the reader of another.
   static constexpr size_t stride(uint32_t max_sge) {
     return (sizeof(ReceiveWqe) + max_sge * sizeof(SharedSge) + 63) / 64 * 64;
   }
@@ -43,20 +43,21 @@ struct ReceiveWqe {
   std::atomic<uint64_t> state;
   os::Relaxed<uint16_t> next;
   os::Relaxed<uint16_t> num_sge;
-  os::Relaxed<uint8_t> unused;
+  os::Relaxed<uint8_t> unused;  // Stored to only to fetch the cache line.
 };
 static_assert(kTokens << 2 == 1 << 14, "a state and a claim have 12 bits for a token");
 static_assert((ReceiveWqe::stride(kMaxSge) << 16) <= os::kLongestArray);
 
+// A receive queue's shared state, in its owner's segment.
 struct ReceiveHeader {
   alignas(os::kCacheLinePair) os::Relaxed<uint32_t> wqes;
   os::Relaxed<uint32_t> depth;
   os::Relaxed<uint32_t> max_sge;
   os::Relaxed<uint32_t> pd;
-  os::Relaxed<uint32_t> srq;        // Its handle, or 0.
+  os::Relaxed<uint32_t> srq;        // The SRQ's handle, or 0.
   os::Relaxed<uint32_t> srq_limit;  // 0 while not armed.
   os::Relaxed<uint8_t> below_limit;
-  os::Relaxed<uint8_t> exclusive;  // Only one QP ever takes from it.
+  os::Relaxed<uint8_t> exclusive;  // Only one requester ever takes from the queue.
   os::Relaxed<uint8_t> wanted;     // A requester sleeps until something is posted.
   std::atomic<uint8_t> closed;     // While an SRQ is resized.
 
@@ -79,7 +80,8 @@ struct Receive : Cursor {
   std::array<ibv_sge, kMaxSge> sges;
 };
 
-// A consumer's view.
+// A receive queue as a consumer sees it: a requester, or the wire's responder. Consumers need no
+// lock, but each holds a hazard pointer to a QP that uses the queue.
 class ReceiveList {
  public:
   // Each failed try is another consumer's success, so only damaged memory gets this far.
@@ -91,8 +93,8 @@ class ReceiveList {
         max_sge_(std::min<uint32_t>(header_.max_sge, kMaxSge)),
         stride_(ReceiveWqe::stride(max_sge_)) {}
 
-  // Ask before making a view. Pairs with ReceiveQueue::close(), through the caller's hazard
-  // pointer.
+  // True while the SRQ is being resized; ask before making a view. Seq_cst: either the consumer
+  // sees this, or the resize waits for its hazard pointer. Pairs with ReceiveQueue::close().
   static bool closed(os::SegmentView segment, uint32_t offset) {
     return segment.at<ReceiveHeader>(offset)->closed.load(std::memory_order_seq_cst);
   }
@@ -111,10 +113,10 @@ class ReceiveList {
     }
   }
 
-  // As peek(), but it reads only the first SGE, which is empty if there is none, and gives up if
-  // another consumer is at work.
+  // As peek(), but reads only the first SGE, which is empty if there is none, and gives up if
+  // another consumer has taken the WQE.
   bool peek_first(Cursor& next, ibv_sge& sge, uint16_t& link) const {
-    // Both as in peek().
+    // The orderings are those of peek().
     next.cursor = header_.cursor.load(std::memory_order_acquire);
     ReceiveWqe& wqe = at(next.index());
     if (wqe.state.load(std::memory_order_acquire) != ReceiveWqe::posted(next.ticket()))
@@ -128,17 +130,17 @@ class ReceiveList {
   // Reads the oldest posted receive, if there is one. What it read counts only if take() succeeds.
   bool peek(Receive& receive) const {
     for (unsigned tries = 0; tries < kMaxTries; ++tries) {
-      // Pairs with the release in advance(): no WQE then looks older than the cursor.
+      // Acquire: the states of the WQEs before the cursor. Pairs with the release in advance().
       receive.cursor = header_.cursor.load(std::memory_order_acquire);
       ReceiveWqe& wqe = at(receive.index());
-      // Pairs with the release in ReceiveQueue::post().
+      // Acquire: the WQE's SGEs. Pairs with the release in ReceiveQueue::post().
       const uint64_t state = wqe.state.load(std::memory_order_acquire);
       if (state == ReceiveWqe::posted(receive.ticket())) [[likely]] {
         read(receive.index(), receive);
         return true;
       }
       if (ReceiveWqe::has_ticket(state, receive.ticket())) {
-        advance(receive);  // Its taker has not got that far, and may never.
+        advance(receive);  // The WQE's taker has not moved the cursor yet, and may have died.
       } else if (header_.cursor.load(std::memory_order_relaxed) == receive.cursor) {
         break;
       }
@@ -146,8 +148,8 @@ class ReceiveList {
     return false;
   }
 
-  // take(), for a list that is exclusive. `next` is the WQE's link, read before its CQE is
-  // published.
+  // take() for an exclusive list. `next` is the WQE's link, which the caller has read before it
+  // published the CQE, after which the owner may relink the WQE.
   void take_alone(Cursor receive, uint16_t next) const {
     // Relaxed: the one consumer orders its own calls, and the owner reads this only at a flush.
     header_.cursor.store((receive.cursor | 0xffff) + 1 + next, std::memory_order_relaxed);
@@ -156,14 +158,15 @@ class ReceiveList {
     __builtin_prefetch(upcoming + kAhead * stride_);  // Right if they are polled in order.
   }
 
-  // False if another consumer was faster.
+  // Takes the WQE that peek() read. False if another consumer was faster.
   [[nodiscard]] bool take(Cursor receive, Token token, uint32_t qp_tag) const {
     ReceiveWqe& wqe = at(receive.index());
     const uint16_t next = wqe.next;
     if (header_.exclusive) return take_alone(receive, next), true;
     uint64_t posted = ReceiveWqe::posted(receive.ticket());
     const uint64_t taken = ReceiveWqe::taken(receive.ticket(), token, qp_tag);
-    // Pairs with the release in ReceiveQueue::post(), and keeps the reads of peek() before it.
+    // Acquire: as in peek(). Release: keeps peek()'s reads of the SGEs before the WQE can be
+    // reused.
     if (!wqe.state.compare_exchange_strong(posted, taken, std::memory_order_acq_rel)) return false;
     advance(receive);
     __builtin_prefetch(&at(next));
@@ -184,7 +187,7 @@ class ReceiveList {
     // If the WQE has been reused, its link is stale, but then the cursor has moved too.
     uint64_t expected = from.cursor;
     const uint64_t next = (from.ticket() + 1) << 16 | at(from.index()).next;
-    // Pairs with the acquire in peek().
+    // Release: the taken state of the WQE. Pairs with the acquire in peek().
     header_.cursor.compare_exchange_strong(expected, next, std::memory_order_acq_rel);
   }
 

@@ -45,7 +45,8 @@ void ReceiveQueue::resize(os::Segment& segment, uint32_t depth) {
   if (depth >= count_) grow(segment, depth + 1);
   header().depth = shape_.depth = depth;
 
-  // The first free WQE stays, since the newest posted one links to it. The rest follow anew.
+  // The first free WQE keeps its place, since the newest posted WQE links to it. The other free
+  // WQEs are linked behind it again.
   spare_ = free_;
   for (uint16_t index = 0; index < count_; ++index) {
     if (index != free_ && posted_wrs_[index].state == PostedWr::State::kFree && used++ < depth)
@@ -55,7 +56,7 @@ void ReceiveQueue::resize(os::Segment& segment, uint32_t depth) {
 
 bool ReceiveQueue::any_in_use() const {
   Receive receive;
-  list_->peek(receive);  // Moves the cursor past one whose taker did not.
+  list_->peek(receive);  // Moves the cursor past a WQE whose taker has died.
   return receive.ticket() != completed_;
 }
 
@@ -79,7 +80,8 @@ void ReceiveQueue::withdraw(const std::function<void(uint16_t, uint64_t)>& withd
     withdrawn(index, posted_wrs_[index].wr_id);
   };
   if (!any_in_use()) {
-    // Relaxed, here and below: consumers learn of it through the QP's state.
+    // Relaxed, here and below: no consumer is at work, and the QP's next change of state publishes
+    // the cursor.
     uint16_t index = Cursor{header().cursor.load(std::memory_order_relaxed)}.index();
     while (find(index)) take(std::exchange(index, posted_wrs_[index].link));
   }
@@ -89,7 +91,8 @@ void ReceiveQueue::withdraw(const std::function<void(uint16_t, uint64_t)>& withd
 }
 
 void ReceiveQueue::repost(const std::function<bool(Token, uint32_t)>& lost) {
-  // The one consumer of an exclusive queue is gone, and a flush takes what that left.
+  // An exclusive queue has lost its only consumer, so its QP will fail, and the flush completes
+  // what was taken.
   if (shape_.exclusive || !any_in_use()) return;
   const auto is_lost = [&](uint64_t state) {
     return (state & ReceiveWqe::kTaken) &&

@@ -7,22 +7,23 @@
 #include <utility>
 #include <vector>
 
+#include <cassert>
 #include "base/fault.hpp"
 #include "queue/receive_list.hpp"
 
 namespace hv::queue {
 
-// The caller serializes all calls.
+// The receive lock of the QP or SRQ guards it, but for fetch_upcoming().
 class ReceiveQueue {
  public:
-  // What the owner keeps of a WQE, where no peer can change it.
+  // The owner's private copy of a WQE, with the wr_id. No peer can change it.
   struct PostedWr {
     enum class State : uint8_t { kFree, kPosted, kCompleted };
 
     uint64_t wr_id = 0;
     ibv_sge first_sge{};
-    uint16_t link = 0;  // As the WQE has it.
-    uint16_t mark = 0;  // An observer's.
+    uint16_t link = 0;  // A copy of ReceiveWqe::next.
+    uint16_t mark = 0;  // Set by an observer: the checker keeps the post's call site here.
     State state = State::kFree;
   };
 
@@ -41,7 +42,7 @@ class ReceiveQueue {
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] ReceiveHeader& header() const { return shared_; }
 
-  // Why post() would not take the request.
+  // Why post() could not take the WR, if there is a reason.
   [[nodiscard]] Fault check(const ibv_recv_wr& wr) const {
     const auto sges = static_cast<uint32_t>(wr.num_sge);
     if (sges > shape_.max_sge) return {Reason::kPastLimit, "num_sge", sges, shape_.max_sge};
@@ -51,8 +52,9 @@ class ReceiveQueue {
 
   [[nodiscard]] bool is_full() const { return free_ == spare_; }
 
-  // Returns the shadow, whose mark is the caller's to set.
+  // Posts a WR that check() has passed. The caller may set the result's `mark`.
   PostedWr& post(uint64_t wr_id, std::span<const ibv_sge> sges) {
+    assert(!is_full() && posted_wrs_[free_].state == PostedWr::State::kFree);
     PostedWr& posted = posted_wrs_[free_];
     ReceiveWqe& wqe = *static_cast<ReceiveWqe*>(upcoming_);
     posted.wr_id = wr_id;
@@ -73,17 +75,17 @@ class ReceiveQueue {
     wqe.num_sge = static_cast<uint16_t>(sges.size());
     const uint64_t ticket = next_ticket_;
     header().next_ticket = next_ticket_ = ticket + 1;
-    // The one store that publishes. Pairs with the acquire in ReceiveList::peek().
+    // Release: the WQE's SGEs. This one store posts the WQE. Pairs with ReceiveList::peek().
     wqe.state.store(ReceiveWqe::posted(ticket), std::memory_order_release);
     upcoming_ = &list_->at(free_ = posted.link);
     return posted;
   }
 
-  // A peer has read the next post's line last, and the lock after that post would wait for it. Call
-  // this when there is time to spare. It needs no lock, but the queue must never be resized.
+  // Fetches the next free WQE's cache line from the peer that read it last, so that the next post
+  // need not wait for it. It needs no lock, but is only for a queue that is never resized.
   void fetch_upcoming() const { upcoming_.peek()->unused = 0; }
 
-  // The same for the next few posts, under the lock. Stores in a row wait for their lines together.
+  // Fetches the next few free WQEs. Consecutive stores wait for their cache lines together.
   void fetch_free(size_t most) const {
     for (uint16_t index = free_; most-- > 0; index = posted_wrs_[index].link) {
       list_->at(index).unused = 0;
@@ -104,23 +106,25 @@ class ReceiveQueue {
                ? &posted_wrs_[index]
                : nullptr;
   }
-  // Notes that such a WQE has a completion.
+  // Notes that a posted WQE has got its completion.
   void complete(PostedWr& posted) {
+    assert(posted.state == PostedWr::State::kPosted);
     posted.state = PostedWr::State::kCompleted;
     ++completed_;
   }
 
-  // What a WQE was posted with, until its release. Returns the mark.
+  // Reads a WQE's SGEs, which are valid until its release. Returns its mark.
   uint16_t recall(uint16_t index, Receive& receive) const {
     list_->read(index, receive);
     return posted_wrs_[index].mark;
   }
 
-  // Returns a completed WQE, in any order. It becomes the spare, behind the old one, so the
-  // free list is never without a link.
+  // Frees a completed WQE; they may come back in any order. The WQE becomes the spare, behind the
+  // old spare, so every free WQE has a link.
   void release(uint16_t index) {
     posted_wrs_[index].state = PostedWr::State::kFree;
-    // Receives that are polled in order keep their links, and the line may be in a peer's cache.
+    // WQEs that are polled in order keep their links. Skip the store then, since the cache line may
+    // be with a peer.
     if (uint16_t& link = posted_wrs_[spare_].link; link != index) [[unlikely]]
       list_->at(spare_).next = link = index;
     spare_ = index;
@@ -129,18 +133,20 @@ class ReceiveQueue {
   // Completes every posted WQE, oldest first. No consumer may be at work.
   void withdraw(const std::function<void(uint16_t index, uint64_t wr_id)>& withdrawn);
 
-  // Posts anew what was taken and will never complete. `lost` picks those by token and QP tag.
+  // Posts again the WQEs that were taken and will never complete. `lost` picks them by their
+  // taker's token and QP tag.
   void repost(const std::function<bool(Token, uint32_t)>& lost);
 
-  // Keeps consumers away. Pairs with ReceiveList::closed().
+  // Keeps consumers away during a resize. Seq_cst: pairs with ReceiveList::closed().
   void close(bool closed) { header().closed.store(closed, std::memory_order_seq_cst); }
-  // No consumer may be at work, and each needs a new view. WQEs keep their indexes.
+  // Changes the depth while the queue is closed. WQEs keep their indexes, but consumers need new
+  // views.
   void resize(os::Segment& segment, uint32_t depth);
 
  private:
   // True if a consumer has taken a WQE that has no completion.
   [[nodiscard]] bool any_in_use() const;
-  // Those that are posted and `wanted`, oldest first. It looks at every WQE.
+  // The posted WQEs whose state is `wanted`, oldest first. It reads every WQE.
   std::vector<uint16_t> search(const std::function<bool(uint64_t state)>& wanted);
   void grow(os::Segment& segment, uint32_t count);
   ReceiveList describe(os::SegmentView segment);
@@ -156,7 +162,7 @@ class ReceiveQueue {
   uint64_t completed_ = 0;
   uint16_t free_ = 0;
   uint16_t spare_;
-  uint16_t count_;  // Of WQEs, the spare included.
+  uint16_t count_;  // How many WQEs there are, the spare included.
 };
 
 }  // namespace hv::queue

@@ -1,4 +1,4 @@
-// Copies of send requests, with all that they point to.
+// Copies of send WRs, with all that they point to, for WRs that outlive ibv_post_send.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -10,7 +10,8 @@
 
 namespace hv::queue {
 
-// What an address handle says. A waiting request has a copy, since the handle may go first.
+// The contents of an address handle. A waiting WR has a copy, since the program may destroy the
+// handle first.
 struct AddressVector : ibv_ah {
   os::Address source;
   os::Address destination;
@@ -21,7 +22,7 @@ struct AddressVector : ibv_ah {
   bool by_wire;
 };
 
-// How many of its SGEs' bytes a request uses. An atomic uses the first 8, as with mlx5 and rxe.
+// How many of its SGEs' bytes a WR uses. An atomic uses the first 8, as with mlx5 and rxe.
 inline uint64_t total_length(const ibv_send_wr& wr) {
   uint64_t length = 0;
   for (int i = 0; i < wr.num_sge; ++i) length += wr.sg_list[i].length;
@@ -30,15 +31,15 @@ inline uint64_t total_length(const ibv_send_wr& wr) {
   return atomic && length > 8 ? 8 : length;
 }
 
-// The flag means nothing on a request that has no data to send.
+// IBV_SEND_INLINE means nothing on a WR that has no data to send.
 inline bool is_inline(const ibv_send_wr& wr) {
   return (wr.send_flags & IBV_SEND_INLINE) &&
          (wr.opcode < IBV_WR_RDMA_READ || wr.opcode == IBV_WR_SEND_WITH_INV ||
           wr.opcode == IBV_WR_ATOMIC_WRITE);
 }
 
-// The keys of a bind's window and MR; 0 for no MR. The objects may go before the bind runs, so a
-// stored bind has no window, and has these where a write has its target.
+// The keys of a bind's window and MR; 0 for no MR. The program may destroy either before the bind
+// runs, so a stored bind has a null `mw`, and keeps these keys in `wr.rdma`.
 struct BindKeys {
   static BindKeys of(const ibv_send_wr& wr) {
     if (!wr.bind_mw.mw) return {wr.wr.rdma.rkey, static_cast<uint32_t>(wr.wr.rdma.remote_addr)};
@@ -55,7 +56,7 @@ using Allocation = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>
 using Allocator = std::function<Allocation(size_t)>;
 Allocation allocate(size_t size);
 
-// Room for requests that outlive the call that made them.
+// An array of stored WRs. Its owner's lock guards it.
 class RequestStore {
  public:
   explicit RequestStore(const ibv_qp_cap& cap, bool datagram = false,
@@ -64,17 +65,17 @@ class RequestStore {
   ibv_send_wr& request(uint32_t index) {
     return *reinterpret_cast<ibv_send_wr*>(&bytes_[index * stride_]);
   }
-  // Room for the SGEs; or for one, which points at inline_data().
+  // A stored WR's SGEs. An inline WR has one, which points at inline_data().
   ibv_sge* sges(uint32_t index) {
     return reinterpret_cast<ibv_sge*>(&bytes_[index * stride_ + sges_offset_]);
   }
   std::byte* inline_data(uint32_t index) { return reinterpret_cast<std::byte*>(sges(index) + 1); }
 
-  // Copies a request that fits the capacities, with everything that it points to.
+  // Copies a WR that fits the QP's capacities, with everything that it points to.
   void store(uint32_t index, const ibv_send_wr& wr);
 
  private:
-  // Behind a request are a copy of a datagram's AddressVector, and then its SGEs.
+  // Each stored WR is followed by its AddressVector, if it is a datagram, and then by its SGEs.
   bool datagram_;
   size_t sges_offset_;
   size_t stride_;

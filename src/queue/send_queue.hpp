@@ -1,20 +1,23 @@
-// A send queue: selective signaling, and direct push.
+// The slots of a send queue, with selective signaling and direct push.
 #pragma once
 
+#include <cassert>
 #include "os/atomic.hpp"
 #include "queue/request_store.hpp"
 
 namespace hv::queue {
 
-// In shared memory, so that tools can show how full a queue is.
+// A send queue's counts of WRs. They are in the segment, so that tools can show how full the queue
+// is.
 struct SendCounters {
   os::Relaxed<uint32_t> posted;
   os::Relaxed<uint32_t> retired;
-  os::Relaxed<uint32_t> signaled;  // The count of the last request that is.
+  os::Relaxed<uint32_t> signaled;  // The count of the last WR that was signaled.
 };
 
-// Requests are counted three times: when posted, when finished, and when retired. The caller
-// serializes all calls but retire(), which comes from the holder of the CQ's lock.
+// A WR is *posted*, then *finished* when it has been executed, and *retired* when the poll of a
+// completion frees its slot. The send lock guards this class, but for retire(), whose caller holds
+// the CQ's lock.
 class SendQueue {
  public:
   SendQueue(const ibv_qp_cap& cap, bool datagram, SendCounters& counters,
@@ -29,27 +32,29 @@ class SendQueue {
   [[nodiscard]] uint32_t finished() const { return posted() - waiting_; }
   [[nodiscard]] bool waiting() const { return waiting_ != 0; }
 
-  // Selective signaling: a slot is freed only by polling the completion of its request or of a
-  // later one. `count` is what `run` was given for that request.
+  // Selective signaling: a slot is freed only by polling the completion of its WR or of a later WR.
+  // `count` is what `run` was given for the WR that is polled.
   void retire(uint32_t count) { counters_.retired = count; }
 
-  // Direct push: with nothing waiting ahead, the request runs here, from the caller's memory.
-  // `run(wr, count)` returns false if it must wait; it is then stored. Either way it holds a slot.
+  // Direct push: with nothing waiting ahead, the WR runs here, from the caller's memory. `run(wr,
+  // count)` returns false if the WR must wait, and it is then stored. Either way it holds a slot.
   template <class Run>
   void post(const ibv_send_wr& wr, Run run) {
+    assert(!is_full());
     if (waiting() || !run(wr, posted() + 1)) [[unlikely]]
       store_.store((oldest_ + waiting_++) % depth_, wr);
     counters_.posted.add();
   }
 
-  // For a request that the caller has run itself, with nothing waiting. Returns its count.
+  // Posts a WR that the fast path has executed, with nothing waiting. Returns the WR's count.
   uint32_t count_done() {
+    assert(!waiting() && !is_full());
     const uint32_t count = posted() + 1;
     counters_.posted = count;
     return count;
   }
 
-  // The doorbell: runs waiting requests in order, until one must wait on.
+  // The doorbell: runs the waiting WRs in order, until one must wait again.
   template <class Run>
   void ring(Run run) {
     while (waiting() && run(store_.request(oldest_), finished() + 1)) {
@@ -58,7 +63,7 @@ class SendQueue {
     }
   }
 
-  // For a link that has several requests under way: the nth that waits, or null.
+  // The nth waiting WR, or null, for a link that has several WRs in flight.
   [[nodiscard]] ibv_send_wr* waiting(uint32_t n) {
     return n < waiting_ ? &store_.request((oldest_ + n) % depth_) : nullptr;
   }
@@ -71,14 +76,14 @@ class SendQueue {
   }
 
  private:
-  // Relaxed: a slot is out of use once its request is finished, so these are only counts.
+  // Relaxed: nothing reads a slot once its WR is finished, so these counts guard no data.
   [[nodiscard]] uint32_t used() const { return counters_.posted - counters_.retired; }
 
   RequestStore store_;
   SendCounters& counters_;
   uint32_t depth_;
   uint32_t waiting_ = 0;
-  uint32_t oldest_ = 0;  // Where the first waiting request is stored.
+  uint32_t oldest_ = 0;  // The index in `store_` of the first waiting WR.
 };
 
 }  // namespace hv::queue

@@ -21,12 +21,12 @@
 
 namespace hv::shm {
 
-// What an owner has taken back.
+// The QP, key or right that an owner has revoked, and for which it waits.
 struct Revoked {
   enum class Kind { kQp, kPayloads, kRegion, kWindow };
 
   static Revoked qp(uint32_t qpn) { return {Kind::kQp, qpn}; }
-  // The right of the QP's peer to place them.
+  // The right of the QP's requester to place its own payloads, when the owner is stopped.
   static Revoked payloads(uint32_t qpn) { return {Kind::kPayloads, qpn}; }
   static Revoked region(uint32_t key) { return {Kind::kRegion, key}; }
   static Revoked window(uint32_t key) { return {Kind::kWindow, key}; }
@@ -35,16 +35,18 @@ struct Revoked {
   uint32_t name = 0;
 };
 
-// How the holder of a hazard pointer is touching the owner's memory.
+// How the holder of a hazard pointer is touching the owner's memory at this moment.
 enum class Touch : uint64_t {
   kNothing,
-  kSystemCall,  // Through the record's iovecs.
-  kDirect,      // With its own instructions, which nobody can call off.
+  kSystemCall,  // Through the record's iovecs, which the owner can empty.
+  kDirect,      // With plain loads and stores, which nobody can call off.
 };
 
 // The most pieces that one system call, or one turn of the request ring, moves.
 constexpr size_t kMaxPieces = 32;
 
+// One hazard pointer, in its requester's segment. Whichever thread acquires it writes `word`, and
+// an owner that waits for it writes `cancelled_at`. No lock guards it.
 struct alignas(os::kCacheLinePair) HazardRecord {
   // The word is, from the top: a count of uses (6 bits), a Touch (2), a QP (24; 0 while the record
   // is free), and a key (32).
@@ -57,20 +59,23 @@ struct alignas(os::kCacheLinePair) HazardRecord {
   // Takes the record if it is free, and shows a QP, a key and a touch. `held` gets the whole word.
   bool acquire(uint64_t shown, uint64_t& held) {
     uint64_t free = uses(word.load(std::memory_order_relaxed));
-    // Pairs with HazardTable::await(), and precedes the caller's seq_cst checks.
+    // Seq_cst: either the owner's scan in HazardTable::await() sees this word, or the caller's
+    // checks, which are seq_cst too, see the revocation.
     return word.compare_exchange_strong(free, held = free | shown);
   }
-  // Release: the holder touches nothing after this. Pairs with the acquire in HazardTable::await().
+  // Frees the record. Release: the holder's accesses to the owner's memory are complete. Pairs with
+  // the acquire in HazardTable::await().
   void release(uint64_t held) { word.store((held | (kOneUse - 1)) + 1, std::memory_order_release); }
-  // Relaxed: an owner goes on without the holder only long after it has cancelled.
+  // Relaxed: an owner goes on without the holder only 10 ms after it has set the flag.
   [[nodiscard]] bool cancelled() const { return cancelled_at.load(std::memory_order_relaxed) != 0; }
 
-  // For the owner, again and again while it waits. True once the holder is a harmless straggler.
+  // The owner calls this repeatedly while it waits. True once the holder is a straggler, which can
+  // no longer touch registered bytes.
   template <class Stopped>
   bool cancel(Stopped holder_is_stopped) {
     // A holder that is merely slow nearly always finishes within this time.
     constexpr uint64_t kCancelAfterTicks = 10'000'000;
-    // These pair with Hazard::begin(): it sees the cancellation, or we see its touch.
+    // Seq_cst: either Hazard::begin() sees the cancellation, or the load below sees its Touch.
     const uint64_t since = cancelled_at.load(std::memory_order_seq_cst);
     if (since == 0) cancelled_at.store(os::ticks(), std::memory_order_seq_cst);
     if (since == 0 || os::ticks() - since < kCancelAfterTicks) return false;
@@ -87,15 +92,17 @@ struct alignas(os::kCacheLinePair) HazardRecord {
   std::array<iovec, kMaxPieces> remote;
 };
 
+// All of a process's hazard pointers, in its segment, where owners scan them.
 struct HazardTable {
-  // A hazard pointer within another takes a record from here on, so outer ones cannot hold them
-  // all.
+  // An XRC request holds two hazard pointers. The second takes a record from this index on, so that
+  // threads which hold their first cannot take all records and deadlock.
   static constexpr uint32_t kInner = 64;
   static constexpr uint32_t kRecords = 2 * kInner;
 
-  // Calls `wait(record, done)` for each hazard pointer to what process `block` has revoked, and
-  // stops if that gives false. `done` may be kept. An MR's owner also waits for all its own, as any
-  // SGE may name the MR.
+  // Calls `wait(record, done)` for each hazard pointer that shows what the process with `block` has
+  // revoked, and stops if that gives false. `done` may be kept for later. `own` says that this
+  // table is the owner's: it then waits for all hazard pointers if an MR is revoked, since any
+  // local SGE may name the MR.
   template <class Wait>
   bool await(const Revoked& revoked, uint32_t block, bool own, Wait wait) {
     const auto concerns = [=](uint64_t word) {
@@ -107,7 +114,8 @@ struct HazardTable {
       return (own && revoked.kind == Revoked::Kind::kRegion) ||
              (block_of(qpn) == block && static_cast<uint32_t>(word) >> 8 == revoked.name >> 8);
     };
-    // These loads follow the caller's seq_cst revocation, and pair with the stores in Hazard.
+    // Seq_cst: these loads follow the caller's revocation, and pair with HazardRecord::acquire()
+    // and Hazard::show(). The acquire in `done` orders the holder's accesses before the caller's.
     const uint32_t records_used = std::min(used.load(std::memory_order_seq_cst), kRecords);
     for (uint32_t i = 0; i < records_used; ++i) {
       const uint64_t first = records[i].word.load(std::memory_order_seq_cst);
@@ -120,18 +128,20 @@ struct HazardTable {
     return true;
   }
 
-  // Orders the caller after the hazard pointers that have ended. A peer's grace period does so too,
-  // but TSan cannot follow that. Pairs with HazardRecord::release().
+  // Acquire: the accesses made under hazard pointers that have been released. A peer's grace period
+  // gives the same order, but TSan cannot follow it through another process. Pairs with
+  // HazardRecord::release().
   void follow_holders() const {
     for (uint32_t i = 0; i < std::min(used.load(std::memory_order_relaxed), kRecords); ++i)
       (void)records[i].word.load(std::memory_order_acquire);
   }
 
-  alignas(os::kCacheLinePair) std::atomic<uint32_t> used;
+  alignas(os::kCacheLinePair) std::atomic<uint32_t> used;  // No later record has been used.
   std::array<HazardRecord, kRecords> records;
 };
 
-// The record that a caller had last, and tries first.
+// Remembers which hazard record a QP used last, so that the record stays in one core's cache. The
+// lock of the hint's user guards it.
 class HazardHint {
  public:
   explicit HazardHint(HazardTable& table, bool inner = false) : table_(table) {
@@ -144,7 +154,8 @@ class HazardHint {
   friend class Hazard;
 
   void turn_to(uint32_t index) {
-    // Pairs with the load in HazardTable::await(), which then looks this far.
+    // Seq_cst: a scan that could see the record in use also sees `used` cover it. Pairs with the
+    // load in HazardTable::await().
     uint32_t used = table_.used.load(std::memory_order_seq_cst);
     while (used <= index && !table_.used.compare_exchange_weak(used, index + 1)) {
     }
@@ -162,9 +173,10 @@ class HazardHint {
   HazardRecord* record_ = nullptr;
 };
 
+// Holds a hazard pointer for one request, on the requester's stack.
 class Hazard {
  public:
-  // `qpn` is not 0. `key` is the one that the caller expects to use.
+  // `qpn` is the target QP, and is not 0. `key` is the key that the caller expects to use.
   Hazard(HazardHint& hint, uint32_t qpn, uint32_t key, Touch touch = Touch::kNothing) {
     while (!(record_ = hint.record_)->acquire(word_for(qpn, key, touch), word_))
       [[unlikely]] hint.turn_to_next();
@@ -182,7 +194,7 @@ class Hazard {
 
   [[nodiscard]] uint32_t key() const { return static_cast<uint32_t>(word_); }
 
-  // These two give up the QP, or the key, that was shown before.
+  // turn_to() and use() show another QP or key, and stop protecting the previous one.
   void turn_to(uint32_t qpn) {
     if (qpn != HazardRecord::qpn(word_))
       show((word_ & ~(uint64_t{kQpnMask} << 32)) | uint64_t{qpn} << 32);
@@ -191,22 +203,26 @@ class Hazard {
     if (wanted != key()) show(word_ >> 32 << 32 | wanted);
   }
 
-  // For a system call's remote side. Fill them in before begin().
+  // The remote iovecs for process_vm_writev or process_vm_readv. Fill them in before begin().
   [[nodiscard]] std::array<iovec, kMaxPieces>& iovecs() const { return record_->remote; }
-  // Relaxed: for a system call that has failed on it.
+  // Whether a system call failed because the owner emptied its iovecs. Relaxed: the kernel has read
+  // the same store.
   [[nodiscard]] bool iovecs_emptied() const {
     return !std::atomic_ref(record_->remote[0].iov_base).load(std::memory_order_relaxed);
   }
 
   [[nodiscard]] bool cancelled() const { return record_->cancelled(); }
 
-  // True, once, if an owner may have gone on without us. The caller's checks then see why.
+  // True, once, if an owner may have gone on without waiting for us. The caller's checks then see
+  // what was revoked.
   [[nodiscard]] bool take_cancellation() { return cancelled() && !begin(Touch::kNothing); }
 
-  // Comes before touching registered bytes. False if an owner has cancelled: check everything anew.
+  // Announces an access to registered bytes. False if an owner has cancelled the hazard pointer:
+  // the caller must then repeat its checks.
   [[nodiscard]] bool begin(Touch touch) {
     show(word_ | bits_of(touch));
-    // These pair with HazardRecord::cancel(). The caller's checks then see the revocation.
+    // Seq_cst: either HazardRecord::cancel() sees the Touch, or this load sees the cancellation.
+    // The exchange makes the revocation visible to the caller's checks.
     if (record_->cancelled_at.load(std::memory_order_seq_cst) == 0) [[likely]]
       return true;
     end();
@@ -225,7 +241,7 @@ class Hazard {
     return static_cast<uint64_t>(touch) << HazardRecord::kTouchShift;
   }
 
-  // Pairs with HazardTable::await(), as in the constructor.
+  // Seq_cst, for the reason given in HazardRecord::acquire().
   void show(uint64_t word) { record_->word.store(word_ = word, std::memory_order_seq_cst); }
 
   HazardRecord* record_ = nullptr;

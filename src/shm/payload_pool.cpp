@@ -21,7 +21,8 @@ std::optional<Cell> PayloadPool::take(size_t length) {
   const auto bytes_of = [&](size_t number) {
     return &area_.cells[kCellsStart[index] + number * kCellClasses[index].size];
   };
-  // The target has read the next cell last. Its lines come back while this message is on its way.
+  // The next cell's cache lines are with the target, which read them last. Fetch them back while
+  // this message is on its way.
   if (cells.free_count > 0) {
     const std::byte* next = bytes_of(cells.free[cells.free_count - 1]);
     for (size_t at = 0; at < std::min<size_t>(length, 1024); at += 64)
@@ -31,7 +32,7 @@ std::optional<Cell> PayloadPool::take(size_t length) {
               ++cells.generations[cell]};
 }
 
-// With no cell free: frees those that the target has released.
+// Adds the cells that the target has released to the free list, which is empty.
 bool PayloadPool::reclaim(size_t index) {
   Class& cells = classes_[index];
   for (size_t cell = cells.made; cell-- > 0;) {

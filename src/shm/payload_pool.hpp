@@ -1,9 +1,9 @@
 // The cells in which one sender's payloads wait, in the target's segment, for ibv_poll_cq to place
 // them.
 //
-// Payloads for different CQs are placed in any order, so cells are not a queue. A CQE names its
-// cell and that use's generation, and the target releases the cell by writing the generation back.
-// The sender looks at those bytes only when it has run out.
+// Payloads for different CQs are placed in any order, so the cells cannot be a ring. A CQE names
+// its cell and the generation of this use, and the target releases the cell by writing that
+// generation back. The sender reads those generations only when it has run out of cells.
 #pragma once
 
 #include <array>
@@ -16,9 +16,10 @@
 
 namespace hv::shm {
 
+// One size of cell.
 struct CellClass {
   uint32_t size;
-  uint16_t first_batch;  // A pool takes memory for more only when these are too few.
+  uint16_t first_batch;  // A pool touches more cells only when so many are too few.
   uint16_t most;
 };
 constexpr std::array<CellClass, 4> kCellClasses{
@@ -31,7 +32,8 @@ constexpr size_t cell_bytes_before(size_t index) {
   return bytes;
 }
 
-// What a target sets aside for each peer. It starts as zeros, and takes memory as it is used.
+// The part of a target's segment that one peer writes to. It starts as zeros, and takes memory only
+// as it is used.
 struct PeerArea {
   alignas(os::kCacheLinePair)
       std::array<std::array<std::atomic<uint8_t>, 256>, kCellClasses.size()> released;
@@ -52,19 +54,20 @@ struct Cell {
   uint8_t generation;
 };
 
-// The sender's side. Thread-safe.
+// Allocates the cells of one PeerArea, in the sender. Thread-safe: `lock_` guards it.
 class PayloadPool {
  public:
   PayloadPool(os::SegmentView segment, PeerArea& area) : segment_(segment), area_(area) {}
 
-  // For up to kLongestPayload bytes. It waits a moment for a target that has been releasing cells.
+  // A cell for up to kLongestPayload bytes. If none is free, it spins briefly for the target to
+  // release one, and then gives up.
   std::optional<Cell> take(size_t length);
 
  private:
   struct Class {
     uint16_t made = 0;
     uint16_t free_count = 0;
-    bool stalled = false;  // The last wait was in vain.
+    bool stalled = false;  // The last spin for a cell was in vain, so do not spin again.
     std::array<uint8_t, 256> free;
     std::array<uint8_t, 256> generations{};
   };

@@ -1,4 +1,4 @@
-// What a process's segment says of one QP.
+// A QP as other processes see it, in its owner's segment.
 #pragma once
 
 #include <optional>
@@ -18,7 +18,7 @@ struct QpStatistics {
   void reset() { std::construct_at(this); }
   void note(Way way) { ways = static_cast<uint8_t>(ways | way); }
 
-  os::Relaxed<uint64_t> sent_bytes;  // Of all requests that succeeded.
+  os::Relaxed<uint64_t> sent_bytes;  // Of all WRs that succeeded.
   os::Relaxed<uint64_t> received_bytes;
   os::Relaxed<uint64_t> retries;
   os::Relaxed<uint64_t> rnr_retries;
@@ -29,12 +29,12 @@ struct QpStatistics {
   std::array<os::Relaxed<uint64_t>, 2> peer;  // An os::Address.
   os::Relaxed<uint32_t> send_depth;
   os::Relaxed<Link> link;
-  os::Relaxed<uint8_t> ways;  // Those that its requests have taken.
+  os::Relaxed<uint8_t> ways;  // One bit for each Way that the QP's WRs have taken.
 };
 
-// A QP's state, and above it a generation, which each reset advances. The generation's low bits are
-// the incarnation. What a requester writes is kept apart by incarnation, so a straggler
-// (shm/hazard.hpp) cannot harm the QP's next life.
+// A QP's state in the low three bits, and above them a generation, which each reset advances. The
+// generation's low bits are the incarnation. Each incarnation has its own copy of the fields that a
+// requester writes, so a straggler (shm/hazard.hpp) cannot harm the QP after a reset.
 struct StateWord {
   static constexpr uint32_t kIncarnations = 1 << (16 - kQpIndexBits);
 
@@ -52,7 +52,7 @@ struct StateWord {
   uint32_t bits;
 };
 
-// How far the requester of one incarnation has got. It writes these.
+// The responder's state for one incarnation of a QP. Whoever plays the responder writes it.
 struct Progress {
   os::Relaxed<uint64_t> produced;  // Receive CQEs. Only RC and UC count them.
   os::Relaxed<uint32_t> expected_psn;
@@ -60,7 +60,8 @@ struct Progress {
   os::Relaxed<uint8_t> event;        // An ibv_event_type plus one, or 0.
 };
 
-// How far the owner has got with those CQEs, and so with their payloads.
+// How many receive CQEs of one incarnation the owner has taken in, and so how many payloads it has
+// placed.
 //
 // A requester whose next request overlaps a payload takes over from an owner that is stopped: it
 // sets kTakingOver in the guard's word, places the payloads by system call, and leaves their number
@@ -81,17 +82,20 @@ struct Consumption {
   std::atomic<uint64_t> consumed;
 };
 
+// No lock guards it across processes: a requester reads it under a hazard pointer.
 struct QpRecord {
-  // Pairs with the owner's changes, and follows a hazard pointer.
+  // Seq_cst: after showing a hazard pointer, a requester either sees the owner's change of state
+  // here, or the owner's grace period sees the hazard pointer.
   [[nodiscard]] StateWord load_word() const { return {word.load(std::memory_order_seq_cst)}; }
   [[nodiscard]] ibv_qp_state load_state() const { return load_word().state(); }
-  // Pairs with load_word(), which then shows the fields that were written before. False, with
-  // `seen` brought up to date, if the word has changed.
+  // Seq_cst: publishes the fields that were written before, to load_word(). False, with `seen`
+  // brought up to date, if the word has changed.
   bool change_state(StateWord& seen, ibv_qp_state next) {
     return word.compare_exchange_strong(seen.bits, seen.in(next).bits);
   }
 
-  // Pairs with the store in Qp::follow_cq().
+  // Seq_cst: a requester sees the CQ's new ring, or the resize waits for its hazard pointer. Pairs
+  // with the store in Qp::follow_cq().
   [[nodiscard]] uint32_t load_cq() const { return cq.load(std::memory_order_seq_cst); }
   [[nodiscard]] uint32_t expected_psn() const {
     return progress[load_word().incarnation()].expected_psn;
@@ -111,7 +115,7 @@ struct QpRecord {
     }
   }
 
-  // The owner writes these, seldom. All zeros is a QP in RESET, or none.
+  // The QP's attributes, which the owner writes, and seldom. All zeros is a QP in RESET, or no QP.
   alignas(os::kCacheLinePair) std::atomic<uint32_t> word;  // A StateWord.
   os::Relaxed<uint32_t> type;
   os::Relaxed<uint32_t> pd;
@@ -125,7 +129,7 @@ struct QpRecord {
   os::Relaxed<uint8_t> min_rnr_timer;
   os::Relaxed<uint8_t> max_dest_rd_atomic;
 
-  // The requester writes these.
+  // The requester writes this cache line pair.
   alignas(os::kCacheLinePair) std::array<Progress, StateWord::kIncarnations> progress;
   // A persistent flush, for the owner to make. It is pending while the two counts differ.
   os::Relaxed<uint32_t> flush_key;

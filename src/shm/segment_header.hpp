@@ -14,7 +14,7 @@ namespace hv::shm {
 // Changes with any structure in the segment. Processes with different layouts do not talk.
 constexpr uint32_t kLayoutVersion = 0x68760007;
 
-// Packets that have arrived: for us; and dropped, by cause.
+// Counts of the packets that have arrived: accepted, or dropped for each cause.
 struct WireCounters {
   os::Relaxed<uint64_t> received;
   os::Relaxed<uint64_t> malformed;
@@ -23,38 +23,40 @@ struct WireCounters {
   os::Relaxed<uint64_t> overflow;
 };
 
-// Only `alive` is ever constructed. The rest starts as the file's zeros, and costs nothing until it
-// is used.
+// Only `alive` is ever constructed. The other fields start as the file's zeros, and take no memory
+// until they are used.
 struct SegmentHeader {
-  // These two pair: a requester sees the new epoch and the change, or the owner sees its hazard.
+  // Seq_cst: after showing a hazard pointer, a requester either sees the new epoch and the change
+  // before it, or the owner's grace period sees the hazard pointer.
   [[nodiscard]] uint64_t load_epoch() const { return epoch.load(std::memory_order_seq_cst); }
   void advance_epoch() { epoch.fetch_add(1, std::memory_order_seq_cst); }
 
-  // As QpRecord::fail(). Fast paths look only at the epoch.
+  // QpRecord::fail(), followed by a new epoch, since fast paths look only at the epoch.
   void fail(QpRecord& qp, StateWord seen, std::optional<ibv_event_type> event) {
     qp.fail(seen, event);
     advance_epoch();
   }
 
-  // For tools, which know nothing else of the process.
+  // What `hostverbs ps` and other tools read first.
   struct Identity {
     os::Relaxed<uint32_t> layout;
-    os::Relaxed<pid_t> pid;  // In its own namespace.
+    os::Relaxed<pid_t> pid;  // In the process's own pid namespace.
     os::Relaxed<uint32_t> block;
     os::Relaxed<uint32_t> qps_used;  // No higher index has had a QP.
-    os::Relaxed<uint32_t> journal;   // The checker's, or 0.
+    os::Relaxed<uint32_t> journal;   // The offset of the checker's check::Journal, or 0.
     os::Relaxed<MemoryMode> memory;
   } identity;
 
-  os::RobustMutex alive;  // Held by the background thread.
+  os::RobustMutex alive;  // The background thread holds it, so peers see the process die.
 
-  alignas(os::kCacheLinePair) os::Relaxed<uint8_t> wants_wake;  // A send here sleeps on some peer.
-  std::atomic<uint8_t> missed_wake_up;                          // A peer found our socket full.
-  // Advances after a QP is modified or fails, or anything is revoked, and ends what requesters
-  // remember.
+  // A WR of this process waits for a peer.
+  alignas(os::kCacheLinePair) os::Relaxed<uint8_t> wants_wake;
+  std::atomic<uint8_t> missed_wake_up;  // A peer found our socket full.
+  // Advances after a QP is modified or fails, or anything is revoked. That invalidates the
+  // requesters' translation caches.
   alignas(os::kCacheLinePair) std::atomic<uint64_t> epoch;
-  // The offset of the shm::RequestRing that was last posted to. Every poll of a CQ looks at that
-  // one.
+  // The offset of the RequestRing that was last posted to, or 0. Every poll of a CQ serves that
+  // ring.
   alignas(os::kCacheLinePair) os::Relaxed<uint32_t> active_ring;
   os::Relaxed<uint32_t> attendance;  // How often the background thread has begun to spin.
   HazardTable hazards;

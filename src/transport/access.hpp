@@ -1,4 +1,5 @@
-// What a request does to the bytes of one key, once the responder has found it valid.
+// The copy or atomic that a request makes on one MR, once the responder has found the request
+// valid.
 #pragma once
 
 #include "base/opcodes.hpp"
@@ -8,25 +9,26 @@
 
 namespace hv::transport {
 
-// Contiguous bytes at both ends. An atomic's is its word, and the place for the old value.
+// Bytes that are contiguous at both ends. For an atomic: the target word, and where its old value
+// goes.
 struct Piece {
   uint64_t iova;
   std::byte* local;
   uint32_t length;
 };
 
-// Used up from the front. None is empty.
+// The pieces of one transfer, which is done from the front. No piece is empty.
 class Pieces {
  public:
   [[nodiscard]] bool empty() const { return begin_ == end_; }
   [[nodiscard]] bool full() const { return end_ == pieces_.size(); }
-  // How many have been used up.
+  // How many pieces are done.
   [[nodiscard]] uint32_t finished() const { return begin_; }
   [[nodiscard]] std::span<const Piece> left() const { return {&pieces_[begin_], end_ - begin_}; }
   [[nodiscard]] const Piece& front() const { return pieces_[begin_]; }
 
   void add(const Piece& piece) { pieces_[end_++] = piece; }
-  // By at most the front's length.
+  // Marks bytes as done, at most as many as the first piece has left.
   void advance(uint32_t bytes) {
     Piece& piece = pieces_[begin_];
     piece = {piece.iova + bytes, piece.local + bytes, piece.length - bytes};
@@ -39,16 +41,19 @@ class Pieces {
   std::array<Piece, shm::kMaxPieces> pieces_;
 };
 
+// True for the opcodes that must be one 8-byte atomic instruction at the target.
 constexpr bool is_one_instruction(ibv_wr_opcode opcode) {
   return is_atomic(opcode) || opcode == IBV_WR_ATOMIC_WRITE;
 }
 
+// What the pieces of one transfer have in common.
 struct Access {
   [[nodiscard]] mr::Extent extent_of(const Piece& piece) const {
     return {piece.iova + offset, region};
   }
 
-  // With our own instructions, on bytes that we can address. The caller has an mr::Dma.
+  // Moves one piece with plain instructions, where `theirs` is mapped here. The caller has an
+  // mr::Dma.
   void apply(std::byte* theirs, const Piece& piece) const {
     if (opcode == IBV_WR_RDMA_READ) return mr::copy_in_order(piece.local, theirs, piece.length);
     if (!is_one_instruction(opcode)) return mr::copy_in_order(theirs, piece.local, piece.length);
@@ -61,7 +66,7 @@ struct Access {
   uint32_t key;
   uint32_t pd;
   uint16_t qp_tag;
-  uint64_t offset;  // From an iova to the owner's address.
+  uint64_t offset;  // Adding this to an iova gives the owner's address.
   mr::KeyEntry* region;
   uint64_t compare_add;
   uint64_t swap;

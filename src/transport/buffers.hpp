@@ -1,4 +1,4 @@
-// The requester's own end of a request.
+// The local buffers of a send WR, and the check of their lkeys.
 #pragma once
 
 #include <span>
@@ -8,26 +8,27 @@
 
 namespace hv::transport {
 
-// Checked pieces of this process's memory, which are used up from the front.
+// A WR's SGEs, checked and translated. They are consumed from the front as bytes move.
 class Buffers {
  public:
   Buffers() = default;
-  // Bytes that are the library's own.
+  // For bytes in the library's own memory, such as a packet's payload.
   explicit Buffers(std::span<const std::byte> bytes) {
     add({reinterpret_cast<uintptr_t>(bytes.data())}, bytes.size());
   }
 
-  // An extent with no region is inline data.
+  // An extent with no MR is inline data.
   void add(const mr::Extent& extent, size_t length) {
     pieces_[end_++] = {extent, length};
     cautious_ |= extent.region && extent.cautions(length) != 0;
   }
-  // There is room for one such header.
+  // Puts a datagram's GRH before the payload. There is room for one such header.
   void add_front(std::span<const std::byte> header) {
     pieces_[--begin_] = {{reinterpret_cast<uintptr_t>(header.data())}, header.size()};
   }
 
-  // True if a plain access might raise a signal, so that only read() and write() may touch them.
+  // True if the program has changed these pages, so that a plain access might raise a signal. Only
+  // read() and write() may then touch them.
   [[nodiscard]] bool cautious() const { return cautious_; }
 
   // Fails a request before it has any effect, if an on-demand MR has no pages behind it.
@@ -51,7 +52,8 @@ class Buffers {
     while (length > 0 && begin_ != end_) length -= advance(length);
   }
 
-  // These two survive whatever the program has done to its mappings.
+  // read() and write() give an error, never a signal, whatever the program has done to its
+  // mappings.
   Outcome read(mr::OwnMemory& own, std::byte* to, size_t length) {
     return consume(length, [&](const mr::Extent& extent, size_t size) {
       std::byte* next = std::exchange(to, to + size);
@@ -69,8 +71,8 @@ class Buffers {
   }
 
  private:
-  // With no initializers, which would clear the whole array for each request.
-  struct Piece {
+  // No member initializers, since they would clear the whole array for each WR.
+  struct LocalSge {
     mr::Extent extent;
     size_t size;
   };
@@ -80,7 +82,7 @@ class Buffers {
   }
 
   size_t advance(size_t most) {
-    Piece& piece = pieces_[begin_];
+    LocalSge& piece = pieces_[begin_];
     const size_t size = std::min(most, piece.size);
     piece.extent.address += size;
     if ((piece.size -= size) == 0) ++begin_;
@@ -101,15 +103,15 @@ class Buffers {
   uint32_t begin_ = 1;
   uint32_t end_ = 1;
   bool cautious_ = false;
-  std::array<Piece, 1 + kMaxSge> pieces_;
+  std::array<LocalSge, 1 + kMaxSge> pieces_;
 };
 
-// A Q_Key with its top bit set stands for the QP's own.
+// A WR's Q_Key. One with its top bit set stands for the sending QP's own.
 inline uint32_t qkey_of(const ibv_send_wr& wr, const ibv_qp_attr& attr) {
   return wr.wr.ud.remote_qkey >> 31 ? attr.qkey : wr.wr.ud.remote_qkey;
 }
 
-// Checks a request's length and lkeys, under the caller's hazard pointer.
+// Checks a WR's length and lkeys, under the caller's hazard pointer, and fills in `buffers`.
 inline Outcome gather(verbs::Qp& qp, const ibv_send_wr& wr, Buffers& buffers, uint32_t& length) {
   const uint64_t total = queue::total_length(wr);
   const bool atomic = is_atomic(wr.opcode) || wr.opcode == IBV_WR_ATOMIC_WRITE;
@@ -140,13 +142,14 @@ inline Outcome gather(verbs::Qp& qp, const ibv_send_wr& wr, Buffers& buffers, ui
   return {};
 }
 
-// True if the request goes out although it has failed that check. An adapter looks at the lkeys of
-// a read or an atomic only when the response comes, so the target's error is reported first.
+// True if a WR that gather() has failed must be sent all the same. An adapter looks at the lkeys of
+// a read or an atomic only when the response comes, so an error at the target is reported first.
 inline bool fails_at_response(const ibv_send_wr& wr, const Outcome& gathered) {
   return gathered.status == IBV_WC_LOC_PROT_ERR && is_fetch(wr.opcode);
 }
 
-// As gather(), for a request that is executed at one go.
+// gather(), for a WR that is executed in one step, and whose on-demand pages must therefore be
+// there now.
 inline Outcome gather_present(verbs::Qp& qp, const ibv_send_wr& wr, Buffers& buffers,
                               uint32_t& length) {
   const Outcome checked = gather(qp, wr, buffers, length);

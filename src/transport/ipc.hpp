@@ -1,4 +1,4 @@
-// What one process of a host sends another, beside notices.
+// The messages that one process of a host sends another over their Unix socket, beside wake-ups.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@
 
 namespace hv::transport {
 
-// Its body follows it.
+// The header of a message. The body follows it.
 struct IpcMessage {
   enum class Kind : uint16_t {
     kMad,
@@ -34,12 +34,15 @@ struct IpcMessage {
 
 class Peer;
 
+// What the wire needs of the local link. Thread-safe.
 class IpcSender {
  public:
   virtual ~IpcSender() = default;
-  // Never waits, and may lose it. False if nobody holds the block, or its socket is full.
+  // Never waits, and may lose the message. False if nobody holds the block, or the holder's socket
+  // is full.
   virtual bool post(uint32_t block, const IpcMessage& ipc, std::span<const std::byte> body) = 0;
-  // The holder of a block, if we can play its adapter. If we may yet, it sets `wait`.
+  // The holder of a block, if we have mapped its segment. If that may still happen, `wait` says how
+  // to wait.
   virtual std::shared_ptr<Peer> find_ready(uint32_t block, Outcome& wait) = 0;
 };
 

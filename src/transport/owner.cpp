@@ -50,14 +50,17 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
     cautions |= access.extent_of(piece).cautions(piece.length);
     longest = std::max(longest, piece.length);
   }
-  // Only the owner can make an atomic on private memory, or knows what has become of its pages.
+  // The ring is required for an atomic on private memory, which only the owner can make, and for
+  // pages that the owner has moved or unmapped, of which only it knows.
   const bool required = is_one_instruction(access.opcode) ||
                         (cautions & mr::KeyEntry::kIrregular) || side.refuses_calls;
-  // Cautions cost the owner a system call of its own. A long read would be two copies in a row.
+  // The ring gains nothing on pages with cautions, which cost the owner a system call of its own,
+  // nor for a long read, which would be two copies in a row.
   const bool is_long = longest > shm::RequestRing::kLongestRequest;
   const bool optional =
       !required && cautions == 0 && (!is_long || access.opcode != IBV_WR_RDMA_READ);
-  // Not for writes: the thread that serves a stream of them leaves while the other way is in use.
+  // Long sends are timed both ways. Long writes are not, since the target's serving thread would
+  // stop spinning while the system call is being tried.
   const bool compares = optional && is_long && access.opcode == IBV_WR_SEND;
   const auto timed = [&](bool by_ring, auto move) {
     if (!compares) return move();
@@ -74,8 +77,7 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
     if (error != 0 || pieces.empty()) return statistics.note(QpStatistics::kRing), error;
   }
   const int error = timed(false, [&] { return by_system_call(access, pieces, hazard); });
-  // The caller's next try finds that calls are refused, and gives the ring the request from its
-  // start.
+  // `refuses_calls` is now set, so the caller's next try gives the whole request to the ring.
   if (error == EPERM) return ECANCELED;
   return statistics.note(QpStatistics::kSystemCall), error;
 }
@@ -100,7 +102,7 @@ int Owner::in_own_memory(const Access& access, Pieces& pieces) const {
   return 0;
 }
 
-// Leaves the pieces that it cannot reach.
+// Moves the pieces that our mapping covers, and leaves the rest for another way.
 int Owner::by_mapping(const Access& access, Pieces& pieces, shm::Hazard& hazard) const {
   const os::InLibrary in_library;
   if (!hazard.begin(shm::Touch::kDirect)) return ECANCELED;
@@ -135,15 +137,15 @@ int Owner::by_system_call(const Access& access, Pieces& pieces, shm::Hazard& haz
     hazard.end();
     if (moved <= 0) {
       const auto error = static_cast<int>(moved == 0 ? EFAULT : -moved);
-      // An owner that is slow may empty the iovec after we have taken its cancellation.
+      // A slow owner may empty the iovec after we have already taken its cancellation.
       if (hazard.take_cancellation() ||
           (hazard.iovecs_emptied() && access.extent_of(pieces.front()).address != 0))
         return ECANCELED;
       if (error == EFAULT) return EFAULT;
       if (error == ENOMEM) return EAGAIN;
       if (!peer_->alive()) return ESRCH;
-      // A sandbox, Yama, a change of user, or a main thread that has ended in another pid
-      // namespace.
+      // The call is refused: by a sandbox, by Yama, after a change of user, or because the main
+      // thread of a peer in another pid namespace has ended.
       side.refuses_calls = true;
     }
     while (moved > 0 && !pieces.empty()) {

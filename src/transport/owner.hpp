@@ -1,5 +1,5 @@
-// The process that owns a request's target, as whoever executes the request sees it: this process,
-// or a peer. Here is the choice among the ways to its memory.
+// The process that owns a request's target: this process, or a peer. Owner::transfer() chooses
+// among the three ways to its memory.
 #pragma once
 
 #include "transport/access.hpp"
@@ -11,12 +11,14 @@ class Cq;
 
 namespace hv::transport {
 
+// A cheap view, made for one request. It needs no lock.
 class Owner {
  public:
-  // A peer that is ready, which may be this process too.
+  // For a peer that is ready. A process is its own peer for QPs that it connects to each other.
   Owner(verbs::Driver& driver, Peer& peer)
       : driver_(driver), peer_(&peer), segment_(peer.side().segment), token_(peer.token()) {}
-  // This process. The caller holds no lock of `at_hand`, so it can raise that CQ's event itself.
+  // For this process, on the wire. The caller holds no lock of the CQ `at_hand`, so it can raise
+  // that CQ's event itself.
   explicit Owner(verbs::Driver& driver, verbs::Cq* at_hand = nullptr)
       : driver_(driver), at_hand_(at_hand), segment_(driver.segment.view()) {}
 
@@ -24,16 +26,16 @@ class Owner {
   [[nodiscard]] Peer* peer() const { return peer_; }
   [[nodiscard]] os::SegmentView segment() const { return segment_; }
   [[nodiscard]] shm::SegmentHeader& shared() const { return *segment_.at<shm::SegmentHeader>(0); }
-  // Our name in its queues.
+  // The token under which we claim CQEs and WQEs in the owner's queues.
   [[nodiscard]] queue::Token token() const { return token_; }
   [[nodiscard]] bool is_this_process() const { return &shared() == &driver_.shared; }
 
   void notify(verbs::WakeUp wake_up) const;
-  // After a CQE has been published on a CQ that has a channel.
+  // Raises the CQ's event, if it is due, after a CQE has been published on a CQ that has a channel.
   void wake(queue::CqRing& cq, queue::CqRing::Place place, bool solicited) const;
 
-  // Our mapping of a peer's MR, if we can write to it or need not. The caller's hazard pointer
-  // shows a key of the MR, and Touch::kDirect.
+  // Our mapping of a peer's MR; null if there is none, or `write` needs more than it allows. The
+  // caller's hazard pointer shows a key of the MR, and Touch::kDirect.
   [[nodiscard]] const mr::Import* import_of(const mr::KeyEntry& region, bool write) const;
 
   // Moves the pieces, in order, by the best way that is open. Returns 0, or what stopped it:
@@ -41,10 +43,12 @@ class Owner {
   //   ESRCH        the owner has died
   //   ECANCELED    something has been revoked, or refused: check the request anew
   //   EAGAIN       try again later
-  //   EINPROGRESS  they wait in the request ring, which is the caller's until it has collected them
+  //   EINPROGRESS  the pieces wait in the request ring, which the caller holds until it collects
+  //   them
   int transfer(const Access& access, Pieces& pieces, shm::Hazard& hazard,
                shm::QpStatistics& statistics) const;
-  // The last of those ways alone. It gives EPERM where that is refused.
+  // As transfer(), but only by process_vm_writev or process_vm_readv. EPERM where those are
+  // refused.
   int by_system_call(const Access& access, Pieces& pieces, shm::Hazard& hazard) const;
 
  private:
@@ -55,7 +59,7 @@ class Owner {
   Peer* peer_ = nullptr;
   verbs::Cq* at_hand_ = nullptr;
   os::SegmentView segment_;
-  queue::Token token_ = 0;  // No peer has this one.
+  queue::Token token_ = 0;  // 0 stands for the owner itself.
 };
 
 }  // namespace hv::transport

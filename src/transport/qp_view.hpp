@@ -1,5 +1,5 @@
-// One incarnation of a QP, as whoever executes a request at it sees it. The responder and the fast
-// path share these steps.
+// One incarnation of a responder's QP, as the thread that executes a request sees it. The responder
+// and the fast path share these steps.
 #pragma once
 
 #include "transport/owner.hpp"
@@ -16,16 +16,17 @@ struct RecvInfo {
 
   ibv_wr_opcode opcode;
   uint32_t source_qpn;
-  uint32_t length;     // With a datagram's header.
-  uint32_t immediate;  // Or the key to invalidate.
-  uint8_t flags;       // Of a queue::Cqe.
+  uint32_t length;     // Includes a datagram's GRH.
+  uint32_t immediate;  // Or the rkey to invalidate.
+  uint8_t flags;       // As in queue::Cqe.
 };
 
 inline uint8_t datagram_flags(const os::Address& destination) {
   return IBV_WC_GRH | (destination.is_v4() ? queue::Cqe::kIpv4 : 0);
 }
 
-// The caller's hazard pointer shows the QP, here and in every call.
+// The caller's hazard pointer shows the QP, at construction and in every call. That guards it, in
+// place of a lock.
 struct QpView {
   QpView(const Owner& its_owner, uint32_t number)
       : owner(its_owner),
@@ -37,8 +38,9 @@ struct QpView {
         consumption(record.consumption[word.incarnation()]),
         cq_offset(record.load_cq()),
         receives_offset(record.receives) {
-    // A straggler's queues are kept for it, but those of the QP's next life are not. Acquire: the
-    // offsets were read before the word is again. Pairs with Rq::make_queue().
+    // The offsets must be of the generation in `word`, since only that generation's queues are kept
+    // for a straggler. So read the word again. Acquire: orders that read after the offsets. Pairs
+    // with the fence in Rq::make_queue().
     std::atomic_thread_fence(std::memory_order_acquire);
     if (record.load_word().generation() != word.generation()) word = word.in(IBV_QPS_RESET);
   }
@@ -51,7 +53,7 @@ struct QpView {
     return cq().closed() || queue::ReceiveList::closed(owner.segment(), receives_offset);
   }
 
-  // False if another requester was faster.
+  // Takes a receive WQE. False if another requester was faster.
   [[nodiscard]] bool take(const queue::ReceiveList& list, queue::Cursor receive) const {
     if (!list.take(receive, owner.token(), tag)) [[unlikely]]
       return false;
@@ -75,8 +77,8 @@ struct QpView {
   }
 
   // For a requester whose hazard pointer was cancelled while it published a CQE: true if the QP may
-  // have been flushed without it. If its payload, bound for `buffer`, has outlasted that MR, this
-  // fails the QP, as the owner would on finding it. With no payload the buffer's key is 0.
+  // have been flushed without that CQE. If the CQE has a payload for `buffer`, whose MR has gone,
+  // this fails the QP, as the owner would on finding the CQE. With no payload, `buffer.lkey` is 0.
   [[nodiscard]] bool has_missed_cqe(const ibv_sge& buffer) const {
     // Relaxed: only the count is used.
     const auto unconsumed = [&] {

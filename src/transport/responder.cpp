@@ -52,7 +52,9 @@ Outcome ResponderState::collect(verbs::Driver& driver, Buffers buffers, uint64_t
         if (result && outcome.done()) outcome = buffers.write(driver.regions.memory, result, size);
         moved_ += size;
       });
-  // The rest of a list may be in the ring too. What failed there fails again when it is tried.
+  // Later WRs of a list may be in the ring too, so keep it while it gives EINPROGRESS. The error
+  // itself is dropped: a request that failed in the ring fails again, with its cause, when it is
+  // retried.
   if (error != EINPROGRESS) ring_of_.reset();
   return error == EINPROGRESS && moved_ == before ? Outcome::busy() : outcome;
 }
@@ -73,7 +75,8 @@ void ResponderState::flush_receive(verbs::Driver& driver, shm::HazardHint& hint,
   const AbandonedReceive abandoned{receive_, std::exchange(receive_of_, 0), receive_generation_,
                                    xrc_qpn};
   if (abandoned.flush(driver, receive_owner_.get(), hint)) return;
-  // The resize may need a lock that the caller holds, or its process may be stopped.
+  // The CQ is being resized. Do not wait: the resize may need a lock that the caller holds, or its
+  // process may be stopped.
   try {
     driver.waiters.defer(
         [&driver, abandoned, is_ours = !receive_owner_, owner = std::weak_ptr(receive_owner_)] {
@@ -87,7 +90,8 @@ void ResponderState::flush_receive(verbs::Driver& driver, shm::HazardHint& hint,
 }
 
 Outcome Responder::arrive(const Request& request) {
-  // Its owner may have gone on without us, and then these are views of a later generation.
+  // After a cancellation the owner may have reset the QP without waiting, so the views may be
+  // stale.
   if (!resources_.owner.is_this_process() && hazard_.take_cancellation()) [[unlikely]]
     return cancelled_ = true, Outcome::busy();
   const ibv_qp_state state = target_.word.state();
@@ -102,7 +106,8 @@ Outcome Responder::arrive(const Request& request) {
   if (state_.receive_of_ == resources_.qpn &&
       state_.receive_generation_ != resources_.word.generation()) {
     state_.receive_of_ = 0;
-    state_.conclude(Outcome::unanswered({}));  // What was moved into it has gone with it.
+    // The reset has discarded the receive, and the bytes in it.
+    state_.conclude(Outcome::unanswered({}));
   }
   return {};
 }
@@ -122,7 +127,7 @@ Outcome Responder::admit_srq(uint32_t srqn) {
 Outcome Responder::admit_range(ibv_wr_opcode opcode, const ibv_sge& remote) {
   // Hardware does not look at the key of an empty request.
   if (remote.length == 0 || state_.moved_ == remote.length) return {};
-  // copy() then checks the whole range, which is one packet.
+  // A write of one packet takes its receive first, and copy() then checks the range.
   if (takes_receive_first(target_.record, opcode, remote.length)) return {};
   Access access{};
   const Fault fault = resolve(opcode, resources_.record.pd, remote, access);
@@ -151,7 +156,8 @@ Outcome Responder::reject(const Nak& nak) {
     target_.owner.shared().fail(target_.record, target_.word, nak.event);
     target_.owner.notify({WakeUp::Kind::kQp, target_.qpn});
   }
-  // Whoever polls a failed receive finds the QP failed. Its flushes wait for our hazard pointer.
+  // The QP has failed before the receive's CQE appears, as a program expects. The flushes come
+  // after that CQE, since they wait for our hazard pointer.
   const Outcome pushed = has_receive ? push(nak) : Outcome{};
   return pushed.done() ? Outcome::failed(nak.for_requester, nak.fault) : pushed;
 }
@@ -159,7 +165,8 @@ Outcome Responder::reject(const Nak& nak) {
 Outcome Responder::take_receive(bool asleep) {
   if (resources_.being_resized()) [[unlikely]]
     return Outcome::busy();
-  // An owner that sleeps leaves these lines with us while we move the bytes.
+  // The owner of a CQ with a channel is probably asleep, so fetch the cache lines for the CQE now,
+  // while the bytes move.
   if (const queue::CqRing cq = resources_.cq(); cq.channel() != 0)
     cq.prepare_claim(), cq.prepare_wake();
   const queue::ReceiveList list = resources_.receives();
@@ -169,7 +176,8 @@ Outcome Responder::take_receive(bool asleep) {
       if (resources_.take(list, receive_))
         return state_.hold_receive(resources_, receive_), Outcome{};
     } else if (std::exchange(asleep, false)) {
-      // The owner posts without a fence, so it can miss this. The timer then tries again.
+      // Ask for a wake-up, and look once more. ibv_post_recv has no fence, so it can still miss the
+      // flag; the waiters' timer then retries.
       resources_.owner.driver().shared.wants_wake = 1;
       list.header().wanted = 1;
       std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -206,7 +214,8 @@ bool Responder::goes_in_cell(const Access& access, bool stream) {
     hazard_.end();
     if (mapped) return false;
   }
-  // A cell is two copies in a row, which only a stream overlaps.
+  // A cell costs two copies, so a long send takes one only if a stream overlaps them, if system
+  // calls are refused, or to stay behind earlier payloads.
   return message.length <= shm::RequestRing::kLongestRequest || stream ||
          owner.peer()->side().refuses_calls || (logs_payloads() && state_.payloads.pending());
 }
@@ -216,7 +225,7 @@ Outcome Responder::send(Buffers& buffers, bool stream) {
   const ibv_sge& first = receive_.sges[0];
   const queue::CqRing cq = resources_.cq();
   Access access{};
-  // On XRC nothing could keep a payload before the next request, which may come through another QP.
+  // No payload travels on XRC: the next request may come through another QP, and could overtake it.
   if (length == 0 || &resources_ != &target_ || state_.moved_ != 0 || state_.holds_ring() ||
       receive_.num_sge == 0 || length > first.length ||
       resolve(IBV_WR_SEND, resources_.receives().header().pd, {first.addr, length, first.lkey},
@@ -249,7 +258,8 @@ Outcome Responder::copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& bu
   if (remote.length == 0) return {};
   Access access{};
   const Fault fault = resolve(opcode, resources_.record.pd, remote, access);
-  // Bytes that have landed stay so, although the target has revoked the key on seeing them.
+  // A request whose bytes have all landed has succeeded, even if the target has revoked the key on
+  // seeing them.
   if (fault && state_.moved_ == remote.length) return {};
   return fault ? refuse_bytes(fault) : move(access, remote, buffers);
 }
@@ -286,7 +296,7 @@ Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) 
   }
   if (!await_payloads(access.extent_of({remote.addr}).bytes(remote.length))) [[unlikely]]
     return Outcome::busy();
-  // What earlier tries have moved.
+  // Skip what earlier tries have moved.
   buffers.skip(std::min<uint64_t>(state_.moved_ - passed_, remote.length));
   for (;;) {
     const auto behind =
@@ -311,7 +321,8 @@ Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) 
   }
 }
 
-// One transfer, whose errno goes to `error`. The outcome is about our own buffers.
+// Makes one Owner::transfer(), whose errno goes to `error`. The outcome is about the local buffers,
+// which go through a bounce buffer if a plain access to them could fault.
 Outcome Responder::move_some(const Access& access, const ibv_sge& remote, Buffers& buffers,
                              int& error) {
   constexpr uint32_t kLongestBounce = 16 * shm::RequestRing::kLongestRequest;
@@ -355,7 +366,8 @@ Outcome Responder::move_some(const Access& access, const ibv_sge& remote, Buffer
 }
 
 Outcome Responder::ask_for_flush(const Flush& flush) {
-  // Acquire and release pair with those in FlushWorker::serve() and FlushWorker::sync_oldest().
+  // The release of `flushes_asked` publishes the fields to FlushWorker::serve(). The acquire of
+  // `flushes_made` gets `flush_error` from FlushWorker::sync_oldest().
   shm::QpRecord& record = resources_.record;
   const uint32_t asked = record.flushes_asked.load(std::memory_order_relaxed);
   if (state_.flush_asked) {
@@ -363,7 +375,8 @@ Outcome Responder::ask_for_flush(const Flush& flush) {
     const int error = record.flush_error;
     return error == 0 ? Outcome{} : reject(sync_error(error));
   }
-  // These fields are not kept apart by incarnation, so no straggler may write them.
+  // All incarnations share these fields, so no straggler may write them: Touch::kDirect makes the
+  // owner wait.
   if (!hazard_.begin(shm::Touch::kDirect)) return cancelled_ = true, Outcome::busy();
   record.flush_key = flush.rkey;
   record.flush_address = flush.address;
@@ -380,7 +393,8 @@ Outcome Responder::ask_for_flush(const Flush& flush) {
 Outcome Responder::invalidate() {
   if (message.opcode != IBV_WR_SEND_WITH_INV) [[likely]]
     return {};
-  // The MR of the payload, if any, may be revoked once our hazard pointer shows another key.
+  // The window gets a hazard pointer of its own, since the first must go on protecting the
+  // payload's MR.
   shm::HazardHint hint(resources_.owner.driver().shared.hazards, true);
   shm::Hazard window(hint, resources_.qpn, message.immediate, shm::Touch::kDirect);
   Outcome outcome;
@@ -400,7 +414,7 @@ Outcome Responder::publish() {
   if (const Outcome pushed = push({}); !pushed.done()) return pushed;
   if (!logs_payloads() || !hazard_.take_cancellation()) [[likely]]
     return {};
-  state_.payloads.lose_track(target_.progress.produced);  // Its MR may have gone.
+  state_.payloads.lose_track(target_.progress.produced);  // The payload's MR may have gone.
   return target_.has_missed_cqe(payload_.flag != 0 ? receive_.sges[0] : ibv_sge{})
              ? Outcome::unanswered({Reason::kPeerMissing, "dest_qp_num"})
              : Outcome{};
@@ -433,7 +447,7 @@ Outcome Responder::push(const Nak& nak) {
     std::memcpy(payload, payload_.bytes.data(), payload_.bytes.size());
   });
   const os::SegmentView segment = resources_.owner.segment();
-  if (!published_->slot) [[unlikely]] {
+  if (!published_->entry) [[unlikely]] {
     if (in_cell) payload_.cell.release(segment);
     return Outcome::failed(IBV_WC_REM_OP_ERR, {Reason::kCqOverrun, "the receiver's CQ"});
   }
@@ -441,7 +455,7 @@ Outcome Responder::push(const Nak& nak) {
   if (payload_.flag != 0 && logs_payloads()) {
     state_.payloads.add(
         target_.progress.produced, payload_.address, message.length,
-        in_cell ? segment.at<std::byte>(payload_.cell.bytes) : published_->slot->payload.data());
+        in_cell ? segment.at<std::byte>(payload_.cell.bytes) : published_->entry->payload.data());
   }
   return {};
 }
@@ -450,7 +464,7 @@ void Responder::wake() {
   if (!published_) return;
   const queue::CqRing::Place place = *std::exchange(published_, std::nullopt);
   queue::CqRing cq = resources_.cq();
-  if (!place.slot) return resources_.owner.notify({WakeUp::Kind::kCq, cq.cq()});
+  if (!place.entry) return resources_.owner.notify({WakeUp::Kind::kCq, cq.cq()});
   if (cq.channel() != 0) resources_.owner.wake(cq, place, solicited_);
   cq.fetch_ahead(place);
 }

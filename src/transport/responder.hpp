@@ -10,7 +10,8 @@
 
 namespace hv::transport {
 
-// What outlasts one packet, or one try of a request that has to wait.
+// What the responder keeps between the packets of a message, or between the tries of a local WR
+// that has to wait. The lock of its path guards it: the send lock, or the wire's RX lock.
 class ResponderState {
  public:
   ResponderState() = default;
@@ -18,22 +19,25 @@ class ResponderState {
   ResponderState(const ResponderState&) = delete;
   ResponderState& operator=(const ResponderState&) = delete;
 
-  // The number of the QP one of whose receives it holds, or 0.
+  // The QP from which a receive WQE has been taken for this message, or 0.
   [[nodiscard]] uint32_t receive_of() const { return receive_of_; }
   [[nodiscard]] bool holds_ring() const { return ring_of_ != nullptr; }
   // How many of the request's bytes have been moved.
   [[nodiscard]] uint64_t moved() const { return moved_; }
 
-  // For a receive that has been taken.
+  // Remembers a receive WQE that has been taken, until its CQE is published.
   void hold_receive(const QpView& resources, queue::Cursor receive);
-  // After EINPROGRESS.
+  // Remembers that the request waits in a peer's request ring, after Owner::transfer() gave
+  // EINPROGRESS.
   void hold_ring(Peer& peer) { ring_of_ = peer.shared_from_this(); }
-  // Takes in what the ring has done of a request of `length` bytes. A fetch's go to `buffers`.
+  // Collects what the request ring has done of a request of `length` bytes. The results of a read
+  // or an atomic go to `buffers`.
   Outcome collect(verbs::Driver& driver, Buffers buffers, uint64_t length);
 
-  // After each try of a request.
+  // Call this after each try of a request. Any outcome but kBusy makes the next try start afresh.
   void conclude(const Outcome& outcome);
-  // Completes the receive that it holds as flushed, since its QP knows nothing of this requester.
+  // Completes the held receive as flushed. A UD or XRC responder would never do so, since it is not
+  // connected to this requester.
   void flush_receive(verbs::Driver& driver, shm::HazardHint& hint, uint32_t xrc_qpn);
 
   PayloadLog payloads;
@@ -47,15 +51,16 @@ class ResponderState {
   queue::Cursor receive_{};
   uint32_t receive_of_ = 0;
   uint32_t receive_generation_ = 0;
-  std::shared_ptr<Peer> receive_owner_;  // Null in this process.
+  std::shared_ptr<Peer> receive_owner_;  // Null if this process owns the receive.
   std::shared_ptr<Peer> ring_of_;
   uint64_t moved_ = 0;
 };
 
-// Each step gives kDone, or the request's outcome. After kBusy the same steps come again.
+// Executes one try of one request, on the stack. Each step gives kDone, or else the request's
+// outcome. After kBusy the caller repeats the same steps later.
 class Responder {
  public:
-  // Hears of a packet that is refused, where no completion will say why.
+  // Hears of a rejected packet whose cause no completion will show.
   class Witness {
    public:
     virtual void refused(const Fault& fault) = 0;
@@ -64,8 +69,8 @@ class Responder {
     ~Witness() = default;
   };
 
-  // `home` is the QP whose PD, receives and CQ the request uses: `target`, or on XRC an SRQ's
-  // inlet. `hazard` shows it. `statistics` are the caller's own.
+  // `resources` is the QP whose PD, receives and CQ the request uses: `target` itself, or on XRC an
+  // SRQ's context. `hazard` shows `resources`. `statistics` are those of the caller's own QP.
   Responder(ResponderState& state, const QpView& target, const QpView& resources,
             shm::Hazard& hazard, shm::QpStatistics& statistics, Witness* witness = nullptr)
       : state_(state),
@@ -78,32 +83,36 @@ class Responder {
   // True if the outcome was kBusy only because the caller must take a new hazard pointer.
   [[nodiscard]] bool cancelled() const { return cancelled_; }
 
-  // Between the responses to one read, each of which is moved as a request of its own.
+  // Call this between the response packets of one read, each of which is moved as a request of its
+  // own.
   void rewind() { passed_ = 0; }
 
-  // For each packet. kUnanswered if the QP ignores it.
+  // The first step for each packet. kUnanswered if the QP ignores the packet.
   Outcome arrive(const Request& request);
-  // For a message's first packet.
+  // Checks a message's first packet against the QP's attributes.
   Outcome admit(const Request& request);
-  // For each packet on XRC.
+  // Checks the SRQ that each XRC packet names.
   Outcome admit_srq(uint32_t srqn);
-  // For a read's or a write's whole range, so that one that fails has changed nothing.
+  // Checks the whole range of a read or a write first, so that a request that fails has changed
+  // nothing.
   Outcome admit_range(ibv_wr_opcode opcode, const ibv_sge& remote);
 
-  // Holds a receive, if it does not yet, until publish(). With `asleep`, a post to it wakes us.
+  // Takes a receive WQE, unless one is held already, and holds it until publish(). If there is none
+  // and the requester is `asleep`, the next ibv_post_recv wakes the requester.
   Outcome take_receive(bool asleep);
-  // Puts the last `length` bytes of `message` so far into that receive.
+  // Copies `length` bytes into that receive: those with which `message.length` has just grown.
   Outcome scatter(Buffers& buffers, uint32_t length);
-  // The same for a whole local message, which goes with its CQE where that is quicker. A `stream`
-  // gains by that even if it is long.
+  // scatter() for a whole local message, whose payload travels with its CQE where that is quicker.
+  // A `stream` of sends gains by that even if they are long.
   Outcome send(Buffers& buffers, bool stream);
-  // A read or a write.
+  // Moves the bytes of a read or a write.
   Outcome copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& buffers);
   Outcome atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t address, Buffers& result);
   Outcome flush(const Flush& flush);
 
-  // The last steps of a message that has used up a receive. The caller may hold a CQ's lock for
-  // publish(), but not for wake(), which comes after any outcome.
+  // The last steps of a message that has used up a receive: invalidating its rkey, writing its CQE,
+  // and raising the CQ's event. The caller may hold a CQ's lock for publish(), but not for wake(),
+  // which it calls after any outcome.
   Outcome invalidate();
   Outcome publish();
   void wake();
@@ -113,7 +122,7 @@ class Responder {
   RecvInfo message{};
 
  private:
-  // A payload that goes with the CQE.
+  // A payload that travels with the CQE.
   struct Payload {
     uint8_t flag = 0;
     uint64_t address = 0;
@@ -121,7 +130,7 @@ class Responder {
     std::array<std::byte, queue::kMaxInlinePayload> bytes{};
   };
 
-  // Only the requester of a connected QP knows the order of its CQEs.
+  // True for RC and UC, where the one requester knows the order of the QP's CQEs.
   [[nodiscard]] bool is_connected() const {
     return &resources_ == &target_ && target_.record.type != IBV_QPT_UD;
   }
@@ -142,10 +151,10 @@ class Responder {
   shm::QpStatistics& statistics_;
   Witness* witness_;
   bool cancelled_ = false;
-  uint64_t passed_ = 0;     // How many of the request's bytes this try has come to.
-  queue::Receive receive_;  // After take_receive().
+  uint64_t passed_ = 0;     // How far into the request's bytes this try has come.
+  queue::Receive receive_;  // Valid after take_receive().
   Payload payload_;
-  std::optional<queue::CqRing::Place> published_;  // It has no slot if the CQ has overrun.
+  std::optional<queue::CqRing::Place> published_;  // Has no entry if the CQ has overrun.
   bool solicited_ = false;
 };
 

@@ -42,7 +42,8 @@ void Channel::signal_queue() {
   if (!queue_.empty() && !std::exchange(signalled_, true)) eventfd_.add(1);
 }
 
-// A cancellation would leave ASan's marks for this frame on the stack.
+// Not instrumented, since a thread's cancellation in read() would leave this frame poisoned for
+// ASan.
 [[gnu::no_sanitize_address]] Cq* Channel::next_event() {
   while (const uint64_t bits = eventfd_.read()) {
     const os::InLibrary in_library;
@@ -112,7 +113,8 @@ void Channel::attend() {
   if (first_due() <= now) take_in(eventfd_.try_read());
   for (Loan& loan : loans_) {
     if (loan.due > now) continue;
-    // The bit stays lent. If it comes after all, it is an event with nothing behind it.
+    // The bit stays lent. If it comes after all, the program gets an event with no CQE behind it,
+    // which verbs allow.
     loan.due = os::kNever;
     enqueue(loan.source);
   }

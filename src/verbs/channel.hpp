@@ -1,8 +1,9 @@
 // A completion channel. A sender in another process signals its eventfd itself, so a sleeper costs
 // one wake-up (queue/arming.hpp).
 //
-// The eventfd's count is a set of bits. Each arming of a CQ borrows a bit, which is added at most
-// once, and is free again when it has been read. Bit 0 stands for the queue of all other events.
+// The eventfd's count is a set of bits. Each arming of a CQ borrows a bit, which a sender adds at
+// most once, and which is free again when it has been read. Bit 0 says that `queue_` has events,
+// which this process has raised itself.
 #pragma once
 
 #include <deque>
@@ -11,16 +12,17 @@
 
 namespace hv::verbs {
 
-// Thread-safe. Its mutex comes after a CQ's lock.
+// Thread-safe: the mutex of os::Acknowledgements guards it, and comes after a CQ's lock.
 class Channel : public ibv_comp_channel, public Object, public os::Acknowledgements {
  public:
   using Struct = ibv_comp_channel;
   static constexpr const char* kKind = "channel";
 
-  // Few enough that only thousands of stray additions could fill the count, and block a sender.
+  // An eventfd blocks its writers when its count is full. With so few bits, only thousands of stray
+  // additions could fill it.
   static constexpr unsigned kBits = 48;
 
-  // A CQ, as its channel knows it.
+  // A CQ, with its count of unacknowledged events.
   struct Source : os::EventSource {
     Cq* cq;
   };
@@ -36,11 +38,12 @@ class Channel : public ibv_comp_channel, public Object, public os::Acknowledgeme
   Cq* next_event();
   [[nodiscard]] bool has_events();
 
-  // For one arming. 0 if all are in use.
+  // Lends a bit for one arming of a CQ. 0 if all bits are in use.
   uint8_t lend_bit(Source& source);
-  // For a bit that no sender has claimed, or can.
+  // Takes back a bit that no sender has claimed, or can claim any more.
   void return_bit(Source& source, uint8_t bit);
-  // For a bit that a sender has claimed: if it does not come soon, the event is raised without it.
+  // A sender has claimed the bit, but may stop or die before it adds it. If the bit does not come
+  // soon, the event is raised without it.
   void expect_bit(Source& source, uint8_t bit);
   void raise(Source& source);
   // Drops the source's events, and any that come later.
@@ -51,12 +54,12 @@ class Channel : public ibv_comp_channel, public Object, public os::Acknowledgeme
 
  private:
   struct Loan {
-    Source* source = nullptr;      // Null once it is closed.
-    os::Instant due = os::kNever;  // While the bit is expected.
+    Source* source = nullptr;      // Null once the CQ has been destroyed.
+    os::Instant due = os::kNever;  // When an expected bit is overdue.
     bool expected = false;
   };
 
-  // These have the mutex.
+  // The caller of these three holds the mutex.
   void enqueue(Source* source);
   void take_in(uint64_t bits);
   void signal_queue();

@@ -48,7 +48,7 @@ Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
 }
 
 void Cq::retire() {
-  if (observers) attend();  // An overrun is told even if nobody has looked since.
+  if (observers) attend();  // So that the observers hear of an overrun that nobody has noticed.
   if (!channel_) return;
   const std::lock_guard held(lock);
   disarm();
@@ -72,8 +72,8 @@ uint32_t Cq::visible() const {
 
 [[gnu::noinline]] void Cq::absorb() {
   assert(lock.is_locked());
-  ring_.absorb(CompletionRing::kAll, [&](const queue::CqRingEntry& slot, Completion& completion) {
-    return accept(slot, completion);
+  ring_.absorb(CompletionRing::kAll, [&](const queue::CqRingEntry& entry, Completion& completion) {
+    return accept(entry, completion);
   });
 }
 
@@ -100,15 +100,15 @@ void Cq::wake(const Cqe& fields) {
   const bool solicited = fields.status != 0 || (fields.flags & Cqe::kSolicited);
   const queue::Arming seen = ring_.arming();
   if (seen.armed() && !seen.wants(solicited)) {
-    // An arming holds only the low bits of its position, so that must not fall far behind.
+    // An arming has only the low bits of its position, so renew it before the head gets 2^31 ahead.
     if (ring_.is_far_past(seen)) driver().background.defer({WakeUp::Kind::kCq, number_});
     return;
   }
-  // A sender may still be the first to claim the event.
+  // A sender may claim the event first, and disarm() then gives kNo.
   if (disarm() != Arm::kNo) channel_->raise(source_);
 }
 
-// Returns what the CQ was still armed for.
+// Disarms the CQ, and returns what it was still armed for.
 Arm Cq::disarm() {
   if (!may_be_armed_) return Arm::kNo;
   may_be_armed_ = false;
@@ -119,11 +119,11 @@ Arm Cq::disarm() {
   return before.state;
 }
 
-// For a CQ that is disarmed.
+// Arms a CQ that is disarmed.
 void Cq::rearm(Arm wanted) {
   if (wanted == Arm::kNo) return;
   may_be_armed_ = true;
-  // Observers have a say in every event, so senders must leave it to us.
+  // Bit 0 makes senders leave the event to this process, whose observers must see every event.
   ring_.arm(wanted, observers ? 0 : channel_->lend_bit(source_));
 }
 
@@ -133,7 +133,7 @@ void Cq::arm(bool solicited_only) {
   observers.tell(&CqObserver::arming);
   {
     const std::lock_guard held(lock);
-    absorb();  // What came before the call raises no event.
+    absorb();  // CQEs from before the call raise no event.
     rearm(std::max(disarm(), solicited_only ? Arm::kSolicited : Arm::kAny));
     observers.tell(&CqObserver::armed);
     absorb();
@@ -156,8 +156,8 @@ void Cq::arm(bool solicited_only) {
 bool Cq::attend() {
   const std::lock_guard held(lock);
   absorb();
-  // A sender that has claimed the event may never signal it. And if a notice was for a CQE that
-  // raised none, senders would send no other for this arming.
+  // Arm anew, for two reasons. A sender that has claimed the event may never signal it. And senders
+  // wake us only once for each arming, even if that CQE raised no event.
   rearm(disarm());
   absorb();
   observers.tell(&CqObserver::absorbed, false);
@@ -205,7 +205,8 @@ void Cq::resize(int64_t entries) {
   driver().peers().wake_requesters();
   if (!fits) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), count});
   const Unlocked meanwhile(control);
-  driver().revocation.await_requesters(feeds);  // Some may still be finding the old ring closed.
+  // Requesters may still read the old ring's `closed` flag.
+  driver().revocation.await_requesters(feeds);
 }
 
 }  // namespace hv::verbs

@@ -1,4 +1,4 @@
-// A completion queue. cq.cpp has its life and its events, and cq_poll.cpp its data path.
+// A completion queue. cq.cpp has its set-up, events and resizing, and cq_poll.cpp its data path.
 #pragma once
 
 #include "os/queue_lock.hpp"
@@ -13,13 +13,14 @@ namespace hv::verbs {
 constexpr uint64_t kTimestampFlags =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
-// ibv_cq_ex begins with the fields of ibv_cq.
+// `lock` guards it. ibv_cq_ex begins with the fields of ibv_cq, so one object serves as both.
 class Cq : public ibv_cq_ex, public Object {
  public:
   using Struct = ibv_cq;
   static constexpr const char* kKind = "cq";
 
-  // Reads only those of the later fields that the masks name.
+  // Reads only those fields of `init` that its masks name, since the program's struct may be
+  // shorter.
   Cq(Context& opened, const ibv_cq_init_attr_ex& init);
 
   static Cq& of(ibv_cq* cq) { return static_cast<Cq&>(*reinterpret_cast<ibv_cq_ex*>(cq)); }
@@ -28,26 +29,29 @@ class Cq : public ibv_cq_ex, public Object {
   [[nodiscard]] uint32_t number() const { return number_; }
 
   static int poll_cq(ibv_cq* handle, int most, ibv_wc* wcs);
-  // `ticks` takes the time of the last completion, if the CQ has timestamps.
+  // The general path of ibv_poll_cq. `ticks` gets the time of the last completion, if the CQ has
+  // timestamps.
   int poll(int most, ibv_wc* wcs, uint64_t* ticks = nullptr);
   void arm(bool solicited_only);
   void acknowledge(unsigned events);
   void resize(int64_t entries);
 
-  // Takes in what peers have written, and raises the event if it is due. False if the CQ has
-  // overrun.
+  // For the background thread: takes in the peers' CQEs, and raises the event if it is due. False
+  // if the CQ has overrun.
   bool attend();
+  // Frees the ring entries that a dead peer had claimed.
   void forget(queue::Token token);
-  // Any thread may ask.
+  // Any thread may ask, with no lock.
   [[nodiscard]] bool armed() const { return may_be_armed_ && ring_.arming().armed(); }
 
-  // The caller of the rest holds `lock`.
+  // The caller of the following methods holds `lock`.
 
   [[nodiscard]] uint32_t ring_offset() const { return ring_.offset(); }
   [[nodiscard]] uint32_t entries_offset() const { return ring_.entries_offset(); }
 
   // Adds a completion that this process made. False if the CQ has overrun.
   bool complete(const queue::Completion& completion) {
+    assert(lock.is_locked());
     queue::Completion* added = ring_.push();
     if (!added) [[unlikely]]
       return note_overrun(), false;
@@ -60,14 +64,15 @@ class Cq : public ibv_cq_ex, public Object {
     return true;
   }
 
-  // Takes in all that peers have written so far, and places its payloads.
+  // Moves all the CQEs that peers have written so far to the private queue, and places their
+  // payloads.
   void absorb();
   // Removes a QP's completions, and frees their receive WQEs.
   void purge(Qp& qp);
 
-  // Completions that have been taken in, and not yet polled.
+  // How many completions have been absorbed, and not yet polled.
   [[nodiscard]] uint32_t count() const { return ring_.count(); }
-  // How many of those the program may poll now.
+  // How many of the absorbed completions the program may poll now.
   [[nodiscard]] uint32_t visible() const;
   // For an observer that withholds completions: the one that has `place` others before it; and
   // moving that one forward to place `to`.
@@ -81,9 +86,10 @@ class Cq : public ibv_cq_ex, public Object {
   Observers<CqObserver> observers;
   os::Relaxed<bool> was_polled;  // Set by every poll if there are observers, who may clear it.
   os::QueueLock lock;
-  WaitList waiting;  // The QPs that complete here, and whose sends wait.
+  WaitList waiting;  // The send queues with waiting WRs, of the QPs that use this CQ.
 
-  // For ibv_start_poll, whose caller may post while it reads.
+  // Held from ibv_start_poll to ibv_end_poll, and guards the current completion. It is not `lock`,
+  // since the program may post in between.
   os::SpinLock reading;
   ibv_wc current{};
   uint64_t current_ticks = 0;
@@ -93,15 +99,15 @@ class Cq : public ibv_cq_ex, public Object {
   void await_acknowledgements() override;
 
   bool take_send(ibv_wc& wc);
-  int take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* wcs);
-  int poll_receive(const queue::CqRingEntry& slot, ibv_wc* wcs);
+  int take_receives(const queue::CqRingEntry* entry, int most, ibv_wc* wcs);
+  int poll_receive(const queue::CqRingEntry& entry, ibv_wc* wcs);
   int take_and_unlock(int most, ibv_wc* wcs, int taken);
   void take_oldest(ibv_wc& wc);
   int take_generally(int most, ibv_wc* wcs);
   int take_observed(int most, ibv_wc* wcs, uint64_t* ticks);
   void describe(uint64_t id, const queue::Cqe& fields, uint32_t qpn, ibv_wc& wc) const;
   void describe(const queue::Completion& completion, ibv_wc& wc) const;
-  bool accept(const queue::CqRingEntry& slot, queue::Completion& completion);
+  bool accept(const queue::CqRingEntry& entry, queue::Completion& completion);
   queue::Arm disarm();
   void rearm(queue::Arm wanted);
   void notify(const queue::Cqe& fields);
@@ -115,10 +121,11 @@ class Cq : public ibv_cq_ex, public Object {
   Scatter scatter_{driver()};
   const QpEntry* const qps_ = &driver().objects.qp_entry(0);
   const shm::SegmentHeader& shared_ = driver().shared;
-  // The ring's word is the truth. This saves looking at it, once it is known to have fired.
+  // False once the CQ is known to be disarmed. It saves reading the ring's shared arming word,
+  // which is the truth.
   os::Relaxed<bool> may_be_armed_;
   const bool stamped_;
-  bool one_by_one_ = false;  // It has observers, or timestamps.
+  bool one_by_one_ = false;  // Polls take the slow path, for observers or timestamps.
   bool withholds_ = false;   // One of its observers may withhold completions.
   const uint16_t source_lid_;
   bool overrun_noted_ = false;

@@ -7,7 +7,7 @@ namespace hv::verbs {
 using queue::Completion;
 using queue::Cqe;
 
-// Field by field, for the reason that Cqe::assign() gives.
+// Fills in a work completion, field by field for the reason that Cqe::assign() gives.
 inline void Cq::describe(uint64_t id, const Cqe& fields, uint32_t qpn, ibv_wc& wc) const {
   wc.wr_id = id;
   wc.status = static_cast<ibv_wc_status>(fields.status);
@@ -33,7 +33,7 @@ void Cq::describe(const Completion& completion, ibv_wc& wc) const {
   if (fields.flags & Cqe::kIpv4) wc.sl = 2;
 }
 
-// The oldest completion, if it is that of a send which succeeded.
+// Polls the oldest completion, if it is the CQE of a send WR that succeeded.
 inline bool Cq::take_send(ibv_wc& wc) {
   const Completion* oldest = ring_.lone_completion();
   if (!oldest || oldest->is_receive() || oldest->cqe.status != IBV_WC_SUCCESS) return false;
@@ -46,27 +46,27 @@ inline bool Cq::take_send(ibv_wc& wc) {
   return true;
 }
 
-// One QP's usual CQEs, from `slot` at the head of the shared ring. They skip the private queue, and
-// this is otherwise accept() and Qp::retire_request() in one.
-inline int Cq::take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* wcs) {
-  const uint16_t tag = slot->cqe.qp_tag;
-  const QpEntry& entry = qps_[index_of(tag)];
-  if (entry.recv_cq != this || entry.tag != tag || may_be_armed_ ||
-      !entry.receive_lock->enter_biased()) [[unlikely]]
+// Polls a run of one QP's ordinary receive CQEs, from `entry` at the head of the shared ring. They
+// skip the private queue, so this is accept() and Qp::retire_request() in one.
+inline int Cq::take_receives(const queue::CqRingEntry* entry, int most, ibv_wc* wcs) {
+  const uint16_t tag = entry->cqe.qp_tag;
+  const QpEntry& target = qps_[index_of(tag)];
+  if (target.recv_cq != this || target.tag != tag || may_be_armed_ ||
+      !target.receive_lock->enter_biased()) [[unlikely]]
     return 0;
-  queue::ReceiveQueue& receives = *entry.receives;
-  shm::Consumption& progress = *entry.consumption;
+  queue::ReceiveQueue& receives = *target.receives;
+  shm::Consumption& progress = *target.consumption;
   int taken = 0;
   for (;;) {
-    // A peer could change the slot, so what is checked is read once.
-    const volatile Cqe& given = slot->cqe;
+    // A peer could change the entry meanwhile, so each field that is checked is read once.
+    const volatile Cqe& given = entry->cqe;
     const uint8_t flags = given.flags;
     const uint16_t wqe = given.wqe;
     const uint32_t length = given.byte_len;
     queue::ReceiveQueue::PostedWr* posted = receives.find(wqe);
     if (given.status != IBV_WC_SUCCESS || (flags & (Cqe::kXrc | Cqe::kIpv4)) || !posted ||
         (Scatter::has_payload(flags) &&
-         !scatter_.try_place(*slot, flags, length, posted->first_sge, progress))) [[unlikely]]
+         !scatter_.try_place(*entry, flags, length, posted->first_sge, progress))) [[unlikely]]
       break;
     describe(posted->wr_id,
              {.byte_len = length,
@@ -74,30 +74,30 @@ inline int Cq::take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* w
               .src_qp = given.src_qp,
               .opcode = given.opcode,
               .flags = flags},
-             entry.qpn, wcs[taken]);
+             target.qpn, wcs[taken]);
     receives.complete(*posted);
     receives.release(wqe);
-    entry.statistics->received_bytes.add(length);
+    target.statistics->received_bytes.add(length);
     if (Scatter::consume(progress)) [[unlikely]]
-      scatter_.await_takeover(entry.qpn, progress);
-    scatter_.release_cell(*slot, flags);
+      scatter_.await_takeover(target.qpn, progress);
+    scatter_.release_cell(*entry, flags);
     ring_.drop_entry();
-    if (++taken == most || !(slot = ring_.lone_entry()) || slot->cqe.qp_tag != tag) break;
+    if (++taken == most || !(entry = ring_.lone_entry()) || entry->cqe.qp_tag != tag) break;
     ring_.fetch_ahead();
   }
   if (taken > 2) receives.fetch_free(taken);
-  entry.receive_lock->leave_biased();
+  target.receive_lock->leave_biased();
   return taken;
 }
 
-// The flat way, for the one thread that uses a CQ.
+// The fast path of ibv_poll_cq, for the thread to which the CQ's lock is biased.
 [[gnu::flatten, gnu::hot]] int Cq::poll_cq(ibv_cq* handle, int most, ibv_wc* wcs) {
   Cq& cq = of(handle);
   if (cq.one_by_one_ || most <= 0 || cq.shared_.active_ring != 0 || cq.waiting.size() != 0 ||
       cq.driver().poller || !cq.lock.enter_biased()) [[unlikely]]
     return cq.poll(most, wcs);
-  if (const queue::CqRingEntry* slot = cq.ring_.lone_entry())
-    return most == 1 ? cq.poll_receive(*slot, wcs) : cq.take_and_unlock(most, wcs, 0);
+  if (const queue::CqRingEntry* entry = cq.ring_.lone_entry())
+    return most == 1 ? cq.poll_receive(*entry, wcs) : cq.take_and_unlock(most, wcs, 0);
   const bool taken = cq.take_send(*wcs);
   if (taken ? most == 1 : cq.ring_.idle()) [[likely]] {
     if (taken) cq.ring_.give_room();
@@ -107,9 +107,9 @@ inline int Cq::take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* w
   return cq.take_and_unlock(most, wcs, taken);
 }
 
-[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::poll_receive(const queue::CqRingEntry& slot,
+[[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::poll_receive(const queue::CqRingEntry& entry,
                                                                ibv_wc* wcs) {
-  if (take_receives(&slot, 1, wcs) == 0) [[unlikely]]
+  if (take_receives(&entry, 1, wcs) == 0) [[unlikely]]
     return take_and_unlock(1, wcs, 0);
   ring_.give_room();
   lock.leave_biased();
@@ -130,13 +130,14 @@ inline int Cq::take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* w
   return take_and_unlock(most, wcs, 0);
 }
 
-// Goes on behind the completions that have been `taken`.
+// Polls on, with `wcs` filled up to `taken`. The caller has taken the CQ's lock, which this gives
+// up.
 [[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take_and_unlock(int most, ibv_wc* wcs,
                                                                   int taken) {
   const std::lock_guard held(lock, std::adopt_lock);
   for (int more = 1; more > 0 && taken < most; taken += more) {
-    if (const queue::CqRingEntry* slot = ring_.lone_entry()) {
-      more = take_receives(slot, most - taken, wcs + taken);
+    if (const queue::CqRingEntry* entry = ring_.lone_entry()) {
+      more = take_receives(entry, most - taken, wcs + taken);
     } else if (ring_.has_absorbed() && ring_.peek(0).is_receive()) {
       take_oldest(wcs[taken]);
       more = 1;
@@ -157,11 +158,11 @@ inline int Cq::take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* w
 }
 
 [[gnu::flatten, gnu::noinline]] int Cq::take_generally(int most, ibv_wc* wcs) {
-  const auto admit = [&](const queue::CqRingEntry& slot, Completion& completion) {
-    return accept(slot, completion);
+  const auto admit = [&](const queue::CqRingEntry& entry, Completion& completion) {
+    return accept(entry, completion);
   };
   ring_.absorb(most, admit);
-  // A CQE that is dropped must not hide those behind it.
+  // A stale CQE that was dropped must not hide the CQEs behind it.
   if (count() < static_cast<uint32_t>(most) && !ring_.idle()) absorb();
   int taken = 0;
   for (; taken < most && ring_.has_absorbed(); ++taken) take_oldest(wcs[taken]);
@@ -178,7 +179,7 @@ inline int Cq::take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* w
   if (ring_.overrun()) observers.tell(&CqObserver::overran);
   int taken = 0;
   for (; taken < most && visible() > 0; ++taken) {
-    // One at a time, since an observer may take in more.
+    // Copy one completion at a time, since an observer may absorb more.
     const Completion completion = ring_.peek(0);
     ring_.drop_oldest();
     observers.tell(&CqObserver::removing, 0U);
@@ -193,10 +194,11 @@ inline int Cq::take_receives(const queue::CqRingEntry* slot, int most, ibv_wc* w
   return taken;
 }
 
-bool Cq::accept(const queue::CqRingEntry& slot, Completion& completion) {
+// Turns a peer's ring entry into a completion, and places its payload. False drops a stale CQE.
+bool Cq::accept(const queue::CqRingEntry& entry, Completion& completion) {
   Cqe& fields = completion.cqe;
-  fields.assign(slot.cqe);
-  const QpEntry& entry = qps_[index_of(fields.qp_tag)];
+  fields.assign(entry.cqe);
+  const QpEntry& target = qps_[index_of(fields.qp_tag)];
   ibv_sge buffer{};
   uint32_t pd = 0;
   const auto find_receive = [&](queue::ReceiveQueue& receives) {
@@ -210,22 +212,23 @@ bool Cq::accept(const queue::CqRingEntry& slot, Completion& completion) {
     return true;
   };
   // A straggler's CQE is for a QP that has since been flushed or reset.
-  if (entry.recv_cq != this || entry.tag != fields.qp_tag || !entry.qp->rq.with_queue(find_receive))
-      [[unlikely]] {
-    scatter_.release_cell(slot, fields.flags);
+  if (target.recv_cq != this || target.tag != fields.qp_tag ||
+      !target.qp->rq.with_queue(find_receive)) [[unlikely]] {
+    scatter_.release_cell(entry, fields.flags);
     return false;
   }
-  if (!scatter_.place(slot, fields, buffer, pd, *entry.consumption)) [[unlikely]] {
+  if (!scatter_.place(entry, fields, buffer, pd, *target.consumption)) [[unlikely]] {
     fields.status = IBV_WC_LOC_PROT_ERR;
     fields.reason = Reason::kUnknownKey;
-    entry.qp->fail_soon();  // The CQE is not counted, so its sender finds that it was missed.
-  } else if (Scatter::consume(*entry.consumption)) [[unlikely]] {
-    scatter_.await_takeover(entry.qpn, *entry.consumption);
+    // The CQE is not counted as consumed, so its sender sees the failure too.
+    target.qp->fail_soon();
+  } else if (Scatter::consume(*target.consumption)) [[unlikely]] {
+    scatter_.await_takeover(target.qpn, *target.consumption);
   }
-  scatter_.release_cell(slot, fields.flags);
+  scatter_.release_cell(entry, fields.flags);
   completion.sends = nullptr;
-  std::memcpy(&completion.ticks, slot.payload.data(), sizeof completion.ticks);
-  entry.qp->observers.tell(&QpObserver::received, fields);
+  std::memcpy(&completion.ticks, entry.payload.data(), sizeof completion.ticks);
+  target.qp->observers.tell(&QpObserver::received, fields);
   if (may_be_armed_) [[unlikely]]
     notify(fields);
   return true;

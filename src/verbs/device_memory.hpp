@@ -1,4 +1,4 @@
-// Driver memory: bytes that a program reaches only by copying, or through a region.
+// Device memory (ibv_alloc_dm): bytes that a program reaches only by copying, or through an MR.
 #pragma once
 
 #include "mr/shareable.hpp"
@@ -6,6 +6,7 @@
 
 namespace hv::verbs {
 
+// Nothing in it changes after its construction, so it needs no lock.
 class DeviceMemory : public ibv_dm, public Object {
  public:
   using Struct = ibv_dm;
@@ -14,12 +15,12 @@ class DeviceMemory : public ibv_dm, public Object {
   DeviceMemory(Context& opened, const ibv_alloc_dm_attr& attr);
   ~DeviceMemory() override;
 
-  // Refuses bytes that are not all there.
+  // The address of a range. Refuses a range that does not lie inside the allocation.
   [[nodiscard]] std::byte* at(uint64_t offset, size_t length) const;
-  // The same for a copy, which adapters make in whole words.
+  // The same for ibv_memcpy_to_dm and ibv_memcpy_from_dm, which adapters do in whole words.
   [[nodiscard]] std::byte* words_at(uint64_t offset, size_t length) const;
 
-  // It was made in a forked child, through its parent's context, which does not own it.
+  // True if a forked child made it through its parent's context, which then does not own it.
   const bool stray = owner().inherited();
 
  private:

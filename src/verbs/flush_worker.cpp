@@ -56,7 +56,7 @@ void FlushWorker::add(const Job& job) {
     const os::NoSignals inherited_by_the_thread;
     thread_ = std::thread([this] { run(); });
   } catch (const std::system_error&) {
-    sync_oldest(held);  // The process may have no more threads.
+    sync_oldest(held);  // The process has reached its limit of threads.
   }
 }
 

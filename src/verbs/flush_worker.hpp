@@ -12,9 +12,10 @@
 
 namespace hv::verbs {
 
+// Thread-safe: `mutex_` guards it.
 class FlushWorker {
  public:
-  // `answered` wakes the requesters.
+  // `answered` is called after each flush, to wake the requesters.
   explicit FlushWorker(std::function<void()> answered) : answered_(std::move(answered)) {}
   ~FlushWorker();
 
@@ -25,7 +26,7 @@ class FlushWorker {
 
  private:
   struct Job {
-    shm::QpRecord* record;  // Gets the answer. It outlives its QP, whose successor counts on.
+    shm::QpRecord* record;  // Gets the answer. A record outlives its QP, and the next QP counts on.
     uint32_t asked;
     std::optional<os::Range> bytes;  // None if the flush is not allowed.
   };

@@ -11,16 +11,16 @@
 namespace hv::verbs {
 namespace {
 
-struct Entry {
+struct ListedPointer {
   const char* kind;
   uint32_t number;
 };
-using Entries = std::unordered_map<const void*, Entry>;
+using ListedPointers = std::unordered_map<const void*, ListedPointer>;
 
-// Has no destructor: at exit other threads may still be making calls.
+// The list of pointers has no destructor, since at exit other threads may still be making calls.
 struct Table {
   std::mutex mutex;
-  Entries* entries = nullptr;  // While there are any.
+  ListedPointers* entries = nullptr;  // Null while empty, so that leak checkers find nothing.
   bool lost_parents = false;
 } table;
 
@@ -28,13 +28,13 @@ struct Table {
 
 Handle::Handle(const void* pointer, const char* kind, uint32_t number) : pointer_(pointer) {
   const std::lock_guard lock(table.mutex);
-  if (!table.entries) table.entries = new Entries;
-  table.entries->emplace(pointer, Entry{kind, number});
+  if (!table.entries) table.entries = new ListedPointers;
+  table.entries->emplace(pointer, ListedPointer{kind, number});
 }
 
 Handle::~Handle() {
   const std::lock_guard lock(table.mutex);
-  if (!table.entries) return;  // A fork has lost it.
+  if (!table.entries) return;  // A fork has lost the list.
   table.entries->erase(pointer_);
   if (table.entries->empty()) delete std::exchange(table.entries, nullptr);
 }

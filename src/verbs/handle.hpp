@@ -7,7 +7,8 @@
 
 namespace hv::verbs {
 
-// Lists one pointer for as long as it lives. Thread-safe, and its lock comes after all others.
+// Lists one pointer as valid for as long as it lives. Thread-safe: one mutex guards the list, and
+// comes after all other locks.
 class Handle {
  public:
   // `kind` is a literal that names the struct, and `number` is the struct's `handle` field.
@@ -16,9 +17,9 @@ class Handle {
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
 
-  // The number that a pointer is listed with. Refuses a null one with EINVAL, and one that is not
-  // listed as this kind with `error`. Gives nothing if that may be because a fork has lost the
-  // list.
+  // The `number` that a pointer is listed with. Refuses a null pointer with EINVAL, and a pointer
+  // that is not listed as this kind with `error`. Gives nothing instead if a fork has lost the
+  // list, so that the pointer may be the parent's.
   static std::optional<uint32_t> look_up(const void* pointer, const char* kind, int error);
 
   static void after_fork_in_child();

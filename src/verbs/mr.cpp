@@ -36,7 +36,8 @@ mr::Registration registration_of(const Mr::Wanted& wanted) {
   return {{address, address + wanted.length}, iova, wanted.pd->number(), access};
 }
 
-// The caller holds the control mutex, for an MR that is in no table yet.
+// Looks at the pages of a new MR, which takes system calls. It gives up the control mutex
+// meanwhile, which is safe because the MR is in no table yet.
 mr::Regions::Survey survey(Driver& driver, const Mr::Wanted& wanted) {
   const Unlocked meanwhile(driver.control);
   return driver.regions.survey(registration_of(wanted));
@@ -88,7 +89,7 @@ void Mr::register_again(const Wanted& wanted) {
     const Unlocked meanwhile(control);
     retire();
   }
-  driver().shared.advance_epoch();  // Placing its last payloads has cached the old pages.
+  driver().shared.advance_epoch();  // Placing the MR's last payloads has cached its old pages.
   try {
     region_.change(next);
   } catch (const std::exception&) {

@@ -6,6 +6,7 @@
 
 namespace hv::verbs {
 
+// The control mutex guards it.
 class Mr : public ibv_mr, public Object {
  public:
   using Struct = ibv_mr;
@@ -22,7 +23,7 @@ class Mr : public ibv_mr, public Object {
   Mr(Context& opened, const Wanted& wanted, DeviceMemory* memory = nullptr);
 
   [[nodiscard]] const Wanted& wanted() const { return wanted_; }
-  // Keeps the keys. On failure the region stays as it was.
+  // ibv_rereg_mr. The keys stay the same, and on failure so does the MR.
   void register_again(const Wanted& wanted);
 
  private:

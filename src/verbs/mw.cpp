@@ -9,28 +9,29 @@ namespace {
 using mr::KeyEntry;
 
 bool is_bound(const KeyEntry& window) {
-  // Pairs with the store in bind(), for a peer that goes on to read the window's QP.
+  // At least acquire: the window's QP number and range. Pairs with the release in bind().
   return window.access.load(std::memory_order_seq_cst) & KeyEntry::kLive;
 }
 
 void unbind(KeyEntry& window) {
-  // Pairs with the load in KeyTable::resolve(): that sees this, or the caller sees its hazard
-  // pointer.
+  // Seq_cst: either a requester sees this in KeyTable::resolve(), or the caller's grace period sees
+  // the requester's hazard pointer.
   window.access.store(0, std::memory_order_seq_cst);
 }
 
-// False if a requester is still at work on what the window was bound to.
+// Unbinds a window. False if a requester is still using the old binding.
 bool try_to_free(Driver& driver, KeyEntry& window) {
   unbind(window);
   return driver.hazards().await(Revoked::window(window.rkey), os::Clock::now()).over;
 }
 
-// The window that QP `qpn` may invalidate by this key: one of type 2, which no other QP has bound.
-// `bound` says whether that QP has.
+// The window that QP `qpn` may invalidate by this key: it has type 2, and no other QP has bound it.
+// `bound` says whether this QP has.
 KeyEntry* find_to_invalidate(mr::KeyTable& keys, uint32_t pd, uint32_t qpn, uint32_t rkey,
                              bool& bound) {
   KeyEntry* window = keys.find(rkey);
-  // First, since the owner may be binding a window that is free, and changes no other under a peer.
+  // Read this first. The owner may be binding a free window now, but changes a bound one only after
+  // a grace period.
   bound = window && is_bound(*window);
   const bool named =
       window && window->window == IBV_MW_TYPE_2 && window->rkey == rkey && window->pd == pd;
@@ -39,7 +40,7 @@ KeyEntry* find_to_invalidate(mr::KeyTable& keys, uint32_t pd, uint32_t qpn, uint
 
 Fault no_window(uint32_t rkey) { return {Reason::kNoWindow, "invalidate_rkey", rkey}; }
 
-// Why the request may not bind this window, whatever its region.
+// Why the WR may not bind this window to any MR.
 Fault check_window(const Qp& qp, const ibv_send_wr& wr, const KeyEntry* window) {
   const ibv_mw_bind_info& info = wr.bind_mw.bind_info;
   const auto bad = [](const char* what) { return Fault{Reason::kBadValue, what}; };
@@ -86,7 +87,7 @@ Outcome bind(Qp& qp, const ibv_send_wr& wr) {
   window->length = info.length;
   constexpr uint32_t kRights =
       IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
-  // Publishes the fields above. Pairs with the load in KeyTable::resolve().
+  // Release: the binding above. Pairs with the load in KeyTable::resolve().
   window->access.store((info.mw_access_flags & kRights) | KeyEntry::kLive |
                            (bytes.region->on_demand() ? IBV_ACCESS_ON_DEMAND : 0),
                        std::memory_order_release);
@@ -146,7 +147,8 @@ Mw::~Mw() {
   KeyEntry* window = find_to_invalidate(target.keys, pd, qpn, rkey, bound);
   if (!window) return no_window(rkey);
   if (!bound) return {};
-  // Only this QP's requests use the window, and they come one by one, so there is none to wait for.
+  // Only this QP's requests use a type 2 window, and they come one by one, so no grace period is
+  // needed.
   unbind(*window);
   target.advance_epoch();
   return {};
@@ -170,7 +172,7 @@ void unbind_windows(Driver& driver, uint32_t lkey) {
 
 std::vector<uint32_t> windows_of(Driver& driver, uint32_t lkey) {
   std::vector<uint32_t> rkeys;
-  // Relaxed: the MR's flags do not change while the caller has a use for them.
+  // Relaxed: the MR's access flags do not change during this call.
   const KeyEntry* region = driver.shared.keys.find(lkey);
   if (!region || !(region->access.load(std::memory_order_relaxed) & IBV_ACCESS_MW_BIND))
     return rkeys;

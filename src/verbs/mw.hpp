@@ -1,11 +1,12 @@
-// Memory windows, and the requests that bind and invalidate them. All that a window is bound to
-// is in its key entry, so a peer's request can invalidate it while the owner runs no code.
+// Memory windows, and the WRs that bind and invalidate them. A window's whole binding is in its key
+// entry, in the segment, so a peer's request can invalidate it while the owner runs no code.
 #pragma once
 
 #include "verbs/pd.hpp"
 
 namespace hv::verbs {
 
+// ObjectTables::binding guards the window's key entry against other threads of this process.
 class Mw : public ibv_mw, public Object {
  public:
   using Struct = ibv_mw;
@@ -24,20 +25,22 @@ class Mw : public ibv_mw, public Object {
   TableEntry<Mw> table_entry_;
 };
 
-// In the send flags of a bind that comes from ibv_bind_mw, which alone takes type 1.
+// A private send flag: the bind comes from ibv_bind_mw, the only call that may bind a type 1
+// window.
 constexpr unsigned kBindsType1 = 1U << 31;
 
-// Executes a bind or a local invalidation, whose turn has come. It is kBusy while a requester is
-// still using the window as it was.
+// Executes a bind or a local invalidation that is its queue's oldest WR. It gives kBusy while a
+// requester is still using the window's old binding.
 Outcome execute_locally(Qp& qp, const ibv_send_wr& wr);
 
 // For a send with invalidation that has reached QP `qpn`. The caller's hazard pointer shows the
 // key.
 Fault invalidate_remotely(shm::SegmentHeader& target, uint32_t pd, uint32_t qpn, uint32_t rkey);
 
-// How many windows are bound to a region. The caller holds the control mutex.
+// How many windows are bound to an MR. The caller holds the control mutex.
 uint32_t count_windows(Driver& driver, uint32_t lkey);
-// These two take that mutex, and are about the windows that were last bound to a region.
+// These two take the control mutex. They unbind, and give the rkeys of, the windows that were last
+// bound to an MR.
 void unbind_windows(Driver& driver, uint32_t lkey);
 std::vector<uint32_t> windows_of(Driver& driver, uint32_t lkey);
 

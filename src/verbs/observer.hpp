@@ -1,5 +1,5 @@
-// What the device tells those who watch it, and what they may make it do. There are observers only
-// if an option asks for them.
+// The hooks through which the checker, chaos and faults watch the device and change what it does.
+// An object has observers only if an option asks for them.
 #pragma once
 
 #include <array>
@@ -22,7 +22,7 @@ class Channel;
 class Cq;
 class Qp;
 
-// The verb that a thread is in. One may call another.
+// The verb that a thread is in, on its stack. Verbs may nest.
 struct Call {
   explicit Call(const char* function) : name(function), outer(std::exchange(current, this)) {}
   ~Call() { current = outer; }
@@ -31,13 +31,13 @@ struct Call {
 
   static inline thread_local Call* current = nullptr;
 
-  const char* name;  // Of our function.
+  const char* name;  // The name of our function.
   Call* outer;
   // For ibv_modify_qp.
   Qp* qp = nullptr;
   std::optional<uint32_t> next_state;
-  bool posts = false;     // It is posting sends.
-  uint32_t accepted = 0;  // How many of a list of requests.
+  bool posts = false;     // The verb is posting send WRs.
+  uint32_t accepted = 0;  // How many WRs of its list have been posted.
 };
 
 // Hears of what goes wrong in calls, with or without an open device.
@@ -73,38 +73,38 @@ inline void await_acknowledged(os::Acknowledgements& queue, os::EventSource& sou
   queue.await_acknowledgements(source);
 }
 
-// A request's `count` is its place among all that its queue has had, from 1.
+// Watches one QP. A send WR's `count` is its place among all that the send queue has had, from 1.
 class QpObserver {
  public:
   virtual ~QpObserver() = default;
 
-  // These have the send lock.
+  // These are called under the send lock.
   virtual void posting(const ibv_send_wr&, uint32_t /*count*/) {}
-  // The request that was posted last has to wait. Its copy may be changed.
+  // The WR that was posted last has to wait. The observer may change the stored copy.
   virtual void queued(ibv_send_wr&) {}
-  // Before each try. Anything but kDone takes the place of the try.
+  // Called before each try of a WR. Any outcome but kDone takes the place of the try.
   virtual Outcome admit(uint32_t /*count*/) { return {}; }
   virtual void waits(uint32_t /*count*/, const Outcome&) {}
-  // UC and UD do that, and then report success.
+  // A UC or UD message was dropped, though its WR will report success.
   virtual void dropped(uint32_t /*count*/, const Fault&) {}
-  // Before its completion, if it has one.
+  // Called before the WR's CQE is written, if it has one.
   virtual void finished(uint32_t /*count*/, const Outcome&) {}
   virtual void send_refused(const ibv_send_wr&, int /*error*/, const Fault&) {}
   // The queues have been emptied, by a reset or for the QP's destruction.
   virtual void emptied(bool /*destroyed*/) {}
 
-  // These have the lock of the CQ concerned.
+  // These are called under the lock of the CQ concerned.
   virtual void received(const queue::Cqe&) {}
   virtual void polled(const queue::Completion&, ibv_wc&) {}
 
-  // These have no lock of the QP's.
+  // These are called under no lock of the QP's.
   virtual void modified(ibv_qp_state /*from*/, const ibv_qp_attr&) {}
   virtual void event_fetched(ibv_event_type) {}
   // A packet was refused or dropped, and no completion here will say so.
   virtual void rejected(const ibv_send_wr& /*as its headers tell*/, const Fault&) {}
 };
 
-// All but arming() have the CQ's lock.
+// Watches one CQ. All methods but arming() are called under the CQ's lock.
 class CqObserver {
  public:
   virtual ~CqObserver() = default;
@@ -133,11 +133,12 @@ struct Fate {
   os::Duration delay{};
 };
 
+// Watches a process's use of the device, and makes the observers of its QPs and CQs.
 class Observer {
  public:
   virtual ~Observer() = default;
 
-  // The first three have the control mutex.
+  // The two observe() methods and registered() are called under the control mutex.
   virtual std::unique_ptr<QpObserver> observe(Qp&) { return nullptr; }
   virtual std::unique_ptr<CqObserver> observe(Cq&) { return nullptr; }
   virtual void registered(const mr::Region&) {}
@@ -146,9 +147,10 @@ class Observer {
   // Returns who gets the MADs in place of `next`. Called once, under the control mutex.
   virtual Management& intercept(Management& next) { return next; }
 
-  // May set a mark, which the receive keeps.
+  // A receive WR is being posted. The observer may set a mark, which the WQE keeps.
   virtual void posting(const ibv_recv_wr&, uint16_t& /*mark*/) {}
-  // The result lasts for as long as the thread waits.
+  // A thread is about to wait on a completion channel, and keeps the result for as long as it
+  // waits.
   virtual std::shared_ptr<void> sleeping_on(Channel&) { return nullptr; }
 
   // These three come from the thread that receives packets.
@@ -158,7 +160,7 @@ class Observer {
   virtual void changed() {}
 };
 
-// The observers of one object.
+// The observers of one object. The list does not change once the object is in use.
 template <class T>
 class Observers {
  public:

@@ -3,7 +3,7 @@
 namespace hv::verbs {
 namespace {
 
-// What the segment of its process says of a receiving XRC QP.
+// The attributes of an XRC_RECV QP, from the segment of whichever process has it.
 ibv_qp_attr look_up(Driver& driver, uint32_t qpn, const Xrcd& domain) {
   const bool ours = block_of(qpn) == driver.block();
   const std::optional<MappedProcess> other =
@@ -46,7 +46,8 @@ OpenedQp& OpenedQp::open(Context& context, const ibv_qp_open_attr& attr) {
 }
 
 OpenedQp::OpenedQp(Context& opened, ibv_qp_init_attr_ex& init, uint32_t qpn) : Qp(opened, init) {
-  driver().shared.qps[index_of(number())].xrc_domain = 0;  // No request is for this one.
+  // So that no request is taken by the handle.
+  driver().shared.qps[index_of(number())].xrc_domain = 0;
   base()->state = look_up(driver(), qpn, *xrcd()).qp_state;
   base()->qp_num = qpn;
   const auto found = driver().objects.qps.find(qpn);
@@ -69,7 +70,7 @@ void OpenedQp::close(ibv_qp* handle) {
   std::unique_lock control(context.driver.control);
   Qp* target = opened ? std::exchange(opened->target_, nullptr) : &closed;
   const bool last = target && std::erase(target->handles, &closed) > 0 && target->handles.empty();
-  // Under the mutex, after which the closing of another handle may free it.
+  // Do this under the mutex, since closing another handle may then free the QP.
   if (!opened) context.events.close(closed.async_events), closed.listed.reset();
   control.unlock();
   if (opened) context.destroy(*opened);

@@ -33,8 +33,9 @@ Pd::Pd(Context& opened, const ibv_parent_domain_init_attr& attr)
 queue::Allocator Pd::allocator() {
   if (!parent_.alloc) return queue::allocate;
   return [this](size_t size) -> queue::Allocation {
-    constexpr uint64_t kSendQueue = 1;  // Of no kernel driver.
-    // The program's callbacks may take any time, and the QP is in no table yet, or any more.
+    constexpr uint64_t kSendQueue = 1;  // The `resource_type`, whose driver id is 0.
+    // The program's callbacks may take any time or call verbs. Unlocking is safe, since the QP is
+    // in no table at either call.
     const Unlocked meanwhile(driver().control);
     void* bytes = parent_.alloc(this, parent_.pd_context, size, 64, kSendQueue);
     if (bytes == IBV_ALLOCATOR_USE_DEFAULT) return queue::allocate(size);

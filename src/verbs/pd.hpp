@@ -5,7 +5,8 @@
 
 namespace hv::verbs {
 
-// A promise that one thread at a time uses some objects. Their locks are then never contended.
+// The program's promise that one thread at a time uses some objects. It needs no code here, since a
+// queue's lock becomes biased to its only thread anyway.
 class ThreadDomain : public ibv_td, public Object {
  public:
   using Struct = ibv_td;
@@ -14,6 +15,7 @@ class ThreadDomain : public ibv_td, public Object {
   explicit ThreadDomain(Context& opened) : ibv_td{opened.handle()}, Object(opened) {}
 };
 
+// Nothing in it changes after its construction, so it needs no lock.
 class Pd : public ibv_pd, public Object {
  public:
   using Struct = ibv_pd;
@@ -25,7 +27,7 @@ class Pd : public ibv_pd, public Object {
 
   [[nodiscard]] uint32_t number() const { return extended_ ? extended_->number() : *number_; }
   [[nodiscard]] bool is_parent() const { return extended_ != nullptr; }
-  // For a queue that no peer reads.
+  // The parent domain's allocator, for send queues, which alone no peer needs to map.
   queue::Allocator allocator();
 
  private:

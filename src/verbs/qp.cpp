@@ -130,8 +130,9 @@ void Qp::fill_entry(shm::StateWord word) {
 }
 
 void Qp::set_state(ibv_qp_state state) {
-  // Pairs with QpRecord::load_word(): a requester sees this and the fields before it, or we see its
-  // hazard pointer. Only we change the generation.
+  // Seq_cst: either a requester sees this state and the fields before it in QpRecord::load_word(),
+  // or our grace period sees its hazard pointer. A plain store is safe, since only the owner
+  // changes the generation.
   record_.word.store(record_.load_word().in(state).bits, std::memory_order_seq_cst);
   driver().shared.advance_epoch();
 }
@@ -149,7 +150,8 @@ void Qp::retire() {
 }
 
 void Qp::follow_cq(const Cq& cq) {
-  // Pairs with QpRecord::load_cq(): a requester finds the new ring, or a resize waits for it.
+  // Seq_cst: either a requester finds the new ring in QpRecord::load_cq(), or the resize waits for
+  // its hazard pointer.
   if (&cq == recv_cq_) record_.cq.store(cq.ring_offset(), std::memory_order_seq_cst);
 }
 
@@ -193,7 +195,8 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
     }
     if (connects && !driver().router().uses_wire(peer))
       driver().peers().introduce(next.dest_qp_num);
-    // So that a first datagram to this process's own QPs completes at once too.
+    // Connect to ourselves, so that a first datagram to this process's own QPs completes at once
+    // too.
     if (type_ == IBV_QPT_UD && next.qp_state == IBV_QPS_RTR) driver().peers().introduce(qpn_);
     change_state(now.qp_state, next, mask);
     if (next.qp_state == IBV_QPS_RTR) driver().router().await_ports();
@@ -214,7 +217,8 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
 
   std::optional<AllLocks> locks(std::in_place, *this);
   if (path) path = sq.replace_path(std::move(path));
-  const uint32_t sq_psn = mask & IBV_QP_SQ_PSN ? next.sq_psn : attr_.sq_psn;  // Sends move it on.
+  // WRs advance it, so keep ours.
+  const uint32_t sq_psn = mask & IBV_QP_SQ_PSN ? next.sq_psn : attr_.sq_psn;
   attr_ = next;
   attr_.sq_psn = sq_psn;
   record_.access = next.qp_access_flags;
@@ -235,6 +239,7 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
   if (next.qp_state == IBV_QPS_RTR) driver().peers().wake_requesters();
 }
 
+// Moves the QP to RESET or ERR, and waits for the requesters that are using it.
 void Qp::revoke(ibv_qp_state state) {
   std::unique_lock control(driver().control);
   {
@@ -243,13 +248,14 @@ void Qp::revoke(ibv_qp_state state) {
     rq.allow_fast_posts(false);
     if (state == IBV_QPS_RESET) {
       sq.clear();
-      send_cq_->purge(*this);  // Polling these now would retire requests that are gone.
+      send_cq_->purge(*this);  // Polling the old CQEs would retire WRs that are gone.
     }
     sq.ring_doorbell(false);
   }
   Grace grace = await_requesters(os::kNever, &control);
 
-  std::unique_ptr<Path> old_path;  // It goes after the locks.
+  // Declared first, so that it is destroyed after the locks are released.
+  std::unique_ptr<Path> old_path;
   const AllLocks locks(*this);
   leave_behind(std::move(grace.stragglers));
   if (state == IBV_QPS_ERR) return settle_error();
@@ -266,13 +272,14 @@ void Qp::revoke(ibv_qp_state state) {
       driver().stragglers.incarnations_of(qpn_) >> record_.load_word().incarnation() & 1;
   begin_generation();
   if (!straggling || retired_) return;
-  rq.make_queue();  // They may yet take from the old one.
+  rq.make_queue();  // The stragglers may yet take WQEs from the old queue.
   fill_entry(record_.load_word());
 }
 
-// The QP's grace period. It gives up `control` meanwhile, if that is not null.
+// The QP's grace period. It gives up `control` while it waits, if that is not null.
 Grace Qp::await_requesters(os::Instant deadline, std::unique_lock<std::mutex>* control) {
-  // One incarnation must stay free of stragglers, for the QP's next life.
+  // One incarnation must stay free of stragglers for use after the next reset, so the last one
+  // waits for a stopped requester.
   const unsigned spoiled =
       driver().stragglers.incarnations_of(qpn_) | 1U << record_.load_word().incarnation();
   const bool last = std::popcount(spoiled) == shm::StateWord::kIncarnations;
@@ -282,8 +289,9 @@ Grace Qp::await_requesters(os::Instant deadline, std::unique_lock<std::mutex>* c
                                   last ? Grace::Stopped::kAwait : Grace::Stopped::kCancel);
 }
 
+// Keeps the QP's queues from reuse for as long as these stragglers may write to them.
 void Qp::leave_behind(std::vector<Straggler> stragglers) {
-  // One that has been cancelled never looks at a later generation.
+  // A straggler of an earlier grace period never looks at this generation.
   std::erase_if(stragglers, [&](const Straggler& one) { return driver().stragglers.at_a_qp(one); });
   if (stragglers.empty()) return;
   const uint16_t tag = record_.load_word().tag(qpn_);
@@ -294,8 +302,8 @@ void Qp::leave_behind(std::vector<Straggler> stragglers) {
   for (const uint32_t block : {recv_cq_->ring_offset(), recv_cq_->entries_offset(), header, wqes}) {
     group.pins.push_back(driver().segment.pin(block));
   }
-  // Their CQEs are dropped, so what they take from an SRQ must go back. The pin keeps its offset
-  // from being another SRQ's.
+  // The stragglers' CQEs are dropped, so the WQEs that they take from an SRQ must be posted again.
+  // The pinned offset tells that SRQ from a later one with its handle.
   group.ended = [&owner = driver(), tag, srq, offset = header] {
     owner.revocation.absorb_all();
     Srq* const found = ObjectTables::find(owner.objects.srqs, srq);
@@ -305,7 +313,7 @@ void Qp::leave_behind(std::vector<Straggler> stragglers) {
   driver().stragglers.add(std::move(group));
 }
 
-// For a QP in RESET.
+// Gives a QP in RESET its next generation whose incarnation has no stragglers.
 void Qp::begin_generation() {
   const unsigned spoiled = driver().stragglers.incarnations_of(qpn_);
   shm::StateWord word = record_.load_word().next_generation();
@@ -318,12 +326,13 @@ void Qp::begin_generation() {
   record_.word.store(word.bits, std::memory_order_seq_cst);  // As in set_state().
 }
 
+// Flushes a QP in the error state, once its requesters have left. The caller holds AllLocks.
 void Qp::settle_error() {
   if (rq.is_flushing()) return;
   if (const uint8_t event = progress().event; event != 0 && event <= IBV_EVENT_QP_ACCESS_ERR + 1) {
     raise(static_cast<ibv_event_type>(event - 1));
   }
-  recv_cq_->absorb();  // What has arrived goes before the flushes.
+  recv_cq_->absorb();  // CQEs that have arrived go before the flushes.
   driver().objects.qp_entry(qpn_).tag = QpEntry::kNoTag;
   rq.start_flushing();
   sq.ring_doorbell(false);
@@ -340,7 +349,7 @@ void Qp::attend() {
   if (shm::QpRecord::can_receive(state)) driver().flushes.serve(driver().shared, record_);
   if (state != IBV_QPS_ERR || rq.is_flushing()) return;
 
-  // This thread serves everybody, so it only looks, and comes back.
+  // The background thread serves all QPs, so it waits only for a moment, and comes back later.
   using std::chrono::microseconds;
   Grace grace = await_requesters(os::Clock::now() + microseconds(20), nullptr);
   if (!grace.over) {

@@ -1,13 +1,15 @@
-// The ibv_wr_ calls. They build a list aside, which ibv_wr_complete posts whole or not at all.
+// The ibv_wr_ calls. They build a list of WRs aside, which ibv_wr_complete posts whole or not at
+// all.
 #pragma once
 
 #include "verbs/qp.hpp"
 
 namespace hv::verbs {
 
+// `building_` is held from ibv_wr_start to ibv_wr_complete or ibv_wr_abort, and guards the list.
 class RequestBuilder {
  public:
-  // Fills in the QP's ibv_wr_ slots.
+  // Fills in the function pointers of the QP's ibv_qp_ex.
   RequestBuilder(Qp& qp, uint64_t send_ops_flags);
 
  private:
@@ -28,7 +30,7 @@ class RequestBuilder {
   os::SpinLock building_;
   uint32_t count_ = 0;
   int error_ = 0;
-  ibv_send_wr discarded_{};  // What is built after an error goes here.
+  ibv_send_wr discarded_{};  // The calls that follow an error write their WRs here.
   ibv_send_wr* last_ = &discarded_;
 };
 

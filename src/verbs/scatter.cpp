@@ -17,12 +17,12 @@ namespace hv::verbs {
   return word;
 }
 
-[[gnu::noinline]] bool Scatter::place(const queue::CqRingEntry& slot, const queue::Cqe& cqe,
+[[gnu::noinline]] bool Scatter::place(const queue::CqRingEntry& entry, const queue::Cqe& cqe,
                                       const ibv_sge& first, uint32_t pd,
                                       shm::Consumption& progress) {
-  if (!has_payload(cqe.flags) || try_place(slot, cqe.flags, cqe.byte_len, first, progress))
+  if (!has_payload(cqe.flags) || try_place(entry, cqe.flags, cqe.byte_len, first, progress))
     return true;
-  const std::byte* bytes = source_of(slot, cqe.flags, cqe.byte_len);
+  const std::byte* bytes = source_of(entry, cqe.flags, cqe.byte_len);
   if (!bytes || cqe.byte_len > first.length) return false;
   const ibv_sge buffer{first.addr, cqe.byte_len, first.lkey};
   const uint32_t qpn = driver_.block() << kQpIndexBits | index_of(cqe.qp_tag);
@@ -33,10 +33,11 @@ namespace hv::verbs {
     if (shm::Consumption::placed(word) >= number) return true;
     epoch_ = shared_.load_epoch();
     buffer_ = {};
-    // A payload is placed before the MR's deregistration, or a change to its pages, goes ahead. So
-    // only that of a straggler need heed either. Pairs with Revocation::place_payloads().
-    const mr::KeyEntry* entry = shared_.keys.find(buffer.lkey);
-    const bool late = entry && entry->stragglers.load(std::memory_order_seq_cst) != 0;
+    // An ordinary payload is placed before its MR is deregistered or its pages change, so it needs
+    // no live key. Only a straggler's payload can come later, and does. Seq_cst: pairs with the
+    // count's changes in Revocation::place_payloads().
+    const mr::KeyEntry* region = shared_.keys.find(buffer.lkey);
+    const bool late = region && region->stragglers.load(std::memory_order_seq_cst) != 0;
     const mr::Use use{false, pd, IBV_ACCESS_LOCAL_WRITE | (late ? mr::KeyEntry::kLive : 0)};
     mr::Extent extent{};
     if (shared_.keys.resolve(buffer.lkey, use, buffer.addr, buffer.length, extent)) return false;

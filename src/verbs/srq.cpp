@@ -48,7 +48,7 @@ int Srq::post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 void Srq::resize(uint32_t depth) {
   const auto close = [&](bool closed) {
     const std::lock_guard held(lock);
-    // Requesters remember where the WQEs are for as long as the epoch lasts.
+    // Requesters cache the WQEs' address for as long as the epoch lasts.
     driver().shared.advance_epoch();
     receives.close(closed);
   };
@@ -56,7 +56,7 @@ void Srq::resize(uint32_t depth) {
     const std::lock_guard control(driver().control);
     return driver().stragglers.any_at_srq(number_);
   };
-  for (os::Backoff backoff; has_stragglers();) backoff.pause();  // Their QPs may have gone.
+  for (os::Backoff backoff; has_stragglers();) backoff.pause();  // Even of destroyed QPs.
   driver().revocation.shut_out_requesters([&](const Qp& qp) { return qp.srq() == this; }, close);
   const auto reopen = [&] { close(false), driver().peers().wake_requesters(); };
   try {
@@ -81,7 +81,7 @@ void Srq::modify(const ibv_srq_attr& attr, int mask) {
   if (mask & IBV_SRQ_MAX_WR) resize(next.max_wr);
   if (!(mask & IBV_SRQ_LIMIT)) return;
   const std::lock_guard control(driver().control);
-  attend();  // What the old limit was owed.
+  attend();  // The old limit's event may still be due.
   receives.header().below_limit = 0;
   receives.header().srq_limit = attr.srq_limit;
 }

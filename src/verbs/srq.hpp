@@ -9,7 +9,7 @@ namespace hv::verbs {
 
 uint16_t mark_receive(const Driver& driver, const ibv_recv_wr& wr);
 
-// Posts a list to a receive queue of either kind, under its lock.
+// Posts a list of WRs to a QP's receive queue or an SRQ. The caller holds that queue's lock.
 inline int post_receives(const Driver& driver, queue::ReceiveQueue& receives, ibv_recv_wr* wr,
                          ibv_recv_wr** bad_wr) {
   for (; wr; wr = wr->next) {
@@ -23,15 +23,16 @@ inline int post_receives(const Driver& driver, queue::ReceiveQueue& receives, ib
   return 0;
 }
 
-// Refuses a receive queue that the device cannot make.
+// Refuses capacities that the device lacks, and rounds `max_sge` up.
 void check_receive_caps(const Profile& profile, uint32_t max_wr, uint32_t& max_sge);
 
+// `lock` guards `receives`. `modifying_` serializes ibv_modify_srq.
 class Srq : public ibv_srq, public Object {
  public:
   using Struct = ibv_srq;
   static constexpr const char* kKind = "srq";
 
-  // Writes what it grants back to `attr`.
+  // Writes the actual capacities back to `attr`.
   Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context);
 
   [[nodiscard]] uint32_t number() const { return number_; }
@@ -40,7 +41,8 @@ class Srq : public ibv_srq, public Object {
   void modify(const ibv_srq_attr& attr, int mask);
   [[nodiscard]] ibv_srq_attr query();
 
-  // Raises the limit event if it is due.
+  // Raises IBV_EVENT_SRQ_LIMIT_REACHED if a requester has crossed the limit. The caller holds the
+  // control mutex.
   void attend();
   void repost(const std::function<bool(queue::Token, uint32_t)>& lost);
 
@@ -53,7 +55,7 @@ class Srq : public ibv_srq, public Object {
   TableEntry<Srq> table_entry_;
 
  public:
-  Qp* xrc_context = nullptr;  // Of an XRC SRQ.
+  Qp* xrc_context = nullptr;  // Only an XRC SRQ has one: see kXrcSrqType.
   os::QueueLock lock;
   queue::ReceiveQueue receives;
 };

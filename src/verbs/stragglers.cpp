@@ -17,7 +17,7 @@ void Stragglers::sweep() {
     group.ended();
     return true;
   });
-  // A requester that resumes tells nobody.
+  // A straggler that resumes tells nobody, so look again, ever less often.
   interval_ = std::min<os::Duration>(2 * interval_, std::chrono::milliseconds(500));
   if (!groups_.empty()) timer_.set(os::Clock::now() + interval_);
 }

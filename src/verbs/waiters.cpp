@@ -29,7 +29,7 @@ void WaitList::remove(Hook& hook) {
   if (waiting_.empty()) return false;
   Sq& sq = *waiting_.front();
   waiting_.splice(waiting_.end(), waiting_, waiting_.begin());
-  // A QP leaves the list under this lock before it is destroyed.
+  // A queue leaves the list under the list's lock before it is destroyed, so it is alive here.
   const std::unique_lock sends(sq.lock(), std::try_to_lock);
   if (!sends) return true;
   list.unlock();

@@ -1,6 +1,6 @@
-// The QPs whose sends wait. A poll of one of a QP's CQs tries them again. For a program that is
-// elsewhere the background thread does, when a peer says so and, as a backstop, ever less often by
-// a timer.
+// The send queues whose WRs wait, and who retries them. A poll of either of a QP's CQs does. For a
+// program that is not polling, the background thread does when a peer wakes it and, in case no
+// wake-up comes, by a timer that backs off.
 #pragma once
 
 #include <list>
@@ -13,10 +13,11 @@ namespace hv::verbs {
 
 class Sq;
 
-// Thread-safe.
+// A round-robin list of waiting send queues. Thread-safe: `lock_` guards it.
 class WaitList {
  public:
-  // A QP's node, made beforehand so that waiting allocates nothing. The QP's send lock guards it.
+  // A send queue's list node, made beforehand so that waiting allocates nothing. The send lock
+  // guards it.
   class Hook {
    public:
     explicit Hook(Sq& sq) : unlisted_{&sq}, node_(unlisted_.begin()) {}
@@ -32,8 +33,8 @@ class WaitList {
   void remove(Hook& hook);
   [[nodiscard]] size_t size() const { return size_; }
 
-  // Has the QP whose turn it is try again; the caller holds no lock of a queue. True if the
-  // program is at work on that QP.
+  // Retries the send queue whose turn it is; the caller holds no queue's lock. True if the program
+  // is using that queue, so that it will retry by itself.
   bool retry_next(bool polling);
 
  private:
@@ -42,17 +43,18 @@ class WaitList {
   std::list<Sq*> waiting_;
 };
 
-// The background thread's list, of all such QPs.
+// The background thread's list of all waiting send queues. Thread-safe.
 class Waiters {
  public:
   explicit Waiters(os::EventLoop& loop) : timer_(loop, [this] { retry_all(); }) {}
 
-  // Has the QP tried again by `deadline`; and soon, if its request is `fresh`.
+  // Has the queue retried by `deadline`; and soon, if its WR has only just begun to wait (`fresh`).
   void add(WaitList::Hook& hook, os::Instant now, os::Instant deadline, bool fresh);
-  // The timer runs on: a QP that waits often would otherwise make two system calls each time.
+  // Leaves the timer running, since a QP that waits often would otherwise make two system calls
+  // each time.
   void remove(WaitList::Hook& hook) { list_.remove(hook); }
 
-  // Has that thread call `step`, under the control mutex, until it returns true.
+  // Has the background thread call `step`, under the control mutex, until it returns true.
   void defer(std::function<bool()> step);
 
   // For the background thread.

@@ -13,7 +13,8 @@ namespace {
 
 constexpr uint32_t kMaxOpenings = 1024;
 
-// Each opening of a domain binds one of its names, so the domain ends with the last of them.
+// Each opening of a domain binds one of the domain's socket names, so the domain ends with the last
+// opening, even if its process is killed.
 os::Fd claim_name(uint64_t identity, int flags) {
   const auto name = [&](uint32_t slot) {
     return "hostverbs/xrcd/" + std::to_string(identity) + "/" + std::to_string(slot);
@@ -27,7 +28,8 @@ os::Fd claim_name(uint64_t identity, int flags) {
   const bool exclusive = (flags & O_CREAT) && (flags & O_EXCL);
   constexpr Fault kExists{Reason::kInUse, "the file's XRC domain"};
   if (exclusive && exists()) refuse(EEXIST, kExists);
-  // Twice, since the search may have passed a slot that the only holder then took.
+  // Search twice: while one search runs, the only holder may close a later name and bind an earlier
+  // one.
   if (!(flags & O_CREAT) && !exists() && !exists())
     refuse(ENOENT, {Reason::kBadValue, "a file that has no XRC domain, without O_CREAT"});
   for (uint32_t slot = 0; slot < kMaxOpenings; ++slot) {

@@ -42,18 +42,18 @@ class RingModel {
 
   [[nodiscard]] bool overrun() const { return ring_.overrun(); }
   [[nodiscard]] bool full() const { return held() >= ring_.size(); }
-  [[nodiscard]] bool writing(Token token) const { return producers_[token].place.slot; }
+  [[nodiscard]] bool writing(Token token) const { return producers_[token].place.entry; }
 
   void claim(Token token) {
     const CqRing::Place place = CqRing(segment().view(), ring_.offset()).claim(token);
-    if (!admitted(place.slot)) return;
+    if (!admitted(place.entry)) return;
     producers_[token].place = place;
-    place.slot->cqe.imm_data = 0;  // Half written: nobody may read it yet.
+    place.entry->cqe.imm_data = 0;  // Half written: nobody may read it yet.
   }
 
   void publish(Token token) {
     Producer& producer = producers_[token];
-    producer.place.slot->cqe = {.imm_data = ++last_entry_, .src_qp = token};
+    producer.place.entry->cqe = {.imm_data = ++last_entry_, .src_qp = token};
     CqRing(segment().view(), ring_.offset()).publish(std::exchange(producer.place, {}));
     producer.published.push_back(last_entry_);
   }
@@ -74,10 +74,10 @@ class RingModel {
   // Refuses the entry `dropped`, as a CQ does one whose QP is gone.
   void absorb(size_t most, uint32_t dropped = 0) {
     size_t moved = 0;
-    ring_.absorb(most, [&](const queue::CqRingEntry& slot, Completion& completion) {
-      std::deque<uint32_t>& published = producers_.at(slot.cqe.src_qp).published;
+    ring_.absorb(most, [&](const queue::CqRingEntry& entry, Completion& completion) {
+      std::deque<uint32_t>& published = producers_.at(entry.cqe.src_qp).published;
       require(!published.empty());
-      require_equal(completion.wr_id = slot.cqe.imm_data, published.front());
+      require_equal(completion.wr_id = entry.cqe.imm_data, published.front());
       published.pop_front();
       ++moved;
       if (completion.wr_id != dropped) absorbed_.push_back(completion.wr_id);

@@ -41,7 +41,7 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
   return wr;
 }
 
-// A lone request, by the one thread that uses the QP, skips the loops.
+// A lone WR, from the thread to which the send lock is biased, skips the loops.
 [[gnu::flatten, gnu::hot]] int FastPath::post_send(ibv_qp* handle, ibv_send_wr* wr,
                                                    ibv_send_wr** bad_wr) {
   verbs::Qp& qp = verbs::Qp::of(handle);
@@ -58,8 +58,8 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
   return qp.sq.post_and_unlock(wr, bad_wr);
 }
 
-// The commonest request, with no call and no locked instruction but those of the hazard pointer and
-// the claim: a send of a few bytes.
+// The commonest WR, a send of a few bytes. It makes no call, and its only locked instructions are
+// those of the hazard pointer and of the CQ entry's claim.
 [[gnu::flatten, gnu::hot, gnu::noinline]] int FastPath::post_short(ibv_send_wr* wr,
                                                                    ibv_send_wr** bad_wr) {
   verbs::Qp& qp = qp_;
@@ -75,10 +75,10 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
   if (hazard.acquire(short_hazard_, shown)) [[likely]] {
     if (is_current()) [[likely]]
       place = publish_short(*wr, length);
-    if (!place.slot) [[unlikely]]
+    if (!place.entry) [[unlikely]]
       hazard.release(shown);
   }
-  if (!place.slot) [[unlikely]] {
+  if (!place.entry) [[unlikely]] {
     completions.leave_biased();
     return qp.sq.post_and_unlock(wr, bad_wr);
   }
@@ -93,7 +93,7 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
   return 0;
 }
 
-// Takes the receive and publishes the CQE of such a send; or gives no slot, and has done nothing.
+// Takes the receive and publishes the CQE of a short send; or gives no entry, and has done nothing.
 queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t length) {
   Target& target = *target_;
   const ibv_sge& sge = *wr.sg_list;
@@ -111,27 +111,28 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
       [[unlikely]]
     return {};
   const queue::CqRing::Place place = target.ring.try_claim(target.owner.token());
-  if (!place.slot) [[unlikely]]
+  if (!place.entry) [[unlikely]]
     return {};
 
-  // The target polls this line, and would take it back if anything else came first.
+  // The target polls this cache line, and would take it back if we paused, so write it in one
+  // burst.
   const mr::Dma dma;
-  Cqe& cqe = place.slot->cqe;
+  Cqe& cqe = place.entry->cqe;
   cqe = short_cqe_;
   cqe.byte_len = length;
   cqe.wqe = receive.index();
   if (wr.send_flags & IBV_SEND_SOLICITED) cqe.flags |= Cqe::kSolicited;
-  mr::copy_short(place.slot->payload.data(), reinterpret_cast<const std::byte*>(from), length);
+  mr::copy_short(place.entry->payload.data(), reinterpret_cast<const std::byte*>(from), length);
   target.ring.publish(place);
 
   target.list.take_alone(receive, link);
   const uint64_t number = target.progress.produced + 1;
   target.progress.produced = number;
-  state_.payloads.add(number, receive_.address(buffer.addr), length, place.slot->payload.data());
+  state_.payloads.add(number, receive_.address(buffer.addr), length, place.entry->payload.data());
   return place;
 }
 
-// The end of post_short(), where that takes calls. It has the hazard pointer and both locks.
+// The end of post_short() when that needs calls. The caller has the hazard pointer and both locks.
 [[gnu::noinline]] int FastPath::finish_short(const ibv_send_wr& wr, queue::CqRing::Place place,
                                              ibv_send_wr** bad_wr) {
   bool missed = false;
@@ -212,7 +213,7 @@ bool FastPath::send(const ibv_send_wr& wr, shm::Hazard& hazard) {
   return false;
 }
 
-// Both CQEs of a send whose receive has been taken. `fill` writes the slot's payload.
+// Writes both CQEs of a send whose receive has been taken. `fill` writes the ring entry's payload.
 template <class Fill>
 bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const ibv_sge& buffer,
                              uint8_t flag, const std::byte* cell, shm::Hazard& hazard, Fill fill) {
@@ -225,12 +226,12 @@ bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const
   std::unique_lock completions(qp_.sq.cq().lock, std::defer_lock);
   if (signaled) completions.lock();
   const queue::CqRing::Place place = target.ring.push(target.owner.token(), cqe, fill);
-  if (!place.slot) [[unlikely]]
+  if (!place.entry) [[unlikely]]
     return hand_over(receive), false;
   target.progress.produced.add();
   if (flag != 0) {
     state_.payloads.add(target.progress.produced, receive_.address(buffer.addr), length,
-                        cell ? cell : place.slot->payload.data());
+                        cell ? cell : place.entry->payload.data());
   }
   if (hazard.cancelled() && was_missed(hazard, flag != 0)) [[unlikely]]
     return false;
@@ -244,21 +245,22 @@ bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const
   return true;
 }
 
-// Leaves a receive that has been taken to the responder.
+// Leaves a receive that has been taken to the responder, which will report the CQ's overrun.
 [[gnu::noinline]] void FastPath::hand_over(queue::Cursor receive) {
   const os::InLibrary in_library;
   state_.hold_receive(*target_, receive);
   close();
 }
 
-// After a CQE was published under a hazard pointer that its owner has cancelled.
+// After a CQE was published under a cancelled hazard pointer: true if the target has gone on
+// without that CQE.
 [[gnu::noinline]] bool FastPath::was_missed(shm::Hazard& hazard, bool has_payload) {
-  // An owner advances its epoch before it cancels. So otherwise that was another peer, for an
-  // earlier use of this hazard pointer.
+  // An owner advances its epoch before it cancels. If the epoch stands, the cancellation was
+  // another peer's, for an earlier use of this hazard record.
   if (!hazard.take_cancellation() || is_current()) return false;
   const os::InLibrary in_library;
   const ibv_sge buffer{receive_.iova, 0, has_payload ? receive_.key : 0};
-  state_.payloads.lose_track(target_->progress.produced);  // Its MR may have gone.
+  state_.payloads.lose_track(target_->progress.produced);  // The payload's MR may have gone.
   close();
   return target_->has_missed_cqe(buffer);
 }

@@ -1,6 +1,6 @@
-// The fast path of a connected QP: flat functions, for a lone request and for a run of like ones,
-// over a cache of all that the responder would look up. It declines whatever is unusual,
-// and never fails a request: the responder then takes it from the start.
+// The fast path of a connected QP: flat functions, for a lone WR and for a run of WRs with one
+// opcode, over a translation cache of all that the responder would look up. It declines whatever is
+// unusual, and never fails a WR: the responder then takes the WR from the start.
 #pragma once
 
 #include "mr/translation.hpp"
@@ -14,7 +14,7 @@ class FastPath final : public verbs::DirectPoster {
   FastPath(verbs::Qp& qp, ResponderState& state, shm::HazardHint& hint)
       : qp_(qp), own_(qp.driver().shared), state_(state), hint_(hint) {}
 
-  // For a peer that is ready, once the responder has nothing in hand.
+  // Opens the fast path to a peer that is ready, once the responder holds nothing of an earlier WR.
   void open(Peer& peer);
   void close() { qp_.sq.direct = nullptr; }
 
@@ -23,10 +23,10 @@ class FastPath final : public verbs::DirectPoster {
   ibv_send_wr* post(ibv_send_wr* wr) override;
 
  private:
-  // Requests of a list share a hazard pointer, up to so many. A grace period waits for them all.
+  // Up to this many WRs of a list share one hazard pointer. More would hold up grace periods.
   static constexpr unsigned kLongestRun = shm::kMaxPieces;
 
-  // A key of the target's.
+  // The cached translation of one of the target's keys.
   struct Remote : mr::Translation {
     [[nodiscard]] std::byte* ours(uint64_t at) const {
       return reinterpret_cast<std::byte*>(at + mapping);
@@ -35,7 +35,7 @@ class FastPath final : public verbs::DirectPoster {
     mr::KeyEntry* region = nullptr;
     bool mapped = false;
     bool takes_payloads = false;
-    uint64_t mapping = 0;                 // From an iova to our address.
+    uint64_t mapping = 0;                 // Adding this to an iova gives our address.
     const mr::Import* fragile = nullptr;  // The import, if an access may raise SIGBUS.
   };
 
@@ -48,19 +48,19 @@ class FastPath final : public verbs::DirectPoster {
   };
 
   [[nodiscard]] bool is_open() const { return qp_.sq.direct == this; }
-  // Touch::kDirect is for such a key alone: with any other, it would make a revocation of private
-  // memory wait for us.
+  // True if the rkey is cached and its MR is mapped here. Only then may the hazard pointer show
+  // Touch::kDirect, which would make a revocation of private memory wait for us.
   [[nodiscard]] bool is_mapped(uint32_t rkey) const {
     return remote_.mapped && remote_.key == rkey;
   }
 
-  // These three have the send lock, by its bias, and give it up.
+  // The caller of these three holds the send lock by its bias, and they release it.
   int post_short(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   int finish_short(const ibv_send_wr& wr, queue::CqRing::Place place, ibv_send_wr** bad_wr);
   // GCC heeds a template's attributes only on its first declaration.
   template <ibv_wr_opcode opcode>
   [[gnu::flatten, gnu::hot, gnu::noinline]] int post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr);
-  // Like requests at the head of a list. It returns the rest, as do the two that it calls.
+  // Posts a run of WRs with one opcode from the head of a list, and returns the rest of the list.
   ibv_send_wr* post_run(ibv_send_wr* wr);
 
   // In fast_path.cpp.
@@ -83,7 +83,7 @@ class FastPath final : public verbs::DirectPoster {
   std::byte* check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, const ibv_sge& remote);
   [[nodiscard]] Access access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const;
 
-  // In fast_cache.cpp.
+  // In translation_cache.cpp.
   bool refresh(shm::Hazard& hazard);
   bool learn_local(const ibv_sge& sge, bool fetches);
   bool learn(Remote& remote, ibv_wr_opcode opcode, ibv_sge bytes, shm::Hazard& hazard);
@@ -101,16 +101,17 @@ class FastPath final : public verbs::DirectPoster {
   shm::SegmentHeader* shared_ = nullptr;
   uint32_t qpn_ = 0;
 
-  // The rest hold while the sum of our epoch and the target's is this.
+  // The translation cache. It is valid while the sum of our epoch and the target's equals
+  // `epochs_`.
   static constexpr uint64_t kNoEpoch = UINT64_MAX;
   uint64_t epochs_ = kNoEpoch;
   std::optional<Target> target_;
-  uint32_t opcodes_ = 0;  // One bit for each that both QPs allow.
+  uint32_t opcodes_ = 0;  // One bit for each opcode that both QPs allow.
   uint32_t pd_ = 0;
   uint8_t mtu_ = 0;
-  queue::Cqe short_cqe_{};     // Of a short send, but for its length and WQE.
-  uint64_t short_hazard_ = 0;  // What the hazard pointer of one shows.
-  uint32_t short_below_ = 0;   // It is shorter than this, which is 0 if the receives allow none.
+  queue::Cqe short_cqe_{};     // A short send's CQE, but for its length and WQE.
+  uint64_t short_hazard_ = 0;  // What a short send's hazard pointer shows.
+  uint32_t short_below_ = 0;   // A short send has fewer bytes. 0 if the receives allow none.
   mr::Translation local_;
   Remote receive_;
   Remote remote_;
@@ -127,7 +128,7 @@ inline void FastPath::post_done(const ibv_send_wr& wr, ibv_wr_opcode opcode, uin
   qp_.sq.post_done(wr, opcode, length, true);
 }
 
-// Null unless a plain access to the request's one SGE is right.
+// The address of the WR's one SGE; or null if its lkey fails, or a plain access might fault.
 inline std::byte* FastPath::local_bytes(const ibv_send_wr& wr, bool fetches) {
   const ibv_sge& sge = *wr.sg_list;
   if (!fetches && (wr.send_flags & IBV_SEND_INLINE)) return reinterpret_cast<std::byte*>(sge.addr);

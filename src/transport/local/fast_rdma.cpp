@@ -19,14 +19,14 @@ bool FastPath::knows(const ibv_sge& remote, ibv_wr_opcode opcode) const {
          (remote_.access & access_needed(opcode));
 }
 
-// True if a request is like the first of its run, and needs only the cached rkey.
+// True if a WR has its run's opcode, and needs only the cached rkey.
 bool FastPath::continues_run(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t ahead) const {
   if (wr.opcode != opcode || !qp_.sq.takes_simply(wr, ahead)) return false;
   const ibv_sge remote = remote_of(wr, opcode);
   return remote_.covers(remote.lkey, remote.addr, remote.length);
 }
 
-// The local bytes of such a request, or null to decline it.
+// The local buffer of a one-sided WR, or null to decline the WR.
 std::byte* FastPath::check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode,
                                      const ibv_sge& remote) {
   const uint64_t address = remote_.address(remote.addr);
@@ -79,12 +79,12 @@ template <ibv_wr_opcode opcode>
   }
 }
 
-// A lone request on mapped memory, with no call but the copy's. All else goes the way of a list.
+// A lone WR on mapped memory, with no call but the copy's. Any other WR goes the way of a list.
 template <ibv_wr_opcode opcode>
 int FastPath::post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   const ibv_sge remote = remote_of(*wr, opcode);
   if (!is_mapped(remote.lkey) || remote_.fragile) return qp_.sq.post_and_unlock(wr, bad_wr);
-  // The target may be polling this line, which then comes while the request is checked.
+  // The target may be polling this cache line, so fetch it while the WR is checked.
   if (opcode != IBV_WR_RDMA_READ) os::prefetch_for_write(remote_.ours(remote.addr));
   std::byte* local = nullptr;
   {
@@ -113,8 +113,8 @@ template ibv_send_wr* FastPath::post_one_sided<IBV_WR_ATOMIC_FETCH_AND_ADD>(ibv_
 // A run of small requests is one turn of the request ring, or one system call.
 [[gnu::flatten, gnu::noinline]] ibv_send_wr* FastPath::post_unmapped(ibv_send_wr* wr,
                                                                      shm::Hazard& hazard) {
-  // Either is one batch of the ring, so if that has to wait, the responder finds none of it
-  // collected.
+  // A run of small WRs, or one WR of up to kLongest, fits one batch of the ring. If the batch has
+  // to wait, the responder then takes over with nothing of it collected.
   constexpr uint32_t kSmall = 2048;
   constexpr uint32_t kLongest = 16 * shm::RequestRing::kLongestRequest;
   Pieces pieces;

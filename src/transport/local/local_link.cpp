@@ -15,7 +15,7 @@ namespace {
 // The first block has QPs 0 and 1, and the last the multicast QP.
 constexpr uint32_t kBlocks = block_of(kQpnMask) - 1;
 
-// How long connecting a QP waits for its peer to answer. One that runs takes microseconds.
+// How long connecting a QP waits for its peer's Hello. A peer that is running takes microseconds.
 constexpr os::Duration kIntroduction = std::chrono::milliseconds(500);
 
 constexpr size_t kLongestIpcMessage = sizeof(IpcMessage) + IpcMessage::kLongestBody;
@@ -60,7 +60,7 @@ void LocalLink::listen() {
     try {
       if (socket) add(std::move(socket));
     } catch (const os::Error&) {
-      // Too many peers. This one finds the socket closed.
+      // Too many peers. The new peer finds its socket closed.
     }
   });
 }
@@ -109,8 +109,9 @@ std::shared_ptr<Peer> LocalLink::find_ready(uint32_t block, Outcome& wait) {
   return state == Peer::State::kReady && peer->alive() ? peer : nullptr;
 }
 
-// Another user could claim any block, so for that we connect to the name ourselves. Process ids
-// mean nothing across pid namespaces.
+// Whether a peer really holds the block that its Hello names. Another user could name any block, so
+// connect to the block's socket and compare. Process ids mean nothing across pid namespaces, so the
+// same user is enough.
 bool LocalLink::holds_its_block(const Peer& peer) {
   Fault why;
   const std::shared_ptr<Peer> holder = find(peer.block(), why);
@@ -134,7 +135,7 @@ void LocalLink::hear(queue::Token token) {
     lock.lock();
     std::erase_if(by_block_, [&](const auto& entry) { return entry.second == peer; });
     lock.unlock();
-    // Its token stays taken until nothing in our queues bears it.
+    // The peer's token stays taken until nothing in our queues bears it.
     peer->forget(token);
     lock.lock();
     const uint32_t block = connections_.extract(token).mapped()->block;
@@ -154,7 +155,8 @@ void LocalLink::hear(queue::Token token) {
     const bool known =
         block != 0 &&
         (peer->trusted() || (holder != by_block_.end() && is_one_process(*peer, *holder->second)));
-    // Of two sockets, one that stays apart decides, since both ends learn that.
+    // If two sockets lead to a peer and one stays unmapped, that one decides, since both ends learn
+    // of it.
     const bool unmapped = known && peer->state() == Peer::State::kUnmapped;
     if (known) by_block_.try_emplace(block, peer);
     if (unmapped) by_block_[block] = peer;
@@ -162,7 +164,7 @@ void LocalLink::hear(queue::Token token) {
     if (unmapped) driver_.background.reopen_paths(block);
   }
   if (!was_ready) greeted_.notify_all();
-  // Pairs with the store in Peer::notify().
+  // Seq_cst: pairs with the store in Peer::notify(), whose sender found our socket full.
   if (driver_.shared.missed_wake_up.exchange(0, std::memory_order_seq_cst)) {
     queue::Token last = 0;
     while (const std::shared_ptr<Peer> other = next_mapped(last)) other->catch_up();
@@ -193,7 +195,7 @@ bool LocalLink::post(uint32_t block, const IpcMessage& ipc, std::span<const std:
 bool LocalLink::is_unmapped(uint32_t block) {
   Fault why;
   const std::shared_ptr<Peer> peer = find(block, why);
-  // Later the program could only be told that its peer does not answer.
+  // Refuse now: later the program could only be told that its peer does not answer.
   if (!peer && why.reason == Reason::kSystemCall && (why.seen == EMFILE || why.seen == ENFILE))
     refuse(static_cast<int>(why.seen), why);
   return peer && (driver_.profile.packets_only || peer->state() == Peer::State::kUnmapped);

@@ -11,9 +11,9 @@ namespace hv::transport {
 // Thread-safe: `mutex_` guards its tables of peers.
 class LocalLink final : public IpcSender, public verbs::Peers {
  public:
-  // Claims a block of QP numbers. `reader` gets the letters that come.
+  // Claims a block of QP numbers. `reader` gets the IPC messages that arrive.
   LocalLink(verbs::Driver& driver, Peer::Reader reader);
-  // Once the device has its link.
+  // Starts to accept peers. Call it once the driver has its links.
   void listen();
 
   [[nodiscard]] uint32_t block() const { return block_; }
@@ -63,7 +63,7 @@ class LocalLink final : public IpcSender, public verbs::Peers {
   std::mutex joining_;
   os::Fd multicast_name_;
 
-  std::mutex mutex_;  // Comes after all of the device's locks.
+  std::mutex mutex_;  // Comes after all the locks of the verbs objects.
   std::condition_variable greeted_;
   NumberPool tokens_{"peers", 1, queue::kTokens - 1};
   std::map<queue::Token, std::unique_ptr<Connection>> connections_;

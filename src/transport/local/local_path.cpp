@@ -30,7 +30,7 @@ Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
   begun_ = state_.holds_ring() ||
            (outcome.kind == Outcome::Kind::kBusy && (in_hand || state_.moved() != 0));
   const bool connected = qp_.type() == IBV_QPT_RC || qp_.type() == IBV_QPT_UC;
-  // Observers follow every request.
+  // Observers must see every WR, so with them the fast path stays closed.
   if (succeeded && connected && !in_hand && peer_ && peer_->state() == Peer::State::kReady &&
       !qp_.driver().observers) {
     fast_.open(*peer_);
@@ -45,8 +45,8 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   ibv_qp_attr& attr = qp_.attributes();
   const bool datagram = qp_.type() == IBV_QPT_UD;
   const uint32_t qpn = datagram ? wr.wr.ud.remote_qpn & kQpnMask : attr.dest_qp_num;
-  // Showing the right key from the start saves a fence, and the last one is a good guess. An XRC
-  // QP's owner cannot cancel what we do at an SRQ, so it must wait for us.
+  // Showing the right key from the start saves a fence, and the last receive's key is a good guess.
+  // An XRC QP's owner cannot cancel what we do at an SRQ, so Touch::kDirect makes it wait for us.
   const bool sends = is_send(wr.opcode);
   shm::Hazard hazard(hint_, std::max(qpn, 1U), sends ? last_key_ : rkey_of(wr),
                      qp_.type() == IBV_QPT_XRC_SEND ? shm::Touch::kDirect : shm::Touch::kNothing);
@@ -78,7 +78,7 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
     if (is_reliable(qp_.type()) || outcome.kind == Outcome::Kind::kBusy ||
         outcome.kind == Outcome::Kind::kUnmapped || outcome.status == IBV_WC_LOC_PROT_ERR)
       return outcome;
-    qp_.sq.note_drop(outcome.fault);  // Nobody answers these.
+    qp_.sq.note_drop(outcome.fault);  // UC and UD get no answer, so they succeed.
     state_.conclude(outcome);
     outcome = {};
   }
@@ -86,8 +86,9 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   return now.discards ? gathered : outcome;
 }
 
-// For a request that has waited in the request ring. One that the target has executed has
-// succeeded, whatever has become of the target since. Nothing if it is still to be delivered.
+// Goes on with a WR that has waited in the request ring. If the target has executed it, it has
+// succeeded, whatever has become of the target since. Gives nothing if the responder has more to
+// do.
 [[gnu::noinline]] std::optional<Outcome> LocalPath::resume(const Try& now, const Buffers& buffers) {
   const ibv_wr_opcode opcode = now.wr.opcode;
   if (is_send(opcode)) return std::nullopt;
@@ -104,7 +105,7 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
 
 [[gnu::noinline]] Outcome LocalPath::send_datagram(Try& now, uint32_t qpn, Buffers& buffers) {
   const auto& address = *static_cast<const queue::AddressVector*>(now.wr.wr.ud.ah);
-  // A fault in our own buffers must not cost a stranger a receive.
+  // Read the buffers first, so that a fault in them does not use up another program's receive.
   std::array<std::byte, mtu_bytes(kLargestMtu)> staged;
   if (buffers.cautious()) {
     const Outcome read =
@@ -124,7 +125,8 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   if (qpn != kMulticastQpn)
     return Outcome::unanswered({Reason::kNoRoute, "a group, with remote_qpn", qpn, kMulticastQpn});
 
-  // In the order of their numbers, so that a send that has to wait goes on where it was.
+  // Members are served in the order of their QP numbers, so a send that has to wait can go on where
+  // it was.
   now.multicast = true;
   for (uint32_t member; (member = link_.next_member(address.destination, served_)) != qpn;
        served_ = member) {
@@ -202,7 +204,8 @@ Outcome LocalPath::run(Responder& responder, const Try& now, Buffers& buffers) {
   }
 
   const bool sends = is_send(wr.opcode);
-  // A thread that sends to its own process may next poll only the receiver's CQ.
+  // A thread that sends to its own process may next poll only the receiver's CQ, which would not
+  // retry this WR.
   const bool asleep = is_reliable(qp_.type()) && (now.asleep || &peer_->side().shared == &own_);
   Outcome outcome = sends ? Outcome{} : responder.admit_range(wr.opcode, remote);
   if (outcome.done()) outcome = responder.take_receive(asleep);
@@ -217,7 +220,8 @@ Outcome LocalPath::run(Responder& responder, const Try& now, Buffers& buffers) {
                        : qp_.sq.complete_with(wr, [&] { return responder.publish(); });
 }
 
-// True if nothing has come from the peer since the last call.
+// True if nothing has come from the peer since the last call, so that this is a stream and no
+// ping-pong.
 bool LocalPath::is_streaming() {
   const uint32_t psn = own_.qps[index_of(qp_.number())].expected_psn();
   return std::exchange(heard_, psn) == psn;
@@ -228,7 +232,7 @@ void LocalPath::abandon() {
   state_.conclude(Outcome::failed(IBV_WC_WR_FLUSH_ERR, {}));
   begun_ = false;
   served_ = 0;
-  // A connected QP's receive is used by our next message, or flushed with that QP.
+  // A connected peer's receive is used by our next message, or flushed with the peer's QP.
   if (state_.receive_of() == 0 || qp_.type() == IBV_QPT_RC || qp_.type() == IBV_QPT_UC) return;
   if (!inner_hint_) inner_hint_.emplace(own_.hazards, true);
   state_.flush_receive(qp_.driver(), *inner_hint_,

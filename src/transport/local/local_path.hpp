@@ -6,6 +6,7 @@
 
 namespace hv::transport {
 
+// The QP's send lock guards it.
 class LocalPath final : public verbs::Path {
  public:
   LocalPath(LocalLink& link, verbs::Qp& qp, std::optional<uint32_t> dest_qpn);
@@ -16,16 +17,16 @@ class LocalPath final : public verbs::Path {
   void drop_dead_peer() override;
 
  private:
-  // One try of a request.
+  // What the steps of one try of a WR share.
   struct Try {
     const ibv_send_wr& wr;
     const Request& request;
     shm::Hazard& hazard;
     bool asleep;
     RecvInfo message;
-    bool discards = false;  // The response has no buffers to go to.
+    bool discards = false;  // The local buffers are bad, so the response is dropped.
     bool multicast = false;
-    bool cancelled = false;  // As the responder says.
+    bool cancelled = false;  // See Responder::cancelled().
   };
 
   Outcome attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled);
@@ -43,11 +44,11 @@ class LocalPath final : public verbs::Path {
   shm::SegmentHeader& own_;
   std::shared_ptr<Peer> peer_;
   uint32_t peer_block_ = 0;
-  bool peer_died_ = false;  // Only for a connected QP, which can never have another.
+  bool peer_died_ = false;  // Only for a connected QP, which can have no other peer.
   bool begun_ = false;
-  uint32_t served_ = 0;          // The last member that has the multicast in hand.
+  uint32_t served_ = 0;          // The last group member that has got the current multicast.
   uint32_t heard_ = UINT32_MAX;  // The PSN that our own QP expected at the last long send.
-  uint32_t generation_ = 0;      // The target's, at the last try.
+  uint32_t generation_ = 0;      // The target QP's generation at the last try.
   uint32_t last_key_ = 0;
   shm::HazardHint hint_{own_.hazards};
   std::optional<shm::HazardHint> inner_hint_;

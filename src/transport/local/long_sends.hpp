@@ -13,7 +13,8 @@ namespace hv::transport {
 // Thread-safe, since a lost update only makes one choice worse.
 class LongSends {
  public:
-  // Now and then it tries the slower way, a few times in a row so that the caches settle.
+  // True to use the ring. Now and then it tries the slower way, a few times in a row so that the
+  // caches settle.
   bool choose_ring() {
     sends_.add();
     return (by_ring_ <= by_call_) != (sends_ % 128 < 3);
@@ -22,7 +23,7 @@ class LongSends {
   void note(bool by_ring, os::Duration time, uint32_t bytes) {
     os::Relaxed<uint64_t>& cost = by_ring ? by_ring_ : by_call_;
     const uint64_t sample = static_cast<uint64_t>(time.count()) * 1024 / bytes;
-    // A rise may be an interruption, so it counts by steps.
+    // A slow sample may only have been interrupted, so the cost rises by small steps.
     cost = cost == 0 ? sample : std::min<uint64_t>(sample, cost + cost / 4 + 1);
   }
 

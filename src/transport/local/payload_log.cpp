@@ -10,7 +10,7 @@ void PayloadLog::begin(const QpView& target) {
   generation_ = target.word.generation();
   clear();
   asked_for_ = 0;
-  lose_track(target.progress.produced);  // We may have been reset since we sent those.
+  lose_track(target.progress.produced);  // Our own QP may have been reset since it sent those.
 }
 
 void PayloadLog::clear() {
@@ -20,7 +20,8 @@ void PayloadLog::clear() {
 }
 
 void PayloadLog::trim() {
-  // Acquire: those payloads are in place. Pairs with the release in Scatter::consume().
+  // Acquire: the payloads up to `consumed` are in place. Pairs with the release in
+  // Scatter::consume().
   const uint64_t consumed = consumption_->consumed.load(std::memory_order_acquire);
   if (unknown_ <= consumed) unknown_ = 0;
   if (entries().empty() || entries().front().number > consumed) return;
@@ -31,7 +32,7 @@ void PayloadLog::trim() {
 }
 
 [[gnu::noinline]] bool PayloadLog::grow() {
-  // Each trim takes a cache line from the target, so a stream gets room for this many.
+  // Each trim() takes a cache line from the target, so a stream gets room for this many entries.
   constexpr size_t kUsual = 128;
   const os::InLibrary in_library;
   trim();
@@ -48,7 +49,7 @@ void PayloadLog::trim() {
 }
 
 [[gnu::noinline]] bool PayloadLog::search(os::Range bytes) {
-  // Past this many, having them placed is cheaper than searching them for each request.
+  // Past this many entries, having the payloads placed is cheaper than a search for each request.
   constexpr size_t kLongestSearch = 256;
   for (; in_hull_ < entries().size(); ++in_hull_) hull_ = hull_ | entries()[in_hull_].bytes();
   if (unknown_ == 0 && (hull_ & bytes).empty()) return false;
@@ -83,7 +84,8 @@ bool PayloadLog::take_over(const QpView& target, shm::Hazard& hazard) {
   const Owner& owner = target.owner;
   if (owner.is_this_process() || owner.peer()->side().refuses_calls) return false;
   os::CopyGuard& guard = consumption_->guard;
-  // Only we set the flag. The store and the load of `unguarded` pair with CopyGuard::announce().
+  // Only this requester sets the flag. Seq_cst: either CopyGuard::announce() sees the new word, or
+  // we see its count in `unguarded`.
   uint64_t word = Consumption::begun(guard.word.load(std::memory_order_relaxed));
   uint64_t placed = Consumption::placed(word);
   guard.word.store(word, std::memory_order_seq_cst);
@@ -97,8 +99,8 @@ bool PayloadLog::take_over(const QpView& target, shm::Hazard& hazard) {
     all = owner.by_system_call({.opcode = IBV_WR_SEND}, pieces, hazard) == 0;
     if (all) placed = entry->number;
   }
-  // Release: those payloads are in place. Pairs with the acquires in verbs::Scatter.
-  // If we were stopped in turn, the target may have resumed, and be placing them again.
+  // At least release: the payloads are in place. Pairs with the acquires in verbs::Scatter. The
+  // exchange fails if we were stopped in turn, and the target has resumed and placed them itself.
   return guard.word.compare_exchange_strong(word, Consumption::ended(word, placed)) && all &&
          !hazard.cancelled();
 }

@@ -1,5 +1,6 @@
-// Where the payloads that one connected QP has left in its peer's CQEs are bound for. A later
-// request that overlaps one must come after it, whether or not the peer has polled.
+// The destinations of the payloads that one connected QP has left in its peer's CQEs. A later
+// request that overlaps a destination must take effect after that payload, whether or not the peer
+// has polled.
 #pragma once
 
 #include <memory>
@@ -12,28 +13,30 @@ namespace hv::transport {
 // Guarded by the QP's send lock.
 class PayloadLog {
  public:
-  // Comes first, whenever the target may have been reset.
+  // Call this before anything else whenever the target may have been reset.
   void follow(const QpView& target) {
     if (&target.consumption != consumption_ || target.word.generation() != generation_) [[unlikely]]
       begin(target);
   }
 
-  // False if there is no memory for one more.
+  // Makes room for one more payload. False if there is no memory.
   [[nodiscard]] bool make_room() { return has_room() || grow(); }
   [[nodiscard]] bool has_room() const { return end_ != limit_; }
-  // `number` counts the QP's CQEs. `source` is in the target's segment.
+  // `number` is the payload's place among the target QP's CQEs. `source` is in the target's
+  // segment.
   void add(uint64_t number, uint64_t address, uint32_t length, const std::byte* source) {
     *end_++ = {number, address, source, length};
   }
-  // The payloads up to this one may be bound for anywhere, so only the target can place them.
+  // Says that the destinations up to payload `number` are unknown, so only the target can place
+  // those.
   void lose_track(uint64_t number) { unknown_ = number; }
 
   [[nodiscard]] bool overlaps(os::Range bytes) {
     return (!entries().empty() || unknown_ != 0) && search(bytes);
   }
-  // True if the target has yet to place some.
+  // True if the target has yet to place some payloads.
   [[nodiscard]] bool pending() { return trim(), !entries().empty(); }
-  // Has them all placed. False if that takes time: try again.
+  // Has all the payloads placed. False if that takes time, so that the caller must try again.
   bool settle(const QpView& target, shm::Hazard& hazard);
 
  private:
@@ -61,10 +64,11 @@ class PayloadLog {
   uint64_t unknown_ = 0;
   shm::Consumption* consumption_ = nullptr;
   uint32_t generation_ = 0;
-  // Takes in the first `in_hull_` entries. Only a request that has to ask pays for it.
+  // One range that covers the first `in_hull_` entries. It is extended lazily, so sends do not pay
+  // for it.
   os::Range hull_;
   size_t in_hull_ = 0;
-  uint64_t asked_for_ = 0;  // The last payload about which the target has had a notice.
+  uint64_t asked_for_ = 0;  // The last payload for which we have woken the target.
   os::Instant next_look_;
 };
 

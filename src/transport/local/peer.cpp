@@ -15,7 +15,7 @@ namespace {
 using verbs::WakeUp;
 
 constexpr os::Duration kGreetingTime = std::chrono::seconds(2);
-constexpr int kSocketBuffer = 1 << 20;  // For packets. The kernel grants what it may.
+constexpr int kSocketBuffer = 1 << 20;  // For packets. The kernel may give less.
 
 // A peer's eventfd takes a descriptor that the program cannot have, so we borrow only so many.
 std::shared_ptr<const os::Fd> borrow(os::Fd eventfd) {
@@ -32,13 +32,13 @@ std::shared_ptr<const os::Fd> borrow(os::Fd eventfd) {
           }};
 }
 
-template <class RecvInfo>
-std::span<const std::byte> bytes_of(const RecvInfo& message) {
+template <class Pod>
+std::span<const std::byte> bytes_of(const Pod& message) {
   return std::as_bytes(std::span(&message, 1));
 }
 
-template <class RecvInfo>
-bool send(const os::Fd& socket, const RecvInfo& message, int passed = -1) {
+template <class Pod>
+bool send(const os::Fd& socket, const Pod& message, int passed = -1) {
   return os::send_message(socket, bytes_of(message), passed);
 }
 
@@ -46,7 +46,8 @@ bool has_left() { return errno == EPIPE || errno == ECONNRESET; }
 
 }  // namespace
 
-// Its background thread outlives its main thread, but that id holds only in one pid namespace.
+// `thread` is the peer's background thread, which outlives its main thread. That id holds only in
+// the peer's pid namespace, so across namespaces the process id stands in.
 Peer::Side::Side(verbs::Driver& driver, os::Fd segment_fd, const Hello& hello, pid_t process)
     : block(hello.block),
       thread(hello.pid == process ? hello.thread : process),
@@ -65,7 +66,7 @@ Peer::Peer(verbs::Driver& driver, RingServer& server, os::Fd socket, queue::Toke
       pid_(os::credentials(socket_).pid) {
   setsockopt(fd(), SOL_SOCKET, SO_SNDBUF, &kSocketBuffer, sizeof kSocketBuffer);
   const Hello hello{shm::kLayoutVersion, driver.block(), token, getpid(), driver.loop.thread_id()};
-  // One that has left already may have sent a last message.
+  // A peer that has left already may have sent a last message, which is still wanted.
   if (!os::send_with_credentials(socket_, bytes_of(hello)) && !has_left())
     refuse(errno, {Reason::kSystemCall, "sendmsg"});
 }
@@ -92,7 +93,7 @@ bool Peer::hear_hello() {
   return tell({WakeUp::Kind::kSegment}, driver_.segment.fd());
 }
 
-// Without a segment, we stay apart.
+// With an empty `segment`, the peer stays unmapped.
 bool Peer::hear_segment(os::Fd segment) {
   if (state() != State::kGreeting) return true;
   try {
@@ -102,7 +103,7 @@ bool Peer::hear_segment(os::Fd segment) {
       side_ = std::move(side);
     }
   } catch (const std::exception&) {
-    // Out of address space. Packets need none.
+    // Out of address space, so the peer stays unmapped, and gets packets.
   }
   state_.store(side_ ? State::kMapped : State::kUnmapped,
                std::memory_order_seq_cst);  // Pairs with state().
@@ -225,8 +226,8 @@ void Peer::close() {
 
 void Peer::forget(queue::Token token) {
   if (!side_) return;
-  // Its requests must not reach the receives that it had taken, once those are posted again. Its
-  // payloads are still wanted.
+  // Close the peer's ring first, so that its requests cannot write to the receives that are about
+  // to be posted again. Keep the area's memory meanwhile, since its cells may hold payloads.
   os::Segment::Block area = server_.close_area(area_);
   driver_.background.forget_peer(token);
   if (side_->shared.alive.held()) server_.keep(std::move(area));
@@ -256,8 +257,8 @@ bool Peer::gone() const {
 
 [[gnu::noinline]] void Peer::notify(WakeUp wake_up) {
   if (send(socket_, wake_up)) return;
-  // Pairs with the exchange in LocalLink::hear(). If the second try fails too, the peer has yet to
-  // read on.
+  // Seq_cst: pairs with the exchange in LocalLink::hear(), which follows each read of a socket. If
+  // the second send fails too, the socket is still full, so that exchange is yet to come.
   side_->shared.missed_wake_up.store(1, std::memory_order_seq_cst);
   send(socket_, wake_up);
 }

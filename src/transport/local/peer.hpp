@@ -1,9 +1,10 @@
 // Another process on this host, or this one, at the far end of a socket.
 //
-// Each side sends a Hello, with which the kernel says who it is. A side that hears its own user
-// sends its segment, and says Ready once it has mapped the other's. A side sends requests only
-// after it hears Ready, since from then on its hazard pointers are heeded. If either may not map
-// the other's segment, they stay apart, and exchange only letters.
+// Each side sends a Hello, with which the kernel says who the sender is. A side that hears from its
+// own user sends its segment, and says kReady once it has mapped the other's. A side sends requests
+// only after it hears kReady, since only then do the other's grace periods read its hazard
+// pointers. If either may not map the other's segment, both stay *unmapped*, and exchange only IPC
+// messages.
 #pragma once
 
 #include <optional>
@@ -20,6 +21,8 @@
 
 namespace hv::transport {
 
+// The background thread changes it, under the control mutex. Requesters on any thread read
+// `state()`, and use `side()` once the state allows.
 class Peer : public std::enable_shared_from_this<Peer> {
  public:
   enum class State { kGreeting, kMapped, kReady, kUnmapped };
@@ -32,35 +35,38 @@ class Peer : public std::enable_shared_from_this<Peer> {
     pid_t thread;
   };
 
-  // The peer's side of things, known from its Hello.
+  // What we have of the peer once its segment is mapped.
   struct Side {
     Side(verbs::Driver& driver, os::Fd segment_fd, const Hello& hello, pid_t process);
 
     const uint32_t block;
     const pid_t thread;        // 0 if it is in a pid namespace that we cannot see.
-    const queue::Token token;  // Our name in its queues.
+    const queue::Token token;  // Our token in the peer's queues.
     const os::Fd fd;
     const os::Mapping mapping;  // Empty if the peer is this process.
     const os::SegmentView segment;
     shm::SegmentHeader& shared;
     mr::Imports imports;
-    os::Relaxed<bool> refuses_calls;  // process_vm_writev does not reach it.
+    os::Relaxed<bool> refuses_calls;  // process_vm_writev does not reach the peer.
     LongSends long_sends;
-    // These two are there once it is ready.
+    // These two exist once the peer is ready.
     std::optional<shm::PayloadPool> cells;
     std::optional<RingClient> ring;
   };
 
-  // `token` is the peer's name in our queues.
+  // `token` is the peer's token in our queues.
   Peer(verbs::Driver& driver, RingServer& server, os::Fd socket, queue::Token token);
 
   [[nodiscard]] int fd() const { return socket_.get(); }
   [[nodiscard]] pid_t pid() const { return pid_; }
   [[nodiscard]] uid_t user() const { return os::credentials(socket_).uid; }
   [[nodiscard]] os::Instant since() const { return since_; }
-  // Pairs with the stores in hear_segment() and hear_ready(), which follow the making of side().
+  // At least acquire: side() is complete for the state that this gives. Seq_cst, so that a grace
+  // period which misses a new peer is seen by that peer. Pairs with hear_segment() and
+  // hear_ready().
   [[nodiscard]] State state() const { return state_.load(std::memory_order_seq_cst); }
-  // What a datagram gets before it is ready: after a while, the same as if it did not answer.
+  // The outcome of a datagram to a peer that is not ready yet: kBusy, and after a while
+  // kUnanswered.
   [[nodiscard]] Outcome await_greeting() const;
   [[nodiscard]] queue::Token token() const { return side_->token; }
   [[nodiscard]] Side& side() { return *side_; }
@@ -71,32 +77,36 @@ class Peer : public std::enable_shared_from_this<Peer> {
   [[nodiscard]] bool trusted() const { return trusted_; }
   [[nodiscard]] uint32_t block() const { return hello_.block; }
 
-  // For a peer that is mapped. It makes no system call.
+  // Whether a mapped peer lives. It makes no system call.
   [[nodiscard]] bool alive() const { return !closed_ && side_->shared.alive.held(); }
   [[nodiscard]] bool closed() const { return closed_; }
-  // Stronger than not alive: none of its threads will touch our memory again.
+  // Stronger than !alive(): none of the peer's threads will touch our memory again.
   [[nodiscard]] bool gone() const;
   // See os::is_stopped().
   [[nodiscard]] bool is_stopped() const;
 
-  // The eventfd of one of its completion channels. Null until it has lent it, which this asks for.
+  // The eventfd of one of the peer's completion channels. The first call asks the peer for it, and
+  // gives null until it has come.
   std::shared_ptr<const os::Fd> channel(uint32_t number);
 
-  // Never waits. If the socket is full, the peer looks at everything instead.
+  // Sends a wake-up, and never waits. If the socket is full, the peer attends to everything
+  // instead.
   void notify(verbs::WakeUp wake_up);
-  // A MAD, for which the caller holds the control mutex, waits for room. Other letters are lost.
+  // If the socket is full, a MAD waits for room, for which the caller holds the control mutex.
+  // Other messages are lost.
   bool post(const IpcMessage& ipc, std::span<const std::byte> body);
 
   // For the background thread: handles what has arrived. False at the end.
   using Reader = std::function<void(uint32_t block, bool trusted, const IpcMessage&,
                                     std::span<const std::byte>)>;
   bool hear(std::span<std::byte> buffer, const Reader& reader);
-  // Does what a notice that was lost may have asked for.
+  // Does whatever a lost wake-up may have asked for.
   void catch_up();
   void close();
-  // After close(): clears up what it has left in our queues, under `token`.
+  // After close(): frees what the peer had claimed in our queues under `token`.
   void forget(queue::Token token);
-  // Under the control mutex: true, once, if it has our channel.
+  // True, once, if the peer has the eventfd of this channel of ours. The caller holds the control
+  // mutex.
   bool end_loan(uint32_t number) { return lent_channels_.erase(number) > 0; }
 
  private:
@@ -124,7 +134,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   os::Relaxed<bool> closed_;
   std::unique_ptr<Side> side_;
   os::SpinLock channels_lock_;
-  std::map<uint32_t, std::shared_ptr<const os::Fd>> channels_;  // Those that we have asked for.
+  // The eventfds that we have asked for.
+  std::map<uint32_t, std::shared_ptr<const os::Fd>> channels_;
 };
 
 }  // namespace hv::transport

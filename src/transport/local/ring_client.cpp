@@ -10,7 +10,7 @@ using shm::RequestRing;
 
 // A target that attends takes a request well within this, which is about one system call.
 constexpr os::Duration kPromptly = 2us;
-// Enough for its background thread to wake.
+// Long enough for the target's background thread to wake.
 constexpr os::Duration kAfterWakeUp = 40us;
 
 }  // namespace
@@ -58,18 +58,19 @@ const std::byte* RingClient::result_of(uint64_t sequence) {
 }
 
 bool RingClient::is_free() {
-  // Pairs with RingServer::serve(): that thread has finished with the slots.
+  // At least acquire: the serving thread has finished with the old requests. Pairs with the last
+  // store in RingServer::serve().
   if (maybe_serving_) maybe_serving_ = ring_.serving.load(std::memory_order_seq_cst) != 0;
   return !held_for_caller_ && !maybe_serving_;
 }
 
-// As many as fit, each of which the target may begin at once.
+// Posts as many requests as fit. The target may begin each at once.
 void RingClient::post(const Access& access, const Pieces& pieces) {
   const mr::Dma dma;
   next_ = last_ + 1;
   settled_ = false;
   fetches_ = is_fetch(access.opcode);
-  // There is one inline result.
+  // The ring has room for only one inline result.
   const bool may_be_inline = !fetches_ || pieces.left().size() == 1;
   size_t unit = 1;
   for (const Piece& piece : pieces.left()) {
@@ -104,7 +105,7 @@ void RingClient::post(const Access& access, const Pieces& pieces) {
 }
 
 bool RingClient::await_answer(bool required) {
-  // Relaxed: settle() reads them again.
+  // Relaxed: settle() reads both words again, with acquire.
   const auto answered = [&] {
     return ring_.done.load(std::memory_order_relaxed) >= last_ ||
            ring_.failed.load(std::memory_order_relaxed) >= next_;
@@ -115,7 +116,7 @@ bool RingClient::await_answer(bool required) {
         now > progress) {
       progress = now;
     } else if (target_.active_ring != offset_ && rung_again++ < 2) {
-      target_.active_ring = offset_;  // Another requester has rung since.
+      target_.active_ring = offset_;  // Another requester has made its ring the active one.
     } else {
       if (required) peer_.notify({verbs::WakeUp::Kind::kRequests});
       return required && os::spin_until(answered, kAfterWakeUp);
@@ -126,16 +127,17 @@ bool RingClient::await_answer(bool required) {
 
 void RingClient::take_back() {
   if (taken_back_ == last_) return;
-  // Pairs with RingServer::serve(): it sees this, or target_has_left() sees it serving.
+  // Seq_cst: either RingServer::serve() sees this word, or target_has_left() sees that it is
+  // serving.
   ring_.guard.word.store(taken_back_ = last_, std::memory_order_seq_cst);
   maybe_serving_ = true;
   next_look_ = os::Clock::now() + 50us;
 }
 
-// After take_back(): nothing until the target will touch no more of the batch. Then the request
-// that it has executed and may not have counted, or 0.
+// After take_back(): gives nothing while the target may still execute part of the batch. Then gives
+// the request that the target has executed but perhaps not counted, or 0.
 std::optional<uint64_t> RingClient::target_has_left() {
-  // Both pair with the store in take_back(), as it says.
+  // Seq_cst, like the load of `unguarded` below: both follow the store in take_back().
   maybe_serving_ = ring_.serving.load(std::memory_order_seq_cst) != 0;
   if (!maybe_serving_ || !peer_.alive()) return 0;
   if (os::Clock::now() < next_look_) return std::nullopt;
@@ -145,11 +147,14 @@ std::optional<uint64_t> RingClient::target_has_left() {
   return stopped ? ring_.receipt.read(peer_.pid()) : std::nullopt;
 }
 
+// True once the target will execute no more of the batch, and `last_done_` and `error_` say how it
+// went.
 bool RingClient::settle() {
   if (settled_) return true;
   last_done_ = last_;
   error_ = 0;
-  // The acquires here: the bytes, and `error`. They pair with the releases in RingServer::serve().
+  // The acquires here get the requests' bytes and `error`. They pair with the releases in
+  // RingServer::serve().
   if (ring_.done.load(std::memory_order_acquire) >= last_) [[likely]]
     return settled_ = true;
   const bool failed = ring_.failed.load(std::memory_order_acquire) >= next_;
@@ -165,14 +170,14 @@ bool RingClient::settle() {
 
 void RingClient::take_back_and_wait() {
   take_back();
-  // A thread that is serving has lost its processor, or is in a page fault.
+  // If this has to wait, the serving thread has lost its processor, or is in a page fault.
   const os::Instant end = os::Clock::now() + 10ms;
   for (os::Backoff backoff; !settle() && os::Clock::now() < end;) backoff.pause();
 }
 
 void RingClient::abandon() {
   const std::lock_guard held(lock_);
-  take_back_and_wait();  // The caller may next give up a receive that the requests name.
+  take_back_and_wait();  // The caller may next release a receive that the requests write to.
   held_for_caller_ = false;
 }
 
@@ -187,7 +192,8 @@ bool RingClient::worth_asking() {
 }
 
 void RingClient::note_miss(const Access& access) {
-  // A dense stream is worth a thread of the target. If that does not come, we ask ever less often.
+  // A dense stream of requests is worth waking the target's background thread for. If that thread
+  // does not start to spin, ask ever less often.
   const os::Instant now = os::Clock::now();
   const bool dense = backoff_ >= 7 && now - last_miss_ < (backoff_ + 1) * 20us;
   if (dense && access.opcode != IBV_WR_SEND && ++misses_ >= misses_per_wake_up_) {

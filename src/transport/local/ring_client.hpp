@@ -12,18 +12,18 @@ namespace hv::transport {
 
 class Peer;
 
-// Thread-safe. Results are those of Owner::transfer().
+// Thread-safe: `lock_` guards it. Its results are those of Owner::transfer().
 class RingClient {
  public:
   RingClient(Peer& peer, os::SegmentView segment, shm::RequestRing& ring);
 
-  // Has the target move the pieces. Unless that is `required`, it leaves those that the target does
-  // not take promptly, and then for a while does not ask.
+  // Has the target move the pieces. Unless the ring is `required`, this takes back the pieces that
+  // the target does not move promptly, leaves them to the caller, and skips the ring for a while.
   int execute(const Access& access, Pieces& pieces, bool required);
 
   // For the caller that got EINPROGRESS: passes the finished requests, up to `most` bytes, to
-  // `take(result, length)`. A write's result is null. The ring is free again on any result but
-  // EINPROGRESS, which it also gives if finished requests are left.
+  // `take(result, length)`. A write's result is null. The caller keeps the ring only if this gives
+  // EINPROGRESS again, as it also does if finished requests are left.
   template <class Take>
   int collect(uint64_t most, Take take) {
     const std::lock_guard held(lock_);
@@ -37,17 +37,18 @@ class RingClient {
     held_for_caller_ = false;
     return most > 0 ? error_ : 0;
   }
-  // For the same caller, in place of that. The requests may still take effect.
+  // For the same caller, to give up the ring without collecting. The requests may still take
+  // effect.
   void abandon();
 
  private:
-  // What we have posted, where the target cannot change it.
-  struct Posted {
+  // A private copy of what a posted request says, which the target cannot change.
+  struct PostedRequest {
     uint32_t length;
     uint8_t unit;
   };
 
-  Posted& posted(uint64_t sequence) { return posted_[sequence % shm::kMaxPieces]; }
+  PostedRequest& posted(uint64_t sequence) { return posted_[sequence % shm::kMaxPieces]; }
   const std::byte* result_of(uint64_t sequence);
   bool is_free();
   void post(const Access& access, const Pieces& pieces);
@@ -65,21 +66,24 @@ class RingClient {
   const uint32_t offset_;
 
   os::QueueLock lock_;  // Guards the rest.
-  // One batch at a time: from `next_`, the first that is not collected, to `last_`.
+  // One batch is in the ring at a time: from `next_`, the first request that is not collected, to
+  // `last_`.
   uint64_t next_ = 1;
   uint64_t last_ = 0;
   uint64_t taken_back_ = 0;
   bool fetches_ = false;
   bool held_for_caller_ = false;
   bool maybe_serving_ = false;  // A stopped thread of the target may be inside an earlier batch.
-  os::Instant next_look_;       // At whether the target is stopped.
-  // Once the batch is settled, the target executes no more of it.
+  os::Instant next_look_;       // When to check again whether the target is stopped.
+  // A batch is *settled* once the target will execute no more of it. It then got as far as
+  // `last_done_`.
   bool settled_ = false;
   uint64_t last_done_ = 0;
   int error_ = 0;
-  std::array<Posted, shm::kMaxPieces> posted_{};
+  std::array<PostedRequest, shm::kMaxPieces> posted_{};
 
-  // Whether the target attends is learnt by asking, and ever less often.
+  // Only posting a request shows whether the target attends. After misses, ever more requests skip
+  // the ring.
   uint32_t attendance_ = 0;
   uint32_t backoff_ = 0;
   uint32_t to_skip_ = 0;

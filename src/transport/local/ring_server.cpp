@@ -40,7 +40,8 @@ os::Segment::Block RingServer::close_area(uint32_t area) {
 }
 
 void RingServer::serve(RequestRing& ring) {
-  // These two pair with RingClient::take_back(): we see its word, or it sees us serving.
+  // Seq_cst: either we see the word that RingClient::take_back() stores, or the requester sees us
+  // serving.
   ring.serving.store(1, std::memory_order_seq_cst);
   const uint64_t word = ring.guard.word.load(std::memory_order_seq_cst);
   const uint64_t first = std::max<uint64_t>(ring.served, word) + 1;
@@ -54,7 +55,7 @@ void RingServer::serve(RequestRing& ring) {
     const uint32_t first_qpn = driver_.shared.identity.block << kQpIndexBits;
     const auto qpn_of = [&](uint64_t at) { return first_qpn | index_of(ring.request(at).qp_tag); };
     shm::Hazard hazard(hint_, qpn_of(next), ring.request(next).key);
-    // The releases below: the bytes, and `error`. They pair with RingClient::settle().
+    // The releases below publish the requests' bytes and `error` to RingClient::settle().
     for (bool failed = ring.failed.load(std::memory_order_relaxed) > word; is_posted(next);
          ++next) {
       if (failed) continue;
@@ -71,8 +72,8 @@ void RingServer::serve(RequestRing& ring) {
   ring.serving.store(0, std::memory_order_release);
 }
 
-// The responder has passed the request, but its key or QP may have been revoked since: ESTALE.
-// ECANCELED if it has been taken back.
+// Executes one request, which the requester has already checked. ESTALE if its key or QP has been
+// revoked since, and ECANCELED if it has been taken back.
 int RingServer::execute(RequestRing& ring, uint64_t sequence, uint64_t word, shm::Hazard& hazard) {
   shm::RingRequest& request = ring.request(sequence);
   const auto opcode = static_cast<ibv_wr_opcode>(request.opcode % 16);
@@ -95,7 +96,7 @@ int RingServer::execute(RequestRing& ring, uint64_t sequence, uint64_t word, shm
 
   mr::OwnMemory& own = driver_.regions.memory;
   if (atomic) {
-    // An atomic is never done again by another way, so nothing need call it off.
+    // An atomic is never repeated by another way, so it needs no guard.
     std::array<uint64_t, 2> operands{};
     std::memcpy(&operands, request.bytes.data(), sizeof operands);
     uint64_t before = 0;
@@ -136,7 +137,8 @@ void RingServer::attend(uint32_t area) {
   driver_.loop.spin([this] { return spinning_ = spin(); });
 }
 
-// One slice of time, after which the thread looks at its descriptors. False to stop.
+// Spins for one slice of time, after which the thread looks at its descriptors. False to stop
+// spinning.
 bool RingServer::spin() {
   constexpr os::Duration kIdle = 50us;
   const os::Instant start = os::Clock::now();

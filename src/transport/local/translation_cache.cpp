@@ -1,4 +1,5 @@
-// How the fast path learns what the responder would say of its target and its keys.
+// Fills the fast path's translation cache with what the responder would say of the target and its
+// keys.
 #include "transport/local/fast_path.hpp"
 
 namespace hv::transport {
@@ -15,7 +16,7 @@ void FastPath::open(Peer& peer) {
   short_below_ = 0;
 }
 
-// Asks the responder's rules anew.
+// Applies the responder's rules to the target QP again, after an epoch has advanced.
 [[gnu::noinline]] bool FastPath::refresh(shm::Hazard& hazard) {
   const uint64_t epochs = own_.load_epoch() + shared_->load_epoch();
   epochs_ = kNoEpoch;
@@ -59,7 +60,8 @@ void FastPath::open(Peer& peer) {
   return true;
 }
 
-// For an rkey that turns out to be mapped, it leaves the hazard pointer showing Touch::kDirect.
+// Caches one key of the target's. If it is an rkey whose MR is mapped, the hazard pointer is left
+// showing Touch::kDirect.
 [[gnu::noinline]] bool FastPath::learn(Remote& remote, ibv_wr_opcode opcode, ibv_sge bytes,
                                        shm::Hazard& hazard) {
   const os::InLibrary in_library;
@@ -87,7 +89,7 @@ void FastPath::open(Peer& peer) {
     if (!hazard.begin(Touch::kDirect)) return false;
     const mr::Import* import = target.owner.import_of(*extent.region, opcode != IBV_WR_RDMA_READ);
     const std::byte* ours = import ? import->find(first, found.length) : nullptr;
-    // A send could not give its receive back after a fault.
+    // A send avoids a mapping that may raise SIGBUS, since it could not give its receive back.
     if (ours && !(sends && import->may_fault)) {
       found.mapped = true;
       found.mapping = reinterpret_cast<uintptr_t>(ours) - found.iova;

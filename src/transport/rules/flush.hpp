@@ -1,10 +1,11 @@
-// RDMA FLUSH: its rules. Only a region's owner can make the sync (flush_worker.hpp).
+// The rules of RDMA FLUSH. Only the MR's owner can make the sync (verbs/flush_worker.hpp).
 #pragma once
 
 #include "transport/rules/responder_rules.hpp"
 
 namespace hv::transport {
 
+// The fields of a FLUSH request.
 struct Flush {
   // ibv_send_wr has no fields for a flush, so it borrows those of an atomic.
   static Flush of(const ibv_send_wr& wr) {
@@ -19,7 +20,7 @@ struct Flush {
   [[nodiscard]] bool persistent() const { return placement & newer::kFlushPersistent; }
   // The requester checks this when it posts, and a packet's receiver again.
   [[nodiscard]] Fault malformed() const;
-  // The caller's hazard pointer shows the key. `bytes` are the owner's addresses.
+  // Checks the rkey, which the caller's hazard pointer shows. `bytes` gets the owner's addresses.
   Nak resolve(shm::SegmentHeader& target, uint32_t pd, os::Range& bytes) const;
 
   uint32_t rkey;

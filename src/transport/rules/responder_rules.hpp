@@ -23,11 +23,11 @@ struct Request {
   uint8_t mtu;
 };
 
-// A request that a QP rejects.
+// How a QP rejects a request: what each side's program sees of it.
 struct Nak {
   Fault fault;
   ibv_wc_status for_requester = IBV_WC_SUCCESS;
-  // The responder learns of it by an event, or else by the status of the receive that was used up.
+  // The responder's program gets either this event, or the status of the receive that was used up.
   std::optional<ibv_event_type> event;
   ibv_wc_status for_receive = IBV_WC_SUCCESS;
 };
@@ -36,7 +36,7 @@ inline Nak access_error(const Fault& fault) {
   return {fault, IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR};
 }
 
-// Of a request that has used up a receive.
+// An access error of a request that has already used up a receive.
 inline Nak late_access_error(const Fault& fault) {
   return {fault, IBV_WC_REM_ACCESS_ERR, std::nullopt, IBV_WC_LOC_ACCESS_ERR};
 }
@@ -48,14 +48,14 @@ inline Nak receive_error(const Fault& fault) {
   return {fault, IBV_WC_REM_OP_ERR, std::nullopt, IBV_WC_LOC_PROT_ERR};
 }
 
-// The flag that both the QP and the region must have; 0 for a send or a flush.
+// The access flag that both the QP and the MR must have; 0 for a send or a flush.
 constexpr uint32_t access_needed(ibv_wr_opcode opcode) {
   if (is_send(opcode) || opcode == newer::kWrFlush) return 0;
   if (opcode == IBV_WR_RDMA_READ) return IBV_ACCESS_REMOTE_READ;
   return is_atomic(opcode) ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_WRITE;
 }
 
-// What a request that has arrived at a QP wants of its rkey; or, for a send, of its receive's lkey.
+// What a request that has arrived at a QP needs of its rkey; or, for a send, of its receive's lkey.
 constexpr mr::Use use_for(ibv_wr_opcode opcode, uint32_t pd, uint32_t qpn) {
   if (is_send(opcode)) return {false, pd, IBV_ACCESS_LOCAL_WRITE | mr::KeyEntry::kLive};
   return {true, pd, access_needed(opcode) | mr::KeyEntry::kLive, qpn};
@@ -111,8 +111,8 @@ inline Fault finds_invalid(const shm::QpRecord& qp, const Request& request) {
   return {};
 }
 
-// Why an XRC QP cannot pass a request on to this QP, which is in `state`. The caller's hazard
-// pointer shows it.
+// Why an XRC_RECV QP cannot pass a request on to an XRC SRQ, whose context is in `state`. The
+// caller's hazard pointer shows that context.
 inline Fault check_xrc_srq(const shm::QpRecord& qp, const shm::QpRecord& xrc_context,
                            ibv_qp_state state, uint32_t srqn) {
   const bool found = shm::QpRecord::can_receive(state) && xrc_context.type == kXrcSrqType &&

@@ -1,4 +1,4 @@
-// How long a requester goes on trying one request, on every link. It reads no clock.
+// How long a requester retries one WR, on every link. It reads no clock.
 #pragma once
 
 #include "base/outcome.hpp"
@@ -15,29 +15,31 @@ static_assert(rnr_delay(12) == std::chrono::microseconds(640) &&
               rnr_delay(31) == std::chrono::microseconds(491'520) &&
               rnr_delay(0) == std::chrono::microseconds(655'360));
 
-// How long hardware waits before each retry; and with no timeout, longer than any RTO.
+// The Local ACK Timeout, 4.096 us * 2^timeout. A `timeout` of 0 means none, and gives hours.
 constexpr os::Duration ack_timeout(const ibv_qp_attr& attr) {
   return os::Duration(int64_t{4096} << (attr.timeout == 0 ? 31 : attr.timeout));
 }
 
-// For counting retries. With no timeout there are none, but a wait should show.
+// The time that counts as one retry. With no timeout an adapter makes none, but `ps` should show
+// the wait.
 inline os::Duration retry_delay(const Outcome& outcome, const ibv_qp_attr& attr) {
   if (outcome.kind == Outcome::Kind::kNotReady) return rnr_delay(outcome.rnr_timer);
   return attr.timeout == 0 ? std::chrono::seconds(1) : ack_timeout(attr);
 }
 
-// Requesters try far more often than an adapter would, so their tries are counted in an adapter's
-// time-outs. One try uses up at most one of those, however long the process is kept from the next.
+// Our requesters retry far more often than an adapter would, so this counts an adapter's time-outs
+// instead of tries. One try uses up at most one time-out, however long the process was stopped
+// before it. The QP's send lock guards it.
 class RetryTimer {
  public:
-  // Notes that a try of the oldest request has met `outcome`. Returns when to give up if it goes on
-  // so, with a try at least every retry_delay().
+  // Notes that a try of the oldest WR has met `outcome`. Returns when to give up if that goes on,
+  // given a try at least every retry_delay().
   os::Instant note(const Outcome& outcome, const ibv_qp_attr& attr, os::Instant now) {
     constexpr uint8_t kRetryForever = 7;
     if (outcome.kind == Outcome::Kind::kUnanswered) {
       return attr.timeout == 0 ? os::kNever : ack_.note(attr.retry_cnt + 1, ack_timeout(attr), now);
     }
-    ack_ = {};  // Anything else is an answer.
+    ack_ = {};  // Any other outcome shows that the peer answers.
     if (outcome.kind != Outcome::Kind::kNotReady || attr.rnr_retry == kRetryForever)
       return os::kNever;
     return rnr_.note(attr.rnr_retry, rnr_delay(outcome.rnr_timer), now);
@@ -45,7 +47,7 @@ class RetryTimer {
 
   // Says that nothing has been in flight since the last note(), so that time does not count.
   void resume(os::Instant now) { ack_.leave_out(os::Duration(), now); }
-  // After progress.
+  // Gives the QP all its retries again, after progress.
   void reset() { *this = {}; }
 
  private:
