@@ -27,7 +27,7 @@ fi
 
 # Prefixes for a command.
 unprivileged=()
-if ((EUID == 0)) && [[ ! ${IN_NAMESPACE-} ]]; then
+if ((EUID == 0)) && [[ ! ${IN_NAMESPACE-} && ! ${KEEP_USER-} ]]; then
   unprivileged=(setpriv --reuid=nobody "--regid=$(id -g nobody)" --clear-groups)
 fi
 # shellcheck disable=SC2034 # Read by the scripts that source this file.

@@ -1,4 +1,4 @@
-# The distribution's UCX, libfabric and Open MPI. `conda` and `applications` are run by hand.
+# The distribution's UCX, libfabric and Open MPI. `scripts/test --all` adds `conda` and `applications`.
 # With HOSTVERBS_CHECK=1, any of the scripts also fails on an error that the checker finds.
 if(HOSTVERBS_SANITIZE)
   return()
