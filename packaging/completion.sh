@@ -57,7 +57,12 @@ _hostverbs() {
         fi
         ;;
       *)
-        if [[ ! $option && ${COMP_WORDS[i]} && ${COMP_WORDS[1]} == run ]]; then
+        if [[ ${COMP_WORDS[1]} == exec ]] && ((i == 2)); then
+          ((i < COMP_CWORD)) && continue
+          _hostverbs_offer -W "$(cat "${HOSTVERBS_HOSTFILE:-/dev/null}" 2>/dev/null)"
+          return
+        fi
+        if [[ ! $option && ${COMP_WORDS[i]} && ${COMP_WORDS[1]} =~ ^(run|cluster|exec)$ ]]; then
           _hostverbs_program "$i"
           return
         fi

@@ -27,6 +27,15 @@ list(JOIN terms | terms)
 hostverbs_layer(check EXCEPT "^(${terms})$" USES terms)
 target_link_libraries(hv_check PRIVATE ${ISAL_LIBRARY})
 
+# Only the command and its helper link these two, never the preloaded library.
+hostverbs_layer(cluster FOLDER fabric/cluster SOURCES directory.cpp USES os)
+hostverbs_layer(cluster_setup FOLDER fabric/cluster EXCEPT ^directory USES cluster)
+find_path(NL_INCLUDE_DIR netlink/route/link.h PATH_SUFFIXES libnl3 REQUIRED)
+find_library(NL_LIBRARY nl-3 REQUIRED)
+find_library(NL_ROUTE_LIBRARY nl-route-3 REQUIRED)
+target_include_directories(hv_cluster_setup SYSTEM PRIVATE ${NL_INCLUDE_DIR})
+target_link_libraries(hv_cluster_setup PRIVATE ${NL_ROUTE_LIBRARY} ${NL_LIBRARY})
+
 # Otherwise the flattened data path takes in the whole checker, and the link does not finish.
 set_target_properties(hv_check hv_terms PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
 

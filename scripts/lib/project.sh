@@ -11,7 +11,7 @@ BUILD_DIR=$(realpath -m "${BUILD_DIR:-$source_dir/build}")
 
 # Debian's names. Each list includes the one before it.
 build_packages=(g++ cmake ninja-build libibverbs-dev librdmacm-dev libfmt-dev libcli11-dev
-  libisal-dev libdw-dev libtomlplusplus-dev nlohmann-json3-dev)
+  libisal-dev libdw-dev libtomlplusplus-dev nlohmann-json3-dev libnl-route-3-dev)
 demo_packages=("${build_packages[@]}" perftest ibverbs-utils)
 # shellcheck disable=SC2034 # Read by the scripts that source this file.
 test_packages=("${demo_packages[@]}" libgtest-dev libgmock-dev librapidcheck-dev spin

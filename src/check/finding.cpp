@@ -6,7 +6,7 @@ namespace {
 // The encoding is these fields in turn, each ended by a zero byte.
 constexpr std::array kFields{&Finding::message, &Finding::rule,     &Finding::level,
                              &Finding::reason,  &Finding::identity, &Finding::pid,
-                             &Finding::process, &Finding::slot};
+                             &Finding::process, &Finding::host,     &Finding::slot};
 constexpr std::array kDetailFields{&Detail::label, &Detail::text, &Detail::action, &Detail::stack};
 
 }  // namespace

@@ -44,6 +44,7 @@ struct Finding {
   std::string identity;  // The same for repeats, also in other processes.
   std::string pid;
   std::string process;
+  std::string host;  // Empty outside a cluster.
   std::string slot;  // In the Tally.
 };
 

@@ -6,6 +6,7 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
+#include "base/cluster_variables.hpp"
 #include "check/reasons.hpp"
 #include "os/complain.hpp"
 #include "os/process.hpp"
@@ -42,7 +43,9 @@ std::string process_name(pid_t pid) {
 }
 
 std::string describe_process(pid_t pid) {
-  return fmt::format("process {} ({})", pid, process_name(pid));
+  const std::string host = cluster_host();
+  return fmt::format("process {} ({}){}{}", pid, process_name(pid), host.empty() ? "" : " on ",
+                     host);
 }
 
 // Takes its descriptors now, as a finding may be that the program has run out of them.
@@ -85,6 +88,7 @@ void Reporter::send(const Cause& cause, size_t slot, Finding finding) {
                                  cause.fault.subject, stacks.text(cause.site));
   finding.pid = std::to_string(getpid());
   finding.process = process_name(getpid());
+  finding.host = cluster_host();
   finding.slot = std::to_string(slot);
   const std::string bytes = finding.encode();
 

@@ -8,17 +8,18 @@ find_library(DW_LIBRARY dw REQUIRED)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 add_compile_options(-O0)
 
-add_executable(hostverbs arguments.cpp doctor.cpp environment.cpp libraries.cpp live_view.cpp
-                         main.cpp probes.cpp profile_file.cpp run.cpp snapshot.cpp)
+add_executable(hostverbs arguments.cpp cluster_commands.cpp doctor.cpp environment.cpp libraries.cpp
+                         live_view.cpp main.cpp probes.cpp profile_file.cpp run.cpp snapshot.cpp)
 target_include_directories(hostverbs SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
-target_link_libraries(hostverbs PRIVATE hv_terms CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(hostverbs PRIVATE hv_terms hv_cluster CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(hostverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 if(NOT HOSTVERBS_SANITIZE)
   # Loading the C++ runtime would take longer than all else that `run` does.
   target_link_options(hostverbs PRIVATE -static-libstdc++ -static-libgcc
                                         LINKER:--gc-sections,--as-needed)
 endif()
-add_dependencies(hostverbs ibverbs_alias rdmacm_alias hostverbs-check hostverbs-trial)
+add_dependencies(hostverbs ibverbs_alias rdmacm_alias hostverbs-check hostverbs-cluster
+                           hostverbs-trial)
 install(TARGETS hostverbs RUNTIME DESTINATION bin)
 
 # A program of its own, since loading libdw would delay every start of the command.
@@ -29,6 +30,14 @@ target_link_libraries(hostverbs-check PRIVATE hv_terms nlohmann_json::nlohmann_j
 set_target_properties(hostverbs-check PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${HOSTVERBS_PRIVATE_DIR})
 install(TARGETS hostverbs-check RUNTIME DESTINATION ${HOSTVERBS_PRIVATE_DIR})
+
+# Likewise for libnl.
+add_executable(hostverbs-cluster cluster/main.cpp)
+target_include_directories(hostverbs-cluster PRIVATE .)
+target_link_libraries(hostverbs-cluster PRIVATE hv_terms hv_cluster_setup)
+set_target_properties(hostverbs-cluster PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${HOSTVERBS_PRIVATE_DIR})
+install(TARGETS hostverbs-cluster RUNTIME DESTINATION ${HOSTVERBS_PRIVATE_DIR})
 
 # An ordinary program, which `doctor` runs on the device.
 add_executable(hostverbs-trial trial.cpp)

@@ -69,6 +69,7 @@ CLI::Option* declare(CLI::App& app, const Arguments::Option& option) {
       option.implied_value != nullptr
           ? app.add_flag(fmt::format("{}{{{}}}", option.name, option.implied_value), option.help)
           : app.add_option(option.name)->expected(0, 1)->default_str(std::string(kNoValue));
+  if (option.help.empty()) declared->group("");
   return declared->description(option.help)->option_text(option.value_name)->take_all();
 }
 
@@ -114,6 +115,14 @@ void Arguments::add_flag(const char* name, const char* help, bool& given) {
     given = true;
   };
   add({name, "", help, set, "1"});
+}
+
+void Arguments::withdraw(std::string_view name, const char* reason) {
+  for (Option& option : options_) {
+    if (option.name != name) continue;
+    option.help.clear();
+    option.handler = [reason](const std::string& /*value*/) { throw BadSetting(reason); };
+  }
 }
 
 void Arguments::parse() {

@@ -37,7 +37,7 @@ class Arguments {
   struct Option {
     std::string name;
     std::string value_name;  // In --help. Empty for a flag.
-    std::string help;        // In lines of at most 56 columns.
+    std::string help;        // In lines of at most 56 columns. Empty hides the option.
     Handler handler;
     // If set, the option means this when it stands alone, and takes a value only after '='.
     const char* implied_value = nullptr;
@@ -49,6 +49,8 @@ class Arguments {
 
   void add(Option option) { options_.push_back(std::move(option)); }
   void add_flag(const char* name, const char* help, bool& given);
+  // Takes a declared option out of --help, and refuses its use with `reason`.
+  void withdraw(std::string_view name, const char* reason);
 
   // For a subcommand without operands.
   void parse();

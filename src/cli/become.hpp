@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <cstring>
 #include <span>
+#include <vector>
 
 #include "failure.hpp"
 
@@ -21,6 +22,17 @@ namespace hv::cli {
   }
   throw Failure(error == ENOENT ? Exit::kNotFound : Exit::kCannotRun,
                 fmt::format("cannot run {:?}: {}", name, std::strerror(error)));
+}
+
+// Likewise for a program that the user did not name, so that its absence is an internal failure.
+[[noreturn]] inline void become_helper(std::vector<std::string> words) {
+  std::vector<char*> argv;
+  argv.reserve(words.size() + 1);
+  for (std::string& word : words) argv.push_back(word.data());
+  argv.push_back(nullptr);
+  execv(argv[0], argv.data());
+  throw Failure(Exit::kInternal,
+                fmt::format("cannot run {:?}: {}", words[0], std::strerror(errno)));
 }
 
 }  // namespace hv::cli

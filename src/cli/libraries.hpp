@@ -21,4 +21,9 @@ inline constexpr std::array kLibraryNames{
 // preload one, since it would only warn, and run the program without the device.
 std::vector<std::filesystem::path> find_libraries();
 
+// The path of a helper program, which lies beside the libraries. Throws Failure.
+inline std::filesystem::path find_helper(std::string_view name) {
+  return find_libraries().front().replace_filename(name);
+}
+
 }  // namespace hv::cli

@@ -44,6 +44,7 @@ Json json_of(const ProcessSnapshot& process) {
   Json object{
       {"pid", process.pid},
       {"name", process.name},
+      {"host", process.host.empty() ? Json() : Json(process.host)},
       {"stopped", process.stopped},
       {"memory", std::array{"map", "copy", "share"}.at(static_cast<size_t>(process.memory) % 3)}};
   for (const auto& [name, count] : process.packets) object["packets"][name] = count;
@@ -97,7 +98,8 @@ void add_table(Lines& lines, const std::vector<Row>& rows) {
 
 std::string heading_of(const ProcessSnapshot& process) {
   std::string heading =
-      fmt::format("process {} ({}): {}{}", process.pid, check::printable(process.name),
+      fmt::format("process {} ({}){}: {}{}", process.pid, check::printable(process.name),
+                  process.host.empty() ? "" : " on " + check::printable(process.host),
                   process.stopped ? "stopped, " : "", check::counted(process.qps.size(), "QP"));
   const char* lead = "; packets ";
   for (const auto& [name, count] : process.packets) {

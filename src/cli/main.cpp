@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "arguments.hpp"
+#include "cluster_commands.hpp"
 #include "doctor.hpp"
 #include "failure.hpp"
 #include "live_view.hpp"
@@ -54,6 +55,16 @@ constexpr std::array kSubcommands{
                "To give the device to every program that this shell starts:\n"
                "  eval \"$(hostverbs env)\"",
                env_main},
+    Subcommand{"cluster", " [--] CMD [ARG]...", "Run a program on node1 of a new cluster of hosts",
+               "The hosts are node1 to nodeN, which $HOSTVERBS_HOSTFILE lists. On rail R, host H\n"
+               "has the address 10.R.0.H. When CMD ends, all ends. The exit status is as for\n"
+               "run, and 125 if the system refuses user namespaces. No root is needed.",
+               cluster_main},
+    Subcommand{"exec", " HOST [--] CMD [ARG]...", "Run a program on a host of this cluster",
+               "After --, the words are the program and its arguments. Without it, they are\n"
+               "joined and given to a shell, as by ssh, which suits a launcher:\n"
+               "  mpirun --mca plm_rsh_agent \"hostverbs exec\" --hostfile $HOSTVERBS_HOSTFILE ...",
+               exec_main},
     Subcommand{"ps", "", "List the processes that use the device, and their QPs", kColumns,
                ps_main},
     Subcommand{"top", "", "Show the same again and again, with rates", kColumns, top_main},

@@ -90,8 +90,7 @@ pid_t start_target() {
 
 // The trial is about the machine, so the user's own settings are left out.
 [[noreturn]] void become_trial(const char* way) {
-  const std::filesystem::path program =
-      find_libraries().front().replace_filename("hostverbs-trial");
+  const std::filesystem::path program = find_helper("hostverbs-trial");
   for (const Setting& setting : all_settings()) unsetenv(setting.variable);
   set_variables(loader_variables());
   set_variables({{os::kRunVariable, std::to_string(getpid())}, {"HOSTVERBS_ADDRESS", "127.0.0.1"}});

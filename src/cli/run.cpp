@@ -70,13 +70,9 @@ bool needs_collector(const check::Options& options, const Variables& given) {
 }
 
 [[noreturn]] void become_collector_of(std::span<char*> command) {
-  std::string collector = find_libraries().front().replace_filename(check::kCollectorName);
-  std::vector<char*> words{collector.data()};
+  std::vector<std::string> words{find_helper(check::kCollectorName)};
   words.insert(words.end(), command.begin(), command.end());
-  words.push_back(nullptr);
-  execv(words[0], words.data());
-  throw Failure(Exit::kInternal,
-                fmt::format("cannot run {:?}: {}", collector, std::strerror(errno)));
+  become_helper(std::move(words));
 }
 
 void start_files(const Settings& settings, const Variables& given) {
@@ -103,6 +99,13 @@ Settings adopt_settings(Variables& given) {
   return Settings::from_environment(check::Options::review);
 }
 
+void prepare_run(const Settings& settings, const Variables& given) {
+  start_files(settings, given);
+  set_variables(loader_variables());
+  set_variables({{os::kRunVariable, std::to_string(getpid())}});
+  settle_seed(check::Options(settings), given);
+}
+
 int run_main(Arguments& arguments) {
   Variables given;
   add_setting_options(arguments, given);
@@ -110,12 +113,8 @@ int run_main(Arguments& arguments) {
   if (command.empty()) arguments.refuse("missing the program to run");
 
   const Settings settings = adopt_settings(given);
-  start_files(settings, given);
-  set_variables(loader_variables());
-  set_variables({{os::kRunVariable, std::to_string(getpid())}});
-  const check::Options options(settings);
-  settle_seed(options, given);
-  if (needs_collector(options, given)) become_collector_of(command);
+  prepare_run(settings, given);
+  if (needs_collector(check::Options(settings), given)) become_collector_of(command);
   become(command);
 }
 

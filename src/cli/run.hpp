@@ -18,4 +18,8 @@ void add_setting_options(Arguments& arguments, Variables& given);
 // one is reported once and not by each program that opens the device. Throws BadSetting.
 Settings adopt_settings(Variables& given);
 
+// Does what all of a program's processes share: starts the output files, and sets the variables
+// that preload the device.
+void prepare_run(const Settings& settings, const Variables& given);
+
 }  // namespace hv::cli

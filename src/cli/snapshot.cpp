@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "check/words.hpp"
+#include "fabric/cluster/directory.hpp"
 #include "os/segment.hpp"
 #include "queue/receive_list.hpp"
 #include "shm/segment_header.hpp"
@@ -122,6 +123,7 @@ std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t p
                             {"corrupt", shared.wire.corrupt},
                             {"foreign", shared.wire.foreign},
                             {"overflow", shared.wire.overflow}}};
+  snapshot.host = cluster::host_of(process);
   for (uint32_t i = 0; i < std::min<uint32_t>(identity.qps_used, kMaxQp); ++i) {
     if (shared.qps[i].type == 0) continue;
     const uint32_t number = identity.block << kQpIndexBits | i;

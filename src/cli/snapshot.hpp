@@ -46,6 +46,7 @@ struct ProcessSnapshot {
   MemoryMode memory;
   std::vector<std::pair<const char*, uint64_t>> packets;  // Those received, and dropped by cause.
   std::vector<QpSnapshot> qps;
+  std::string host;  // Empty outside a cluster.
 };
 
 // In the order of their ids; only those whose descriptors this user may look at.

@@ -21,8 +21,9 @@ constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 struct Name {
   explicit Name(std::string_view name) {
-    // The leading zero byte makes the name abstract.
-    const size_t length = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+    // A leading zero byte makes the name abstract. A path has its zero byte at the end.
+    char* first = address.sun_path + (name.starts_with('/') ? 0 : 1);
+    const size_t length = name.copy(first, sizeof address.sun_path - 1);
     size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
   }
   [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
@@ -129,6 +130,13 @@ Fd listen_on(std::string_view name) {
 }
 
 Fd connect_to(std::string_view name) { return named_socket(SOCK_SEQPACKET, name, connect); }
+
+bool has_path(const Fd& socket) {
+  sockaddr_un address{};
+  socklen_t size = sizeof address;
+  return getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
+         address.sun_path[0] == '/';
+}
 
 Fd datagram_socket(std::string_view name) { return named_socket(SOCK_DGRAM, name, bind); }
 

@@ -1,5 +1,6 @@
 // Message sockets with abstract names, by which the processes of one host find each other. A name
 // is free again the moment that its owner dies. No call blocks, and a forked child keeps none.
+// A name that begins with '/' is a path instead, which other network namespaces can reach too.
 #pragma once
 
 #include <sys/socket.h>
@@ -15,6 +16,8 @@ namespace hv::os {
 Fd listen_on(std::string_view name);
 Fd connect_to(std::string_view name);
 Fd accept_from(const Fd& listener);
+// True if the socket is bound to a path, whose permissions decide who may connect.
+bool has_path(const Fd& socket);
 
 // A socket for datagrams, bound if there is a name. Empty, with errno set, on failure.
 Fd datagram_socket(std::string_view name = {});

@@ -36,5 +36,9 @@ offers --wire run --memory copy --fault write = RETRY_EXC_ERR @ 2s --address :: 
 offers hostverbs run --check hostverb
 offers hostverbs run --chaos -- hostverb
 offers "" run ls --w
+offers hostverbs cluster --hosts 4 hostverb
+offers hostverbs exec node2 hostverb
+printf 'node%d\n' 1 2 >hostfile
+HOSTVERBS_HOSTFILE=hostfile offers "node1 node2" exec n
 touch mine.toml
 offers mine.toml run --like m

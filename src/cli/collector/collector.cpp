@@ -32,7 +32,8 @@ void Collector::finish() {
 void Collector::accept_all() {
   if (!listener_) return;
   while (os::Fd socket = os::accept_from(listener_)) {
-    if (os::is_our_user(os::credentials(socket))) add(std::move(socket));
+    // Only our user can reach a cluster's path. Credentials may be unclear once a sender has ended.
+    if (os::has_path(listener_) || os::is_our_user(os::credentials(socket))) add(std::move(socket));
   }
   out_of_descriptors_ = errno == EMFILE || errno == ENFILE;
 }

@@ -97,6 +97,7 @@ void Log::write_report(const check::Finding& finding) {
                  {"reason", finding.reason.empty() ? Json() : Json(finding.reason)},
                  {"pid", check::number_in<pid_t>(finding.pid).value_or(0)},
                  {"process", finding.process},
+                 {"host", finding.host.empty() ? Json() : Json(finding.host)},
                  {"stack", details.empty() ? Json::array() : details[0]["stack"]},
                  {"details", details}});
   // One write, so that the lines of several collectors do not mix.

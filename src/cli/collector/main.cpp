@@ -15,6 +15,7 @@
 #include "collector.hpp"
 #include "os/random.hpp"
 #include "os/unix_socket.hpp"
+#include "signals.hpp"
 
 namespace hv::cli {
 namespace {
@@ -41,56 +42,41 @@ Log prepare_to_collect() {
   return log;
 }
 
-// All but those of job control, which stop and continue us along with the program. Returns the
-// mask as it was.
-sigset_t block_signals(sigset_t& blocked) {
-  sigfillset(&blocked);
-  for (const int number : {SIGTSTP, SIGTTIN, SIGTTOU}) sigdelset(&blocked, number);
-  sigset_t before;
-  sigprocmask(SIG_BLOCK, &blocked, &before);
-  return before;
-}
-
 void pass_on_signals(const os::Fd& signals, pid_t program) {
   for (signalfd_siginfo signal{}; read(signals.get(), &signal, sizeof signal) > 0;) {
-    // The terminal's reach the program by themselves, as does one that it sends to its group.
+    // A signal that the program sends to its group reaches the program by itself.
     const auto sender = static_cast<pid_t>(signal.ssi_pid);
-    const bool hung_up = signal.ssi_signo == SIGHUP && getsid(0) == getpid();
-    if (hung_up || (signal.ssi_code <= SI_USER && sender != program && sender != getpid())) {
-      kill(program, static_cast<int>(signal.ssi_signo));
+    const auto number = static_cast<int>(signal.ssi_signo);
+    if (is_for_child(number, signal.ssi_code) && sender != program && sender != getpid()) {
+      kill(program, number);
     }
   }
 }
 
-[[noreturn]] void die_of(int number) {
-  prctl(PR_SET_DUMPABLE, 0);  // The program's core is the one that matters.
-  signal(number, SIG_DFL);
-  sigset_t only;
-  sigemptyset(&only);
-  sigaddset(&only, number);
-  sigprocmask(SIG_UNBLOCK, &only, nullptr);
-  raise(number);
-  _exit(128 + number);
-}
-
-int supervise(std::span<char*> command) {
+// `hostverbs cluster` chooses a path that all its hosts reach. A run inside that cluster finds the
+// path taken, and gets a name of its own, as any other run does.
+os::Fd open_listener() {
+  if (const char* path = std::getenv(check::kCollectorVariable); path && path[0] == '/') {
+    if (os::Fd listener = os::listen_on(path)) return listener;
+  }
   const std::string name = fmt::format("hostverbs/findings/{:x}", os::random_bits());
   os::Fd listener = os::listen_on(name);
   must(listener.get(), "listen");
   must(setenv(check::kCollectorVariable, name.c_str(), 1), "setenv");
+  return listener;
+}
 
-  sigset_t blocked;
-  const sigset_t inherited_mask = block_signals(blocked);
-  const auto inherited_action = signal(SIGCHLD, SIG_DFL);  // If ignored, there is no status.
-  const os::Fd signals(must(signalfd(-1, &blocked, SFD_NONBLOCK | SFD_CLOEXEC), "signalfd"));
+int supervise(std::span<char*> command) {
+  os::Fd listener = open_listener();
+  const BlockedSignals blocked;
+  const os::Fd signals(must(signalfd(-1, &blocked.set(), SFD_NONBLOCK | SFD_CLOEXEC), "signalfd"));
   const pid_t supervisor = getpid();
   const pid_t program = must(fork(), "fork");
   if (program == 0) {
     // SIGKILL cannot be passed on.
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != supervisor) raise(SIGKILL);
-    signal(SIGCHLD, inherited_action);
-    sigprocmask(SIG_SETMASK, &inherited_mask, nullptr);
+    blocked.restore();
     become(command);
   }
 
@@ -115,8 +101,7 @@ int serve_standard_input() {
   }
   // The library waits for this parent, so the program never sees a child that it did not make.
   if (must(fork(), "fork") != 0) return 0;
-  sigset_t blocked;
-  block_signals(blocked);
+  const BlockedSignals blocked;
   closefrom(STDERR_FILENO + 1);
   // It stays open to the end, as the process waits for that at its exit.
   const os::Fd socket(dup(STDIN_FILENO));

@@ -7,11 +7,12 @@
 
 #include <cstring>
 
+#include "base/cluster_variables.hpp"
 #include "os/complain.hpp"
 
 namespace hv::roce {
 
-Capture::Capture(const std::string& path) {
+Capture::Capture(const std::string& path) : shared_(is_cluster_pcap(path)) {
   if (path.empty()) return;
   file_ = os::Fd::uninherited(
       os::checked(open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600),

@@ -13,10 +13,13 @@ class Capture {
   explicit Capture(const std::string& path);
 
   explicit operator bool() const { return static_cast<bool>(file_); }
+  // True if other hosts write to this file too, so that each packet is recorded by its sender.
+  [[nodiscard]] bool shared() const { return shared_; }
   void record(const RxBatch& batch) const;
 
  private:
   os::Fd file_;
+  bool shared_;
 };
 
 }  // namespace hv::roce

@@ -55,7 +55,8 @@ Receiver::Got Receiver::receive(UdpSocket& socket, bool delay_acks) {
     return Got::kOther;
   }
   // What a process of this host sends, it records itself.
-  if (capture_ && !driver_.port.had_address(batch.flow.source)) capture_.record(batch);
+  if (capture_ && !capture_.shared() && !driver_.port.had_address(batch.flow.source))
+    capture_.record(batch);
   split(batch, false);
   return finish_batch(delay_acks);
 }

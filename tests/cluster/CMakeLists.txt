@@ -1,0 +1,1 @@
+shell_suites(cluster hosts tools)
