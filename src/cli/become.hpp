@@ -11,8 +11,9 @@
 
 namespace hv::cli {
 
-// Becoming the program is what passes on its streams, signals and exit status. A null pointer
-// follows `command`. Throws Failure.
+// Replaces this process with `command`, found in PATH, so that the program has the command's
+// streams, signals and exit status with no process in between. A null pointer must follow
+// `command`. Throws Failure.
 [[noreturn]] inline void become(std::span<char*> command) {
   execvp(command[0], command.data());
   const int error = errno;
@@ -24,7 +25,8 @@ namespace hv::cli {
                 fmt::format("cannot run {:?}: {}", name, std::strerror(error)));
 }
 
-// Likewise for a program that the user did not name, so that its absence is an internal failure.
+// Replaces this process with a program that the user did not name, whose path is words[0]. If that
+// fails the installation is at fault, so the Failure has the status kInternal.
 [[noreturn]] inline void become_helper(std::vector<std::string> words) {
   std::vector<char*> argv;
   argv.reserve(words.size() + 1);

@@ -15,9 +15,10 @@
 namespace hv::cli {
 namespace {
 
-// In order of gravity.
+// From best to worst. The worst grade of any check chooses the verdict.
 enum class Grade { kOk, kLimited, kFailed };
 
+// One line of the output, and the remedy that is printed below it.
 struct Diagnosis {
   Grade grade;
   const char* subject;
@@ -70,7 +71,8 @@ Diagnosis address_space_limit() {
            "Only the pages in use take memory. Lift the limit with: ulimit -v unlimited"}};
 }
 
-// The system call that a way needs tells best why it is closed. If that works, the device decides.
+// Tests one way to a peer's memory. A refusal of the way's system call is the clearest explanation,
+// so the device is tried only if that call works.
 Problem try_way(Way way, const Problem& of_call, const Problem& of_device) {
   if (of_call) return of_call;
   return of_device ? "not tried, since the device does not work" : probe_device(way);

@@ -5,7 +5,7 @@
 
 namespace hv::cli {
 
-// Prints its findings, and returns whether the device can work here.
+// Prints a line for each check, and returns whether the device can work on this machine.
 bool doctor(const Settings& settings);
 
 }  // namespace hv::cli

@@ -18,8 +18,9 @@ std::string inherited(const char* name) {
   return value != nullptr ? value : "";
 }
 
-// The user's entries stay in front, where a sanitizer's runtime or an allocator has to be. One with
-// the name of a library of ours would take its place, so it goes: the innermost `run` decides.
+// The new LD_PRELOAD. The user's entries stay in front, where a sanitizer's runtime or an allocator
+// has to be. An entry with the file name of one of our libraries is dropped, because the loader
+// would use it in place of ours. So in nested runs the innermost installation is used.
 std::string preload_list() {
   const std::string runtime = HOSTVERBS_SANITIZER_RUNTIME;  // NOLINT(*-redundant-string-init)
   std::vector<std::string> entries;
@@ -38,7 +39,8 @@ std::string preload_list() {
   return fmt::format("{}", fmt::join(entries, ":"));
 }
 
-// Without this option, a program built with GCC's ASan refuses to start behind a preload.
+// The new ASAN_OPTIONS. By default, a program built with GCC's ASan refuses to start if another
+// library is preloaded before ASan's runtime.
 std::string asan_options() {
   const std::string option = "verify_asan_link_order=0";
   std::string options = inherited("ASAN_OPTIONS");

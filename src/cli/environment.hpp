@@ -8,14 +8,14 @@ namespace hv::cli {
 
 using Variables = std::map<std::string, std::string>;
 
-// LD_PRELOAD and ASAN_OPTIONS: this process's values, with what the device needs added once.
+// This process's LD_PRELOAD and ASAN_OPTIONS, with what the device needs added if it is missing.
 // Throws Failure.
 Variables loader_variables();
 
-// Sets them in this process.
+// Puts the variables in this process's environment.
 void set_variables(const Variables& variables);
 
-// Commands for a POSIX shell that set them.
+// The `export` commands that set the variables in a POSIX shell.
 std::string shell_exports(const Variables& variables);
 
 }  // namespace hv::cli

@@ -1,4 +1,4 @@
-// How the command gives up.
+// Errors that end the command, and its exit statuses.
 #pragma once
 
 #include <fmt/format.h>
@@ -11,10 +11,10 @@
 
 namespace hv::cli {
 
-// From 125 up, these are the statuses of env(1) and timeout(1).
+// The statuses from 125 up mean what they do for env(1) and timeout(1).
 enum class Exit { kUnusable = 1, kUsage = 2, kInternal = 125, kCannotRun = 126, kNotFound = 127 };
 
-// Its message is one line.
+// An error that ends the command with a given status. The message is one line.
 class Failure : public std::runtime_error {
  public:
   Failure(Exit status, const std::string& message) : runtime_error(message), status_(status) {}
@@ -28,7 +28,7 @@ inline void flush_output() {
   if (!std::cout.flush()) throw Failure(Exit::kInternal, "cannot write to standard output");
 }
 
-// The status that `work` returns; or, after a line on stderr, that of what it throws.
+// Runs `work` and returns its exit status. An exception becomes one line on stderr and a status.
 template <class Work>
 int exit_status_of(Work work) {
   const auto report = [](const std::exception& error, Exit status) {

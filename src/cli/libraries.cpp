@@ -12,13 +12,14 @@
 namespace hv::cli {
 namespace {
 
-// LD_PRELOAD has no quoting: the loader splits it at the first two of these, and expands the rest.
+// Text that a path in LD_PRELOAD cannot contain, since that variable has no quoting. The loader
+// splits the list at spaces and colons, and expands the dynamic string tokens: ld.so(8).
 constexpr std::array kUnquotable{" ", ":", "${", "$LIB", "$ORIGIN", "$PLATFORM"};
 
 std::filesystem::path installation_root() {
   std::error_code error;
   auto executable = std::filesystem::read_symlink("/proc/self/exe", error);
-  // Without /proc, as in a chroot, the path by which we were started will do.
+  // Without /proc, as in a chroot, use the path that was given to execve.
   if (error)
     executable = std::filesystem::canonical(reinterpret_cast<char*>(getauxval(AT_EXECFN)), error);
   if (error) {

@@ -8,8 +8,8 @@
 
 namespace hv::cli {
 
-// What is preloaded, in order. A name without a version is an empty library that depends on the
-// real one, and keeps dlopen of that name from finding the system's.
+// The libraries to preload, in order. Each name without a version is an empty library that depends
+// on the real one, and keeps a dlopen of that name from finding the system's library.
 inline constexpr std::array kLibraryNames{
     std::string_view("libibverbs.so.1"),
     std::string_view("libibverbs.so"),
@@ -17,8 +17,9 @@ inline constexpr std::array kLibraryNames{
     std::string_view("librdmacm.so"),
 };
 
-// Their absolute paths, found from this executable's. Throws Failure if the loader could not
-// preload one, since it would only warn, and run the program without the device.
+// The absolute paths of kLibraryNames, found from this executable's path. Throws Failure if a
+// library cannot be preloaded, since the loader would only warn, and run the program without the
+// device.
 std::vector<std::filesystem::path> find_libraries();
 
 // The path of a helper program, which lies beside the libraries. Throws Failure.

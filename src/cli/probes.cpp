@@ -42,7 +42,8 @@ void* map(size_t size, int protection, int flags, int fd = -1) {
   return address;
 }
 
-// A trial throws to fail. It need release nothing, as its process ends with it.
+// Runs `trial` in a child process. A trial fails by throwing, and need release nothing, since its
+// process ends with it.
 Problem in_child(const std::function<void()>& trial) {
   const auto unmap = [](char* address) { munmap(address, kMessageSize); };
   const std::unique_ptr<char, decltype(unmap)> message(
@@ -70,8 +71,8 @@ Problem in_child(const std::function<void()>& trial) {
   return std::nullopt;
 }
 
-// Starts a process that lets this one's descendants trace it, as the library does, and that lives
-// until this one exits.
+// Starts a child that lets the caller's descendants trace it, as the library does under Yama. The
+// child lives until the caller exits.
 pid_t start_target() {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0, "socketpair");
@@ -88,7 +89,7 @@ pid_t start_target() {
   return target;
 }
 
-// The trial is about the machine, so the user's own settings are left out.
+// Executes hostverbs-trial on the device. It tests the machine, so the user's settings are unset.
 [[noreturn]] void become_trial(const char* way) {
   const std::filesystem::path program = find_helper("hostverbs-trial");
   for (const Setting& setting : all_settings()) unsetenv(setting.variable);
@@ -98,7 +99,8 @@ pid_t start_target() {
   throw std::system_error(errno, std::generic_category(), program);
 }
 
-// Empty if there is none. The library's own complaints come first, and say the most.
+// The first line in the pipe, or "". An error from the library precedes the trial's own, and is the
+// more precise.
 std::string first_line_of(int pipe) {
   std::array<char, kMessageSize> text{};
   const ssize_t size = read(pipe, text.data(), text.size());
@@ -142,10 +144,11 @@ Problem probe_sibling_files() {
   });
 }
 
-// Siblings, because Yama lets a parent reach its child even where two peers cannot meet.
+// Tests access between siblings, because Yama lets a parent reach its child even where two peers
+// cannot reach each other.
 Problem probe_sibling_access() {
   return in_child([] {
-    char byte = 0;  // At this address in both children.
+    char byte = 0;  // Both children inherit this variable at the same address.
     const iovec span{&byte, 1};
     const pid_t target = start_target();
     const Problem problem = in_child([&] {

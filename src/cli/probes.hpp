@@ -1,5 +1,5 @@
-// Trials of what the device asks of the kernel. Each runs in a child process, so that a sandbox
-// which kills the caller is an answer too, and so that nothing is left behind.
+// Probes of what the device needs from the kernel, for `hostverbs doctor`. Each runs in a child
+// process, so that a sandbox that kills the caller gives an answer too, and nothing is left behind.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace hv::cli {
 
-// What went wrong, or nothing if the trial passed.
+// What went wrong, or nothing if the probe passed.
 using Problem = std::optional<std::string>;
 
 Problem probe_memfd();
@@ -20,7 +20,8 @@ Problem probe_sibling_files();
 Problem probe_sibling_access();
 Problem probe_udp_port(const os::InterfaceAddress& gid);
 
-// Runs two processes on the device (trial.cpp), which connect, send, and then use one of its ways.
+// Runs two processes on the device (trial.cpp). They connect, send, and then reach each other's
+// memory in the given way.
 enum class Way { kSend, kMapped, kPrivate };
 Problem probe_device(Way way);
 

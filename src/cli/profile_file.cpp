@@ -79,7 +79,7 @@ std::string profile_text(const std::string& value) {
   for (const auto& [key, node] : table) {
     try {
       const std::string word = word_for(node);
-      // The other keys change the profile that this one names, wherever it stands.
+      // `like` names the profile that the other keys change, so it goes first in the list.
       const bool base = check::same_name(key.str(), "like");
       if (base) check::parse_profile(normalized(word));
       if (!base) check::review_key(normalized(key.str()), normalized(word));

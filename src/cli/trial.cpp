@@ -26,7 +26,7 @@ namespace {
 constexpr uint64_t kWord = 0x686f737476657262;
 constexpr size_t kBytes = 4096;
 
-// Nothing is released, since each process ends with its trial.
+// Ends the process without releasing anything, since each process exists for only one trial.
 [[noreturn]] void fail(const char* step, const char* reason) {
   std::fprintf(stderr, "%s: %s\n", step, reason);
   _exit(1);
@@ -92,13 +92,14 @@ void be_target(int requester, bool shareable) {
   require(rdma_get_recv_comp(id, &completion) == 1, "ibv_get_cq_event");
   check(completion, "a receive");
   if (word_of(region) != kWord) fail("a receive", "the message has changed");
-  // Not before the requester has its completion, which may need this process.
+  // Stop only after the requester has its send's CQE, which may need this process to run.
   char sent = 0;
   require(read(requester, &sent, 1) == 1, "read");
   raise(SIGSTOP);
 }
 
-// The requester itself does the work, so the polls are counted, and a busy machine changes nothing.
+// Posts a one-sided WR that must complete while the target is stopped. The requester executes the
+// WR itself, so the limit is a number of polls, and a busy machine cannot cause a false failure.
 void execute_alone(rdma_cm_id* id, const ibv_mr* region, const TargetInfo& offer,
                    ibv_wr_opcode opcode, const char* step) {
   constexpr int kPolls = 200;
@@ -163,8 +164,8 @@ pid_t start(Role role) {
 
 }  // namespace
 
-// The two are siblings, because Yama lets a parent reach its child even where two peers cannot
-// meet.
+// The target and the requester are siblings, because Yama lets a parent reach its child even where
+// two peers cannot reach each other.
 int main(int count, char** arguments) {
   if (count != 2) fail("usage", "hostverbs-trial send|mapped|private");
   const std::string_view way = arguments[1];
