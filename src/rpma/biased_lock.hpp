@@ -25,7 +25,8 @@ class BiasedLock {
     explicit Guard(BiasedLock& lock) : held_(lock.enter()) {}
     Guard(const Guard&) = delete;
     Guard& operator=(const Guard&) = delete;
-    // Pairs with the next holder's exchange, or with a revoker's wait for the owner.
+    // Release: the guarded data. Pairs with the next holder's exchange, or with a revoker's wait
+    // for the owner.
     ~Guard() { held_.store(false, std::memory_order_release); }
 
    private:
@@ -48,7 +49,8 @@ class BiasedLock {
   std::atomic<bool>& enter() {
     if (owner_.load(std::memory_order_relaxed) == self()) [[likely]] {
       owner_inside_.store(true, std::memory_order_relaxed);
-      std::atomic_signal_fence(std::memory_order_seq_cst);  // Pairs with the membarrier below.
+      // The revoker's membarrier makes this a fence.
+      std::atomic_signal_fence(std::memory_order_seq_cst);
       // Acquire only to keep the guarded accesses behind it: no other thread has held the lock.
       if (owner_.load(std::memory_order_acquire) == self()) [[likely]]
         return owner_inside_;
@@ -60,15 +62,15 @@ class BiasedLock {
 
   // Only the holder of held_ changes owner_, so whoever finds kEverybody finds the revocation done.
   [[gnu::noinline]] void enter_by_exchange() {
-    // Both acquires pair with the release in ~Guard.
+    // Both acquires get the guarded data, and pair with the release in ~Guard.
     while (held_.exchange(true, std::memory_order_acquire)) sched_yield();
     const uintptr_t owner = owner_.load(std::memory_order_relaxed);
     if (owner == kEverybody || owner == self()) return;
     owner_ = owner == kNobodyYet ? self() : kEverybody;
     if (owner == kNobodyYet) return;
-    // After this, either the owner sees that it is one no longer, or we see it inside.
+    // After this, either the owner sees that its bias has ended, or we see the owner inside.
     if (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
-      const int cause = errno;  // Perhaps of a sandbox that was entered since.
+      const int cause = errno;  // Perhaps from a sandbox that was entered since the bias began.
       owner_ = owner;
       held_.store(false, std::memory_order_release);  // As in ~Guard.
       throw rpma::Error(rpma::Errc::kProvider, "membarrier", cause);

@@ -18,7 +18,7 @@ struct rpma_peer {
 struct rpma_mr_local {
   hostverbs::rpma::LocalRegion region;
   hostverbs::rpma::LocalSpan span;
-  uint8_t usage;  // As it was asked for.
+  uint8_t usage;  // The usage that the program asked for.
 };
 
 struct rpma_mr_remote {

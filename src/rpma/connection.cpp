@@ -14,7 +14,7 @@ struct CmEvent {
   rdma_cm_event_type type;
   rdma_cm_id* id;
   PrivateData data;
-  int error;  // Of the acknowledgement. The caller may have an id to take over first.
+  int error;  // From rdma_ack_cm_event. The caller may have an id to take over before it fails.
 };
 
 std::optional<CmEvent> read_event(rdma_event_channel* channel) {
@@ -57,7 +57,7 @@ void Endpoint::separate() {
 void Endpoint::start(std::span<const std::byte> private_data) {
   if (started_) fail(Errc::kInvalid, "the connection has been started already");
   if (private_data.size() > UINT8_MAX) fail(Errc::kInvalid, "the private data is too long");
-  constexpr uint8_t kMostRetries = 7;  // For a missing receive, it means without end.
+  constexpr uint8_t kMostRetries = 7;  // As rnr_retry_count, this means for ever.
   rdma_conn_param parameters{.private_data = private_data.empty() ? nullptr : private_data.data(),
                              .private_data_len = static_cast<uint8_t>(private_data.size()),
                              .responder_resources = RDMA_MAX_RESP_RES,
@@ -94,7 +94,7 @@ Link::Link(std::shared_ptr<Domain> domain, Endpoint endpoint, const ConnectionCo
   if (flush_requests_ == FlushRequests::kSend) cq_->take_replies(qp_, rcq_);
 }
 
-// The caller may keep the CQ.
+// The caller may keep the CQ after the connection has gone.
 Link::~Link() {
   if (flush_requests_ == FlushRequests::kSend) cq_->forget_requests();
 }

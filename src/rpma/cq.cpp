@@ -79,7 +79,7 @@ void Cq::event_taken() {
 }
 
 size_t Cq::fetch(std::span<ibv_wc> completions) {
-  // Only probes are behind a request, so the device has nothing else to give.
+  // Only probes are posted behind a flush request, so the device has no other completion to give.
   if (request_) [[unlikely]]
     return finish_request(completions[0]) ? 1 : 0;
   const int count = ibv_poll_cq(get(), clamped(completions.size()), completions.data());
@@ -148,7 +148,7 @@ void Cq::probe_if_due() {
   probe_due_ = now + kProbeInterval;
 }
 
-// Whether the completion was for the library alone.
+// Consumes a completion if it is for the library alone, and says whether it was.
 bool Cq::absorb(const ibv_wc& wc, const SendSlot* slot) {
   if (!slot) return false;
   if (slot->awaits_reply) [[unlikely]] {
@@ -162,7 +162,7 @@ bool Cq::absorb(const ibv_wc& wc, const SendSlot* slot) {
   return true;
 }
 
-// Gives a completion its caller's context.
+// Puts the caller's context into a completion, in place of our wr_id.
 Operation Cq::hand_over(ibv_wc& wc, const SendSlot* slot) {
   if (!slot) {
     const bool write = wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM;
@@ -210,7 +210,8 @@ bool Cq::poll(ibv_wc& wc, Operation& operation) {
       if (&wc != &completions[count]) completions[count] = wc;
       keep(slot);
     }
-    // A full batch may have been thinned out, and a request's reply may be there already.
+    // Poll again after a full batch, which may have been mostly our own completions, or while a
+    // flush's reply may have arrived.
     if (fetched == 0 || (fetched < room.size() && !request_)) break;
   }
   return count;

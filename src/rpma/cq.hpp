@@ -11,14 +11,14 @@
 
 namespace hostverbs::internal {
 
-// A descriptor for the events of one CQ or two. A CQ is always armed, or has an event waiting.
+// A completion channel for one CQ or two. Each CQ is always armed, or has an event waiting.
 class CompChannel {
  public:
   CompChannel(std::shared_ptr<Domain> domain, bool shared);
 
   [[nodiscard]] ibv_comp_channel* get() const { return channel_.get(); }
   [[nodiscard]] int fd() const { return ticker_ ? ticker_->fd() : channel_->fd; }
-  // Whether the caller sees two CQs on it.
+  // Whether two of the caller's CQs use the channel.
   [[nodiscard]] bool shared() const { return shared_; }
 
   // Reads an event, and arms its CQ again. Null if the descriptor would not wait for one.
@@ -62,17 +62,18 @@ class Cq {
 
   // `operations` is null, or as long as `completions`.
   size_t poll(std::span<ibv_wc> completions, Operation* operations);
-  // The same for one, which is the usual case, and half the work.
+  // Polls one completion, which is the usual case, and half the work.
   bool poll(ibv_wc& wc, Operation& operation);
   bool has_completion();
-  // Frees the slots that need no poll by the caller. False if such a poll is what it would take.
+  // Frees the send slots that need no poll by the caller. False if only such a poll would free one.
   bool reclaim();
   void arm() const { check(ibv_req_notify_cq(get(), 0), "ibv_req_notify_cq"); }
   void event_taken();
 
-  // A flush request of this QP then completes here, once its reply has come there.
+  // Makes this QP's flush requests complete on this CQ, each once its reply has arrived on
+  // `replies`.
   void take_replies(ibv_qp* qp, std::shared_ptr<Cq> replies);
-  // Before that QP is destroyed.
+  // Undoes take_replies(), before that QP is destroyed.
   void forget_requests();
   // Valid while SendSlots::request_has_ended.
   [[nodiscard]] bool request_failed() const { return request_failed_; }
@@ -102,15 +103,15 @@ class Cq {
   ibv_qp* requester_ = nullptr;
 
   SendSlots slots_;
-  BiasedLock lock_;  // For what follows, and the polling side of slots_.
-  // The caller's completions that the library met while it looked for its own. Only the last can be
-  // a send's, and it keeps its slot.
+  BiasedLock lock_;  // Guards what follows, and the polling side of `slots_`.
+  // The caller's completions that the library has polled while it looked for its own. Only the last
+  // can be a send's, and that one keeps its slot.
   std::deque<Early> early_;
-  std::optional<ibv_wc> request_;  // Sent, and not yet answered.
+  std::optional<ibv_wc> request_;  // A flush request that has been sent, and not yet answered.
   bool request_failed_ = false;
   std::chrono::steady_clock::time_point probe_due_;
   bool probing_ = false;  // A probe's completion has yet to be polled.
-  ibv_wc probe_{};        // The last that has been, for this request.
+  ibv_wc probe_{};        // The last probe's completion, for this flush request.
 };
 
 }  // namespace hostverbs::internal

@@ -14,7 +14,8 @@ struct PrivateData {
   size_t size = 0;
 };
 
-// The id of a connection. One that came as a request is rejected unless it has been accepted.
+// Owns a connection's rdma_cm_id. An id that came with a request is rejected unless it has been
+// accepted.
 class Endpoint {
  public:
   Endpoint(Owned<rdma_cm_id> id, bool passive) : id_(std::move(id)), passive_(passive) {}
@@ -35,7 +36,8 @@ class Endpoint {
   bool started_ = false;
 };
 
-// The members are in the order of their making, so that a failure undoes the steps in reverse.
+// A connection. Its members are in the order of their making, so that a failure undoes the steps in
+// reverse. `post_lock_` guards posting.
 class Link {
  public:
   Link(std::shared_ptr<Domain> domain, Endpoint endpoint, const ConnectionConfig& config,
@@ -97,7 +99,7 @@ class Link {
   // The library's own registered memory, on a page of its own for the sake of ibv_fork_init.
   struct alignas(4096) Scratch {
     Offer request;   // The range of a flush request, on either side.
-    std::byte sink;  // Of a flush by reading.
+    std::byte sink;  // Where a flush by reading puts its byte.
   };
 
   struct DestroyQp {
@@ -137,7 +139,7 @@ class Link {
   ibv_qp* qp_ = nullptr;
   uint32_t max_pieces_;
   ibv_qp_ex* native_ = nullptr;
-  Usage native_verbs_ = Usage::kNone;  // Those that this QP can post.
+  Usage native_verbs_ = Usage::kNone;  // The FLUSH and ATOMIC WRITE verbs that this QP can post.
 
   FlushRequests flush_requests_;
   bool expecting_ = false;  // A receive for the next reply is posted.

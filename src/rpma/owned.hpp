@@ -11,7 +11,7 @@ namespace hostverbs::internal {
 using namespace rpma;
 using detail::fail;
 
-// The state behind a public handle.
+// Gives the library the private state behind a public handle.
 struct Access {
   template <class State>
   static const std::shared_ptr<State>& share(const detail::Owner<State>& owner) {
@@ -69,7 +69,7 @@ struct Destroy {
 template <class Object>
 using Owned = std::unique_ptr<Object, Destroy>;
 
-// Takes what `call` has just returned.
+// Takes ownership of the object that `call` has just returned, or throws if that is null.
 template <class Object>
 Owned<Object> own(Object* object, const char* call) {
   if (!object) fail_call(call, errno);

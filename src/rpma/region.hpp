@@ -56,7 +56,8 @@ Posted with_sges(Pieces pieces, Usage needed, uint32_t limit, Use use) {
   return use(SgeList{&sge, 1, piece.size});
 }
 
-// What a verbs post returned. Its other causes of ENOMEM have been ruled out beforehand.
+// Interprets the result of a verbs post. ENOMEM means a full queue, since its other causes have
+// been ruled out.
 inline Posted posted(int result, const char* call) {
   if (result == 0) [[likely]]
     return {true};

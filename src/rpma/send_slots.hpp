@@ -1,8 +1,8 @@
 // The library's count of a send queue, which keeps selective signaling from jamming it.
 //
-// The device frees a slot only when a completion for it, or for a later one, has been polled. So
-// the library signals an operation itself when too many have gone without. An operation's wr_id is
-// its number, and the caller's context waits here.
+// The device frees a slot only when a completion for it, or for a later WR, has been polled. So the
+// library signals a WR itself when too many have gone unsignaled. A WR's wr_id is its number, and
+// the caller's context waits here.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +29,7 @@ inline SendSlot slot_for(Operation operation, Options options) {
           operation};
 }
 
-// One thread at a time posts, and one at a time polls.
+// The connection's post lock guards the posting side, and the CQ's lock the polling side.
 class SendSlots {
  public:
   void resize(uint32_t depth, uint32_t signal_interval) {
@@ -71,13 +71,14 @@ class SendSlots {
     if (wc.status == IBV_WC_SUCCESS && !(wc.opcode & IBV_WC_RECV)) [[likely]]
       return &slot;
     if (wc.status == IBV_WC_SUCCESS) return nullptr;
-    // A failure has no opcode. A receive's context would have to hit both the tag and the window.
-    // Relaxed, since only the polling side stores freed_.
+    // A failed completion has no opcode, so the wr_id must tell. A receive's context would have to
+    // match both the tag and a number in flight.
     const bool in_flight = number - freed_.load(std::memory_order_relaxed) < depth_;
     return wc.wr_id == (kTag | number) && in_flight ? &slot : nullptr;
   }
 
-  // Pairs with in_flight, so that the slots have been read before a poster fills them again.
+  // Release: the freed slots have been read, so a poster may fill them again. Pairs with
+  // in_flight().
   void free_through(const ibv_wc& wc) {
     freed_.store(static_cast<uint32_t>(wc.wr_id) + 1, std::memory_order_release);
   }
@@ -86,7 +87,7 @@ class SendSlots {
   // No pointer and no small number begins like this.
   static constexpr uint64_t kTag = 0xa5e7'd510'0000'0000;
 
-  // Pairs with free_through.
+  // Acquire: the poller has read the freed slots. Pairs with free_through().
   [[nodiscard]] uint32_t in_flight() const {
     return posted_ - freed_.load(std::memory_order_acquire);
   }
@@ -97,7 +98,7 @@ class SendSlots {
   uint32_t depth_ = 0;
   uint32_t interval_ = 0;
   uint32_t limit_ = 0;        // The depth, or 0 behind a flush request.
-  uint32_t must_signal_ = 0;  // The number at which the interval runs out.
+  uint32_t must_signal_ = 0;  // The number of the next WR that must be signaled.
   uint32_t posted_ = 0;
   std::atomic<uint32_t> freed_{0};
 };

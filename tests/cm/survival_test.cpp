@@ -306,9 +306,9 @@ TEST(Scale, DescriptorsAndMemoryStayFlatOverManyCycles) {
   for (const size_t side : {0, 1}) {
     SCOPED_TRACE(side == 0 ? "the server" : "the client");
     // On the wire, other tests' processes share the port, and come and go as peers.
-    const int visitors = on_the_wire() ? 32 : 0;
-    EXPECT_LE(after[side].descriptors, before[side].descriptors + 2 * visitors);
-    EXPECT_LE(after[side].mappings, before[side].mappings + 4 + 4 * visitors);
+    const int port_sharers = on_the_wire() ? 32 : 0;
+    EXPECT_LE(after[side].descriptors, before[side].descriptors + 2 * port_sharers);
+    EXPECT_LE(after[side].mappings, before[side].mappings + 4 + 4 * port_sharers);
     // One allocation lost in each cycle would be five times this.
     EXPECT_LT(after[side].heap - before[side].heap, 128 << 10);
     EXPECT_LT(after[side].shared - before[side].shared, 128 << 10);

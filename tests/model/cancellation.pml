@@ -22,7 +22,7 @@ byte uses;  // These four are its word.
 bool busy;
 byte key;
 mtype touch = NOTHING;
-bool cancelled;      // cancelled_at is not 0. The owner's patience may end at any step after that.
+bool cancelled;      // cancelled_at is not 0. The owner may stop waiting at any later step.
 byte remote = NULL;  // The region at which the first iovec points.
 
 // The owner's segment.

@@ -20,7 +20,7 @@
 #ifndef TAKEOVERS
 #define TAKEOVERS 2
 #endif
-// Whether the target may lose patience with the requester, and cancel its hazard pointer.
+// Whether the target may stop waiting for the requester, and cancel its hazard pointer.
 #ifndef CANCELS
 #define CANCELS 1
 #endif

@@ -30,14 +30,14 @@ ReceiveWqe wqes[DEPTH + 1];
 byte cursor_ticket, cursor_index;  // One word.
 bool arrived[DEPTH + 1];           // The CQ has a CQE for the WQE.
 
-// The owner's. In place of the ring of posted shadows, each has its ticket.
-typedef Shadow {
+// The owner's private copy of a WQE. Here each has its ticket too.
+typedef PostedWr {
   mtype state = FREE;
   byte ticket;
   byte wr_id;
   byte next;
 }
-Shadow shadows[DEPTH + 1];
+PostedWr wrs[DEPTH + 1];
 byte next_ticket;
 byte first_free;
 byte spare = DEPTH;
@@ -54,15 +54,15 @@ hidden byte walker, steps;
 inline check_links() {
   walker = cursor_index;
   for (steps : cursor_ticket .. next_ticket - 1) {
-    assert(wqes[walker].ticket == steps && shadows[walker].state == POSTED);
+    assert(wqes[walker].ticket == steps && wrs[walker].state == POSTED);
     walker = wqes[walker].next
   };
   assert(walker == first_free);
   for (steps : unreleased .. DEPTH - 1) {
-    assert(walker != spare && shadows[walker].state == FREE);
+    assert(walker != spare && wrs[walker].state == FREE);
     walker = wqes[walker].next
   };
-  assert(walker == spare && shadows[walker].state == FREE)
+  assert(walker == spare && wrs[walker].state == FREE)
 }
 
 // Consumers
@@ -119,7 +119,7 @@ proctype Consumer(byte token) provided (_pid != 1 || !dead) {
           sge != 0 && still_posted ->
           wqes[index].state = TAKEN; wqes[index].token = token;
           // Once, in order, and what peek() read is what was posted.
-          assert(ticket == taken && sge == shadows[index].wr_id);
+          assert(ticket == taken && sge == wrs[index].wr_id);
           taken++; sge = 0
         };
         advance();
@@ -134,27 +134,27 @@ proctype Consumer(byte token) provided (_pid != 1 || !dead) {
 inline post(id) {
   d_step {
     assert(first_free != spare);
-    shadows[first_free].wr_id = id; wqes[first_free].sge = id
+    wrs[first_free].wr_id = id; wqes[first_free].sge = id
   };
   d_step {
     wqes[first_free].state = POSTED; wqes[first_free].ticket = next_ticket;
     wqes[first_free].token = 0;
-    shadows[first_free].state = POSTED; shadows[first_free].ticket = next_ticket;
-    first_free = shadows[first_free].next; next_ticket++; unreleased++
+    wrs[first_free].state = POSTED; wrs[first_free].ticket = next_ticket;
+    first_free = wrs[first_free].next; next_ticket++; unreleased++
   }
 }
 
 // With complete(), which touches nothing shared.
 inline release(released) {
-  assert(shadows[released].state == POSTED);
-  shadows[released].state = FREE; shadows[released].ticket = 0; shadows[released].wr_id = 0;
-  wqes[spare].next = released; shadows[spare].next = released;
+  assert(wrs[released].state == POSTED);
+  wrs[released].state = FREE; wrs[released].ticket = 0; wrs[released].wr_id = 0;
+  wqes[spare].next = released; wrs[spare].next = released;
   spare = released; unreleased--
 }
 
 inline poll(polled) {
-  assert(!completed[shadows[polled].wr_id]);
-  completed[shadows[polled].wr_id] = true; arrived[polled] = false;
+  assert(!completed[wrs[polled].wr_id]);
+  completed[wrs[polled].wr_id] = true; arrived[polled] = false;
   release(polled)
 }
 
@@ -163,9 +163,9 @@ inline find_oldest() {
   at = NONE;
   for (steps : 0 .. DEPTH) {
     if
-    :: shadows[steps].state == POSTED && shadows[steps].ticket >= oldest &&
-       shadows[steps].ticket < newest &&
-       (at == NONE || shadows[steps].ticket < shadows[at].ticket) ->
+    :: wrs[steps].state == POSTED && wrs[steps].ticket >= oldest &&
+       wrs[steps].ticket < newest &&
+       (at == NONE || wrs[steps].ticket < wrs[at].ticket) ->
        at = steps
     :: else
     fi
@@ -180,7 +180,7 @@ inline repost() {
      if
      :: at == NONE || wqes[at].state != TAKEN -> break
      :: at != NONE && wqes[at].state == TAKEN ->
-        oldest = shadows[at].ticket + 1;
+        oldest = wrs[at].ticket + 1;
         if
         :: wqes[at].token == 0 && !arrived[at] ->
            peek();
@@ -193,7 +193,7 @@ inline repost() {
   atomic {
     // Nothing stays with the dead.
     for (steps : 0 .. DEPTH) {
-      assert(shadows[steps].state == FREE || wqes[steps].state == POSTED ||
+      assert(wrs[steps].state == FREE || wqes[steps].state == POSTED ||
              wqes[steps].token != 0 || arrived[steps])
     };
     at = 0; oldest = 0; newest = 0
@@ -205,7 +205,7 @@ active proctype Owner() {
   bool was_empty;
 
   atomic {
-    for (at : 0 .. DEPTH - 1) { wqes[at].next = at + 1; shadows[at].next = at + 1 };
+    for (at : 0 .. DEPTH - 1) { wqes[at].next = at + 1; wrs[at].next = at + 1 };
     at = 0;
     run Consumer(0); run Consumer(1); run Watcher()
   };

@@ -48,13 +48,13 @@
 
 // Shared memory. completion_ring.pml checks the ring, so here a CQE is published in one step.
 short arming;
-short noticed;
+short woken_for;
 byte tail;
 byte solicited_cqes;  // By position.
 
 // The kernel's.
 byte eventfd;
-bool notice;  // One waits in the owner's socket.
+bool wake_up;  // A wake-up waits in the owner's socket.
 
 // The CQ's, under its lock.
 bool locked;
@@ -88,9 +88,9 @@ inline add_to_eventfd(one) {
 
 #define is_due (wants(seen, me == 1) && position >= position_of(seen))
 #ifdef TRUST_FIRING
-#define needs_notice is_due
+#define needs_wake_up is_due
 #else
-#define needs_notice (is_due || state_of(seen) == FIRING)
+#define needs_wake_up (is_due || state_of(seen) == FIRING)
 #endif
 
 // CqRing::wake()
@@ -111,11 +111,11 @@ inline wake_owner() {
   :: skip  // Perhaps it does not have the eventfd.
   fi;
   if
-  :: needs_notice && noticed != seen ->
-#ifdef MARK_BEFORE_NOTICE
-     noticed = seen; notice = true
+  :: needs_wake_up && woken_for != seen ->
+#ifdef MARK_BEFORE_WAKE_UP
+     woken_for = seen; wake_up = true
 #else
-     notice = true; noticed = seen
+     wake_up = true; woken_for = seen
 #endif
   :: else
   fi
@@ -249,15 +249,15 @@ inline attend() {
   locked = false
 }
 
-#define no_event_owed ((announced & (WANTED == ANY -> 255 : solicited_cqes)) >> armed_at == 0)
+#define no_event_due ((announced & (WANTED == ANY -> 255 : solicited_cqes)) >> armed_at == 0)
 
 active proctype Background() {
   byte was;
   short before;
 
   do
-  :: d_step { notice -> notice = false }; attend()
-  // Device::forget_peer()
+  :: d_step { wake_up -> wake_up = false }; attend()
+  // Background::forget_peer()
   :: d_step { !dead -> dead = true; announced = announced | cqes_of_0 }; attend()
   :: d_step {  // Channel::attend()
        due != 0 ->
@@ -265,7 +265,7 @@ active proctype Background() {
        queue = queue + has(due, 1) + has(due, 2); due = 0;
        signal_queue()
      }
-  // No wake-up is lost: a program that is owed an event sleeps only while something is on its way.
-  :: d_step { assert(!asleep || eventfd != 0 || notice || due != 0 || no_event_owed) }
+  // No wake-up is lost: a program whose event is due sleeps only while something is on its way.
+  :: d_step { assert(!asleep || eventfd != 0 || wake_up || due != 0 || no_event_due) }
   od
 }

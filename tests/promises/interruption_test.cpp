@@ -49,7 +49,7 @@ struct Server {
   }
 
   void post(uint64_t slot) const {
-    const ibv_sge sge{address_of(inbox.data()) + 256 * slot, 256, inbox_mr->lkey};
+    const ibv_sge sge{address_of(recv_area.data()) + 256 * slot, 256, recv_area_mr->lkey};
     require_zero(self.try_receive({.id = slot}, {sge}), "ibv_post_srq_recv");
   }
 
@@ -63,7 +63,7 @@ struct Server {
     if (completion.status == IBV_WC_SUCCESS) {
       const uint32_t number = received[completion.qp_num]++;
       EXPECT_EQ(ntohl(completion.imm_data), number);
-      EXPECT_TRUE(holds(inbox.part(256 * completion.wr_id, completion.byte_len), number + 1));
+      EXPECT_TRUE(holds(recv_area.part(256 * completion.wr_id, completion.byte_len), number + 1));
     }
     post(completion.wr_id);
   }
@@ -97,8 +97,8 @@ struct Server {
 
   Endpoint neighbour;
   Endpoint self{{.srq_depth = kDepth, .cq_size = 2 * kDepth}};
-  Buffer inbox{256 * kDepth};
-  Owned<ibv_mr> inbox_mr = register_memory(self.pd, inbox.all(), IBV_ACCESS_LOCAL_WRITE);
+  Buffer recv_area{256 * kDepth};
+  Owned<ibv_mr> recv_area_mr = register_memory(self.pd, recv_area.all(), IBV_ACCESS_LOCAL_WRITE);
   std::map<uint32_t, uint32_t> received;
   std::optional<ibv_wc_status> own_status;
   uint32_t sent = 0;

@@ -42,8 +42,8 @@ TEST(Order, EachRequestSeesThoseBeforeIt) {
 }
 
 // A small send may travel with its completion, and reach its buffer only when that is polled.
-struct Carried : Pair {
-  Carried() : Pair({}, {.mr_access = IBV_ACCESS_LOCAL_WRITE}) {}
+struct PayloadPair : Pair {
+  PayloadPair() : Pair({}, {.mr_access = IBV_ACCESS_LOCAL_WRITE}) {}
 
   void send(uint32_t length, uint32_t seed, size_t qp = 0) {
     self.receive({.qp = qp});
@@ -58,7 +58,7 @@ struct Carried : Pair {
 };
 
 TEST(Order, ASmallSendDoesNotOverwriteALaterSend) {
-  Carried pair;
+  PayloadPair pair;
   for (const uint32_t later : {8, 1000}) {
     pair.send(8, 1);
     pair.send(later, 2);
@@ -67,7 +67,7 @@ TEST(Order, ASmallSendDoesNotOverwriteALaterSend) {
 }
 
 TEST(Order, ASmallSendDoesNotOverwriteALaterWrite) {
-  Carried pair;
+  PayloadPair pair;
   // Even if the buffer gets its remote access only while the send waits to be polled.
   pair.send(8, 1);
   const auto mr = register_memory(pair.self.pd, pair.self.buffer.all());
@@ -247,7 +247,7 @@ TEST(Deregistration, EndsWritesToAFile) { deregister_under_fire(kWrite, Memory::
 TEST(Deregistration, EndsSendsToAFile) { deregister_under_fire(IBV_WR_SEND, Memory::kSharedFile); }
 
 TEST(Deregistration, DeliversASmallSendFirstAndNotAgain) {
-  Carried pair;
+  PayloadPair pair;
   pair.send(8, 1);
   pair.self.mr.reset();
   EXPECT_TRUE(holds(pair.self.buffer.part(0, 8), 1));

@@ -147,10 +147,10 @@ class Straggler : public testing::TestWithParam<Interrupted> {
 
   // A QP whose receives were posted while the client was stopped has them all, and no message.
   void post_new_receives(const Endpoint& owner) {
-    inbox_mr = register_memory(owner.pd, inbox.all());
-    fill(inbox.all(), 0);
+    recv_area_mr = register_memory(owner.pd, recv_area.all());
+    fill(recv_area.all(), 0);
     for (uint64_t id = 0; id < kDepth; ++id) {
-      const ibv_sge sge{address_of(inbox.data()), kBytes, inbox_mr->lkey};
+      const ibv_sge sge{address_of(recv_area.data()), kBytes, recv_area_mr->lkey};
       require_zero(owner.try_receive({.id = id}, {sge}), "posting a receive");
     }
   }
@@ -158,23 +158,23 @@ class Straggler : public testing::TestWithParam<Interrupted> {
   void expect_new_receives_unharmed(const Endpoint& owner) {
     ibv_wc wc{};
     EXPECT_EQ(ibv_poll_cq(owner.cq, 1, &wc), 0);
-    EXPECT_TRUE(holds(inbox.all(), 0));
+    EXPECT_TRUE(holds(recv_area.all(), 0));
     for (uint64_t id = 0; id < kDepth; ++id) {
       const uint32_t length = id % 2 == 0 ? 16 : 1000;
       ASSERT_EQ(neighbour->execute({.length = length}), IBV_WC_SUCCESS);
       ASSERT_EQ(owner.next(), done(id));
-      EXPECT_TRUE(holds(inbox.part(0, length), kNeighbours));
-      fill(inbox.part(0, length), 0);
+      EXPECT_TRUE(holds(recv_area.part(0, length), kNeighbours));
+      fill(recv_area.part(0, length), 0);
     }
-    inbox_mr.reset();
+    recv_area_mr.reset();
   }
 
   std::optional<ControlledPeer> client;
   std::optional<Endpoint> neighbour;
   std::optional<Endpoint> target;
   std::optional<Endpoint> successor;
-  Buffer inbox{kBytes};
-  Owned<ibv_mr> inbox_mr;
+  Buffer recv_area{kBytes};
+  Owned<ibv_mr> recv_area_mr;
   // Of the latest trial.
   bool landed = false;  // The request's bytes were in place when the revocation returned.
   ibv_wc_status status = IBV_WC_SUCCESS;

@@ -1,4 +1,4 @@
-// A request like the one before takes a shortcut. Each rule must hold for it all the same.
+// A request like the one before takes the fast path. Each rule must hold for it all the same.
 #include <gtest/gtest.h>
 
 #include "support/peer.hpp"
