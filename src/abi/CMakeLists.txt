@@ -26,8 +26,8 @@ endfunction()
 include(vendor.cmake)
 
 private_library(ibverbs libibverbs.so.1
-  buffer.cpp cm_connect.cpp cm_events.cpp cm_qp.cpp cq.cpp kernel.cpp lacking.cpp multicast.cpp
-  names.cpp observed.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
+  buffer.cpp cm_connect.cpp cm_events.cpp cm_qp.cpp cq.cpp device_list.cpp kernel.cpp lacking.cpp
+  multicast.cpp names.cpp observed.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
   ../shim/device_files.cpp ../shim/leaving.cpp ../shim/memory.cpp ../shim/paths.cpp ../shim/sync.cpp)
 if(NOT HOSTVERBS_SANITIZE)
   target_sources(ibverbs PRIVATE ../shim/tsan.cpp)

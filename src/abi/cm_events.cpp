@@ -26,18 +26,37 @@ struct CmProcess {
   pthread_atfork(nullptr, nullptr, [] { std::construct_at(&cm_process); });
 }
 
-// The caller holds cm_process.mutex.
-void open_device() {
-  const std::unique_ptr<ibv_device*[]> devices(ibv_get_device_list(nullptr));
-  std::unique_ptr<ibv_context, int (*)(ibv_context*)> context(
-      devices ? ibv_open_device(devices[0]) : nullptr, ibv_close_device);
-  ibv_pd* pd = context ? ibv_alloc_pd(context.get()) : nullptr;
-  if (!pd) refuse(errno, {Reason::kSystemCall, "opening the device"});
-  verbs::Driver& driver = verbs::Context::of(context.get()).driver;
+using OpenDevices = std::vector<cm::Manager::OpenDevice>;
+
+void close_devices(const OpenDevices& devices) {
+  for (const auto& [context, pd] : devices) {
+    if (pd) ibv_dealloc_pd(pd);
+    ibv_close_device(context);
+  }
+}
+
+// Opens every device, since a request may arrive at any of them. The caller holds cm_process.mutex.
+void open_devices() {
+  OpenDevices opened;
+  opened.reserve(kMaxDevices);
+  const auto give_up = [&] {
+    const int error = errno;
+    close_devices(opened);
+    refuse(error, {Reason::kSystemCall, "opening the device"});
+  };
+  int count = 0;
+  const std::unique_ptr<ibv_device*[]> list(ibv_get_device_list(&count));
+  if (!list) give_up();
+  for (ibv_device* device : std::span(list.get(), count)) {
+    ibv_context* context = ibv_open_device(device);
+    if (!context) give_up();
+    opened.push_back({context, ibv_alloc_pd(context)});
+    if (!opened.back().pd) give_up();
+  }
+  verbs::Driver& driver = verbs::Context::of(opened.front().context).driver;
   const std::lock_guard control(driver.control);
   cm_process.manager = static_cast<cm::Manager*>(driver.management);
-  cm_process.manager->pd = pd;
-  cm_process.manager->context = context.release();
+  cm_process.manager->open_devices = std::move(opened);
   cm_process.born = verbs::Context::generation;
   cm_process.holds = 0;
 }
@@ -46,16 +65,15 @@ void open_device() {
 // id's `verbs` after they have destroyed the id.
 void release_manager(cm::Manager* manager) {
   const std::lock_guard lock(cm_process.mutex);
-  if (manager != cm_process.manager || --cm_process.holds > 0 || manager->context_given) return;
+  if (manager != cm_process.manager || --cm_process.holds > 0 || manager->contexts_given) return;
   cm_process.manager = nullptr;
-  ibv_dealloc_pd(std::exchange(manager->pd, nullptr));
-  ibv_close_device(std::exchange(manager->context, nullptr));
+  close_devices(std::exchange(manager->open_devices, {}));
 }
 
 std::shared_ptr<cm::Manager> hold_manager() {
   abandon_device_if_lost();
   std::unique_lock lock(cm_process.mutex);
-  if (!cm_process.manager || cm_process.born != verbs::Context::generation) open_device();
+  if (!cm_process.manager || cm_process.born != verbs::Context::generation) open_devices();
   cm::Manager* manager = cm_process.manager;
   ++cm_process.holds;
   lock.unlock();
@@ -137,9 +155,11 @@ HV_EXPORT ibv_context** hv_rdma_get_devices(int* count) {
   return pointer([&] {
     const std::shared_ptr<cm::Manager> manager = hold_manager();
     const std::lock_guard control(manager->driver.control);
-    auto** list = new ibv_context* [2] { manager->context, nullptr };
-    manager->context_given = true;
-    if (count) *count = 1;
+    const OpenDevices& devices = manager->open_devices;
+    auto** list = new ibv_context*[devices.size() + 1]();
+    std::ranges::transform(devices, list, &cm::Manager::OpenDevice::context);
+    manager->contexts_given = true;
+    if (count) *count = static_cast<int>(devices.size());
     return list;
   });
 }

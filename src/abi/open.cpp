@@ -1,8 +1,9 @@
-// Finding, opening and closing the device, and what a fork does to it.
+// Opening and closing devices, and what a fork or an exit does to them.
 #include <fmt/format.h>
 
 #include <cstring>
 
+#include "abi/device_list.hpp"
 #include "abi/entry.hpp"
 #include "check/options.hpp"
 #include "cm/manager.hpp"
@@ -12,21 +13,9 @@
 #include "shim/leaving.hpp"
 #include "shim/memory.hpp"
 #include "transport/links.hpp"
-#include "verbs/device_attributes.hpp"
 
 namespace hv::abi {
 namespace {
-
-// Vendor libraries look right behind an ibv_device for a pointer that marks it as theirs.
-struct {
-  ibv_device device{.node_type = IBV_NODE_CA,
-                    .transport_type = IBV_TRANSPORT_IB,
-                    .name = "hostverbs0",
-                    .dev_name = "uverbs0",
-                    .dev_path = "/sys/class/infiniband_verbs/uverbs0",
-                    .ibdev_path = "/sys/class/infiniband/hostverbs0"};
-  std::array<void*, 16> zeros{};
-} the_device;
 
 struct Running {
   ~Running() { driver.loop.stop(); }
@@ -77,6 +66,19 @@ Running* start() {
                  fmt::format("{}: {}", refusal.subject, strerrordesc_np(refusal.error)).c_str());
     throw;
   }
+}
+
+// The name is missing only if the program has changed HOSTVERBS_DEVICE since it made its list.
+verbs::Device& device_named(std::string_view name) {
+  for (verbs::Device& device : process.running->driver.devices) {
+    if (device.info.name != name) continue;
+    if (device.port.addresses().empty()) {
+      os::complain(fmt::format("{} is down", name).c_str(),
+                   fmt::format("no interface has {}", device.info.address.text()).c_str());
+    }
+    return device;
+  }
+  refuse(ENODEV, {Reason::kBadValue, "device"});
 }
 
 void stop_if_unused() {
@@ -137,23 +139,9 @@ void abandon_device_if_lost() {
   process.newest = nullptr;
 }
 
-HV_EXPORT ibv_device** ibv_get_device_list(int* count) {
-  return pointer([&] {
-    auto** list = new ibv_device* [2] { &the_device.device, nullptr };
-    if (count) *count = 1;
-    return list;
-  });
-}
-
-HV_EXPORT void ibv_free_device_list(ibv_device** list) { delete[] list; }
-HV_EXPORT const char* ibv_get_device_name(ibv_device* found) { return found->name; }
-HV_EXPORT __be64 ibv_get_device_guid(ibv_device*) { return verbs::node_guid(); }
-// The kernel has no index for us, and this keeps programs from asking it about another device.
-HV_EXPORT int ibv_get_device_index(ibv_device*) { return -1; }
-
 HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
   return pointer([&] {
-    if (found != &the_device.device) refuse(ENODEV, {Reason::kBadValue, "device"});
+    if (!is_listed(found)) refuse(ENODEV, {Reason::kBadValue, "device"});
     // Both may take the loader's lock, whose holder could be waiting for the mutex.
     shim::probe_memory_wrappers();
     shim::probe_aligned_wrappers();
@@ -165,7 +153,7 @@ HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
     mr::shareable::keep_arena(true);
     verbs::Context* context = nullptr;
     try {
-      context = new verbs::Context(process.running->driver);
+      context = new verbs::Context(process.running->driver, device_named(found->name));
     } catch (const std::exception&) {
       stop_if_unused();
       throw;

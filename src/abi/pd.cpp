@@ -189,7 +189,7 @@ HV_EXPORT int ibv_init_ah_from_wc(ibv_context* context, uint8_t port, ibv_wc* wc
     verbs::check_port(port);
     ibv_grh aligned{};  // The header is wherever the program's buffer begins.
     if (grh) std::memcpy(&aligned, static_cast<void*>(grh), sizeof aligned);
-    *attr = usable(context).driver.port.reply_address(*wc, aligned);
+    *attr = usable(context).device.port.reply_address(*wc, aligned);
   });
 }
 

@@ -19,13 +19,17 @@ void copy_out(void* to, size_t size, const T& value) {
 int query_port(ibv_context* context, uint8_t port, ibv_port_attr* attr, size_t size) {
   return status([&] {
     verbs::check_port(port);
-    const verbs::Driver& driver = verbs::Context::known(context).driver;
-    copy_out(attr, size, driver.port.attributes(driver.port_down));
+    const verbs::Device& device = verbs::Context::known(context).device;
+    copy_out(attr, size, device.port.attributes(device.is_down()));
   });
 }
 
 const Profile& profile_of(ibv_context* context) {
   return verbs::Context::known(context).driver.profile;
+}
+
+ibv_device_attr attributes_of(ibv_context* context) {
+  return verbs::device_attributes(verbs::Context::known(context).device.info, profile_of(context));
 }
 
 void describe_paging(ibv_device_attr_ex& all, const Profile& profile) {
@@ -42,8 +46,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
                     ibv_device_attr_ex* attr, size_t size) {
   return status([&] {
     if (input) require_at_most("comp_mask", input->comp_mask, 0);
-    ibv_device_attr_ex all{.orig_attr = verbs::device_attributes(profile_of(context)),
-                           .phys_port_cnt_ex = 1};
+    ibv_device_attr_ex all{.orig_attr = attributes_of(context), .phys_port_cnt_ex = 1};
     all.device_cap_flags_ex = all.orig_attr.device_cap_flags | newer::kDeviceFlushGlobal |
                               newer::kDeviceFlushPersistent | newer::kDeviceAtomicWrite;
     describe_paging(all, profile_of(context));
@@ -62,15 +65,16 @@ int query_rt_values(ibv_context*, ibv_values_ex* values) {
   });
 }
 
+ibv_gid_entry entry_at(uint32_t index, const Gid& gid) {
+  return {std::bit_cast<ibv_gid>(gid.value), index, kPort, gid.type, gid.interface};
+}
+
 // Nothing for an index that is in the table but unused.
 std::optional<ibv_gid_entry> gid_entry(ibv_context* context, uint32_t port, uint32_t index) {
   verbs::check_port(port);
   require_at_most("GID index", index, kGids - 1);
-  const auto gids = verbs::Context::known(context).driver.port.gids();
-  if (index >= gids.size()) return std::nullopt;
-  return ibv_gid_entry{std::bit_cast<ibv_gid>(gids[index].address), index, port,
-                       profile_of(context).infiniband ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2,
-                       gids[index].interface};
+  const std::optional<Gid> gid = verbs::Context::known(context).device.port.gids()[index];
+  return gid ? std::optional(entry_at(index, *gid)) : std::nullopt;
 }
 
 }  // namespace
@@ -82,7 +86,7 @@ void add_device_ops(verbs_context& verbs) {
 }
 
 HV_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* attr) {
-  return status([&] { *attr = verbs::device_attributes(profile_of(context)); });
+  return status([&] { *attr = attributes_of(context); });
 }
 
 HV_EXPORT int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* attr) {
@@ -110,12 +114,16 @@ HV_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entr
                                        uint32_t flags, size_t entry_size) {
   size_t count = 0;
   const int error = status([&] {
-    count = verbs::Context::known(context).driver.port.gids().size();
+    const GidTable gids = verbs::Context::known(context).device.port.gids();
     require_at_most("flags", flags, 0);
-    require_at_most("GIDs for max_entries", count, room);
-    for (uint32_t i = 0; i < count; ++i) {
-      copy_out(reinterpret_cast<std::byte*>(entries) + i * entry_size, entry_size,
-               gid_entry(context, kPort, i).value_or(ibv_gid_entry{}));
+    const auto empty = std::ranges::count(gids, std::optional<Gid>());
+    require_at_most("GIDs for max_entries", gids.size() - empty, room);
+    for (uint32_t index = 0; const std::optional<Gid>& gid : gids) {
+      if (gid) {
+        copy_out(reinterpret_cast<std::byte*>(entries) + count++ * entry_size, entry_size,
+                 entry_at(index, *gid));
+      }
+      ++index;
     }
   });
   return error != 0 ? -error : static_cast<ssize_t>(count);

@@ -10,6 +10,7 @@ namespace hv {
 constexpr uint32_t kMulticastQpn = kQpnMask;
 constexpr uint32_t kPsnMask = (1 << 24) - 1;
 
+constexpr uint32_t kMaxDevices = 16;
 constexpr uint32_t kMaxSge = 32;
 constexpr uint32_t kMaxDepth = 1 << 15;
 constexpr uint32_t kMaxCq = 1 << 16;
@@ -38,8 +39,5 @@ constexpr uint32_t mtu_bytes(unsigned mtu) { return 1U << mtu_bits(mtu); }
 constexpr uint8_t packet_mtu(ibv_qp_type type, const ibv_qp_attr& attr) {
   return static_cast<uint8_t>(type == IBV_QPT_UD ? kLargestMtu : attr.path_mtu);
 }
-
-// The LID of an InfiniBand port. All processes of a host share the port.
-constexpr uint16_t kLid = 1;
 
 }  // namespace hv

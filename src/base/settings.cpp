@@ -2,24 +2,85 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
+
+#include "base/limits.hpp"
 
 namespace hv {
 namespace {
 
-void parse_address(Settings& settings, const std::string& value) {
-  const auto address = os::Address::parse(value);
-  if (!address) throw BadSetting(fmt::format("{:?} is not an IPv4 or IPv6 address", value));
-  const auto addresses = os::host_addresses();
-  settings.address = os::find_address(addresses, *address);
-  if (settings.address) return;
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kSpaces = " \t\r\n";
+  const size_t first = text.find_first_not_of(kSpaces);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(kSpaces) - first + 1);
+}
 
-  std::vector<std::string> known;
-  known.reserve(addresses.size());
-  for (const auto& entry : addresses) known.push_back(entry.address.text());
-  throw BadSetting(fmt::format("{} is not an address of this host, which has {}", value,
-                               fmt::join(known, ", ")));
+os::Address address_from(std::string_view text) {
+  const auto address = os::Address::parse(text);
+  if (!address) throw BadSetting(fmt::format("{:?} is not an IPv4 or IPv6 address", text));
+  return *address;
+}
+
+void parse_address(Settings& settings, const std::string& value) {
+  settings.address = require_host_address(address_from(value));
+}
+
+// A name becomes a folder of sysfs, and programs split lists of devices at commas and colons.
+void check_device_name(std::string_view name) {
+  const auto is_alphanumeric = [](char letter) {
+    return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
+           (letter >= '0' && letter <= '9');
+  };
+  const auto is_allowed = [&](char letter) {
+    return is_alphanumeric(letter) || letter == '_' || letter == '-' || letter == '.';
+  };
+  if (name.empty() || name.size() >= IBV_SYSFS_NAME_MAX || !is_alphanumeric(name.front()) ||
+      !std::ranges::all_of(name, is_allowed)) {
+    throw BadSetting(
+        fmt::format("{:?} is not a device name, which is a letter or digit and then up to {} "
+                    "letters, digits, '_', '-' or '.'",
+                    name, IBV_SYSFS_NAME_MAX - 2));
+  }
+}
+
+void add_device(std::vector<NamedDevice>& devices, std::string_view text) {
+  const size_t equals = text.find('=');
+  if (equals == std::string_view::npos) {
+    throw BadSetting(fmt::format("{:?} is not NAME=ADDRESS, such as mlx5_0=127.0.1.1", text));
+  }
+  const std::string_view name = trimmed(text.substr(0, equals));
+  check_device_name(name);
+  const os::Address address = address_from(trimmed(text.substr(equals + 1)));
+  if (address.is_unspecified() || address.is_multicast()) {
+    throw BadSetting(fmt::format("{} is not a unicast address", address.text()));
+  }
+  for (const NamedDevice& other : devices) {
+    if (other.name == name) throw BadSetting(fmt::format("two devices are named {}", name));
+    if (other.address == address) {
+      throw BadSetting(
+          fmt::format("{} and {} both have the address {}", other.name, name, address.text()));
+    }
+  }
+  if (devices.size() == kMaxDevices) {
+    throw BadSetting(fmt::format("there can be at most {} devices", kMaxDevices));
+  }
+  devices.push_back({std::string(name), address});
+}
+
+// Only the command requires that the host has these addresses. A process that starts after one was
+// removed finds that device's port down, and the other devices working.
+void parse_devices(Settings& settings, const std::string& value) {
+  if (settings.address) {
+    throw BadSetting("each device has its own address, so HOSTVERBS_ADDRESS must not be set too");
+  }
+  for (size_t begin = 0, end = 0; begin < value.size(); begin = end + 1) {
+    end = std::min(value.find(',', begin), value.size());
+    const std::string_view part = trimmed(std::string_view(value).substr(begin, end - begin));
+    if (!part.empty()) add_device(settings.devices, part);
+  }
 }
 
 void parse_memory(Settings& settings, const std::string& value) {
@@ -51,6 +112,10 @@ constexpr std::array kSettings{
             "Make this IP address of the host the device's only GID\n"
             "(default: all of them)",
             parse_address},
+    Setting{"--device", "HOSTVERBS_DEVICE", "NAME=ADDR",
+            "Make a device with this name and IP address, in place of\n"
+            "hostverbs0. Repeat it for up to 16 devices",
+            parse_devices, Form::kNames},
     Setting{"--memory", "HOSTVERBS_MEMORY", "map|copy|share",
             "map: peers map memory that is shareable already\n"
             "(default). share: page-aligned allocations become\n"
@@ -92,18 +157,25 @@ constexpr std::array kSettings{
             "power-loss@100",
             keep<&Settings::faults>, Form::kList},
     Setting{"--like", "HOSTVERBS_LIKE", "PROFILE",
-            "Have another adapter's limits: connectx, e810,\n"
-            "infiniband or FILE.toml",
+            "Have another adapter's limits and GID table: connectx,\n"
+            "e810, infiniband, iwarp, soft-roce or FILE.toml",
             keep<&Settings::like>, Form::kProfile},
 };
 
 }  // namespace
 
+os::InterfaceAddress require_host_address(const os::Address& address) {
+  const auto addresses = os::assigned_addresses();
+  if (const auto found = os::find_address(addresses, address)) return *found;
+  std::vector<std::string> known;
+  known.reserve(addresses.size());
+  for (const auto& entry : addresses) known.push_back(entry.address.text());
+  throw BadSetting(fmt::format("{} is not an address of this host, which has {}", address.text(),
+                               fmt::join(known, ", ")));
+}
+
 std::string normalized(std::string_view value) {
-  constexpr std::string_view kSpaces = " \t\r\n";
-  const size_t first = value.find_first_not_of(kSpaces);
-  if (first == std::string_view::npos) return {};
-  std::string text(value.substr(first, value.find_last_not_of(kSpaces) - first + 1));
+  std::string text(trimmed(value));
   for (char& letter : text) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
   }
@@ -111,9 +183,10 @@ std::string normalized(std::string_view value) {
 }
 
 void Setting::apply(Settings& settings, std::string_view value) const {
-  if (const std::string text = form == Form::kPath ? std::string(value) : normalized(value);
-      !text.empty())
-    parse(settings, text);
+  const std::string text = form == Form::kPath    ? std::string(value)
+                           : form == Form::kNames ? std::string(trimmed(value))
+                                                  : normalized(value);
+  if (!text.empty()) parse(settings, text);
 }
 
 std::span<const Setting> all_settings() { return kSettings; }

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "os/address.hpp"
 
@@ -17,8 +18,15 @@ enum class MemoryMode : uint8_t {
   kShare,  // As kMap, and page-aligned allocations are shareable.
 };
 
+// One use of --device.
+struct NamedDevice {
+  std::string name;
+  os::Address address;
+};
+
 struct Settings {
   std::optional<os::InterfaceAddress> address;
+  std::vector<NamedDevice> devices;  // base/devices.hpp describes the devices that result.
   MemoryMode memory = MemoryMode::kMap;
   bool wire = false;
   bool doorbell = false;
@@ -42,6 +50,9 @@ class BadSetting : public std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+// The interface that has `address`. Throws BadSetting, which lists the host's addresses.
+os::InterfaceAddress require_host_address(const os::Address& address);
+
 // Without surrounding spaces, and in lower case.
 std::string normalized(std::string_view text);
 
@@ -51,6 +62,7 @@ struct Setting {
     kPath,
     kProfile,   // The command replaces the name of a file with what the file says.
     kList,      // The option may be repeated. The variable has commas between the values.
+    kNames,     // As kList, and letter case is kept.
     kOptional,  // Alone, the option sets its variable to "random".
   };
 
@@ -61,8 +73,8 @@ struct Setting {
   void (*parse)(Settings&, const std::string&);
   Form form = Form::kPlain;
 
-  // Ignores surrounding spaces and letter case, except in a path. An empty value leaves the
-  // default. Throws BadSetting.
+  // Ignores surrounding spaces and letter case, except in a path or a name. An empty value leaves
+  // the default. Throws BadSetting.
   void apply(Settings& settings, std::string_view value) const;
 };
 

@@ -241,9 +241,8 @@ void BufferRules::modified(ibv_qp_state from, const ibv_qp_attr& attr) {
   if (from != IBV_QPS_INIT || attr.qp_state != IBV_QPS_RTR || qp_.type() == IBV_QPT_UD) return;
   mtu_ = mtu_bytes(attr.path_mtu);
   psn_of_sends_ = attr.rq_psn & kPsnMask;
-  const verbs::Port& port = checker_.driver.port;
   // QpRules has introduced the two processes by now.
-  std::shared_ptr<ProcessView> peer = port.had_address(port.resolve(attr.ah_attr).destination)
+  std::shared_ptr<ProcessView> peer = checker_.driver.devices.host.knows(qp_.address().destination)
                                           ? checker_.view_of(attr.dest_qp_num)
                                           : nullptr;
   const std::lock_guard held(qp_.sq.lock());

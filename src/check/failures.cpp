@@ -62,7 +62,8 @@ Fault QpRules::look_closer(const Posted& request, const Fault& fault, ProcessVie
                                 .source_qpn = qp_.number(),
                                 .psn = has_worked_ ? target.expected_psn() : first_psn_,
                                 .length = static_cast<uint32_t>(request.length),
-                                .mtu = static_cast<uint8_t>(qp_.attributes().path_mtu)};
+                                .mtu = static_cast<uint8_t>(qp_.attributes().path_mtu),
+                                .device = qp_.record().dest_device};
   Fault found = fault.reason == Reason::kNoAnswer
                     ? transport::ignores(target, target.load_state(), sent)
                     : transport::finds_invalid(target, sent);
@@ -159,8 +160,8 @@ void QpRules::report_failure(const Posted& request, const Outcome& outcome, std:
         finding.details.push_back(
             {"path",
              fmt::format("to {}, first sq_psn {:#x}, timeout {}, retry_cnt {}, rnr_retry {}",
-                         checker_.driver.port.resolve(attr.ah_attr).destination.text(), first_psn_,
-                         attr.timeout, attr.retry_cnt, attr.rnr_retry)});
+                         qp_.address().destination.text(), first_psn_, attr.timeout, attr.retry_cnt,
+                         attr.rnr_retry)});
       }
       finding.details.push_back(
           peer ? peer->describe_qp("peer", request.peer_qpn)

@@ -61,8 +61,10 @@ class Faults final : public verbs::Observer {
   const FaultSpec* count_request(ibv_wr_opcode opcode) {
     for (const Mishap kind : {Mishap::kPortDown, Mishap::kDeviceFatal}) {
       const FaultSpec* spec = fired(kind);
-      if (!spec || driver_.port_down) continue;
-      driver_.port_down = true;  // Before the request leaves.
+      if (!spec || port_down_) continue;
+      port_down_ = true;
+      for (verbs::Device& device : driver_.devices)
+        device.set_down_silently(verbs::DownCause::kFault);  // Before the request leaves.
       schedule(os::Clock::now(), spec);
     }
     return process_.triggers.fired(
@@ -100,14 +102,18 @@ class Faults final : public verbs::Observer {
     held.unlock();
     if (spec && spec->kind == Mishap::kPowerLoss) return lose_power();
     if (process_.device_dead) return;
-    driver_.port_down = spec != nullptr;
-    if (!spec) return driver_.announce(IBV_EVENT_PORT_ACTIVE);
-    if (spec->kind == Mishap::kPortDown) {
-      if (spec->duration) schedule(os::Clock::now() + *spec->duration, nullptr);
-      return driver_.announce(IBV_EVENT_PORT_ERR);
+    port_down_ = spec != nullptr;
+    if (!spec || spec->kind == Mishap::kPortDown) {
+      if (spec && spec->duration) schedule(os::Clock::now() + *spec->duration, nullptr);
+      for (verbs::Device& device : driver_.devices)
+        device.set_down(verbs::DownCause::kFault, spec != nullptr);
+      return;
     }
     process_.device_dead = true;
-    driver_.announce(IBV_EVENT_DEVICE_FATAL);
+    for (verbs::Device& device : driver_.devices) {
+      device.set_down_silently(verbs::DownCause::kFault);
+      device.announce(IBV_EVENT_DEVICE_FATAL);
+    }
     for (const auto& [qpn, qp] : driver_.objects.qps) qp->fail(std::nullopt);
   }
 
@@ -115,6 +121,7 @@ class Faults final : public verbs::Observer {
   Process& process_;
   const bool loses_power_ = process_.options.faults.has(Mishap::kPowerLoss);
   bool changes_a_file_ = false;
+  os::Relaxed<bool> port_down_;
   std::mutex mutex_;
   std::multimap<os::Instant, const FaultSpec*> agenda_;
   os::EventLoop::Timer timer_;

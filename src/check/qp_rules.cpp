@@ -134,9 +134,9 @@ void QpRules::modified(ibv_qp_state from, const ibv_qp_attr& attr) {
 
 void QpRules::check_path(const ibv_qp_attr& attr, Site site) {
   verbs::Driver& driver = checker_.driver;
-  const queue::AddressVector path = driver.port.resolve(attr.ah_attr);
+  const queue::AddressVector& path = qp_.address();
   std::shared_ptr<ProcessView> peer;
-  if (driver.port.had_address(path.destination)) {
+  if (driver.devices.host.knows(path.destination)) {
     driver.peers().introduce(attr.dest_qp_num);  // The wire would not.
     peer = checker_.view_of(attr.dest_qp_num);
   }
@@ -160,7 +160,7 @@ void QpRules::check_path(const ibv_qp_attr& attr, Site site) {
       return finding;
     });
   };
-  if (const ibv_mtu most = driver.port.mtu_at(path.source); attr.path_mtu > most) {
+  if (const ibv_mtu most = driver.devices.host.mtu_at(path.source); attr.path_mtu > most) {
     report_mtu("the port's active_mtu", most, nullptr);
   }
   // Each side shows its MTU before it looks at the other's, so at least one sees both.

@@ -9,6 +9,7 @@
 #include <iostream>
 #include <vector>
 
+#include "base/devices.hpp"
 #include "os/segment.hpp"
 #include "probes.hpp"
 
@@ -147,7 +148,8 @@ Diagnosis first_gid(const Settings& settings, const os::InterfaceAddress& entry)
   const char* origin = entry.address.is_loopback() ? "there is no IPv4 default route"
                                                    : "the default route's address";
   return {Grade::kOk, "GID 0",
-          fmt::format("{} ({})", entry.address.text(), settings.address ? "as chosen" : origin)};
+          fmt::format("{} ({})", entry.address.text(),
+                      settings.address || !settings.devices.empty() ? "as chosen" : origin)};
 }
 
 }  // namespace
@@ -158,7 +160,7 @@ bool doctor(const Settings& settings) {
       "The device works here, with every fast path.",
       "The device works here, within the limits above.",
       "The device cannot work here until the failures above are mended."};
-  const auto gid = settings.address ? *settings.address : os::host_addresses().front();
+  const auto gid = require_host_address(describe_devices(settings, {}).front().address);
   const Problem of_device = probe_device(Way::kSend);
   const std::array findings{memfd(),
                             abstract_sockets(),

@@ -18,14 +18,21 @@ namespace {
 
 using Form = Setting::Form;
 
+constexpr std::string_view kAddressVariable = "HOSTVERBS_ADDRESS";
+
 // Checks one use of a setting's option, and records it in `given`. Throws BadSetting.
 void accept(const Setting& setting, std::string value, Variables& given) {
   std::string& variable = given[setting.variable];
   if (setting.form == Form::kProfile) value = profile_text(value);
-  if (setting.form == Form::kList && !variable.empty()) value = variable + "," + value;
+  if (setting.variable == kAddressVariable && !variable.empty()) {
+    throw BadSetting("may be given only once; for several addresses, repeat --device NAME=ADDR");
+  }
+  const bool is_list = setting.form == Form::kList || setting.form == Form::kNames;
+  if (is_list && !variable.empty()) value = variable + "," + value;
   Settings alone;
   setting.apply(alone, value);
   check::Options::review(alone);
+  for (const NamedDevice& device : alone.devices) require_host_address(device.address);
   // Paths become absolute, since the program may change its directory.
   const bool is_path = setting.form == Form::kPath && !value.empty();
   variable = is_path ? std::filesystem::absolute(value).string() : value;
@@ -48,6 +55,18 @@ void read_inherited_profile(Variables& given) {
     given[kName] = profile_text(value);
   } catch (const BadSetting& bad) {
     throw BadSetting(fmt::format("{}: {}", kName, bad.what()));
+  }
+}
+
+// --address and --device each say what devices there are, so either replaces an inherited other.
+void settle_devices(Variables& given) {
+  const std::array<std::string, 2> names{std::string(kAddressVariable), "HOSTVERBS_DEVICE"};
+  if (given.contains(names[0]) && given.contains(names[1])) {
+    throw BadSetting("--address does not go with --device, which gives each device its address");
+  }
+  if (!given.contains(names[0]) && !given.contains(names[1])) return;
+  for (const std::string& name : names) {
+    if (std::getenv(name.c_str())) given.try_emplace(name);
   }
 }
 
@@ -95,6 +114,7 @@ void add_setting_options(Arguments& arguments, Variables& given) {
 
 Settings adopt_settings(Variables& given) {
   read_inherited_profile(given);
+  settle_devices(given);
   set_variables(given);
   return Settings::from_environment(check::Options::review);
 }

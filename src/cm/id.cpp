@@ -22,20 +22,21 @@ os::Address address_in(const sockaddr* address) {
 
 // The link-local GID of an interface, or of any if `scope` is 0. A QP knows its interface only by
 // its address, so an address that several have stands for the first of them.
-std::optional<os::Address> link_local_source(const verbs::Port& port, unsigned scope) {
-  for (const auto& [address, interface] : port.gids()) {
-    if (address.is_link_local() && (scope == 0 || port.interface_of(address).interface == scope))
+std::optional<os::Address> link_local_source(const verbs::Devices& devices, unsigned scope) {
+  for (const os::Address& address : devices.addresses()) {
+    if (address.is_link_local() &&
+        (scope == 0 || devices.host.interface_of(address).interface == scope))
       return address;
   }
   return std::nullopt;
 }
 
 // As in Linux's cma_check_linklocal(), a link-local address of ours needs its interface.
-void check_scope(const verbs::Port& port, const sockaddr* address) {
+void check_scope(const verbs::HostNetwork& host, const sockaddr* address) {
   const os::Address ours = address_in(address);
   if (!ours.is_link_local()) return;
   const unsigned scope = os::scope_of(address);
-  const unsigned interface = port.interface_of(ours).interface;
+  const unsigned interface = host.interface_of(ours).interface;
   if (scope == 0 || scope != interface)
     refuse(scope == 0 ? EINVAL : EADDRNOTAVAIL,
            {Reason::kBadValue, "sin6_scope_id", scope, interface});
@@ -117,12 +118,15 @@ void Id::set_option(int level, int name, const void* value, size_t size) {
   }
 }
 
-void Id::attach(const os::Address& ours) {
-  verbs = manager.context;
-  manager.context_given = true;
+void Id::attach(verbs::Device& device, const os::Address& ours) {
+  const Manager::OpenDevice& opened = manager.open_devices.at(device.info.index);
+  device_ = &device;
+  verbs = opened.context;
+  manager.contexts_given = true;
   port_num = kPort;
-  if (!pd) pd = manager.pd;
-  gid_index_ = manager.driver.port.gid_index(ours).value_or(0);
+  if (!pd) pd = opened.pd;
+  const verbs::Port& port = device.port;
+  gid_index_ = port.gid_index(ours).value_or(port.gid_index(device.info.address).value_or(0));
   route.addr.addr.ibaddr.sgid = std::bit_cast<ibv_gid>(ours);
   route.addr.addr.ibaddr.pkey = kDefaultPkey;
 }
@@ -130,19 +134,19 @@ void Id::attach(const os::Address& ours) {
 void Id::bind(const sockaddr* address) {
   const os::Address wanted = address_in(address);
   require_stage(Stage::kIdle);
-  const verbs::Port& port = manager.driver.port;
-  check_scope(port, address);
-  const bool on_device = !wanted.is_unspecified() && port.gid_index(wanted);
+  verbs::Devices& devices = manager.driver.devices;
+  check_scope(devices.host, address);
+  verbs::Device* device = devices.with_gid(wanted);
   // As in Linux, loopback can be bound though no device has it. libfabric does so to find devices.
-  if (!on_device && !wanted.is_unspecified() && !wanted.is_loopback()) {
-    refuse(port.on_this_host(wanted) ? ENODEV : EADDRNOTAVAIL,
+  if (!device && !wanted.is_unspecified() && !wanted.is_loopback()) {
+    refuse(devices.host.has(wanted) ? ENODEV : EADDRNOTAVAIL,
            {Reason::kNoRoute, "an address that is not among the port's GIDs"});
   }
   const bool both = wanted == os::Address() && !one_family_;
   claim_ = manager.ports.claim({static_cast<uint16_t>(ps), os::port_of(address), wanted, both},
                                reuse_address_);
   route.addr.src_storage = os::with_port(address, claim_->service.port);
-  if (on_device) attach(wanted);
+  if (device) attach(*device, wanted);
   stage_ = Stage::kBound;
 }
 
@@ -164,7 +168,7 @@ void Id::listen(int backlog) {
 
 void Id::resolve_address(const sockaddr* source, const sockaddr* destination) {
   os::Address theirs = address_in(destination);
-  const verbs::Port& port = manager.driver.port;
+  verbs::Devices& devices = manager.driver.devices;
   if (stage_ != Stage::kIdle) {
     require_stage(Stage::kBound);
     source = &route.addr.src_addr;
@@ -174,10 +178,10 @@ void Id::resolve_address(const sockaddr* source, const sockaddr* destination) {
   if (source && source->sa_family != destination->sa_family) {
     refuse(EINVAL, {Reason::kBadValue, "sa_family", destination->sa_family, source->sa_family});
   }
-  if (source) check_scope(port, source);
+  if (source) check_scope(devices.host, source);
   // Without a port it needs no name of its own. Binding also refuses a foreign address.
   if (stage_ == Stage::kIdle && source &&
-      (os::port_of(source) != 0 || (!ours.is_unspecified() && !port.gid_index(ours)))) {
+      (os::port_of(source) != 0 || (!ours.is_unspecified() && !devices.with_gid(ours)))) {
     bind(source);
   }
 
@@ -186,18 +190,22 @@ void Id::resolve_address(const sockaddr* source, const sockaddr* destination) {
   if (scope == 0 && source) scope = os::scope_of(source);
   if (theirs.is_unspecified()) {
     theirs = ours.is_unspecified() ? theirs.loopback_of_family() : ours;
-    route.addr.dst_storage =
-        port.interface_of(theirs).name_of(theirs, os::port_of(destination), destination->sa_family);
+    // A named device does not answer at the loopback address.
+    if (!devices.at(theirs)) theirs = devices.source_for(theirs).value_or(theirs);
+    route.addr.dst_storage = devices.host.interface_of(theirs).name_of(
+        theirs, os::port_of(destination), destination->sa_family);
   }
   const std::optional<os::Address> routed =
-      theirs.is_link_local() ? link_local_source(port, scope) : port.source_for(theirs);
+      theirs.is_link_local() ? link_local_source(devices, scope) : devices.source_for(theirs);
   if (!routed) return post({{.event = RDMA_CM_EVENT_ADDR_ERROR, .status = -EHOSTUNREACH}});
   if (ours.is_unspecified()) ours = *routed;
+  verbs::Device* device = devices.at(ours);
+  if (!device) return post({{.event = RDMA_CM_EVENT_ADDR_ERROR, .status = -ENODEV}});
 
   if (!claim_) source_ = manager.ports.claim_source(static_cast<uint16_t>(ps));
-  route.addr.src_storage = port.interface_of(ours).name_of(
+  route.addr.src_storage = devices.host.interface_of(ours).name_of(
       ours, claim_ ? claim_->service.port : source_->port(), destination->sa_family);
-  attach(ours);
+  attach(*device, ours);
   route.addr.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(theirs);
   stage_ = Stage::kAddressResolved;
   post({{.event = RDMA_CM_EVENT_ADDR_RESOLVED}});
@@ -226,8 +234,9 @@ void Id::set_path(ibv_mtu mtu, uint32_t flow_label) {
 
 void Id::resolve_route() {
   require_stage(Stage::kAddressResolved);
-  set_path(manager.driver.port.mtu_at(std::bit_cast<os::Address>(route.addr.addr.ibaddr.sgid)),
-           os::random_bits() % (1 << 20));
+  set_path(
+      manager.driver.devices.host.mtu_at(std::bit_cast<os::Address>(route.addr.addr.ibaddr.sgid)),
+      os::random_bits() % (1 << 20));
   post({{.event = RDMA_CM_EVENT_ROUTE_RESOLVED}});
 }
 

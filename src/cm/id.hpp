@@ -63,7 +63,7 @@ class Id : public rdma_cm_id {
   void report(rdma_cm_event_type type, int status, const Message* cause);
   [[nodiscard]] std::optional<Verdict> objection_to(const Message& request) const;
   [[nodiscard]] bool backlog_is_full() const { return unclaimed_.size() >= backlog_; }
-  Id& spawn(Manager::Call& call, const Message& request);
+  Id& spawn(verbs::Device& device, Manager::Call& call, const Message& request);
 
   // For the entry points.
   Manager& manager;
@@ -93,7 +93,7 @@ class Id : public rdma_cm_id {
 
   void require_stage(Stage stage) const;
   [[noreturn]] void refuse_state() const;
-  void attach(const os::Address& ours);
+  void attach(verbs::Device& device, const os::Address& ours);
   void set_path(ibv_mtu mtu, uint32_t flow_label);
   [[nodiscard]] ibv_ah_attr path_to(const os::Address& destination) const;
   [[nodiscard]] bool datagram() const { return qp_type == IBV_QPT_UD; }
@@ -113,6 +113,7 @@ class Id : public rdma_cm_id {
   std::unique_ptr<Ports::Source> source_;
   verbs::PortHold wire_ports_;
   Manager::Call* call_ = nullptr;
+  verbs::Device* device_ = nullptr;  // Set together with `verbs`.
   uint8_t gid_index_ = 0;
   ibv_sa_path_rec path_{};
   Terms terms_;

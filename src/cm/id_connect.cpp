@@ -4,7 +4,6 @@
 
 #include "cm/id.hpp"
 #include "os/random.hpp"
-#include "verbs/device_attributes.hpp"
 
 namespace hv::cm {
 namespace {
@@ -25,8 +24,9 @@ Message with_user_data(Kind kind, const void* data, size_t size) {
 }
 
 // The part that a REQ and a REP have in common.
-void describe_qp(Message& message, const rdma_conn_param& parameters, uint32_t psn) {
-  message.guid = be64toh(verbs::node_guid());
+void describe_qp(Message& message, const verbs::Device& device, const rdma_conn_param& parameters,
+                 uint32_t psn) {
+  message.guid = be64toh(device.info.guid);
   message.qpn = parameters.qp_num & kQpnMask;
   message.psn = psn;
   message.responder_resources = parameters.responder_resources;
@@ -67,7 +67,7 @@ void Id::connect(const rdma_conn_param& parameters) {
   IpHeader{ours, theirs, os::port_of(&route.addr.src_addr)}.write_to(request);
   request.service_id = service_id(static_cast<uint16_t>(ps), os::port_of(&route.addr.dst_addr));
   if (!datagram()) {
-    describe_qp(request, parameters, terms_.receive_psn = random_psn());
+    describe_qp(request, *device_, parameters, terms_.receive_psn = random_psn());
     request.transport = qp_type == IBV_QPT_UC;
     request.retry_count = terms_.retry_count = at_most(parameters.retry_count, 7);
     request.mtu = path_.mtu;
@@ -97,19 +97,19 @@ std::optional<Verdict> Id::objection_to(const Message& request) const {
   return std::nullopt;
 }
 
-Id& Id::spawn(Manager::Call& call, const Message& request) {
+Id& Id::spawn(verbs::Device& device, Manager::Call& call, const Message& request) {
   std::unique_ptr<Id> made(new Id(*this));
   Id& child = *made;
   const IpHeader header = IpHeader::of(request).value_or(IpHeader{});
   rdma_addr& addresses = child.route.addr;
-  const os::InterfaceAddress here = manager.driver.port.interface_of(call.peer.ours);
+  const os::InterfaceAddress here = manager.driver.devices.host.interface_of(call.peer.ours);
   addresses.src_storage = here.name_of(header.destination, claim_->service.port);
   addresses.dst_storage = here.name_of(header.source, header.source_port);
   // Data goes to where the request came from, whatever it claims.
-  child.attach(call.peer.ours);
+  child.attach(device, call.peer.ours);
   addresses.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(call.peer.theirs);
   if (child.tos_ == 0) child.tos_ = request.traffic_class;
-  child.set_path(datagram() ? manager.driver.port.mtu() : static_cast<ibv_mtu>(request.mtu),
+  child.set_path(datagram() ? device.port.mtu() : static_cast<ibv_mtu>(request.mtu),
                  request.flow_label);
   if (!datagram()) {
     if (!child.ack_timeout_) child.ack_timeout_ = request.ack_timeout;
@@ -147,6 +147,7 @@ void Id::check_accept(const rdma_conn_param& parameters) const {
 void Id::accept(const rdma_conn_param& parameters) {
   // On the active side it stands for rdma_establish, as in Linux.
   if (call_ && call_->connection.state() == Connection::State::kRepRcvd) return establish();
+  if (!device_) refuse_state();
   Message reply = with_user_data(datagram() ? Kind::kSidrRep : Kind::kRep, parameters.private_data,
                                  parameters.private_data_len);
   if (datagram()) {
@@ -154,7 +155,7 @@ void Id::accept(const rdma_conn_param& parameters) {
     reply.qkey = RDMA_UDP_QKEY;
     reply.service_id = service_id(static_cast<uint16_t>(ps), os::port_of(&route.addr.src_addr));
   } else {
-    describe_qp(reply, parameters, terms_.receive_psn);
+    describe_qp(reply, *device_, parameters, terms_.receive_psn);
   }
   advance([&](Connection& connection, os::Instant now) { return connection.accept(reply, now); });
   asked_through_.reset();

@@ -27,19 +27,19 @@ Manager::Call::Call(Manager& owner, uint32_t number, const MadPeer& other)
     : manager(owner),
       peer(other),
       connection(*this, number,
-                 other.by_wire() && !owner.driver.port.had_address(other.theirs)
+                 other.by_wire() && !owner.driver.devices.host.knows(other.theirs)
                      ? kFirstPauseOfAHost
                      : kFirstPause),
       port(other.by_wire() ? owner.driver.router().hold_port(other.ours) : nullptr) {}
 
 void Manager::Call::send(const Message& message) {
-  if (manager.driver.port_down) return;
+  if (manager.driver.devices.is_down_at(peer.ours)) return;
   const Mad mad = encode(message);
   if (is_request(message.kind)) service = service_of(message, peer.theirs);
   // The REJ of an unanswered REQ names no process, so any that shares the UDP port may get it. A
   // listener on this host gets a copy, since its REP may find our port closed and draw no answer.
   if (peer.by_wire() && message.kind == Kind::kRej && message.remote_id == 0 &&
-      manager.driver.port.had_address(peer.theirs)) {
+      manager.driver.devices.host.knows(peer.theirs)) {
     manager.ports.deliver(service, {peer.block, peer.theirs, peer.ours}, mad);
   }
   if (peer.block != 0) return manager.driver.mads().send(peer, mad);
@@ -154,8 +154,11 @@ void Manager::note_stray(const MadPeer& sender, const Message& message) {
 
 void Manager::receive(const MadPeer& sender, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
-  if (!message || driver.port_down) return;
-  if (Call* call = find(sender, *message)) return hand(*call, *message);
+  if (!message) return;
+  Call* call = find(sender, *message);
+  // A MAD from a process of this host names no address, but its connection does.
+  if (driver.devices.is_down_at(call ? call->peer.ours : sender.ours)) return;
+  if (call) return hand(*call, *message);
   // Any process that shares the wire's port may get a request, and passes it on.
   if (is_request(message->kind) && sender.by_wire() &&
       ports.deliver(service_of(*message, sender.ours), sender, mad)) {
@@ -195,13 +198,13 @@ void Manager::say_goodbye() {
 
 void Manager::arrive(Id* listener, const MadPeer& sender, const Mad& mad) {
   const std::optional<Message> request = decode(mad);
-  if (!request || request->remote_id != 0 || driver.port_down) return;
+  if (!request || request->remote_id != 0 || driver.devices.is_down_at(sender.ours)) return;
   if (Call* call = find(sender, *request)) return hand(*call, *request);
   if (!is_request(request->kind)) return note_stray(sender, *request);
+  verbs::Device* device =
+      sender.by_wire() ? driver.devices.with_gid(sender.ours) : driver.devices.at(sender.ours);
   std::optional<Verdict> objection =
-      listener && (!sender.by_wire() || driver.port.gid_index(sender.ours))
-          ? listener->objection_to(*request)
-          : kInvalidServiceId;
+      listener && device ? listener->objection_to(*request) : kInvalidServiceId;
   const std::pair name(caller(sender, request->local_id), request->transaction);
   if (past_.contains(name, os::Clock::now())) objection = kStaleConnection;
   if (objection) {
@@ -213,14 +216,14 @@ void Manager::arrive(Id* listener, const MadPeer& sender, const Mad& mad) {
     return answer(sender, Connection::refusal_of(*request, *objection));
   }
   // The peer repeats its request, so dropping one loses nothing. Reaching it shows us its death.
-  if (!listener || listener->backlog_is_full() || calls_.size() >= kMaxCalls ||
+  if (!listener || !device || listener->backlog_is_full() || calls_.size() >= kMaxCalls ||
       !driver.mads().reach(sender.block)) {
     return;
   }
   Call& call = add(sender);
   try {
     by_caller_.emplace(caller(sender, request->local_id), &call);
-    call.id = &listener->spawn(call, *request);
+    call.id = &listener->spawn(*device, call, *request);
   } catch (const std::exception&) {
     by_caller_.erase(caller(sender, request->local_id));
     calls_.erase(call.connection.id());

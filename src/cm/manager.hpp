@@ -58,10 +58,13 @@ class Manager final : public verbs::Management {
   void say_goodbye();
 
   verbs::Driver& driver;
-  // What all ids share, once there is one.
-  ibv_context* context = nullptr;
-  ibv_pd* pd = nullptr;
-  bool context_given = false;  // The program may have seen the context.
+  // librdmacm's own context of a device, and the default PD of the ids on it.
+  struct OpenDevice {
+    ibv_context* context;
+    ibv_pd* pd;
+  };
+  std::vector<OpenDevice> open_devices;  // By DeviceInfo::index. Empty while there is no id.
+  bool contexts_given = false;           // The program may have seen one of those contexts.
   Ports ports;
 
  private:

@@ -23,10 +23,12 @@ std::optional<os::Vma> assumed_mapping(os::Range bytes, int needed) {
 
 }  // namespace
 
-Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports, MemoryMode mode)
+Regions::Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports, MemoryMode mode,
+                 bool same_keys)
     : memory(thread),
       keys_(keys),
       mode_(mode),
+      same_keys_(same_keys),
       maps_(getpid(), thread),
       exports_(exports, [&host] { host.withdrawn(); }),
       listener_([&host](uint32_t lkey) { host.quiesce(lkey); }) {
@@ -86,6 +88,7 @@ Region::Region(Regions& regions, const Registration& wanted, const Regions::Surv
   const auto local_tag = static_cast<uint8_t>(1 + bits % 127);
   lkey_ = regions.keys_.key(index_, local_tag);
   rkey_ = regions.keys_.key(index_, static_cast<uint8_t>(128 + (bits >> 8) % 128));
+  if (regions.same_keys_) lkey_ = rkey_;
   cover(wanted, found);
   entry_.lkey = lkey_;
   entry_.rkey = rkey_;

@@ -43,7 +43,8 @@ class Regions {
   };
 
   // `thread` is one of ours that outlives this object.
-  Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports, MemoryMode mode);
+  Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports, MemoryMode mode,
+          bool same_keys);
 
   // Of the key table, which windows share.
   NumberPool& indexes() { return indexes_; }
@@ -73,6 +74,7 @@ class Regions {
 
   KeyTable& keys_;
   MemoryMode mode_;
+  bool same_keys_;        // Profile::same_keys.
   std::mutex surveying_;  // Guards these two.
   os::Maps maps_;
   RecentMappings recent_;

@@ -27,7 +27,7 @@ unsigned default_interface(const std::vector<InterfaceAddress>& addresses) {
   std::ifstream routes("/proc/net/route");
   if (!routes) {
     const auto first = std::ranges::find_if(addresses, [](const InterfaceAddress& entry) {
-      return entry.address.is_v4() && !entry.address.is_loopback();
+      return entry.up && entry.address.is_v4() && !entry.address.is_loopback();
     });
     return first == addresses.end() ? 0 : first->interface;
   }
@@ -144,16 +144,20 @@ sockaddr_storage InterfaceAddress::name_of(const Address& host, uint16_t port, i
   return name;
 }
 
-std::vector<InterfaceAddress> host_addresses() {
+std::vector<InterfaceAddress> assigned_addresses() {
+  // IFF_LOWER_UP, which <net/if.h> lacks. IFF_RUNNING follows it only after up to a second.
+  constexpr unsigned kLowerUp = 1 << 16;
   std::vector<InterfaceAddress> found;
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) == 0) {
     const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
     for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
       const auto address = Address::from(entry->ifa_addr);
-      if (address && (entry->ifa_flags & IFF_UP) != 0) {
-        found.push_back({*address, if_nametoindex(entry->ifa_name)});
-      }
+      if (!address) continue;
+      const bool always = *address == Address::loopback();
+      found.push_back({*address, if_nametoindex(entry->ifa_name),
+                       always || (entry->ifa_flags & IFF_UP) != 0,
+                       always || (entry->ifa_flags & kLowerUp) != 0});
     }
   }
   // The local link needs no interface, so this address works even where loopback is down.
@@ -172,12 +176,18 @@ std::vector<InterfaceAddress> host_addresses() {
   return found;
 }
 
+std::vector<InterfaceAddress> host_addresses() {
+  std::vector<InterfaceAddress> found = assigned_addresses();
+  std::erase_if(found, [](const InterfaceAddress& entry) { return !entry.up; });
+  return found;
+}
+
 std::optional<InterfaceAddress> find_address(const std::vector<InterfaceAddress>& addresses,
                                              const Address& address) {
   const Address wanted = address.is_v4() && address.is_loopback() ? Address::loopback() : address;
   const auto found = std::ranges::find(addresses, wanted, &InterfaceAddress::address);
   if (found == addresses.end()) return std::nullopt;
-  return InterfaceAddress{address, found->interface};
+  return InterfaceAddress{address, found->interface, found->up, found->carrier};
 }
 
 std::optional<Address> routed_source(const Address& destination) {

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -35,6 +36,12 @@ struct Address {
   [[nodiscard]] bool is_multicast() const;
   [[nodiscard]] bool is_unspecified() const;
   [[nodiscard]] std::string text() const;
+  // One word by which to compare addresses in shared memory. No two IPv4 addresses, and no two
+  // addresses of one IPv6 subnet, have the same digest.
+  [[nodiscard]] uint64_t digest() const {
+    const auto words = std::bit_cast<std::array<uint64_t, 2>>(bytes);
+    return words[0] * 0x9e3779b97f4a7c15 + words[1];
+  }
 
   auto operator<=>(const Address&) const = default;  // NOLINT(modernize-use-nullptr): its own 0.
 };
@@ -52,7 +59,12 @@ struct InterfaceAddress {
 
   Address address;
   unsigned interface = 0;
+  bool up = true;       // The administrator has enabled the interface.
+  bool carrier = true;  // The interface is up, and so is its physical link.
 };
+
+// As host_addresses(), with the addresses of the interfaces that are down.
+std::vector<InterfaceAddress> assigned_addresses();
 
 // The addresses of all interfaces that are up. The first is the IPv4 address of the default route,
 // or 127.0.0.1 without one.

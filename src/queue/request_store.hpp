@@ -15,10 +15,12 @@ namespace hv::queue {
 struct AddressVector : ibv_ah {
   os::Address source;
   os::Address destination;
+  uint64_t device_digest;  // In an AH: the digest of `destination`, or 0 for any device.
   uint32_t flow_label;
   uint8_t hop_limit;
   uint8_t traffic_class;
-  bool global;  // It has a GRH.
+  bool global;   // It has a GRH.
+  bool roce_v1;  // The type of its source GID.
   bool by_wire;
 };
 

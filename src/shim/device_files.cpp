@@ -1,12 +1,14 @@
 #include "shim/device_files.hpp"
 
+#include <net/if.h>
+
 #include <cerrno>
 #include <charconv>
 #include <string_view>
 
+#include "base/devices.hpp"
 #include "check/options.hpp"
 #include "os/thread.hpp"
-#include "verbs/port.hpp"
 
 namespace hv::shim {
 namespace {
@@ -31,10 +33,11 @@ std::optional<Line> interface_of_gid(std::string_view number) {
   size_t index = 0;
   const auto [end, error] = std::from_chars(number.begin(), number.end(), index);
   if (error != std::errc() || end != number.end()) return std::nullopt;
-  const Profile profile;
-  const verbs::Port port(Settings::from_environment(), profile);
+  const Settings settings = Settings::from_environment();
+  const GidTable gids = describe_devices(settings, check::Options(settings).profile).front().gids;
   Line name{};
-  if (index >= port.gids().size() || !if_indextoname(port.gids()[index].interface, name.data())) {
+  if (index >= gids.size() || !gids[index] ||
+      !if_indextoname(gids[index]->interface, name.data())) {
     return std::nullopt;
   }
   return name;

@@ -125,6 +125,9 @@ struct QpRecord {
   os::Relaxed<uint32_t> receives;  // A queue::ReceiveHeader.
   std::atomic<uint32_t> cq;        // A queue::CqHeader.
   os::Relaxed<uint64_t> xrc_domain;
+  // Digests of os::Address. The first is 0 unless the QP's device answers at one address alone.
+  os::Relaxed<uint64_t> device;
+  os::Relaxed<uint64_t> dest_device;  // Where a connected QP sends to.
   os::Relaxed<uint8_t> mtu;
   os::Relaxed<uint8_t> min_rnr_timer;
   os::Relaxed<uint8_t> max_dest_rd_atomic;

@@ -117,15 +117,17 @@ inline Outcome gather(verbs::Qp& qp, const ibv_send_wr& wr, Buffers& buffers, ui
   const bool atomic = is_atomic(wr.opcode) || wr.opcode == IBV_WR_ATOMIC_WRITE;
   const uint64_t most = atomic                         ? 8
                         : wr.opcode == newer::kWrFlush ? 0
-                        : qp.type() == IBV_QPT_UD      ? mtu_bytes(qp.driver().port.mtu())
-                                                       : kMaxMessage;
+                        : qp.type() == IBV_QPT_UD      ? mtu_bytes(qp.device().port.mtu())
+                                                       : qp.driver().profile.max_msg_sz;
   if (total > most || (atomic && total != most)) [[unlikely]]
     return Outcome::failed(IBV_WC_LOC_LEN_ERR, {Reason::kBadLength, "length", total, most});
   length = static_cast<uint32_t>(total);
 
   const bool fetches = is_fetch(wr.opcode);
-  const mr::Use use{false, qp.pd_number(),
-                    mr::KeyEntry::kLive | (fetches ? IBV_ACCESS_LOCAL_WRITE : 0)};
+  mr::Use use{false, qp.pd_number(), mr::KeyEntry::kLive | (fetches ? IBV_ACCESS_LOCAL_WRITE : 0)};
+  // On iWARP the response to a READ is a tagged write into the requester's MR (RFC 5040).
+  if (wr.opcode == IBV_WR_RDMA_READ && qp.driver().profile.iwarp)
+    use.access |= IBV_ACCESS_REMOTE_WRITE;
   uint32_t left = length;
   for (ibv_sge sge : std::span(wr.sg_list, wr.num_sge)) {
     sge.length = std::min(sge.length, left);

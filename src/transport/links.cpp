@@ -43,22 +43,18 @@ Links::Links(verbs::Driver& driver, const Settings& settings)
 Links::~Links() { driver_.loop.stop(); }
 
 bool Links::uses_wire(const os::Address& destination) const {
-  return !destination.is_multicast() && (always_wire_ || !driver_.port.on_this_host(destination));
+  return !destination.is_multicast() && (always_wire_ || !driver_.devices.host.has(destination));
 }
 
-std::vector<std::shared_ptr<roce::UdpSocket>> Links::open_sockets(const os::Address& listening,
-                                                                  bool both) {
+std::vector<std::shared_ptr<roce::UdpSocket>> Links::open_sockets(
+    const std::vector<os::Address>& addresses) {
   std::vector<std::shared_ptr<roce::UdpSocket>> sockets;
-  const auto open = [&](const os::Address& address) {
+  for (const os::Address& address : addresses) {
     try {
       if (always_wire_ || !address.is_loopback()) sockets.push_back(wire_.ports.open(address));
     } catch (const os::Error&) {
       // The host's own processes can still get through.
     }
-  };
-  if (!listening.is_unspecified()) return open(listening), sockets;
-  for (const os::InterfaceAddress& gid : driver_.port.gids()) {
-    if (both || gid.address.is_v4() == listening.is_v4()) open(gid.address);
   }
   return sockets;
 }
@@ -66,7 +62,12 @@ std::vector<std::shared_ptr<roce::UdpSocket>> Links::open_sockets(const os::Addr
 verbs::PortHold Links::hold_port(const os::Address& ours) { return wire_.ports.open(ours); }
 
 verbs::PortHold Links::hold_ports(const os::Address& listening, bool both_families) {
-  return std::make_shared<decltype(open_sockets({}, true))>(open_sockets(listening, both_families));
+  std::vector<os::Address> addresses{listening};
+  if (listening.is_unspecified()) addresses = driver_.devices.addresses();
+  std::erase_if(addresses, [&](const os::Address& address) {
+    return !both_families && address.is_v4() != listening.is_v4();
+  });
+  return std::make_shared<decltype(open_sockets({}))>(open_sockets(addresses));
 }
 
 std::unique_ptr<verbs::Path> Links::open_path(verbs::Qp& qp, const ibv_qp_attr& attr) {
@@ -74,9 +75,10 @@ std::unique_ptr<verbs::Path> Links::open_path(verbs::Qp& qp, const ibv_qp_attr& 
   shm::QpStatistics& shown = qp.statistics();
   if (qp.type() == IBV_QPT_UD) {
     shown.link = always_wire_ ? Kind::kWire : Kind::kLocal;
-    return std::make_unique<DatagramPath>(local_, wire_, qp, attr, open_sockets({}, true));
+    return std::make_unique<DatagramPath>(local_, wire_, qp, attr,
+                                          open_sockets(qp.device().port.addresses()));
   }
-  const queue::AddressVector address = driver_.port.resolve(attr.ah_attr);
+  const queue::AddressVector& address = qp.address();
   // The ECN bits would promise a reaction to congestion marks.
   const auto traffic_class = static_cast<uint8_t>(address.traffic_class & ~3);
   roce::Route route{nullptr,
@@ -88,7 +90,7 @@ std::unique_ptr<verbs::Path> Links::open_path(verbs::Qp& qp, const ibv_qp_attr& 
   shown.link = Kind::kSocket;
   if (uses_wire(address.destination)) {
     shown.link = Kind::kWire;
-    driver_.port.check_path(address, attr.path_mtu);
+    qp.device().port.check_path(address, attr.path_mtu);
     route.socket = sockets.emplace_back(wire_.ports.open(address.source)).get();
   } else if (!local_.is_unmapped(route.block)) {
     shown.link = Kind::kLocal;

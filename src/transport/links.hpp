@@ -27,8 +27,8 @@ class Links final : verbs::Router, verbs::MadSender, verbs::HazardScan {
   verbs::Grace await(const verbs::Revoked& revoked, os::Instant deadline,
                      verbs::Grace::Stopped stopped) override;
 
-  std::vector<std::shared_ptr<roce::UdpSocket>> open_sockets(const os::Address& listening,
-                                                             bool both);
+  std::vector<std::shared_ptr<roce::UdpSocket>> open_sockets(
+      const std::vector<os::Address>& addresses);
   void hear(uint32_t block, bool trusted, const IpcMessage& ipc, std::span<const std::byte> body);
 
   verbs::Driver& driver_;

@@ -2,20 +2,22 @@
 
 namespace hv::verbs {
 
-Object::Object(Context& context) : owner_(context), driver_(context.driver) {}
+Object::Object(Context& context)
+    : owner_(context), driver_(context.driver), device_(context.device) {}
 
 void Object::await_acknowledgements() {
   await_acknowledged(owner_.events, async_events, "asynchronous");
 }
 
-Context::Context(Driver& opened) : ContextHandle{}, driver(opened) {
+Context::Context(Driver& running, Device& opened)
+    : ContextHandle{}, driver(running), device(opened) {
   verbs.sz = sizeof(ContextHandle);
   verbs.context.abi_compat = __VERBS_ABI_IS_EXTENDED;
   // There are no commands, but programs duplicate that descriptor to ask for an import.
   verbs.context.cmd_fd = verbs.context.async_fd = events.fd();
   verbs.context.num_comp_vectors = kCompVectors;
   const std::lock_guard lock(driver.control);
-  driver.contexts.push_back(this);
+  device.contexts.push_back(this);
 }
 
 Context::~Context() {
@@ -32,7 +34,7 @@ Context::~Context() {
     }
   }
   const std::lock_guard lock(driver.control);
-  driver.contexts.remove(this);
+  device.contexts.remove(this);
 }
 
 void Context::destroy(Object& object) {

@@ -22,6 +22,7 @@ class Object {
 
   [[nodiscard]] Context& owner() const { return owner_; }
   [[nodiscard]] Driver& driver() const { return driver_; }
+  [[nodiscard]] Device& device() const { return device_; }
 
   os::EventSource async_events;
   std::optional<Handle> listed;  // While the program may pass it to a call.
@@ -40,6 +41,7 @@ class Object {
 
   Context& owner_;
   Driver& driver_;
+  Device& device_;
   unsigned users_ = 0;
   std::list<std::unique_ptr<Object>>::iterator place_;
 };
@@ -98,7 +100,7 @@ class Context : public ContextHandle {
   // How many forks lie between the first process and this one.
   static inline os::Relaxed<unsigned> generation;
 
-  explicit Context(Driver& opened);
+  Context(Driver& running, Device& opened);
   ~Context();
 
   static Context& of(ibv_context* context) {
@@ -131,6 +133,7 @@ class Context : public ContextHandle {
   void destroy(Object& object);
 
   Driver& driver;
+  Device& device;
   os::EventQueue<ibv_async_event> events;
   os::EventSource port_events;
   os::Published<Context*> older;  // In a list that is whole at any moment, for a forked child.

@@ -36,7 +36,7 @@ Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
       ring_(storage_for(driver(), static_cast<int32_t>(init.cqe)), number_,
             channel_ ? channel_->number() : 0),
       stamped_(init.wc_flags & kTimestampFlags),
-      source_lid_(driver().profile.infiniband ? kLid : 0),
+      source_lid_(device().info.lid),
       table_entry_(driver().objects.cqs, number_, this) {
   require_at_most("comp_vector", init.comp_vector, kCompVectors - 1);
   handle = number_;

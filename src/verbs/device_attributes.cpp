@@ -1,31 +1,18 @@
 #include "verbs/device_attributes.hpp"
 
-#include <endian.h>
-#include <unistd.h>
-
-#include <climits>
-#include <string_view>
-
 #include "mr/keys.hpp"
 #include "os/mapping.hpp"
 
 namespace hv::verbs {
 
-__be64 node_guid() {
-  // A locally administered EUI-64, the same for all processes of a host.
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), name.size() - 1);
-  return htobe64(uint64_t{0x02} << 56 | std::hash<std::string_view>{}(name.data()) >> 8);
-}
-
-ibv_device_attr device_attributes(const Profile& profile) {
+ibv_device_attr device_attributes(const DeviceInfo& device, const Profile& profile) {
   const auto max_wr = static_cast<int>(profile.max_qp_wr);
   const auto max_sge = static_cast<int>(profile.max_sge);
   const auto max_rd_atom = static_cast<int>(profile.max_qp_rd_atom);
   return {
       .fw_ver = HOSTVERBS_VERSION,
-      .node_guid = node_guid(),
-      .sys_image_guid = node_guid(),
+      .node_guid = device.guid,
+      .sys_image_guid = device.guid,
       .max_mr_size = kMaxRegionSize,
       .page_size_cap = ~(os::page_size() - 1),
       .vendor_id = kVendorId,

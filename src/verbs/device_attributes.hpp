@@ -1,12 +1,10 @@
-// What the device says of itself.
+// What ibv_query_device reports.
 #pragma once
 
-#include "base/limits.hpp"
-#include "base/profile.hpp"
+#include "base/devices.hpp"
 
 namespace hv::verbs {
 
-__be64 node_guid();
-ibv_device_attr device_attributes(const Profile& profile);
+ibv_device_attr device_attributes(const DeviceInfo& device, const Profile& profile);
 
 }  // namespace hv::verbs

@@ -17,23 +17,18 @@ shm::SegmentHeader& lay_out(const os::Segment& segment, const Settings& settings
 
 }  // namespace
 
-Driver::Driver(const Settings& settings, const Profile& chosen)
-    : profile(chosen),
-      port(settings, profile),
+Driver::Driver(const Settings& settings, Profile chosen)
+    : profile(std::move(chosen)),
       segment(sizeof(shm::SegmentHeader)),
       shared(lay_out(segment, settings)),
       loop(control, shared.alive),
-      regions(revocation, loop.thread_id(), shared.keys, shared.exports, settings.memory) {}
+      devices(settings, profile, loop, control),
+      regions(revocation, loop.thread_id(), shared.keys, shared.exports, settings.memory,
+              profile.same_keys) {}
 
 void Driver::attach(Management& manager) {
   management = &manager;
   for (const auto& observer : observers) management = &observer->intercept(*management);
-}
-
-void Driver::announce(ibv_event_type event) {
-  for (Context* context : contexts) {
-    context->events.push(context->port_events, {{.port_num = kPort}, event});
-  }
 }
 
 }  // namespace hv::verbs

@@ -1,4 +1,4 @@
-// What all of a process's contexts share, as they would share a kernel driver: the segment, the
+// What all of a process's devices share, as they would share a kernel driver: the segment, the
 // tables of objects, and the background thread.
 //
 // Locks are taken in this order:
@@ -10,21 +10,19 @@
 //   6. CQs' locks, by address
 //   7. a receive queue's lock, or ObjectTables::binding
 //   8. a completion channel's mutex
-//   9. the locks of wait lists, timers and the table of peers
+//   9. the locks of wait lists, timers, GID tables and the table of peers
 #pragma once
-
-#include <list>
 
 #include "os/in_library.hpp"
 #include "os/mutex.hpp"
 #include "shm/request_ring.hpp"
 #include "shm/segment_header.hpp"
 #include "verbs/background.hpp"
+#include "verbs/device.hpp"
 #include "verbs/flush_worker.hpp"
 #include "verbs/object_tables.hpp"
 #include "verbs/observer.hpp"
 #include "verbs/peers.hpp"
-#include "verbs/port.hpp"
 #include "verbs/revocation.hpp"
 #include "verbs/router.hpp"
 #include "verbs/stragglers.hpp"
@@ -32,12 +30,11 @@
 
 namespace hv::verbs {
 
-class Context;
 using os::Unlocked;
 
 class Driver {
  public:
-  explicit Driver(const Settings& settings, const Profile& chosen = {});
+  explicit Driver(const Settings& settings, Profile chosen = {});
   ~Driver() { loop.stop(); }
 
   // The transport layer provides these four. They outlive every context, and their owner stops
@@ -65,25 +62,20 @@ class Driver {
            peers_->serve(ring);
   }
 
-  // Gives every context an event of the port or the device. The caller holds the control mutex.
-  void announce(ibv_event_type event);
-
   // The control mutex guards everything that the data path does not use.
   std::mutex control;
   const Profile profile;
-  const Port port;
   os::Segment segment;
   shm::SegmentHeader& shared;
   os::EventLoop loop;
+  Devices devices;
   Revocation revocation{*this};
   mr::Regions regions;
   Waiters waiters{loop};
   Stragglers stragglers{loop};
   Observers<Observer> observers;  // Complete before the transport layer is attached.
-  os::Relaxed<bool> port_down;
   Management* management = nullptr;
   os::Relaxed<Poller*> poller;  // Not null while a link wants polling threads to receive for it.
-  std::list<Context*> contexts;
   ObjectTables objects;
   Background background{*this, loop};
 

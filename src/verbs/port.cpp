@@ -14,26 +14,42 @@ struct Ipv4Grh {
   iphdr ip;
 };
 
+// Programs keep GID indexes, so an entry stays at its index for as long as its address is assigned.
+// Only the first `fixed` entries, which the profile lays out, always have the first address.
+GidTable merged(GidTable kept, const GidTable& fresh, size_t fixed) {
+  std::copy_n(fresh.begin(), fixed, kept.begin());
+  const auto rest = std::span(kept).subspan(fixed);
+  for (std::optional<Gid>& entry : rest) {
+    if (std::ranges::count(fresh, entry) == 0) entry.reset();
+  }
+  for (const std::optional<Gid>& entry : fresh) {
+    if (!entry || std::ranges::count(kept, entry) != 0) continue;
+    const auto hole = std::ranges::find(rest, std::optional<Gid>());
+    if (hole != rest.end()) *hole = entry;
+  }
+  return kept;
+}
+
 }  // namespace
 
 ibv_port_attr Port::attributes(bool down) const {
-  const uint16_t lid = profile_.infiniband ? kLid : 0;
   return {
       .state = down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
       .max_mtu = kLargestMtu,
       .active_mtu = mtu_,
       .gid_tbl_len = kGids,
       .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
-      .max_msg_sz = kMaxMessage,
+      .max_msg_sz = profile_.max_msg_sz,
       .pkey_tbl_len = 1,
-      .lid = lid,
-      .sm_lid = lid,
+      .lid = lid_,
+      .sm_lid = devices_.front().lid,
       .max_vl_num = 1,
       .active_width = 2,   // Four lanes
       .active_speed = 32,  // of 25 Gb/s. Programs only rank devices by it.
       .phys_state = static_cast<uint8_t>(down ? 3 : 5),  // Disabled, or link up.
-      .link_layer = static_cast<uint8_t>(lid ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET),
-      .flags = static_cast<uint8_t>(lid ? 0 : IBV_QPF_GRH_REQUIRED),
+      .link_layer =
+          static_cast<uint8_t>(lid_ ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET),
+      .flags = static_cast<uint8_t>(lid_ ? 0 : IBV_QPF_GRH_REQUIRED),
   };
 }
 
@@ -41,24 +57,50 @@ void check_port(uint32_t port) {
   if (port != kPort) refuse(EINVAL, {Reason::kBadValue, "port_num", port, kPort});
 }
 
-Port::Port(const Settings& settings, const Profile& profile)
-    : profile_(profile),
-      host_(os::host_addresses()),
-      gids_(settings.address ? std::vector{*settings.address} : host_),
-      mtu_(mtu_at(gids_.front().address)) {
-  gids_.resize(std::min<size_t>(gids_.size(), kGids));
+Port::Port(const DeviceInfo& info, std::span<const DeviceInfo> devices, const Profile& profile,
+           const HostNetwork& host)
+    : profile_(profile), host_(host), devices_(devices), lid_(info.lid), named_(info.named) {
+  update(info);
 }
 
-os::InterfaceAddress Port::interface_of(const os::Address& ours) const {
-  return os::find_address(host_, ours).value_or(os::InterfaceAddress{ours});
+bool Port::update(const DeviceInfo& info) {
+  mtu_ = host_.mtu_at(info.address);
+  const std::lock_guard held(mutex_);
+  address_ = info.address;
+  const GidTable before = std::exchange(gids_, merged(gids_, info.gids, profile_.gids.size()));
+  return gids_ != before;
 }
 
-ibv_mtu Port::mtu_at(const os::Address& ours) const {
-  constexpr unsigned kHeaders = 96;  // As Linux counts them.
-  const unsigned room = os::interface_mtu(interface_of(ours).interface);
-  unsigned mtu = kLargestMtu;
-  while (room != 0 && mtu > IBV_MTU_256 && mtu_bytes(mtu) + kHeaders > room) --mtu;
-  return static_cast<ibv_mtu>(mtu);
+GidTable Port::gids() const {
+  const std::lock_guard held(mutex_);
+  return gids_;
+}
+
+std::vector<os::Address> Port::addresses() const {
+  std::vector<os::Address> found;
+  for (const std::optional<Gid>& gid : gids()) {
+    if (gid && std::ranges::count(found, gid->address) == 0) found.push_back(gid->address);
+  }
+  return found;
+}
+
+std::optional<uint8_t> Port::gid_index(const os::Address& address) const {
+  const std::lock_guard held(mutex_);
+  const auto index_of_gid = [&](const os::Address& wanted) {
+    std::optional<uint8_t> found;
+    for (uint8_t index = 0; const std::optional<Gid>& gid : gids_) {
+      if (gid && gid->value == wanted) {
+        if (gid->type != IBV_GID_TYPE_ROCE_V1) return std::optional(index);
+        found = index;
+      }
+      ++index;
+    }
+    return found;
+  };
+  const std::optional<uint8_t> exact = index_of_gid(address);
+  // The GID 127.0.0.1 of hostverbs0 stands for all of 127.0.0.0/8.
+  if (exact || named_ || !address.is_loopback()) return exact;
+  return index_of_gid(address.loopback_of_family());
 }
 
 void Port::check_path(const queue::AddressVector& address, ibv_mtu mtu) const {
@@ -66,51 +108,43 @@ void Port::check_path(const queue::AddressVector& address, ibv_mtu mtu) const {
   if (address.source.is_v4() != address.destination.is_v4()) {
     refuse(EINVAL, {Reason::kNoRoute, "a dgid of another IP version than the sgid"});
   }
-  if (const ibv_mtu most = mtu_at(address.source);
-      mtu > most && !had_address(address.destination)) {
+  if (const ibv_mtu most = host_.mtu_at(address.source);
+      mtu > most && !host_.knows(address.destination)) {
     refuse(EINVAL, {Reason::kMtuMismatch, "path_mtu", mtu_bytes(mtu), mtu_bytes(most)});
   }
-}
-
-bool Port::on_this_host(const os::Address& address) const {
-  // The second look finds an address that the host got after we started.
-  return had_address(address) || os::find_address(os::host_addresses(), address);
-}
-
-std::optional<uint8_t> Port::gid_index(const os::Address& address) const {
-  const auto index = [&](const os::Address& wanted) -> std::optional<uint8_t> {
-    const auto gid = std::ranges::find(gids_, wanted, &os::InterfaceAddress::address);
-    return gid == gids_.end() ? std::nullopt : std::optional<uint8_t>(gid - gids_.begin());
-  };
-  const std::optional<uint8_t> exact = index(address);
-  return exact || !address.is_loopback() ? exact : index(address.loopback_of_family());
-}
-
-std::optional<os::Address> Port::source_for(const os::Address& destination) const {
-  if (gid_index(destination)) return destination;
-  const bool here = destination.is_multicast() || on_this_host(destination);
-  if (!here) {
-    const std::optional<os::Address> routed = os::routed_source(destination);
-    if (!routed || gid_index(*routed)) return routed;
-  }
-  for (const auto& [address, interface] : gids_) {
-    if (address.is_v4() == destination.is_v4() && (here || !address.is_loopback())) return address;
-  }
-  return std::nullopt;
 }
 
 queue::AddressVector Port::resolve(const ibv_ah_attr& attr) const {
   check_port(attr.port_num);
   require_at_most("sl", attr.sl, 15);
   queue::AddressVector address{};
-  address.source = address.destination = gids_.front().address;
   address.global = attr.is_global;
-  if (!attr.is_global && profile_.needs_grh) refuse(EINVAL, kNoGrh);
-  if (!attr.is_global) return address;
+  if (!attr.is_global) {
+    if (profile_.needs_grh) refuse(EINVAL, kNoGrh);
+    const auto other = std::ranges::find(devices_, attr.dlid, &DeviceInfo::lid);
+    const std::lock_guard held(mutex_);
+    address.source = address_;
+    address.destination = named_ && lid_ && other != devices_.end() ? other->address : address_;
+    return address;
+  }
 
-  require_at_most("sgid_index", attr.grh.sgid_index, gids_.size() - 1);
-  address.source = gids_[attr.grh.sgid_index].address;
-  address.destination = std::bit_cast<os::Address>(attr.grh.dgid);
+  std::unique_lock held(mutex_);
+  const std::optional<Gid> sgid =
+      attr.grh.sgid_index < kGids ? gids_[attr.grh.sgid_index] : std::nullopt;
+  if (!sgid) {
+    const auto last = std::ranges::find_if(gids_.rbegin(), gids_.rend(),
+                                           [](const auto& gid) { return gid.has_value(); });
+    if (last != gids_.rend())
+      require_at_most("sgid_index", attr.grh.sgid_index, gids_.rend() - last - 1);
+    refuse(EINVAL, {Reason::kBadValue, "an sgid_index whose entry of the GID table is empty"});
+  }
+  held.unlock();
+  address.source = sgid->address;
+  address.destination = host_.address_of(attr.grh.dgid);
+  address.roce_v1 = sgid->type == IBV_GID_TYPE_ROCE_V1;
+  if (address.roce_v1 && !address.destination.is_multicast() && !host_.has(address.destination)) {
+    refuse(EINVAL, kRoceV1);
+  }
   address.flow_label = attr.grh.flow_label & 0xfffff;
   address.hop_limit = attr.grh.hop_limit;
   address.traffic_class = attr.grh.traffic_class;
@@ -124,11 +158,11 @@ ibv_ah_attr Port::reply_address(const ibv_wc& wc, const ibv_grh& grh) const {
   }
   ibv_ah_attr attr{.grh = {.hop_limit = 0xff}, .is_global = 1, .port_num = kPort};
   os::Address ours;
-  if (const uint32_t first = be32toh(grh.version_tclass_flow); first >> 28 == 6) {
+  if (const uint32_t word = be32toh(grh.version_tclass_flow); word >> 28 == 6) {
     ours = std::bit_cast<os::Address>(grh.dgid);
     attr.grh.dgid = grh.sgid;
-    attr.grh.flow_label = first & 0xfffff;
-    attr.grh.traffic_class = static_cast<uint8_t>(first >> 20);
+    attr.grh.flow_label = word & 0xfffff;
+    attr.grh.traffic_class = static_cast<uint8_t>(word >> 20);
   } else {
     const iphdr ip = std::bit_cast<Ipv4Grh>(grh).ip;
     if (ip.version != 4) refuse(EINVAL, {Reason::kBadValue, "IP version in grh", ip.version, 4});
@@ -136,8 +170,11 @@ ibv_ah_attr Port::reply_address(const ibv_wc& wc, const ibv_grh& grh) const {
     attr.grh.dgid = std::bit_cast<ibv_gid>(os::Address::from_v4(ip.saddr));
     attr.grh.traffic_class = ip.tos;
   }
-  // A datagram to a group, or to another address of the host, is answered from GID 0.
-  attr.grh.sgid_index = gid_index(ours).value_or(0);
+  // A datagram to a group, or to another address of the host, is answered from the first address.
+  std::unique_lock held(mutex_);
+  const os::Address first = address_;
+  held.unlock();
+  attr.grh.sgid_index = gid_index(ours).value_or(gid_index(first).value_or(0));
   return attr;
 }
 

@@ -111,6 +111,7 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   const AllLocks locks(*this);
   record_.type = type_;
   record_.pd = pd_number_;
+  record_.device = device().digest();
   follow_cq(*recv_cq_);
   record_.xrc_domain = xrcd_ ? xrcd_->identity() : 0;
   fill_entry(record_.load_word());
@@ -187,18 +188,16 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
     revoke(next.qp_state);
   } else {
     const bool connects = type_ != IBV_QPT_UD && (mask & IBV_QP_AV);
-    const os::Address peer =
-        connects ? driver().port.resolve(next.ah_attr).destination : os::Address();
-    if (connects && now.qp_state == IBV_QPS_SQD &&
-        peer != driver().port.resolve(now.ah_attr).destination) {
+    const queue::AddressVector address = connects ? device().port.resolve(next.ah_attr) : address_;
+    if (now.qp_state == IBV_QPS_SQD && address.destination != address_.destination) {
       refuse(EOPNOTSUPP, {Reason::kUnsupported, "another dgid for a connected QP"});
     }
-    if (connects && !driver().router().uses_wire(peer))
+    if (connects && !driver().router().uses_wire(address.destination))
       driver().peers().introduce(next.dest_qp_num);
     // Connect to ourselves, so that a first datagram to this process's own QPs completes at once
     // too.
     if (type_ == IBV_QPT_UD && next.qp_state == IBV_QPS_RTR) driver().peers().introduce(qpn_);
-    change_state(now.qp_state, next, mask);
+    change_state(now.qp_state, next, mask, address);
     if (next.qp_state == IBV_QPS_RTR) driver().router().await_ports();
   }
   observers.tell(&QpObserver::modified, now.qp_state, next);
@@ -210,9 +209,11 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
   sq.raise_event_if_drained();
 }
 
-void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask) {
+void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask,
+                      const queue::AddressVector& address) {
   const std::lock_guard control(driver().control);
   std::unique_ptr<Path> path;
+  if (next.qp_state == IBV_QPS_RTR) address_ = address;
   if (next.qp_state == IBV_QPS_RTR) path = driver().router().open_path(*this, next);
 
   std::optional<AllLocks> locks(std::in_place, *this);
@@ -224,6 +225,7 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask)
   record_.access = next.qp_access_flags;
   record_.qkey = next.qkey;
   record_.dest_qpn = next.dest_qp_num;
+  record_.dest_device = address_.destination.digest();
   record_.mtu = packet_mtu(type_, next);
   record_.min_rnr_timer = next.min_rnr_timer;
   record_.max_dest_rd_atomic = next.max_dest_rd_atomic;

@@ -41,6 +41,9 @@ class Qp : public QpHandle, public Object {
   [[nodiscard]] Srq* srq() const { return srq_; }
   // Null unless the QP was made for the ibv_wr_ calls.
   [[nodiscard]] RequestBuilder* builder() const { return builder_.get(); }
+  // What a connected QP's address vector meant when it entered RTR. The GID table may have changed
+  // since.
+  [[nodiscard]] const queue::AddressVector& address() const { return address_; }
   // For the holder of the send lock.
   ibv_qp_attr& attributes() { return attr_; }
 
@@ -81,7 +84,8 @@ class Qp : public QpHandle, public Object {
   class AllLocks;
 
   void retire() override;
-  void change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask);
+  void change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask,
+                    const queue::AddressVector& address);
   void revoke(ibv_qp_state state);
   void set_state(ibv_qp_state state);
   Grace await_requesters(os::Instant deadline, std::unique_lock<std::mutex>* control);
@@ -114,6 +118,9 @@ class Qp : public QpHandle, public Object {
 
  private:
   ibv_qp_attr attr_{};  // Changed under AllLocks, but for `sq_psn`, which the send lock guards.
+
+  queue::AddressVector
+      address_{};  // Changed only in INIT, under `modifying_` and the control mutex.
 
   // Guarded by the control mutex.
   bool established_raised_ = false;

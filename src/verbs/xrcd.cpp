@@ -54,6 +54,7 @@ Xrcd::Xrcd(Context& opened, const ibv_xrcd_init_attr& attr)
   struct stat file {};
   os::checked(fstat(attr.fd, &file), "fstat");
   identity_ = file.st_dev * 0x9e3779b97f4a7c15 + file.st_ino;
+  identity_ ^= device().digest();  // A file has a domain of its own on each device.
   // Closing any other kind of descriptor would drop the program's locks on the file.
   const std::string path = "/proc/self/fd/" + std::to_string(attr.fd);
   file_ = os::Fd::guarded(open(path.c_str(), O_PATH | O_CLOEXEC));

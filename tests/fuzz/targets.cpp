@@ -89,7 +89,7 @@ struct Bench {
   std::vector<verbs::Mr*> regions;
   Nowhere nowhere;
   roce::Capture capture{""};
-  roce::TxBatch tx{nowhere, capture, driver.port_down};
+  roce::TxBatch tx{nowhere, capture, driver.devices};
 };
 
 }  // namespace

@@ -51,11 +51,14 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   shm::Hazard hazard(hint_, std::max(qpn, 1U), sends ? last_key_ : rkey_of(wr),
                      qp_.type() == IBV_QPT_XRC_SEND ? shm::Touch::kDirect : shm::Touch::kNothing);
   Buffers buffers;
-  Request request{.type = responder_type(qp_.type()),
-                  .opcode = wr.opcode,
-                  .source_qpn = qp_.number(),
-                  .psn = attr.sq_psn,
-                  .mtu = packet_mtu(qp_.type(), attr)};
+  Request request{
+      .type = responder_type(qp_.type()),
+      .opcode = wr.opcode,
+      .source_qpn = qp_.number(),
+      .psn = attr.sq_psn,
+      .mtu = packet_mtu(qp_.type(), attr),
+      .device = datagram ? static_cast<const queue::AddressVector*>(wr.wr.ud.ah)->device_digest
+                         : uint64_t{qp_.record().dest_device}};
   const Outcome gathered = gather_present(qp_, wr, buffers, request.length);
   if (!gathered.done()) [[unlikely]] {
     const bool responded =

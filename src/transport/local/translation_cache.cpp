@@ -28,7 +28,8 @@ void FastPath::open(Peer& peer) {
   Request request{.type = qp_.type(),
                   .source_qpn = qp_.number(),
                   .psn = attr.sq_psn,
-                  .mtu = mtu_ = packet_mtu(qp_.type(), attr)};
+                  .mtu = mtu_ = packet_mtu(qp_.type(), attr),
+                  .device = qp_.record().dest_device};
   if (hazard.take_cancellation() || !peer_->alive() || qp_.state() != IBV_QPS_RTS ||
       qp_.sq.has_waiting() || ignores(seen.record, seen.word.state(), request) ||
       seen.record.mtu != mtu_ || (seen.word.state() == IBV_QPS_RTR && !seen.progress.established) ||
@@ -57,7 +58,19 @@ void FastPath::open(Peer& peer) {
       extent.region->has_cautions())
     return false;
   local_ = mr::Translation::of(own_.keys, sge.lkey);
-  return true;
+  // The cached translation is narrowed to what the profile allows, so a warm WR needs no more
+  // tests.
+  const Profile& profile = qp_.driver().profile;
+  if (profile.max_msg_sz < kMaxMessage && local_.length > profile.max_msg_sz) {
+    local_.length =
+        std::min<uint64_t>(local_.length - (sge.addr - local_.iova), profile.max_msg_sz);
+    local_.iova = sge.addr;
+  }
+  if (profile.iwarp && !(local_.access & IBV_ACCESS_REMOTE_WRITE)) {
+    local_.access &= ~uint32_t{IBV_ACCESS_LOCAL_WRITE};
+  }
+  return local_.covers(sge.lkey, sge.addr, sge.length) &&
+         (!fetches || (local_.access & IBV_ACCESS_LOCAL_WRITE));
 }
 
 // Caches one key of the target's. If it is an rkey whose MR is mapped, the hazard pointer is left

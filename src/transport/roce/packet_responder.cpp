@@ -64,7 +64,9 @@ PacketResponder::Reception PacketResponder::receive(const Packet& packet, const 
   transport::ResponderState& state = replay ? *replay : state_;
   transport::Responder responder(state, target, xrc_context ? *xrc_context : target,
                                  inner ? *inner : hazard, qp_.statistics(), this);
-  if (const Outcome arrived = responder.arrive(request_of(packet)); !arrived.done()) {
+  transport::Request request = request_of(packet);
+  if (!flow.destination.is_multicast()) request.device = flow.destination.digest();
+  if (const Outcome arrived = responder.arrive(request); !arrived.done()) {
     if (arrived.fault.reason == Reason::kQkeyMismatch) note_drop(packet, arrived.fault);
     return arrived.kind == Outcome::Kind::kBusy ? Reception::kTaken : Reception::kForeign;
   }

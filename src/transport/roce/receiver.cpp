@@ -16,7 +16,7 @@ constexpr std::byte kRcAck{0x11};
 
 Receiver::Receiver(verbs::Driver& driver, transport::IpcSender& post, uint32_t block,
                    const Capture& capture, TimerQueue& timers, DeferredWork& deferred)
-    : tx(post, capture, driver.port_down),
+    : tx(post, capture, driver.devices),
       driver_(driver),
       block_(block),
       capture_(capture),
@@ -55,7 +55,7 @@ Receiver::Got Receiver::receive(UdpSocket& socket, bool delay_acks) {
     return Got::kOther;
   }
   // What a process of this host sends, it records itself.
-  if (capture_ && !capture_.shared() && !driver_.port.had_address(batch.flow.source))
+  if (capture_ && !capture_.shared() && !driver_.devices.host.knows(batch.flow.source))
     capture_.record(batch);
   split(batch, false);
   return finish_batch(delay_acks);
@@ -102,7 +102,7 @@ void Receiver::split(const RxBatch& batch, bool passed) {
 }
 
 void Receiver::apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed) {
-  verbs::Fate fate{driver_.port_down ? 0U : 1U};
+  verbs::Fate fate{driver_.devices.is_down_at(batch.flow.destination) ? 0U : 1U};
   driver_.observers.tell(&verbs::Observer::decide, fate);
   for (unsigned copy = 0; copy < fate.copies; ++copy) {
     if (fate.delay == os::Duration()) {

@@ -24,7 +24,7 @@ Transport::Transport(Wire& wire, verbs::Qp& qp, const ibv_qp_attr& attr, const R
       sockets_(std::move(sockets)),
       congestion_(wire.congestion_of(route)),
       // Within a host an ACK is lost only if its receiver's socket is full of others.
-      linger_(is_reliable(qp.type()) && !qp.driver().port.on_this_host(route.flow.destination)
+      linger_(is_reliable(qp.type()) && !qp.driver().devices.host.has(route.flow.destination)
                   ? kLinger
                   : 0ms),
       requester_(*this, *congestion_, qp.attributes(), qp.type()),

@@ -28,10 +28,10 @@ Flow flow_of(const transport::IpcMessage& ipc) {
   return {ipc.source, ipc.destination, ipc.source_port, static_cast<uint8_t>(ipc.traffic_class)};
 }
 
-TxBatch::TxBatch(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down)
+TxBatch::TxBatch(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices)
     : post_(post),
       capture_(capture),
-      down_(down),
+      devices_(devices),
       buffer_(os::Mapping::zeroed(kSkew + transport::IpcMessage::kLongestBody)),
       start_(buffer_.data() + kSkew) {}
 
@@ -75,7 +75,7 @@ void TxBatch::send() {
 }
 
 void TxBatch::transmit(const Route& route, Bytes bytes, size_t segment) {
-  if (down_) return;
+  if (devices_.is_down_at(route.flow.source)) return;
   const Flow& flow = route.flow;
   if (capture_) capture_.record({flow, bytes, segment});
   lost_ |=
@@ -90,8 +90,8 @@ void TxBatch::flush() {
   lost_ = false;
 }
 
-TxPool::TxPool(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down) {
-  for (size_t i = 0; i < kTxBatches; ++i) slots_.emplace_back(post, capture, down);
+TxPool::TxPool(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices) {
+  for (size_t i = 0; i < kTxBatches; ++i) slots_.emplace_back(post, capture, devices);
 }
 
 TxPool::Lease::Lease(TxPool& pool) {

@@ -6,6 +6,7 @@
 #include "os/spin_lock.hpp"
 #include "transport/ipc.hpp"
 #include "transport/roce/capture.hpp"
+#include "verbs/device.hpp"
 
 namespace hv::roce {
 
@@ -30,8 +31,8 @@ struct Route {
 
 class TxBatch {
  public:
-  // Nothing leaves while the port is `down`.
-  TxBatch(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down);
+  // Nothing leaves from a device whose port is down.
+  TxBatch(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices);
 
   // Returns where the payload goes. Without commit() the packet is forgotten.
   std::byte* begin(const Route& route, const Packet& header, size_t payload);
@@ -50,7 +51,7 @@ class TxBatch {
 
   transport::IpcSender& post_;
   const Capture& capture_;
-  const os::Relaxed<bool>& down_;
+  verbs::Devices& devices_;
   os::Mapping buffer_;
   std::byte* const start_;
   Route route_;
@@ -65,8 +66,8 @@ class TxBatch {
 // The TX batches of the threads that post.
 class TxPool {
   struct Slot {
-    Slot(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down)
-        : batch(post, capture, down) {}
+    Slot(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices)
+        : batch(post, capture, devices) {}
 
     TxBatch batch;
     os::SpinLock lock;  // Comes after a QP's send lock.
@@ -88,7 +89,7 @@ class TxPool {
     Slot* slot_ = nullptr;
   };
 
-  TxPool(transport::IpcSender& post, const Capture& capture, const os::Relaxed<bool>& down);
+  TxPool(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices);
 
  private:
   std::deque<Slot> slots_;

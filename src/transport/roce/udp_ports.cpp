@@ -17,7 +17,7 @@ std::shared_ptr<UdpSocket> UdpPorts::open(const os::Address& address) {
   std::shared_ptr<UdpSocket> socket = find(address);
   if (socket) return socket;
   try {
-    socket = {new UdpSocket(driver_.port.interface_of(address)),
+    socket = {new UdpSocket(driver_.devices.host.interface_of(address)),
               [this](UdpSocket* last) { close(last); }};
   } catch (const os::Error& refusal) {
     if (refusal.error == EADDRINUSE) {

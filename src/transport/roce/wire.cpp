@@ -8,7 +8,7 @@ Wire::Wire(verbs::Driver& driver, transport::IpcSender& post_office, uint32_t bl
       alarm_(driver.loop, [this] { run_control_work(); }),
       post(post_office),
       pushes_directly(!settings.doorbell),
-      tx_pool(post, capture_, driver.port_down),
+      tx_pool(post, capture_, driver.devices),
       timers(driver.loop, [this] { run_timers(); }),
       receiver(driver, post, block, capture_, timers, deferred_),
       polling(driver, receiver, timers),

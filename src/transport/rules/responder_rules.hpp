@@ -21,6 +21,7 @@ struct Request {
   uint32_t qkey;
   uint32_t length;
   uint8_t mtu;
+  uint64_t device;  // The digest of its destination address; 0 for any device, as for a group.
 };
 
 // How a QP rejects a request: what each side's program sees of it.
@@ -83,6 +84,10 @@ inline Fault ignores(const shm::QpRecord& qp, ibv_qp_state state, const Request&
     return qp.type == 0 ? Fault{Reason::kPeerMissing, "dest_qp_num"}
                         : Fault{Reason::kPeerNotReady, "qp_state", state, IBV_QPS_RTR};
   }
+  // QP numbers are unique on the host, but on hardware a QP is reached only through its own
+  // adapter.
+  if (qp.device != 0 && request.device != 0 && qp.device != request.device) [[unlikely]]
+    return {Reason::kNoRoute, "a dgid that belongs to another device than the peer's QP"};
   if (qp.type != request.type) [[unlikely]]
     return {Reason::kPeerMismatch, "qp_type", request.type, qp.type};
   if (request.type == IBV_QPT_UD) {
