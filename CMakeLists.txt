@@ -21,6 +21,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ${PROJECT_IS_TOP_LEVEL})
 option(HOSTVERBS_UNITY "Compile each target's sources together" ON)
 set(CMAKE_UNITY_BUILD ${HOSTVERBS_UNITY})
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+# Whether the libraries are optimized at link time. The command and the tests link their archives
+# without -flto, which only GCC's driver copes with.
+set(HOSTVERBS_LTO OFF)
+if(CMAKE_BUILD_TYPE MATCHES ^Rel AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(HOSTVERBS_LTO ON)
+endif()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)

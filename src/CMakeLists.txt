@@ -1,5 +1,5 @@
 # The data path crosses files, and is fast only as one piece of code.
-if(CMAKE_BUILD_TYPE MATCHES ^Rel)
+if(HOSTVERBS_LTO)
   set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
 endif()
 # Merging neighbouring fields into vectors makes loads wait for the narrower stores before them.

@@ -4,7 +4,7 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 # The C layer is as fast as the C++ only when inlined with it.
-if(CMAKE_BUILD_TYPE MATCHES ^Rel)
+if(HOSTVERBS_LTO)
   set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
 endif()
 # Merging neighbouring fields into vectors makes loads wait for the narrower stores before them.

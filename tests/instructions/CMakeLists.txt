@@ -11,7 +11,7 @@ foreach(counter count_instructions count_teardown)
   target_compile_options(${counter} PRIVATE -O0)
 endforeach()
 
-if(CMAKE_BUILD_TYPE MATCHES ^Rel)
+if(HOSTVERBS_LTO)
   add_test(NAME instructions.warm_send COMMAND count_instructions)
   add_test(NAME instructions.teardown COMMAND count_teardown)
   set_tests_properties(instructions.warm_send instructions.teardown
