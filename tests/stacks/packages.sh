@@ -34,7 +34,7 @@ conda_prefix() (
   set -euo pipefail
   prefix=$stacks_cache/$1
   if [[ ! -e $prefix/complete ]]; then
-    type micromamba &>/dev/null || die "micromamba is needed to install: ${*:2}"
+    type micromamba &>/dev/null || skip "micromamba is needed to install: ${*:2}"
     say "Installing in $prefix: ${*:2}"
     rm -rf "$prefix"
     micromamba create -q -y -p "$prefix" -c conda-forge "${@:2}" >&2
