@@ -15,7 +15,7 @@ _hostverbs_value() {
       _hostverbs_offer -W "connectx e810 infiniband"
       _hostverbs_offer -o plusdirs -f -X '!*.toml'
       ;;
-    --pcap | --report) compopt -o default 2>/dev/null ;;
+    --pcap | --report | --suppress) compopt -o default 2>/dev/null ;;
   esac
 }
 

@@ -63,7 +63,7 @@ alias_library(ibverbs libibverbs.so)
 include(rdmacm.cmake)
 
 private_library(rdmacm librdmacm.so.1 rdmacm.cpp)
-target_include_directories(rdmacm PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(rdmacm PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(rdmacm PUBLIC ibverbs)
 target_link_options(rdmacm PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/librdmacm.map)
 set_property(TARGET rdmacm PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/librdmacm.map)

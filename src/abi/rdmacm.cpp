@@ -8,6 +8,8 @@
 #include <cstring>
 #include <memory>
 
+#include "base/cm_event_names.hpp"
+
 #define HV_EXPORT extern "C" __attribute__((visibility("default")))
 
 // All their arguments and results are integers or pointers, so one signature passes any on.
@@ -34,19 +36,9 @@ HV_EXPORT int rselect(int count, fd_set* readable, fd_set* writable, fd_set* exc
 }
 
 HV_EXPORT const char* rdma_event_str(rdma_cm_event_type event) {
-  static constexpr std::array kNames{
-      "RDMA_CM_EVENT_ADDR_RESOLVED",     "RDMA_CM_EVENT_ADDR_ERROR",
-      "RDMA_CM_EVENT_ROUTE_RESOLVED",    "RDMA_CM_EVENT_ROUTE_ERROR",
-      "RDMA_CM_EVENT_CONNECT_REQUEST",   "RDMA_CM_EVENT_CONNECT_RESPONSE",
-      "RDMA_CM_EVENT_CONNECT_ERROR",     "RDMA_CM_EVENT_UNREACHABLE",
-      "RDMA_CM_EVENT_REJECTED",          "RDMA_CM_EVENT_ESTABLISHED",
-      "RDMA_CM_EVENT_DISCONNECTED",      "RDMA_CM_EVENT_DEVICE_REMOVAL",
-      "RDMA_CM_EVENT_MULTICAST_JOIN",    "RDMA_CM_EVENT_MULTICAST_ERROR",
-      "RDMA_CM_EVENT_ADDR_CHANGE",       "RDMA_CM_EVENT_TIMEWAIT_EXIT",
-      "RDMA_CM_EVENT_ADDRINFO_RESOLVED", "RDMA_CM_EVENT_ADDRINFO_ERROR"};
   unsigned index = 0;
   std::memcpy(&index, &event, sizeof index);
-  return index < kNames.size() ? kNames[index] : "UNKNOWN EVENT";
+  return hv::cm_event_name(index);
 }
 
 namespace {

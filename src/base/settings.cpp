@@ -147,6 +147,9 @@ constexpr std::array kSettings{
             keep<&Settings::allow>, Form::kList},
     Setting{"--deny", "HOSTVERBS_DENY", "RULE", "Make a rule's findings errors. Implies --check",
             keep<&Settings::deny>, Form::kList},
+    Setting{"--suppress", "HOSTVERBS_SUPPRESS", "FILE",
+            "Drop the findings that match a line RULE:PATTERN of\nFILE. Implies --check",
+            keep<&Settings::suppress>, Form::kPath},
     Setting{"--chaos", "HOSTVERBS_CHAOS", "SEED",
             "Be as awkward as hardware may be. --chaos=SEED repeats a\n"
             "run's choices",

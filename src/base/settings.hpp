@@ -36,6 +36,8 @@ struct Settings {
   std::string report;
   std::string allow;
   std::string deny;
+  std::string suppress;
+  std::string trace;
   std::string chaos;
   std::string faults;
   std::string like;

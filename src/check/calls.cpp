@@ -7,6 +7,7 @@
 #include "check/faults.hpp"
 #include "check/memory_rules.hpp"
 #include "check/refusals.hpp"
+#include "check/usage.hpp"
 
 namespace hv::check {
 namespace {
@@ -34,11 +35,13 @@ void begin(const verbs::Call& call) {
 verbs::Driver& with_observers(verbs::Driver& driver) {
   Process* process = Process::get();
   if (!process) return driver;
+  if (process->options.needs_collector()) process->collector.note_open_device();
   // The checker comes first, to see requests and completions before the others change them.
   auto owned =
       process->options.check ? std::make_unique<Checker>(driver, process->reporter) : nullptr;
   Checker* checker = owned.get();
   driver.observers.add(std::move(owned));
+  if (checker) driver.observers.add(make_usage_counter(process->collector.tally().usage));
   if (process->options.chaos) driver.observers.add(make_chaos(*process));
   if (!process->options.faults.specs.empty()) driver.observers.add(make_faults(driver, *process));
   // The rules on memory come last, to see buffers as chaos leaves them.

@@ -6,6 +6,7 @@
 #include "check/cq_rules.hpp"
 #include "check/qp_rules.hpp"
 #include "check/reasons.hpp"
+#include "os/memory_lock.hpp"
 
 namespace hv::check {
 namespace {
@@ -76,7 +77,7 @@ void Checker::registered(const mr::Region& region) {
   held.unlock();
   rlimit limit{};
   if (pinned_bytes(wanted) == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
-      locked <= limit.rlim_cur)
+      locked <= limit.rlim_cur || os::is_exempt_from_memlock_limit())
     return;
   // With no site, so that the later regions are repeats.
   reporter.report({Rule::kMemlockLimit}, [&] {

@@ -1,15 +1,27 @@
 #include "check/finding.hpp"
 
+#include <array>
+
+#include "os/unix_socket.hpp"
+
 namespace hv::check {
 namespace {
 
 // The encoding is these fields in turn, each ended by a zero byte.
-constexpr std::array kFields{&Finding::message, &Finding::rule,     &Finding::level,
-                             &Finding::reason,  &Finding::identity, &Finding::pid,
-                             &Finding::process, &Finding::host,     &Finding::slot};
+constexpr std::array kFields{
+    &Finding::message, &Finding::rule,    &Finding::level,   &Finding::reason, &Finding::identity,
+    &Finding::pid,     &Finding::process, &Finding::command, &Finding::test,   &Finding::time,
+    &Finding::probe,   &Finding::host,    &Finding::slot};
 constexpr std::array kDetailFields{&Detail::label, &Detail::text, &Detail::action, &Detail::stack};
 
 }  // namespace
+
+os::Fd connect_to_collector(const char* name) {
+  if (!name || !*name) return {};
+  os::Fd socket = os::connect_to(name);
+  if (!socket && *name != '/') socket = os::connect_to(collector_path(name));
+  return socket && os::is_our_user(os::credentials(socket)) ? std::move(socket) : os::Fd();
+}
 
 std::string Finding::encode() const {
   std::string bytes;

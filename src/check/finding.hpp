@@ -1,28 +1,33 @@
 // A finding, as it travels from a program to the collector that shows it.
 #pragma once
 
-#include <array>
-#include <atomic>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "os/fd.hpp"
+
 namespace hv::check {
 
-// The program that shows findings. It lies beside the libraries.
+// The collector's program, which lies beside the libraries.
 constexpr const char* kCollectorName = "hostverbs-check";
-// Names the abstract socket on which `hostverbs run` collects findings.
+// Holds the name of the socket on which the collector of `hostverbs run` listens.
 constexpr const char* kCollectorVariable = "HOSTVERBS_COLLECTOR";
+// Holds the name of the test that a command is, for its findings.
+constexpr const char* kTestVariable = "HOSTVERBS_TEST";
 // What errors make of exit status 0.
 constexpr int kErrorStatus = 66;
 
-// How often each of a process's findings has occurred. It is in a memfd that comes with every
-// finding, so repeats cost no message, and their number survives the process.
-using Tally = std::array<std::atomic<uint64_t>, 1024>;
+// A collector listens on an abstract name, which works in a chroot, and on this path, which works
+// in another network namespace. In a cluster the name is a path already.
+inline std::string collector_path(const std::string& name) { return "/tmp/" + name; }
+// Empty unless `name` is that of a collector of our own user. It may be null.
+os::Fd connect_to_collector(const char* name);
 
-// No resolved path holds this, though it may hold any single character.
+// Ends a frame in a stack's text. A resolved path may hold any one character, but never these two.
 constexpr std::string_view kFrameEnd = "//";
 
+// A line of a finding about one object or call, and the stack that goes with it.
 struct Detail {
   std::string label;
   std::string text;
@@ -30,6 +35,8 @@ struct Detail {
   std::string stack;   // For each frame: its offset in hexadecimal, a space, its file, kFrameEnd.
 };
 
+// A process's first message is a greeting: a Finding with no rule and no slot. Every message comes
+// with the descriptor of the process's Tally.
 struct Finding {
   static constexpr size_t kLongest = 1 << 17;
 
@@ -44,8 +51,12 @@ struct Finding {
   std::string identity;  // The same for repeats, also in other processes.
   std::string pid;
   std::string process;
-  std::string host;  // Empty outside a cluster.
-  std::string slot;  // In the Tally.
+  std::string host;     // Empty outside a cluster.
+  std::string command;  // The process's command line.
+  std::string test;     // The name that the environment gives the running test, if any.
+  std::string time;     // os::ticks().
+  std::string probe;  // Not empty if the program was only asking whether the device has a feature.
+  std::string slot;   // In Tally::repeats.
 };
 
 }  // namespace hv::check

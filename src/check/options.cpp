@@ -7,7 +7,9 @@
 namespace hv::check {
 
 Options::Options(const Settings& settings)
-    : check(settings.check || !(settings.report + settings.allow + settings.deny).empty()),
+    : check(settings.check ||
+            !(settings.report + settings.allow + settings.deny + settings.suppress).empty()),
+      trace(!settings.trace.empty()),
       chaos(!settings.chaos.empty() && settings.chaos != "off"),
       chaos_seed(number_in<uint64_t>(settings.chaos)),
       faults(FaultPlan::parse(settings.faults)),

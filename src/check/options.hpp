@@ -14,10 +14,12 @@ struct Options {
   explicit Options(const Settings& settings);
   static void review(const Settings& settings) { const Options unused(settings); }
 
-  [[nodiscard]] bool any() const { return check || chaos || !faults.specs.empty(); }
+  [[nodiscard]] bool needs_collector() const { return check || trace; }
+  [[nodiscard]] bool any() const { return needs_collector() || chaos || !faults.specs.empty(); }
 
   bool check = false;
   std::array<std::optional<Level>, kRules.size()> levels;  // Those that the user has changed.
+  bool trace = false;
   bool chaos = false;
   std::optional<uint64_t> chaos_seed;
   FaultPlan faults;

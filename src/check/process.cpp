@@ -17,7 +17,7 @@ std::vector<Process*>* all_processes = nullptr;
 void end_checking(int status, void*) {
   Process* process = Process::peek();
   // glibc lets a handler exit again, and runs those that remain.
-  if (process && process->reporter.finish() && status == 0) std::exit(kErrorStatus);
+  if (process && process->collector.finish(status) && status == 0) std::exit(kErrorStatus);
 }
 
 }  // namespace

@@ -17,7 +17,8 @@ class Process {
 
   const Options options;
   const uint64_t chaos_seed;
-  Reporter reporter{options};
+  CollectorClient collector{options};
+  Reporter reporter{options, collector};
   Triggers triggers;
   UndoLog undo_log;
   os::Relaxed<bool> device_dead;

@@ -1,14 +1,11 @@
-// Sends a process's findings to the command, each once and at once, and counts their repeats.
+// Sends a process's findings to the collector, each once and at once, and counts their repeats.
 #pragma once
 
 #include <functional>
 
 #include "base/fault.hpp"
-#include "check/finding.hpp"
-#include "check/options.hpp"
+#include "check/collector_client.hpp"
 #include "check/stacks.hpp"
-#include "os/fd.hpp"
-#include "os/mapping.hpp"
 
 namespace hv::check {
 
@@ -20,14 +17,14 @@ struct Cause {
   bool mild = false;  // A note, whatever the rule's usual level.
 };
 
-std::string process_name(pid_t pid);
 // As in "process 4312 (client)".
 std::string describe_process(pid_t pid);
 
-// Thread-safe. Its callers may hold any lock.
+// Thread-safe, and its callers may hold any lock. `counting_` guards the table of repeats.
 class Reporter {
  public:
-  explicit Reporter(const Options& options);
+  Reporter(const Options& options, CollectorClient& collector)
+      : options_(options), collector_(collector) {}
 
   // `describe` gives the message and the details. It is not called for a repeat.
   template <class Describe>
@@ -43,9 +40,6 @@ class Reporter {
     return detail("call", "in " + describe_process(getpid()), "made", site);
   }
 
-  // At exit. Waits for a collector of our own, and tells whether that has shown an error.
-  bool finish();
-
   Stacks stacks;
 
  private:
@@ -54,19 +48,11 @@ class Reporter {
   [[nodiscard]] Level level_of(const Cause& cause) const;
   std::optional<size_t> count(const Cause& cause);
   void send(const Cause& cause, size_t slot, Finding finding);
-  bool deliver(const std::string& bytes);
-  void start_collector();
 
   const Options& options_;
+  CollectorClient& collector_;
   std::mutex counting_;
-  std::map<Key, size_t> slots_;
-  os::Fd tally_fd_;
-  os::Mapping tally_;
-
-  std::mutex sending_;
-  os::Fd socket_;
-  bool own_collector_ = false;
-  bool errors_ = false;
+  std::map<Key, size_t> slots_;  // In Tally::repeats.
 };
 
 }  // namespace hv::check

@@ -35,6 +35,7 @@ enum class Rule {
   kRefusedCall,
   kFailedRequest,
   kConnectionFailed,
+  kDeviceUnused,
   kInjectedFault,
 };
 
@@ -70,6 +71,7 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {"refused-call", Level::kNote},
     {"failed-request", Level::kError},
     {"connection-failed", Level::kNote},
+    {"device-unused", Level::kNote},
     {"injected-fault", Level::kNote},
 });
 static_assert(kRules.size() == static_cast<size_t>(Rule::kInjectedFault) + 1);

@@ -9,7 +9,8 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 add_compile_options(-O0)
 
 add_executable(hostverbs arguments.cpp cluster_commands.cpp doctor.cpp environment.cpp libraries.cpp
-                         live_view.cpp main.cpp probes.cpp profile_file.cpp run.cpp snapshot.cpp)
+                         live_view.cpp main.cpp probes.cpp profile_file.cpp run.cpp snapshot.cpp
+                         collector/suppressions.cpp)
 target_include_directories(hostverbs SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
 target_link_libraries(hostverbs PRIVATE hv_terms hv_cluster CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(hostverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
@@ -20,11 +21,25 @@ if(NOT HOSTVERBS_SANITIZE)
 endif()
 add_dependencies(hostverbs ibverbs_alias rdmacm_alias hostverbs-check hostverbs-cluster
                            hostverbs-trial)
-install(TARGETS hostverbs RUNTIME DESTINATION bin)
+install(TARGETS hostverbs EXPORT command RUNTIME DESTINATION bin)
+
+# What find_package(hostverbs) gives, and add_subdirectory too.
+add_executable(hostverbs::hostverbs ALIAS hostverbs)
+include(${PROJECT_SOURCE_DIR}/cmake/AddTest.cmake)
+include(GNUInstallDirs)
+set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/hostverbs)
+install(EXPORT command NAMESPACE hostverbs:: FILE command-targets.cmake DESTINATION ${package_dir})
+install(FILES ${PROJECT_SOURCE_DIR}/cmake/command-config.cmake RENAME hostverbs-config.cmake
+        DESTINATION ${package_dir})
+install(FILES ${PROJECT_SOURCE_DIR}/cmake/AddTest.cmake
+              ${PROJECT_BINARY_DIR}/src/rpma/hostverbs-config-version.cmake
+        DESTINATION ${package_dir})
 
 # A program of its own, since loading libdw would delay every start of the command.
-add_executable(hostverbs-check collector/collector.cpp collector/log.cpp collector/main.cpp
-                               collector/symbols.cpp)
+file(GLOB collector_sources CONFIGURE_DEPENDS collector/*.cpp)
+add_executable(hostverbs-check ${collector_sources})
+# A full trace has several hundred thousand JSON objects.
+target_compile_options(hostverbs-check PRIVATE -O1)
 target_include_directories(hostverbs-check PRIVATE .)
 target_link_libraries(hostverbs-check PRIVATE hv_terms nlohmann_json::nlohmann_json ${DW_LIBRARY})
 set_target_properties(hostverbs-check PROPERTIES

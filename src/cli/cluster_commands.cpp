@@ -85,7 +85,7 @@ int cluster_main(Arguments& arguments) {
 
   std::vector<std::string> words{find_helper("hostverbs-cluster"), std::to_string(topology.hosts),
                                  std::to_string(topology.rails)};
-  if (options.check) {
+  if (options.needs_collector()) {
     // Other hosts can reach a socket with a path, but not one with an abstract name.
     set_variables({{check::kCollectorVariable, cluster::path_of("findings")}});
     words.push_back(find_helper(check::kCollectorName));

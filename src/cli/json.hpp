@@ -1,3 +1,4 @@
+// JSON as the command and the collector write it.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -6,9 +7,12 @@ namespace hv::cli {
 
 using Json = nlohmann::ordered_json;
 
-// One line of ASCII. A name or a path need not be UTF-8, and JSON must be.
-inline std::string json_line(const Json& value) {
-  return value.dump(-1, ' ', true, Json::error_handler_t::replace) + '\n';
+// In ASCII, on one line. JSON must be UTF-8, so bytes of a name or a path that are not get
+// replaced.
+inline std::string json_text(const Json& value) {
+  return value.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
+
+inline std::string json_line(const Json& value) { return json_text(value) + '\n'; }
 
 }  // namespace hv::cli

@@ -8,6 +8,7 @@
 #include "become.hpp"
 #include "check/finding.hpp"
 #include "check/options.hpp"
+#include "collector/suppressions.hpp"
 #include "libraries.hpp"
 #include "os/fd.hpp"
 #include "os/process.hpp"
@@ -81,10 +82,10 @@ void settle_seed(const check::Options& options, const Variables& given) {
 
 // A run inside a checked run shares the outer collector, unless it has checker options of its own.
 bool needs_collector(const check::Options& options, const Variables& given) {
-  return options.check &&
+  return options.needs_collector() &&
          (!std::getenv(check::kCollectorVariable) ||
           std::ranges::any_of(
-              std::array{"CHECK", "REPORT", "ALLOW", "DENY"},
+              std::array{"CHECK", "REPORT", "ALLOW", "DENY", "SUPPRESS", "TRACE"},
               [&](const char* name) { return given.contains(std::string("HOSTVERBS_") + name); }));
 }
 
@@ -142,7 +143,10 @@ int env_main(Arguments& arguments) {
   Variables given;
   add_setting_options(arguments, given);
   arguments.parse();
-  start_files(adopt_settings(given), given);
+  const Settings settings = adopt_settings(given);
+  // For `run` the collector checks the file, as a pipe can be read only once.
+  const Suppressions checked(settings.suppress);
+  start_files(settings, given);
   std::cout << shell_exports(loader_variables()) + shell_exports(given);
   return 0;
 }

@@ -1,6 +1,9 @@
 #include "os/memory_lock.hpp"
 
+#include <linux/capability.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <array>
 
 #include <cerrno>
 #include <map>
@@ -82,6 +85,17 @@ int lock_all_but_ours(int flags, int (*mlockall)(int)) {
   });
   // Without MCL_CURRENT the kernel sets only the default for new mappings (apply_mlockall_flags).
   return flags & MCL_FUTURE ? mlockall(flags & ~MCL_CURRENT) : 0;
+}
+
+bool is_exempt_from_memlock_limit() {
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+  if (syscall(SYS_capget, &header, sets.data()) != 0 || !(sets[0].effective >> CAP_IPC_LOCK & 1))
+    return false;
+  constexpr ino_t kInitialUserNamespace = 0xeffffffd;  // Linux's PROC_USER_INIT_INO.
+  struct stat user_namespace {};
+  return stat("/proc/self/ns/user", &user_namespace) != 0 ||
+         user_namespace.st_ino == kInitialUserNamespace;
 }
 
 }  // namespace hv::os

@@ -24,4 +24,8 @@ class SparseMappings {
 // Does what `mlockall(flags)` would, to all other mappings.
 int lock_all_but_ours(int flags, int (*mlockall)(int));
 
+// True if the calling thread has CAP_IPC_LOCK in the initial user namespace, which is the only one
+// where the kernel looks for it.
+bool is_exempt_from_memlock_limit();
+
 }  // namespace hv::os

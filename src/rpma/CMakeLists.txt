@@ -49,7 +49,9 @@ write_basic_package_version_file(hostverbs-config-version.cmake COMPATIBILITY Sa
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ TYPE INCLUDE)
 install(EXPORT hostverbs NAMESPACE hostverbs:: FILE hostverbs-targets.cmake
         DESTINATION ${package_dir})
-install(FILES ${PROJECT_SOURCE_DIR}/cmake/hostverbs-config.cmake
+file(RELATIVE_PATH to_data ${CMAKE_INSTALL_FULL_LIBDIR}/cmake/hostverbs ${CMAKE_INSTALL_FULL_DATADIR})
+configure_file(${PROJECT_SOURCE_DIR}/cmake/hostverbs-config.cmake.in hostverbs-config.cmake @ONLY)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/hostverbs-config.cmake
               ${PROJECT_SOURCE_DIR}/cmake/Verbs.cmake
               ${CMAKE_CURRENT_BINARY_DIR}/hostverbs-config-version.cmake
         DESTINATION ${package_dir})

@@ -8,6 +8,7 @@
 #include "check/names.hpp"
 #include "check/words.hpp"
 #include "failure.hpp"
+#include "frames.hpp"
 #include "json.hpp"
 
 namespace hv::cli {
@@ -17,26 +18,30 @@ using check::printable;
 
 // Past this many, a finding is shown only if it is the first of its rule and level.
 constexpr size_t kMaxShown = 1000;
-// The report has no such limits.
+// These limit only what stderr shows, and not the report.
 constexpr size_t kFramesShown = 5;
 constexpr size_t kLongestName = 100;
+constexpr size_t kLongestCommand = 200;
 
-std::string last_part(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+std::string cut_to(size_t longest, const std::string& text) {
+  return text.size() > longest ? text.substr(0, longest) + "..." : text;
+}
 
 std::string text_of(const Frame& frame) {
   const std::string place = frame.file.empty()
-                                ? fmt::format("{}+{:#x}", last_part(frame.module), frame.offset)
-                                : fmt::format("{}:{}", last_part(frame.file), frame.line);
-  const bool cut = frame.function.size() > kLongestName;
-  const std::string name = frame.function.substr(0, kLongestName) + (cut ? "... " : " ");
-  return printable(frame.function.empty() ? place : name + place);
+                                ? fmt::format("{}+{:#x}", base_name(frame.module), frame.offset)
+                                : fmt::format("{}:{}", base_name(frame.file), frame.line);
+  if (frame.function.empty()) return printable(place);
+  return printable(cut_to(kLongestName, short_name(frame.function)) + " " + place);
 }
+
+Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 Json json_of(const std::vector<Frame>& frames) {
   Json stack = Json::array();
   for (const Frame& frame : frames) {
-    stack.push_back({{"function", frame.function.empty() ? Json() : Json(frame.function)},
-                     {"file", frame.file.empty() ? Json() : Json(frame.file)},
+    stack.push_back({{"function", or_null(frame.function)},
+                     {"file", or_null(frame.file)},
                      {"line", frame.file.empty() ? Json() : Json(frame.line)},
                      {"module", frame.module},
                      {"offset", frame.offset}});
@@ -46,7 +51,8 @@ Json json_of(const std::vector<Frame>& frames) {
 
 }  // namespace
 
-Log::Log(const std::string& report) {
+Log::Log(const std::string& report, Suppressions suppressions)
+    : suppressions_(std::move(suppressions)) {
   if (report.empty()) return;
   report_ = os::Fd(open(report.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (report_) return;
@@ -54,14 +60,46 @@ Log::Log(const std::string& report) {
   report_is_whole_ = false;
 }
 
-Log::Total& Log::add(const check::Finding& finding) {
-  Total& total = totals_[{finding.level, finding.rule}];
-  if ((shown_.size() < kMaxShown || total.places == 0) && shown_.insert(finding.identity).second) {
-    ++total.places;
-    if (report_) write_report(finding);
+Log::Added Log::add(check::Finding finding) {
+  if (is_suppressed(finding)) {
+    return {suppressed_, false};
+  }
+  const bool is_probe = !finding.probe.empty();
+  Total& total = is_probe ? probes_ : totals_[{finding.level, finding.rule}];
+  if ((shown_.size() >= kMaxShown && total.places > 0) || !shown_.insert(finding.identity).second)
+    return {total, false};
+  ++total.places;
+  for (const check::Detail& detail : finding.details) {
+    if (finding.test.empty()) finding.test = google_test_of(symbols_.frames_of(detail.stack));
+  }
+  if (report_) write_report(finding);
+  if (is_probe) {
+    held_probes_.push_back(std::move(finding));
+  } else {
     show(finding);
   }
-  return total;
+  return {total, !is_probe};
+}
+
+bool Log::is_suppressed(const check::Finding& finding) {
+  if (suppressions_.empty()) return false;
+  for (const check::Detail& detail : finding.details) {
+    for (const Frame& frame : symbols_.frames_of(detail.stack)) {
+      for (const std::string& name :
+           {frame.function, short_name(frame.function), frame.file, base_name(frame.file),
+            frame.module, base_name(frame.module)}) {
+        if (suppressions_.cover(finding.rule, name)) return true;
+      }
+    }
+  }
+  return false;
+}
+
+void Log::show_probes() {
+  for (const check::Finding& probe : std::exchange(held_probes_, {})) {
+    show(probe);
+    ++totals_[{probe.level, probe.rule}].places;
+  }
 }
 
 void Log::show(const check::Finding& finding) {
@@ -72,13 +110,16 @@ void Log::show(const check::Finding& finding) {
   };
   for (const check::Detail& detail : finding.details) {
     if (!detail.text.empty()) add_line(detail.label, printable(detail.text));
-    const std::vector<Frame> frames = symbols_.frames_of(detail.stack);
+    const std::vector<Frame> frames = own_frames(symbols_.frames_of(detail.stack));
     const std::string lead = printable(detail.action) + " at";
     for (size_t i = 0; i < std::min(frames.size(), kFramesShown); ++i) {
       add_line("",
                fmt::format("{:>{}} {}", i == 0 ? lead : "from", lead.size(), text_of(frames[i])));
     }
   }
+  if (!finding.test.empty()) add_line("test", printable(finding.test));
+  if (!finding.command.empty())
+    add_line("command", printable(cut_to(kLongestCommand, finding.command)));
   std::cerr << text;
 }
 
@@ -88,16 +129,19 @@ void Log::write_report(const check::Finding& finding) {
     details.push_back({{"label", detail.label},
                        {"text", detail.text},
                        {"action", detail.action},
-                       {"stack", json_of(symbols_.frames_of(detail.stack))}});
+                       {"stack", json_of(own_frames(symbols_.frames_of(detail.stack)))}});
   }
   const std::string line =
       json_line({{"rule", finding.rule},
                  {"level", finding.level},
                  {"message", finding.message},
-                 {"reason", finding.reason.empty() ? Json() : Json(finding.reason)},
+                 {"reason", or_null(finding.reason)},
                  {"pid", check::number_in<pid_t>(finding.pid).value_or(0)},
                  {"process", finding.process},
-                 {"host", finding.host.empty() ? Json() : Json(finding.host)},
+                 {"host", or_null(finding.host)},
+                 {"command", or_null(finding.command)},
+                 {"test", or_null(finding.test)},
+                 {"probe", !finding.probe.empty()},
                  {"stack", details.empty() ? Json::array() : details[0]["stack"]},
                  {"details", details}});
   // One write, so that the lines of several collectors do not mix.
@@ -114,7 +158,7 @@ uint64_t Log::count(std::string_view level) const {
   return places;
 }
 
-void Log::show_summary() const {
+void Log::show_summary(const std::vector<std::string>& remarks) const {
   std::string text = fmt::format("hostverbs: {}, {}\n", check::counted(count("error"), "error"),
                                  check::counted(count("note"), "note"));
   for (const auto& [kind, total] : totals_) {
@@ -125,6 +169,13 @@ void Log::show_summary() const {
   if (shown_.size() >= kMaxShown) {
     text += fmt::format("  findings after the first {} are only counted\n", kMaxShown);
   }
+  if (suppressed_.times > 0)
+    text += fmt::format("  suppressed: {}\n", check::counted(suppressed_.times, "time"));
+  if (!held_probes_.empty()) {
+    text += fmt::format("  not shown: {} for what the device lacks, which --report lists\n",
+                        check::counted(held_probes_.size(), "probe"));
+  }
+  for (const std::string& remark : remarks) text += fmt::format("  {}\n", remark);
   std::cerr << text;
 }
 

@@ -113,14 +113,6 @@ std::vector<Frame> Symbols::frames_of(const std::string& stack) {
     if (found.empty()) found = look_up(module.handle, raw);
     frames.insert(frames.end(), found.begin(), found.end());
   }
-  std::erase_if(frames, [](const Frame& frame) {
-    return frame.file.ends_with("/infiniband/verbs.h") ||
-           frame.file.ends_with("/rdma/rdma_verbs.h");
-  });
-  // A program's entry point lies below libc's frames, and a thread starts among them.
-  const auto in_libc = [](const Frame& frame) { return frame.module.ends_with("/libc.so.6"); };
-  if (frames.size() > 2 && in_libc(frames[frames.size() - 2])) frames.pop_back();
-  while (!frames.empty() && in_libc(frames.back())) frames.pop_back();
   return frames;
 }
 

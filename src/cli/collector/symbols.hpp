@@ -22,8 +22,7 @@ struct Frame {
 
 class Symbols {
  public:
-  // `stack` is as in check::Detail. The result has the innermost frame first, also those that were
-  // inlined, and only the program's own: neither the verbs headers nor libc's start-up.
+  // `stack` is as in check::Detail. The innermost frame comes first, and inlined calls have frames.
   std::vector<Frame> frames_of(const std::string& stack);
 
  private:

@@ -1,0 +1,21 @@
+// `hostverbs run` with a collector. Three processes take part:
+//
+//   the front      is the process that the user started. It passes signals on, and gives the
+//   status. the collector  is its child, in a session of its own. It outlives a front that is
+//   killed, so that
+//                  the summary and the trace are still written, and one whose command left a
+//                  daemon.
+//   the command    is the collector's child, in the front's process group.
+#pragma once
+
+#include <span>
+
+namespace hv::cli {
+
+// Returns the exit status of the front, or in the collector that of the collector. Throws Failure.
+int supervise(std::span<char*> command);
+
+// For a process that has no such run around it, and whose socket is stdin.
+int serve_standard_input();
+
+}  // namespace hv::cli
