@@ -47,6 +47,7 @@ class BiasedLock {
 
   // Returns the flag whose clearing unlocks.
   std::atomic<bool>& enter() {
+    // Relaxed: only this thread can have made itself the owner.
     if (owner_.load(std::memory_order_relaxed) == self()) [[likely]] {
       owner_inside_.store(true, std::memory_order_relaxed);
       // The revoker's membarrier makes this a fence.

@@ -46,9 +46,10 @@ ConnectionConfig config_of(const rpma_conn_cfg* given) {
           .shared_channel = cfg.shared_channel,
           .srq = srq ? &srq->queue : nullptr,
           .max_pieces = 1,
-          // Only where librpma would jam, so that a program that works there meets no extra event.
+          // Signal a WR only where librpma's send queue would jam, so that a program that works
+          // with librpma meets no extra event.
           .signal_interval = UINT32_MAX,
-          // A descriptor cannot say whether its target has them.
+          // A librpma descriptor cannot say whether its target has FLUSH and ATOMIC WRITE.
           .native_verbs = false};
 }
 

@@ -106,8 +106,8 @@ void Cq::forget_requests() {
   channel_->tick(true);
 }
 
-// A request or a probe that could not be sent has failed the QP, so the receive completes all the
-// same.
+// Completes the flush request once its reply has come. A request or a probe that could not be sent
+// has failed the QP, so the reply's receive then completes too, as flushed.
 [[gnu::noinline]] bool Cq::finish_request(ibv_wc& wc) {
   if (!request_ || !collect_probe()) return false;
   ibv_wc reply;

@@ -49,6 +49,8 @@ class CompChannel {
   Cq* ticked_ = nullptr;
 };
 
+// One ibv_cq, with the slots of the send queue that completes on it. Thread-safe: `lock_` guards
+// polling. A *probe* is an empty RDMA WRITE that finds out whether a flush request's target lives.
 class Cq {
  public:
   Cq(std::shared_ptr<CompChannel> channel, uint64_t size);
@@ -62,7 +64,7 @@ class Cq {
 
   // `operations` is null, or as long as `completions`.
   size_t poll(std::span<ibv_wc> completions, Operation* operations);
-  // Polls one completion, which is the usual case, and half the work.
+  // Polls one completion. That is the usual case, and takes half the work of a batch of one.
   bool poll(ibv_wc& wc, Operation& operation);
   bool has_completion();
   // Frees the send slots that need no poll by the caller. False if only such a poll would free one.
@@ -79,6 +81,7 @@ class Cq {
   [[nodiscard]] bool request_failed() const { return request_failed_; }
 
  private:
+  // A completion that has been polled before the caller asked for it.
   struct Early {
     ibv_wc wc;
     bool send;
@@ -97,9 +100,11 @@ class Cq {
   std::shared_ptr<CompChannel> channel_;
   Owned<ibv_cq> cq_;
   std::shared_ptr<Cq> replies_;
-  std::atomic<unsigned> unacknowledged_{0};
+  std::atomic<unsigned> unacknowledged_{0};  // Counts all events taken, and orders no other data.
 
-  std::mutex requester_lock_;  // Comes after lock_, which a destructor cannot take: it may throw.
+  // Guards `requester_`, and comes after `lock_`. It exists because a destructor clears
+  // `requester_`, and taking `lock_` may throw.
+  std::mutex requester_lock_;
   ibv_qp* requester_ = nullptr;
 
   SendSlots slots_;

@@ -163,7 +163,7 @@ ibv_wc_status Link::sync_offered(const ibv_wc& request) {
 // waits for room, and a caller's event loop comes back for it.
 void Link::answer_request() {
   ibv_wc request;
-  // Before the poll, or a request that follows an empty wake-up could go unnoticed.
+  // Arm before the poll, or a request that follows an empty wake-up could go unnoticed.
   if (!unsent_reply_) rcq_->arm();
   // A failed receive means that the connection is ending.
   if (!unsent_reply_ && rcq_->poll({&request, 1}, nullptr) == 1 &&

@@ -9,6 +9,7 @@
 
 namespace hostverbs::internal {
 
+// A copy of a CM event's private data.
 struct PrivateData {
   alignas(std::max_align_t) std::array<std::byte, UINT8_MAX> bytes;  // C callers cast it.
   size_t size = 0;
@@ -144,9 +145,9 @@ class Link {
   FlushRequests flush_requests_;
   bool expecting_ = false;  // A receive for the next reply is posted.
   std::atomic<bool> direct_write_to_pmem_{false};
-  std::mutex offers_lock_;
-  std::vector<std::weak_ptr<Region>> offers_;
-  std::optional<ibv_wc_status> unsent_reply_;
+  std::mutex offers_lock_;                     // Guards `offers_`.
+  std::vector<std::weak_ptr<Region>> offers_;  // The regions that flush requests may name.
+  std::optional<ibv_wc_status> unsent_reply_;  // A flush's reply that waits for a send slot.
 
   PrivateData received_;
 };

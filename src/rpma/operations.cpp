@@ -42,7 +42,8 @@ struct SendWr : ibv_send_wr {
 [[gnu::noinline]] Link::Room Link::make_room() {
   const bool unpolled = !cq_->reclaim();
   if (slots_->request_has_ended()) {
-    // As after a failed FLUSH verb, so that nothing can publish data that is not durable.
+    // Fail the QP, as a failed FLUSH verb would, so that no later WR can publish data that is not
+    // durable.
     ibv_qp_attr failed{.qp_state = IBV_QPS_ERR};
     if (cq_->request_failed()) check(ibv_modify_qp(qp_, &failed, IBV_QP_STATE), "ibv_modify_qp");
     slots_->reopen();

@@ -5,6 +5,7 @@
 
 namespace hostverbs::internal {
 
+// A PD, and its device's attributes. It never changes, so it needs no lock.
 struct Domain {
   explicit Domain(ibv_context* device);
 
@@ -13,7 +14,7 @@ struct Domain {
   }
   // The access that memory needs for a read to land in it.
   [[nodiscard]] unsigned read_destination_access() const;
-  // The scatter/gather entries to ask for.
+  // How many SGEs to ask the device for.
   [[nodiscard]] static uint32_t pieces(uint32_t wanted, int device_limit);
 
   const ibv_device_attr_ex attributes;

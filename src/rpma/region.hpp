@@ -5,12 +5,14 @@
 
 namespace hostverbs::internal {
 
-// What an offer's last byte adds to the usage, beside Usage::kAtomic.
+// An Offer is a range of an MR with its rkey, as bytes for another peer. Its last byte adds these
+// flags, and Usage::kAtomic, to the usage.
 inline constexpr auto kNativeFlushVisible = static_cast<Usage>(1 << 9);
 inline constexpr auto kNativeFlushPersistent = static_cast<Usage>(1 << 10);
 inline constexpr auto kNativeAtomicWrite = static_cast<Usage>(1 << 11);
 inline constexpr auto kAnswersFlushRequests = static_cast<Usage>(1 << 12);
 
+// An MR, which keeps its PD alive. It never changes, so it needs no lock.
 struct Region {
   Region(std::shared_ptr<Domain> owner, std::span<std::byte> memory, Usage usage);
 

@@ -17,6 +17,7 @@ namespace hostverbs::internal {
 // Which of an operation's completions the caller sees.
 enum class Shown : uint8_t { kAlways, kOnError, kNever };
 
+// What the library keeps of a send WR until its completion is polled.
 struct SendSlot {
   uint64_t context = 0;
   Shown shown = Shown::kNever;
@@ -72,7 +73,7 @@ class SendSlots {
       return &slot;
     if (wc.status == IBV_WC_SUCCESS) return nullptr;
     // A failed completion has no opcode, so the wr_id must tell. A receive's context would have to
-    // match both the tag and a number in flight.
+    // match both the tag and a number in flight. Relaxed: only the polling side writes `freed_`.
     const bool in_flight = number - freed_.load(std::memory_order_relaxed) < depth_;
     return wc.wr_id == (kTag | number) && in_flight ? &slot : nullptr;
   }
@@ -84,7 +85,7 @@ class SendSlots {
   }
 
  private:
-  // No pointer and no small number begins like this.
+  // The top half of every send WR's wr_id. No pointer and no small number begins like this.
   static constexpr uint64_t kTag = 0xa5e7'd510'0000'0000;
 
   // Acquire: the poller has read the freed slots. Pairs with free_through().

@@ -5,6 +5,7 @@
 
 namespace hostverbs::internal {
 
+// An ibv_srq, and its receive CQ if it has one. It never changes, so it needs no lock.
 struct Srq {
   Srq(std::shared_ptr<Domain> owner, const SharedReceiveConfig& config);
 

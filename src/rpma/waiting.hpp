@@ -10,6 +10,7 @@
 
 namespace hostverbs::internal {
 
+// What is left of one call's Timeout. It lives on the caller's stack.
 class Deadline {
  public:
   explicit Deadline(Timeout timeout) : timeout_(timeout) {}
