@@ -46,6 +46,7 @@ class EventLoop {
     uint64_t id_;
   };
 
+  // Calls a handler on the background thread, once for each time that the timer expires.
   class Timer {
    public:
     Timer(EventLoop& loop, Handler handler, Needs needs = Needs::kControl);

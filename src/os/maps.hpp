@@ -12,6 +12,7 @@
 
 namespace hv::os {
 
+// One mapping, as a line of /proc/PID/maps describes it.
 struct Vma {
   Range range;
   int protection = 0;
@@ -30,6 +31,7 @@ struct Vma {
   }
 };
 
+// A cursor over a process's mappings, for one thread at a time.
 class Maps {
  public:
   // Linux 6.11 answers a query for one address. Older kernels only list everything as text.

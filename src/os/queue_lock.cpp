@@ -29,12 +29,14 @@ bool QueueLock::try_take() {
 }
 
 void QueueLock::end_bias() {
+  // Relaxed: `held_` orders the writers of the bias, and the membarrier its one other reader.
   if (!bias_.load(std::memory_order_relaxed)) return;
   bias_.store(nullptr, std::memory_order_relaxed);
   streak_needed_ = std::min(2 * streak_needed_, kLongestStreak);
   streak_ = 0;
   if (membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) return;
-  // The program has entered a sandbox since. No store stays in a processor's buffer for this long.
+  // A sandbox now refuses membarrier, so sleep for longer than any store stays in a processor's
+  // buffer, and never bias this lock again.
   const NoCancel no_cancel;
   std::this_thread::sleep_for(std::chrono::milliseconds(10));
   streak_needed_ = 0;
@@ -49,7 +51,7 @@ void QueueLock::end_bias() {
     break;
   }
   end_bias();
-  // Acquire: the queue's state. Pairs with the release in unlock().
+  // Acquire: the queue's state. Pairs with the release in leave_biased().
   for (Backoff backoff; inside_.load(std::memory_order_acquire);) backoff.pause();
   unbiased_ = true;
 }

@@ -21,6 +21,7 @@ class QueueLock {
   }
 
   bool try_lock() {
+    // Relaxed: this only keeps the biased thread from entering twice.
     return !inside_.load(std::memory_order_relaxed) && (enter_biased() || try_lock_unbiased());
   }
 

@@ -29,6 +29,7 @@ class alignas(64) RobustMutex {
 
   // The futex word. The kernel clears the holder's id from it when that thread exits.
   [[nodiscard]] const int& word() const { return mutex_.__data.__lock; }
+  // True while a living thread holds the lock. Relaxed: the caller reads no data because of it.
   [[nodiscard]] bool held() const {
     return (__atomic_load_n(&word(), __ATOMIC_RELAXED) & FUTEX_TID_MASK) != 0;
   }

@@ -33,7 +33,8 @@
 
 namespace hv::os {
 
-// Under a debugger that steps, no sequence ever ends. A caller does without after so many aborts.
+// Under a debugger that steps, no sequence ever ends. After this many aborts a caller stops
+// using the sequence.
 constexpr int kMostAborts = 3;
 
 #ifdef HV_RSEQ

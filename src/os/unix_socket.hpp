@@ -24,7 +24,7 @@ Fd datagram_socket(std::string_view name = {});
 // A datagram socket that is connected to the socket with that name. Empty, with errno set, on
 // failure.
 Fd datagram_socket_to(std::string_view name);
-// True if such a socket has the name. Its owner does not notice.
+// True if a datagram socket is bound to the name. That socket receives nothing.
 bool is_bound(std::string_view name);
 // False, with errno set, on failure: ECONNREFUSED if nobody has the name.
 bool send_datagram(const Fd& socket, std::string_view name, std::span<const std::byte> message);
@@ -51,7 +51,7 @@ bool send_message(const Fd& socket, std::span<const std::byte> message, int pass
 bool send_message(const Fd& socket, std::span<const std::byte> head,
                   std::span<const std::byte> body);
 
-// The size of the message, 0 at the end, or -1 with errno set.
+// The size of the message, 0 once the other end is closed, or -1 with errno set.
 ssize_t receive_message(const Fd& socket, std::span<std::byte> message, Fd* passed = nullptr);
 
 }  // namespace hv::os

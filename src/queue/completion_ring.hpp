@@ -96,8 +96,8 @@ class CompletionRing {
     const CqRingEntry& oldest = entry_at(head);
     return is_ready(oldest, head) ? &oldest : nullptr;
   }
-  // The same for the private queue. Null while a peer's CQE waits, which must be absorbed first: a
-  // stream of our own completions would otherwise starve it.
+  // The oldest CQE if it is in the private queue. Null while a peer's CQE waits, which must be
+  // absorbed first: a stream of our own completions would otherwise starve it.
   [[nodiscard]] const Completion* lone_completion() {
     return count_ != 0 && !irregular_ && !is_claimed() ? &at(front_) : nullptr;
   }
@@ -278,7 +278,7 @@ class CompletionRing {
   os::Published<uint64_t> mask_;
   os::Published<uint64_t> head_;
   os::Published<uint32_t> count_;  // In the private queue, from `front_` on, with its holes.
-  os::Published<bool> irregular_;  // A entry is parked, or `index_` must hear of each poll.
+  os::Published<bool> irregular_;  // An entry is parked, or `index_` must hear of each poll.
   uint32_t front_ = 0;
   uint32_t completions_mask_ = 0;
   uint64_t limit_ = 0;

@@ -128,6 +128,7 @@ class CqRing {
   // hazard pointer. Pairs with CompletionRing::close().
   [[nodiscard]] bool closed() const { return header_.closed.load(std::memory_order_seq_cst); }
 
+  // An entry that a producer has claimed. `entry` is null if the claim failed.
   struct Place {
     CqRingEntry* entry = nullptr;
     uint64_t position = 0;
@@ -137,7 +138,7 @@ class CqRing {
   // overlaps the caller's checks.
   void prepare_claim() const { os::prefetch_for_write(&entries_[header_.tail & mask_]); }
 
-  // Likewise prefetches the arming word, for wake().
+  // Prefetches the arming word, for wake().
   void prepare_wake() const { os::prefetch_for_write(&header_.arming); }
 
   // Claims an entry in one try, which succeeds for a lone producer that is well within the limit.

@@ -27,6 +27,7 @@ class ReceiveQueue {
     State state = State::kFree;
   };
 
+  // The queue's attributes, which ReceiveHeader repeats for peers.
   struct Shape {
     uint32_t depth;
     uint32_t max_sge;

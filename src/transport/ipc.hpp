@@ -17,7 +17,7 @@ struct IpcMessage {
     kForwarded,  // A packet that came to the wrong socket of a shared port.
     kBounced,    // The start of a packet of ours, for which no port was open.
     kPlace,      // Where the sender's socket is among those of a shared port.
-    kLeft,       // It has closed that socket, or, with no source, has ended.
+    kLeft,       // The sender has closed its UDP socket; or, with no source, has ended.
   };
 
   static constexpr size_t kLongestBody = 1 << 16;

@@ -53,7 +53,7 @@ std::vector<std::shared_ptr<roce::UdpSocket>> Links::open_sockets(
     try {
       if (always_wire_ || !address.is_loopback()) sockets.push_back(wire_.ports.open(address));
     } catch (const os::Error&) {
-      // The host's own processes can still get through.
+      // Without the UDP port, this host's processes can still use the local link.
     }
   }
   return sockets;
@@ -121,7 +121,7 @@ verbs::Grace Links::await(const verbs::Revoked& revoked, os::Instant deadline,
                           verbs::Grace::Stopped stopped) {
   driver_.shared.advance_epoch();
   verbs::Grace grace = local_.await_hazards(revoked, deadline, stopped);
-  // What a QP has executed is acknowledged before anybody hears that it has ended.
+  // Acknowledge the requests that a QP has executed before anybody hears that the QP has ended.
   if (revoked.kind == verbs::Revoked::Kind::kQp) wire_.polling.send_acks();
   return grace;
 }

@@ -43,8 +43,7 @@ class Owner {
   //   ESRCH        the owner has died
   //   ECANCELED    something has been revoked, or refused: check the request anew
   //   EAGAIN       try again later
-  //   EINPROGRESS  the pieces wait in the request ring, which the caller holds until it collects
-  //   them
+  //   EINPROGRESS  the pieces wait in the request ring, which the caller holds until collect()
   int transfer(const Access& access, Pieces& pieces, shm::Hazard& hazard,
                shm::QpStatistics& statistics) const;
   // As transfer(), but only by process_vm_writev or process_vm_readv. EPERM where those are

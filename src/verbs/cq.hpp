@@ -74,8 +74,8 @@ class Cq : public ibv_cq_ex, public Object {
   [[nodiscard]] uint32_t count() const { return ring_.count(); }
   // How many of the absorbed completions the program may poll now.
   [[nodiscard]] uint32_t visible() const;
-  // For an observer that withholds completions: the one that has `place` others before it; and
-  // moving that one forward to place `to`.
+  // For an observer that withholds completions. peek() gives the absorbed completion that has
+  // `place` others before it, and promote() moves that completion forward to place `to`.
   const queue::Completion& peek(uint32_t place) { return ring_.peek(place); }
   void promote(uint32_t place, uint32_t to) { ring_.promote(place, to); }
   // Raises the event if the CQ is armed for such a completion.
@@ -131,7 +131,7 @@ class Cq : public ibv_cq_ex, public Object {
   bool overrun_noted_ = false;
   bool overrun_raised_ = false;
   Channel::Source source_{{}, this};
-  std::mutex resizing_;
+  std::mutex resizing_;  // Serializes ibv_resize_cq, and comes before the control mutex.
   TableEntry<Cq> table_entry_;
 };
 

@@ -130,8 +130,8 @@ inline int Cq::take_receives(const queue::CqRingEntry* entry, int most, ibv_wc* 
   return take_and_unlock(most, wcs, 0);
 }
 
-// Polls on, with `wcs` filled up to `taken`. The caller has taken the CQ's lock, which this gives
-// up.
+// Finishes a poll that has filled `wcs` up to `taken`. The caller has taken the CQ's lock, which
+// this releases.
 [[gnu::flatten, gnu::hot, gnu::noinline]] int Cq::take_and_unlock(int most, ibv_wc* wcs,
                                                                   int taken) {
   const std::lock_guard held(lock, std::adopt_lock);

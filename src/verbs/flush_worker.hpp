@@ -26,7 +26,8 @@ class FlushWorker {
 
  private:
   struct Job {
-    shm::QpRecord* record;  // Gets the answer. A record outlives its QP, and the next QP counts on.
+    // Gets the answer. A record outlives its QP, and its counts of flushes are never reset.
+    shm::QpRecord* record;
     uint32_t asked;
     std::optional<os::Range> bytes;  // None if the flush is not allowed.
   };

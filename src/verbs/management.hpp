@@ -13,7 +13,7 @@ using Mad = std::array<std::byte, 256>;
 constexpr uint32_t kManagementQpn = 1;
 constexpr uint32_t kManagementQkey = 0x80010000;
 
-// As much of the CM's messages as finding their process takes.
+// The offsets and attribute ids in a CM MAD that are needed to find the process that it is for.
 struct MadLayout {
   static constexpr uint32_t kAttribute = 16;
   static constexpr uint32_t kFirstId = 24;
@@ -43,13 +43,13 @@ inline uint32_t receiver_of(std::span<const std::byte> mad) {
   return MadLayout::half(mad, MadLayout::kSecondId) >> (MadLayout::kSerialBits - 16);
 }
 
-// The other end of such an exchange.
+// The process or host with which MADs are exchanged.
 struct MadPeer {
-  static constexpr uint32_t kAnotherHost = UINT32_MAX;  // Or this one, by the wire.
+  static constexpr uint32_t kAnotherHost = UINT32_MAX;  // Or this host, if reached by the wire.
 
   [[nodiscard]] bool by_wire() const { return block == kAnotherHost; }
 
-  uint32_t block = 0;  // Its block of QP numbers; 0 until that is known.
+  uint32_t block = 0;  // The peer's block of QP numbers; 0 until that is known.
   os::Address ours;
   os::Address theirs;
 };
@@ -72,7 +72,7 @@ class Management {
  public:
   virtual ~Management() = default;
   virtual void receive(const MadPeer& sender, const Mad& mad) = 0;
-  // This one of ours found no open port.
+  // A MAD that we sent has found no open UDP port.
   virtual void bounce(const MadPeer& receiver, const Mad& mad) = 0;
   // The process that held the block has gone, and all that it sent has been received.
   virtual void lose(uint32_t block) = 0;

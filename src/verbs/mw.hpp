@@ -39,9 +39,9 @@ Fault invalidate_remotely(shm::SegmentHeader& target, uint32_t pd, uint32_t qpn,
 
 // How many windows are bound to an MR. The caller holds the control mutex.
 uint32_t count_windows(Driver& driver, uint32_t lkey);
-// These two take the control mutex. They unbind, and give the rkeys of, the windows that were last
-// bound to an MR.
+// Unbinds the windows that were last bound to an MR. It takes the control mutex.
 void unbind_windows(Driver& driver, uint32_t lkey);
+// The rkeys of the windows that were last bound to an MR. It takes the control mutex.
 std::vector<uint32_t> windows_of(Driver& driver, uint32_t lkey);
 
 }  // namespace hv::verbs

@@ -27,7 +27,8 @@ class Pd : public ibv_pd, public Object {
 
   [[nodiscard]] uint32_t number() const { return extended_ ? extended_->number() : *number_; }
   [[nodiscard]] bool is_parent() const { return extended_ != nullptr; }
-  // The parent domain's allocator, for send queues, which alone no peer needs to map.
+  // The allocator for send queues: the parent domain's, if it has one. Other queues must be in the
+  // segment. Call it, and free what it gives, under the control mutex, which it releases meanwhile.
   queue::Allocator allocator();
 
  private:

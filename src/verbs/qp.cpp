@@ -218,7 +218,7 @@ void Qp::change_state(ibv_qp_state from, const ibv_qp_attr& next, uint32_t mask,
 
   std::optional<AllLocks> locks(std::in_place, *this);
   if (path) path = sq.replace_path(std::move(path));
-  // WRs advance it, so keep ours.
+  // WRs advance the send PSN, so the copy in `next` may be stale.
   const uint32_t sq_psn = mask & IBV_QP_SQ_PSN ? next.sq_psn : attr_.sq_psn;
   attr_ = next;
   attr_.sq_psn = sq_psn;

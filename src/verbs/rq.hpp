@@ -6,8 +6,8 @@
 
 namespace hv::verbs {
 
-// The receive lock guards it, which is the SRQ's lock if the QP has an SRQ. Each method takes that
-// lock itself.
+// The receive lock guards it, which is the SRQ's lock if the QP has an SRQ. No caller holds that
+// lock: the methods that need it take it.
 class Rq {
  public:
   explicit Rq(Qp& qp);
@@ -38,6 +38,7 @@ class Rq {
 
   // Gives the QP a new, empty queue, and shows it to requesters.
   void make_queue();
+  // Tells polls of the receive CQ where the queue and its lock are.
   void describe(QpEntry& entry);
   // Lets ibv_post_recv take its fast path, if the QP is of a kind that can; or stops that.
   void allow_fast_posts(bool allowed);
@@ -47,6 +48,7 @@ class Rq {
   // For a QP in the error state whose requesters have left: each receive that is posted, now or
   // later, completes with IBV_WC_WR_FLUSH_ERR.
   void start_flushing();
+  // Flushes the receives that are posted now. The receive CQ's lock is enough for this call.
   void flush();
   // Discards the posted receives, with no completions. What the QP had taken of an SRQ goes back.
   void clear();

@@ -34,8 +34,8 @@ namespace hv::verbs {
     epoch_ = shared_.load_epoch();
     buffer_ = {};
     // An ordinary payload is placed before its MR is deregistered or its pages change, so it needs
-    // no live key. Only a straggler's payload can come later, and does. Seq_cst: pairs with the
-    // count's changes in Revocation::place_payloads().
+    // no live key. Only a straggler's payload can come later, so only it needs one. Seq_cst: pairs
+    // with the count's changes in Revocation::place_payloads().
     const mr::KeyEntry* region = shared_.keys.find(buffer.lkey);
     const bool late = region && region->stragglers.load(std::memory_order_seq_cst) != 0;
     const mr::Use use{false, pd, IBV_ACCESS_LOCAL_WRITE | (late ? mr::KeyEntry::kLive : 0)};

@@ -25,7 +25,7 @@ class Sq {
 
   // ibv_post_send.
   int post(ibv_send_wr* wr, ibv_send_wr** bad_wr);
-  // The same for a caller that has taken the send lock, which this gives up.
+  // post() for a caller that has taken the send lock, which this releases.
   int post_and_unlock(ibv_send_wr* wr, ibv_send_wr** bad_wr);
   // For ibv_wr_complete, which posts its whole list or nothing.
   int post_all(ibv_send_wr* list);
@@ -34,7 +34,7 @@ class Sq {
 
   // The caller of all that follows holds the send lock.
 
-  // Runs the waiting WRs in order, until one has to wait again.
+  // Runs the waiting WRs in order, until one has to wait again. `asleep`: see Path::execute().
   void ring_doorbell(bool asleep);
   // Rings the doorbell for a poll or a timer. True if the program has polled since the background
   // thread last came here.
@@ -69,7 +69,7 @@ class Sq {
 
   // For a path that has several WRs in flight: the nth unfinished WR, or null if it may not start.
   const ibv_send_wr* unfinished(uint32_t n);
-  // Ends the oldest of those WRs, with kDone or kFailed.
+  // Ends the oldest unfinished WR, with kDone or kFailed.
   void finish_oldest(const Outcome& outcome);
   // These two count a retry and a drop of the oldest unfinished WR, and tell the observers.
   void note_retry(const Outcome& outcome);

@@ -7,6 +7,7 @@
 
 namespace hv::verbs {
 
+// Tells the observers of a receive WR, and returns the mark that its WQE is to keep.
 uint16_t mark_receive(const Driver& driver, const ibv_recv_wr& wr);
 
 // Posts a list of WRs to a QP's receive queue or an SRQ. The caller holds that queue's lock.
@@ -44,6 +45,7 @@ class Srq : public ibv_srq, public Object {
   // Raises IBV_EVENT_SRQ_LIMIT_REACHED if a requester has crossed the limit. The caller holds the
   // control mutex.
   void attend();
+  // ReceiveQueue::repost(), under `lock`.
   void repost(const std::function<bool(queue::Token, uint32_t)>& lost);
 
  private:

@@ -39,7 +39,8 @@ class WaitList {
 
  private:
   os::Relaxed<size_t> size_;
-  os::SpinLock lock_;  // Comes after a QP's and a CQ's.
+  // Comes after the send lock and a CQ's lock, so its holder may only try to take a send lock.
+  os::SpinLock lock_;
   std::list<Sq*> waiting_;
 };
 

@@ -37,6 +37,7 @@ class LocalLink final : public IpcSender, public verbs::Peers {
   uint32_t next_member(const os::Address& group, uint32_t after);
 
  private:
+  // One Unix socket to a peer, and the token by which our queues know that peer.
   struct Connection {
     Connection(LocalLink& link, os::Fd socket);
 
@@ -60,7 +61,7 @@ class LocalLink final : public IpcSender, public verbs::Peers {
   os::Mapping ipc_buffer_;
   uint32_t block_ = 0;
   os::Fd listener_;
-  std::mutex joining_;
+  std::mutex joining_;  // Serializes join_multicast(), and guards `multicast_name_`.
   os::Fd multicast_name_;
 
   std::mutex mutex_;  // Comes after all the locks of the verbs objects.

@@ -1,6 +1,6 @@
 // Which is quicker for a long send to one peer: the request ring, or a system call. The ring is
-// two copies that overlap, so it wins only while the two processors share a cache, and that
-// changes.
+// two copies that overlap, so it wins only while the two processors share a cache, which
+// changes as threads move.
 #pragma once
 
 #include <algorithm>

@@ -96,7 +96,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   // Other messages are lost.
   bool post(const IpcMessage& ipc, std::span<const std::byte> body);
 
-  // For the background thread: handles what has arrived. False at the end.
+  // For the background thread: handles what has arrived. False once the connection has ended.
   using Reader = std::function<void(uint32_t block, bool trusted, const IpcMessage&,
                                     std::span<const std::byte>)>;
   bool hear(std::span<std::byte> buffer, const Reader& reader);
