@@ -55,7 +55,7 @@ void open_devices() {
   }
   verbs::Driver& driver = verbs::Context::of(opened.front().context).driver;
   const std::lock_guard control(driver.control);
-  cm_process.manager = static_cast<cm::Manager*>(driver.management);
+  cm_process.manager = static_cast<cm::Manager*>(driver.connection_manager);
   cm_process.manager->open_devices = std::move(opened);
   cm_process.born = verbs::Context::generation;
   cm_process.holds = 0;

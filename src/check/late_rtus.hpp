@@ -16,8 +16,8 @@ class LateRtus final : public verbs::Management {
 
   void receive(const verbs::MadPeer& sender, const verbs::Mad& mad) override {
     const uint32_t id = id_at(mad, Layout::kSecondId);
-    if (!release(id) && Layout::half(mad, Layout::kAttribute) == Layout::kRtu &&
-        held_.size() < kMostHeld) {
+    if (!release(id) && Layout::half(mad, Layout::kAttribute) == Layout::kRtu && awaits_rtu(id)) {
+      forget_ended();
       held_[id] = {sender, mad};
     } else {
       next_.receive(sender, mad);
@@ -36,14 +36,21 @@ class LateRtus final : public verbs::Management {
     next_.lose(block);
   }
 
+  [[nodiscard]] bool awaits_rtu(uint32_t id) const override { return next_.awaits_rtu(id); }
+
  private:
   using Layout = verbs::MadLayout;
 
-  // An RTU for no connection is never released, so a peer could otherwise make us hold any number.
-  static constexpr size_t kMostHeld = 1 << 14;
-
   static uint32_t id_at(const verbs::Mad& mad, uint32_t offset) {
     return Layout::half(mad, offset) << 16 | Layout::half(mad, offset + 2);
+  }
+
+  // Drops the RTUs of connections that have ended with no further message, in amortized constant
+  // time.
+  void forget_ended() {
+    if (held_.size() < next_sweep_) return;
+    std::erase_if(held_, [&](const auto& rtu) { return !awaits_rtu(rtu.first); });
+    next_sweep_ = 2 * held_.size() + 64;
   }
 
   bool release(uint32_t id) {
@@ -53,6 +60,7 @@ class LateRtus final : public verbs::Management {
   }
 
   verbs::Management& next_;
+  size_t next_sweep_ = 0;
   std::map<uint32_t, std::pair<verbs::MadPeer, verbs::Mad>> held_;  // By our communication id.
 };
 

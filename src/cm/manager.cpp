@@ -168,6 +168,11 @@ void Manager::receive(const MadPeer& sender, const Mad& mad) {
   answer(sender, Connection::answer_stray(*message));
 }
 
+bool Manager::awaits_rtu(uint32_t id) const {
+  const auto found = calls_.find(id);
+  return found != calls_.end() && found->second->connection.state() == Connection::State::kRepSent;
+}
+
 void Manager::bounce(const MadPeer& receiver, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
   const auto found = message ? calls_.find(message->local_id) : calls_.end();

@@ -53,6 +53,7 @@ class Manager final : public verbs::Management {
   void receive(const verbs::MadPeer& sender, const Mad& mad) override;
   void bounce(const verbs::MadPeer& receiver, const Mad& mad) override;
   void lose(uint32_t block) override;
+  [[nodiscard]] bool awaits_rtu(uint32_t id) const override;
 
   // At exit, with no lock: no kernel will tell other hosts that our connections have ended.
   void say_goodbye();

@@ -184,7 +184,6 @@ class CqRing {
   }
 
   void publish(Place place) const {
-    assert(Claim::position(place.entry->claim.load(std::memory_order_relaxed)) >= place.position);
     // Release: the CQE and its payload. Pairs with the acquire in CompletionRing::is_ready().
     place.entry->ready_lap.store(static_cast<uint32_t>(place.position >> order_),
                                  std::memory_order_release);

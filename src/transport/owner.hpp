@@ -5,10 +5,6 @@
 #include "transport/access.hpp"
 #include "transport/local/peer.hpp"
 
-namespace hv::driver {
-class Cq;
-}
-
 namespace hv::transport {
 
 // A cheap view, made for one request. It needs no lock.

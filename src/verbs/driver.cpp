@@ -27,7 +27,7 @@ Driver::Driver(const Settings& settings, Profile chosen)
               profile.same_keys) {}
 
 void Driver::attach(Management& manager) {
-  management = &manager;
+  management = connection_manager = &manager;
   for (const auto& observer : observers) management = &observer->intercept(*management);
 }
 

@@ -74,7 +74,9 @@ class Driver {
   Waiters waiters{loop};
   Stragglers stragglers{loop};
   Observers<Observer> observers;  // Complete before the transport layer is attached.
-  Management* management = nullptr;
+  Management* connection_manager = nullptr;
+  Management* management =
+      nullptr;                  // Gets the MADs: the connection manager, or an observer before it.
   os::Relaxed<Poller*> poller;  // Not null while a link wants polling threads to receive for it.
   ObjectTables objects;
   Background background{*this, loop};

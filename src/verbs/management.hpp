@@ -76,6 +76,8 @@ class Management {
   virtual void bounce(const MadPeer& receiver, const Mad& mad) = 0;
   // The process that held the block has gone, and all that it sent has been received.
   virtual void lose(uint32_t block) = 0;
+  // True if the connection with this communication id of ours is in REP Sent.
+  [[nodiscard]] virtual bool awaits_rtu(uint32_t id) const = 0;
 };
 
 }  // namespace hv::verbs

@@ -95,7 +95,7 @@ ibv_send_wr* FastPath::post_run(ibv_send_wr* wr) {
 
 // Takes the receive and publishes the CQE of a short send; or gives no entry, and has done nothing.
 queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t length) {
-  Target& target = *target_;
+  CachedQp& target = *target_;
   const ibv_sge& sge = *wr.sg_list;
   uint64_t from = sge.addr;
   if (!(wr.send_flags & IBV_SEND_INLINE)) {
@@ -165,7 +165,7 @@ queue::CqRing::Place FastPath::publish_short(const ibv_send_wr& wr, uint32_t len
 }
 
 bool FastPath::send(const ibv_send_wr& wr, shm::Hazard& hazard) {
-  const Target& target = *target_;
+  const CachedQp& target = *target_;
   const uint32_t length = wr.sg_list->length;
   target.ring.prepare_claim();
   const std::byte* from = local_bytes(wr, false);
@@ -217,7 +217,7 @@ bool FastPath::send(const ibv_send_wr& wr, shm::Hazard& hazard) {
 template <class Fill>
 bool FastPath::complete_send(const ibv_send_wr& wr, queue::Cursor receive, const ibv_sge& buffer,
                              uint8_t flag, const std::byte* cell, shm::Hazard& hazard, Fill fill) {
-  Target& target = *target_;
+  CachedQp& target = *target_;
   const uint32_t length = wr.sg_list->length;
   Cqe cqe = target.cqe_for(RecvInfo::of(wr, qp_.number(), length), receive);
   cqe.flags |= flag;

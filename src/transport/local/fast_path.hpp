@@ -40,8 +40,8 @@ class FastPath final : public verbs::DirectPoster {
   };
 
   // The target QP, and the queues that its receives use.
-  struct Target : QpView {
-    explicit Target(const QpView& seen) : QpView(seen) {}
+  struct CachedQp : QpView {
+    explicit CachedQp(const QpView& seen) : QpView(seen) {}
 
     queue::CqRing ring = cq();
     const queue::ReceiveList list = receives();
@@ -105,7 +105,7 @@ class FastPath final : public verbs::DirectPoster {
   // `epochs_`.
   static constexpr uint64_t kNoEpoch = UINT64_MAX;
   uint64_t epochs_ = kNoEpoch;
-  std::optional<Target> target_;
+  std::optional<CachedQp> target_;
   uint32_t opcodes_ = 0;  // One bit for each opcode that both QPs allow.
   uint32_t pd_ = 0;
   uint8_t mtu_ = 0;

@@ -78,7 +78,7 @@ void FastPath::open(Peer& peer) {
 [[gnu::noinline]] bool FastPath::learn(Remote& remote, ibv_wr_opcode opcode, ibv_sge bytes,
                                        shm::Hazard& hazard) {
   const os::InLibrary in_library;
-  const Target& target = *target_;
+  const CachedQp& target = *target_;
   const bool sends = opcode == IBV_WR_SEND;
   remote = {};
   if (sends) short_below_ = 0;
