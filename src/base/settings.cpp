@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdlib>
 
+#include "base/cluster_variables.hpp"
 #include "base/limits.hpp"
 
 namespace hv {
@@ -53,7 +54,7 @@ void add_device(std::vector<NamedDevice>& devices, std::string_view text) {
   }
   const std::string_view name = trimmed(text.substr(0, equals));
   check_device_name(name);
-  const os::Address address = address_from(trimmed(text.substr(equals + 1)));
+  const os::Address address = address_from(with_host_number(trimmed(text.substr(equals + 1))));
   if (address.is_unspecified() || address.is_multicast()) {
     throw BadSetting(fmt::format("{} is not a unicast address", address.text()));
   }

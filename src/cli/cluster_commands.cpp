@@ -34,12 +34,12 @@ void add_cluster_options(Arguments& arguments, Topology& topology, Variables& gi
   }
 }
 
-// Naming interfaces, not addresses, makes the variable right on every host. Some launchers copy
-// the first host's whole environment to the others.
+// Each process puts its host's number in place of H, so the variable is right on every host. Some
+// launchers copy the first host's whole environment to the others.
 std::string device_list(Topology topology) {
   std::vector<std::string> devices;
   for (int rail = 1; rail <= topology.rails; ++rail) {
-    devices.push_back(cluster::device_name(rail) + "=" + cluster::interface_name(rail));
+    devices.push_back(cluster::device_name(rail) + "=" + cluster::ip_address("H", rail));
   }
   return fmt::format("{}", fmt::join(devices, ","));
 }

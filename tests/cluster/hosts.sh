@@ -17,6 +17,25 @@ node2 eth0 lo rail1 rail2 10.0.0.2 10.1.0.2 10.2.0.2
 node3 eth0 lo rail1 rail2 10.0.0.3 10.1.0.3 10.2.0.3"
 }
 
+test_each_rail_has_a_device_even_with_the_first_hosts_environment() {
+  in_cluster 0 --hosts 3 --rails 2 <<'END'
+mapfile -d '' copied < <(env -0)
+hostverbs exec node3 -- env "${copied[@]}" ibv_devinfo -v |
+  grep -Eo 'hostverbs[0-9]+$|active_mtu.*|::ffff:[0-9.]+' | xargs
+END
+  output_is "hostverbs0 active_mtu: 4096 (5) ::ffff:10.1.0.3 \
+hostverbs1 active_mtu: 4096 (5) ::ffff:10.2.0.3"
+}
+
+test_a_port_follows_its_rail() {
+  in_cluster 0 --rails 3 <<'END'
+ip link set rail1 down
+ip address flush dev rail3
+ibv_devinfo | grep -Eo 'PORT_[A-Z]+' | xargs
+END
+  output_is "PORT_DOWN PORT_ACTIVE PORT_DOWN"
+}
+
 test_names_resolve_and_there_is_no_route_out() {
   in_cluster 0 <<'END'
 echo $(hostverbs exec node2 -- getent hosts node1 node2-rail1)
@@ -128,6 +147,7 @@ test_bad_input_changes_nothing() {
   done
   bad "--hosts needs a value" --hosts --rails 2
   bad "--address: a cluster gives each host one device" --address 127.0.0.1
+  bad "--device: a cluster gives each host one device" --device a=127.0.1.1
   bad "InfiniBand has no RoCE packets" --like infiniband
   [[ ! -e started && $(<kept.pcap) == old ]] || fail "something changed"
   refuses 2 "missing the program to run" "${cluster[@]}" --hosts 2

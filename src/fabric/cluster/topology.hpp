@@ -25,7 +25,8 @@ inline std::string interface_name(int network) {
 
 inline std::string device_name(int rail) { return fmt::format("hostverbs{}", rail - 1); }
 
-inline std::string ip_address(int host, int network) {
+// `host` is a number, or a placeholder for one.
+std::string ip_address(const auto& host, int network) {
   return fmt::format("10.{}.0.{}", network, host);
 }
 
