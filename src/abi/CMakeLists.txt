@@ -30,7 +30,7 @@ private_library(ibverbs libibverbs.so.1
   multicast.cpp names.cpp observed.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
   ../shim/device_files.cpp ../shim/leaving.cpp ../shim/memory.cpp ../shim/paths.cpp ../shim/sync.cpp)
 if(NOT HOSTVERBS_SANITIZE)
-  target_sources(ibverbs PRIVATE ../shim/tsan.cpp)
+  target_sources(ibverbs PRIVATE ../shim/sanitizers.cpp)
   # TSan knows our calls by their return address, which a tail call would make the program's.
   target_compile_options(ibverbs PRIVATE -fno-optimize-sibling-calls)
 endif()

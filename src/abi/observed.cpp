@@ -21,8 +21,13 @@ void require_own(ibv_context* context) {
 template <class Op, class Queue, class Request>
 int observed_post(Verb verb, const Op& post, Queue* queue, Request* wr, Request** bad_wr) {
   int result = 0;
-  const int error =
-      status([&] { require_own(queue->context), result = post(queue, wr, bad_wr); }, verb);
+  const auto work = [&] {
+    require_own(queue->context);
+    result = post(queue, wr, bad_wr);
+    if constexpr (std::is_same_v<Request, ibv_recv_wr>)
+      verbs::Context::of(queue->context).driver.observers.tell(&verbs::Observer::posted_receives);
+  };
+  const int error = status(work, verb);
   if (error != 0) *bad_wr = wr;
   return error != 0 ? error : result;
 }

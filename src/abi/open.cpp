@@ -5,6 +5,7 @@
 
 #include "abi/device_list.hpp"
 #include "abi/entry.hpp"
+#include "check/lifetime_rules.hpp"
 #include "check/options.hpp"
 #include "cm/manager.hpp"
 #include "mr/shareable.hpp"
@@ -190,7 +191,10 @@ HV_EXPORT int ibv_close_device(ibv_context* context) {
 }
 
 // A fork needs no preparation here.
-HV_EXPORT int ibv_fork_init() { return 0; }
+HV_EXPORT int ibv_fork_init() {
+  check::note_fork_init();
+  return 0;
+}
 HV_EXPORT ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
 HV_EXPORT int ibv_dontfork_range(void*, size_t) { return 0; }
 HV_EXPORT int ibv_dofork_range(void*, size_t) { return 0; }

@@ -18,6 +18,13 @@ constexpr uint32_t kLongRequestsPerSample = 16;
 // So many earlier WRs are searched for one that has the same buffers.
 constexpr size_t kComparedRequests = 8;
 
+constexpr const char* kSendRemedy =
+    "leave it alone until its completion or a later one is polled, or send it inline";
+constexpr const char* kFetchRemedy =
+    "leave it alone until its completion or a later one is polled; to give the request up, move "
+    "the "
+    "QP to ERR and poll the flush";
+
 os::Range hull_of(std::span<const ibv_sge> sges) {
   os::Range hull;
   for (const ibv_sge& sge : sges) hull = hull | range_of(sge);
@@ -41,12 +48,31 @@ std::span<const ibv_sge> filled_part(queue::Receive& receive, uint32_t length) {
   return {receive.sges.data(), count};
 }
 
-std::string title_of(const SendRecord& request) {
-  return fmt::format("{} of {}", name_of(kOpcodes, request.opcode),
-                     counted(request.length, "byte"));
-}
-
 }  // namespace
+
+// Describes a send WR for MemoryRules.
+class BufferRules::SendUser final : public MemoryRules::User {
+ public:
+  SendUser(const BufferRules& rules, const Posted& request)
+      : User(request.site), rules_(rules), request_(request) {}
+
+  [[nodiscard]] std::string title() const override {
+    return fmt::format("{} of {}", name_of(kOpcodes, request_.opcode),
+                       counted(request_.length, "byte"));
+  }
+
+  [[nodiscard]] Detail detail() const override {
+    return rules_.checker_.reporter.detail(
+        "request",
+        fmt::format("wr_id {} on QP {:#x}, {}", request_.id, rules_.qp_.number(),
+                    describe_process(getpid())),
+        "posted", site);
+  }
+
+ private:
+  const BufferRules& rules_;
+  const Posted& request_;
+};
 
 BufferRules::BufferRules(MemoryRules& rules, verbs::Qp& qp) : rules_(rules), qp_(qp) {}
 
@@ -55,38 +81,45 @@ BufferRules::Posted* BufferRules::find(uint32_t count) {
   return place < posted_.size() ? &posted_[place] : nullptr;
 }
 
-MemoryRules::User BufferRules::user_of(const Posted& request) {
-  return {request.site, [this, &request] {
-            return checker_.reporter.detail("request",
-                                            fmt::format("wr_id {} on QP {:#x}, {}", request.id,
-                                                        qp_.number(), describe_process(getpid())),
-                                            "posted", request.site);
-          }};
-}
-
 void BufferRules::posting(const ibv_send_wr& wr, uint32_t) {
   Posted& request = posted_.emplace_back(wr);
   if (qp_.state() == IBV_QPS_ERR) return;  // A WR that is only flushed touches nothing.
   request.site = checker_.here();
   request.peer_qpn = qp_.type() == IBV_QPT_UD ? wr.wr.ud.remote_qpn : qp_.attributes().dest_qp_num;
-  if (is_fetch(request.opcode)) request.fetch = rules_.fetches.begin(hull_of(request.buffers));
-  request.misplaced = check_pages(request);
-  if (request.misplaced || request.buffers.empty() || is_fetch(request.opcode) ||
-      !is_sampled(request))
-    return;
   request.news = news_from(request.peer_qpn);
+  if (is_fetch(request.opcode)) {
+    request.fetch = rules_.fetches.begin(hull_of(request.buffers));
+    watches_memory_ |= !qp_.sq.signals(wr);
+  }
+  request.exempt = check_memory(request);
+  if (request.exempt || request.buffers.empty() || !is_sampled(request)) return;
+  request.watched = true;
   request.fetches = rules_.fetches.now();
   request.receives = rules_.receives.now();
   request.checksum = checksum_of(request, true);
-  compare_with_earlier(request);
+  if (request.fetch == 0) compare_with_earlier(request);
 }
 
-bool BufferRules::check_pages(const Posted& request) {
-  const MemoryRules::User user = user_of(request);
-  bool lost = false;
-  for (const ibv_sge& sge : request.buffers) lost |= rules_.check_pages(checker_.own, sge, user);
-  if (peer_ && request.remote.length > 0) lost |= rules_.check_pages(*peer_, request.remote, user);
-  return lost;
+// True if it has reported bytes that are not the program's.
+bool BufferRules::check_memory(const Posted& request) {
+  const SendUser user(*this, request);
+  bool reported = false;
+  for (const ibv_sge& sge : request.buffers)
+    reported |= rules_.check_posted(checker_.own, sge, user) || rules_.check_addressable(sge, user);
+  if (!peer_ || request.remote.length == 0) return reported;
+  show_target(request);
+  return rules_.check_posted(*peer_, request.remote, user) || reported;
+}
+
+// A target under a sanitizer checks the request itself, and finds the post's stack in our journal.
+void BufferRules::show_target(const Posted& request) {
+  const std::optional<ProcessView::Bytes> target = peer_->locate(request.remote);
+  if (!target || !(target->region->cautions_for(target->addresses) & mr::KeyEntry::kOwnerOnly))
+    return;
+  Journal::QpEntry& entry = checker_.own.journal()->qps[index_of(qp_.number())];
+  checker_.note(entry.posted, request.site);
+  entry.target_begin = target->addresses.begin;
+  entry.target_end = target->addresses.end;
 }
 
 bool BufferRules::is_sampled(const Posted& request) {
@@ -119,17 +152,24 @@ std::optional<uint32_t> BufferRules::checksum_of(const Posted& request, bool pos
   return checksum;
 }
 
+// Whether the buffers differ from their checksum, and no other RDMA READ or atomic explains that.
+bool BufferRules::has_changed(const Posted& request) {
+  return request.checksum &&
+         checksum_of(request, false).value_or(*request.checksum) != request.checksum &&
+         !rules_.fetches.may_have_touched(hull_of(request.buffers), request.fetches, request.fetch);
+}
+
 // A buffer that is posted again shows its change now. By the time of the poll, messages from the
 // peer would have made the change look harmless.
 void BufferRules::compare_with_earlier(const Posted& request) {
   if (!request.checksum) return;
   size_t left = kComparedRequests;
   for (auto earlier = posted_.rbegin() + 1; earlier != posted_.rend() && left-- > 0; ++earlier) {
-    if (!earlier->checksum || !same_buffers(*earlier, request)) continue;
-    if (earlier->checksum != request.checksum) {
+    if (!earlier->checksum || earlier->fetch != 0 || !same_buffers(*earlier, request)) continue;
+    if (earlier->checksum == request.checksum) return;
+    if (!rules_.fetches.may_have_touched(hull_of(request.buffers), earlier->fetches))
       report_change(*earlier, "posted again");
-      earlier->checksum.reset();
-    }
+    earlier->checksum.reset();
     return;
   }
 }
@@ -159,53 +199,110 @@ bool BufferRules::take_in_arrivals(const Posted& request) {
   return true;
 }
 
-// Whether the peer may have told the program that the WR was delivered. The program sees a message
-// when it polls it, but may see an RDMA WRITE as soon as it lands.
-bool BufferRules::has_news(const Posted& request) const {
-  if (is_xrc(qp_.type())) return true;  // Replies come to other QPs.
-  const News now = news_from(request.peer_qpn);
-  const bool only_sends = qp_.type() == IBV_QPT_UD || now.psn == psn_of_sends_;
-  return now.polled != request.news.polled || (!only_sends && now.psn != request.news.psn);
+// Whether the peer has made an RDMA WRITE or another one-sided request since the post.
+bool BufferRules::was_written_to(const Posted& request) const {
+  const uint32_t psn = news_from(request.peer_qpn).psn;
+  return qp_.type() != IBV_QPT_UD && psn != psn_of_sends_ && psn != request.news.psn;
+}
+
+// Whether the program may have learnt, without the completion, that the device was done with the
+// buffers. It sees a message only when it polls it, but an RDMA WRITE as soon as that lands.
+bool BufferRules::may_know_of_end(const Posted& request) {
+  // The replies to an XRC QP come to other QPs.
+  if (is_xrc(qp_.type()) || (request.fetch != 0 && watches_memory_)) return true;
+  return !take_in_arrivals(request) || was_written_to(request) ||
+         news_from(request.peer_qpn).polled != request.news.polled;
 }
 
 // `action` is what the program is doing now, which has shown the change.
 void BufferRules::report_change(const Posted& request, const char* action) {
   const os::Range bytes = hull_of(request.buffers);
-  if (rules_.fetches.may_have_touched(bytes, request.fetches, request.fetch)) return;
-  const bool may_know = !take_in_arrivals(request) || has_news(request) ||
-                        rules_.receives.may_have_touched(bytes, request.receives);
-  checker_.reporter.report({Rule::kSendBufferChanged, request.site, {}, may_know}, [&] {
+  const bool mild =
+      may_know_of_end(request) || rules_.receives.may_have_touched(bytes, request.receives);
+  const bool fetches = request.fetch != 0;
+  const Rule rule = fetches ? Rule::kReadTargetChanged : Rule::kSendBufferChanged;
+  checker_.reporter.report({rule, request.site, {}, mild}, [&] {
+    const SendUser user(*this, request);
+    const char* excuse =
+        fetches ? "; the program may have seen the result arrive by then"
+                : "; something came from the peer meanwhile, so it may have been delivered by then";
     return Finding{
-        fmt::format(
-            "the buffer of {} at {:#x} changed before the request was retired{}", title_of(request),
-            bytes.begin,
-            may_know
-                ? "; something came from the peer meanwhile, so it may have been delivered by then"
-                : ""),
-        {user_of(request).detail(),
+        fmt::format("the buffer of {} at {:#x} changed before the request was retired{}",
+                    user.title(), bytes.begin, mild ? excuse : ""),
+        {user.detail(),
          checker_.reporter.detail("change", "made before this call", action, checker_.here()),
-         help("leave it alone until its completion or a later one is polled, or send it inline")}};
+         help(fetches ? kFetchRemedy : kSendRemedy)}};
+  });
+}
+
+// On shared memory the device writes a result during one of the WR's tries. Later tries may find
+// part of it there already.
+Outcome BufferRules::admit(uint32_t count) {
+  Posted* request = find(count);
+  if (!request || request->fetch == 0 || std::exchange(request->tried, true)) return {};
+  // Within the WR's own post, the program has had no chance to change the buffer.
+  const verbs::Call* call = verbs::Call::current;
+  if (!call || !call->posts || request != &posted_.back()) check_before_result(*request);
+  return {};
+}
+
+void BufferRules::placing() {
+  Posted* request = find(finished_ + 1);
+  if (!request || request->fetch == 0) return;
+  check_before_result(*request);
+  request->checksum.reset();
+}
+
+// The result is about to overwrite whatever the program has put there since the post.
+void BufferRules::check_before_result(Posted& request) {
+  if (!has_changed(request)) return;
+  request.checksum.reset();
+  request.watched = false;
+  const os::Range bytes = hull_of(request.buffers);
+  const bool mild =
+      was_written_to(request) || rules_.receives.may_have_touched(bytes, request.receives);
+  checker_.reporter.report({Rule::kReadTargetChanged, request.site, {}, mild}, [&] {
+    const SendUser user(*this, request);
+    return Finding{
+        fmt::format("the buffer of {} at {:#x} changed before the result came and overwrote it{}",
+                    user.title(), bytes.begin, mild ? "; a peer may have made the change" : ""),
+        {user.detail(), help(kFetchRemedy)}};
   });
 }
 
 void BufferRules::finished(uint32_t count, const Outcome& outcome) {
-  Posted* request = outcome.done() ? nullptr : find(count);
+  finished_ = count;
+  Posted* request = find(count);
   if (!request) return;
-  request->checksum.reset();
-  // The pages may have gone since the post. QpRules leaves those to us.
-  if (outcome.fault && !request->misplaced) check_pages(*request);
+  if (outcome.done()) {
+    if (request->fetch != 0 && request->watched) request->checksum = checksum_of(*request, false);
+    return;
+  }
+  // The pages may have gone since the post. QpRules leaves that finding to us.
+  if (outcome.fault && !request->exempt) {
+    const SendUser user(*this, *request);
+    for (const ibv_sge& sge : request->buffers) rules_.check_pages(checker_.own, sge, user);
+    if (peer_) rules_.check_pages(*peer_, request->remote, user);
+  }
+  request->exempt = true;
 }
 
 void BufferRules::polled(const queue::Completion& completion, ibv_wc&) {
   if (completion.is_receive()) return check_receive(completion);
   for (; retired_ != completion.send_count && !posted_.empty(); ++retired_) {
     const Posted& request = posted_.front();
-    if (request.checksum &&
-        checksum_of(request, false).value_or(*request.checksum) != request.checksum)
-      report_change(request, "polled");
+    if (!request.exempt) check_retired(request);
     if (request.fetch != 0) rules_.fetches.end(request.fetch);
     posted_.pop_front();
   }
+}
+
+void BufferRules::check_retired(const Posted& request) {
+  const SendUser user(*this, request);
+  for (const ibv_sge& sge : request.buffers) {
+    if (rules_.check_retired(sge, user, [&] { return may_know_of_end(request); })) return;
+  }
+  if (has_changed(request)) report_change(request, "polled");
 }
 
 void BufferRules::received(const queue::Cqe& cqe) {
@@ -226,15 +323,16 @@ void BufferRules::check_receive(const queue::Completion& completion) {
   queue::Receive receive;
   const Site site = qp_.rq.with_queue(
       [&](const queue::ReceiveQueue& queue) { return queue.recall(cqe.wqe, receive); });
-  const auto detail = [&] {
-    return checker_.reporter.detail("receive",
-                                    fmt::format("wr_id {} on QP {:#x}, {}", completion.wr_id,
-                                                qp_.number(), describe_process(getpid())),
-                                    "posted", site);
-  };
-  const MemoryRules::User user{site, std::cref(detail)};
-  for (const ibv_sge& sge : filled_part(receive, filled ? cqe.byte_len : UINT32_MAX))
-    rules_.check_pages(checker_.own, sge, user);
+  const MemoryRules::ReceiveUser user(checker_.reporter, site, completion.wr_id,
+                                      filled ? cqe.byte_len : 0);
+  // A program that has moved the QP to the error state may free buffers, and then drain the CQ.
+  const auto may_know = [&] { return qp_.state() == IBV_QPS_ERR; };
+  for (const ibv_sge& sge : filled_part(receive, filled ? cqe.byte_len : UINT32_MAX)) {
+    if (rules_.check_pages(checker_.own, sge, user) ||
+        (filled &&
+         (rules_.check_retired(sge, user, may_know) || rules_.check_addressable(sge, user))))
+      return;
+  }
 }
 
 void BufferRules::modified(ibv_qp_state from, const ibv_qp_attr& attr) {
@@ -259,7 +357,7 @@ void BufferRules::forget_posted() {
     if (request.fetch != 0) rules_.fetches.end(request.fetch);
   }
   posted_.clear();
-  retired_ = 0;
+  retired_ = finished_ = 0;
 }
 
 }  // namespace hv::check

@@ -17,6 +17,8 @@ class BufferRules final : public verbs::QpObserver {
   ~BufferRules() override { forget_posted(); }
 
   void posting(const ibv_send_wr& wr, uint32_t count) override;
+  Outcome admit(uint32_t count) override;
+  void placing() override;
   void finished(uint32_t count, const Outcome& outcome) override;
   void emptied(bool destroyed) override;
   void received(const queue::Cqe& cqe) override;
@@ -36,25 +38,35 @@ class BufferRules final : public verbs::QpObserver {
 
     Site site = 0;
     uint32_t peer_qpn = 0;
-    bool misplaced = false;            // A finding has said that its bytes are not the program's.
+    bool exempt = false;               // It has had its finding, or has failed.
     std::optional<uint32_t> checksum;  // Empty if the buffers are not watched.
     News news;                         // At the post, as are the next two.
     Landings::Moment fetches = 0;
     Landings::Moment receives = 0;
-    Landings::Ticket fetch = 0;  // For an RDMA READ or an atomic.
+    // The rest is for an RDMA READ or an atomic. Its checksum is that of the old bytes until the
+    // device begins to write, and that of the result once the WR has finished.
+    Landings::Ticket fetch = 0;
+    bool watched = false;
+    bool tried = false;
   };
+
+  class SendUser;
 
   Posted* find(uint32_t count);
   void forget_posted();
-  MemoryRules::User user_of(const Posted& request);
-  bool check_pages(const Posted& request);
+  bool check_memory(const Posted& request);
+  void show_target(const Posted& request);
   bool is_sampled(const Posted& request);
   std::optional<uint32_t> checksum_of(const Posted& request, bool posting);
+  bool has_changed(const Posted& request);
   void compare_with_earlier(const Posted& request);
+  void check_before_result(Posted& request);
+  void check_retired(const Posted& request);
   void report_change(const Posted& request, const char* action);
   [[nodiscard]] News news_from(uint32_t peer_qpn) const;
   bool take_in_arrivals(const Posted& request);
-  [[nodiscard]] bool has_news(const Posted& request) const;
+  [[nodiscard]] bool was_written_to(const Posted& request) const;
+  bool may_know_of_end(const Posted& request);
   void check_receive(const queue::Completion& completion);
 
   MemoryRules& rules_;
@@ -62,10 +74,13 @@ class BufferRules final : public verbs::QpObserver {
   verbs::Qp& qp_;
   std::deque<Posted> posted_;
   uint32_t retired_ = 0;
+  uint32_t finished_ = 0;
+  // It has posted an unsignaled RDMA READ or atomic, so it may watch buffers for their results.
+  bool watches_memory_ = false;
   std::shared_ptr<ProcessView> peer_;  // Null unless the QP is connected within this host.
   uint64_t long_bytes_ = 0;
   uint32_t long_requests_ = 0;
-  shm::HazardHint hint_{qp_.driver().shared.hazards};
+  shm::HazardHint hint_{qp_.driver().shared.hazards, true};
 
   // Written under the receive CQ's lock.
   os::Relaxed<uint32_t> receives_polled_;

@@ -5,8 +5,11 @@
 #include "check/chaos.hpp"
 #include "check/checker.hpp"
 #include "check/faults.hpp"
+#include "check/lifetime_rules.hpp"
 #include "check/memory_rules.hpp"
 #include "check/refusals.hpp"
+#include "check/repost_chaos.hpp"
+#include "check/sanitizers.hpp"
 #include "check/usage.hpp"
 
 namespace hv::check {
@@ -44,9 +47,19 @@ verbs::Driver& with_observers(verbs::Driver& driver) {
   if (checker) driver.observers.add(make_usage_counter(process->collector.tally().usage));
   if (process->options.chaos) driver.observers.add(make_chaos(*process));
   if (!process->options.faults.specs.empty()) driver.observers.add(make_faults(driver, *process));
-  // The rules on memory come last, to see buffers as chaos leaves them.
-  if (checker) driver.observers.add(std::make_unique<MemoryRules>(*checker));
+  if (process->options.chaos) driver.observers.add(make_repost_chaos(driver, process->chaos_seed));
+  if (checker) {
+    // The rules on memory come after chaos, to see buffers as it leaves them.
+    driver.observers.add(std::make_unique<MemoryRules>(*checker, process->options.chaos));
+    driver.observers.add(make_lifetime_rules(*checker));
+    driver.observers.add(make_thread_order());
+  }
   return driver;
+}
+
+bool is_checking() {
+  const Process* process = Process::get();
+  return process && process->options.check;
 }
 
 void after_fork_in_child() {

@@ -13,6 +13,9 @@ void begin(const verbs::Call& call);
 // Gives a device that is being opened the observers that the options ask for.
 verbs::Driver& with_observers(verbs::Driver& driver);
 
+// Whether this process runs under --check.
+bool is_checking();
+
 void after_fork_in_child();
 
 // These make libc's call through `sync`, and note what that has made durable.

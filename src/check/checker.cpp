@@ -70,6 +70,7 @@ void Checker::registered(const mr::Region& region) {
   Journal::RegionEntry& entry =
       journal_.regions[own.region_index(*driver.shared.keys.find(region.lkey()))];
   note(entry.registered, site);
+  entry.site = site;
   entry.inode = inode_behind(wanted.range);
 
   std::unique_lock held(mutex);

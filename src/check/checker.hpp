@@ -21,7 +21,12 @@ class Checker final : public verbs::Observer {
     return sleep.watch(channel);
   }
 
-  Site here() { return reporter.stacks.here(); }
+  // The program's call stack. Several observers ask during one verb, and it is looked up once.
+  Site here() {
+    verbs::Call* call = verbs::Call::current;
+    if (!call) return reporter.stacks.here();
+    return call->site != 0 ? call->site : call->site = reporter.stacks.here();
+  }
   // Null unless the owner of that QP number is on this host, and shares its segment with us.
   std::shared_ptr<ProcessView> view_of(uint32_t qpn);
   void note(Journal::Stack& stack, Site site);

@@ -54,13 +54,25 @@ const Journal::Tombstone* ProcessView::tombstone(uint32_t key) const {
   return nullptr;
 }
 
-std::optional<ProcessView::Loss> ProcessView::find_loss(const ibv_sge& bytes) {
+std::optional<ProcessView::Bytes> ProcessView::locate(const ibv_sge& bytes) const {
   const KeyEntry* entry = region(bytes.lkey);
   if (!entry) return std::nullopt;
   const uint64_t first = entry->address;
   const uint64_t address = first + (bytes.addr - entry->iova);
-  const auto loss = find_loss(
-      *entry, os::Range{address, address + bytes.length} & os::Range{first, first + entry->length});
+  const os::Range inside =
+      os::Range{address, address + bytes.length} & os::Range{first, first + entry->length};
+  if (inside.empty()) return std::nullopt;
+  return Bytes{entry->window ? &shared.keys.entries[region_index(*entry)] : entry, inside};
+}
+
+std::optional<FreeLog::Block> ProcessView::find_freed(os::Range addresses, uint64_t fates) const {
+  return journal() ? journal()->frees.find(addresses, fates) : std::nullopt;
+}
+
+std::optional<ProcessView::Loss> ProcessView::find_loss(const ibv_sge& bytes) {
+  const std::optional<Bytes> found = locate(bytes);
+  if (!found || !found->may_be_gone()) return std::nullopt;
+  const auto loss = find_loss(*found->region, found->addresses);
   // Deregistration, and the end of the process, change mappings too.
   return loss && region(bytes.lkey) && alive() ? loss : std::nullopt;
 }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "check/finding.hpp"
+#include "check/free_log.hpp"
+#include "check/stacks.hpp"
 #include "os/maps.hpp"
 #include "shm/segment_header.hpp"
 #include "verbs/peers.hpp"
@@ -17,9 +19,14 @@ struct Journal {
   struct QpEntry {
     Stack created;
     Stack connected;
+    // The latest one-sided WR whose target checks its own memory, with the target's addresses.
+    Stack posted;
+    os::Relaxed<uintptr_t> target_begin;
+    os::Relaxed<uintptr_t> target_end;
   };
   struct RegionEntry {
     Stack registered;
+    os::Relaxed<Site> site;       // The same stack, as the owner names it.
     os::Relaxed<uint64_t> inode;  // If the region is within one mapping of a file.
   };
   struct Tombstone {
@@ -35,6 +42,7 @@ struct Journal {
   std::array<RegionEntry, mr::kMaxRegions> regions;
   std::array<Tombstone, 4096> tombstones;  // The regions that were deregistered last.
   std::array<char, 8 << 20> texts;
+  FreeLog frees;
 };
 
 // Thread-safe.
@@ -56,6 +64,22 @@ class ProcessView {
   // The live region that has this lkey or rkey.
   [[nodiscard]] const mr::KeyEntry* region(uint32_t key) const;
   [[nodiscard]] const Journal::Tombstone* tombstone(uint32_t key) const;
+
+  // Registered bytes, by their addresses in this process.
+  struct Bytes {
+    // False if memory events show that the program has neither freed nor unmapped any of them.
+    [[nodiscard]] bool may_be_gone() const {
+      return region->cautions_for(addresses) &
+             (mr::KeyEntry::kMayVanish | mr::KeyEntry::kIrregular);
+    }
+
+    const mr::KeyEntry* region;  // The MR, also for bytes that were named through a window.
+    os::Range addresses;
+  };
+  // The part of `bytes` that is inside the MR or window of its key, unless that part is empty.
+  [[nodiscard]] std::optional<Bytes> locate(const ibv_sge& bytes) const;
+  // As FreeLog::find().
+  [[nodiscard]] std::optional<FreeLog::Block> find_freed(os::Range addresses, uint64_t fates) const;
 
   struct Loss {
     uintptr_t address;

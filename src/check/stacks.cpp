@@ -107,6 +107,12 @@ bool Stacks::still_there(const Seen& seen) {
   return site;
 }
 
+Site Stacks::of(std::span<void* const> addresses) {
+  std::vector<Frame> frames;
+  for (void* address : addresses) frames.push_back({nullptr, reinterpret_cast<uintptr_t>(address)});
+  return name(frames);
+}
+
 Site Stacks::name(const std::vector<Frame>& frames) {
   std::vector<uintptr_t> addresses(frames.size());
   std::ranges::transform(frames, addresses.begin(), &Frame::address);

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -27,6 +28,8 @@ class Stacks {
  public:
   // Unwinding takes microseconds, so a stack that has been seen is recognised without it.
   Site here();
+  // Names a stack that a sanitizer has recorded.
+  Site of(std::span<void* const> addresses);
   // As in Detail::stack.
   std::string text(Site site);
 

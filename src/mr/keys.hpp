@@ -26,6 +26,8 @@ struct alignas(128) KeyEntry {
   static constexpr uint32_t kMayShrink = 2;
   // Some pages in `irregular` are unmapped or protected. Only the owner knows which, and how.
   static constexpr uint32_t kIrregular = 4;
+  // Only the owner may touch its bytes, so that a sanitizer in the owner can check each access.
+  static constexpr uint32_t kOwnerOnly = 8;
 
   // Relaxed: for one who has resolved the key.
   [[nodiscard]] bool on_demand() const {

@@ -52,6 +52,7 @@ Regions::Survey Regions::survey(const Registration& wanted) {
   // Such a region stands for whatever is at its addresses when a request comes.
   const bool on_demand = wanted.access & IBV_ACCESS_ON_DEMAND;
   Survey found{.cautions = on_demand || !events::hears_mappings ? KeyEntry::kMayVanish : 0};
+  found.cautions |= common_cautions_;
   if (on_demand && !(wanted.access & newer::kAccessFlushPersistent)) return found;
   const std::lock_guard held(surveying_);
   maps_.rewind();

@@ -49,6 +49,12 @@ class Regions {
   // Of the key table, which windows share.
   NumberPool& indexes() { return indexes_; }
 
+  // Gives every MR the caution kOwnerOnly, and lets peers map none. Call it before the first MR.
+  void keep_peers_out() {
+    mode_ = MemoryMode::kCopy;
+    common_cautions_ = KeyEntry::kOwnerOnly;
+  }
+
   // What a range's mappings mean for its MR.
   struct Survey {
     uint32_t cautions = 0;
@@ -74,7 +80,8 @@ class Regions {
 
   KeyTable& keys_;
   MemoryMode mode_;
-  bool same_keys_;        // Profile::same_keys.
+  bool same_keys_;  // Profile::same_keys.
+  uint32_t common_cautions_ = 0;
   std::mutex surveying_;  // Guards these two.
   os::Maps maps_;
   RecentMappings recent_;

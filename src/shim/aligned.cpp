@@ -11,6 +11,7 @@
 #include <cstdlib>
 
 #include "mr/memory_events.hpp"
+#include "mr/quarantine.hpp"
 #include "mr/shareable.hpp"
 #include "os/maps.hpp"
 #include "shim/memory.hpp"
@@ -27,7 +28,9 @@ constinit Next<void*(size_t) noexcept> next_pvalloc("pvalloc");
 constinit Next<size_t(void*) noexcept> next_malloc_usable_size("malloc_usable_size");
 
 constinit os::Relaxed<bool> may_share;
-constinit std::atomic<bool> sharing;
+// What the wrappers do beside passing a call on, in one word so that doing nothing costs one test.
+enum Duty : uint8_t { kShare = 1, kServeQuarantine = 2 };
+constinit std::atomic<uint8_t> duties;
 // The next allocator's code. jemalloc's operator new calls aligned_alloc, and its operator delete
 // does not call free, so the blocks that it asks for must be its own.
 constinit os::Relaxed<uintptr_t> allocator_begin;
@@ -38,7 +41,7 @@ constinit os::Relaxed<uintptr_t> allocator_end;
   next_posix_memalign.get(), next_memalign.get(), next_aligned_alloc.get(), next_valloc.get();
   next_pvalloc.get(), next_malloc_usable_size.get();
   // Relaxed: the child has one thread.
-  pthread_atfork(nullptr, nullptr, [] { sharing.store(false, std::memory_order_relaxed); });
+  pthread_atfork(nullptr, nullptr, [] { duties.store(0, std::memory_order_relaxed); });
 }
 
 // Whether nothing that stands before us in the loader's order defines the function.
@@ -55,8 +58,12 @@ bool reaches_us(const char* name) {
 // Null if the call is for the next allocator, which also refuses a bad alignment.
 void* shareable_block(size_t alignment, size_t size, const void* caller) {
   // Acquire: the allocator's bounds are set. Pairs with share_aligned_allocations().
-  if (!sharing.load(std::memory_order_acquire) || alignment < os::page_size() ||
-      !std::has_single_bit(alignment) || os::is_ours(caller) ||
+  const uint8_t due = duties.load(std::memory_order_acquire);
+  if (due == 0) [[likely]]
+    return nullptr;
+  if ((due & kServeQuarantine) && !os::is_ours(caller)) release_for_reuse(size);
+  if (!(due & kShare) || alignment < os::page_size() || !std::has_single_bit(alignment) ||
+      os::is_ours(caller) ||
       os::Range{allocator_begin, allocator_end}.contains(reinterpret_cast<uintptr_t>(caller))) {
     return nullptr;
   }
@@ -79,7 +86,8 @@ void share_aligned_allocations(bool wanted) {
     allocator_end = code->range.end;
   }
   // Release: publishes the allocator's bounds. Pairs with the load in shareable_block().
-  sharing.store(code.has_value(), std::memory_order_release);
+  duties.store((code ? kShare : 0) | (mr::quarantine() ? kServeQuarantine : 0),
+               std::memory_order_release);
 }
 
 #pragma GCC visibility push(default)

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "mr/memory_events.hpp"
+#include "mr/quarantine.hpp"
 #include "mr/shareable.hpp"
 #include "shim/memory.hpp"
 #include "shim/next.hpp"
@@ -23,6 +24,8 @@ namespace events = mr::events;
 namespace shareable = mr::shareable;
 using events::Change;
 
+constinit Next<void*(size_t) noexcept> next_malloc("malloc");
+constinit Next<void*(size_t, size_t) noexcept> next_calloc("calloc");
 constinit Next<void(void*) noexcept> next_free("free");
 constinit Next<void*(void*, size_t) noexcept> next_realloc("realloc");
 constinit Next<void*(void*, size_t, size_t) noexcept> next_reallocarray("reallocarray");
@@ -115,34 +118,103 @@ void announce_free(os::Range bytes) {
 
 // The pages of a block that has a mapping of its own, if they are in an MR. Otherwise empty.
 os::Range registered_mapping(void* block) {
-  if (!has_own_mapping(block)) return {};
+  if (shareable::owns(block) || !has_own_mapping(block)) return {};
   const os::Range pages = bytes_of(block).pages();
   return events::touch(pages) ? pages : os::Range{};
+}
+
+// AddressSanitizer follows frame pointers to record where a block was freed. So each function that
+// stands between the program and the next free or realloc keeps its own.
+[[gnu::always_inline]] inline void keep_frame_pointer() {
+  asm volatile("" : : "r"(__builtin_frame_address(0)));
+}
+
+// Gives a block that has no mapping of its own back to where it came from.
+void give_back(void* block) {
+  keep_frame_pointer();
+  if (shareable::owns(block)) {
+    tell_munmap_hook(bytes_of(block).pages());
+    return shareable::release(block);
+  }
+  const BreakWatch watch;
+  next_free.get()(block);
+}
+
+// The checker's quarantine, if the program is freeing these bytes inside an MR. Another allocator
+// than glibc's may have a quarantine of its own, and must see the free.
+mr::Quarantine* quarantine_for(os::Range bytes) {
+  mr::Quarantine* quarantine = mr::quarantine();
+  return quarantine && is_glibc && !os::InLibrary::now() && events::touch(bytes) ? quarantine
+                                                                                 : nullptr;
+}
+
+// Runs a call into the quarantine, which may allocate. free() keeps errno.
+template <class Call>
+auto in_quarantine(Call call) {
+  const os::InLibrary in_library;
+  const int error = errno;
+  const auto result = call();
+  errno = error;
+  return result;
+}
+
+void give_back_excess(mr::Quarantine& quarantine) {
+  while (void* block = in_quarantine([&] { return quarantine.take_excess(); })) give_back(block);
+}
+
+void hold_or_give_back(void* block, os::Range bytes) {
+  keep_frame_pointer();
+  using Verdict = mr::Quarantine::Verdict;
+  mr::Quarantine* quarantine = quarantine_for(bytes);
+  if (!quarantine) return give_back(block);
+  const Verdict verdict = in_quarantine([&] { return quarantine->hold(bytes); });
+  if (verdict != Verdict::kHeld) give_back(block);
+  // The allocator then meets the double free, as it would have without the quarantine.
+  if (verdict == Verdict::kFreedTwice) give_back(block);
+  give_back_excess(*quarantine);
+}
+
+void note_unmapping(void* block) {
+  const os::Range bytes = bytes_of(block);
+  if (mr::Quarantine* quarantine = quarantine_for(bytes)) {
+    in_quarantine([&] { return quarantine->note_unmapping(bytes), true; });
+    give_back_excess(*quarantine);
+  }
+}
+
+// These two take the place of malloc and calloc under --check.
+void* malloc_after_quarantine(size_t size) noexcept {
+  release_for_reuse(size);
+  return next_malloc.get()(size);
+}
+
+void* calloc_after_quarantine(size_t count, size_t size) noexcept {
+  release_for_reuse(count * size);
+  return next_calloc.get()(count, size);
 }
 
 // The functions that take a `caller` are the wrappers' slow paths. They are never inlined, since a
 // function whose locals have their addresses taken makes no tail call.
 
 [[gnu::noinline]] void free_registered(void* block, const void* caller) {
+  keep_frame_pointer();
   const Caller mark(caller);
-  if (shareable::owns(block)) {
-    announce_free(bytes_of(block));
-    tell_munmap_hook(bytes_of(block).pages());
-    shareable::release(block);
-  } else if (const os::Range pages = registered_mapping(block); !pages.empty()) {
+  if (const os::Range pages = registered_mapping(block); !pages.empty()) {
+    note_unmapping(block);
     tell_munmap_hook(pages);
     const Change change(Change::Kind::kUnmap, pages);
     next_free.get()(block);
     change.unmapped(pages);
   } else {
-    announce_free(bytes_of(block));
-    const BreakWatch watch;
-    next_free.get()(block);
+    const os::Range bytes = bytes_of(block);
+    announce_free(bytes);
+    hold_or_give_back(block, bytes);
   }
 }
 
-void* realloc_shareable(void* block, size_t size, const void* caller) {
-  const size_t old_size = shareable::size_of(block);
+// A realloc that never grows the block in place.
+void* realloc_by_copy(void* block, size_t size, const void* caller) {
+  const size_t old_size = bytes_of(block).size();
   if (size != 0 && size <= old_size) return block;
   void* moved = nullptr;
   if (size != 0) {
@@ -155,8 +227,9 @@ void* realloc_shareable(void* block, size_t size, const void* caller) {
 }
 
 [[gnu::noinline]] void* realloc_registered(void* block, size_t size, const void* caller) {
+  keep_frame_pointer();
   const Caller mark(caller);
-  if (shareable::owns(block)) return realloc_shareable(block, size, caller);
+  if (shareable::owns(block)) return realloc_by_copy(block, size, caller);
   if (const os::Range pages = registered_mapping(block); !pages.empty()) {
     tell_munmap_hook(pages);
     const Change change(Change::Kind::kUnmap, pages);
@@ -168,7 +241,11 @@ void* realloc_shareable(void* block, size_t size, const void* caller) {
     }
     return result;
   }
-  announce_free(bytes_of(block));
+  const os::Range bytes = bytes_of(block);
+  // The allocator's own realloc would free the block past the quarantine.
+  if ((size == 0 || size > bytes.size()) && quarantine_for(bytes))
+    return realloc_by_copy(block, size, caller);
+  announce_free(bytes);
   const BreakWatch watch;
   return next_realloc.get()(block, size);
 }
@@ -188,6 +265,21 @@ template <class Call>
 }
 
 }  // namespace
+
+void release_for_reuse(size_t size) {
+  mr::Quarantine* quarantine = mr::quarantine();
+  if (!quarantine || os::InLibrary::now()) return;
+  if (void* block = in_quarantine([&] { return quarantine->take_for_reuse(size); }))
+    give_back(block);
+}
+
+void* allocation_hook(std::string_view name) {
+  if (!is_glibc) return nullptr;
+  // Later, dlsym could allocate, and so come back to the hook.
+  next_malloc.get(), next_calloc.get();
+  if (name == "malloc") return reinterpret_cast<void*>(malloc_after_quarantine);
+  return name == "calloc" ? reinterpret_cast<void*>(calloc_after_quarantine) : nullptr;
+}
 
 bool heap_wrappers_work(void* program) {
   if (auto* found = reinterpret_cast<decltype(&free)>(dlsym(program, "free"))) found(nullptr);

@@ -9,6 +9,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -16,6 +17,7 @@
 #include <string_view>
 #include <vector>
 
+#include "check/calls.hpp"
 #include "mr/memory_events.hpp"
 #include "os/maps.hpp"
 #include "shim/next.hpp"
@@ -108,8 +110,8 @@ class LoadedObject {
         if (!of_plt && ELF64_R_TYPE(entry.r_info) != kGotRelocation) continue;
         const ElfW(Sym)& symbol = symbols[ELF64_R_SYM(entry.r_info)];
         if (symbol.st_shndx != SHN_UNDEF) continue;
-        callback(std::string_view(names + symbol.st_name),
-                 *reinterpret_cast<void**>(map_->l_addr + entry.r_offset), of_plt);
+        callback(names + symbol.st_name, *reinterpret_cast<void**>(map_->l_addr + entry.r_offset),
+                 of_plt);
       }
     };
     if (value_of(DT_PLTREL) == DT_RELA) scan(DT_JMPREL, DT_PLTRELSZ, true);
@@ -148,33 +150,51 @@ std::vector<std::string> names_of_loaded_objects() {
   return names;
 }
 
-// A slot changes only if it leads where the wrapper passes its calls on to. Any other belongs to
+// The function that is to take an import's place, or null. `of_plt` is as in for_each_import().
+using Hooks = std::function<void*(std::string_view name, bool of_plt)>;
+
+// A slot changes only if it leads where the hook passes its calls on to. Any other belongs to
 // another allocator, or to somebody else's hook.
-void hook_imports(const LoadedObject& object, const LoadedObject& program,
-                  const LoadedObject& ours) {
-  object.for_each_import([&](std::string_view name, void*& slot, bool of_plt) {
-    const auto* wrapped = std::ranges::find(kWrapped, name, &Wrapped::name);
-    if (wrapped == kWrapped.end() || (wrapped->compared && !of_plt)) return;
-    void* next = next_definition(wrapped->name);
-    // Relaxed: lazy binding may store to it at any time.
+void hook_imports(const LoadedObject& object, const LoadedObject& program, const Hooks& hooks) {
+  object.for_each_import([&](const char* name, void*& slot, bool of_plt) {
+    void* hook = hooks(name, of_plt);
+    if (!hook) return;
+    void* next = next_definition(name);
+    // Relaxed: lazy binding may store to the slot at any time.
     void* bound = std::atomic_ref(slot).load(std::memory_order_relaxed);
     // Until its first call a slot leads back into the PLT. RTLD_DEEPBIND decides which of the two
     // scopes the loader would then search first.
     const bool will_be_bound_to_next = of_plt && object_at(bound) == object.map() &&
-                                       program.find(wrapped->name) == next &&
-                                       object.find(wrapped->name) == next;
-    if (bound == next || will_be_bound_to_next) store_in_got(slot, ours.find(wrapped->name));
+                                       program.find(name) == next && object.find(name) == next;
+    if (bound == next || will_be_bound_to_next) store_in_got(slot, hook);
   });
 }
 
-void hook_loaded_objects(const LoadedObject& program) {
+// Hooks every loaded object but this library.
+void hook_loaded_objects(const LoadedObject& program, const Hooks& hooks) {
   const os::NoCancel no_cancel;
-  const LoadedObject ours(object_at(__ehdr_start)->l_name);
-  if (!ours.map()) return;
+  const link_map* ours = object_at(__ehdr_start);
   for (const std::string& name : names_of_loaded_objects()) {
     const LoadedObject object(name.c_str());
-    if (object.map() && object.map() != ours.map()) hook_imports(object, program, ours);
+    if (object.map() && object.map() != ours) hook_imports(object, program, hooks);
   }
+}
+
+void hook_wrapped_functions(const LoadedObject& program) {
+  const LoadedObject ours(object_at(__ehdr_start)->l_name);
+  if (!ours.map()) return;
+  hook_loaded_objects(program, [&](std::string_view name, bool of_plt) {
+    const auto* wrapped = std::ranges::find(kWrapped, name, &Wrapped::name);
+    const bool hooked = wrapped != kWrapped.end() && (of_plt || !wrapped->compared);
+    return hooked ? ours.find(wrapped->name) : nullptr;
+  });
+}
+
+// A call that these hooks miss only gets another address than it would without the checker.
+void hook_allocations(const LoadedObject& program) {
+  hook_loaded_objects(program, [](std::string_view name, bool of_plt) {
+    return of_plt ? allocation_hook(name) : nullptr;
+  });
 }
 
 }  // namespace
@@ -186,9 +206,10 @@ void probe_memory_wrappers() {
   if (!probed.load(std::memory_order_acquire)) {
     mr::events::hears_mappings = mapping_wrappers_work(program.handle());
     mr::events::hears_heap = heap_wrappers_work(program.handle());
+    if (mr::events::hears_heap && check::is_checking()) hook_allocations(program);
     probed.store(true, std::memory_order_release);
   }
-  if (!mr::events::hears_mappings) hook_loaded_objects(program);
+  if (!mr::events::hears_mappings) hook_wrapped_functions(program);
 }
 
 }  // namespace hv::shim

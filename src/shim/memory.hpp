@@ -1,12 +1,13 @@
 // What the wrappers of libc's memory calls have in common. They report to mr/memory_events.hpp.
 //
 // A call that touches no MR goes on by a tail call, unless it is variadic. ThreadSanitizer ignores
-// calls whose return address is in this library (tsan.cpp), and has to see the program's. The
+// calls whose return address is in this library (sanitizers.cpp), and has to see the program's. The
 // compiler makes such a call from a noexcept wrapper only if the next function's type is noexcept
 // too.
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "os/in_library.hpp"
 #include "os/mapping.hpp"
@@ -20,6 +21,13 @@ void probe_memory_wrappers();
 // For these two, `program` is the loader's handle for the global scope.
 bool mapping_wrappers_work(void* program);
 bool heap_wrappers_work(void* program);
+
+// Comes before an allocation of `size` bytes. If the checker's quarantine has lately taken a block
+// of that size, the allocator gets it back, so that the program sees the usual reuse of addresses.
+void release_for_reuse(size_t size);
+// The function that does so for "malloc" or "calloc". Null for other names, and other allocators
+// than glibc's. The library exports neither name, since their calls would then be slower always.
+void* allocation_hook(std::string_view name);
 
 // Tells registration caches that the allocator unmaps these pages. UCX and libfabric learn of that
 // by overwriting the start of munmap with a jump to their hook. If they stand behind libc in the

@@ -51,9 +51,10 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
     longest = std::max(longest, piece.length);
   }
   // The ring is required for an atomic on private memory, which only the owner can make, and for
-  // pages that the owner has moved or unmapped, of which only it knows.
+  // pages that the owner has moved or unmapped, of which only it knows, or checks with a sanitizer.
   const bool required = is_one_instruction(access.opcode) ||
-                        (cautions & mr::KeyEntry::kIrregular) || side.refuses_calls;
+                        (cautions & (mr::KeyEntry::kIrregular | mr::KeyEntry::kOwnerOnly)) ||
+                        side.refuses_calls;
   // The ring gains nothing on pages with cautions, which cost the owner a system call of its own,
   // nor for a long read, which would be two copies in a row.
   const bool is_long = longest > shm::RequestRing::kLongestRequest;
@@ -88,8 +89,13 @@ int Owner::in_own_memory(const Access& access, Pieces& pieces) const {
   for (; !pieces.empty(); pieces.advance(pieces.front().length)) {
     const Piece& piece = pieces.front();
     const mr::Extent extent = access.extent_of(piece);
-    if (one_sided_change)
-      driver_.observers.tell(&verbs::Observer::changing, extent.bytes(piece.length));
+    if (driver_.observers) [[unlikely]] {
+      driver_.observers.tell(&verbs::Observer::accessing,
+                             driver_.block() << kQpIndexBits | index_of(access.qp_tag),
+                             access.opcode, extent, piece.length);
+      if (one_sided_change)
+        driver_.observers.tell(&verbs::Observer::changing, extent.bytes(piece.length));
+    }
     uint64_t before = 0;
     const int error = is_one_instruction(access.opcode) ? own.apply(extent, access.atomic(), before)
                       : access.opcode == IBV_WR_RDMA_READ

@@ -21,6 +21,7 @@ Context::Context(Driver& running, Device& opened)
 }
 
 Context::~Context() {
+  driver.observers.tell(&Observer::closing, *this);
   // As the kernel does, with no wait for acknowledgements. An object is nearly always newer than
   // those that it uses, so a second pass is rare.
   while (!objects_.empty()) {
@@ -46,6 +47,7 @@ void Context::destroy(Object& object) {
   object.retire();
   object.await_acknowledgements();
   lock.lock();
+  driver.observers.tell(&Observer::destroying, object);
   objects_.erase(object.place_);
 }
 

@@ -124,7 +124,10 @@ class Context : public ContextHandle {
     const std::lock_guard lock(driver.control);
     node.front() = std::make_unique<T>(*this, std::forward<Arguments>(arguments)...);
     T& made = static_cast<T&>(*node.front());
-    if constexpr (requires { T::kKind; }) list_handle(made);
+    if constexpr (requires { T::kKind; }) {
+      list_handle(made);
+      driver.observers.tell(&Observer::created, made, T::kKind);
+    }
     made.place_ = node.begin();
     objects_.splice(objects_.begin(), node);
     return made;

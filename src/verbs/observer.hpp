@@ -19,7 +19,9 @@ struct rdma_cm_event;
 namespace hv::verbs {
 
 class Channel;
+class Context;
 class Cq;
+class Object;
 class Qp;
 
 // The verb that a thread is in, on its stack. Verbs may nest.
@@ -38,6 +40,7 @@ struct Call {
   std::optional<uint32_t> next_state;
   bool posts = false;     // The verb is posting send WRs.
   uint32_t accepted = 0;  // How many WRs of its list have been posted.
+  uint16_t site = 0;      // The checker's name for the call's stack, once it has one.
 };
 
 // Hears of what goes wrong in calls, with or without an open device.
@@ -84,6 +87,8 @@ class QpObserver {
   virtual void queued(ibv_send_wr&) {}
   // Called before each try of a WR. Any outcome but kDone takes the place of the try.
   virtual Outcome admit(uint32_t /*count*/) { return {}; }
+  // On the wire, before each part of a response goes into the oldest unfinished WR's buffers.
+  virtual void placing() {}
   virtual void waits(uint32_t /*count*/, const Outcome&) {}
   // A UC or UD message was dropped, though its WR will report success.
   virtual void dropped(uint32_t /*count*/, const Fault&) {}
@@ -143,12 +148,18 @@ class Observer {
   virtual std::unique_ptr<CqObserver> observe(Cq&) { return nullptr; }
   virtual void registered(const mr::Region&) {}
   virtual void deregistering(const mr::Region&) {}
+  // The first two have the control mutex. The objects that end with their context get no call.
+  virtual void created(const Object&, const char* /*kind*/) {}
+  virtual void destroying(const Object&) {}
+  virtual void closing(const Context&) {}
 
   // Returns who gets the MADs in place of `next`. Called once, under the control mutex.
   virtual Management& intercept(Management& next) { return next; }
 
   // A receive WR is being posted. The observer may set a mark, which the WQE keeps.
   virtual void posting(const ibv_recv_wr&, uint16_t& /*mark*/) {}
+  // At the end of ibv_post_recv or ibv_post_srq_recv, with no lock.
+  virtual void posted_receives() {}
   // A thread is about to wait on a completion channel, and keeps the result for as long as it
   // waits.
   virtual std::shared_ptr<void> sleeping_on(Channel&) { return nullptr; }
@@ -158,12 +169,24 @@ class Observer {
   // Around a change that a peer makes to registered bytes.
   virtual void changing(os::Range) {}
   virtual void changed() {}
+
+  // Before this process touches its own bytes for a request that has arrived at a QP. Unless the MR
+  // has cautions, some such accesses get no call.
+  virtual void accessing(uint32_t /*qpn*/, ibv_wr_opcode, const mr::Extent&, uint32_t /*length*/) {}
 };
 
 // The observers of one object. The list does not change once the object is in use.
 template <class T>
 class Observers {
  public:
+  Observers() = default;
+  // The last goes first, since an observer may use an earlier one.
+  ~Observers() {
+    while (!list_.empty()) list_.pop_back();
+  }
+  Observers(const Observers&) = delete;
+  Observers& operator=(const Observers&) = delete;
+
   void add(std::unique_ptr<T> observer) {
     if (observer) list_.push_back(std::move(observer));
   }

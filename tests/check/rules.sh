@@ -58,6 +58,13 @@ test_refused_call() { fires refused-call note "max_send_sge: 1000 is more than t
 test_failed_request() { fires failed-request error "remote_addr is 0x.*4, which does not align"; }
 test_connection_failed() { fires connection-failed note "REJECTED: nobody listens"; }
 test_send_buffer_changed() { fires send-buffer-changed error "changed before the request"; }
+test_use_after_free() {
+  skip_if_sanitized
+  fires use-after-free error "WRITE of 4000 bytes .* in a heap block that has been freed"
+}
+test_read_target_changed() { fires read-target-changed error "READ of 64 bytes .* changed before"; }
+test_objects_piled_up() { fires objects-piled-up note "^200 ibv_mr objects from one place"; }
+test_fork_shared_page() { fires fork-shared-page note "shares its page at 0x.* with other data"; }
 
 test_every_rule_has_an_example_and_a_section() {
   local rule rules
@@ -67,7 +74,7 @@ test_every_rule_has_an_example_and_a_section() {
   for rule in $rules; do
     grep -qF "| \`$rule\` |" "$source_dir/docs/checker.md" || fail "the manual lacks $rule"
     [[ $rule == injected-fault || $rule == device-unused ]] ||
-      grep -q "fires $rule " "$source_dir/tests/check/rules.sh" ||
+      grep -q "fires $rule " "$source_dir"/tests/check/*.sh ||
       fail "$rule has no example"
   done
 }

@@ -3,7 +3,7 @@
 # into.
 cmake_minimum_required(VERSION 3.22)
 
-set(wrappers __tsan_default_suppressions fdatasync fsync msync
+set(wrappers __asan_default_options __tsan_default_suppressions fdatasync fsync msync
              _Exit __assert_fail _exit abort execl execle execlp execv execve execveat execvp execvpe
              fexecve
              aligned_alloc free_aligned_sized malloc_usable_size memalign posix_memalign

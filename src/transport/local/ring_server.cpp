@@ -96,6 +96,7 @@ int RingServer::execute(RequestRing& ring, uint64_t sequence, uint64_t word, shm
 
   mr::OwnMemory& own = driver_.regions.memory;
   if (atomic) {
+    driver_.observers.tell(&verbs::Observer::accessing, qpn, opcode, extent, length);
     // An atomic is never repeated by another way, so it needs no guard.
     std::array<uint64_t, 2> operands{};
     std::memcpy(&operands, request.bytes.data(), sizeof operands);
@@ -116,6 +117,7 @@ int RingServer::execute(RequestRing& ring, uint64_t sequence, uint64_t word, shm
                ? 0
                : ECANCELED;
   }
+  driver_.observers.tell(&verbs::Observer::accessing, qpn, opcode, extent, length);
   int error = ECANCELED;
   ring.guard.announce(word, [&] {
     error = reads ? own.read(extent, bytes, length) : own.write(extent, bytes, length);

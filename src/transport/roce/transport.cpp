@@ -120,6 +120,7 @@ Outcome Transport::place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) {
   uint32_t length = 0;
   if (const Outcome checked = gather(qp_, wr, buffers, length); !checked.done()) return checked;
   buffers.skip(offset);
+  qp_.observers.tell(&verbs::QpObserver::placing);
   return buffers.write(qp_.driver().regions.memory, bytes.data(), bytes.size());
 }
 
