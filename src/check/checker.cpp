@@ -11,12 +11,14 @@
 namespace hv::check {
 namespace {
 
+// How many bytes an adapter would pin for the MR, and count against RLIMIT_MEMLOCK.
 uint64_t pinned_bytes(const mr::Registration& registration) {
   if (registration.range.empty() || (registration.access & IBV_ACCESS_ON_DEMAND)) return 0;
   return os::page_ceiling(registration.range.end) - os::page_floor(registration.range.begin);
 }
 
-// 0 for memory that is anonymous or moved, or in several mappings.
+// The inode of the named file that is mapped at `range`. 0 for anonymous memory, or several
+// mappings.
 uint64_t inode_behind(os::Range range) {
   const std::optional<os::Vma> vma = os::Maps().next(range.begin);
   return vma && (vma->range & range) == range && os::maps_named_file(*vma) ? vma->inode : 0;
@@ -61,7 +63,8 @@ void Checker::note(Journal::Stack& stack, Site site) {
     offset = texts_used_;
     texts_used_ += static_cast<uint32_t>(text.copy(&journal_.texts[offset], text.size()) + 1);
   }
-  stack.store(offset, std::memory_order_release);  // Pairs with ProcessView::stack().
+  // Release: the text is in the journal. Pairs with the acquire in ProcessView::stack().
+  stack.store(offset, std::memory_order_release);
 }
 
 void Checker::registered(const mr::Region& region) {

@@ -1,4 +1,4 @@
-// --check on an open device: what the rules of its QPs and CQs share, and the rules of regions.
+// --check on an open device: what the rules of its QPs, CQs and MRs share.
 #pragma once
 
 #include "check/process_view.hpp"
@@ -8,6 +8,8 @@
 
 namespace hv::check {
 
+// Gives each QP and CQ its rules, and keeps the journal in which peers find this process's call
+// stacks. `mutex` guards the members that follow it; the others are thread-safe.
 class Checker final : public verbs::Observer {
  public:
   Checker(verbs::Driver& opened, Reporter& findings);
@@ -29,6 +31,7 @@ class Checker final : public verbs::Observer {
   }
   // Null unless the owner of that QP number is on this host, and shares its segment with us.
   std::shared_ptr<ProcessView> view_of(uint32_t qpn);
+  // Stores the text of `site` in the journal, and points `stack` at it.
   void note(Journal::Stack& stack, Site site);
 
   verbs::Driver& driver;
@@ -36,7 +39,7 @@ class Checker final : public verbs::Observer {
   ProcessView own;
   SleepRules sleep;
 
-  // Guards what follows. It is the last of all locks.
+  // Guards the members below. No other lock is taken under it.
   std::mutex mutex;
   std::multimap<const verbs::Cq*, verbs::Qp*> feeders;
 

@@ -19,7 +19,7 @@ ProcessView::ProcessView(verbs::MappedProcess process)
   try {
     if (!maps_.emplace(pid, process_.thread)) maps_.reset();
   } catch (const os::Error&) {
-    // Its pages then go unchecked.
+    // That process's pages then go unchecked.
   }
 }
 
@@ -32,14 +32,14 @@ Journal* ProcessView::journal() const {
 std::string ProcessView::stack(const Journal::Stack& stack) const {
   constexpr size_t kLongest = 1 << 14;
   const auto& texts = journal()->texts;
-  // Pairs with the release in Checker::note().
+  // Acquire: the text is in the journal. Pairs with the release in Checker::note().
   const size_t start = stack.load(std::memory_order_acquire) % texts.size();
   return {&texts[start], strnlen(&texts[start], std::min(kLongest, texts.size() - start))};
 }
 
 const KeyEntry* ProcessView::region(uint32_t key) const {
   const KeyEntry* entry = shared.keys.find(key);
-  // Acquire pairs with the release in Region::publish().
+  // Acquire: the entry's other fields are valid. Pairs with the release in Region::publish().
   return entry && (entry->access.load(std::memory_order_acquire) & KeyEntry::kLive) &&
                  (entry->lkey == key || entry->rkey == key)
              ? entry
@@ -86,8 +86,9 @@ std::optional<ProcessView::Loss> ProcessView::find_loss(const KeyEntry& entry,
   const std::lock_guard held(looking_);
   if (!maps_ || entry.on_demand()) return std::nullopt;
   if (maps_->method() == os::Maps::Method::kQuery) return look(entry, addresses);
-  // Before Linux 6.11 a look takes tens of microseconds. They get a second, and then a tenth of
-  // the time. And a listing may skip lines if another thread maps something meanwhile.
+  // Before Linux 6.11 a look takes tens of microseconds, so looks get one second, and then a tenth
+  // of the time. A loss is confirmed by a second look, since a listing may skip lines if another
+  // thread maps something meanwhile.
   const os::Instant start = os::Clock::now();
   if (paid_until_ > start + std::chrono::seconds(10)) return std::nullopt;
   const auto loss = look(entry, addresses) ? look(entry, addresses) : std::nullopt;
@@ -104,7 +105,7 @@ std::optional<ProcessView::Loss> ProcessView::look(const KeyEntry& entry, os::Ra
     if (inode != 0 && vma->inode != inode) return Loss{at, "replaced"};
     at = vma->range.end;
   }
-  // Private pages have no inode, but their owner has heard of it.
+  // Replaced private pages show no other inode, but their owner has had a memory event for them.
   if (pid == getpid() && (entry.cautions_for(addresses) & KeyEntry::kIrregular) &&
       mr::events::Inspection(entry, addresses).unmapped)
     return Loss{std::max<uintptr_t>(addresses.begin, entry.irregular_begin), "replaced"};

@@ -10,10 +10,11 @@
 
 namespace hv::check {
 
-// Where a checked process made its objects, for its own findings and its peers'. A stack is the
-// offset of its text, which ends with a zero.
+// Where a checked process made its objects, for its own findings and its peers'. It is in the
+// segment. Each field has one writer at a time, and readers take no lock.
 struct Journal {
-  // Stores are releases, and pair with the acquire in ProcessView::stack().
+  // The offset in `texts` of a call stack, which ends with a zero. Stores are releases that publish
+  // the text, and pair with the acquire in ProcessView::stack().
   using Stack = std::atomic<uint32_t>;
 
   struct QpEntry {
@@ -45,7 +46,8 @@ struct Journal {
   FreeLog frees;
 };
 
-// Thread-safe.
+// Reads one process's QPs, MRs, journal and mappings. Thread-safe: `looking_` guards `maps_` and
+// `paid_until_`, and the rest is read from the segment with no lock.
 class ProcessView {
  public:
   explicit ProcessView(verbs::MappedProcess process);
@@ -55,13 +57,13 @@ class ProcessView {
   // Null if the process is not checked.
   [[nodiscard]] Journal* journal() const;
   [[nodiscard]] std::string stack(const Journal::Stack& stack) const;
-  // For a window, that of its region.
+  // The index of an MR in the key table and the journal. For a window, the index of its MR.
   [[nodiscard]] uint32_t region_index(const mr::KeyEntry& entry) const {
     const mr::KeyEntry* bound = entry.window ? shared.keys.find(entry.region) : nullptr;
     return static_cast<uint32_t>((bound ? bound : &entry) - shared.keys.entries.data());
   }
 
-  // The live region that has this lkey or rkey.
+  // The live MR or window that has this lkey or rkey, or null.
   [[nodiscard]] const mr::KeyEntry* region(uint32_t key) const;
   [[nodiscard]] const Journal::Tombstone* tombstone(uint32_t key) const;
 
@@ -81,16 +83,19 @@ class ProcessView {
   // As FreeLog::find().
   [[nodiscard]] std::optional<FreeLog::Block> find_freed(os::Range addresses, uint64_t fates) const;
 
+  // A page that an MR no longer has.
   struct Loss {
     uintptr_t address;
     const char* how;  // "unmapped" or "replaced".
   };
-  // The first of `bytes`, which the key names by their iova, that the region no longer has.
+  // The first of `bytes`, which an SGE names by key and iova, whose page the MR has lost. This
+  // reads the process's mappings only if memory events say that a page may be gone.
   std::optional<Loss> find_loss(const ibv_sge& bytes);
+  // The same by addresses in the process. This always reads the mappings.
   std::optional<Loss> find_loss(const mr::KeyEntry& entry, os::Range addresses);
   bool has_lost(std::span<const ibv_sge> sges);
 
-  // Of a live or a deregistered region. Adds nothing if there is neither.
+  // Adds the details of the live or deregistered MR that has this key, if there is one.
   void describe_region(std::vector<Detail>& details, uint32_t key) const;
   [[nodiscard]] Detail describe_qp(std::string label, uint32_t qpn) const;
 

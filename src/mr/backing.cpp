@@ -29,7 +29,8 @@ std::string own_proc_folder() {
   return "/proc/" + task.substr(task.rfind('/') + 1);
 }
 
-// Anyone may read such a link of their own. Following it needs CAP_CHECKPOINT_RESTORE.
+// The link in /proc that names a mapping's file. A process may read its own links, but following
+// one needs CAP_CHECKPOINT_RESTORE.
 std::string map_file_link(const std::string& proc, const os::Vma& vma) {
   return fmt::format("{}/map_files/{:x}-{:x}", proc, vma.range.begin, vma.range.end);
 }
@@ -53,15 +54,16 @@ os::Fd open_if_mapped(const std::string& path, const os::Vma& vma, const std::st
   const unsigned long system = file_system_of(fd.get());
   // A read-only mapping may be of an overlay's lower file, which a copy has since replaced.
   if (system == OVERLAYFS_SUPER_MAGIC && !(vma.protection & PROT_WRITE)) return {};
-  // On these two, stat() gives the device of a layer or a subvolume, so the name must agree
-  // instead.
+  // On overlayfs and Btrfs, stat() gives the device of a layer or a subvolume, so the name must
+  // agree instead.
   const bool same = file.st_dev == vma.device ||
                     ((system == OVERLAYFS_SUPER_MAGIC || system == BTRFS_SUPER_MAGIC) &&
                      link_target(fmt::format("/proc/thread-self/fd/{}", fd.get())) == name);
   return same ? std::move(fd) : os::Fd();
 }
 
-// For a file that has no path. Names are compared first, as opening could hang on a dead mount.
+// Finds a file that has no path among the program's descriptors. Names are compared first, as
+// opening could hang on a dead mount.
 os::Fd open_by_descriptor(const std::string& proc, const os::Vma& vma, const std::string& name) {
   const os::Fd folder =
       os::Fd::uninherited(open((proc + "/fd").c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -145,7 +147,8 @@ dev_t internal_tmpfs() { return device_of_memfds<0>(); }
 bool may_be_truncated(const os::Vma& vma) {
   // Anonymous huge pages have a file that nobody can open.
   if (vma.anonymous() || vma.device == device_of_memfds<MFD_HUGETLB>()) return false;
-  // The kernel lets nobody write to a program that runs. Its headers lie in its first mapping.
+  // The kernel lets nobody write to the file of a running program. Its program headers lie in its
+  // first mapping.
   static const std::optional<os::Vma> program = os::Maps().next(getauxval(AT_PHDR));
   return !program || vma.device != program->device || vma.inode != program->inode;
 }

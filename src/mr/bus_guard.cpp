@@ -44,8 +44,9 @@ class BusGuard::Actions {
   Actions(const Actions&) = delete;
   Actions& operator=(const Actions&) = delete;
 
-  // The child of a vfork has our variables and actions of its own. That of a bare clone may have
-  // the lock without its holder. Neither may use this class.
+  // False in the child of a vfork, which shares our variables but has its own actions, and in the
+  // child of a bare clone, which may have the lock without its holder. Neither may construct an
+  // Actions.
   static bool are_ours() { return process == getpid(); }
 
   static bool is_installed() {
@@ -67,7 +68,7 @@ class BusGuard::Actions {
     return 0;
   }
 
-  // The program's action for one signal.
+  // The program's action for one delivery of the signal. This applies SA_RESETHAND.
   struct sigaction take() {
     const struct sigaction action = programs;
     if (has_handler(action) && (action.sa_flags & SA_RESETHAND)) programs.sa_handler = SIG_DFL;
@@ -78,7 +79,8 @@ class BusGuard::Actions {
   static inline struct sigaction programs {};
 
  private:
-  // With the program's mask and flags, its handler runs as it would have without us.
+  // Installs our handler with the program's mask and flags, so that the program's handler runs as
+  // it would have without us.
   static void follow_program() {
     struct sigaction ours = programs;
     ours.sa_sigaction = handle;
@@ -119,7 +121,7 @@ int BusGuard::change_action(Sigaction* next, const struct sigaction* wanted,
 void BusGuard::handle(int signal, siginfo_t* info, void* context) {
   if (attempt_ && info->si_code == BUS_ADRERR &&
       attempt_->pages.contains(reinterpret_cast<uintptr_t>(info->si_addr))) {
-    // Saving the mask with each attempt would be a system call.
+    // Restores the mask here, since saving it with each sigsetjmp would be a system call.
     pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);
     siglongjmp(attempt_->back, 1);
   }
@@ -133,7 +135,8 @@ void BusGuard::handle(int signal, siginfo_t* info, void* context) {
   sigset_t blocked;
   const bool covers = pthread_sigmask(SIG_BLOCK, nullptr, &blocked) == 0 &&
                       !sigismember(&blocked, SIGBUS) && Actions::is_installed();
-  // The wrappers of signals stand where those of mappings do.
+  // The answer can be kept only if the shim hears of changes. It hears the signal calls whenever it
+  // hears the mapping calls.
   known_to_cover_ = covers && events::hears_mappings;
   return covers;
 }

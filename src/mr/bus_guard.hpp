@@ -13,9 +13,11 @@
 
 namespace hv::mr {
 
+// The SIGBUS handler, and the accesses that it guards. Its state is per thread, except for the
+// signal's actions, which BusGuard::Actions locks.
 class BusGuard {
  public:
-  // From now on the shim may call change_action(). It comes well before install().
+  // After prepare() the shim may call change_action(). It must come well before install().
   static void prepare();
   static void install();
 
@@ -23,8 +25,8 @@ class BusGuard {
   // that the shim has not seen has replaced the handler.
   static bool covers_this_thread() { return known_to_cover_ || ask_the_kernel(); }
 
-  // Calls `access`, and returns false if a fault in `pages` has cut it short. It must have nothing
-  // to destroy.
+  // Calls `access`, and returns false if a fault in `pages` has cut it short. `access` must have no
+  // local with a destructor, since the handler leaves it by siglongjmp.
   template <class Access>
   [[gnu::noinline]] static bool run(os::Range pages, Access access) {
     Attempt attempt(pages);
@@ -33,15 +35,16 @@ class BusGuard {
     return true;
   }
 
-  // Before a thread blocks SIGBUS.
+  // Call this before the thread blocks SIGBUS.
   static void forget_this_thread() { known_to_cover_ = false; }
-  // In place of `next`, which is sigaction: the program has its action for SIGBUS, and the kernel
-  // keeps ours.
+  // change_action() takes the place of sigaction(SIGBUS), which is `next`. It records the program's
+  // action, while the kernel keeps our handler.
   using Sigaction = int(int, const struct sigaction*, struct sigaction*) noexcept;
   static int change_action(Sigaction* next, const struct sigaction* wanted,
                            struct sigaction* before);
 
  private:
+  // One guarded access, on the stack of its thread.
   struct Attempt {
     // The fences keep the access between these stores, as this thread's handler sees them.
     explicit Attempt(os::Range guarded) : pages(guarded) {
@@ -63,7 +66,8 @@ class BusGuard {
   static bool ask_the_kernel();
   static void handle(int signal, siginfo_t* info, void* context);
 
-  // Any other model reaches these through __tls_get_addr, which a signal's handler may not call.
+  // Any other TLS model reaches these two variables through __tls_get_addr, which a signal's
+  // handler may not call.
   [[gnu::tls_model("initial-exec")]] static inline thread_local bool known_to_cover_ = false;
   [[gnu::tls_model("initial-exec")]] static inline thread_local Attempt* attempt_ = nullptr;
 };

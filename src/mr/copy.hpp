@@ -9,8 +9,8 @@
 
 namespace hv::mr {
 
-// Keeps a copy behind those of earlier requests. It pairs with the fences of the program that owns
-// the memory, and on x86 is no instruction.
+// Orders the next copy after those of earlier requests. The fence pairs with the fences of the
+// program that owns the memory, and on x86 it is no instruction.
 inline void follow_earlier_copies() { std::atomic_thread_fence(std::memory_order_acq_rel); }
 
 // Copies so that the last bytes land last, since programs poll them.
@@ -19,11 +19,13 @@ inline void copy_in_order(std::byte* to, const std::byte* from, size_t length) {
   if (length == 8 && reinterpret_cast<uintptr_t>(to) % 8 == 0) {
     uint64_t word = 0;
     std::memcpy(&word, from, sizeof word);
-    return __atomic_store_n(reinterpret_cast<uint64_t*>(to), word, __ATOMIC_RELEASE);  // As below.
+    // Release: for the reason that `store` gives below.
+    return __atomic_store_n(reinterpret_cast<uint64_t*>(to), word, __ATOMIC_RELEASE);
   }
   const size_t body = length > 8 ? length - 8 : 0;
   if (body > 0) std::memmove(to, from, body);
-  // Each release pairs with whatever fence the polling program has, and keeps these in order.
+  // Release: a program that sees these last bytes also sees the earlier ones. Pairs with whatever
+  // fence the polling program has.
   const auto store = [&]<class Word>(size_t at, Word word) {
     std::memcpy(&word, from + at, sizeof word);
     __atomic_store_n(reinterpret_cast<Word*>(to + at), word, __ATOMIC_RELEASE);
@@ -59,8 +61,8 @@ inline void copy_short(std::byte* to, const std::byte* from, size_t length) {
 
 // A fetch-and-add, a compare-and-swap or an atomic write.
 struct Atomic {
-  // One atomic instruction, so it excludes every other process and processor. Returns the old
-  // value.
+  // Applies the operation with one atomic instruction, which excludes every other process and
+  // processor. Returns the old value.
   uint64_t apply(std::byte* aligned) const {
     const std::atomic_ref word(*reinterpret_cast<uint64_t*>(aligned));
     if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) return word.fetch_add(compare_add);

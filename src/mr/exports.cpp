@@ -33,7 +33,7 @@ std::optional<os::Vma> extend_over(os::Range range, const os::Vma& first) {
 
 }  // namespace
 
-// Owns an entry of the table.
+// Owns one entry of the ExportTable, for as long as an MR uses it. The control mutex guards it.
 class Exports::Export {
  public:
   Export(Exports& owner, uint32_t index, const os::Vma& mapped, std::shared_ptr<const Backing> file)
@@ -80,7 +80,8 @@ class Exports::Export {
 
 uint64_t Exports::Use::id() const { return export_ ? export_->id : 0; }
 
-// The links are gone by now, and peers unmap everything when they see that.
+// The links are gone by now, and peers unmap everything when they see that, so they need no
+// message.
 Exports::~Exports() { withdrawn_ = nullptr; }
 
 Exports::Use Exports::withhold(os::Range range, const os::Vma& first) {

@@ -30,7 +30,8 @@ struct ExportEntry {
   os::Relaxed<uint8_t> writable;
 };
 
-// In the owner's segment, where peers read it. It starts as zeros.
+// All exports of one process. The table is in its segment, where peers read it with no lock. It
+// starts as zeros.
 struct ExportTable {
   static constexpr uint32_t kSize = 1024;
 
@@ -40,7 +41,8 @@ struct ExportTable {
   std::array<ExportEntry, kSize> entries;
 };
 
-// The caller holds the control mutex.
+// Lists the files and System V segments under this process's MRs in the ExportTable. MRs in one
+// mapping share an export. The control mutex guards it.
 class Exports {
   class Export;
 
@@ -64,14 +66,15 @@ class Exports {
   // `withdrawn` tells peers to call Imports::sweep().
   Exports(ExportTable& table, std::function<void()> withdrawn)
       : table_(table), withdrawn_(std::move(withdrawn)) {}
-  // Every Use has ended.
+  // Every Use must have ended.
   ~Exports();
   Exports(const Exports&) = delete;
   Exports& operator=(const Exports&) = delete;
 
-  // For an MR whose range begins in the shared mapping `first`, which is given whole.
+  // Exports the pages of an MR whose range begins in the shared mapping `first`, which is given
+  // whole.
   Use add(os::Range range, const os::Vma& first);
-  // The same for an MR that peers shall not map.
+  // As add(), for an MR that peers must not map.
   static Use withhold(os::Range range, const os::Vma& first);
 
  private:

@@ -9,7 +9,8 @@
 
 namespace hv::mr {
 
-// If `memory` throws, addresses may be lost, but none is ever handed out twice.
+// Allocates the arena's addresses, under the arena's mutex. If `memory` throws, addresses may be
+// lost, but none is ever handed out twice.
 class FreeRanges {
  public:
   explicit FreeRanges(std::pmr::memory_resource* memory) : by_address_(memory), by_size_(memory) {}
@@ -29,7 +30,8 @@ class FreeRanges {
   os::Range take(size_t size, size_t alignment) {
     const auto aligned = [&](uintptr_t address) { return (address + alignment - 1) & -alignment; };
     auto fit = by_size_.lower_bound({size, 0});
-    // The best fit may be misaligned. One with room for any padding is found without a scan.
+    // The best fit may be misaligned. A range with room for any padding is then found without a
+    // scan.
     if (fit != by_size_.end() && aligned(fit->second) + size > fit->second + fit->first) {
       fit = by_size_.lower_bound({size + alignment - os::page_size(), 0});
     }

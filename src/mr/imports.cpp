@@ -55,7 +55,7 @@ bool shares_ipc_namespace(pid_t process) {
 }  // namespace
 
 // One mapping's share of what the imports from all peers may take: a sixteenth of the process's
-// mappings, and an eighth of its addresses.
+// mappings, and an eighth of its addresses. The totals are atomic, so it needs no lock.
 class ImportQuota {
  public:
   // Relaxed, here and below: the two are only counts.
@@ -104,7 +104,8 @@ class ImportQuota {
   bool granted_;
 };
 
-// Owns the mapping behind an Import. Its calls go round libc, so that no memory hook hears of them.
+// Owns the mapping behind an Import. Its system calls bypass libc, so that no memory hook hears of
+// them. The mutex of its Imports guards it.
 class Imports::Mapped {
  public:
   static std::unique_ptr<Mapped> make(pid_t process, const ExportCopy& exported) {
@@ -140,7 +141,7 @@ class Imports::Mapped {
   void map_file(pid_t process, const ExportCopy& exported) {
     if (!quota_.emplace(exported.pages.size()).granted()) return;
     os::with_own_descriptors([&] {
-      // O_PATH first: to open a device or a FIFO in earnest has effects of its own.
+      // O_PATH first: really opening a device or a FIFO would have side effects.
       const int path = open(fmt::format("/proc/{}/fd/{}", process, exported.fd).c_str(), O_PATH);
       struct stat file {};
       if (fstat(path, &file) != 0 || file.st_dev != exported.device ||

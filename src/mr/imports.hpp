@@ -17,11 +17,12 @@ struct Import {
     return start < pages.size() && length <= pages.size() - start ? first + start : nullptr;
   }
 
-  // For one that may fault: true if this thread would survive an access.
+  // For an import with `may_fault`: true if this thread would survive an access.
   [[nodiscard]] bool is_safe() const { return !broken && BusGuard::covers_this_thread(); }
 
-  // Calls `access`, which has nothing to destroy. False if it has met a page that the file cannot
-  // give: its last bytes have then not landed, so the caller may try another way.
+  // Calls `access`, which must have no local with a destructor. False if the access has met a page
+  // that the file cannot give. Its last bytes have then not landed, so the caller may try another
+  // way.
   template <class Access>
   bool reach(Access access) const {
     if (!may_fault) return access(), true;
@@ -30,7 +31,7 @@ struct Import {
     return broken = true, false;
   }
 
-  os::Range pages;  // In the peer.
+  os::Range pages;  // The pages' addresses in the peer.
   std::byte* first = nullptr;
   bool writable = false;
   // An access may raise SIGBUS, so a thread that blocks that signal must not make one.
@@ -38,16 +39,16 @@ struct Import {
   mutable os::Relaxed<bool> broken;  // An access has faulted, so no later one is tried.
 };
 
-// Thread-safe.
+// Our mappings of one peer's exports, by export id. Thread-safe: `mutex_` guards it.
 class Imports {
  public:
   // `process` is the peer, or one of its threads, by its id in our namespace.
   Imports(pid_t process, const ExportTable& table);
   ~Imports();
 
-  // Maps the export on first use. Null if it cannot be mapped, which is remembered; and if it
-  // may fault and is not safe. The caller's hazard pointer shows a
-  // key whose MR has this id, and the result is valid while that MR is.
+  // Maps the export on first use. Null if the export cannot be mapped, which is remembered, or if
+  // an access may fault and this thread would not survive that. The caller's hazard pointer shows a
+  // key whose MR has this export id, and the result is valid while that MR is.
   const Import* find(uint64_t id) noexcept;
   // Unmaps what the peer has withdrawn.
   void sweep(const std::function<void()>& before_unmapping = nullptr);

@@ -1,4 +1,5 @@
-// The tables through which a key leads to bytes. They are in the segment, and peers read them.
+// The key table, which translates an lkey or rkey into registered bytes. It is in the segment,
+// where peers read it.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -14,43 +15,51 @@ namespace hv::mr {
 
 constexpr uint32_t kMaxRegions = 1 << 20;
 
-// An MR or a memory window.
+// One MR or memory window. Its owner changes it under the control mutex, or the `binding` lock for
+// a bind. Readers take no lock: a hazard pointer (shm/hazard.hpp) keeps it from being reused.
 struct alignas(128) KeyEntry {
-  // Beside the IBV_ACCESS_ flags. Deregistration clears it first, and the keys last.
+  // A bit of `access`, beside the IBV_ACCESS_ flags. Deregistration clears this bit first, and the
+  // keys last.
   static constexpr uint32_t kLive = 1U << 31;
 
-  // An MR's `cautions`. Pages are not pinned, so they say why a plain access might raise a signal.
-  // Its pages may go with no word to us: it is on demand, or the program has freed some of it.
+  // The bits of an MR's `cautions`. Pages are not pinned, so a plain load or store could raise a
+  // signal, and each bit gives a reason to make none.
+  // The pages may be unmapped without our knowledge: the MR is on demand, or the program has freed
+  // some of it.
   static constexpr uint32_t kMayVanish = 1;
-  // It maps a file, which another process can truncate.
+  // The MR maps a file, which another process can truncate.
   static constexpr uint32_t kMayShrink = 2;
-  // Some pages in `irregular` are unmapped or protected. Only the owner knows which, and how.
+  // Some pages between `irregular_begin` and `irregular_end` are unmapped or protected. Only the
+  // owner knows which, and how.
   static constexpr uint32_t kIrregular = 4;
-  // Only the owner may touch its bytes, so that a sanitizer in the owner can check each access.
+  // Only the owner may touch the MR's bytes, so that a sanitizer in the owner can check each
+  // access.
   static constexpr uint32_t kOwnerOnly = 8;
 
-  // Relaxed: for one who has resolved the key.
+  // Relaxed: KeyTable::resolve() has ordered the entry for the caller.
   [[nodiscard]] bool on_demand() const {
     return access.load(std::memory_order_relaxed) & IBV_ACCESS_ON_DEMAND;
   }
 
-  // Those that apply to some of the MR's bytes.
+  // The cautions that apply to `bytes`, which lie in the MR.
   [[nodiscard]] uint32_t cautions_for(os::Range bytes) const {
-    // Pairs with the owner's seq_cst store, which follows `irregular` and precedes a grace period:
-    // we see the caution, or the owner sees the caller's hazard pointer.
+    // Seq_cst: the irregular range is valid, and either we see a new caution or the owner's grace
+    // period sees the caller's hazard pointer. Pairs with the store in Watch::publish().
     const uint32_t all = cautions.load(std::memory_order_seq_cst);
     if (!(all & kIrregular)) [[likely]]
       return all;
     return (bytes & os::Range{irregular_begin, irregular_end}).empty() ? all & ~kIrregular : all;
   }
 
-  // Pairs as the load in cautions_for() does.
+  // Seq_cst: as in cautions_for().
   [[nodiscard]] bool has_cautions() const { return cautions.load(std::memory_order_seq_cst) != 0; }
 
-  // For a sender that has resolved the lkey: true if it may leave a payload for these bytes in a
-  // CQE of that CQ. Its hazard pointer orders the mark before the owner's look at it.
+  // True if a sender that has resolved the lkey may leave the payload for `bytes` in a CQE of the
+  // CQ `cq`. It records that CQ in `payload_cq`, and the sender's hazard pointer orders the record
+  // before the owner reads it.
   bool accepts_payload(os::Range bytes, uint32_t cq) {
-    // Pairs with Revocation::place_payloads(), as cautions do with their grace period.
+    // Seq_cst: we see a new count of stragglers, or the owner sees our hazard pointer. Pairs with
+    // Revocation::place_payloads().
     if (cautions_for(bytes) != 0 || stragglers.load(std::memory_order_seq_cst) != 0) return false;
     uint32_t marked = payload_cq.load(std::memory_order_relaxed);
     while (marked != cq && marked != kManyCqs &&
@@ -67,29 +76,29 @@ struct alignas(128) KeyEntry {
   os::Relaxed<uint64_t> address;
   os::Relaxed<uint64_t> length;
 
-  // A window's.
+  // These three fields are for a window.
   os::Relaxed<uint32_t> qpn;     // The one QP that a type 2 window serves, or 0.
-  os::Relaxed<uint32_t> region;  // The lkey of what it was last bound to.
+  os::Relaxed<uint32_t> region;  // The lkey of the MR to which it was last bound.
   os::Relaxed<uint8_t> window;   // Its ibv_mw_type, or 0.
 
-  // An MR's.
+  // The remaining fields are for an MR.
   std::atomic<uint32_t> cautions;
-  os::Relaxed<uint64_t> export_id;  // By which peers map it (mr/imports.hpp), or 0.
+  os::Relaxed<uint64_t> export_id;  // By which peers map the MR (mr/imports.hpp), or 0.
   os::Relaxed<uint64_t> irregular_begin;
   os::Relaxed<uint64_t> irregular_end;
-  // The handle of the CQ whose CQEs may hold payloads for it; 0 for none, or kManyCqs.
+  // The handle of the CQ whose CQEs may hold payloads for this MR; 0 for none, or kManyCqs.
   static constexpr uint32_t kManyCqs = UINT32_MAX;
   std::atomic<uint32_t> payload_cq;
   // How many grace periods have left stragglers (shm/hazard.hpp) that may yet publish a payload for
-  // this entry. It outlasts the MR.
+  // this entry. The count outlasts the MR.
   std::atomic<uint32_t> stragglers;
 };
 static_assert(sizeof(KeyEntry) == 128);
 
-// Where some registered bytes are in their owner.
+// The start of some registered bytes, as an address in the process that owns them.
 struct Extent {
   [[nodiscard]] os::Range bytes(size_t length) const { return {address, address + length}; }
-  // In the owner only.
+  // Only the owner may follow this pointer.
   [[nodiscard]] std::byte* data() const { return reinterpret_cast<std::byte*>(address); }
   // Bytes of no known MR get the most careful access.
   [[nodiscard]] uint32_t cautions(size_t length) const {
@@ -100,15 +109,16 @@ struct Extent {
   KeyEntry* region;  // The MR, also for bytes that were named through a window.
 };
 
-// What a request wants of a region.
+// What a request needs of the MR or window that its key names.
 struct Use {
   bool remote;
   uint32_t pd;
   uint32_t access;
-  uint32_t qpn = 0;  // Where a remote one arrives.
+  uint32_t qpn = 0;  // The QP at which a remote request arrives.
 };
 
-// A key is a scrambled 24-bit index and an 8-bit tag.
+// All MRs and windows of one process. A key is a scrambled 24-bit index into the table, and an
+// 8-bit tag. The control mutex guards changes, and readers take no lock.
 struct KeyTable {
   static constexpr uint32_t kIndexMask = (1 << 24) - 1;
 
@@ -116,18 +126,21 @@ struct KeyTable {
     return (index * factor + addend) << 8 | tag;
   }
 
-  // The entry that `wanted` would be in. Looking at one that was never used would allocate it.
+  // The entry that the key `wanted` names, live or not. Null for an entry that was never used,
+  // since reading that would allocate its page.
   KeyEntry* find(uint32_t wanted) {
     const uint32_t index = (((wanted >> 8) - addend) * inverse) & kIndexMask;
     return index < std::min<uint32_t>(used, kMaxRegions) ? &entries[index] : nullptr;
   }
 
-  // The one test of keys, local and remote. `use.access` includes kLive, but for the owner's
-  // scattering of what was accepted before a deregistration began.
+  // Checks an lkey or rkey, and translates `iova`. Every path uses this one test. `use.access`
+  // includes kLive, except when the owner places a payload that was accepted before a
+  // deregistration began.
   Fault resolve(uint32_t wanted, Use use, uint64_t iova, uint64_t length, Extent& extent) {
     const char* name = use.remote ? "rkey" : "lkey";
     KeyEntry* entry = find(wanted);
-    // Pairs with the stores in Region: a revoker sees the caller's hazard, or we see it revoked.
+    // Seq_cst: the entry's other fields are valid, and either we see a revocation or the revoker
+    // sees the caller's hazard pointer. Pairs with Region::publish() and Region::revoke().
     const uint32_t access = entry ? entry->access.load(std::memory_order_seq_cst) : 0;
     if (!entry || wanted == 0 || (use.remote ? entry->rkey : entry->lkey) != wanted ||
         (use.access & ~access & KeyEntry::kLive)) [[unlikely]] {

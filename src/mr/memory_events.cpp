@@ -6,7 +6,8 @@ namespace {
 // Enough for about a million holes. After that the pool has to call malloc.
 constexpr size_t kPoolBytes = size_t{64} << 20;
 
-// Made when the device is first opened, and kept, since a wrapper may be on its way here.
+// The indexes, with their lock and their memory pool. It is made when the device is first opened,
+// and never destroyed, since a wrapper may be about to use it.
 struct Registry {
   Registry() { memory.wipe_on_fork(); }
 
@@ -21,7 +22,8 @@ struct Registry {
 
 std::atomic<Registry*> the_registry;
 
-// Acquire: its members are constructed. Pairs with the release in Listener's constructor.
+// Acquire: the registry's members are constructed. Pairs with the release in Listener's
+// constructor.
 Registry& registry() { return *the_registry.load(std::memory_order_acquire); }
 
 // The child abandons its parent's registry, whose lock may be held.
@@ -32,6 +34,7 @@ Registry& registry() { return *the_registry.load(std::memory_order_acquire); }
   });
 }
 
+// Restores errno at the end of a scope, since the program reads the errno of the wrapped call.
 class KeptErrno {
  public:
   KeptErrno() = default;
@@ -47,7 +50,7 @@ class KeptErrno {
 
 Lock::Lock() : held_(registry().mutex) {}
 
-// Devices are opened one at a time.
+// Devices are opened one at a time, so making the registry needs no lock.
 Listener::Listener(std::function<void(uint32_t)> quiesce) : quiesce_(std::move(quiesce)) {
   if (watched) return;
   the_registry.store(new Registry, std::memory_order_release);
@@ -87,7 +90,7 @@ Watch::~Watch() {
   } else {
     indexes.freed = indexes.freed - 1;
   }
-  // Their nodes go back to the pool under the lock.
+  // The two sets' nodes must go back to the pool while the lock is held.
   holes_.remove(bytes_);
   protected_.remove(bytes_);
 }
@@ -101,7 +104,8 @@ void Watch::publish() {
     entry_.irregular_begin = irregular.begin;
     entry_.irregular_end = irregular.end;
   }
-  // Publishes the hull, and precedes the grace period. Pairs with KeyEntry::cautions_for().
+  // Seq_cst: publishes the irregular range, and precedes the caller's grace period. Pairs with the
+  // load in KeyEntry::cautions_for().
   entry_.cautions.store(cautions_ | (irregular.empty() ? 0 : KeyEntry::kIrregular),
                         std::memory_order_seq_cst);
 }
@@ -226,7 +230,8 @@ void before_free(os::Range block) {
       return false;
     });
   }
-  // They stay in the index until then, so that another thread's free also waits for the payloads.
+  // The MRs stay in `unfreed` until their payloads are placed, so that another thread's free waits
+  // for that too.
   affected.quiesce([](const Watch& watch) { return watch.unfreed_slot_ != 0; });
   const Lock lock;
   affected.for_each([&](Watch& watch) {

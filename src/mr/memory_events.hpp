@@ -1,9 +1,9 @@
-// What the program does to memory that is registered. Pages are not pinned, so the shim reports
-// each call that unmaps, protects or frees some, and the MR's cautions (mr/keys.hpp) turn the data
-// path away from plain accesses before the call goes ahead.
+// Memory events: the program's calls that unmap, protect or free registered memory. Pages are not
+// pinned, so the shim reports each such call. The MR's cautions (mr/keys.hpp) then stop the data
+// path's plain accesses before the call goes ahead.
 //
-// Events come from inside allocators and signal handlers. So they take their memory from a pool,
-// and their one lock is held with signals blocked, and never while another is taken.
+// Events come from inside allocators and signal handlers. So this code takes its memory from a
+// pool, and holds its one lock, events::Lock, with signals blocked and without taking another.
 #pragma once
 
 #include <forward_list>
@@ -19,30 +19,32 @@
 
 namespace hv::mr::events {
 
-// Whether every such call of the program's reaches the shim's wrappers; otherwise some may. Set
-// before the device is opened.
+// Whether all of the program's mapping calls, and all its heap calls, reach the shim's wrappers. If
+// not, some calls still may. Both are set before the device is opened.
 inline constinit os::Relaxed<bool> hears_mappings;
 inline constinit os::Relaxed<bool> hears_heap;
 
-// Changes before each call that may map or protect pages, wherever they are.
+// Counts the calls that may map or protect any pages, so that RecentMappings can tell when it is
+// stale.
 inline constinit std::atomic<uint32_t> mapping_calls;
 
 class Watch;
 
-// The watched MRs of the whole process. A forked child finds zeros here, which is to say none.
+// The indexes of the whole process's watched MRs. events::Lock guards changes. A forked child finds
+// zeros here, which are empty indexes.
 struct Watched {
   using Index = RangeIndex<Watch, kMaxRegions>;
 
-  os::Relaxed<uint32_t> freed;  // How many are only in `all`.
+  os::Relaxed<uint32_t> freed;  // How many MRs are in `all` and not in `unfreed`.
   Index all;
-  Index unfreed;  // Those in which the program has freed nothing yet.
+  Index unfreed;  // The MRs in which the program has freed nothing yet.
 };
 
-// Null until the device is first opened. Never unmapped, as wrappers read it with no lock, and
-// relaxed since it points to zeros.
+// Null until the device is first opened. The indexes are never unmapped, as wrappers read them with
+// no lock. Relaxed is enough, since they start as zeros.
 inline constinit os::Relaxed<Watched*> watched;
 
-// These four are the wrappers' filter. They take no lock.
+// The wrappers ask these four whether a call can concern an MR. They take no lock.
 inline bool any() { return watched && !static_cast<Watched*>(watched)->all.empty(); }
 inline bool any_freed() { return watched && static_cast<Watched*>(watched)->freed != 0; }
 inline bool touch(os::Range range) {
@@ -63,13 +65,14 @@ class Lock {
   std::lock_guard<std::mutex> held_;
 };
 
-// One device's end of the events.
+// Connects memory events to one open device, which has to wait out grace periods for them.
+// Thread-safe.
 class Listener {
  public:
-  // `quiesce` is Regions::Host's.
+  // `quiesce` does what Regions::Host::quiesce() does.
   explicit Listener(std::function<void(uint32_t lkey)> quiesce);
 
-  // Returns once no event is inside `quiesce`. No MR is left.
+  // Returns once no event is inside `quiesce`. Call it when the last MR has gone.
   void await_events() const;
 
  private:
@@ -79,10 +82,12 @@ class Listener {
   std::atomic<uint32_t> callers_{0};
 };
 
-// What has happened to one MR's memory. While it exists it alone sets the MR's cautions.
+// What has happened to one MR's memory. While a Watch exists, it alone sets the MR's cautions.
+// events::Lock guards it.
 class Watch {
  public:
-  // The entry has its cautions so far. Plain accesses need the protection `needed`.
+  // `entry` has the cautions that the registration found. Plain accesses need the protection
+  // `needed`.
   Watch(Listener& listener, KeyEntry& entry, uint32_t lkey, os::Range bytes, int needed,
         bool shared);
   ~Watch();
@@ -102,29 +107,31 @@ class Watch {
   const uint32_t lkey_;
   const os::Range bytes_;
   const int needed_;
-  const bool shared_;    // Some of its mappings are.
+  const bool shared_;    // Some of the MR's mappings are MAP_SHARED.
   uint32_t cautions_;    // All but kIrregular.
-  uint64_t serial_ = 0;  // Tells it from later users of its slot.
+  uint64_t serial_ = 0;  // Tells this Watch from later users of its slot.
   uint32_t slot_ = 0;
-  uint32_t unfreed_slot_ = 0;  // 0 once it is freed.
+  uint32_t unfreed_slot_ = 0;  // 0 once the program has freed some of the MR.
 
   RangeSet holes_;
   RangeSet protected_;
-  bool keyed_ = false;  // It has had a protection key, which mprotect does not take away.
+  bool keyed_ = false;  // Some pages have had a protection key, which mprotect does not take away.
 
-  uint32_t changes_ = 0;  // Those under way.
-  os::Range changing_;    // Their hull.
-  uint32_t calls_ = 0;    // Those of them that are past their grace period.
+  uint32_t changes_ = 0;  // How many Changes of this MR are under way.
+  os::Range changing_;    // The hull of the bytes that those Changes endanger.
+  uint32_t calls_ = 0;    // How many of those Changes are past their grace period.
   os::Range settled_;     // Irregular bytes to which no request still has plain access.
   uint32_t version_ = 0;  // Counts calls of publish().
 };
 
-// The MRs that one event concerns. Any may be deregistered while the lock is not held.
+// The MRs that one event concerns. It belongs to the thread of that event. Any of the MRs may be
+// deregistered while events::Lock is not held.
 class Affected {
  public:
   Affected();
 
-  // The caller holds the lock for these three, and clears the list in the end.
+  // The caller holds events::Lock for these three functions, and clears the list before destroying
+  // it.
   void add(const Watch& watch);
   template <class Callback>
   void for_each(Callback callback) const {
@@ -135,7 +142,7 @@ class Affected {
   void clear() { items_.clear(); }
 
   [[nodiscard]] bool empty() const { return items_.empty(); }
-  // Waits out a grace period for each of them that `wanted` picks. The caller holds no lock.
+  // Waits out a grace period for each listed MR that `wanted` picks. The caller holds no lock.
   template <class Wanted>
   void quiesce(Wanted wanted) const;
 
@@ -149,9 +156,10 @@ class Affected {
   std::pmr::forward_list<Item> items_;
 };
 
-// Surrounds a call that may unmap or protect some of `pages`. Their MRs are irregular from before
-// the call, and accesses wait until its outcome is known, so a call that changes nothing fails no
-// request. It keeps errno. Inside os::InLibrary it records the outcome, but waits for nobody.
+// Surrounds a call that may unmap or protect some of `pages`, on the calling thread's stack. The
+// MRs on those pages are kIrregular from before the call. Accesses to them wait until the outcome
+// is known, so a call that changes nothing fails no request. A Change keeps errno. Inside
+// os::InLibrary it records the outcome, but waits for no grace period.
 class Change {
  public:
   enum class Kind {
@@ -166,7 +174,7 @@ class Change {
   Change(const Change&) = delete;
   Change& operator=(const Change&) = delete;
 
-  // The outcomes. `part` lies within the pages.
+  // These three record the call's outcome. `part` lies within the pages.
   void unmapped(os::Range part) const;
   void may_have_unmapped() const;
   // A call that fails may have changed some of the pages.
@@ -185,18 +193,21 @@ class Change {
   const bool may_wait_ = !os::InLibrary::now();
   os::InLibrary in_library_;
   Affected affected_;
-  // A handler that waited for a grace period would wait for accesses that wait for this call.
+  // Blocks signals during the call. A handler that waited for a grace period would wait for
+  // accesses that are waiting for this call.
   std::optional<os::NoSignals> no_signals_;
 };
 
-// For a block that stays in the allocator, which may hand it out again or unmap it unseen. Its MRs
-// become kMayVanish, and their payloads are placed. The caller holds no lock of ours.
+// Call this before freeing a block that stays in the allocator, which may hand it out again or
+// unmap it unseen. The MRs over the block become kMayVanish, and their payloads are placed. The
+// caller holds no lock of ours.
 void before_free(os::Range block);
 
 // Has the calling thread's end count as a free of its stack, which libc may then unmap unseen.
 void watch_own_stack();
 
-// What has become of some irregular bytes. It stays true while this object lives.
+// Looks up what has become of some kIrregular bytes. It holds events::Lock, so the answer stays
+// true while the object lives.
 class Inspection {
  public:
   Inspection(const KeyEntry& region, os::Range bytes);

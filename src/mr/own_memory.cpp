@@ -25,7 +25,7 @@ class Alias {
   Alias(const Alias&) = delete;
   Alias& operator=(const Alias&) = delete;
 
-  // Of the same byte in the alias. 0 if the page is private.
+  // The address of the same byte in the alias. 0 if the page is private.
   [[nodiscard]] uint64_t address() const { return address_; }
 
  private:
@@ -33,7 +33,8 @@ class Alias {
   uint64_t address_ = 0;
 };
 
-// The kernel has no 64-bit atomic to offer, so the page is tested first.
+// No system call makes a 64-bit atomic, so this tests that the page is present, and then uses the
+// instruction.
 bool apply_if_present(uint64_t address, const Atomic& atomic, uint64_t& before) {
   if (!fault_in({address, address + 8}, true)) return false;
   before = atomic.apply(reinterpret_cast<std::byte*>(address));
@@ -83,7 +84,7 @@ bool OwnMemory::copy_by_kernel(const Copy& copy) {
     sandboxed_ = true;
   }
   if (!fault_in(copy.bytes(), copy.write)) return false;
-  // Unlike a plain copy, the file survives pages that go after that test.
+  // Unlike a plain copy, a copy through /proc/self/mem survives pages that go after that test.
   const Copy rest = copy.after(copy_by_file(copy));
   if (rest.length == 0) return true;
   if (!fault_in(rest.bytes(), rest.write)) return false;
@@ -94,7 +95,8 @@ bool OwnMemory::copy_by_kernel(const Copy& copy) {
 }
 
 bool OwnMemory::copy_by_force(Copy copy, bool maybe_shared) {
-  // The file stops at a shared page that is not writable, and some kernels at any protected page.
+  // /proc/self/mem stops at a shared page that is not writable, and on some kernels at any
+  // protected page.
   while ((copy = copy.after(copy_by_file(copy))).length > 0) {
     Copy page =
         copy.first(std::min(copy.length, os::page_ceiling(copy.address + 1) - copy.address));

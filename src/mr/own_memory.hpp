@@ -31,14 +31,15 @@ class [[maybe_unused]] Dma {
 
 using os::fault_in;
 
-// Thread-safe. The caller's hazard pointer keeps an extent's MR registered. Results are errno
-// values.
+// Copies to and from this process's MRs, by plain accesses unless the MR has cautions. It is
+// thread-safe, and has no lock. The caller's hazard pointer keeps an extent's MR registered. Each
+// result is 0 or an errno.
 class OwnMemory {
  public:
-  // `thread` is one of ours that outlives this object.
+  // `thread` is a thread of this process that outlives this object.
   explicit OwnMemory(pid_t thread);
 
-  // The last bytes land last.
+  // The last bytes land last, since programs poll them.
   int write(const Extent& to, const std::byte* from, size_t length) {
     const Dma dma;
     if (const uint32_t cautions = to.cautions(length)) [[unlikely]]
@@ -65,7 +66,8 @@ class OwnMemory {
   }
 
  private:
-  // Between registered bytes and a buffer.
+  // One copy between the registered bytes at `address` and `buffer`. `write` copies into the
+  // former.
   struct Copy {
     [[nodiscard]] os::Range bytes() const { return {address, address + length}; }
     [[nodiscard]] Copy first(size_t count) const { return {write, address, buffer, count}; }
@@ -82,14 +84,14 @@ class OwnMemory {
   int copy_cautiously(const Extent& extent, uint32_t cautions, const Copy& copy);
   int apply_cautiously(const Extent& word, uint32_t cautions, const Atomic& atomic,
                        uint64_t& before);
-  // This one respects protection, and the next two do not.
+  // copy_by_kernel() respects the pages' protection. copy_by_force() and copy_by_file() ignore it.
   bool copy_by_kernel(const Copy& copy);
   bool copy_by_force(Copy copy, bool maybe_shared);
   // Returns how many bytes it copied.
   [[nodiscard]] size_t copy_by_file(const Copy& copy) const;
 
   pid_t thread_;
-  // /proc/self/mem. It is opened early, since setuid or PR_SET_DUMPABLE gives the file to root.
+  // /proc/self/mem. It is opened early, since setuid or PR_SET_DUMPABLE makes root its owner.
   os::Fd file_;
   os::Relaxed<bool> sandboxed_;  // process_vm_readv and process_vm_writev are refused.
 };

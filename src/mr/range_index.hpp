@@ -15,8 +15,9 @@
 
 namespace hv::mr {
 
-// It starts as zeros, and touches its arrays only as they are used. The caller holds a lock, but
-// for the functions that say otherwise.
+// An index of items by their ranges of addresses. It starts as zeros, and touches its arrays only
+// as they are used. The caller holds one lock for all calls, except where a function says
+// otherwise.
 template <class Item, uint32_t kCapacity>
 class RangeIndex {
  public:
@@ -65,13 +66,14 @@ class RangeIndex {
   // Null if the slot is free.
   [[nodiscard]] Item* at(uint32_t index) const { return slots_[index].item; }
 
-  // Calls `visit` once with each item that overlaps `range`, until it returns true.
+  // Calls `callback` once with each item that overlaps `range`, until it returns true.
   template <class Callback>
   bool any_of(os::Range range, Callback callback) const {
     return search(range, [&](const Slot& slot, bool hit) { return hit && callback(*slot.item); });
   }
 
-  // Needs no lock. It is exact, but for saying yes while the index changes.
+  // Whether any item overlaps `range`. It needs no lock, and may wrongly say yes while the index
+  // changes.
   [[nodiscard]] bool may_overlap(os::Range range) const {
     // A hull never leaves out a range that stays in the index, so it needs no sequence check.
     if ((range & hull_).empty()) [[likely]]
@@ -92,6 +94,7 @@ class RangeIndex {
   static constexpr uint32_t kLevels = 19;
   static constexpr uint32_t shift_of(uint32_t level) { return 9 + 3 * level; }
 
+  // A range that readers load without the lock.
   class SharedRange {
    public:
     operator os::Range() const { return {begin_, end_}; }
@@ -106,7 +109,7 @@ class RangeIndex {
     os::Relaxed<uintptr_t> end_;
   };
 
-  // Slot 0 ends each chain.
+  // One item, in the chain of its bucket. Slot 0 ends each chain.
   struct Slot {
     SharedRange range;
     os::Relaxed<uint32_t> next;  // In its bucket, or in the free list.
@@ -150,7 +153,8 @@ class RangeIndex {
     return buckets_[hash(level, range.begin >> shift_of(level))];
   }
 
-  // Calls `stop(slot, hit)` on the way, until that returns true. Each overlap is a hit once.
+  // Calls `stop(slot, hit)` for each slot that it passes, until that returns true. `hit` is true
+  // exactly once for each slot that overlaps `range`.
   template <class Stop>
   bool search(os::Range range, Stop stop) const {
     for (uint32_t levels = levels_in_use_; levels != 0; levels &= levels - 1) {

@@ -8,6 +8,7 @@
 
 namespace hv::mr {
 
+// Holds the unmapped or the protected parts of an MR. Its owner's lock guards it.
 class RangeSet {
  public:
   explicit RangeSet(std::pmr::memory_resource* nodes) : begins_(nodes) {}

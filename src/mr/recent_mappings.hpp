@@ -1,5 +1,5 @@
-// Before Linux 6.11 a mapping is found only by reading the text of all those below it. This keeps
-// the last few private, writable ones, so that registering from one of them again reads nothing.
+// Before Linux 6.11 a mapping is found only by reading /proc/self/maps up to it. This cache keeps
+// the last few private, writable mappings, so that another MR in one of them reads nothing.
 #pragma once
 
 #include <array>
@@ -10,6 +10,7 @@
 
 namespace hv::mr {
 
+// The `surveying_` mutex of Regions guards it.
 class RecentMappings {
  public:
   // The mapping that holds all of `bytes`, if it is known. Call it before reading any mapping.

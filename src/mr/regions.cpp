@@ -6,15 +6,16 @@
 namespace hv::mr {
 namespace {
 
-// Newton's iteration doubles the correct bits each time, and an odd number starts with three.
+// The inverse modulo 2^32. Newton's iteration doubles the correct bits each time, and an odd number
+// starts with three.
 uint32_t inverse_of(uint32_t odd) {
   uint32_t inverse = odd;
   for (int i = 0; i < 4; ++i) inverse *= 2 - odd * inverse;
   return inverse;
 }
 
-// Without /proc, as in a chroot, we learn only what access the pages allow. They count as a shared
-// file's, which get the most care.
+// Without /proc, as in a chroot, we learn only what access the pages allow. They then count as a
+// shared file's pages, which get the most cautions.
 std::optional<os::Vma> assumed_mapping(os::Range bytes, int needed) {
   if (!os::is_mapped(bytes.pages())) return std::nullopt;
   const bool allowed = os::fault_in(bytes, needed == PROT_WRITE);
@@ -49,7 +50,7 @@ std::optional<os::Vma> Regions::next_mapping(os::Range bytes, int needed) {
 
 Regions::Survey Regions::survey(const Registration& wanted) {
   const int needed = wanted.access & IBV_ACCESS_LOCAL_WRITE ? PROT_WRITE : PROT_READ;
-  // Such a region stands for whatever is at its addresses when a request comes.
+  // An on-demand MR stands for whatever is at its addresses when a request comes.
   const bool on_demand = wanted.access & IBV_ACCESS_ON_DEMAND;
   Survey found{.cautions = on_demand || !events::hears_mappings ? KeyEntry::kMayVanish : 0};
   found.cautions |= common_cautions_;
@@ -119,7 +120,7 @@ void Region::cover(const Registration& wanted, const Regions::Survey& found) {
 }
 
 void Region::publish() {
-  // Publishes the other fields. Pairs with the load in KeyTable::resolve().
+  // Release: publishes the entry's other fields. Pairs with the load in KeyTable::resolve().
   entry_.access.store(registration_.access | KeyEntry::kLive, std::memory_order_release);
 }
 
@@ -134,7 +135,8 @@ void Region::change(const Registration& wanted) {
 }
 
 void Region::revoke() {
-  // Pairs with the load in KeyTable::resolve(): that sees this, or the caller sees its hazard.
+  // Seq_cst: a requester sees the MR revoked, or the caller's grace period sees its hazard pointer.
+  // Pairs with the load in KeyTable::resolve().
   entry_.access.store(registration_.access, std::memory_order_seq_cst);
 }
 

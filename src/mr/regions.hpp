@@ -1,4 +1,4 @@
-// Registered memory: its keys, and what peers need to know of its pages.
+// Memory regions: their keys, and what peers need to know of their pages.
 #pragma once
 
 #include <functional>
@@ -19,6 +19,7 @@ constexpr uint32_t kRemoteAccess = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WR
                                    IBV_ACCESS_REMOTE_ATOMIC | newer::kAccessFlushGlobal |
                                    newer::kAccessFlushPersistent;
 
+// The arguments of ibv_reg_mr. `pd` is the number of the PD.
 struct Registration {
   os::Range range;
   uint64_t iova;
@@ -26,14 +27,16 @@ struct Registration {
   uint32_t access;
 };
 
-// All of a process's regions. The caller holds the control mutex, here and for Region.
+// What all of a process's MRs share. The control mutex guards it, except where a member says
+// otherwise.
 class Regions {
  public:
-  // What regions need of the device.
+  // What MRs need of the device.
   class Host {
    public:
-    // After a change to an MR's cautions: returns once every request that missed it has ended, and
-    // every payload for the MR is placed. The MR may have gone. The caller holds no lock of ours.
+    // Call this after a change to an MR's cautions. It returns once every request that missed the
+    // change has ended, and every payload for the MR is placed. The MR may have been deregistered.
+    // The caller holds no lock of ours.
     virtual void quiesce(uint32_t lkey) = 0;
     // Tells peers that an export has been withdrawn. The caller holds the control mutex.
     virtual void withdrawn() = 0;
@@ -42,11 +45,11 @@ class Regions {
     ~Host() = default;
   };
 
-  // `thread` is one of ours that outlives this object.
+  // `thread` is a thread of this process that outlives this object.
   Regions(Host& host, pid_t thread, KeyTable& keys, ExportTable& exports, MemoryMode mode,
           bool same_keys);
 
-  // Of the key table, which windows share.
+  // The free indexes of the key table, from which windows take theirs too.
   NumberPool& indexes() { return indexes_; }
 
   // Gives every MR the caution kOwnerOnly, and lets peers map none. Call it before the first MR.
@@ -59,11 +62,12 @@ class Regions {
   struct Survey {
     uint32_t cautions = 0;
     bool any_shared = false;
-    std::optional<os::Vma> shared;  // The first mapping, if it is a shared one.
+    std::optional<os::Vma> shared;  // The first mapping, if it is MAP_SHARED.
   };
 
-  // Refuses what cannot be registered. It needs no lock, and may take long: old kernels list every
-  // mapping, and without /proc each page is faulted in.
+  // Looks at the range's mappings, and refuses a range that cannot be registered. It needs no
+  // control mutex, as it may take long: old kernels list every mapping, and without /proc each page
+  // is faulted in.
   Survey survey(const Registration& wanted);
 
   // Returns once no memory event is inside the host. Call it when the last MR has gone, with no
@@ -82,7 +86,7 @@ class Regions {
   MemoryMode mode_;
   bool same_keys_;  // Profile::same_keys.
   uint32_t common_cautions_ = 0;
-  std::mutex surveying_;  // Guards these two.
+  std::mutex surveying_;  // Guards `maps_` and `recent_`.
   os::Maps maps_;
   RecentMappings recent_;
   NumberPool indexes_{"max_mr", 0, kMaxRegions - 1};
@@ -91,16 +95,19 @@ class Regions {
   events::Listener listener_;
 };
 
+// One MR: it owns an entry of the key table, the export by which peers map it, and the watch on its
+// pages. The control mutex guards it.
 class Region {
  public:
   Region(Regions& regions, const Registration& wanted, const Regions::Survey& found);
-  // Revoke it first, and wait for a grace period.
+  // Call revoke() first, and wait for a grace period.
   ~Region();
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
 
   void revoke();
-  // Keeps the keys, and makes them valid again, also if it fails. Revoke it first, and wait.
+  // Registers other bytes or rights under the same keys. The keys are valid afterwards, also if it
+  // throws. Call revoke() first, and wait for a grace period.
   void change(const Registration& wanted);
 
   [[nodiscard]] const Registration& registration() const { return registration_; }

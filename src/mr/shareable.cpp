@@ -22,7 +22,8 @@ namespace {
 
 constexpr size_t kLeastGrowth = 2 << 20;
 
-// The arena's records stay off the heap: it is called from inside allocators and memory hooks.
+// Gives the arena's records memory that is not from the heap, since the arena is called from inside
+// allocators and memory hooks.
 class MappedResource final : public std::pmr::memory_resource {
   void* do_allocate(size_t size, size_t /*alignment*/) override {
     const intptr_t start =
@@ -45,7 +46,8 @@ uint64_t soft_limit(decltype(RLIMIT_AS) resource) {
   return limit.rlim_cur;
 }
 
-// Empty on failure. Unless `range` begins at 0, it is there or nowhere.
+// Reserves addresses, without access. A `range` that begins at 0 may go anywhere, and any other
+// only where it says. Empty on failure.
 os::Range reserve(os::Range range) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (range.begin ? MAP_FIXED_NOREPLACE : 0);
   const intptr_t start = os::raw::map(range, PROT_NONE, flags | MAP_NORESERVE);
@@ -53,7 +55,7 @@ os::Range reserve(os::Range range) {
   return {static_cast<uintptr_t>(start), start + range.size()};
 }
 
-// As many addresses as the machine has memory, if that leaves the program most of its own.
+// Reserves as many addresses as the machine has memory, if that leaves the program most of its own.
 os::Range reserve_arena() {
   struct sysinfo machine {};
   sysinfo(&machine);
@@ -69,7 +71,7 @@ os::Range reserve_arena() {
   return {};
 }
 
-// This process's blocks. The caller holds the mutex.
+// Allocates this process's blocks from one memfd. `state.mutex` guards it.
 class Arena {
  public:
   struct Block {
@@ -148,8 +150,8 @@ class Arena {
     return before->first + before->second.size > range.begin ? before : after;
   }
 
-  // By a quarter at least, since peers map the used part anew when an MR lies beyond what they
-  // have.
+  // Makes more of the arena usable. It grows by at least a quarter, since peers map the used part
+  // anew when an MR lies beyond what they have.
   bool grow(size_t needed) {
     const size_t step = os::page_ceiling(std::max({needed, used_.size() / 4, kLeastGrowth}));
     const os::Range more = os::Range{used_.end, used_.end + step} & range_;
@@ -207,7 +209,8 @@ class Arena {
   Blocks blocks_{&records_};
 };
 
-// Has no destructor: blocks may be freed at any point of the process's exit.
+// The arena and its addresses, which `mutex` guards. It has no destructor, since blocks may be
+// freed at any point of the process's exit.
 struct State {
   std::mutex mutex;
   os::Range reserved;  // For this process's arena: the addresses that no ancestor has used.
@@ -218,7 +221,7 @@ struct State {
 };
 constinit State state;
 
-// Holds the mutex, and restores errno, as free() and posix_memalign() must.
+// Holds `state.mutex` for a scope, and restores errno, as free() and posix_memalign() must.
 class Entered {
  public:
   Entered() = default;
@@ -231,7 +234,8 @@ class Entered {
   const std::lock_guard<std::mutex> lock_{state.mutex};
 };
 
-// For a child whose parent has asked, by MADV_DOFORK, that it inherit some blocks.
+// Reserves the unmapped parts of `range`, in a child whose parent has asked by MADV_DOFORK that it
+// inherit some blocks.
 void reserve_gaps(os::Range range) {
   const os::NoCancel no_cancel;
   uintptr_t gap = range.begin;
@@ -241,7 +245,7 @@ void reserve_gaps(os::Range range) {
   reserve({gap, range.end});
 }
 
-// TSan knows our calls by their return address, which a tail call would lose.
+// The empty asm prevents a tail call: TSan knows the library's calls by their return address.
 void unlock_after_fork() {
   state.mutex.unlock();
   asm volatile("");
@@ -264,7 +268,8 @@ void start_child() {
   pthread_atfork([] { state.mutex.lock(); }, unlock_after_fork, start_child);
 }
 
-// Null if there can be none. The caller holds the mutex. Throws std::bad_alloc.
+// The arena, which is made at first use; null if no addresses can be had. The caller holds the
+// mutex. Throws std::bad_alloc.
 Arena* arena_on_demand() {
   if (!std::exchange(state.tried_to_reserve, true)) {
     state.reserved = reserve_arena();
@@ -276,7 +281,8 @@ Arena* arena_on_demand() {
   return state.arena;
 }
 
-// Its addresses stay reserved, for the next arena. The caller holds the mutex.
+// Ends an arena that is empty and not kept. Its addresses stay reserved for the next arena. The
+// caller holds the mutex.
 void end_arena_if_unused() {
   if (state.keep || !state.arena || !state.arena->empty()) return;
   constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
@@ -284,8 +290,8 @@ void end_arena_if_unused() {
     std::destroy_at(std::exchange(state.arena, nullptr));
 }
 
-// Blocks are the program's memory. The other reserved addresses must not count against
-// RLIMIT_MEMLOCK. This uses the heap, so the caller does not hold the mutex.
+// Keeps the reserved addresses that hold no blocks out of mlockall, so that they do not count
+// against RLIMIT_MEMLOCK. This uses the heap, so the caller does not hold the mutex.
 void hide_unused_from_mlockall() {
   if (state.reserved.empty()) return;
   const os::InLibrary in_library;
@@ -351,7 +357,8 @@ void release(void* block) {
     size = found->size;
   }
   // A registration cache, such as UCX's, keeps an MR until its hooks in libc hear that the pages
-  // have gone, so the block would stay pinned for good. SegmentHeader pages keep their contents.
+  // have gone, so the block would stay pinned for good. This call tells the hooks. Shared pages
+  // keep their contents.
   const int error = errno;
   madvise(block, size, MADV_DONTNEED);
   errno = error;

@@ -21,23 +21,26 @@ struct Bounds {
 };
 inline constinit Bounds bounds;
 
-// Whether the block is one of these. It costs one range test.
+// Whether the block is from the arena. This costs one range test.
 inline bool owns(const void* block) {
   // Acquire: `begin` is valid once the size is not 0. Pairs with the store in Arena::grow().
   const size_t size = bounds.size.load(std::memory_order_acquire);
   return reinterpret_cast<uintptr_t>(block) - bounds.begin < size;
 }
-// These two are for a block that is. The size is in whole pages, and 0 for an ancestor's block.
+// size_of() and release() are for a block that the arena owns. The size is in whole pages, and 0
+// for an ancestor process's block.
 size_t size_of(const void* block);
 void release(void* block);
 
-// Whether the arena and its descriptor stay when it has no blocks. Closing the device ends that.
+// Sets whether the arena and its descriptor stay when it has no blocks, as they do while the device
+// is open.
 void keep_arena(bool keep);
 
 // Whether a mapping is of the arena's file. The program may have mapped another over a block.
 bool is_arena(const os::Vma& vma);
 
-// Null if the arena cannot serve. `alignment` is a power of two. These all leave errno alone.
+// Null if the arena cannot serve the request. `alignment` is a power of two. Like the functions
+// above, it leaves errno alone.
 void* allocate(size_t size, size_t alignment);
 
 // Whole pages for the device's own allocations: from the arena, or else from the heap.
@@ -49,7 +52,7 @@ using Pages = std::unique_ptr<void, FreePages>;
 Pages allocate_pages(size_t size);
 
 // Keeps the blocks under an MR from being reused, so that a request for a block that the program
-// has freed never reaches a later allocation.
+// has freed never reaches a later allocation. The arena's mutex guards the counts of pins.
 class Pin {
  public:
   Pin() = default;
@@ -64,7 +67,8 @@ class Pin {
 
  private:
   os::Range range_;
-  // Of the latest block when the pin was made. Later blocks in the range are not pinned.
+  // The serial number of the latest block when the pin was made. Later blocks in the range are not
+  // pinned.
   uint64_t serial_ = 0;
 };
 

@@ -12,7 +12,8 @@ namespace hv::mr {
 namespace {
 
 // Tests the mutex and enters the kernel in one restartable sequence. rseq(2) forbids system calls
-// inside one, but the last instruction leaves it. Nothing if it was aborted, or the mutex is free.
+// inside a sequence, but this call is its last instruction, and so leaves it. The result is empty
+// if the sequence was aborted, or the mutex is free.
 std::optional<ssize_t> call_while_held([[maybe_unused]] const os::RobustMutex& alive,
                                        [[maybe_unused]] long result, [[maybe_unused]] long process,
                                        [[maybe_unused]] std::span<const iovec> ours,

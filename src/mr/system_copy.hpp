@@ -12,7 +12,8 @@
 
 namespace hv::mr {
 
-// Our side of one call, for up to `kPieces` pieces. The last bytes of each land last.
+// The local iovecs of one process_vm_writev or process_vm_readv, for up to `kPieces` pieces. The
+// last bytes of each piece land last. It lives on the caller's stack.
 template <size_t kPieces>
 class LocalIovecs {
  public:
@@ -30,13 +31,15 @@ class LocalIovecs {
   std::array<iovec, 2 * kPieces> iovecs_;
 };
 
-// Returns how many bytes it has moved, or minus an errno. That is under 2 GiB, and stops at the
-// first page that is missing. With `alive` it gives ESRCH once nobody holds that mutex, however
-// long the caller is stopped: the id may be another process's by then.
+// Makes one system call, and returns how many bytes it has moved, or minus an errno. A call moves
+// under 2 GiB, and stops at the first missing page. With `alive` the result is ESRCH once nobody
+// holds that mutex, however long the caller was stopped: `process` may be another process's id by
+// then.
 ssize_t system_copy(pid_t process, bool write, std::span<const iovec> ours,
                     std::span<const iovec> theirs, const os::RobustMutex* alive = nullptr);
 
-// Between `remote` in the process and `local` in ours, to the end. Returns an errno.
+// Copies all `length` bytes between `remote` in `process` and `local` in ours. Returns 0 or an
+// errno.
 int system_copy(pid_t process, bool write, uint64_t remote, std::byte* local, size_t length);
 
 }  // namespace hv::mr

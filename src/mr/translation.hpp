@@ -1,13 +1,14 @@
-// A translation cache of one entry: what a key meant when it was last resolved. It holds for as
-// long as its owner's epoch does.
+// A translation cache of one entry: what a key meant when it was last resolved. It is valid until
+// the epoch of the key's owner advances.
 #pragma once
 
 #include "mr/keys.hpp"
 
 namespace hv::mr {
 
+// A plain value. The lock of the queue that caches it guards it.
 struct Translation {
-  // For a key that KeyTable::resolve() has just accepted.
+  // `resolved` is a key that KeyTable::resolve() has just accepted.
   static Translation of(KeyTable& keys, uint32_t resolved) {
     const KeyEntry* entry = keys.find(resolved);
     if (!entry) return {};
@@ -22,7 +23,7 @@ struct Translation {
     return wanted == key && !__builtin_add_overflow(at - iova, size, &end) && end <= length;
   }
   [[nodiscard]] uint64_t address(uint64_t at) const { return at + offset; }
-  // In the owner only.
+  // Only the owner may follow this pointer.
   [[nodiscard]] std::byte* data(uint64_t at) const {
     return reinterpret_cast<std::byte*>(at + offset);
   }

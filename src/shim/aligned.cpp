@@ -31,12 +31,13 @@ constinit os::Relaxed<bool> may_share;
 // What the wrappers do beside passing a call on, in one word so that doing nothing costs one test.
 enum Duty : uint8_t { kShare = 1, kServeQuarantine = 2 };
 constinit std::atomic<uint8_t> duties;
-// The next allocator's code. jemalloc's operator new calls aligned_alloc, and its operator delete
-// does not call free, so the blocks that it asks for must be its own.
+// The bounds of the next allocator's code. jemalloc's operator new calls aligned_alloc, and its
+// operator delete does not call free, so the blocks that it asks for must be its own.
 constinit os::Relaxed<uintptr_t> allocator_begin;
 constinit os::Relaxed<uintptr_t> allocator_end;
 
-// Later, dlsym could clear an error that dlerror is yet to give.
+// Looks the functions up at load time. Later, dlsym could clear an error that dlerror is yet to
+// give.
 [[gnu::constructor]] void prepare_aligned_wrappers() {
   next_posix_memalign.get(), next_memalign.get(), next_aligned_alloc.get(), next_valloc.get();
   next_pvalloc.get(), next_malloc_usable_size.get();
@@ -55,7 +56,8 @@ bool reaches_us(const char* name) {
          static_cast<const ElfW(Sym)*>(symbol)->st_shndx == SHN_UNDEF;
 }
 
-// Null if the call is for the next allocator, which also refuses a bad alignment.
+// A block from the arena, or null if the call is for the next allocator, which also refuses a bad
+// alignment.
 void* shareable_block(size_t alignment, size_t size, const void* caller) {
   // Acquire: the allocator's bounds are set. Pairs with share_aligned_allocations().
   const uint8_t due = duties.load(std::memory_order_acquire);

@@ -14,7 +14,8 @@ constinit Next<int(int)> next_close("close");
 constinit Next<int(unsigned, unsigned, int) noexcept> next_close_range("close_range");
 constinit Next<void(int) noexcept> next_closefrom("closefrom");
 
-// Later, dlsym could run in a signal handler, or in a child whose parent held the loader's lock.
+// Looks the functions up at load time. Later, dlsym could run in a signal handler, or in a child
+// whose parent held the loader's lock.
 [[gnu::constructor]] void find_next_closing_functions() {
   next_close.get(), next_close_range.get(), next_closefrom.get();
 }
@@ -33,7 +34,7 @@ extern "C" int close(int fd) {
   return next_close.get()(fd);
 }
 
-// Each flag leaves the descriptors open for the other threads.
+// With any flag, close_range leaves the descriptors open for the other threads, and so for ours.
 extern "C" int close_range(unsigned first, unsigned last, int flags) noexcept {
   if (flags == 0) closing(first, last);
   return next_close_range.get()(first, last, flags);

@@ -1,7 +1,8 @@
 // The wrappers of the calls that give back heap memory. See memory.hpp.
 //
-// glibc's allocator unmaps pages without calling the exported munmap, so they are worked out here:
-// those of a block that has a mapping of its own, and those above the program break when it falls.
+// glibc's allocator unmaps pages without calling the exported munmap, so this file works out which
+// pages go: those of a block that has a mapping of its own, and those above the program break when
+// it falls.
 #include <gnu/libc-version.h>
 #include <malloc.h>
 
@@ -34,11 +35,13 @@ constinit Next<int(size_t) noexcept> next_malloc_trim("malloc_trim");
 constinit Next<int(void*) noexcept> next_brk("brk");
 constinit Next<void*(intptr_t) noexcept> next_sbrk("sbrk");
 
+// The results of heap_wrappers_work(). The first is set when its call of free(nullptr) gets here.
 constinit os::Relaxed<bool> free_probed;
 constinit os::Relaxed<bool> sizes_known;  // The next allocator has its own malloc_usable_size.
 constinit os::Relaxed<bool> is_glibc;
 
-// dlsym frees the text of an earlier error, which brings it back here. That call leaks its block.
+// Finds the next free, and calls it. dlsym frees the text of an earlier error, and so calls this
+// function again; that inner call leaks its block.
 [[gnu::noinline]] void free_before_constructors(void* block) noexcept {
   [[gnu::tls_model("initial-exec")]] static constinit thread_local volatile bool finding = false;
   if (finding) return;
@@ -81,8 +84,8 @@ bool has_own_mapping(void* block) { return is_glibc && (static_cast<size_t*>(blo
                                 : events::touch_unfreed(bytes_of(block));
 }
 
-// Surrounds a call of the allocator's, and makes holes of the pages that the program break falls
-// past.
+// Surrounds a call into the allocator, on the caller's stack. If the program break falls meanwhile,
+// it records the lost pages as unmapped.
 class BreakWatch {
  public:
   BreakWatch() = default;
@@ -106,12 +109,14 @@ class BreakWatch {
 
  private:
   uintptr_t before_ = now();
-  // A hook such as UCX's makes the allocator's munmap heard, under its lock. That must wait for
-  // nobody, and need not, as the MRs of freed blocks have had their grace period.
+  // A hook such as UCX's brings the allocator's munmap to our wrapper, under the allocator's lock.
+  // The wrapper must then wait for no grace period, and need not, as the MRs of freed blocks have
+  // had theirs.
   std::optional<os::InLibrary> in_allocator_{std::in_place};
 };
 
-// A block of the library's own is no buffer of the program's, even if an MR covers it.
+// Tells the MRs over `bytes` of a free. A block of the library's own is no buffer of the program's,
+// even if an MR covers it.
 void announce_free(os::Range bytes) {
   if (!os::InLibrary::now() && events::touch_unfreed(bytes)) events::before_free(bytes);
 }

@@ -1,5 +1,6 @@
-// libc's calls by which a process leaves without running destructors. An adapter would have
-// acknowledged every message that the program has polled, where the wire may have delayed the ACK.
+// The wrappers of libc's calls by which a process ends without running destructors. An adapter
+// would have acknowledged every message that the program has polled, so these send the wire's
+// delayed ACKs first.
 #include "shim/leaving.hpp"
 
 #include <alloca.h>
@@ -29,7 +30,8 @@ constinit Next<int(const char*, Strings, Strings)> next_execve("execve");
 constinit Next<int(const char*, Strings, Strings)> next_execvpe("execvpe");
 constinit Next<int(int, Strings, Strings)> next_fexecve("fexecve");
 
-// Later, dlsym could run in a signal handler, or in a child whose parent held the loader's lock.
+// Looks the functions up at load time. Later, dlsym could run in a signal handler, or in a child
+// whose parent held the loader's lock.
 [[gnu::constructor]] void prepare_for_leaving() {
   next_exit.get(), next_abort.get(), next_assert.get(), next_execv.get(), next_execvp.get();
   next_execve.get(), next_execvpe.get(), next_fexecve.get(), next_assert_perror.get(),
@@ -67,7 +69,7 @@ void _exit(int status) { leave(next_exit, status), __builtin_unreachable(); }
 void _Exit(int status) noexcept { _exit(status); }
 void abort() noexcept { leave(next_abort), __builtin_unreachable(); }
 
-// These three call abort or _exit inside libc, which passes us by.
+// The next three functions call abort or _exit inside libc, which bypasses the wrappers above.
 [[noreturn]] void __assert_fail(const char* assertion, const char* file, unsigned line,
                                 const char* function) noexcept {
   leave(next_assert, assertion, file, line, function), __builtin_unreachable();
@@ -97,7 +99,7 @@ int fexecve(int fd, Strings argv, Strings envp) noexcept {
   return leave(next_fexecve, fd, argv, envp);
 }
 
-// glibc has had it only since 2.34.
+// This makes the system call itself, since glibc has had execveat only since 2.34.
 int execveat(int folder, const char* path, Strings argv, Strings envp, int flags) noexcept {
   before_leaving();
   return static_cast<int>(syscall(SYS_execveat, folder, path, argv, envp, flags));

@@ -9,9 +9,10 @@ namespace hv::shim {
 // in a signal handler, or in the child of a vfork; and an exec may yet fail.
 void before_leaving() noexcept;
 
-// The open device's first descriptor, or -1. A program that closes it is closing all.
+// The open device's first descriptor, or -1. A program that closes this descriptor is closing all
+// of them.
 inline constinit os::Relaxed<int> first_descriptor{-1};
-// Runs before a call that closes it, perhaps in the child of a vfork.
+// Runs before a call that closes `first_descriptor`, perhaps in the child of a vfork.
 void before_closing_all() noexcept;
 
 }  // namespace hv::shim

@@ -44,14 +44,16 @@ constinit Next<int(int) noexcept> next_mlockall("mlockall");
 
 constinit os::Relaxed<bool> munmap_probed;
 
-// Later, dlsym could run in a signal handler, or clear an error that dlerror is yet to give.
+// Looks the functions up at load time. Later, dlsym could run in a signal handler, or clear an
+// error that dlerror is yet to give.
 [[gnu::constructor]] void find_next_mapping_functions() {
   next_mmap.get(), next_mmap64.get(), next_munmap.get(), next_mremap.get(), next_mprotect.get();
   next_pkey_mprotect.get(), next_shmat.get(), next_shmdt.get(), next_syscall.get();
   next_mlockall.get(), next_madvise.get(), next_dlclose.get();
 }
 
-// Empty if the kernel will refuse the address or the length, or if there is no MR to care.
+// The pages that a call names. Empty if the kernel will refuse the address or the length, or if
+// there is no MR.
 os::Range pages_at(const void* address, size_t length) {
   const auto begin = reinterpret_cast<uintptr_t>(address);
   if (!events::any() || begin != os::page_floor(begin)) return {};
@@ -64,7 +66,8 @@ void count_call() { events::mapping_calls.fetch_add(1, std::memory_order_relaxed
 // The functions that take a `caller` are the wrappers' slow paths. They are never inlined, since a
 // function whose locals have their addresses taken makes no tail call.
 
-// For a `call` that unmaps or replaces all the pages if it returns true.
+// Makes a `call` that returns true if it has unmapped or replaced all of `pages`, and records the
+// outcome.
 template <class Call>
 void unmap_pages(os::Range pages, const void* caller, Call call) {
   const Caller mark(caller);
@@ -137,7 +140,8 @@ bool replaces(int flags) { return (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) ==
 
 constexpr int kGuardInstall = 102;  // MADV_GUARD_INSTALL, since Linux 6.13.
 
-// The pages are dropped, and their payloads must not land in those that follow.
+// For advice that drops pages. Payloads for the old pages are placed first, so that none lands in
+// the new ones.
 [[gnu::noinline]] int madvise_registered(Madvise* next, void* address, size_t length, int advice,
                                          const void* caller) {
   const Caller mark(caller);
@@ -160,7 +164,7 @@ constexpr int kGuardInstall = 102;  // MADV_GUARD_INSTALL, since Linux 6.13.
     return 0;
   };
   dl_iterate_phdr(collect, &segments);
-  // Not inside the callback, which has the loader's lock.
+  // before_free() may wait, so it must not run inside the callback, which holds the loader's lock.
   for (const os::Range bytes : segments) events::before_free(bytes);
   return next_dlclose.get()(handle);
 }
@@ -205,7 +209,8 @@ os::Range attachment_at(uintptr_t address) {
   return result;
 }
 
-// The functions that are always inlined are the filters. `next` makes the call itself.
+// The filters, which are always inlined, send a call that touches an MR to its slow path. `next`
+// makes the call itself.
 
 [[gnu::always_inline]] inline int filter_munmap(Munmap* next, void* address, size_t length,
                                                 const void* caller) {
@@ -244,8 +249,9 @@ os::Range attachment_at(uintptr_t address) {
                                                  int advice, const void* caller) {
   const bool drops = advice == MADV_DONTNEED || advice == MADV_FREE || advice == MADV_REMOVE ||
                      advice == kGuardInstall;
-  // An allocator may call this under its lock, for MRs that have no payloads: those that are freed,
-  // and all if it stands before us.
+  // An allocator may call madvise under its lock, where we must not wait. The MRs concerned then
+  // have no payloads: freed MRs take none, and no MR does if the allocator comes before this
+  // library.
   if (!drops || !events::hears_heap || !events::touch_unfreed(pages_at(address, length)))
     return next(address, length, advice);
   return madvise_registered(next, address, length, advice, caller);
@@ -263,8 +269,8 @@ os::Range attachment_at(uintptr_t address) {
   return events::any() ? shmdt_registered(next, address, caller) : next(address);
 }
 
-// One of those calls by its number. Not through libc's function: a library that has patched that,
-// as UCX does, ends its hook with syscall(), and would be called again.
+// Makes a wrapped call by its system call number. It avoids libc's function, since a library that
+// has patched that function, as UCX does, ends its hook with syscall(), and would be called again.
 template <long number, class Result, class... Arguments>
 Result by_number(Arguments... arguments) noexcept {
   return (Result)next_syscall.get()(number, (long)arguments...);  // Integers, or pointers.
@@ -301,7 +307,8 @@ extern "C" void* mmap64(void* address, size_t length, int protection, int flags,
                      __builtin_return_address(0));
 }
 
-// A function with a va_list makes no tail call, but ThreadSanitizer does not watch this one.
+// A function with a va_list makes no tail call, which is harmless here: ThreadSanitizer does not
+// watch mremap.
 extern "C" void* mremap(void* address, size_t old_size, size_t new_size, int flags, ...) noexcept {
   void* to = nullptr;
   if (flags & (MREMAP_FIXED | MREMAP_DONTUNMAP)) {
@@ -344,8 +351,9 @@ extern "C" int shmdt(const void* address) noexcept {
   return filter_shmdt(next_shmdt.get(), address, __builtin_return_address(0));
 }
 
-// syscall(). It passes six arguments on, whatever the caller has given, as libc does. It has a name
-// of its own so as not to be noexcept: a thread may be cancelled in a futex wait.
+// The wrapper of syscall(). It passes six arguments on, whatever the caller has given, as libc
+// does. It has a C++ name of its own so as not to be noexcept: a thread may be cancelled in a futex
+// wait.
 long numbered_call(long number, ...) asm("syscall");
 long numbered_call(long number, ...) {
   std::array<long, 6> words{};
@@ -358,7 +366,7 @@ long numbered_call(long number, ...) {
   const auto word_of = [](void* result) { return reinterpret_cast<long>(result); };
   const auto small = [](long word) { return static_cast<int>(word); };
   const void* caller = __builtin_return_address(0);
-  // The library's own calls (os::raw) are those that must not be heard.
+  // The library's own calls (os::raw) must raise no memory event.
   switch (os::is_ours(caller) ? -1 : number) {
     case SYS_munmap:
       return filter_munmap(by_number<SYS_munmap>, pointer(first), second, caller);

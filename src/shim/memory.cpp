@@ -33,10 +33,11 @@ constexpr uint32_t kGotRelocation = R_AARCH64_GLOB_DAT;
 constexpr uint32_t kGotRelocation = UINT32_MAX;  // Only the PLT's slots are hooked.
 #endif
 
+// A function that has a memory wrapper.
 struct Wrapped {
   const char* name;
-  // Programs compare pointers to it, as to a destructor. Only the PLT's slots may then change,
-  // since the others give the function's address.
+  // Programs compare pointers to this function, as when it is a destructor. Only the PLT's slots
+  // may then change, since the other slots give the function's address.
   bool compared = false;
 };
 
@@ -86,7 +87,8 @@ link_map* object_at(const void* address) {
                                                              : nullptr;
 }
 
-// Keeps an object loaded. It is empty if the object has gone already.
+// Keeps a shared object or the program loaded, and reads its dynamic section. It is empty if the
+// object has gone already. It belongs to one thread.
 class LoadedObject {
  public:
   // The program's name is empty.
@@ -99,7 +101,8 @@ class LoadedObject {
   [[nodiscard]] void* handle() const { return handle_.get(); }
   [[nodiscard]] void* find(const char* symbol) const { return dlsym(handle_.get(), symbol); }
 
-  // Calls `visit(name, slot, of_plt)` for each slot of the GOT that holds another object's symbol.
+  // Calls `callback(name, slot, of_plt)` for each slot of the GOT that holds another object's
+  // symbol. `of_plt` is true for a slot that only calls use.
   template <class Callback>
   void for_each_import(Callback callback) const {
     const auto* symbols = table<ElfW(Sym)>(DT_SYMTAB);
@@ -138,7 +141,8 @@ class LoadedObject {
   link_map* map_ = nullptr;
 };
 
-// dlopen inside dl_iterate_phdr would take the loader's two locks in the wrong order.
+// The caller opens the objects afterwards, as dlopen inside dl_iterate_phdr would take the loader's
+// two locks in the wrong order.
 std::vector<std::string> names_of_loaded_objects() {
   std::vector<std::string> names;
   dl_iterate_phdr(

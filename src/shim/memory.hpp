@@ -1,9 +1,9 @@
 // What the wrappers of libc's memory calls have in common. They report to mr/memory_events.hpp.
 //
-// A call that touches no MR goes on by a tail call, unless it is variadic. ThreadSanitizer ignores
-// calls whose return address is in this library (sanitizers.cpp), and has to see the program's. The
-// compiler makes such a call from a noexcept wrapper only if the next function's type is noexcept
-// too.
+// A wrapper passes on a call that touches no MR by a tail call, unless the call is variadic. The
+// reason is ThreadSanitizer: it ignores calls whose return address is in this library
+// (sanitizers.cpp), and has to see the program's. The compiler makes a tail call from a noexcept
+// wrapper only if the next function's type is noexcept too.
 #pragma once
 
 #include <optional>
@@ -14,11 +14,12 @@
 
 namespace hv::shim {
 
-// Finds out whether all the program's calls reach the wrappers. They do not if an allocator stands
-// before the library, or libc does. In the latter case this hooks the calls of the objects that are
-// loaded now. It takes the loader's lock.
+// Finds out whether all the program's calls reach the wrappers. They do not if an allocator or libc
+// comes before this library in the loader's order. In libc's case this function hooks the calls of
+// the objects that are loaded now. Under --check it also hooks their malloc and calloc. It takes
+// the loader's lock.
 void probe_memory_wrappers();
-// For these two, `program` is the loader's handle for the global scope.
+// The two halves of that probe. `program` is the loader's handle for the global scope.
 bool mapping_wrappers_work(void* program);
 bool heap_wrappers_work(void* program);
 
@@ -35,7 +36,7 @@ void* allocation_hook(std::string_view name);
 // they would go on using a stale MR. Keeps errno. The caller is not inside an events::Change.
 void tell_munmap_hook(os::Range pages);
 
-// Puts a wrapper inside os::InLibrary if its caller is.
+// Marks a wrapper's thread as os::InLibrary for a scope, if this library called the wrapper.
 class Caller {
  public:
   explicit Caller(const void* return_address) {

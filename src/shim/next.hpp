@@ -14,8 +14,9 @@ namespace hv::shim {
   return next ? next : dlsym(RTLD_DEFAULT, name);
 }
 
-// Declare one `constinit`: an allocator may call a wrapper before any constructor, or from inside
-// dlsym, so neither a dynamic initializer nor a guarded static will do.
+// Caches the next definition of one wrapped function. It needs no lock, since every thread finds
+// the same address. Declare each `constinit`: an allocator may call a wrapper before any
+// constructor, or from inside dlsym, so neither a dynamic initializer nor a guarded static will do.
 template <class Function>
 class Next {
  public:

@@ -19,16 +19,17 @@ constinit Next<Signal> next_sysv_signal("__sysv_signal");
 constinit Next<Mask> next_sigprocmask("sigprocmask");
 constinit Next<Mask> next_pthread_sigmask("pthread_sigmask");
 
-// Later, dlsym could run in a signal's handler.
+// Looks the functions up at load time. Later, dlsym could run in a signal's handler.
 [[gnu::constructor]] void find_next_signal_functions() {
   next_sigaction.get(), next_signal.get(), next_sysv_signal.get();
   next_sigprocmask.get(), next_pthread_sigmask.get();
 }
 
-// Not before the device is opened: a sanitizer installs its handler while it is still starting.
+// SIGBUS is guarded only once the device has been opened: a sanitizer installs its handler while it
+// is still starting.
 bool is_guarded(int number) { return number == SIGBUS && mr::events::watched; }
 
-// signal(2) gives the flags of each variant.
+// Does what signal() does, for SIGBUS. signal(2) gives the `flags` of each variant.
 [[gnu::noinline]] sighandler_t set_bus_handler(sighandler_t handler, unsigned flags) {
   struct sigaction action {};
   action.sa_handler = handler;
@@ -57,7 +58,7 @@ extern "C" sighandler_t signal(int number, sighandler_t handler) noexcept {
   return set_bus_handler(handler, SA_RESTART);
 }
 
-// What signal() is under a strict -std=.
+// glibc's header turns signal() into this function under a strict -std=.
 extern "C" sighandler_t __sysv_signal(int number, sighandler_t handler) noexcept {
   if (!is_guarded(number) || handler == SIG_ERR) return next_sysv_signal.get()(number, handler);
   return set_bus_handler(handler, SA_RESETHAND | SA_NODEFER);
