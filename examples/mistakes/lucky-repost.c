@@ -7,13 +7,16 @@ enum { kMessages = 4 };
 void server(void) {
   connect_qp();
   const char* message = buffer + mr->length - 1;
+  int intact = 0;
   receive(1);
   for (int number = 1; number <= kMessages; ++number) {
     completion();
     if (!fixed) receive(1);
-    EXPECT(*message == number);
+    intact += *message == number;
     if (fixed) receive(1);
   }
+  meet();
+  EXPECT(intact == kMessages);
 }
 
 void client(void) {
@@ -25,4 +28,5 @@ void client(void) {
     post(wr);
   }
   for (int number = 1; number <= kMessages; ++number) completion();
+  meet();
 }

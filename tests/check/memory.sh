@@ -85,7 +85,7 @@ test_chaos_fills_a_buffer_that_is_posted_again() {
   for seed in {1..20}; do
     "${run[@]}" --chaos="$seed" -- "$mistakes/lucky-repost" 2>stderr || break
   done
-  error_has 'failed: \*message == number'
+  error_has 'failed: intact == kMessages'
 }
 
 test_objects_that_end_with_their_context() {
