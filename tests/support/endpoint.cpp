@@ -7,7 +7,7 @@ namespace hv::test {
 Endpoint::Endpoint(const Options& chosen)
     : options(chosen),
       buffer(chosen.bytes, chosen.memory),
-      context(open_device()),
+      context(open_device(chosen.device)),
       pd(own(ibv_alloc_pd(context), "ibv_alloc_pd")),
       mr(register_memory(pd, buffer.all(), chosen.mr_access)),
       channel(own(ibv_create_comp_channel(context), "ibv_create_comp_channel")),
@@ -54,13 +54,15 @@ Card Endpoint::card(size_t index) const {
   // Sequence numbers start just short of wrapping round.
   Card card{.qpn = qpn, .psn = 0xfffff0 + qpn % 13, .address = address_of(buffer.data())};
   if (mr) card.rkey = mr->rkey;
-  require_zero(ibv_query_gid(context, 1, 0, &card.gid), "ibv_query_gid");
+  require_zero(ibv_query_gid(context, 1, options.gid_index, &card.gid), "ibv_query_gid");
   return card;
 }
 
 ibv_ah_attr Endpoint::path_to(const Card& remote) const {
   if (!options.grh) return {.port_num = 1};
-  return {.grh = {.dgid = remote.gid, .hop_limit = 64}, .is_global = 1, .port_num = 1};
+  return {.grh = {.dgid = remote.gid, .sgid_index = options.gid_index, .hop_limit = 64},
+          .is_global = 1,
+          .port_num = 1};
 }
 
 Transition Endpoint::transition(ibv_qp_state to, const Card& remote, size_t index) const {

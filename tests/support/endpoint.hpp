@@ -33,6 +33,9 @@ struct Options {
   uint8_t min_rnr_timer = 12;
   uint8_t max_dest_rd_atomic = 4;
   bool grh = true;
+
+  size_t device = 0;  // its place in the device list
+  uint8_t gid_index = 0;
 };
 
 inline constexpr uint32_t kSges = 4;

@@ -39,11 +39,12 @@ void Destroy::operator()(ibv_xrcd* xrcd) const {
   expect_zero(ibv_close_xrcd(xrcd), "ibv_close_xrcd");
 }
 
-Owned<ibv_context> open_device() {
-  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(ibv_get_device_list(nullptr),
+Owned<ibv_context> open_device(size_t index) {
+  int count = 0;
+  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(ibv_get_device_list(&count),
                                                                   ibv_free_device_list);
-  require(list != nullptr && *list != nullptr, "ibv_get_device_list");
-  auto context = own(ibv_open_device(*list), "ibv_open_device");
+  require(list != nullptr && index < static_cast<size_t>(count), "ibv_get_device_list");
+  auto context = own(ibv_open_device(list.get()[index]), "ibv_open_device");
   ++contexts;
   return context;
 }

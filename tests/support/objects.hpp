@@ -54,7 +54,7 @@ inline constexpr unsigned kRemoteAccess =
     IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
 inline constexpr unsigned kFullAccess = IBV_ACCESS_LOCAL_WRITE | kRemoteAccess;
 
-Owned<ibv_context> open_device();
+Owned<ibv_context> open_device(size_t index = 0);
 int open_contexts();
 ibv_device_attr limits_of(ibv_context* context);
 Owned<ibv_mr> register_memory(ibv_pd* pd, Bytes bytes, unsigned access = kFullAccess);
