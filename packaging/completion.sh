@@ -12,7 +12,7 @@ _hostverbs_value() {
     --allow | --deny) _hostverbs_offer -W "@rules@" ;;
     --like)
       compopt -o filenames 2>/dev/null
-      _hostverbs_offer -W "connectx e810 infiniband"
+      _hostverbs_offer -W "connectx e810 infiniband iwarp soft-roce"
       _hostverbs_offer -o plusdirs -f -X '!*.toml'
       ;;
     --pcap | --report | --suppress) compopt -o default 2>/dev/null ;;
