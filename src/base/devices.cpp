@@ -64,7 +64,7 @@ DeviceInfo describe(const std::optional<os::Address>& only, const Profile& profi
   } else if (const auto found = os::find_address(addresses, *only)) {
     own.push_back(*found);
   }
-  return {.name = "hostverbs0",
+  return {.name = kDefaultDeviceName,
           .address = only ? *only : own.front().address,
           .interface_up = !only || (!own.empty() && own.front().carrier),
           .guid = guid_of(only),

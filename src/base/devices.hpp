@@ -7,6 +7,8 @@
 
 namespace hv {
 
+constexpr const char* kDefaultDeviceName = "hostverbs0";
+
 // An entry of a GID table.
 struct Gid {
   os::Address value;    // What ibv_query_gid returns.

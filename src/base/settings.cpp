@@ -59,7 +59,10 @@ void add_device(std::vector<NamedDevice>& devices, std::string_view text) {
     throw BadSetting(fmt::format("{} is not a unicast address", address.text()));
   }
   for (const NamedDevice& other : devices) {
-    if (other.name == name) throw BadSetting(fmt::format("two devices are named {}", name));
+    // --fault ignores letter case.
+    if (normalized(other.name) == normalized(name)) {
+      throw BadSetting(fmt::format("two devices are named {}", name));
+    }
     if (other.address == address) {
       throw BadSetting(
           fmt::format("{} and {} both have the address {}", other.name, name, address.text()));

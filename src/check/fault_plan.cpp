@@ -1,6 +1,7 @@
 #include "check/fault_plan.hpp"
 
 #include <cstring>
+#include <utility>
 
 #include "base/opcodes.hpp"
 #include "check/words.hpp"
@@ -156,7 +157,13 @@ void add_spec(FaultPlan& plan, std::string what) {
     return;
   }
 
+  std::string device;
+  if (std::optional<std::string> rest = cut(what, ':')) device = std::exchange(what, *rest);
   FaultSpec spec = subject_in(what);
+  spec.device = device;
+  if (!device.empty() && spec.kind > FaultKind::kPortDown && spec.kind != FaultKind::kRequest) {
+    throw BadSetting(fmt::format("{} strikes the whole process, so it takes no device", what));
+  }
   if (spec.kind == FaultKind::kVerb) {
     spec.result = errno_in(needed("ENOMEM"));
   } else if (spec.kind == FaultKind::kRequest) {
@@ -184,6 +191,17 @@ FaultPlan FaultPlan::parse(std::string_view text) {
     }
   }
   return plan;
+}
+
+void FaultPlan::require_devices(const Settings& settings) const {
+  std::vector<std::string> names;
+  for (const NamedDevice& device : settings.devices) names.push_back(normalized(device.name));
+  if (names.empty()) names.emplace_back(kDefaultDeviceName);
+  for (const FaultSpec& spec : specs) {
+    if (spec.device.empty() || std::ranges::count(names, spec.device) != 0) continue;
+    throw BadSetting(fmt::format("--fault names the device {:?}, but the devices are {}",
+                                 spec.device, fmt::join(names, ", ")));
+  }
 }
 
 bool FaultPlan::has(FaultKind kind) const {

@@ -1,10 +1,11 @@
-// --fault: the grammar, WHAT[=VALUE][@WHEN].
+// --fault: the grammar, [DEVICE:]WHAT[=VALUE][@WHEN].
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/devices.hpp"
 #include "os/clock.hpp"
 
 namespace hv::check {
@@ -36,6 +37,11 @@ struct FaultSpec {
   int result = 0;        // An errno, or a completion's status.
   std::optional<os::Duration> duration;
   When when;
+  std::string device;  // In lower case. Empty for all devices.
+
+  [[nodiscard]] bool applies_to(const DeviceInfo& info) const {
+    return device.empty() || device == normalized(info.name);
+  }
 };
 
 struct FaultPlan {
@@ -43,6 +49,9 @@ struct FaultPlan {
   static FaultPlan parse(std::string_view text);
 
   [[nodiscard]] bool has(FaultSpec::Kind kind) const;
+
+  // Throws BadSetting if a spec names a device that the settings lack.
+  void require_devices(const Settings& settings) const;
 
   std::vector<FaultSpec> specs;
   std::optional<uint64_t> seed;

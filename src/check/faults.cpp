@@ -27,7 +27,7 @@ class Faults final : public verbs::Observer {
       : driver_(driver), process_(process), timer_(driver.loop, [this] { act(); }) {
     for (const FaultSpec& spec : process.options.faults.specs) {
       if (spec.when.after && happens_once(spec))
-        schedule(process.triggers.start + *spec.when.after, &spec);
+        schedule(process.triggers.start + *spec.when.after, {&spec});
     }
   }
 
@@ -44,10 +44,10 @@ class Faults final : public verbs::Observer {
   }
 
   void decide(verbs::Fate& fate) override {
-    if (fired(Mishap::kDrop)) fate.copies = 0;
-    if (fired(Mishap::kDuplicate)) fate.copies *= 2;
-    if (fired(Mishap::kReorder)) fate.delay += kReorderDelay;
-    if (const FaultSpec* delay = fired(Mishap::kDelay)) fate.delay += *delay->duration;
+    if (fired(Mishap::kDrop, fate.device)) fate.copies = 0;
+    if (fired(Mishap::kDuplicate, fate.device)) fate.copies *= 2;
+    if (fired(Mishap::kReorder, fate.device)) fate.delay += kReorderDelay;
+    if (const FaultSpec* delay = fired(Mishap::kDelay, fate.device)) fate.delay += *delay->duration;
   }
 
   void changing(os::Range bytes) override {
@@ -58,28 +58,37 @@ class Faults final : public verbs::Observer {
   }
 
   // Returns the fault that fails the request, if any.
-  const FaultSpec* count_request(ibv_wr_opcode opcode) {
+  const FaultSpec* count_request(ibv_wr_opcode opcode, const verbs::Device& poster) {
     for (const Mishap kind : {Mishap::kPortDown, Mishap::kDeviceFatal}) {
-      const FaultSpec* spec = fired(kind);
-      if (!spec || port_down_) continue;
-      port_down_ = true;
-      for (verbs::Device& device : driver_.devices)
-        device.set_down_silently(verbs::DownCause::kFault);  // Before the request leaves.
-      schedule(os::Clock::now(), spec);
+      const FaultSpec* spec = fired(kind, &poster);
+      if (!spec || poster.is_down_for(verbs::DownCause::kFault)) continue;
+      for (verbs::Device& device : driver_.devices) {
+        // Before the request leaves.
+        if (spec->applies_to(device.info)) device.set_down_silently(verbs::DownCause::kFault);
+      }
+      schedule(os::Clock::now(), {spec});
     }
-    return process_.triggers.fired(
-        [&](const FaultSpec& spec) { return spec.opcodes >> opcode & 1; });
+    return process_.triggers.fired([&](const FaultSpec& spec) {
+      return (spec.opcodes >> opcode & 1) && spec.applies_to(poster.info);
+    });
   }
 
  private:
+  // The start or the end of a fault that happens once.
+  struct Appointment {
+    const FaultSpec* spec;
+    bool ends = false;
+  };
+
   static bool happens_once(const FaultSpec& spec) {
     return spec.kind >= Mishap::kPortDown && spec.kind <= Mishap::kPowerLoss;
   }
 
   // The timer sees to what happens once at a set time.
-  const FaultSpec* fired(Mishap kind) {
+  const FaultSpec* fired(Mishap kind, const verbs::Device* device = nullptr) {
     return process_.triggers.fired([&](const FaultSpec& spec) {
-      return spec.kind == kind && !(spec.when.after && happens_once(spec));
+      return spec.kind == kind && !(spec.when.after && happens_once(spec)) &&
+             (spec.device.empty() || (device && spec.applies_to(device->info)));
     });
   }
 
@@ -87,26 +96,25 @@ class Faults final : public verbs::Observer {
     process_.undo_log.lose_power(driver_.regions.memory, Dice({process_.triggers.seed}));
   }
 
-  // With no spec, the port comes back.
-  void schedule(os::Instant when, const FaultSpec* spec) {
+  void schedule(os::Instant when, Appointment appointment) {
     const std::lock_guard held(mutex_);
-    agenda_.emplace(when, spec);
+    agenda_.emplace(when, appointment);
     timer_.set(agenda_.begin()->first);
   }
 
   void act() {
     std::unique_lock held(mutex_);
     if (agenda_.empty()) return;
-    const FaultSpec* spec = agenda_.extract(agenda_.begin()).mapped();
+    const auto [spec, ends] = agenda_.extract(agenda_.begin()).mapped();
     if (!agenda_.empty()) timer_.set(agenda_.begin()->first);
     held.unlock();
-    if (spec && spec->kind == Mishap::kPowerLoss) return lose_power();
+    if (spec->kind == Mishap::kPowerLoss) return lose_power();
     if (process_.device_dead) return;
-    port_down_ = spec != nullptr;
-    if (!spec || spec->kind == Mishap::kPortDown) {
-      if (spec && spec->duration) schedule(os::Clock::now() + *spec->duration, nullptr);
-      for (verbs::Device& device : driver_.devices)
-        device.set_down(verbs::DownCause::kFault, spec != nullptr);
+    if (spec->kind == Mishap::kPortDown) {
+      if (!ends && spec->duration) schedule(os::Clock::now() + *spec->duration, {spec, true});
+      for (verbs::Device& device : driver_.devices) {
+        if (spec->applies_to(device.info)) device.set_down(verbs::DownCause::kFault, !ends);
+      }
       return;
     }
     process_.device_dead = true;
@@ -121,18 +129,17 @@ class Faults final : public verbs::Observer {
   Process& process_;
   const bool loses_power_ = process_.options.faults.has(Mishap::kPowerLoss);
   bool changes_a_file_ = false;
-  os::Relaxed<bool> port_down_;
   std::mutex mutex_;
-  std::multimap<os::Instant, const FaultSpec*> agenda_;
+  std::multimap<os::Instant, Appointment> agenda_;
   os::EventLoop::Timer timer_;
 };
 
 class QpFaults final : public verbs::QpObserver {
  public:
-  explicit QpFaults(Faults& faults) : faults_(faults) {}
+  QpFaults(Faults& faults, const verbs::Device& device) : faults_(faults), device_(device) {}
 
   void posting(const ibv_send_wr& wr, uint32_t count) override {
-    if (const FaultSpec* spec = faults_.count_request(wr.opcode))
+    if (const FaultSpec* spec = faults_.count_request(wr.opcode, device_))
       doomed_.emplace(count, spec->result);
   }
   Outcome admit(uint32_t count) override {
@@ -146,11 +153,12 @@ class QpFaults final : public verbs::QpObserver {
 
  private:
   Faults& faults_;
+  const verbs::Device& device_;
   std::map<uint32_t, int> doomed_;  // Statuses, by the requests' counts.
 };
 
-std::unique_ptr<verbs::QpObserver> Faults::observe(verbs::Qp&) {
-  return std::make_unique<QpFaults>(*this);
+std::unique_ptr<verbs::QpObserver> Faults::observe(verbs::Qp& qp) {
+  return std::make_unique<QpFaults>(*this, qp.device());
 }
 
 }  // namespace

@@ -77,6 +77,11 @@ int cluster_main(Arguments& arguments) {
   if (options.profile.infiniband && topology.hosts > 1) {
     throw BadSetting("--like: InfiniBand has no RoCE packets, so it cannot connect hosts");
   }
+  Settings of_a_host;
+  for (int rail = 1; rail <= topology.rails; ++rail) {
+    of_a_host.devices.push_back({cluster::device_name(rail)});
+  }
+  options.faults.require_devices(of_a_host);
   prepare_run(settings, given);
   set_variables({{kDeviceVariable, device_list(topology)},
                  {kHostfileVariable, cluster::path_of("hostfile")},

@@ -23,6 +23,7 @@ Json json_of(const QpSnapshot& qp) {
   const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   return {
       {"qpn", qp.number},
+      {"device", qp.device},
       {"type", qp.type},
       {"state", qp.state},
       {"peer", qp.peer_qpn ? Json{{"address", qp.peer_address}, {"qpn", *qp.peer_qpn}} : Json()},
@@ -64,6 +65,7 @@ std::string rounded(double number) {
 Row row_of(const QpSnapshot& qp) {
   const auto or_dash = [](const std::string& text) { return text.empty() ? "-" : text; };
   Row row{fmt::format("{:#x}", qp.number),
+          check::printable(qp.device),
           qp.type,
           qp.state,
           qp.peer_qpn ? fmt::format("{:#x}@{}", *qp.peer_qpn, qp.peer_address) : "-",
@@ -80,8 +82,8 @@ Row row_of(const QpSnapshot& qp) {
 }
 
 Row titles() {
-  return {"QP", "TYPE",  "STATE", "PEER",  "LINK",   "MEMORY", "SQ",      "UNSIG",
-          "RQ", "RETRY", "RNR",   "DROPS", "ERRORS", "SENT",   "RECEIVED"};
+  return {"QP",    "DEVICE", "TYPE",  "STATE", "PEER",  "LINK",   "MEMORY", "SQ",
+          "UNSIG", "RQ",     "RETRY", "RNR",   "DROPS", "ERRORS", "SENT",   "RECEIVED"};
 }
 
 void add_table(Lines& lines, const std::vector<Row>& rows) {

@@ -134,8 +134,10 @@ int run_main(Arguments& arguments) {
   if (command.empty()) arguments.refuse("missing the program to run");
 
   const Settings settings = adopt_settings(given);
+  const check::Options options(settings);
+  options.faults.require_devices(settings);
   prepare_run(settings, given);
-  if (needs_collector(check::Options(settings), given)) become_collector_of(command);
+  if (needs_collector(options, given)) become_collector_of(command);
   become(command);
 }
 
@@ -144,6 +146,7 @@ int env_main(Arguments& arguments) {
   add_setting_options(arguments, given);
   arguments.parse();
   const Settings settings = adopt_settings(given);
+  check::Options(settings).faults.require_devices(settings);
   // For `run` the collector checks the file, as a pipe can be read only once.
   const Suppressions checked(settings.suppress);
   start_files(settings, given);

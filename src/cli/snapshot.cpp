@@ -128,6 +128,7 @@ std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t p
     if (shared.qps[i].type == 0) continue;
     const uint32_t number = identity.block << kQpIndexBits | i;
     snapshot.qps.push_back(snapshot_qp(segment, shared.qps[i], number));
+    snapshot.qps.back().device = shared.device_name(shared.qps[i]);
   }
   return snapshot;
 }

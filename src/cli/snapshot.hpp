@@ -37,6 +37,7 @@ struct QpSnapshot {
   uint64_t rnr_retries;
   uint64_t drops;
   uint64_t errors;
+  std::string device;
 };
 
 struct ProcessSnapshot {

@@ -128,6 +128,7 @@ struct QpRecord {
   // Digests of os::Address. The first is 0 unless the QP's device answers at one address alone.
   os::Relaxed<uint64_t> device;
   os::Relaxed<uint64_t> dest_device;  // Where a connected QP sends to.
+  os::Relaxed<uint8_t> device_index;  // In SegmentHeader::device_names.
   os::Relaxed<uint8_t> mtu;
   os::Relaxed<uint8_t> min_rnr_timer;
   os::Relaxed<uint8_t> max_dest_rd_atomic;

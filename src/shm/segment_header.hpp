@@ -12,7 +12,7 @@
 namespace hv::shm {
 
 // Changes with any structure in the segment. Processes with different layouts do not talk.
-constexpr uint32_t kLayoutVersion = 0x68760008;
+constexpr uint32_t kLayoutVersion = 0x68760009;
 
 // Counts of the packets that have arrived: accepted, or dropped for each cause.
 struct WireCounters {
@@ -35,6 +35,12 @@ struct SegmentHeader {
   void fail(QpRecord& qp, StateWord seen, std::optional<ibv_event_type> event) {
     qp.fail(seen, event);
     advance_epoch();
+  }
+
+  // Another process may have written anything there.
+  [[nodiscard]] std::string device_name(const QpRecord& qp) const {
+    const auto name = device_names[qp.device_index % kMaxDevices];
+    return {name.begin(), std::ranges::find(name, '\0')};
   }
 
   // What `hostverbs ps` and other tools read first.
@@ -61,6 +67,8 @@ struct SegmentHeader {
   os::Relaxed<uint32_t> attendance;  // How often the background thread has begun to spin.
   HazardTable hazards;
   alignas(os::kCacheLinePair) WireCounters wire;
+  // Written before the process has any QP.
+  std::array<std::array<char, IBV_SYSFS_NAME_MAX>, kMaxDevices> device_names;
   GroupTable groups;
   mr::ExportTable exports;
   std::array<QpRecord, kMaxQp> qps;

@@ -30,6 +30,9 @@ class Device {
 
   // Any thread may ask. Relaxed: the port's state orders nothing else.
   [[nodiscard]] bool is_down() const { return causes_.load(std::memory_order_relaxed) != 0; }
+  [[nodiscard]] bool is_down_for(DownCause cause) const {
+    return (causes_.load(std::memory_order_relaxed) & static_cast<uint8_t>(cause)) != 0;
+  }
   // Adds or removes a cause, and raises IBV_EVENT_PORT_ERR or IBV_EVENT_PORT_ACTIVE if the port's
   // state then differs from what the contexts last heard.
   void set_down(DownCause cause, bool down);

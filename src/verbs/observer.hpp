@@ -21,6 +21,7 @@ namespace hv::verbs {
 class Channel;
 class Context;
 class Cq;
+class Device;
 class Object;
 class Qp;
 
@@ -136,6 +137,7 @@ class CqObserver {
 struct Fate {
   unsigned copies = 1;
   os::Duration delay{};
+  const Device* device = nullptr;  // Where the packet has arrived, if a device has that address.
 };
 
 // Watches a process's use of the device, and makes the observers of its QPs and CQs.

@@ -112,6 +112,7 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   record_.type = type_;
   record_.pd = pd_number_;
   record_.device = device().digest();
+  record_.device_index = static_cast<uint8_t>(device().info.index);
   follow_cq(*recv_cq_);
   record_.xrc_domain = xrcd_ ? xrcd_->identity() : 0;
   fill_entry(record_.load_word());

@@ -5,6 +5,8 @@ source "$(dirname "$0")/../check/harness.sh"
 
 two=(hostverbs run --device mlx5_0=127.0.1.1 --device RoCE.1=127.0.2.1)
 
+ps_shows() { hostverbs ps --json | jq -e "$1" >/dev/null; }
+
 test_devinfo() {
   exits 0 "${two[@]}" -- ibv_devinfo
   output_has '^hca_id:\s+mlx5_0$'
@@ -41,6 +43,20 @@ test_bad_devices() {
   bad "repeat --device" --address 127.0.1.1 --address 127.0.2.1
   bad "does not go with --device" --address 127.0.1.1 --device a=127.0.2.1
   [[ ! -e started ]] || fail "the program started"
+}
+
+test_bad_faults() {
+  refuses 2 'names the device "mlx5_9"' "${two[@]}" --fault mlx5_9:port-down -- true
+  refuses 2 "takes no device" "${two[@]}" --fault mlx5_0:ibv_reg_mr=ENOMEM -- true
+}
+
+test_ps_names_the_device() {
+  # The server makes its QP, and then waits for a client.
+  start "${two[@]}" -- ibv_rc_pingpong -d RoCE.1 -g 0 -p 18531
+  eventually ps_shows "any(.pid == $started and .qps[0].device == \"RoCE.1\")"
+  hostverbs ps >table
+  grep -Eq '^  0x[0-9a-f]+ +RoCE\.1 +RC ' table || fail "ps does not name the device"
+  stop
 }
 
 test_a_table_with_holes() {

@@ -123,6 +123,39 @@ TEST(Multicast, ReachesOnlyTheAttachedQpOfEachDevice) {
   EXPECT_EQ(ibv_detach_mcast(member.qp(), &group.gid, 0), 0);
 }
 
+TEST(Fault, OfAPortLeavesTheOtherDeviceWorking) {
+  use_devices();
+  setenv("HOSTVERBS_FAULT", "MLX5_1:port-down@2", 1);
+  const Options failing{.timeout = 8, .retry_cnt = 1, .device = 1};
+  Endpoint first;
+  Endpoint first_peer;
+  Endpoint second(failing);
+  Endpoint second_peer(failing);
+  join(first, first_peer);
+  join(second, second_peer);
+  for (int i = 0; i < 3; ++i) ASSERT_EQ(first.execute(kSmallWrite), IBV_WC_SUCCESS);
+  EXPECT_EQ(port_of(second.context).state, IBV_PORT_ACTIVE);
+  second.post(kSmallWrite);
+  second.post(kSmallWrite);
+  EXPECT_EQ(next_event(second.context).event_type, IBV_EVENT_PORT_ERR);
+  EXPECT_EQ(port_of(first.context).state, IBV_PORT_ACTIVE);
+  EXPECT_EQ(first.execute(kSmallWrite), IBV_WC_SUCCESS);
+}
+
+TEST(Fault, OfRequestsOrPacketsStrikesOneDevice) {
+  use_devices("a=127.0.1.1,b=127.0.2.1,c=127.0.3.1");
+  setenv("HOSTVERBS_FAULT", "b:write=REM_OP_ERR,c:drop", 1);
+  for (const auto& [device, status] :
+       {std::pair(size_t{0}, IBV_WC_SUCCESS), {1, IBV_WC_REM_OP_ERR}, {2, IBV_WC_RETRY_EXC_ERR}}) {
+    Options options{.device = device};
+    if (status == IBV_WC_RETRY_EXC_ERR) options.timeout = 8;
+    Endpoint self(options);
+    Endpoint peer(options);
+    join(self, peer);
+    EXPECT_EQ(self.execute(kSmallWrite), status);
+  }
+}
+
 TEST(InfiniBand, EachDeviceHasItsOwnLid) {
   use_devices();
   setenv("HOSTVERBS_LIKE", "infiniband", 1);

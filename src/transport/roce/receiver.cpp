@@ -103,6 +103,7 @@ void Receiver::split(const RxBatch& batch, bool passed) {
 
 void Receiver::apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed) {
   verbs::Fate fate{driver_.devices.is_down_at(batch.flow.destination) ? 0U : 1U};
+  fate.device = driver_.devices.at(batch.flow.destination);
   driver_.observers.tell(&verbs::Observer::decide, fate);
   for (unsigned copy = 0; copy < fate.copies; ++copy) {
     if (fate.delay == os::Duration()) {
