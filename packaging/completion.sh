@@ -15,7 +15,7 @@ _hostverbs_value() {
       _hostverbs_offer -W "connectx e810 infiniband iwarp soft-roce"
       _hostverbs_offer -o plusdirs -f -X '!*.toml'
       ;;
-    --pcap | --report | --suppress) compopt -o default 2>/dev/null ;;
+    --pcap | --report | --suppress | --trace) compopt -o default 2>/dev/null ;;
   esac
 }
 

@@ -139,6 +139,9 @@ constexpr std::array kSettings{
             "Record the packets of all processes in FILE, for\n"
             "Wireshark. Implies --wire",
             keep<&Settings::pcap>, Form::kPath},
+    Setting{"--trace", "HOSTVERBS_TRACE", "FILE",
+            "Write a timeline of all processes' requests to FILE,\nfor Perfetto",
+            keep<&Settings::trace>, Form::kPath},
     Setting{"--check", "HOSTVERBS_CHECK", nullptr,
             "Explain every failure and misuse on stderr. Errors turn\n"
             "exit status 0 into 66",

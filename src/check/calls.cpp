@@ -10,6 +10,7 @@
 #include "check/refusals.hpp"
 #include "check/repost_chaos.hpp"
 #include "check/sanitizers.hpp"
+#include "check/tracer.hpp"
 #include "check/usage.hpp"
 
 namespace hv::check {
@@ -54,12 +55,19 @@ verbs::Driver& with_observers(verbs::Driver& driver) {
     driver.observers.add(make_lifetime_rules(*checker));
     driver.observers.add(make_thread_order());
   }
+  // The tracer changes nothing, and records what the others have decided.
+  if (process->options.trace) driver.observers.add(make_tracer(process->collector));
   return driver;
 }
 
 bool is_checking() {
   const Process* process = Process::get();
   return process && process->options.check;
+}
+
+void fetched(const rdma_cm_event& event) {
+  if (Process* process = Process::peek(); process && process->options.trace)
+    trace_cm_event(process->collector, event);
 }
 
 void after_fork_in_child() {

@@ -16,6 +16,9 @@ verbs::Driver& with_observers(verbs::Driver& driver);
 // Whether this process runs under --check.
 bool is_checking();
 
+// The program is about to get this event from rdma_get_cm_event.
+void fetched(const rdma_cm_event& event);
+
 void after_fork_in_child();
 
 // These make libc's call through `sync`, and note what that has made durable.

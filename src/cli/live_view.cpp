@@ -19,6 +19,9 @@ namespace {
 using Row = std::vector<std::string>;
 using Lines = std::vector<std::string>;
 
+// The last columns of `ps` are totals of bytes, in whose place `top` shows rates.
+constexpr size_t kByteColumns = 4;
+
 Json json_of(const QpSnapshot& qp) {
   const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   return {
@@ -35,6 +38,8 @@ Json json_of(const QpSnapshot& qp) {
        {{"used", qp.receives.used}, {"depth", qp.receives.depth}, {"shared", qp.srq != 0}}},
       {"sent_bytes", qp.sent_bytes},
       {"received_bytes", qp.received_bytes},
+      {"peer_written_bytes", qp.peer_written_bytes},
+      {"peer_read_bytes", qp.peer_read_bytes},
       {"retries", qp.retries},
       {"rnr_retries", qp.rnr_retries},
       {"drops", qp.drops},
@@ -46,6 +51,7 @@ Json json_of(const ProcessSnapshot& process) {
       {"pid", process.pid},
       {"name", process.name},
       {"host", process.host.empty() ? Json() : Json(process.host)},
+      {"run", process.run == 0 ? Json() : Json(process.run)},
       {"stopped", process.stopped},
       {"memory", std::array{"map", "copy", "share"}.at(static_cast<size_t>(process.memory) % 3)}};
   for (const auto& [name, count] : process.packets) object["packets"][name] = count;
@@ -74,16 +80,16 @@ Row row_of(const QpSnapshot& qp) {
           fmt::format("{}/{}", qp.sends.used, qp.sends.depth),
           std::to_string(qp.unsignaled),
           fmt::format("{}{}/{}", qp.srq != 0 ? "srq:" : "", qp.receives.used, qp.receives.depth)};
-  for (const uint64_t count :
-       {qp.retries, qp.rnr_retries, qp.drops, qp.errors, qp.sent_bytes, qp.received_bytes}) {
+  for (const uint64_t count : {qp.retries, qp.rnr_retries, qp.drops, qp.errors, qp.sent_bytes,
+                               qp.received_bytes, qp.peer_written_bytes, qp.peer_read_bytes}) {
     row.push_back(rounded(static_cast<double>(count)));
   }
   return row;
 }
 
 Row titles() {
-  return {"QP",    "DEVICE", "TYPE",  "STATE", "PEER",  "LINK",   "MEMORY", "SQ",
-          "UNSIG", "RQ",     "RETRY", "RNR",   "DROPS", "ERRORS", "SENT",   "RECEIVED"};
+  return {"QP", "DEVICE", "TYPE", "STATE", "PEER",   "LINK", "MEMORY",   "SQ",      "UNSIG",
+          "RQ", "RETRY",  "RNR",  "DROPS", "ERRORS", "SENT", "RECEIVED", "WRITTEN", "READ"};
 }
 
 void add_table(Lines& lines, const std::vector<Row>& rows) {
@@ -157,10 +163,11 @@ class Baseline {
       return rounded(static_cast<double>(now >= before ? now - before : now) / passed.count());
     };
     Row row = row_of(qp);
-    row.resize(row.size() - 2);
+    row.resize(row.size() - kByteColumns);
     row.insert(row.end(),
                {rate(old.sent_bytes, qp.sent_bytes), rate(old.received_bytes, qp.received_bytes),
-                rate(old.requests, qp.requests)});
+                rate(old.peer_written_bytes, qp.peer_written_bytes),
+                rate(old.peer_read_bytes, qp.peer_read_bytes), rate(old.requests, qp.requests)});
     return row;
   }
 
@@ -171,8 +178,8 @@ class Baseline {
 
 }  // namespace
 
-void show_processes(bool json) {
-  const std::vector<ProcessSnapshot> processes = snapshot_processes();
+void show_processes(std::optional<pid_t> run, bool json) {
+  const std::vector<ProcessSnapshot> processes = snapshot_processes(run);
   if (json) {
     Json all = Json::array();
     for (const ProcessSnapshot& process : processes) all.push_back(json_of(process));
@@ -184,14 +191,15 @@ void show_processes(bool json) {
   std::cout << fmt::format("{}\n", fmt::join(lines, "\n"));
 }
 
-void watch_processes(double interval_seconds, std::optional<uint64_t> count) {
+void watch_processes(std::optional<pid_t> run, double interval_seconds,
+                     std::optional<uint64_t> count) {
   Row columns = titles();
-  columns.resize(columns.size() - 2);
-  columns.insert(columns.end(), {"SENT/s", "RECEIVED/s", "REQUESTS/s"});
-  Baseline before(snapshot_processes());
+  columns.resize(columns.size() - kByteColumns);
+  columns.insert(columns.end(), {"SENT/s", "RECEIVED/s", "WRITTEN/s", "READ/s", "REQUESTS/s"});
+  Baseline before(snapshot_processes(run));
   for (uint64_t shown = 0; shown != count; ++shown) {
     std::this_thread::sleep_for(std::chrono::duration<double>(interval_seconds));
-    const std::vector<ProcessSnapshot> processes = snapshot_processes();
+    const std::vector<ProcessSnapshot> processes = snapshot_processes(run);
     Baseline now(processes);
     show_view(describe(processes, columns, [&](pid_t pid, const QpSnapshot& qp) {
       return before.row_with_rates(pid, qp, now);

@@ -13,15 +13,26 @@
 namespace hv::cli {
 namespace {
 
+void add_run_option(Arguments& arguments, std::optional<pid_t>& run) {
+  arguments.add({"--run", "PID",
+                 "Show only the processes of the `hostverbs run` or\n`hostverbs cluster` that has "
+                 "this process id",
+                 [&run](const std::string& value) { run = number_between(value, 1, INT_MAX); }});
+}
+
 int ps_main(Arguments& arguments) {
+  std::optional<pid_t> run;
+  add_run_option(arguments, run);
   bool json = false;
   arguments.add_flag("--json", "Print a JSON array, with an object for each process", json);
   arguments.parse();
-  show_processes(json);
+  show_processes(run, json);
   return 0;
 }
 
 int top_main(Arguments& arguments) {
+  std::optional<pid_t> run;
+  add_run_option(arguments, run);
   double interval = 1;
   std::optional<uint64_t> count;
   arguments.add(
@@ -30,7 +41,7 @@ int top_main(Arguments& arguments) {
   arguments.add({"--count", "N", "End after N views (default: at Ctrl-C)",
                  [&](const std::string& value) { count = number_between(value, 1, INT_MAX); }});
   arguments.parse();
-  watch_processes(interval, count);
+  watch_processes(run, interval, count);
   return 0;
 }
 
@@ -43,7 +54,8 @@ int doctor_main(Arguments& arguments) {
 
 constexpr const char* kColumns =
     "SQ and RQ are slots in use, of the queue's depth. UNSIG counts the requests\n"
-    "after the last signaled one, whose slots no poll can free yet.";
+    "after the last signaled one, whose slots no poll can free yet. WRITTEN and READ\n"
+    "are the bytes of the peer's one-sided requests.";
 
 constexpr std::array kSubcommands{
     Subcommand{"run", " [--] CMD [ARG]...", "Run a program with the device",

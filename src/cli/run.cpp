@@ -122,6 +122,7 @@ Settings adopt_settings(Variables& given) {
 
 void prepare_run(const Settings& settings, const Variables& given) {
   start_files(settings, given);
+  if (given.contains("HOSTVERBS_TRACE")) start_file("--trace", settings.trace, 0666);
   set_variables(loader_variables());
   set_variables({{os::kRunVariable, std::to_string(getpid())}});
   settle_seed(check::Options(settings), given);
@@ -137,8 +138,13 @@ int run_main(Arguments& arguments) {
   const check::Options options(settings);
   options.faults.require_devices(settings);
   prepare_run(settings, given);
-  if (needs_collector(options, given)) become_collector_of(command);
-  become(command);
+  if (!needs_collector(options, given)) become(command);
+  // An inherited trace file is the outer collector's to write.
+  if (std::getenv(check::kCollectorVariable) && !settings.trace.empty() &&
+      !given.contains("HOSTVERBS_TRACE")) {
+    set_variables({{"HOSTVERBS_TRACE", fmt::format("{}.{}", settings.trace, getpid())}});
+  }
+  become_collector_of(command);
 }
 
 int env_main(Arguments& arguments) {

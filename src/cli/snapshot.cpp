@@ -82,6 +82,8 @@ QpSnapshot snapshot_qp(os::SegmentView segment, const shm::QpRecord& record, uin
                 .requests = posted,
                 .sent_bytes = counts.sent_bytes,
                 .received_bytes = counts.received_bytes,
+                .peer_written_bytes = record.peer_traffic.written_bytes,
+                .peer_read_bytes = record.peer_traffic.read_bytes,
                 .retries = counts.retries,
                 .rnr_retries = counts.rnr_retries,
                 .drops = counts.dropped_sends + counts.dropped_packets,
@@ -123,6 +125,7 @@ std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t p
                             {"corrupt", shared.wire.corrupt},
                             {"foreign", shared.wire.foreign},
                             {"overflow", shared.wire.overflow}}};
+  snapshot.run = identity.run;
   snapshot.host = cluster::host_of(process);
   for (uint32_t i = 0; i < std::min<uint32_t>(identity.qps_used, kMaxQp); ++i) {
     if (shared.qps[i].type == 0) continue;
@@ -147,9 +150,20 @@ std::optional<ProcessSnapshot> snapshot_process(const fs::path& process, pid_t p
   return std::nullopt;
 }
 
+// A daemon has left its ancestors, and in a nested run or a cluster a process names another run.
+bool belongs_to(const ProcessSnapshot& process, pid_t run) {
+  constexpr int kDeepest = 1000;  // Ids may be reused while we walk.
+  pid_t ancestor = process.pid;
+  for (int depth = 0; depth < kDeepest && ancestor != run && ancestor != 0; ++depth) {
+    const std::string parent = status_field(fmt::format("/proc/{}", ancestor), "PPid:");
+    ancestor = check::number_in<pid_t>(parent).value_or(0);
+  }
+  return ancestor == run || process.run == run;
+}
+
 }  // namespace
 
-std::vector<ProcessSnapshot> snapshot_processes() {
+std::vector<ProcessSnapshot> snapshot_processes(std::optional<pid_t> run) {
   std::vector<ProcessSnapshot> processes;
   for (const fs::path& process : entries_of("/proc")) {
     const std::optional<pid_t> pid = check::number_in<pid_t>(process.filename().string());
@@ -157,6 +171,8 @@ std::vector<ProcessSnapshot> snapshot_processes() {
       processes.push_back(std::move(*snapshot));
     }
   }
+  if (run)
+    std::erase_if(processes, [&](const auto& process) { return !belongs_to(process, *run); });
   std::ranges::sort(processes, {}, &ProcessSnapshot::pid);
   return processes;
 }

@@ -33,6 +33,8 @@ struct QpSnapshot {
   uint32_t requests;  // Posted since the last reset. It wraps.
   uint64_t sent_bytes;
   uint64_t received_bytes;
+  uint64_t peer_written_bytes;
+  uint64_t peer_read_bytes;
   uint64_t retries;
   uint64_t rnr_retries;
   uint64_t drops;
@@ -47,10 +49,11 @@ struct ProcessSnapshot {
   MemoryMode memory;
   std::vector<std::pair<const char*, uint64_t>> packets;  // Those received, and dropped by cause.
   std::vector<QpSnapshot> qps;
+  pid_t run;         // The `hostverbs run` that it came from, or 0.
   std::string host;  // Empty outside a cluster.
 };
 
 // In the order of their ids; only those whose descriptors this user may look at.
-std::vector<ProcessSnapshot> snapshot_processes();
+std::vector<ProcessSnapshot> snapshot_processes(std::optional<pid_t> run = {});
 
 }  // namespace hv::cli

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
@@ -161,6 +162,13 @@ unsigned count_living_threads() {
       ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %u";
   if (!fields || std::sscanf(fields, kFormat, &state, &count) != 2) return 0;
   return count - (state == 'Z' ? 1 : 0);
+}
+
+pid_t run_pid() {
+  const char* text = secure_getenv(kRunVariable);
+  pid_t pid = 0;
+  if (text) std::from_chars(text, text + std::strlen(text), pid);
+  return pid;
 }
 
 bool is_ancestor(pid_t process) {

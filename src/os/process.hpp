@@ -10,6 +10,8 @@ namespace hv::os {
 
 // `hostverbs run` sets this to the id of the process that it starts.
 constexpr const char* kRunVariable = "HOSTVERBS_RUN_PID";
+// That id, or 0 if this process is of no run.
+pid_t run_pid();
 
 // The number by which /proc knows a thread of a process, or 0 if it does not. The arguments, like
 // all other ids here, are those of our pid namespace, whereas /proc may be an ancestor namespace's,

@@ -52,6 +52,8 @@ class ReceiveQueue {
   }
 
   [[nodiscard]] bool is_full() const { return free_ == spare_; }
+  // The index of the WQE that post() will fill.
+  [[nodiscard]] uint16_t next_wqe() const { return free_; }
 
   // Posts a WR that check() has passed. The caller may set the result's `mark`.
   PostedWr& post(uint64_t wr_id, std::span<const ibv_sge> sges) {

@@ -83,6 +83,19 @@ struct Consumption {
 };
 
 // No lock guards it across processes: a requester reads it under a hazard pointer.
+// The bytes that a QP's peer has written and read with one-sided requests. Whoever executes such a
+// request counts it, and a QP has one requester at a time.
+struct PeerTraffic {
+  void reset() { std::construct_at(this); }
+  // An atomic counts as a write.
+  void count(ibv_wr_opcode opcode, uint32_t length) {
+    (opcode == IBV_WR_RDMA_READ ? read_bytes : written_bytes).add(length);
+  }
+
+  os::Relaxed<uint64_t> written_bytes;
+  os::Relaxed<uint64_t> read_bytes;
+};
+
 struct QpRecord {
   // Seq_cst: after showing a hazard pointer, a requester either sees the owner's change of state
   // here, or the owner's grace period sees the hazard pointer.
@@ -143,6 +156,7 @@ struct QpRecord {
   std::atomic<uint32_t> flushes_asked;
   std::atomic<uint32_t> flushes_made;
   os::Relaxed<int32_t> flush_error;
+  PeerTraffic peer_traffic;
 
   alignas(os::kCacheLinePair) queue::SendCounters sends;
   QpStatistics statistics;

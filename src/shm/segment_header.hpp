@@ -47,6 +47,7 @@ struct SegmentHeader {
   struct Identity {
     os::Relaxed<uint32_t> layout;
     os::Relaxed<pid_t> pid;  // In the process's own pid namespace.
+    os::Relaxed<pid_t> run;  // os::run_pid().
     os::Relaxed<uint32_t> block;
     os::Relaxed<uint32_t> qps_used;  // No higher index has had a QP.
     os::Relaxed<uint32_t> journal;   // The offset of the checker's check::Journal, or 0.

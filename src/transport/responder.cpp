@@ -261,7 +261,7 @@ Outcome Responder::copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& bu
   // A request whose bytes have all landed has succeeded, even if the target has revoked the key on
   // seeing them.
   if (fault && state_.moved_ == remote.length) return {};
-  return fault ? refuse_bytes(fault) : move(access, remote, buffers);
+  return fault ? refuse_bytes(fault) : move_one_sided(access, remote, buffers);
 }
 
 Outcome Responder::atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t address,
@@ -273,7 +273,13 @@ Outcome Responder::atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t addr
     return refuse_bytes(fault);
   access.compare_add = atomic.compare_add;
   access.swap = atomic.swap;
-  return move(access, word, result);
+  return move_one_sided(access, word, result);
+}
+
+Outcome Responder::move_one_sided(const Access& access, const ibv_sge& remote, Buffers& buffers) {
+  const Outcome outcome = move(access, remote, buffers);
+  if (outcome.done()) target_.record.peer_traffic.count(access.opcode, remote.length);
+  return outcome;
 }
 
 // The NAK for bytes that cannot be reached depends on whether they have used up a receive.

@@ -139,6 +139,7 @@ class Responder {
   bool goes_in_cell(const Access& access, bool stream);
   bool await_payloads(os::Range bytes);
   Outcome move(const Access& access, ibv_sge remote, Buffers& buffers);
+  Outcome move_one_sided(const Access& access, const ibv_sge& remote, Buffers& buffers);
   Outcome move_some(const Access& access, const ibv_sge& remote, Buffers& buffers, int& error);
   Outcome refuse_bytes(const Fault& fault);
   Outcome ask_for_flush(const Flush& flush);

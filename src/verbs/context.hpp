@@ -137,6 +137,12 @@ class Context : public ContextHandle {
 
   Driver& driver;
   Device& device;
+  // Queues an asynchronous event for the program.
+  void raise(os::EventSource& source, const ibv_async_event& event) {
+    driver.observers.tell(&Observer::raised, event);
+    events.push(source, event);
+  }
+
   os::EventQueue<ibv_async_event> events;
   os::EventSource port_events;
   os::Published<Context*> older;  // In a list that is whole at any moment, for a forked child.

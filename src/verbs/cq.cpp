@@ -164,7 +164,7 @@ bool Cq::attend() {
   overrun_noted_ = false;
   if (ring_.overrun() && !std::exchange(overrun_raised_, true)) {
     observers.tell(&CqObserver::overran);
-    owner().events.push(async_events, {{.cq = base()}, IBV_EVENT_CQ_ERR});
+    owner().raise(async_events, {{.cq = base()}, IBV_EVENT_CQ_ERR});
   }
   return !ring_.overrun();
 }

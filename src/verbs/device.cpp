@@ -46,7 +46,7 @@ void Device::set_down(DownCause cause, bool down) {
 void Device::announce(ibv_event_type event) {
   for (Context* context : contexts) {
     assert(os::is_held(context->driver.control));
-    context->events.push(context->port_events, {{.port_num = kPort}, event});
+    context->raise(context->port_events, {{.port_num = kPort}, event});
   }
 }
 

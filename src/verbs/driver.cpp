@@ -1,5 +1,6 @@
 #include "verbs/driver.hpp"
 
+#include "os/process.hpp"
 #include "verbs/context.hpp"
 #include "verbs/mw.hpp"
 
@@ -10,6 +11,7 @@ shm::SegmentHeader& lay_out(const os::Segment& segment, const Settings& settings
   shm::SegmentHeader& shared = *segment.view().at<shm::SegmentHeader>(0);
   std::construct_at(&shared.alive);
   shared.identity.pid = getpid();
+  shared.identity.run = os::run_pid();
   shared.identity.memory = settings.memory;
   shared.identity.layout = shm::kLayoutVersion;
   return shared;

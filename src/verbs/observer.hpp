@@ -12,6 +12,7 @@
 #include "os/clock.hpp"
 #include "os/event_queue.hpp"
 #include "queue/completion_ring.hpp"
+#include "queue/receive_queue.hpp"
 #include "verbs/management.hpp"
 
 struct rdma_cm_event;
@@ -98,6 +99,8 @@ class QpObserver {
   virtual void send_refused(const ibv_send_wr&, int /*error*/, const Fault&) {}
   // The queues have been emptied, by a reset or for the QP's destruction.
   virtual void emptied(bool /*destroyed*/) {}
+  // The QP is in the error state, by a failure or a call, and its WRs are about to be flushed.
+  virtual void flushing() {}
 
   // These are called under the lock of the CQ concerned.
   virtual void received(const queue::Cqe&) {}
@@ -160,8 +163,12 @@ class Observer {
 
   // A receive WR is being posted. The observer may set a mark, which the WQE keeps.
   virtual void posting(const ibv_recv_wr&, uint16_t& /*mark*/) {}
+  // Likewise, with the queue whose next WQE the WR takes. Both are called under that queue's lock.
+  virtual void posting_to(const queue::ReceiveQueue&, const ibv_recv_wr&) {}
   // At the end of ibv_post_recv or ibv_post_srq_recv, with no lock.
   virtual void posted_receives() {}
+  // An asynchronous event is being queued for the program.
+  virtual void raised(const ibv_async_event&) {}
   // A thread is about to wait on a completion channel, and keeps the result for as long as it
   // waits.
   virtual std::shared_ptr<void> sleeping_on(Channel&) { return nullptr; }

@@ -104,6 +104,7 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   init.cap = attr_.cap = cap_;
   for (const auto& observer : driver().observers) observers.add(observer->observe(*this));
   statistics().reset();
+  record_.peer_traffic.reset();
   statistics().send_depth = cap_.max_send_wr;
   auto& used = driver().shared.identity.qps_used;
   used = std::max<uint32_t>(used, index_ + 1);
@@ -159,10 +160,9 @@ void Qp::follow_cq(const Cq& cq) {
 
 void Qp::raise(ibv_event_type event) {
   if (type_ != kXrcSrqType) {
-    for (Qp* handle : handles)
-      owner().events.push(handle->async_events, {{.qp = handle->base()}, event});
+    for (Qp* handle : handles) owner().raise(handle->async_events, {{.qp = handle->base()}, event});
   } else if (event == IBV_EVENT_QP_FATAL) {
-    owner().events.push(srq_->async_events, {{.srq = srq_}, IBV_EVENT_SRQ_ERR});
+    owner().raise(srq_->async_events, {{.srq = srq_}, IBV_EVENT_SRQ_ERR});
   }
 }
 
@@ -332,6 +332,7 @@ void Qp::begin_generation() {
 // Flushes a QP in the error state, once its requesters have left. The caller holds AllLocks.
 void Qp::settle_error() {
   if (rq.is_flushing()) return;
+  observers.tell(&QpObserver::flushing);
   if (const uint8_t event = progress().event; event != 0 && event <= IBV_EVENT_QP_ACCESS_ERR + 1) {
     raise(static_cast<ibv_event_type>(event - 1));
   }

@@ -20,9 +20,11 @@ void check_receive_caps(const Profile& profile, uint32_t max_wr, uint32_t& max_s
   if (profile.rounds_up_caps) max_sge = std::max(max_sge, 1U);
 }
 
-[[gnu::noinline]] uint16_t mark_receive(const Driver& driver, const ibv_recv_wr& wr) {
+[[gnu::noinline]] uint16_t mark_receive(const Driver& driver, const queue::ReceiveQueue& receives,
+                                        const ibv_recv_wr& wr) {
   uint16_t mark = 0;
   driver.observers.tell(&Observer::posting, wr, mark);
+  driver.observers.tell(&Observer::posting_to, receives, wr);
   return mark;
 }
 
@@ -97,7 +99,7 @@ void Srq::attend() {
   queue::ReceiveHeader& header = receives.header();
   if (!header.below_limit || header.srq_limit == 0) return;
   header.srq_limit = 0;
-  owner().events.push(async_events, {{.srq = this}, IBV_EVENT_SRQ_LIMIT_REACHED});
+  owner().raise(async_events, {{.srq = this}, IBV_EVENT_SRQ_LIMIT_REACHED});
 }
 
 void Srq::repost(const std::function<bool(queue::Token, uint32_t)>& lost) {

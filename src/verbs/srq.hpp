@@ -8,7 +8,8 @@
 namespace hv::verbs {
 
 // Tells the observers of a receive WR, and returns the mark that its WQE is to keep.
-uint16_t mark_receive(const Driver& driver, const ibv_recv_wr& wr);
+uint16_t mark_receive(const Driver& driver, const queue::ReceiveQueue& receives,
+                      const ibv_recv_wr& wr);
 
 // Posts a list of WRs to a QP's receive queue or an SRQ. The caller holds that queue's lock.
 inline int post_receives(const Driver& driver, queue::ReceiveQueue& receives, ibv_recv_wr* wr,
@@ -18,7 +19,7 @@ inline int post_receives(const Driver& driver, queue::ReceiveQueue& receives, ib
       *bad_wr = wr;
       return refused(fault.reason == Reason::kQueueFull ? ENOMEM : EINVAL, fault);
     }
-    const uint16_t mark = driver.observers ? mark_receive(driver, *wr) : 0;
+    const uint16_t mark = driver.observers ? mark_receive(driver, receives, *wr) : 0;
     receives.post(wr->wr_id, {wr->sg_list, static_cast<size_t>(wr->num_sge)}).mark = mark;
   }
   return 0;

@@ -7,7 +7,9 @@ shell_suites(check rules reasons findings chaos faults profiles live)
 add_executable(in_ci in_ci.cpp)
 target_link_libraries(in_ci PRIVATE hostverbs::verbs GTest::gtest_main)
 target_compile_options(in_ci PRIVATE -g -O0)
-shell_suites(check ci)
+add_executable(one_sided one_sided.c)
+target_link_libraries(one_sided PRIVATE mistakes_pair)
+shell_suites(check ci trace peer_traffic)
 
 # memory_program(NAME SOURCE [SANITIZER]) makes a program for memory.sh.
 function(memory_program name source)

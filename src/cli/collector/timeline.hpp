@@ -1,4 +1,4 @@
-// Draws a trace's records as tracks, requests and arrows. docs/tools.md describes the result.
+// Draws a trace's records as tracks, requests and arrows. docs/timeline.md describes the result.
 #pragma once
 
 #include "trace.hpp"

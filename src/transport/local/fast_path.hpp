@@ -81,6 +81,7 @@ class FastPath final : public verbs::DirectPoster {
   [[nodiscard]] bool continues_run(const ibv_send_wr& wr, ibv_wr_opcode opcode,
                                    uint32_t ahead) const;
   std::byte* check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, const ibv_sge& remote);
+  void finish_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t length);
   [[nodiscard]] Access access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const;
 
   // In translation_cache.cpp.

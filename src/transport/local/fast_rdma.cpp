@@ -37,6 +37,11 @@ std::byte* FastPath::check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode
   return local_bytes(wr, opcode != IBV_WR_RDMA_WRITE);
 }
 
+void FastPath::finish_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t length) {
+  target_->record.peer_traffic.count(opcode, length);
+  post_done(wr, opcode, length);
+}
+
 Access FastPath::access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const {
   return {opcode,
           remote_.key,
@@ -73,7 +78,7 @@ template <ibv_wr_opcode opcode>
     } else if (!remote_.fragile->reach(apply)) {
       return wr;
     }
-    post_done(*wr, opcode, piece.length);
+    finish_one_sided(*wr, opcode, piece.length);
     wr = wr->next;
     if (!wr || run == kLongestRun || !continues_run(*wr, opcode, 0)) return wr;
   }
@@ -93,7 +98,7 @@ int FastPath::post_lone(ibv_send_wr* wr, ibv_send_wr** bad_wr) {
         (local = check_one_sided(*wr, opcode, remote))) [[likely]] {
       const mr::Dma dma;
       access_for(*wr, opcode).apply(remote_.ours(remote.addr), {remote.addr, local, remote.length});
-      post_done(*wr, opcode, remote.length);
+      finish_one_sided(*wr, opcode, remote.length);
     }
   }
   if (!local) [[unlikely]]
@@ -135,7 +140,7 @@ template ibv_send_wr* FastPath::post_one_sided<IBV_WR_ATOMIC_FETCH_AND_ADD>(ibv_
     close();
   }
   for (count = pieces.finished(); count > 0; --count, wr = wr->next) {
-    post_done(*wr, opcode, wr->sg_list->length);
+    finish_one_sided(*wr, opcode, wr->sg_list->length);
   }
   return wr;
 }

@@ -26,10 +26,7 @@ std::string name_of(uint32_t block) { return fmt::format("hostverbs/qp/{}", bloc
 // Under Yama only our ancestors may use process_vm_writev on us. This adds the process that
 // `hostverbs run` started, and its descendants. Other peers use the request ring.
 void admit_relatives() {
-  const char* text = secure_getenv(os::kRunVariable);
-  pid_t first = 0;
-  if (text && std::from_chars(text, text + std::strlen(text), first).ec == std::errc() &&
-      os::is_ancestor(first))
+  if (const pid_t first = os::run_pid(); first != 0 && os::is_ancestor(first))
     prctl(PR_SET_PTRACER, first, 0, 0, 0);  // It fails without Yama.
 }
 

@@ -100,8 +100,10 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   if (has_immediate(opcode) || state_.moved() < now.request.length) return std::nullopt;
   if (peer_) {
     const QpView target(Owner(qp_.driver(), *peer_), qp_.attributes().dest_qp_num);
-    if (target.word.generation() == generation_)
+    if (target.word.generation() == generation_) {
       target.progress.expected_psn = psn_after(now.request);
+      target.record.peer_traffic.count(opcode, now.request.length);
+    }
   }
   return Outcome{};
 }
