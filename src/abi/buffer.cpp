@@ -16,7 +16,7 @@ namespace hv::abi {
 HV_EXPORT void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** handle) {
   return pointer([&] {
     verbs::known<verbs::Pd>(pd);
-    if (size == 0) refuse(EINVAL, {Reason::kBadValue, "size", 0, 1});
+    if (size == 0) refuse(EINVAL, {Reason::kBelowLimit, "size", 0, 1});
     require_at_most("size", size, kMaxRegionSize, ENOMEM);
     *handle = new ibv_buf{pd, size, mr::shareable::allocate_pages(size)};
     return (*handle)->bytes.get();

@@ -190,8 +190,7 @@ int create_id(rdma_event_channel* channel, rdma_cm_id** made, void* context, int
         } else if (space == RDMA_PS_UDP || space == RDMA_PS_IPOIB) {
           type = IBV_QPT_UD;
         } else if (space != RDMA_PS_IB || type < IBV_QPT_RC || type > IBV_QPT_UD) {
-          refuse(EINVAL,
-                 {Reason::kBadValue, "port space", static_cast<uint32_t>(space), RDMA_PS_TCP});
+          refuse(EINVAL, {Reason::kBadValue, "ps", static_cast<uint32_t>(space), RDMA_PS_TCP});
         }
         std::unique_ptr<EventChannel> own = channel ? nullptr : make_channel();
         std::shared_ptr<cm::Manager> manager = hold_manager();
@@ -260,7 +259,11 @@ HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** f
         event->param.conn.private_data = event->private_data.data();
       }
       if (verbs::CallObserver* observer = verbs::call_observer; observer && event->status != 0) {
-        observer->connection_failed(*event);
+        const sockaddr* to = &event->id->route.addr.dst_addr;
+        const std::optional<os::Address> host = os::Address::from(to);
+        observer->connection_failed(
+            *event,
+            host && cm::Ports::has_holder({uint16_t(event->id->ps), os::port_of(to), *host}));
       }
       check::fetched(*event);
       *fetched = event.release();

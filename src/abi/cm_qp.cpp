@@ -135,7 +135,8 @@ HV_EXPORT int hv_rdma_create_srq_ex(rdma_cm_id* handle, ibv_srq_init_attr_ex* at
   const int refused = status([&] {
     const Id& id = with_device(handle);
     if (!(attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE)) {
-      refuse(EINVAL, {Reason::kMissingAttribute, "comp_mask", attr->comp_mask});
+      refuse(EINVAL,
+             {Reason::kMissingAttribute, "comp_mask", attr->comp_mask, IBV_SRQ_INIT_ATTR_TYPE});
     }
     if (!(attr->comp_mask & IBV_SRQ_INIT_ATTR_PD) || !attr->pd) attr->pd = id.pd;
     attr->comp_mask |= IBV_SRQ_INIT_ATTR_PD;

@@ -13,7 +13,8 @@ int req_notify_cq(ibv_cq* cq, int solicited_only) {
   if (inherited(cq->context)) return refuse_inherited();
   // Arming is on the data path, so it makes only the check that needs no look-up.
   if (cq->handle != Cq::of(cq).number())
-    return refusal(EINVAL, {Reason::kNoObject, Cq::kKind}, "ibv_req_notify_cq");
+    return refusal(EINVAL, {Reason::kOverwritten, Cq::kKind, reinterpret_cast<uintptr_t>(cq)},
+                   "ibv_req_notify_cq");
   Cq::of(cq).arm(solicited_only != 0);
   return 0;
 }
@@ -173,7 +174,7 @@ HV_EXPORT void ibv_ack_cq_events(ibv_cq* cq, unsigned count) {
 HV_EXPORT void ibv_ack_async_event(ibv_async_event* event) {
   verbs::Object* subject = subject_of(*event);
   if (subject && !subject->owner().inherited()) {
-    subject->owner().events.acknowledge(subject->async_events, 1);
+    verbs::acknowledge(subject->owner().events, subject->async_events, 1, *subject, "asynchronous");
   }
 }
 

@@ -69,7 +69,7 @@ HV_EXPORT int ibv_read_sysfs_file(const char* folder, const char* file, char* te
     const os::Fd fd(os::checked(open(path.c_str(), O_RDONLY | O_CLOEXEC), "open"));
     length = os::checked(read(fd.get(), text, size), "read");
     if (length > 0 && text[length - 1] == '\n') --length;
-    require_at_most("length of the text", length + 1, size, ERANGE);
+    require_at_most("the length of the text", length + 1, size, ERANGE);
     text[length] = '\0';
   });
   return error == 0 ? static_cast<int>(length) : -1;

@@ -1,6 +1,7 @@
 // The data path's slots when the device has observers, who need to know which verb is running, and
 // may make it fail.
 #include "abi/entry.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::abi {
 namespace {
@@ -18,12 +19,17 @@ void require_own(ibv_context* context) {
   if (inherited(context)) refuse(EINVAL, verbs::kInherited);
 }
 
+verbs::Qp& object_of(ibv_qp* qp) { return verbs::Qp::of(qp); }
+verbs::Srq& object_of(ibv_srq* srq) { return *static_cast<verbs::Srq*>(srq); }
+
 template <class Op, class Queue, class Request>
 int observed_post(Verb verb, const Op& post, Queue* queue, Request* wr, Request** bad_wr) {
   int result = 0;
   const auto work = [&] {
     require_own(queue->context);
+    verbs::Call::current->object = &object_of(queue);
     result = post(queue, wr, bad_wr);
+    if (verbs::call_observer) check::posted(object_of(queue), wr, result ? *bad_wr : nullptr);
     if constexpr (std::is_same_v<Request, ibv_recv_wr>)
       verbs::Context::of(queue->context).driver.observers.tell(&verbs::Observer::posted_receives);
   };

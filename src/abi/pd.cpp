@@ -155,8 +155,7 @@ HV_EXPORT int ibv_rereg_mr(ibv_mr* handle, int flags, ibv_pd* pd, void* address,
   const int error = status([&] {
     Mr& mr = usable<Mr>(handle);
     if (flags == 0 || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED)) {
-      refuse(EINVAL, {Reason::kBadValue, "flags", static_cast<uint32_t>(flags),
-                      IBV_REREG_MR_FLAGS_SUPPORTED});
+      refuse(EINVAL, {Reason::kBadValue, "flags that are 0, or other than IBV_REREG_MR_CHANGE_"});
     }
     Mr::Wanted wanted = mr.wanted();
     if (flags & IBV_REREG_MR_CHANGE_TRANSLATION) {

@@ -82,7 +82,7 @@ int get_srq_num(ibv_srq* srq, uint32_t* number) {
   return status([&] {
     const Qp* xrc_context = usable<Srq>(srq).xrc_context;
     if (!xrc_context)
-      refuse(EOPNOTSUPP, {Reason::kUnsupported, "numbers for SRQs but those of XRC"});
+      refuse(EOPNOTSUPP, {Reason::kUnsupported, "numbers for SRQs other than XRC SRQs"});
     *number = xrc_context->number();
   });
 }

@@ -105,7 +105,7 @@ HV_EXPORT int _ibv_query_gid_ex(ibv_context* context, uint32_t port, uint32_t in
   return status([&] {
     require_at_most("flags", flags, 0);
     const std::optional<ibv_gid_entry> found = gid_entry(context, port, index);
-    if (!found) refuse(ENODATA, {Reason::kBadValue, "an unused GID index"});
+    if (!found) refuse(ENODATA, {Reason::kBadValue, "an unused GID index", index});
     copy_out(entry, entry_size, *found);
   });
 }
@@ -117,7 +117,8 @@ HV_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entr
     const GidTable gids = verbs::Context::known(context).device.port.gids();
     require_at_most("flags", flags, 0);
     const auto empty = std::ranges::count(gids, std::optional<Gid>());
-    require_at_most("GIDs for max_entries", gids.size() - empty, room);
+    if (const size_t used = gids.size() - empty; room < used)
+      refuse(EINVAL, {Reason::kBelowLimit, "max_entries", room, used});
     for (uint32_t index = 0; const std::optional<Gid>& gid : gids) {
       if (gid) {
         copy_out(reinterpret_cast<std::byte*>(entries) + count++ * entry_size, entry_size,
@@ -133,7 +134,7 @@ HV_EXPORT int ibv_query_pkey(ibv_context* context, uint8_t port, int index, __be
   return zero_or_minus_one([&] {
     verbs::Context::known(context);
     verbs::check_port(port);
-    require_at_most("P_Key index", index, 0);
+    require_at_most("pkey_index", index, 0);
     *pkey = kDefaultPkey;
   });
 }

@@ -46,8 +46,11 @@ enum class Reason : uint8_t {
   kNoWindow,
   kNoXrcSrq,
   kNoObject,
+  kBelowLimit,
+  kPageProtection,
+  kOverwritten,
 };
-constexpr Reason kLastReason = Reason::kNoObject;
+constexpr Reason kLastReason = Reason::kOverwritten;
 
 // A reason, with the field concerned, the value that it had, and the value or limit that was
 // allowed.

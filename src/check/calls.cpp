@@ -6,7 +6,9 @@
 #include "check/checker.hpp"
 #include "check/faults.hpp"
 #include "check/lifetime_rules.hpp"
+#include "check/list_rules.hpp"
 #include "check/memory_rules.hpp"
+#include "check/path_rules.hpp"
 #include "check/refusals.hpp"
 #include "check/repost_chaos.hpp"
 #include "check/sanitizers.hpp"
@@ -34,6 +36,18 @@ void begin(const verbs::Call& call) {
     return;
   if (process->options.check && !verbs::call_observer) verbs::call_observer = &refusal_rules();
   if (!process->options.faults.specs.empty()) inject_into(*process, call);
+}
+
+void posted(verbs::Qp& qp, const ibv_send_wr* head, const ibv_send_wr* bad_wr) {
+  Reporter& reporter = Process::peek()->reporter;
+  check_list(reporter, &qp.sq, head, bad_wr);
+  if (qp.type() != IBV_QPT_UD) return;
+  for (const ibv_send_wr* wr = head; wr != bad_wr; wr = wr->next)
+    check_destination(reporter, qp, *wr);
+}
+
+void posted(const verbs::Object& queue, const ibv_recv_wr* head, const ibv_recv_wr* bad_wr) {
+  check_list(Process::peek()->reporter, &queue, head, bad_wr);
 }
 
 verbs::Driver& with_observers(verbs::Driver& driver) {

@@ -10,6 +10,10 @@ namespace hv::check {
 // At the start of a verb. Refuses it if a fault says so.
 void begin(const verbs::Call& call);
 
+// After a post under --check. `bad_wr` is null if the post succeeded.
+void posted(verbs::Qp& qp, const ibv_send_wr* head, const ibv_send_wr* bad_wr);
+void posted(const verbs::Object& queue, const ibv_recv_wr* head, const ibv_recv_wr* bad_wr);
+
 // Gives a device that is being opened the observers that the options ask for.
 verbs::Driver& with_observers(verbs::Driver& driver);
 

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include "check/cq_rules.hpp"
+#include "check/path_rules.hpp"
 #include "check/qp_rules.hpp"
 #include "check/reasons.hpp"
 #include "os/memory_lock.hpp"
@@ -41,6 +42,11 @@ std::unique_ptr<verbs::QpObserver> Checker::observe(verbs::Qp& qp) {
 }
 std::unique_ptr<verbs::CqObserver> Checker::observe(verbs::Cq& cq) {
   return std::make_unique<CqRules>(*this, cq);
+}
+
+void Checker::created(const verbs::Object& object, const char*) {
+  object.mark = here();
+  if (const auto* ah = dynamic_cast<const verbs::Ah*>(&object)) check_address_handle(reporter, *ah);
 }
 
 std::shared_ptr<ProcessView> Checker::view_of(uint32_t qpn) {

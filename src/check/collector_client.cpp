@@ -51,7 +51,10 @@ std::string test_name() {
   return {};
 }
 
-Finding from_this_process(Finding finding = {}) {
+}  // namespace
+
+Finding from_this_process(Finding finding) {
+  const os::NoCancel no_cancel;
   finding.pid = std::to_string(getpid());
   finding.process = process_name(getpid());
   finding.host = cluster_host();
@@ -60,8 +63,6 @@ Finding from_this_process(Finding finding = {}) {
   finding.time = std::to_string(os::ticks());
   return finding;
 }
-
-}  // namespace
 
 std::string process_name(pid_t pid) {
   const std::string name = start_of_file(fmt::format("/proc/{}/comm", os::id_in_proc(pid)), 64);
@@ -86,12 +87,13 @@ void CollectorClient::connect() {
 }
 
 void CollectorClient::make_tally() {
-  const size_t size = sizeof(Tally) + (options_.trace ? sizeof(TraceRing) : 0);
+  const size_t size = kPostMortemOffset + sizeof(PostMortem);
   tally_fd_ = os::Fd::uninherited(memfd_create("hostverbs-findings", MFD_CLOEXEC));
   if (ftruncate(tally_fd_.get(), static_cast<off_t>(size)) != 0) return;
   os::Mapping mapping = os::Mapping::shared(tally_fd_.get(), 0, size);
   if (!mapping) return;
   auto* made = reinterpret_cast<Tally*>(mappings_.emplace_back(std::move(mapping)).data());
+  post_mortem.attach(*reinterpret_cast<PostMortem*>(mappings_.back().data() + kPostMortemOffset));
   tally_.store(made, std::memory_order_release);  // Pairs with tally().
 }
 

@@ -6,6 +6,7 @@
 
 #include "check/finding.hpp"
 #include "check/options.hpp"
+#include "check/post_mortem.hpp"
 #include "check/tally.hpp"
 #include "check/trace_record.hpp"
 #include "os/fd.hpp"
@@ -33,6 +34,8 @@ class CollectorClient {
   // it showed an error.
   bool finish(int exit_status);
 
+  PostMortemWriter post_mortem;
+
  private:
   void connect();
   void make_tally();
@@ -50,6 +53,8 @@ class CollectorClient {
   std::atomic<Tally*> tally_ = &unshared_;
 };
 
+// Adds what identifies this process to a finding.
+Finding from_this_process(Finding finding = {});
 std::string process_name(pid_t pid);
 
 }  // namespace hv::check

@@ -1,7 +1,10 @@
 // Explains the requests and receives of a QP that are refused, fail, are dropped or have to wait.
 #include <fmt/format.h>
 
+#include <set>
 #include "check/names.hpp"
+#include "check/objects.hpp"
+#include "check/path_rules.hpp"
 #include "check/qp_rules.hpp"
 #include "check/reasons.hpp"
 #include "check/refusals.hpp"
@@ -30,50 +33,67 @@ std::string explain_access(const Fault& fault, const ibv_sge& bytes, const Proce
       owner->region(bytes.lkey) ? fmt::format("is the {} of its region", remote ? "lkey" : "rkey")
       : owner->tombstone(bytes.lkey) ? "belongs to a region that has been deregistered"
       : own.region(bytes.lkey)       ? "belongs to this process, and not to the peer"
-                                     : "is the key of no region";
+                                     : "is not the key of any region";
   return fmt::format("failed: {} {:#x} {}", fault.subject, bytes.lkey, whose);
 }
 
-// The first SGE, among those that `length` bytes fill, that its key does not allow.
-std::pair<ibv_sge, Fault> first_bad(ProcessView& own, std::span<const ibv_sge> sges,
-                                    uint64_t length, mr::Use use) {
-  for (ibv_sge sge : sges) {
-    sge.length = static_cast<uint32_t>(std::min<uint64_t>(sge.length, length));
-    length -= sge.length;
-    mr::Extent extent{};
-    if (sge.length == 0) continue;
-    if (const Fault fault = own.shared.keys.resolve(sge.lkey, use, sge.addr, sge.length, extent))
-      return {sge, fault};
-  }
-  return {};
+// A Fault's subject must last, and findings are told apart by its address.
+const char* lasting_copy(std::string text) {
+  static std::mutex mutex;
+  static auto* const texts = new std::set<std::string>;  // Threads may outlive static objects.
+  const std::lock_guard held(mutex);
+  return texts->insert(std::move(text)).first->c_str();
+}
+
+// The responder's own reason for its last NAK. Another process may have written it.
+Fault verdict_at(const shm::QpRecord& qp) {
+  const shm::LastNak& nak = qp.last_nak;
+  const Reason reason = nak.reason;
+  if (reason == Reason::kNone || reason > kLastReason) return {};
+  std::string subject(nak.subject.begin(), nak.subject.end());
+  subject.resize(std::min(subject.find('\0'), subject.size()));
+  return {reason, lasting_copy(std::move(subject)), nak.seen, nak.allowed};
+}
+
+// The range whose key the responder refused in that NAK, without its address.
+ibv_sge refused_range_at(const shm::QpRecord& qp) {
+  return {0, qp.last_nak.length, qp.last_nak.key};
+}
+
+// If a QP's last reset discarded receives, and no message has reached it since: the journal's
+// entry.
+const Journal::QpEntry* reset_that_lost_receives(const ProcessView* owner, uint32_t qpn) {
+  if (!owner || !owner->journal()) return nullptr;
+  const Journal::QpEntry& entry = owner->journal()->qps[index_of(qpn)];
+  const shm::QpRecord& qp = owner->qp(qpn);
+  const bool is_unused =
+      qp.type != IBV_QPT_UD && qp.progress[qp.load_word().incarnation()].produced == 0;
+  return entry.discarded_receives > 0 && is_unused ? &entry : nullptr;
 }
 
 std::string status_name(unsigned status) { return "IBV_WC_" + name_of(kStatuses, status); }
 
 }  // namespace
 
-// Packets carry no reasons. If the peer is on this host, its tables tell.
+// A NAK carries no details, and silence none at all. If the peer is on this host, its segment
+// tells.
 Fault QpRules::look_closer(const Posted& request, const Fault& fault, ProcessView* peer) {
   if (!peer || (fault.reason != Reason::kNak && fault.reason != Reason::kNoAnswer)) return fault;
-  if (!peer->alive()) return {Reason::kPeerDead, "dest_qp_num"};
   const shm::QpRecord& target = peer->qp(request.peer_qpn);
-  const transport::Request sent{.type = responder_type(qp_.type()),
-                                .opcode = request.opcode,
+  Fault found;
+  if (fault.reason == Reason::kNak) {
+    if (target.dest_qpn == qp_.number()) found = verdict_at(target);
+  } else if (!peer->alive()) {
+    found = {Reason::kPeerDead, "dest_qp_num"};
+  } else if (has_one_sided_wire(qp_.record(), target)) {
+    found = kOneSidedWire;
+  } else {
+    // The packets may have reached no responder, so there is no verdict to read.
+    found = transport::ignores(target, target.load_state(),
+                               {.type = responder_type(qp_.type()),
                                 .source_qpn = qp_.number(),
                                 .psn = has_worked_ ? target.expected_psn() : first_psn_,
-                                .length = static_cast<uint32_t>(request.length),
-                                .mtu = static_cast<uint8_t>(qp_.attributes().path_mtu),
-                                .device = qp_.record().dest_device};
-  Fault found = fault.reason == Reason::kNoAnswer
-                    ? transport::ignores(target, target.load_state(), sent)
-                    : transport::finds_invalid(target, sent);
-  if (mr::Extent extent{};
-      !found && fault.reason == Reason::kNak && !is_xrc(qp_.type()) && request.remote.length > 0) {
-    const mr::Use use{true, target.pd,
-                      transport::access_needed(request.opcode) | mr::KeyEntry::kLive,
-                      request.peer_qpn};
-    found = peer->shared.keys.resolve(request.remote.lkey, use, request.remote.addr,
-                                      request.remote.length, extent);
+                                .device = qp_.record().dest_device});
   }
   return found ? found : fault;
 }
@@ -93,6 +113,8 @@ Rule QpRules::rule_for(const Fault& fault, ibv_wc_status status, const ProcessVi
       return Rule::kMtuMismatch;
     case Reason::kUnmapped:
       return Rule::kUnmappedWhileRegistered;
+    case Reason::kBelowLimit:
+      return Rule::kRdAtomicMismatch;
     case Reason::kQpAccess:
       return Rule::kRemoteAccess;
     case Reason::kPeerDead:
@@ -117,8 +139,48 @@ Rule QpRules::rule_for(const Fault& fault, ibv_wc_status status, const ProcessVi
   }
 }
 
-void QpRules::report_failure(const Posted& request, const Outcome& outcome, std::string result,
-                             bool mild) {
+// The remedies that depend on how the QP is set up, so that none advises what is so already.
+void QpRules::add_remedy(Finding& finding, const Fault& fault, const ProcessView* peer) const {
+  std::string remedy;
+  if (std::string_view(fault.subject) == kOneSidedWire.subject) {
+    remedy = kWireRemedy;
+  } else if (fault.reason == Reason::kNoReceive) {
+    remedy = "post receives before the peer can send";
+  } else if (fault.reason == Reason::kReceiveTooShort) {
+    remedy = "post longer receives";
+    if (qp_.type() == IBV_QPT_UD) remedy += "; each needs 40 bytes for the GRH before its message";
+  } else if (fault.reason == Reason::kNoAnswer) {
+    remedy = "check the GID, the QP number and the PSNs on both sides";
+    if (!peer) remedy += ", and that UDP port 4791 is open between them";
+  } else if (fault.reason == Reason::kNak) {
+    remedy = "only the peer knows the cause, and reports it under --check";
+  } else if (fault.reason == Reason::kPeerNotReady && fault.allowed != 0) {
+    remedy = fault.seen == IBV_QPS_ERR ? "look for what moved the peer's QP to ERR"
+                                       : "take both QPs to RTR before either sends";
+  } else {
+    return add_help(finding, fault);
+  }
+  finding.details.push_back(help(std::move(remedy)));
+}
+
+void QpRules::describe_connection(Finding& finding, Rule rule, const ProcessView* peer,
+                                  uint32_t peer_qpn) {
+  const ibv_qp_attr& attr = qp_.attributes();
+  const bool is_unreachable = rule == Rule::kPeerMismatch || rule == Rule::kPeerLost;
+  if (is_unreachable) finding.details.push_back(checker_.own.describe_qp("qp", qp_.number()));
+  if (is_reliable(qp_.type()) && (is_unreachable || rule == Rule::kNoReceivePosted)) {
+    finding.details.push_back(
+        {"path", fmt::format("to {}, first sq_psn {:#x}, timeout {}, retry_cnt {}, rnr_retry {}",
+                             qp_.address().destination.text(), first_psn_, attr.timeout,
+                             attr.retry_cnt, attr.rnr_retry)});
+  }
+  finding.details.push_back(
+      peer ? peer->describe_qp("peer", peer_qpn)
+           : Detail{"peer", fmt::format("QP {:#x}, whose process this one cannot see", peer_qpn)});
+}
+
+Hang QpRules::report_failure(const Posted& request, const Outcome& outcome, Ending ending,
+                             const std::string& result) {
   const std::shared_ptr<ProcessView> peer =
       qp_.type() == IBV_QPT_UD ? checker_.view_of(request.peer_qpn) : peer_;
   const auto status = static_cast<ibv_wc_status>(outcome.status);
@@ -126,74 +188,90 @@ void QpRules::report_failure(const Posted& request, const Outcome& outcome, std:
   // BufferRules reports the pages that it finds lost.
   if (fault.reason == Reason::kUnmapped &&
       (checker_.own.has_lost(request.buffers) || (peer && peer->has_lost({&request.remote, 1}))))
-    return;
+    return nullptr;
   const Rule rule = rule_for(fault, status, peer.get(), request.peer_qpn);
-  reporter_.report({rule, request.site, fault, mild}, [&] {
-    ProcessView& own = checker_.own;
-    Finding finding{
-        fmt::format("{} {}: {}", title(request), mild ? "had to wait" : "failed", explain(fault)),
-        {describe(request)}};
-    if (status == IBV_WC_LOC_PROT_ERR && is_about_key(fault)) {
-      const uint32_t access =
-          mr::KeyEntry::kLive | (is_fetch(request.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0);
-      const ibv_sge sge =
-          first_bad(own, request.buffers, request.length, {false, qp_.pd_number(), access}).first;
+  const auto describe_failure = [&] {
+    const ProcessView& own = checker_.own;
+    const char* verb = ending == Ending::kFailed   ? "failed"
+                       : ending == Ending::kWaited ? "had to wait"
+                                                   : "will wait for ever unless the peer acts";
+    const std::string cause = std::string_view(fault.subject) == kOneSidedWire.subject
+                                  ? explain_one_sided_wire(qp_.record())
+                                  : explain(fault);
+    Finding finding{fmt::format("{} {}: {}", title(request), verb, cause), {describe(request)}};
+    if (status == IBV_WC_LOC_PROT_ERR && is_about_key(fault) &&
+        outcome.sge < request.buffers.size()) {
+      const ibv_sge& sge = request.buffers[outcome.sge];
       finding.message = title(request) + " " + explain_access(fault, sge, &own, own);
-      finding.details.push_back(
-          {"sge", fmt::format("{:#x} + {} bytes, lkey {:#x}", sge.addr, sge.length, sge.lkey)});
+      finding.details.push_back({"sge", fmt::format("sg_list[{}]: {:#x} + {} bytes, lkey {:#x}",
+                                                    outcome.sge, sge.addr, sge.length, sge.lkey)});
       own.describe_region(finding.details, sge.lkey);
-    } else if (rule == Rule::kRemoteAccess && fault.reason != Reason::kQpAccess) {
+      if (fault.reason == Reason::kRegionAccess &&
+          (fault.seen & ~fault.allowed & IBV_ACCESS_REMOTE_WRITE)) {
+        finding.message = title(request) +
+                          " failed: the region that it reads into lacks REMOTE_WRITE, "
+                          "which iWARP needs, since the response arrives as a write";
+      }
+    } else if (rule == Rule::kRemoteAccess && is_about_key(fault)) {
       const ibv_sge& bytes = request.remote;
       finding.message = title(request) + " " + explain_access(fault, bytes, peer.get(), own);
       finding.details.push_back({"target", fmt::format("{:#x} + {} bytes, rkey {:#x}", bytes.addr,
                                                        bytes.length, bytes.lkey)});
       if (peer) peer->describe_region(finding.details, bytes.lkey);
-    } else if (rule != Rule::kInjectedFault && status != IBV_WC_LOC_LEN_ERR) {
+    } else if (rule != Rule::kInjectedFault && status != IBV_WC_LOC_LEN_ERR &&
+               !is_local(request.opcode)) {
       if (rule == Rule::kLocalAccess)
-        finding.message = fmt::format("{} met a bad SGE in the peer's receive: {}", title(request),
-                                      explain(fault));
-      const ibv_qp_attr& attr = qp_.attributes();
-      if (rule == Rule::kPeerMismatch || rule == Rule::kPeerLost)
-        finding.details.push_back(own.describe_qp("qp", qp_.number()));
-      if (is_reliable(qp_.type()) && (rule == Rule::kPeerMismatch || rule == Rule::kPeerLost ||
-                                      rule == Rule::kNoReceivePosted)) {
-        finding.details.push_back(
-            {"path",
-             fmt::format("to {}, first sq_psn {:#x}, timeout {}, retry_cnt {}, rnr_retry {}",
-                         qp_.address().destination.text(), first_psn_, attr.timeout, attr.retry_cnt,
-                         attr.rnr_retry)});
-      }
-      finding.details.push_back(
-          peer ? peer->describe_qp("peer", request.peer_qpn)
-               : Detail{"peer", fmt::format("QP {:#x}, of no process that this one can see",
-                                            request.peer_qpn)});
+        finding.message =
+            fmt::format("{} met a bad SGE in the peer's receive: {}", title(request), cause);
+      describe_connection(finding, rule, peer.get(), request.peer_qpn);
     }
-    finding.details.push_back({"result", std::move(result)});
-    add_help(finding, fault);
+
+    const Journal::QpEntry* reset = fault.reason == Reason::kNoReceive && ending != Ending::kWaited
+                                        ? reset_that_lost_receives(peer.get(), request.peer_qpn)
+                                        : nullptr;
+    if (reset) {
+      finding.message += fmt::format(" since a reset of the peer's QP discarded its {}",
+                                     counted(reset->discarded_receives, "receive"));
+      finding.details.push_back({"", "", "reset", peer->stack(reset->reset)});
+    }
+    finding.details.push_back({"result", result});
+    if (reset) {
+      finding.details.push_back(
+          help("after a reset, post the receives again once the QP is in INIT"));
+      return finding;
+    }
+    add_remedy(finding, fault, peer.get());
+    if (status == IBV_WC_RNR_RETRY_EXC_ERR && ending == Ending::kFailed)
+      finding.details.back().text += ", or let the sender wait with rnr_retry 7";
     return finding;
-  });
+  };
+  const Cause cause{rule, request.site, fault, ending != Ending::kFailed};
+  Hang hang =
+      ending == Ending::kWaitsForEver ? reporter_.suspect_hang(cause, describe_failure) : nullptr;
+  reporter_.report(cause, describe_failure);
+  return hang;
 }
 
 void QpRules::waits(uint32_t count, const Outcome& outcome) {
   Posted* request = find(count);
-  if (!request) return;
+  if (!request || request->is_overdue) return;
   const bool no_receive = outcome.kind == Outcome::Kind::kNotReady;
   request->found_no_receive |= no_receive;
-  // A wait that has an end is told there.
+  // A wait that has a limit is reported when it ends.
   const os::Instant now = os::Clock::now();
   request->waiting_since = std::min(request->waiting_since, now);
   if (now - request->waiting_since < verbs::kLongWait ||
       transport::RetryTimer().note(outcome, qp_.attributes(), now) != os::kNever)
     return;
-  report_failure(*request, outcome,
-                 fmt::format("it has waited for a second, and {} lets it wait for ever",
-                             no_receive ? "rnr_retry 7" : "timeout 0"),
-                 true);
+  request->is_overdue = true;
+  request->hang = report_failure(*request, outcome, Ending::kWaitsForEver,
+                                 fmt::format("it has waited for a second, and {} sets no limit",
+                                             no_receive ? "rnr_retry 7" : "timeout 0"));
 }
 
 void QpRules::dropped(uint32_t count, const Fault& fault) {
   if (const Posted* request = find(count)) {
-    report_failure(*request, Outcome::failed(IBV_WC_SUCCESS, fault),
+    report_failure(*request, Outcome::failed(IBV_WC_SUCCESS, fault), Ending::kFailed,
                    "the message is dropped, and the request succeeds all the same");
   }
 }
@@ -202,16 +280,17 @@ void QpRules::finished(uint32_t count, const Outcome& outcome) {
   finished_ = count;
   Posted* request = find(count);
   if (!request) return;
+  request->hang.reset();
   if (outcome.done()) {
     has_worked_ = true;
-    if (request->found_no_receive)
-      report_failure(*request, Outcome::not_ready(0), "an RNR retry saved it", true);
+    if (request->found_no_receive && !request->is_overdue)
+      report_failure(*request, Outcome::not_ready(0), Ending::kWaited, "an RNR retry saved it");
     return;
   }
   if (!outcome.fault) return;  // A flush, which the finding of its cause has told.
   const size_t later = posted_.size() - (count - retired_);
   report_failure(
-      *request, outcome,
+      *request, outcome, Ending::kFailed,
       fmt::format("{}; the QP is now in {}, and {} flushed", status_name(outcome.status),
                   is_reliable(qp_.type()) ? "error" : "SQE",
                   later == 0 ? "later requests are"
@@ -238,13 +317,14 @@ void QpRules::report_full_queue(Site site, const Fault& fault) {
     const std::string state =
         jammed ? "none of its requests is signaled, so it can never drain"
                : fmt::format("{} in flight, {} done but not polled", posted_.size() - done, done);
-    Finding finding{
-        fmt::format("{} gives ENOMEM: the send queue of depth {} is full; {}", verb_of(call),
-                    fault.allowed, state),
-        {reporter_.detail("call",
-                          fmt::format("on QP {:#x}, {}; {} of its list went in", qp_.number(),
-                                      describe_process(getpid()), call->accepted),
-                          "made", site)}};
+    Finding finding{fmt::format("{} gives ENOMEM: the send queue of depth {} is full; {}",
+                                verb_of(call), fault.allowed, state),
+                    {reporter_.call_detail(site), describe_object(reporter_, qp_)}};
+    if (call->accepted > 0) {
+      finding.details.push_back(
+          {"list", fmt::format("the call accepted its first {}; a retry must resume at bad_wr",
+                               counted(call->accepted, "request"))});
+    }
     if (!posted_.empty()) finding.details.push_back(describe(posted_.front(), "oldest"));
     if (!jammed) return add_help(finding, fault), finding;
     finding.details.push_back(help(
@@ -258,11 +338,8 @@ void QpRules::check_receive(const queue::Completion& completion) {
   const queue::Cqe& cqe = completion.cqe;
   if (cqe.status == IBV_WC_SUCCESS || cqe.status == IBV_WC_WR_FLUSH_ERR) return;
   queue::Receive receive;
-  uint32_t pd = 0;
-  const Site site = qp_.rq.with_queue([&](const queue::ReceiveQueue& queue) {
-    pd = queue.shape().pd;
-    return queue.recall(cqe.wqe, receive);
-  });
+  const Site site = qp_.rq.with_queue(
+      [&](const queue::ReceiveQueue& queue) { return queue.recall(cqe.wqe, receive); });
   const std::span sges(receive.sges.data(), receive.num_sge);
   const auto user = [&] {
     return reporter_.detail("receive",
@@ -270,38 +347,30 @@ void QpRules::check_receive(const queue::Completion& completion) {
                                         describe_process(getpid())),
                             "posted", site);
   };
-  if (cqe.opcode == IBV_WC_RECV_RDMA_WITH_IMM) return report_refused_write(cqe, site, user);
   // BufferRules reports the pages that it finds lost.
   if (cqe.reason == Reason::kUnmapped && checker_.own.has_lost(sges)) return;
-
-  const mr::Use use{false, pd, mr::KeyEntry::kLive | IBV_ACCESS_LOCAL_WRITE};
-  auto bad = first_bad(checker_.own, sges, UINT64_MAX, use);
-  Fault& fault = bad.second;
-  if (cqe.reason == Reason::kReceiveTooShort) fault = transport::check_room(receive, cqe.byte_len);
-  if (!fault) fault = {cqe.reason, "the receive's buffer", sges.empty() ? 0 : sges.front().addr};
-  reporter_.report({rule_for(fault, IBV_WC_LOC_PROT_ERR, nullptr, 0), site, fault}, [&] {
-    Finding finding{"a receive " + explain_access(fault, bad.first, &checker_.own, checker_.own),
-                    {user()}};
-    if (is_about_key(fault)) checker_.own.describe_region(finding.details, bad.first.lkey);
-    finding.details.push_back({"result", status_name(cqe.status) + "; the QP is now in error"});
-    add_help(finding, fault);
-    return finding;
-  });
-}
-
-// The receive itself was in order, and its CQE has only the reason.
-void QpRules::report_refused_write(const queue::Cqe& cqe, Site site,
-                                   const std::function<Detail()>& receive) {
   using Link = shm::QpStatistics::Link;
-  // Of a packet, rejected() has told more.
-  if (const Link link = qp_.statistics().link; link == Link::kWire || link == Link::kSocket) return;
-  const Fault fault{cqe.reason, "rkey"};
-  reporter_.report({rule_for(fault, IBV_WC_REM_ACCESS_ERR, nullptr, 0), site, fault}, [&] {
-    return Finding{fmt::format("a peer's RDMA WRITE with immediate was refused, for the reason {}",
-                               reason_id(cqe.reason)),
-                   {receive(),
-                    {"result", status_name(cqe.status) + "; the QP is now in error"},
-                    help("run the peer with --check too, as it knows the address and the rkey")}};
+  const Link link = qp_.statistics().link;
+  const bool is_write = cqe.opcode == IBV_WC_RECV_RDMA_WITH_IMM;
+  if (is_write && (link == Link::kWire || link == Link::kSocket)) return;  // See rejected().
+
+  Fault fault = verdict_at(qp_.record());
+  ibv_sge bytes = refused_range_at(qp_.record());
+  if (fault.reason != cqe.reason) {
+    // The poll has failed to scatter the CQE's payload, which goes to the first SGE.
+    bytes = sges.empty() ? ibv_sge{} : sges.front();
+    fault = {cqe.reason, "lkey", bytes.lkey};
+  }
+  const ProcessView& own = checker_.own;
+  const auto status = is_write ? IBV_WC_REM_ACCESS_ERR : IBV_WC_LOC_PROT_ERR;
+  reporter_.report({rule_for(fault, status, nullptr, 0), site, fault}, [&] {
+    Finding finding{(is_write ? "a peer's RDMA WRITE with immediate " : "a receive ") +
+                        explain_access(fault, bytes, &own, own),
+                    {user()}};
+    if (is_about_key(fault)) own.describe_region(finding.details, bytes.lkey);
+    finding.details.push_back({"result", status_name(cqe.status) + "; the QP is now in error"});
+    add_remedy(finding, fault, nullptr);
+    return finding;
   });
 }
 
@@ -316,7 +385,7 @@ void QpRules::rejected(const ibv_send_wr& wr, const Fault& fault) {
     finding.details.push_back({"result", is_reliable(qp_.type())
                                              ? "the peer gets a NAK, and this QP goes to error"
                                              : "the message is dropped"});
-    add_help(finding, fault);
+    add_remedy(finding, fault, nullptr);
     return finding;
   });
 }

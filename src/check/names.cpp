@@ -24,9 +24,13 @@ constexpr auto kStatusNames = std::to_array<std::string_view>(
      "RETRY_EXC_ERR",    "RNR_RETRY_EXC_ERR", "LOC_RDD_VIOL_ERR",  "REM_INV_RD_REQ_ERR",
      "REM_ABORT_ERR",    "INV_EECN_ERR",      "INV_EEC_STATE_ERR", "FATAL_ERR",
      "RESP_TIMEOUT_ERR", "GENERAL_ERR"});
-constexpr auto kAccessNames = std::to_array<std::string_view>(
-    {"LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ", "REMOTE_ATOMIC", "MW_BIND", "ZERO_BASED",
-     "ON_DEMAND", "HUGETLB", "FLUSH_GLOBAL", "FLUSH_PERSISTENT"});
+constexpr auto kAccessNames = [] {
+  std::array<std::string_view, 21> names{
+      "LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ", "REMOTE_ATOMIC", "MW_BIND",
+      "ZERO_BASED",  "ON_DEMAND",    "HUGETLB",     "FLUSH_GLOBAL",  "FLUSH_PERSISTENT"};
+  names.back() = "RELAXED_ORDERING";
+  return names;
+}();
 constexpr auto kAttributeNames = std::to_array<std::string_view>({"IBV_QP_STATE",
                                                                   "IBV_QP_CUR_STATE",
                                                                   "IBV_QP_EN_SQD_ASYNC_NOTIFY",

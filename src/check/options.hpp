@@ -14,8 +14,8 @@ struct Options {
   explicit Options(const Settings& settings);
   static void review(const Settings& settings) { const Options unused(settings); }
 
-  [[nodiscard]] bool needs_collector() const { return check || trace; }
-  [[nodiscard]] bool any() const { return needs_collector() || chaos || !faults.specs.empty(); }
+  [[nodiscard]] bool needs_collector() const { return check || trace || chaos; }
+  [[nodiscard]] bool any() const { return needs_collector() || !faults.specs.empty(); }
 
   bool check = false;
   std::array<std::optional<Level>, kRules.size()> levels;  // Those that the user has changed.

@@ -20,6 +20,10 @@ struct Journal {
   struct QpEntry {
     Stack created;
     Stack connected;
+    Stack ready;                         // Where it was taken to RTS.
+    std::atomic<uint8_t> max_rd_atomic;  // 0 before RTS.
+    Stack reset;
+    os::Relaxed<uint32_t> discarded_receives;  // By that reset.
     // The latest one-sided WR whose target checks its own memory, with the target's addresses.
     Stack posted;
     os::Relaxed<uintptr_t> target_begin;

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "check/cq_rules.hpp"
 #include "check/names.hpp"
+#include "check/path_rules.hpp"
 #include "check/reasons.hpp"
 
 namespace hv::check {
@@ -12,6 +14,7 @@ QpRules::QpRules(Checker& checker, verbs::Qp& qp)
   Journal::QpEntry& entry = checker.own.journal()->qps[index_of(qp.number())];
   checker.note(entry.created, created_);
   checker.note(entry.connected, 0);
+  entry.discarded_receives = 0;
   const std::lock_guard held(checker.mutex);
   // The same CQ is listed once, and the other place stays under no CQ.
   feeding_ = {
@@ -48,7 +51,7 @@ void QpRules::posting(const ibv_send_wr& wr, uint32_t) {
   request.peer_qpn = qp_.type() == IBV_QPT_UD ? wr.wr.ud.remote_qpn : qp_.attributes().dest_qp_num;
   request.signaled = qp_.sq.signals(wr);
   // A request that is only flushed touches nothing.
-  if (qp_.state() != IBV_QPS_ERR) check_fence(request);
+  if (qp_.state() != IBV_QPS_ERR) check_fence(request), check_read_burst(request);
   fetches_ += is_fetch(request.opcode);
   posted_.push_back(std::move(request));
 }
@@ -79,6 +82,33 @@ void QpRules::check_fence(Posted& request) {
   }
 }
 
+// With the limits as they are, an adapter sends all of these reads at once.
+void QpRules::check_read_burst(const Posted& request) {
+  if (!is_fetch(request.opcode) || request.fenced || !peer_ || fetches_ == 0) return;
+  const shm::QpRecord& target = peer_->qp(request.peer_qpn);
+  const unsigned served = target.max_dest_rd_atomic;
+  const unsigned issued = qp_.attributes().max_rd_atomic;
+  if (issued <= served || served == 0 || fetches_ < served || target.dest_qpn != qp_.number())
+    return;
+  // A fence waits for the fetches before it.
+  unsigned in_flight = 1;
+  size_t left = kLookBack;
+  for (auto earlier = posted_.rbegin(); earlier != posted_.rend() && left-- > 0; ++earlier) {
+    in_flight += is_fetch(earlier->opcode);
+    if (earlier->fenced) break;
+  }
+  if (in_flight <= served) return;
+  reporter_.report({Rule::kRdAtomicMismatch, request.site}, [&] {
+    return Finding{fmt::format("{} reads and atomics may be in flight, as max_rd_atomic is {}, and "
+                               "the peer's max_dest_rd_atomic is only {}",
+                               in_flight, issued, served),
+                   {describe(request),
+                    peer_->describe_qp("peer", request.peer_qpn),
+                    {"result", "it works here; hardware may give IBV_WC_REM_INV_REQ_ERR"},
+                    help(kReadDepthRemedy)}};
+  });
+}
+
 void QpRules::received(const queue::Cqe&) { receives_.add(); }
 
 void QpRules::polled(const queue::Completion& completion, ibv_wc&) {
@@ -96,81 +126,61 @@ void QpRules::event_fetched(ibv_event_type event) {
   if (event == IBV_EVENT_QP_LAST_WQE_REACHED) last_wqe_fetched_ = true;
 }
 
-void QpRules::emptied(bool destroyed) {
+void QpRules::discarded(const queue::Completion& completion) {
+  ++(completion.is_receive() ? purged_receives_ : purged_sends_);
+  lost_receives_ += completion.is_receive() && completion.cqe.status == IBV_WC_WR_FLUSH_ERR;
+}
+
+void QpRules::check_srq_receives(Site site) {
   const uint32_t unpolled = receives_ - receives_polled_;
+  if (!qp_.base()->srq || qp_.type() == kXrcSrqType || unpolled == 0 || last_wqe_fetched_) return;
+  reporter_.report({Rule::kSrqLastWqe, site}, [&] {
+    return Finding{
+        fmt::format("a QP on an SRQ is destroyed with {}, before its last-WQE event; the program "
+                    "never gets those buffers back",
+                    counted(unpolled, "unpolled receive")),
+        {reporter_.detail("qp",
+                          fmt::format("QP {:#x}, {}", qp_.number(), describe_process(getpid())),
+                          "destroyed", site),
+         help("move the QP to ERR, wait for IBV_EVENT_QP_LAST_WQE_REACHED, and poll until the CQ "
+              "is empty")}};
+  });
+}
+
+void QpRules::emptied(bool destroyed) {
+  const Site site = checker_.here();
+  if (destroyed) check_srq_receives(site);
   receives_polled_ = uint32_t{receives_};
-  if (destroyed && qp_.base()->srq && qp_.type() != kXrcSrqType && unpolled > 0 &&
-      !last_wqe_fetched_) {
-    const Site site = checker_.here();
-    reporter_.report({Rule::kSrqLastWqe, site}, [&] {
-      return Finding{
-          fmt::format("a QP on an SRQ is destroyed with {}, before its last-WQE event; the program "
-                      "never gets those buffers back",
-                      counted(unpolled, "unpolled receive")),
-          {reporter_.detail("qp",
-                            fmt::format("QP {:#x}, {}", qp_.number(), describe_process(getpid())),
-                            "destroyed", site),
-           help("move it to ERR, wait for IBV_EVENT_QP_LAST_WQE_REACHED, and poll the CQ empty "
-                "first")}};
-    });
+
+  if (&qp_.recv_cq() == &qp_.send_cq()) purged_sends_ += std::exchange(purged_receives_, 0);
+  for (const auto& [cq, count] :
+       {std::pair(&qp_.send_cq(), purged_sends_), {&qp_.recv_cq(), purged_receives_}}) {
+    if (count > 0) CqRules::of(*cq).purged(qp_.number(), count, destroyed, site);
   }
+  Journal::QpEntry& entry = checker_.own.journal()->qps[index_of(qp_.number())];
+  checker_.note(entry.reset, site);
+  entry.discarded_receives = lost_receives_;
+  entry.max_rd_atomic.store(0, std::memory_order_relaxed);  // Relaxed: 0 draws no finding.
+
   posted_.clear();
-  retired_ = finished_ = fetches_ = 0;
+  retired_ = finished_ = fetches_ = purged_sends_ = purged_receives_ = lost_receives_ = 0;
   peer_.reset();
   has_worked_ = false;
   last_wqe_fetched_ = false;
 }
 
 void QpRules::modified(ibv_qp_state from, const ibv_qp_attr& attr) {
-  if (from == IBV_QPS_RTR && attr.qp_state == IBV_QPS_RTS) {
-    const std::lock_guard held(qp_.sq.lock());
-    first_psn_ = attr.sq_psn;
-  }
-  if (from != IBV_QPS_INIT || attr.qp_state != IBV_QPS_RTR) return;
+  const bool can_receive = from == IBV_QPS_INIT && attr.qp_state == IBV_QPS_RTR;
+  const bool can_send = from == IBV_QPS_RTR && attr.qp_state == IBV_QPS_RTS;
+  if (!can_receive && !can_send) return;
   const Site site = checker_.here();
-  checker_.note(checker_.own.journal()->qps[index_of(qp_.number())].connected, site);
-  if (qp_.type() != IBV_QPT_UD) check_path(attr, site);
-}
-
-void QpRules::check_path(const ibv_qp_attr& attr, Site site) {
-  verbs::Driver& driver = checker_.driver;
-  const queue::AddressVector& path = qp_.address();
-  std::shared_ptr<ProcessView> peer;
-  if (driver.devices.host.knows(path.destination)) {
-    driver.peers().introduce(attr.dest_qp_num);  // The wire would not.
-    peer = checker_.view_of(attr.dest_qp_num);
-  }
-  const Detail ours = checker_.own.describe_qp("qp", qp_.number());
-  if (!path.global && !driver.profile.infiniband) {
-    reporter_.report({Rule::kMissingGrh, site}, [&] {
-      return Finding{
-          "a QP's path has no GRH, which works here on one host; RoCE hardware refuses it",
-          {ours, help(kGrhRemedy)}};
-    });
-  }
-
-  const auto report_mtu = [&](const char* whose, uint32_t theirs, const ProcessView* other) {
-    const Fault fault{Reason::kMtuMismatch, whose};
-    reporter_.report({Rule::kMtuMismatch, site, fault}, [&] {
-      Finding finding{fmt::format("path_mtu is {} bytes, and {} is {}", mtu_bytes(attr.path_mtu),
-                                  whose, mtu_bytes(theirs)),
-                      {ours}};
-      if (other) finding.details.push_back(other->describe_qp("peer", attr.dest_qp_num));
-      add_help(finding, fault);
-      return finding;
-    });
-  };
-  if (const ibv_mtu most = driver.devices.host.mtu_at(path.source); attr.path_mtu > most) {
-    report_mtu("the port's active_mtu", most, nullptr);
-  }
-  // Each side shows its MTU before it looks at the other's, so at least one sees both.
-  if (const shm::QpRecord* other = peer ? &peer->qp(attr.dest_qp_num) : nullptr;
-      other && shm::QpRecord::can_receive(other->load_state()) && other->dest_qpn == qp_.number() &&
-      other->mtu != attr.path_mtu) {
-    report_mtu("the peer's", other->mtu, peer.get());
-  }
+  if (can_receive)
+    checker_.note(checker_.own.journal()->qps[index_of(qp_.number())].connected, site);
+  std::shared_ptr<ProcessView> peer =
+      qp_.type() == IBV_QPT_UD ? nullptr : check_connection(checker_, qp_, attr, site);
   const std::lock_guard held(qp_.sq.lock());
-  peer_ = std::move(peer);
+  if (peer) peer_ = std::move(peer);
+  if (can_send) first_psn_ = attr.sq_psn;
 }
 
 }  // namespace hv::check

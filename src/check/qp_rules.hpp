@@ -20,6 +20,8 @@ class QpRules final : public verbs::QpObserver {
   void dropped(uint32_t count, const Fault& fault) override;
   void finished(uint32_t count, const Outcome& outcome) override;
   void send_refused(const ibv_send_wr& wr, int error, const Fault& fault) override;
+  void discarded(const queue::Completion& completion) override;
+  void discarded_receives(uint32_t count) override { lost_receives_ += count; }
   void emptied(bool destroyed) override;
   void received(const queue::Cqe& cqe) override;
   void polled(const queue::Completion& completion, ibv_wc& wc) override;
@@ -36,24 +38,29 @@ class QpRules final : public verbs::QpObserver {
     bool signaled = false;
     os::Instant waiting_since = os::kNever;
     bool found_no_receive = false;
+    bool is_overdue = false;  // Its endless wait has been reported.
+    Hang hang;
   };
+  // What became of a request that did not simply succeed.
+  enum class Ending { kFailed, kWaited, kWaitsForEver };
 
   Posted* find(uint32_t count);
   Detail describe(const Posted& request, const char* label = "request");
   static std::string title(const SendRecord& request);
 
   void check_fence(Posted& request);
-  void check_path(const ibv_qp_attr& attr, Site site);
+  void check_read_burst(const Posted& request);
+  void check_srq_receives(Site site);
 
   Fault look_closer(const Posted& request, const Fault& fault, ProcessView* peer);
   [[nodiscard]] Rule rule_for(const Fault& fault, ibv_wc_status status, const ProcessView* peer,
                               uint32_t peer_qpn) const;
-  void report_failure(const Posted& request, const Outcome& outcome, std::string result,
-                      bool mild = false);
+  Hang report_failure(const Posted& request, const Outcome& outcome, Ending ending,
+                      const std::string& result);
+  void describe_connection(Finding& finding, Rule rule, const ProcessView* peer, uint32_t peer_qpn);
+  void add_remedy(Finding& finding, const Fault& fault, const ProcessView* peer) const;
   void report_full_queue(Site site, const Fault& fault);
   void check_receive(const queue::Completion& completion);
-  void report_refused_write(const queue::Cqe& cqe, Site site,
-                            const std::function<Detail()>& receive);
 
   Checker& checker_;
   Reporter& reporter_;
@@ -69,6 +76,10 @@ class QpRules final : public verbs::QpObserver {
   std::shared_ptr<ProcessView> peer_;
   uint32_t first_psn_ = 0;
   bool has_worked_ = false;
+  // What the reset or destruction that is under way has discarded so far.
+  uint32_t purged_sends_ = 0;
+  uint32_t purged_receives_ = 0;
+  uint32_t lost_receives_ = 0;  // Those that no message has used.
 
   // Written under the receive CQ's lock.
   os::Relaxed<uint32_t> receives_;

@@ -16,6 +16,12 @@ void add_help(Finding& finding, const Fault& fault);
 constexpr const char* kGrhRemedy =
     "on RoCE, set ah_attr.is_global, grh.dgid, grh.sgid_index and grh.hop_limit";
 
+constexpr const char* kRoceV1Remedy =
+    "choose an sgid_index whose gid_type from ibv_query_gid_ex is IBV_GID_TYPE_ROCE_V2";
+constexpr const char* kReadDepthRemedy =
+    "keep max_rd_atomic at or below the peer's max_dest_rd_atomic; with the CM, keep "
+    "initiator_depth at or below the peer's responder_resources";
+
 inline Detail help(std::string text) { return {"help", std::move(text)}; }
 
 }  // namespace hv::check

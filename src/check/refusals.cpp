@@ -4,6 +4,7 @@
 #include <rdma/rdma_cma.h>
 
 #include "check/names.hpp"
+#include "check/objects.hpp"
 #include "check/process.hpp"
 #include "check/reasons.hpp"
 #include "verbs/qp.hpp"
@@ -18,20 +19,54 @@ bool may_be_probing(std::string_view verb) {
       [&](const char* part) { return verb.find(part) != std::string_view::npos; });
 }
 
+// True of arguments that the verbs themselves forbid, which therefore cannot be a probe.
+bool fails_on_every_device(const Fault& fault) {
+  return fault.reason == Reason::kMissingAttribute || fault.reason == Reason::kForeignObject ||
+         fault.reason == Reason::kMisaligned ||
+         std::string_view(fault.subject).starts_with("a null ");
+}
+
+const char* verb_that_acknowledges(std::string_view kind) {
+  return kind == "CQ"   ? "ibv_ack_cq_events"
+         : kind == "CM" ? "rdma_ack_cm_event"
+                        : "ibv_ack_async_event";
+}
+
+constexpr const char* kAckRemedy = "acknowledge each event once, on the object that it came from";
+
+// The present call's details: where it is made, and the object that it is about, if that is known.
+std::vector<Detail> call_details(Reporter& reporter, Site site) {
+  std::vector<Detail> details{reporter.call_detail(site)};
+  if (const verbs::Call* call = verbs::Call::current; call && call->object)
+    details.push_back(describe_object(reporter, *call->object));
+  return details;
+}
+
+// True if the id's requests go out as packets, to an address of this host.
+bool uses_wire_on_this_host(const rdma_cm_id& id) {
+  const std::optional<os::Address> host = os::Address::from(&id.route.addr.dst_addr);
+  if (!host || !id.verbs) return false;
+  const verbs::Driver& driver = verbs::Context::of(id.verbs).driver;
+  return driver.router().uses_wire(*host) && driver.devices.host.knows(*host);
+}
+
 Rule rule_for_refusal(const verbs::Call* call, int error, const Fault& fault) {
   const std::string verb = verb_of(call);
+  if (fault.subject == std::string_view(verbs::kRoceV1.subject)) return Rule::kRoceV1Gid;
   switch (fault.reason) {
     case Reason::kInjected:
       return Rule::kInjectedFault;
     case Reason::kParentsObject:
       return Rule::kFork;
     case Reason::kNoObject:
+    case Reason::kOverwritten:
       return Rule::kBadCall;
     case Reason::kMtuMismatch:
       return Rule::kMtuMismatch;
     case Reason::kQueueFull:
       return fault.subject == std::string_view("sends") ? Rule::kSqFull : Rule::kRefusedCall;
     case Reason::kSystemCall:
+    case Reason::kPageProtection:
     case Reason::kUnsupported:
     case Reason::kNoRoute:
     case Reason::kPeerMissing:
@@ -42,7 +77,8 @@ Rule rule_for_refusal(const verbs::Call* call, int error, const Fault& fault) {
   if (fault.subject == std::string_view(verbs::kNoGrh.subject)) return Rule::kMissingGrh;
   if (error == EBUSY) return Rule::kStillInUse;
   // What librdmacm asks of verbs is not the program's doing, and its own refusal follows.
-  if (may_be_probing(verb) || (call && call->outer)) return Rule::kRefusedCall;
+  if ((call && call->outer) || (may_be_probing(verb) && !fails_on_every_device(fault)))
+    return Rule::kRefusedCall;
   if (verb == "ibv_modify_qp") return Rule::kModifyQpAttr;
   return error == EINVAL || verb.starts_with("ibv_post") || verb.starts_with("ibv_wr")
              ? Rule::kBadCall
@@ -55,8 +91,12 @@ std::string describe_address(const sockaddr& address) {
 }
 
 // The event's name, and what its status means.
-std::pair<const char*, std::string> describe_event(const rdma_cm_event& event) {
-  constexpr const char* kNobody = "nobody listens there, or the peer's process has ended";
+std::pair<const char*, std::string> describe_event(const rdma_cm_event& event, bool port_is_bound) {
+  const char* nobody =
+      port_is_bound && uses_wire_on_this_host(*event.id)
+          ? "this process has --wire or --pcap, and the process that has bound that port lacks the "
+            "option, or does not listen"
+          : "nobody listens there, or the peer's process has ended";
   const std::string error =
       event.status < 0 ? errno_name(-event.status) : std::to_string(event.status);
   switch (event.event) {
@@ -65,14 +105,14 @@ std::pair<const char*, std::string> describe_event(const rdma_cm_event& event) {
     case RDMA_CM_EVENT_REJECTED:
       return {"REJECTED",
               fmt::format("{} (status {})",
-                          event.status == 8    ? kNobody
-                          : event.status == 28 ? "the peer called rdma_reject, or gave up its id"
+                          event.status == 8    ? nobody
+                          : event.status == 28 ? "the peer called rdma_reject, or destroyed its id"
                                                : "the peer's connection manager refused",
                           error)};
     case RDMA_CM_EVENT_UNREACHABLE:
       return {"UNREACHABLE",
               fmt::format("{} (status {})",
-                          event.status == 1  ? kNobody
+                          event.status == 1  ? nobody
                           : event.status > 0 ? "the peer called rdma_reject"
                                              : "no answer came; the peer is stopped, its backlog "
                                                "is full, or UDP port 4791 is closed",
@@ -101,22 +141,50 @@ class RefusalRules final : public verbs::CallObserver {
   void stuck(const char* kind, int events) override {
     with_reporter([&](Reporter& reporter, Site site) {
       reporter.report({Rule::kUnackedEvents, site}, [&] {
-        const std::string_view name = kind;
-        return Finding{
+        Finding finding{
             fmt::format("{} is stuck on {} that the program has fetched and not acknowledged",
                         verb_of(verbs::Call::current),
                         counted(events, fmt::format("{} event", kind))),
-            {reporter.call_detail(site),
-             help(fmt::format("call {} for every event first", name == "CQ" ? "ibv_ack_cq_events"
-                                                               : name == "CM"
-                                                                   ? "rdma_ack_cm_event"
-                                                                   : "ibv_ack_async_event"))}};
+            call_details(reporter, site)};
+        finding.details.push_back(
+            help(fmt::format("call {} for every event first", verb_that_acknowledges(kind))));
+        return finding;
       });
     });
   }
 
-  void connection_failed(const rdma_cm_event& event) override {
-    const auto [name, meaning] = describe_event(event);
+  // A note, since the surplus does no harm until the object is destroyed.
+  void over_acknowledged(const verbs::Object& object, const char* kind, unsigned events,
+                         int fetched) override {
+    with_reporter([&](Reporter& reporter, Site site) {
+      reporter.report({Rule::kExtraAcks, site, {}, true}, [&] {
+        return Finding{
+            fmt::format("{} acknowledges more events than this {} gave: {}, with {} unacknowledged",
+                        verb_that_acknowledges(kind), noun_for(object), events,
+                        std::max(fetched, 0)),
+            {reporter.call_detail(site), describe_object(reporter, object), help(kAckRemedy)}};
+      });
+    });
+  }
+
+  // libibverbs waits until the two counts are equal (ibv_cmd_destroy_cq and its like).
+  void destroyed_with_surplus(const char* kind, int surplus) override {
+    with_reporter([&](Reporter& reporter, Site site) {
+      reporter.report({Rule::kExtraAcks, site}, [&] {
+        Finding finding{
+            fmt::format("{} would hang for ever on hardware: the program has acknowledged {} more "
+                        "than it fetched",
+                        verb_of(verbs::Call::current),
+                        counted(surplus, fmt::format("{} event", kind))),
+            call_details(reporter, site)};
+        finding.details.push_back(help(kAckRemedy));
+        return finding;
+      });
+    });
+  }
+
+  void connection_failed(const rdma_cm_event& event, bool port_is_bound) override {
+    const auto [name, meaning] = describe_event(event, port_is_bound);
     if (!name) return;
     with_reporter([&, name = name, meaning = meaning](Reporter& reporter, Site site) {
       reporter.report({Rule::kConnectionFailed, site, {.subject = name}}, [&] {
@@ -162,22 +230,26 @@ std::string verb_of(const verbs::Call* call) {
 Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& fault) {
   const verbs::Call* call = verbs::Call::current;
   std::string what = verb_of(call);
-  Detail where = reporter.call_detail(site);
   std::string why = explain(fault);
+  Finding finding{"", call_details(reporter, site)};
   if (const verbs::Qp* qp = call ? call->qp : nullptr) {
     what += fmt::format(" from {} to {}", name_of(kQpStates, qp->state()),
                         name_of(kQpStates, call->next_state.value_or(qp->state())));
-    where.text =
-        fmt::format("on {} QP {:#x} {}", name_of(kQpTypes, qp->type()), qp->number(), where.text);
+    std::string& where = finding.details.front().text;
+    where = fmt::format("on {} QP {:#x} {}", name_of(kQpTypes, qp->type()), qp->number(), where);
     if (fault.reason == Reason::kWrongState && fault.subject == std::string_view("qp_state")) {
       why = "there is no such step; a QP goes through RESET, INIT, RTR and RTS in turn";
     }
   }
-  Finding finding{fmt::format("{} gives {}: {}", what, errno_name(error), why), {where}};
+  const bool has_users = fault.subject == std::string_view(verbs::kHasUsers.subject);
+  if (has_users && call && call->object) why = describe_users(reporter, *call->object, finding);
+  if (fault.reason == Reason::kMissingAttribute && fault.subject == std::string_view("access"))
+    why = "access lacks LOCAL_WRITE, without which no device grants REMOTE_WRITE or REMOTE_ATOMIC";
+  finding.message = fmt::format("{} gives {}: {}", what, errno_name(error), why);
   add_help(finding, fault);
-  if (error == EBUSY)
-    finding.details.push_back(
-        help("destroy QPs first, then SRQs, CQs and regions, then channels and PDs"));
+  if (fault.subject == std::string_view(verbs::kRoceV1.subject))
+    finding.details.push_back(help(kRoceV1Remedy));
+  if (has_users) finding.details.push_back(help("destroy or detach its users first"));
   if (fault.subject == std::string_view(verbs::kNoGrh.subject)) {
     finding.details.push_back(help(kGrhRemedy));
   }

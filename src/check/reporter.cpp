@@ -18,6 +18,7 @@ bool is_probe(const Cause& cause) {
   const std::string_view subject = cause.fault.subject;
   return cause.rule == Rule::kRefusedCall &&
          (cause.fault.reason == Reason::kUnsupported || subject == "max_inline_data" ||
+          subject == "an unused GID index" ||
           (cause.fault.reason == Reason::kNoRoute && subject.ends_with("among the port's GIDs")));
 }
 
@@ -44,8 +45,8 @@ std::optional<size_t> Reporter::count(const Cause& cause) {
   return added ? std::optional(entry->second) : std::nullopt;
 }
 
-void Reporter::send(const Cause& cause, size_t slot, Finding finding) {
-  const bool is_error = level_of(cause) == Level::kError;
+Finding Reporter::labelled(const Cause& cause, Level level, Finding finding) {
+  const bool is_error = level == Level::kError;
   finding.rule = kRules.at(static_cast<size_t>(cause.rule)).id;
   finding.level = is_error ? "error" : "note";
   finding.reason = reason_id(cause.fault.reason);
@@ -54,8 +55,27 @@ void Reporter::send(const Cause& cause, size_t slot, Finding finding) {
   finding.identity =
       fmt::format("{} {} {} {} {}", finding.rule, finding.level, finding.reason,
                   cause.fault.subject, finding.probe.empty() ? stacks.text(cause.site) : "");
+  return finding;
+}
+
+void Reporter::send(const Cause& cause, size_t slot, Finding finding) {
   finding.slot = std::to_string(slot);
-  collector_.send(std::move(finding));
+  collector_.send(labelled(cause, level_of(cause), std::move(finding)));
+}
+
+Hang Reporter::suspect_hang(const Cause& cause, const std::function<Finding()>& describe) {
+  // With --allow the rule gives no errors, and with --deny its note was one already.
+  if (options_.levels.at(static_cast<size_t>(cause.rule))) return nullptr;
+  Finding finding = labelled(cause, Level::kError, describe());
+  finding.message += "; this lasted until the process ended";
+  return collector_.post_mortem.add_hang(from_this_process(std::move(finding)));
+}
+
+void Reporter::note_chaos(size_t kind, Site site, const std::function<Finding()>& describe) {
+  if (collector_.post_mortem.repeat_chaos(kind, site)) return;
+  const Cause cause{Rule::kFailedUnderChaos};
+  collector_.post_mortem.add_chaos(kind, site,
+                                   from_this_process(labelled(cause, level_of(cause), describe())));
 }
 
 }  // namespace hv::check

@@ -32,6 +32,12 @@ class Reporter {
     if (const std::optional<size_t> slot = count(cause)) send(cause, *slot, describe());
   }
 
+  // For a wait that has lasted long. If it is still going on when its process ends, and the command
+  // fails, the collector shows the finding as an error. Keep the result for as long as it lasts.
+  Hang suspect_hang(const Cause& cause, const std::function<Finding()>& describe);
+  // Keeps an act of chaos as the latest of its kind, for a command that fails.
+  void note_chaos(size_t kind, Site site, const std::function<Finding()>& describe);
+
   Detail detail(std::string label, std::string text, std::string action, Site site) {
     return {std::move(label), std::move(text), std::move(action), stacks.text(site)};
   }
@@ -47,6 +53,7 @@ class Reporter {
 
   [[nodiscard]] Level level_of(const Cause& cause) const;
   std::optional<size_t> count(const Cause& cause);
+  Finding labelled(const Cause& cause, Level level, Finding finding);
   void send(const Cause& cause, size_t slot, Finding finding);
 
   const Options& options_;

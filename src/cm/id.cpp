@@ -111,7 +111,7 @@ void Id::set_option(int level, int name, const void* value, size_t size) {
   } else if (name == RDMA_OPTION_ID_ACK_TIMEOUT) {
     const auto timeout = option_value<uint8_t>(value, size);
     if (datagram()) refuse(EINVAL, {Reason::kBadValue, "qp_type", qp_type, IBV_QPT_RC});
-    require_at_most("ACK timeout", timeout, 31);
+    require_at_most("the ACK timeout", timeout, 31);
     ack_timeout_ = timeout;
   } else {
     refuse(ENOSYS, {Reason::kUnsupported, "optname", static_cast<uint32_t>(name)});

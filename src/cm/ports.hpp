@@ -47,6 +47,9 @@ class Ports {
   [[nodiscard]] bool is_shared(const std::shared_ptr<Binding>& claim) const;
   std::unique_ptr<Source> claim_source(uint16_t space);
 
+  // True if a process of this host has bound a port that takes requests for the service. Any thread
+  // may ask.
+  static bool has_holder(const Service& service);
   // Hands a request to the holder of its port, once that has room. False if there is none.
   bool deliver(const Service& service, const verbs::MadPeer& sender, const verbs::Mad& mad);
   // Takes back a request that still waits for room.

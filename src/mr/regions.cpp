@@ -61,8 +61,8 @@ Regions::Survey Regions::survey(const Registration& wanted) {
     const std::optional<os::Vma> vma = next_mapping({at, wanted.range.end}, needed);
     if (!vma || vma->range.begin > at) refuse(EFAULT, {Reason::kUnmapped, "addr", at});
     if (!(vma->protection & needed)) {
-      refuse(EFAULT, {Reason::kRegionAccess, "page protection",
-                      static_cast<uint64_t>(vma->protection), static_cast<uint64_t>(needed)});
+      refuse(EFAULT, {Reason::kPageProtection, needed == PROT_WRITE ? "write" : "read", at,
+                      static_cast<uint64_t>(vma->protection)});
     }
     if ((wanted.access & newer::kAccessFlushPersistent) && !os::maps_named_file(*vma)) {
       refuse(EINVAL,

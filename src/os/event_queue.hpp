@@ -31,6 +31,11 @@ class Acknowledgements {
     if (source.closed) acknowledged_.notify_all();
   }
 
+  int unacknowledged(const EventSource& source) {
+    const std::lock_guard lock(mutex_);
+    return source.unacknowledged;
+  }
+
   // These two wait for the acknowledgements of a closed source: for a time, or for ever.
   int unacknowledged_after(EventSource& source, std::chrono::nanoseconds timeout) {
     std::unique_lock lock(mutex_);

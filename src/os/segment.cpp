@@ -50,7 +50,7 @@ Mapping map_segment(int fd) {
   const int seals = checked(fcntl(fd, F_GET_SEALS), "F_GET_SEALS");
   const auto size = static_cast<uint64_t>(file.st_size);
   if (size < kSegmentSize || !(seals & F_SEAL_SHRINK)) {
-    throw Error(EPROTO, "a segment of the wrong size or seals");
+    throw Error(EPROTO, "the check of a segment's size and seals");
   }
   Mapping mapping = Mapping::shared(fd, 0, kSegmentSize);
   if (!mapping) throw Error(errno, "mmap of 4 GiB of addresses");

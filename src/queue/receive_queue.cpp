@@ -41,7 +41,7 @@ void ReceiveQueue::grow(os::Segment& segment, uint32_t count) {
 void ReceiveQueue::resize(os::Segment& segment, uint32_t depth) {
   uint32_t used = shape_.depth;
   for (uint16_t index = free_; index != spare_; index = posted_wrs_[index].link) --used;
-  if (used > depth) refuse(EINVAL, {Reason::kBadValue, "max_wr", depth, used});
+  if (used > depth) refuse(EINVAL, {Reason::kBelowLimit, "max_wr", depth, used});
   if (depth >= count_) grow(segment, depth + 1);
   header().depth = shape_.depth = depth;
 

@@ -3,6 +3,8 @@
 
 #include <optional>
 
+#include <string_view>
+#include "base/fault.hpp"
 #include "base/limits.hpp"
 #include "os/guarded_copy.hpp"
 #include "queue/send_queue.hpp"
@@ -82,6 +84,26 @@ struct Consumption {
   std::atomic<uint64_t> consumed;
 };
 
+// Why the responder last refused a request at a QP. A NAK or a CQE has no room for the details, so
+// the checker reads them here. They are written before the NAK is sent or the CQE published.
+struct LastNak {
+  void note(const Fault& fault) {
+    reason = fault.reason;
+    seen = fault.seen;
+    allowed = fault.allowed;
+    const std::string_view text = fault.subject;
+    for (size_t i = 0; i < subject.size(); ++i) subject[i] = i < text.size() ? text[i] : '\0';
+  }
+
+  os::Relaxed<uint64_t> seen;
+  os::Relaxed<uint64_t> allowed;
+  // Of the range whose key was last refused.
+  os::Relaxed<uint32_t> key;
+  os::Relaxed<uint32_t> length;
+  os::Relaxed<Reason> reason;
+  std::array<os::Relaxed<char>, 23> subject;
+};
+
 // No lock guards it across processes: a requester reads it under a hazard pointer.
 // The bytes that a QP's peer has written and read with one-sided requests. Whoever executes such a
 // request counts it, and a QP has one requester at a time.
@@ -145,6 +167,7 @@ struct QpRecord {
   os::Relaxed<uint8_t> mtu;
   os::Relaxed<uint8_t> min_rnr_timer;
   os::Relaxed<uint8_t> max_dest_rd_atomic;
+  LastNak last_nak;  // A requester writes this, but only as the QP fails or drops a packet.
 
   // The requester writes this cache line pair.
   alignas(os::kCacheLinePair) std::array<Progress, StateWord::kIncarnations> progress;

@@ -120,7 +120,8 @@ inline Outcome gather(verbs::Qp& qp, const ibv_send_wr& wr, Buffers& buffers, ui
                         : qp.type() == IBV_QPT_UD      ? mtu_bytes(qp.device().port.mtu())
                                                        : qp.driver().profile.max_msg_sz;
   if (total > most || (atomic && total != most)) [[unlikely]]
-    return Outcome::failed(IBV_WC_LOC_LEN_ERR, {Reason::kBadLength, "length", total, most});
+    return Outcome::failed(IBV_WC_LOC_LEN_ERR,
+                           {Reason::kBadLength, atomic ? "length" : "longest", total, most});
   length = static_cast<uint32_t>(total);
 
   const bool fetches = is_fetch(wr.opcode);
@@ -129,7 +130,8 @@ inline Outcome gather(verbs::Qp& qp, const ibv_send_wr& wr, Buffers& buffers, ui
   if (wr.opcode == IBV_WR_RDMA_READ && qp.driver().profile.iwarp)
     use.access |= IBV_ACCESS_REMOTE_WRITE;
   uint32_t left = length;
-  for (ibv_sge sge : std::span(wr.sg_list, wr.num_sge)) {
+  for (int i = 0; i < wr.num_sge; ++i) {
+    ibv_sge sge = wr.sg_list[i];
     sge.length = std::min(sge.length, left);
     left -= sge.length;
     if (sge.length == 0) continue;
@@ -137,7 +139,7 @@ inline Outcome gather(verbs::Qp& qp, const ibv_send_wr& wr, Buffers& buffers, ui
     if (!queue::is_inline(wr)) {
       if (const Fault fault = qp.driver().shared.keys.resolve(sge.lkey, use, sge.addr, sge.length,
                                                               extent)) [[unlikely]]
-        return Outcome::failed(IBV_WC_LOC_PROT_ERR, fault);
+        return Outcome::failed(IBV_WC_LOC_PROT_ERR, fault, static_cast<uint8_t>(i));
     }
     buffers.add(extent, sge.length);
   }

@@ -139,6 +139,10 @@ Fault Responder::resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes
   mr::Extent extent{};
   const Fault fault = resources_.owner.shared().keys.resolve(
       bytes.lkey, use_for(opcode, pd, resources_.qpn), bytes.addr, bytes.length, extent);
+  if (fault) [[unlikely]] {
+    resources_.record.last_nak.key = bytes.lkey;
+    resources_.record.last_nak.length = bytes.length;
+  }
   access = {is_write(opcode) ? IBV_WR_RDMA_WRITE : opcode,
             bytes.lkey,
             pd,
@@ -150,6 +154,8 @@ Fault Responder::resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes
 
 Outcome Responder::reject(const Nak& nak) {
   const bool has_receive = nak.for_receive != IBV_WC_SUCCESS;
+  target_.record.last_nak.note(nak.fault);
+  if (&resources_ != &target_) resources_.record.last_nak.note(nak.fault);
   if (witness_ && (!has_receive || is_write(message.opcode))) witness_->refused(nak.fault);
   // UC and UD drop a bad packet, unless it has used up a receive.
   if (has_receive || is_reliable(target_.record.type)) {

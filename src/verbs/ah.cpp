@@ -5,7 +5,7 @@ namespace hv::verbs {
 Ah::Ah(Context& opened, Pd& domain, const ibv_ah_attr& attr)
     : AddressVector(opened.device.port.resolve(attr)),
       Object(opened),
-      pd_(opened, &domain),
+      pd_(*this, &domain),
       number_(driver().objects.ah_handles) {
   if (!attr.is_global && !driver().profile.infiniband) refuse(EINVAL, kNoGrh);
   // A CQE's slid is that of the receiving port, so a reply by LID must reach any device.

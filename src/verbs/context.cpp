@@ -27,7 +27,7 @@ Context::~Context() {
   while (!objects_.empty()) {
     for (auto place = objects_.begin(); place != objects_.end();) {
       Object& object = **place++;
-      if (object.users_ > 0) continue;
+      if (!object.users_.empty()) continue;
       object.retire();
       const std::lock_guard lock(driver.control);
       events.close(object.async_events);
@@ -39,8 +39,9 @@ Context::~Context() {
 }
 
 void Context::destroy(Object& object) {
+  if (Call* call = Call::current) call->object = &object;
   std::unique_lock lock(driver.control);
-  if (object.users_ > 0) refuse(EBUSY, {Reason::kInUse, "objects that use it", object.users_});
+  if (!object.users_.empty()) refuse(EBUSY, kHasUsers);
   object.require_unused();
   lock.unlock();
   events.close(object.async_events);

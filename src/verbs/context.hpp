@@ -24,6 +24,10 @@ class Object {
   [[nodiscard]] Driver& driver() const { return driver_; }
   [[nodiscard]] Device& device() const { return device_; }
 
+  // The objects that hold this one, each once for every Hold. The control mutex guards the list.
+  [[nodiscard]] const std::list<const Object*>& users() const { return users_; }
+
+  mutable os::Relaxed<uint16_t> mark;  // An observer may set it when the object is created.
   os::EventSource async_events;
   std::optional<Handle> listed;  // While the program may pass it to a call.
 
@@ -42,7 +46,7 @@ class Object {
   Context& owner_;
   Driver& driver_;
   Device& device_;
-  unsigned users_ = 0;
+  std::list<const Object*> users_;
   std::list<std::unique_ptr<Object>>::iterator place_;
 };
 
@@ -50,23 +54,27 @@ class Object {
 template <class T>
 class Hold {
  public:
-  Hold(const Context& user, T* held) : held_(held) {
+  Hold(const Object& user, T* held) : held_(held) {
     if (!held) return;
-    if (&held->owner() != &user) refuse(EINVAL, {Reason::kForeignObject, "context"});
-    ++held->users_;
+    if (&held->owner() != &user.owner()) refuse(EINVAL, {Reason::kForeignObject, "context"});
+    place_ = held->users_.insert(held->users_.end(), &user);
   }
   ~Hold() {
-    if (held_) --held_->users_;
+    if (held_) held_->users_.erase(place_);
   }
   Hold(const Hold&) = delete;
   Hold& operator=(const Hold&) = delete;
 
-  void swap(Hold& other) noexcept { std::swap(held_, other.held_); }
+  void swap(Hold& other) noexcept {
+    std::swap(held_, other.held_);
+    std::swap(place_, other.place_);
+  }
   operator T*() const { return held_; }
   T* operator->() const { return held_; }
 
  private:
   T* held_;
+  std::list<const Object*>::iterator place_;
 };
 
 // The `handle` field, of the structs that have one.
@@ -153,6 +161,7 @@ class Context : public ContextHandle {
   Handle listed_{handle(), "context"};
 };
 
+constexpr Fault kHasUsers{Reason::kInUse, "objects that use it"};
 constexpr Fault kInherited{Reason::kParentsObject, "context"};
 
 // The object behind a control call's argument, which may be inherited. Refuses with `error` what
@@ -168,7 +177,7 @@ T& known(typename T::Struct* pointer, int error = EINVAL) {
     object = &T::of(pointer);
   }
   if (pointer->context != object->owner().handle() || handle_field(*pointer) != *number)
-    refuse(error, {Reason::kNoObject, T::kKind});
+    refuse(error, {Reason::kOverwritten, T::kKind, reinterpret_cast<uintptr_t>(pointer)});
   return *object;
 }
 

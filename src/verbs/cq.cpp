@@ -11,7 +11,7 @@ using queue::CompletionRing;
 using queue::Cqe;
 
 CompletionRing::Storage storage_for(Driver& driver, int64_t entries) {
-  if (entries < 1) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), 1});
+  if (entries < 1) refuse(EINVAL, {Reason::kBelowLimit, "cqe", static_cast<uint64_t>(entries), 1});
   const Profile& profile = driver.profile;
   require_at_most("cqe", entries, profile.max_cqe);
   const auto asked = static_cast<uint32_t>(entries);
@@ -21,7 +21,7 @@ CompletionRing::Storage storage_for(Driver& driver, int64_t entries) {
 Pd* parent_domain_of(const ibv_cq_init_attr_ex& init) {
   if (!(init.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD)) return nullptr;
   Pd* domain = &known<Pd>(init.parent_domain);
-  if (!domain->is_parent()) refuse(EINVAL, {Reason::kBadValue, "a parent_domain that is none"});
+  if (!domain->is_parent()) refuse(EINVAL, {Reason::kBadValue, "a plain PD as parent_domain"});
   return domain;
 }
 
@@ -30,8 +30,8 @@ Pd* parent_domain_of(const ibv_cq_init_attr_ex& init) {
 Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
     : ibv_cq_ex{opened.handle(), init.channel, init.cq_context},
       Object(opened),
-      channel_(opened, known_or_null<Channel>(init.channel)),
-      parent_domain_(opened, parent_domain_of(init)),
+      channel_(*this, known_or_null<Channel>(init.channel)),
+      parent_domain_(*this, parent_domain_of(init)),
       number_(driver().objects.cq_handles),
       ring_(storage_for(driver(), static_cast<int32_t>(init.cqe)), number_,
             channel_ ? channel_->number() : 0),
@@ -61,7 +61,7 @@ void Cq::await_acknowledgements() {
 }
 
 void Cq::acknowledge(unsigned events) {
-  if (channel_) channel_->acknowledge(source_, events);
+  if (channel_) verbs::acknowledge(*channel_, source_, events, *this, "CQ");
 }
 
 uint32_t Cq::visible() const {
@@ -80,14 +80,17 @@ uint32_t Cq::visible() const {
 void Cq::purge(Qp& qp) {
   absorb();
   const uint16_t index = index_of(qp.number());
-  if (!withholds_)
-    return ring_.purge_qp(index, [&](const Completion& purged) { qp.retire_request(purged); });
+  const auto discard = [&](const Completion& completion) {
+    qp.observers.tell(&QpObserver::discarded, completion);
+    qp.retire_request(completion);
+  };
+  if (!withholds_) return ring_.purge_qp(index, discard);
   // The observer knows withheld completions by their places, so this purge leaves no holes.
   uint32_t kept = 0;
   ring_.purge([&](const Completion& completion) {
     if (index_of(completion.cqe.qp_tag) != index) return ++kept, false;
     observers.tell(&CqObserver::removing, kept);
-    qp.retire_request(completion);
+    discard(completion);
     return true;
   });
 }
@@ -203,7 +206,7 @@ void Cq::resize(int64_t entries) {
   }
   held.unlock();
   driver().peers().wake_requesters();
-  if (!fits) refuse(EINVAL, {Reason::kBadValue, "cqe", static_cast<uint64_t>(entries), count});
+  if (!fits) refuse(EINVAL, {Reason::kBelowLimit, "cqe", static_cast<uint64_t>(entries), count});
   const Unlocked meanwhile(control);
   // Requesters may still read the old ring's `closed` flag.
   driver().revocation.await_requesters(feeds);

@@ -84,7 +84,6 @@ class Cq : public ibv_cq_ex, public Object {
   [[nodiscard]] Channel* events() const { return channel_; }
 
   Observers<CqObserver> observers;
-  os::Relaxed<bool> was_polled;  // Set by every poll if there are observers, who may clear it.
   os::QueueLock lock;
   WaitList waiting;  // The send queues with waiting WRs, of the QPs that use this CQ.
 

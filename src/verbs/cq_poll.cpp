@@ -170,7 +170,7 @@ inline int Cq::take_receives(const queue::CqRingEntry* entry, int most, ibv_wc* 
 }
 
 [[gnu::noinline]] int Cq::take_observed(int most, ibv_wc* wcs, uint64_t* ticks) {
-  if (!was_polled) was_polled = true;
+  if (most > 0) observers.tell(&CqObserver::polling);
   if (ring_.idle() || most <= 0) return 0;
   const os::InLibrary in_library;
   const std::lock_guard held(lock);

@@ -9,7 +9,7 @@ std::atomic<uint64_t> device_bytes_in_use;  // Relaxed: only a count.
 
 mr::shareable::Pages allocate_device_bytes(const ibv_alloc_dm_attr& attr) {
   require_at_most("comp_mask", attr.comp_mask, 0);
-  if (attr.length == 0) refuse(EINVAL, {Reason::kBadValue, "length", 0, 1});
+  if (attr.length == 0) refuse(EINVAL, {Reason::kBelowLimit, "length", 0, 1});
   require_at_most("length", attr.length, kMaxDeviceMemory);
   require_at_most("log_align_req", attr.log_align_req, std::countr_zero(os::page_size()));
   mr::shareable::Pages bytes = mr::shareable::allocate_pages(attr.length);

@@ -26,7 +26,8 @@ struct Table {
 
 }  // namespace
 
-Handle::Handle(const void* pointer, const char* kind, uint32_t number) : pointer_(pointer) {
+Handle::Handle(const void* pointer, const char* kind, uint32_t number)
+    : pointer_(pointer), kind_(kind), number_(number) {
   const std::lock_guard lock(table.mutex);
   if (!table.entries) table.entries = new ListedPointers;
   table.entries->emplace(pointer, ListedPointer{kind, number});
@@ -47,7 +48,8 @@ std::optional<uint32_t> Handle::look_up(const void* pointer, const char* kind, i
     if (found != table.entries->end() && found->second.kind == std::string_view(kind))
       return found->second.number;
   }
-  if (!table.lost_parents) refuse(error, {Reason::kNoObject, kind});
+  if (!table.lost_parents)
+    refuse(error, {Reason::kNoObject, kind, reinterpret_cast<uintptr_t>(pointer)});
   return std::nullopt;
 }
 

@@ -17,6 +17,9 @@ class Handle {
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
 
+  [[nodiscard]] const char* kind() const { return kind_; }
+  [[nodiscard]] uint32_t number() const { return number_; }
+
   // The `number` that a pointer is listed with. Refuses a null pointer with EINVAL, and a pointer
   // that is not listed as this kind with `error`. Gives nothing instead if a fork has lost the
   // list, so that the pointer may be the parent's.
@@ -26,6 +29,8 @@ class Handle {
 
  private:
   const void* pointer_;
+  const char* kind_;
+  uint32_t number_;
 };
 
 }  // namespace hv::verbs

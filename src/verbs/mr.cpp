@@ -9,14 +9,16 @@ namespace {
 constexpr uintptr_t kAddressLimit = uintptr_t{1} << 57;
 
 mr::Registration registration_of(const Mr::Wanted& wanted) {
-  // Optional flags, such as relaxed ordering, may be ignored.
-  const uint32_t access = wanted.access & (IBV_ACCESS_OPTIONAL_FIRST - 1);
+  // A device may ignore the optional flags. Relaxed ordering is kept only for observers to see.
+  const uint32_t access =
+      wanted.access & ((IBV_ACCESS_OPTIONAL_FIRST - 1) | IBV_ACCESS_RELAXED_ORDERING);
   constexpr uint32_t kKnown = IBV_ACCESS_LOCAL_WRITE | mr::kRemoteAccess | IBV_ACCESS_MW_BIND |
-                              IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB | IBV_ACCESS_ON_DEMAND;
-  if (access & ~kKnown) refuse(EINVAL, {Reason::kBadValue, "access", access, kKnown});
+                              IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB | IBV_ACCESS_ON_DEMAND |
+                              IBV_ACCESS_RELAXED_ORDERING;
+  if (access & ~kKnown) refuse(EINVAL, {Reason::kUnsupported, "access", access, kKnown});
   if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
       !(access & IBV_ACCESS_LOCAL_WRITE)) {
-    refuse(EINVAL, {Reason::kBadValue, "access", access, access | IBV_ACCESS_LOCAL_WRITE});
+    refuse(EINVAL, {Reason::kMissingAttribute, "access", access, access | IBV_ACCESS_LOCAL_WRITE});
   }
   const auto address = reinterpret_cast<uintptr_t>(wanted.address);
   const bool zero_based = access & IBV_ACCESS_ZERO_BASED;
@@ -30,8 +32,8 @@ mr::Registration registration_of(const Mr::Wanted& wanted) {
                   std::min(kMaxRegionSize, UINT64_MAX - std::max(address, iova)));
   if (access & IBV_ACCESS_ON_DEMAND) require_at_most("addr", address, kAddressLimit, EFAULT);
   if (!zero_based && iova % os::page_size() != address % os::page_size()) {
-    refuse(EINVAL, {Reason::kMisaligned, "iova within its page", iova % os::page_size(),
-                    address % os::page_size()});
+    refuse(EINVAL,
+           {Reason::kMisaligned, "iova", iova % os::page_size(), address % os::page_size()});
   }
   return {{address, address + wanted.length}, iova, wanted.pd->number(), access};
 }
@@ -49,8 +51,8 @@ Mr::Mr(Context& opened, const Wanted& wanted, DeviceMemory* memory)
     : ibv_mr{opened.handle()},
       Object(opened),
       wanted_(wanted),
-      pd_(opened, wanted.pd),
-      memory_(opened, memory),
+      pd_(*this, wanted.pd),
+      memory_(*this, memory),
       region_(driver().regions, registration_of(wanted), survey(driver(), wanted)) {
   handle = lkey = region_.lkey();
   rkey = region_.rkey();
@@ -68,7 +70,7 @@ void Mr::show(const Wanted& wanted) {
 void Mr::require_unused() {
   const uint32_t bound =
       wanted_.access & IBV_ACCESS_MW_BIND ? count_windows(driver(), region_.lkey()) : 0;
-  if (bound > 0) refuse(EBUSY, {Reason::kInUse, "windows that are bound to it", bound});
+  if (bound > 0) refuse(EBUSY, {Reason::kInUse, "windows", bound});
 }
 
 void Mr::retire() {
@@ -81,7 +83,7 @@ void Mr::retire() {
 void Mr::register_again(const Wanted& wanted) {
   if (memory_) refuse(EOPNOTSUPP, {Reason::kUnsupported, "changes to a region of device memory"});
   std::unique_lock control(driver().control);
-  Hold<Pd> other_pd(owner(), wanted.pd);
+  Hold<Pd> other_pd(*this, wanted.pd);
   const mr::Registration next = registration_of(wanted);
   driver().regions.survey(next);
   require_unused();

@@ -63,7 +63,7 @@ Fault find_bytes(const Qp& qp, const ibv_mw_bind_info& info, uint32_t lkey, mr::
   const mr::Use use{false, qp.pd_number(),
                     KeyEntry::kLive | IBV_ACCESS_MW_BIND | (changes ? IBV_ACCESS_LOCAL_WRITE : 0)};
   Fault fault = qp.driver().shared.keys.resolve(lkey, use, info.addr, info.length, bytes);
-  fault.subject = "mr's key";
+  fault.subject = "lkey";
   return fault;
 }
 
@@ -99,7 +99,7 @@ Outcome bind(Qp& qp, const ibv_send_wr& wr) {
 Mw::Mw(Context& opened, Pd& domain, uint32_t wanted_type)
     : ibv_mw{opened.handle(), &domain},
       Object(opened),
-      pd_(opened, &domain),
+      pd_(*this, &domain),
       index_(driver().regions.indexes()),
       table_entry_(driver().objects.windows, index_, this) {
   if (wanted_type != IBV_MW_TYPE_1 && wanted_type != IBV_MW_TYPE_2)

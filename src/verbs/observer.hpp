@@ -6,7 +6,9 @@
 #include <memory>
 #include <vector>
 
+#include <algorithm>
 #include <optional>
+#include <utility>
 #include "base/outcome.hpp"
 #include "mr/regions.hpp"
 #include "os/clock.hpp"
@@ -37,6 +39,7 @@ struct Call {
 
   const char* name;  // The name of our function.
   Call* outer;
+  const Object* object = nullptr;  // What it destroys, or posts to.
   // For ibv_modify_qp.
   Qp* qp = nullptr;
   std::optional<uint32_t> next_state;
@@ -51,7 +54,12 @@ class CallObserver {
   virtual void refused(int error, const Fault& fault) = 0;
   // A call has waited for long on events that the program has not acknowledged.
   virtual void stuck(const char* kind, int events) = 0;
-  virtual void connection_failed(const rdma_cm_event& event) = 0;
+  // The program acknowledges `events` of an object that has only `fetched` unacknowledged ones.
+  virtual void over_acknowledged(const Object&, const char* kind, unsigned events, int fetched) = 0;
+  // The call destroys an object of which more events were acknowledged than fetched.
+  virtual void destroyed_with_surplus(const char* kind, int surplus) = 0;
+  // `port_is_bound` says that a process of this host has bound the destination's CM port.
+  virtual void connection_failed(const rdma_cm_event& event, bool port_is_bound) = 0;
 
  protected:
   ~CallObserver() = default;
@@ -67,12 +75,25 @@ inline os::Relaxed<CallObserver*> call_observer;
 
 constexpr os::Duration kLongWait = std::chrono::seconds(1);
 
+// Every acknowledgement of an object's events passes through here.
+inline void acknowledge(os::Acknowledgements& queue, os::EventSource& source, unsigned events,
+                        const Object& object, const char* kind) {
+  // The observer comes first, since the acknowledgement may let another thread destroy the object.
+  if (CallObserver* observer = call_observer) [[unlikely]] {
+    if (const int fetched = queue.unacknowledged(source); std::cmp_greater(events, fetched))
+      observer->over_acknowledged(object, kind, events, fetched);
+  }
+  queue.acknowledge(source, events);
+}
+
 // Every wait for acknowledgements passes through here.
 inline void await_acknowledged(os::Acknowledgements& queue, os::EventSource& source,
                                const char* kind) {
   if (CallObserver* observer = call_observer) {
     if (const int left = queue.unacknowledged_after(source, kLongWait); left > 0) {
       observer->stuck(kind, left);
+    } else if (left < 0) {
+      observer->destroyed_with_surplus(kind, -left);
     }
   }
   queue.await_acknowledgements(source);
@@ -97,6 +118,9 @@ class QpObserver {
   // Called before the WR's CQE is written, if it has one.
   virtual void finished(uint32_t /*count*/, const Outcome&) {}
   virtual void send_refused(const ibv_send_wr&, int /*error*/, const Fault&) {}
+  // A reset or the QP's destruction removes an unpolled CQE, or so many posted receives.
+  virtual void discarded(const queue::Completion&) {}
+  virtual void discarded_receives(uint32_t /*count*/) {}
   // The queues have been emptied, by a reset or for the QP's destruction.
   virtual void emptied(bool /*destroyed*/) {}
   // The QP is in the error state, by a failure or a call, and its WRs are about to be flushed.
@@ -113,7 +137,7 @@ class QpObserver {
   virtual void rejected(const ibv_send_wr& /*as its headers tell*/, const Fault&) {}
 };
 
-// Watches one CQ. All methods but arming() are called under the CQ's lock.
+// Watches one CQ. All methods but polling() and arming() are called under the CQ's lock.
 class CqObserver {
  public:
   virtual ~CqObserver() = default;
@@ -130,6 +154,7 @@ class CqObserver {
   // The CQE that has `place` others before it is being polled or purged.
   virtual void removing(uint32_t /*place*/) {}
 
+  virtual void polling() {}
   virtual void polled(int /*completions*/) {}
   virtual void arming() {}
   virtual void armed() {}
@@ -202,6 +227,13 @@ class Observers {
   explicit operator bool() const { return !list_.empty(); }
   [[nodiscard]] auto begin() const { return list_.begin(); }
   [[nodiscard]] auto end() const { return list_.end(); }
+
+  // The observer of that class, which must be among them.
+  template <class Wanted>
+  [[nodiscard]] Wanted& find() const {
+    const auto is_wanted = [](const auto& one) { return dynamic_cast<Wanted*>(one.get()); };
+    return static_cast<Wanted&>(**std::find_if(begin(), end(), is_wanted));
+  }
 
   template <class Method, class... Arguments>
   void tell(Method method, Arguments&&... arguments) const {

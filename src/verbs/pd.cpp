@@ -6,20 +6,20 @@ Pd::Pd(Context& opened)
     : ibv_pd{opened.handle()},
       Object(opened),
       number_(std::in_place, driver().objects.pd_handles),
-      extended_(opened, nullptr),
-      threads_(opened, nullptr) {
+      extended_(*this, nullptr),
+      threads_(*this, nullptr) {
   handle = *number_;
 }
 
 Pd::Pd(Context& opened, const ibv_parent_domain_init_attr& attr)
     : ibv_pd{opened.handle()},
       Object(opened),
-      extended_(opened, &known<Pd>(attr.pd)),
-      threads_(opened, known_or_null<ThreadDomain>(attr.td)) {
+      extended_(*this, &known<Pd>(attr.pd)),
+      threads_(*this, known_or_null<ThreadDomain>(attr.td)) {
   constexpr uint32_t kKnown =
       IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
   if (attr.comp_mask & ~kKnown)
-    refuse(EINVAL, {Reason::kBadValue, "comp_mask", attr.comp_mask, kKnown});
+    refuse(EINVAL, {Reason::kUnsupported, "comp_mask", attr.comp_mask, kKnown});
   handle = number();
   // A program's struct may end before the fields that its mask leaves out.
   if (attr.comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT) parent_.pd_context = attr.pd_context;

@@ -105,13 +105,14 @@ std::optional<uint8_t> Port::gid_index(const os::Address& address) const {
 }
 
 void Port::check_path(const queue::AddressVector& address, ibv_mtu mtu) const {
-  if (profile_.infiniband) refuse(EINVAL, {Reason::kNoRoute, "another host, on InfiniBand"});
+  if (profile_.infiniband)
+    refuse(EINVAL, {Reason::kNoRoute, "another host under an InfiniBand profile"});
   if (address.source.is_v4() != address.destination.is_v4()) {
     refuse(EINVAL, {Reason::kNoRoute, "a dgid of another IP version than the sgid"});
   }
   if (const ibv_mtu most = host_.mtu_at(address.source);
       mtu > most && !host_.knows(address.destination)) {
-    refuse(EINVAL, {Reason::kMtuMismatch, "path_mtu", mtu_bytes(mtu), mtu_bytes(most)});
+    refuse(EINVAL, {Reason::kMtuMismatch, "active_mtu", mtu_bytes(mtu), mtu_bytes(most)});
   }
 }
 
@@ -155,7 +156,7 @@ queue::AddressVector Port::resolve(const ibv_ah_attr& attr) const {
 ibv_ah_attr Port::reply_address(const ibv_wc& wc, const ibv_grh& grh) const {
   if (!(wc.wc_flags & IBV_WC_GRH)) {
     if (profile_.infiniband) return {.dlid = wc.slid, .sl = wc.sl, .port_num = kPort};
-    refuse(EINVAL, {Reason::kBadValue, "wc_flags", wc.wc_flags, IBV_WC_GRH});
+    refuse(EINVAL, {Reason::kMissingAttribute, "wc_flags", wc.wc_flags, IBV_WC_GRH});
   }
   ibv_ah_attr attr{.grh = {.hop_limit = 0xff}, .is_global = 1, .port_num = kPort};
   os::Address ours;

@@ -31,15 +31,15 @@ ibv_qp_cap checked_caps(const Profile& profile, ibv_qp_init_attr_ex& init) {
 
   ibv_qp_cap cap = init.cap;
   require_at_most("max_send_wr", cap.max_send_wr, profile.max_qp_wr);
-  require_at_most("max_send_sge", cap.max_send_sge, profile.max_sge);
+  cap.max_send_sge = granted_sges(profile, "max_send_sge", cap.max_send_sge);
   require_at_most(
       "max_inline_data", cap.max_inline_data,
       init.qp_type == IBV_QPT_UD ? profile.max_inline_data_ud : profile.max_inline_data);
-  if (profile.rounds_up_caps) cap.max_send_sge = std::max(cap.max_send_sge, 1U);
   if (init.srq || !receives) {
     cap.max_recv_wr = cap.max_recv_sge = 0;
   } else {
-    check_receive_caps(profile, cap.max_recv_wr, cap.max_recv_sge);
+    require_at_most("max_recv_wr", cap.max_recv_wr, profile.max_qp_wr);
+    cap.max_recv_sge = granted_sges(profile, "max_recv_sge", cap.max_recv_sge);
   }
   return cap;
 }
@@ -76,11 +76,11 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
       own_cq_(type_ == IBV_QPT_XRC_RECV
                   ? std::make_unique<Cq>(opened, ibv_cq_init_attr_ex{.cqe = 1})
                   : nullptr),
-      xrcd_(opened, own_cq_ || type_ == kXrcSrqType ? &known<Xrcd>(init.xrcd) : nullptr),
-      pd_(opened, own_cq_ ? nullptr : &known<Pd>(init.pd)),
-      send_cq_(opened, own_cq_ ? own_cq_.get() : &known<Cq>(init.send_cq)),
-      recv_cq_(opened, is_xrc(type_) ? send_cq_ : &known<Cq>(init.recv_cq)),
-      srq_(opened, is_xrc(type_) ? nullptr : known_or_null<Srq>(init.srq)),
+      xrcd_(*this, own_cq_ || type_ == kXrcSrqType ? &known<Xrcd>(init.xrcd) : nullptr),
+      pd_(*this, own_cq_ ? nullptr : &known<Pd>(init.pd)),
+      send_cq_(*this, own_cq_ ? own_cq_.get() : &known<Cq>(init.send_cq)),
+      recv_cq_(*this, is_xrc(type_) ? send_cq_ : &known<Cq>(init.recv_cq)),
+      srq_(*this, is_xrc(type_) ? nullptr : known_or_null<Srq>(init.srq)),
       index_(driver().objects.qp_indexes),
       qpn_(driver().block() << kQpIndexBits | index_),
       pd_number_(pd_ ? pd_->number() : 0),

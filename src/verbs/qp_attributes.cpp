@@ -105,7 +105,7 @@ ibv_qp_attr modified(const Profile& profile, const ibv_qp_attr& now, ibv_qp_type
   if (mask & IBV_QP_PATH_MTU) {
     const uint32_t mtu = raw(wanted.path_mtu);
     if (mtu < IBV_MTU_256 || mtu > kLargestMtu) {
-      refuse(EINVAL, {Reason::kBadValue, "path_mtu, an ibv_mtu,", mtu, kLargestMtu});
+      refuse(EINVAL, {Reason::kBadValue, "path_mtu", mtu, kLargestMtu});
     }
     next.path_mtu = wanted.path_mtu;
   }

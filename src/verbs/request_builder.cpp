@@ -134,7 +134,8 @@ void RequestBuilder::keep_inline(std::span<const ibv_data_buf> buffers, uint32_t
   size_t length = 0;
   for (const ibv_data_buf& buffer : buffers) {
     if (buffer.length > most - length) {
-      return fail(ENOMEM, {Reason::kPastLimit, "inline bytes", length + buffer.length, most});
+      return fail(ENOMEM, {Reason::kPastLimit, "the length of the inline data",
+                           length + buffer.length, most});
     }
     std::copy_n(static_cast<const std::byte*>(buffer.addr), buffer.length, data + length);
     length += buffer.length;

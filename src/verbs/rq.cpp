@@ -95,7 +95,9 @@ void Rq::clear() {
     queue_->repost(
         [&](queue::Token, uint32_t tag) { return index_of(tag) == index_of(qp_.number()); });
   } else {
-    queue_->withdraw([&](uint16_t index, uint64_t) { queue_->release(index); });
+    uint32_t count = 0;
+    queue_->withdraw([&](uint16_t index, uint64_t) { queue_->release(index), ++count; });
+    qp_.observers.tell(&QpObserver::discarded_receives, count);
   }
 }
 

@@ -51,9 +51,9 @@ int Sq::check(const ibv_send_wr& wr, uint32_t ahead) const {
   if (queue::is_inline(wr) &&
       queue::total_length(wr) > (wr.opcode == IBV_WR_ATOMIC_WRITE ? 8 : cap_.max_inline_data))
       [[unlikely]] {
-    return refuse_wr(
-        wr, ENOMEM,
-        {Reason::kPastLimit, "inline bytes", queue::total_length(wr), cap_.max_inline_data});
+    return refuse_wr(wr, ENOMEM,
+                     {Reason::kPastLimit, "the length of the inline data", queue::total_length(wr),
+                      cap_.max_inline_data});
   }
   if (wr.opcode >= IBV_WR_BIND_MW) [[unlikely]] {
     if (const Fault fault = malformed(wr)) return refuse_wr(wr, EINVAL, fault);

@@ -7,17 +7,17 @@ namespace {
 
 queue::ReceiveQueue::Shape checked_shape(const Profile& profile, ibv_srq_attr& attr, uint32_t pd,
                                          uint32_t handle) {
-  check_receive_caps(profile, attr.max_wr, attr.max_sge);
-  if (attr.max_wr == 0) refuse(EINVAL, {Reason::kBadValue, "max_wr", 0, 1});
+  require_at_most("max_wr", attr.max_wr, profile.max_qp_wr);
+  attr.max_sge = granted_sges(profile, "max_sge", attr.max_sge);
+  if (attr.max_wr == 0) refuse(EINVAL, {Reason::kBelowLimit, "max_wr", 0, 1});
   return {.depth = attr.max_wr, .max_sge = attr.max_sge, .pd = pd, .srq = handle};
 }
 
 }  // namespace
 
-void check_receive_caps(const Profile& profile, uint32_t max_wr, uint32_t& max_sge) {
-  require_at_most("depth of the receive queue", max_wr, profile.max_qp_wr);
-  require_at_most("SGEs of a receive", max_sge, profile.max_sge);
-  if (profile.rounds_up_caps) max_sge = std::max(max_sge, 1U);
+uint32_t granted_sges(const Profile& profile, const char* field, uint32_t wanted) {
+  require_at_most(field, wanted, profile.max_sge);
+  return profile.rounds_up_caps ? std::max(wanted, 1U) : wanted;
 }
 
 [[gnu::noinline]] uint16_t mark_receive(const Driver& driver, const queue::ReceiveQueue& receives,
@@ -31,7 +31,7 @@ void check_receive_caps(const Profile& profile, uint32_t max_wr, uint32_t& max_s
 Srq::Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context)
     : ibv_srq{opened.handle(), user_context, &domain},
       Object(opened),
-      pd_(opened, &domain),
+      pd_(*this, &domain),
       number_(driver().objects.srq_handles),
       table_entry_(driver().objects.srqs, number_, this),
       receives(driver().segment, checked_shape(driver().profile, attr, domain.number(), number_)) {

@@ -25,8 +25,8 @@ inline int post_receives(const Driver& driver, queue::ReceiveQueue& receives, ib
   return 0;
 }
 
-// Refuses capacities that the device lacks, and rounds `max_sge` up.
-void check_receive_caps(const Profile& profile, uint32_t max_wr, uint32_t& max_sge);
+// How many SGEs a queue gets for each WR. Refuses too many, by the name of the caller's `field`.
+uint32_t granted_sges(const Profile& profile, const char* field, uint32_t wanted);
 
 // `lock` guards `receives`. `modifying_` serializes ibv_modify_srq.
 class Srq : public ibv_srq, public Object {

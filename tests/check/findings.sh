@@ -18,7 +18,7 @@ test_a_refused_write_with_immediate_is_not_blamed_on_its_receive() {
   for link in --check --wire; do
     exits 66 "${checked[@]}" "$link" -- scenarios refused-immediate
     reported '.process == "server" and (.message | test("^a peer.s RDMA WRITE with immediate"))'
-    reported '.process == "client" and (.message | test("rkey 0x1234 is the key of no region"))'
+    reported '.process == "client" and (.message | test("rkey 0x1234 is not the key of any region"))'
     jq -es 'length == 2 and all(.rule == "remote-access")' report >/dev/null ||
       fail "there is another finding"
   done

@@ -62,6 +62,62 @@ static void no_object(void) {
   ibv_dereg_mr(mr);
 }
 
+static void overwritten(void) {
+  ++mr->handle;
+  ibv_dereg_mr(mr);
+}
+
+static void strays(void) {
+  if (serving) return;
+  shape.send_cq = (struct ibv_cq*)&cq;
+  ibv_create_qp(pd, &shape);
+  shape.send_cq = NULL;
+  ibv_create_qp(pd, &shape);
+  ibv_alloc_pd(NULL);
+  ibv_reg_mr(pd, buffer, 8, (int)IBV_ACCESS_REMOTE_ATOMIC);
+}
+
+static void in_use(void) {
+  for (int i = 0; i < 2; ++i) ibv_reg_mr(pd, buffer, 8, 0);
+  ibv_dealloc_pd(pd);
+}
+
+static void past_limit(void) {
+  shape.cap.max_recv_sge = 1000;
+  ibv_create_qp(pd, &shape);
+}
+
+static void below_limit(void) { ibv_create_cq(context, -1, NULL, NULL, 0); }
+
+static void page_protection(void) {
+  mprotect(buffer, kBufferBytes, PROT_READ);
+  ibv_reg_mr(pd, buffer, 8, (int)IBV_ACCESS_LOCAL_WRITE);
+}
+
+static void local_sink(void) {
+  if (!serving) register_buffer(8, IBV_ACCESS_LOCAL_WRITE);
+  connect_qp();
+  if (!serving) post(request(IBV_WR_RDMA_READ, 8)), completion();
+}
+
+static void gid_hole(void) {
+  struct ibv_gid_entry entry;
+  EXPECT(serving || ibv_query_gid_ex(context, 1, 7, &entry, 0) == 0);
+}
+
+static void second_sge(void) {
+  shape.cap.max_send_sge = 2;
+  remake_qp();
+  connect_qp();
+  if (serving) return;
+  struct ibv_send_wr* wr = request(IBV_WR_RDMA_WRITE, 8);
+  struct ibv_sge sges[] = {*wr->sg_list, {(uintptr_t)buffer + mr->length - 4, 8, mr->lkey}};
+  wr->sg_list = sges;
+  wr->num_sge = 2;
+  post(wr);
+  completion();
+}
+
 static void queue_full(void) {
   move_qp(IBV_QPS_INIT);
   for (int i = 0; i <= kDepth; ++i) receive(8);
@@ -296,6 +352,15 @@ const struct Scenario kMisuses[] = {{"impatient", impatient},
                                     {"forbidden-attribute", forbidden_attribute},
                                     {"foreign-object", foreign_object},
                                     {"no-object", no_object},
+                                    {"overwritten", overwritten},
+                                    {"strays", strays},
+                                    {"in-use", in_use},
+                                    {"past-limit", past_limit},
+                                    {"below-limit", below_limit},
+                                    {"page-protection", page_protection},
+                                    {"local-sink", local_sink},
+                                    {"gid-hole", gid_hole},
+                                    {"second-sge", second_sge},
                                     {"queue-full", queue_full},
                                     {"unknown-key", unknown_key},
                                     {"deregistered", deregistered},

@@ -8,7 +8,7 @@ static bool run_from(const struct Scenario* scenario) {
   return scenario->name;
 }
 
-void client(void) { EXPECT(run_from(kMisuses) || run_from(kWorkloads)); }
+void client(void) { EXPECT(run_from(kMisuses) || run_from(kStalls) || run_from(kWorkloads)); }
 
 void server(void) {
   serving = true;

@@ -11,4 +11,5 @@ struct Scenario {
 extern bool serving;
 // Each ends with a null name.
 extern const struct Scenario kMisuses[];
+extern const struct Scenario kStalls[];
 extern const struct Scenario kWorkloads[];

@@ -70,6 +70,7 @@ void Collector::read_all() {
   sources_.remove_if([this](Source& source) {
     if (read_from(source)) return false;
     read_tally(source);
+    post_mortems_.read(source.tally, source.counted.exited_well == 0);
     out_of_descriptors_ = false;
     return true;
   });
@@ -138,6 +139,10 @@ void Collector::conclude(const Ending& ending) {
   read_all();
   for (Source& source : sources_) read_tally(source);
 
+  if (ending.failed) {
+    for (const Source& source : sources_) post_mortems_.read(source.tally, false);
+    for (const check::Finding& finding : post_mortems_.findings()) log_.add(finding);
+  }
   if (options_.check) {
     if (usage_.processes == 0 && ending.expects_device && !ending.lives_on) report_unused_device();
     // A probe that was refused may be why the program failed, or left the device alone.

@@ -7,6 +7,7 @@
 #include "check/options.hpp"
 #include "check/tally.hpp"
 #include "log.hpp"
+#include "post_mortems.hpp"
 #include "trace.hpp"
 
 namespace hv::cli {
@@ -65,6 +66,7 @@ class Collector {
   const std::string trace_path_;
   Log log_;
   check::Usage usage_;
+  PostMortems post_mortems_;
   bool all_exited_well_ = true;
   Trace trace_;
   bool trace_is_whole_ = true;

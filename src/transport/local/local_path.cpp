@@ -128,7 +128,7 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
         datagram_flags(header[0] == std::byte{0} ? address.destination : os::Address());
   if (!address.destination.is_multicast()) return send_to(now, qpn, buffers);
   if (qpn != kMulticastQpn)
-    return Outcome::unanswered({Reason::kNoRoute, "a group, with remote_qpn", qpn, kMulticastQpn});
+    return Outcome::unanswered({Reason::kNoRoute, "remote_qpn", qpn, kMulticastQpn});
 
   // Members are served in the order of their QP numbers, so a send that has to wait can go on where
   // it was.

@@ -100,7 +100,7 @@ Fault Sequencer::out_of_place(const Packet& packet) const {
   const size_t size = packet.payload.size();
   const uint32_t mtu = mtu_bytes(mtu_);
   if (size > mtu || (!packet.last && size != mtu)) {
-    return {Reason::kMtuMismatch, "path_mtu", size, mtu};
+    return {Reason::kMtuMismatch, "payload", size, mtu};
   }
   const uint64_t end = (message_ ? message_->offset : 0) + size;
   const bool bounded = is_write(packet.opcode) || packet.opcode == IBV_WR_ATOMIC_WRITE;
@@ -111,7 +111,7 @@ Fault Sequencer::out_of_place(const Packet& packet) const {
   if (packet.opcode == IBV_WR_ATOMIC_WRITE && size != 8)
     return {Reason::kBadLength, "length", size, 8};
   if (packet.opcode != newer::kWrFlush && std::max<uint64_t>(end, length) > kMaxMessage) {
-    return {Reason::kBadLength, "length", std::max<uint64_t>(end, length), kMaxMessage};
+    return {Reason::kBadLength, "longest", std::max<uint64_t>(end, length), kMaxMessage};
   }
   return {};
 }

@@ -95,9 +95,9 @@ void Transport::expire() {
 
 void Transport::finish_oldest(const Outcome& outcome) {
   // The requester has done all the waiting.
-  qp_.sq.finish_oldest(
-      outcome.done() ? outcome
-                     : Outcome::failed(static_cast<ibv_wc_status>(outcome.status), outcome.fault));
+  qp_.sq.finish_oldest(outcome.done() ? outcome
+                                      : Outcome::failed(static_cast<ibv_wc_status>(outcome.status),
+                                                        outcome.fault, outcome.sge));
 }
 
 Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,

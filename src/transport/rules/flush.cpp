@@ -7,7 +7,7 @@ Fault Flush::malformed() const {
   if (placement == 0 || placement > kBoth) return {Reason::kBadValue, "type", placement, kBoth};
   if (level > newer::kFlushRegion) return {Reason::kBadValue, "level", level, newer::kFlushRegion};
   if (level == newer::kFlushRange && length > UINT32_MAX) {
-    return {Reason::kBadLength, "len", length, UINT32_MAX};
+    return {Reason::kBadLength, "longest", length, UINT32_MAX};
   }
   return {};
 }

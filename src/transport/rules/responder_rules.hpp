@@ -108,7 +108,7 @@ inline Fault finds_invalid(const shm::QpRecord& qp, const Request& request) {
   if (needed & ~qp.access) [[unlikely]]
     return {Reason::kQpAccess, "qp_access_flags", needed, qp.access};
   if (is_answered(request.opcode) && qp.max_dest_rd_atomic == 0) [[unlikely]]
-    return {Reason::kPastLimit, "max_dest_rd_atomic", 1, 0};
+    return {Reason::kBelowLimit, "max_dest_rd_atomic", 0, 1};
   // Every packet but a message's last must be exactly as long as the MTU.
   const uint8_t mtu = qp.mtu;
   if (request.mtu != mtu && request.length > mtu_bytes(std::min(request.mtu, mtu))) [[unlikely]]

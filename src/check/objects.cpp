@@ -1,0 +1,81 @@
+#include "check/objects.hpp"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "check/names.hpp"
+
+namespace hv::check {
+namespace {
+
+// By the kinds of verbs::Handle.
+constexpr auto kNouns = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"qp", "QP"},
+    {"cq", "CQ"},
+    {"srq", "SRQ"},
+    {"pd", "PD"},
+    {"mr", "region"},
+    {"mw", "memory window"},
+    {"ah", "address handle"},
+    {"td", "thread domain"},
+    {"dm", "device memory buffer"},
+    {"xrcd", "XRC domain"},
+    {"channel", "completion channel"},
+});
+
+// As in "a, b and c".
+std::string joined(const std::vector<std::string>& parts) {
+  std::string text;
+  for (size_t i = 0; i < parts.size(); ++i)
+    text += (i == 0 ? "" : i + 1 == parts.size() ? " and " : ", ") + parts[i];
+  return text;
+}
+
+}  // namespace
+
+std::string_view noun_for(const verbs::Object& object) {
+  // An attachment is the only object for which the program gets no pointer.
+  if (!object.listed) return "multicast attachment";
+  for (const auto& [kind, noun] : kNouns) {
+    if (kind == object.listed->kind()) return noun;
+  }
+  return object.listed->kind();
+}
+
+Detail describe_object(Reporter& reporter, const verbs::Object& object, std::string label) {
+  const std::string_view kind = object.listed ? object.listed->kind() : "object";
+  const uint32_t number = object.listed ? object.listed->number() : 0;
+  std::string text(noun_for(object));
+  if (kind == "qp") {
+    text += fmt::format(" {:#x}", number);
+  } else if (kind == "mr") {
+    text += fmt::format(" with lkey {:#x}", number);
+  } else if (number != 0) {
+    text += fmt::format(" {}", number);
+  }
+  return reporter.detail(label.empty() ? std::string(kind) : std::move(label),
+                         text + ", " + describe_process(getpid()), "created", object.mark);
+}
+
+std::string describe_users(Reporter& reporter, const verbs::Object& used, Finding& finding) {
+  constexpr size_t kMostListed = 4;
+  const std::lock_guard control(used.driver().control);
+  std::set<const verbs::Object*> users;  // A QP may use one CQ twice.
+  std::set<Site> listed;                 // One example stands for all that were made at a place.
+  std::map<std::string_view, uint64_t> counts;
+  for (const verbs::Object* user : used.users()) {
+    if (!users.insert(user).second) continue;
+    ++counts[noun_for(*user)];
+    if (listed.size() < kMostListed && listed.insert(user->mark).second)
+      finding.details.push_back(describe_object(reporter, *user, "user"));
+  }
+  std::vector<std::string> parts;
+  parts.reserve(counts.size());
+  for (const auto& [noun, count] : counts) parts.push_back(counted(count, noun));
+  // Another thread may have destroyed the users since the refusal.
+  return fmt::format("{} still use{} the {}", parts.empty() ? "other objects" : joined(parts),
+                     users.size() == 1 ? "s" : "", noun_for(used));
+}
+
+}  // namespace hv::check
