@@ -62,7 +62,7 @@ verbs::Driver& with_observers(verbs::Driver& driver) {
   if (checker) driver.observers.add(make_usage_counter(process->collector.tally().usage));
   if (process->options.chaos) driver.observers.add(make_chaos(*process));
   if (!process->options.faults.specs.empty()) driver.observers.add(make_faults(driver, *process));
-  if (process->options.chaos) driver.observers.add(make_repost_chaos(driver, process->chaos_seed));
+  if (process->options.chaos) driver.observers.add(make_repost_chaos(driver, *process));
   if (checker) {
     // The rules on memory come after chaos, to see buffers as it leaves them.
     driver.observers.add(std::make_unique<MemoryRules>(*checker, process->options.chaos));

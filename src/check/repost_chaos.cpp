@@ -1,5 +1,6 @@
 #include "check/repost_chaos.hpp"
 
+#include "check/chaos_log.hpp"
 #include "check/dice.hpp"
 #include "verbs/qp.hpp"
 
@@ -12,7 +13,7 @@ using namespace std::chrono_literals;
 // order nothing: a lost update only costs one chance to linger.
 class RepostChaos final : public verbs::Observer {
  public:
-  RepostChaos(verbs::Driver& driver, uint64_t seed) : driver_(driver), seed_(seed) {}
+  RepostChaos(verbs::Driver& driver, Process& process) : driver_(driver), process_(process) {}
 
   std::unique_ptr<verbs::QpObserver> observe(verbs::Qp& qp) override {
     return std::make_unique<Receives>(*this, qp);
@@ -32,6 +33,7 @@ class RepostChaos final : public verbs::Observer {
       if (const std::unique_lock control(driver_.control, std::try_to_lock); control)
         driver_.revocation.absorb_all();
     }
+    if (awaited_ == 0) log_chaos(process_, ChaosAct::kEarlyFill, process_.reporter.stacks.here());
     awaited_ = 0;
   }
 
@@ -72,11 +74,11 @@ class RepostChaos final : public verbs::Observer {
     const uint64_t repost = reposts_;
     reposts_.add();
     if (repost < 2) return 40ms;
-    return repost < 64 || Dice({seed_, repost}).one_in(64) ? 300us : 0us;
+    return repost < 64 || Dice({process_.chaos_seed, repost}).one_in(64) ? 300us : 0us;
   }
 
   verbs::Driver& driver_;
-  const uint64_t seed_;
+  Process& process_;
   std::array<os::Relaxed<uint64_t>, 256> polled_;  // Buffers that the program has lately polled.
   os::Relaxed<uint64_t> awaited_;                  // The buffer that was posted again last, or 0.
   os::Relaxed<uint64_t> reposts_;
@@ -84,8 +86,8 @@ class RepostChaos final : public verbs::Observer {
 
 }  // namespace
 
-std::unique_ptr<verbs::Observer> make_repost_chaos(verbs::Driver& driver, uint64_t seed) {
-  return std::make_unique<RepostChaos>(driver, seed);
+std::unique_ptr<verbs::Observer> make_repost_chaos(verbs::Driver& driver, Process& process) {
+  return std::make_unique<RepostChaos>(driver, process);
 }
 
 }  // namespace hv::check

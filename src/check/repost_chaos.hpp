@@ -7,10 +7,11 @@
 
 #include <memory>
 
+#include "check/process.hpp"
 #include "verbs/driver.hpp"
 
 namespace hv::check {
 
-std::unique_ptr<verbs::Observer> make_repost_chaos(verbs::Driver& driver, uint64_t seed);
+std::unique_ptr<verbs::Observer> make_repost_chaos(verbs::Driver& driver, Process& process);
 
 }  // namespace hv::check

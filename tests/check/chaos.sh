@@ -28,6 +28,33 @@ test_missing_fence() { is_caught missing-fence; }
 test_opcode_of_a_failure() { is_caught lucky-opcode; }
 test_send_slot() { is_caught lucky-send-slot; }
 
+# is_explained EXAMPLE ACT: on both links the example fails, and the summary shows what chaos did, with
+# a line of the example and the seed. The fix passes, and gets no such summary.
+is_explained() {
+  local link
+  exits 0 "${run[@]}" -- "$mistakes/$1"
+  for link in --wire=0 --wire; do
+    exits 1 "${run[@]}" --chaos=7 "$link" -- "$mistakes/$1"
+    error_has '^hostverbs: note.failed-under-chaos.: .* --chaos=7 repeats'
+    grep -A3 "^  chaos  *$2" stderr | grep -Eq " $1\.c:[0-9]+$" || fail "the summary lacks: $2"
+    exits 0 "${checked[@]}" --chaos=7 "$link" -- "$mistakes/$1" fixed
+    nothing_reported
+  done
+}
+
+test_empty_wakeup_after_arming() { is_explained lucky-full-wakeup "raised an event, and left"; }
+test_relaxed_ordering() { is_explained lucky-relaxed-flag "landed an RDMA WRITE before"; }
+test_junk_is_explained() { is_explained lucky-opcode "put junk in the opcode"; }
+
+test_reply_before_send_completion() { is_explained failed-under-chaos "gave a receive's completion before"; }
+
+test_a_hang_is_explained() {
+  start "${checked[@]}" --chaos=7 -- scenarios partial-drain
+  eventually test -s report
+  stop
+  reported '.rule == "failed-under-chaos" and any(.details[]; .text | test("ran a request late"))'
+}
+
 test_capacities_are_exact() {
   exits 0 "${run[@]}" --chaos=1 -- scenarios capacities
   output_is "5 3 7 5"
