@@ -1,4 +1,4 @@
-// --chaos: does all that hardware may do, and that lucky programs count on it not to.
+// --chaos: takes the liberties that hardware may take, so that a program which works by luck fails.
 #pragma once
 
 #include "check/process.hpp"
@@ -6,7 +6,7 @@
 
 namespace hv::check {
 
-// The rest, exact capacities and a late RTU, follows from Profile::awkward.
+// Exact capacities, and finding a dead peer only by retries, are not its work but the Profile's.
 std::unique_ptr<verbs::Observer> make_chaos(Process& process);
 
 }  // namespace hv::check

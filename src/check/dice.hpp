@@ -1,3 +1,4 @@
+// The random choices of chaos and faults.
 #pragma once
 
 #include <cstdint>
@@ -5,7 +6,8 @@
 
 namespace hv::check {
 
-// Seeded choices that are the same on every machine, from one word of state: SplitMix64.
+// SplitMix64. The standard library's distributions differ between implementations, and a seed must
+// give the same choices everywhere. Its owner's lock guards it.
 class Dice {
  public:
   explicit Dice(std::initializer_list<uint64_t> seeds) {

@@ -17,7 +17,8 @@ bool is_about_key(const Fault& fault) {
   return fault.subject == std::string_view("lkey") || fault.subject == std::string_view("rkey");
 }
 
-// The test that some bytes failed. `owner` has their region, if it is known.
+// Says which test of a key `bytes` failed, as the rest of a sentence about their WR. `owner` is the
+// process that should have their MR, or null if that is not visible.
 std::string explain_access(const Fault& fault, const ibv_sge& bytes, const ProcessView* owner,
                            const ProcessView& own) {
   if (fault.reason == Reason::kOutOfRange) {
@@ -122,7 +123,8 @@ Rule QpRules::rule_for(const Fault& fault, ibv_wc_status status, const ProcessVi
     case Reason::kPeerMissing:
     case Reason::kPeerNotReady:
     case Reason::kNoAnswer: {
-      // A peer that was there and has left, or a network that fails, is no bug of this program.
+      // It is no bug of this program if a peer that was there has left, or if --fault loses
+      // packets.
       const bool left = peer && (!peer->alive() || peer->qp(peer_qpn).load_state() == IBV_QPS_ERR);
       return left || has_worked_ || checker_.driver.profile.packets_only ? Rule::kPeerLost
                                                                          : Rule::kPeerMismatch;
@@ -287,7 +289,7 @@ void QpRules::finished(uint32_t count, const Outcome& outcome) {
       report_failure(*request, Outcome::not_ready(0), Ending::kWaited, "an RNR retry saved it");
     return;
   }
-  if (!outcome.fault) return;  // A flush, which the finding of its cause has told.
+  if (!outcome.fault) return;  // A flush: the WR that caused it has the finding.
   const size_t later = posted_.size() - (count - retired_);
   report_failure(
       *request, outcome, Ending::kFailed,

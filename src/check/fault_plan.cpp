@@ -86,7 +86,7 @@ constexpr auto kFailingVerbs = std::to_array<std::string_view>({"ibv_alloc_pd",
 
 int errno_in(const std::string& word) {
   constexpr int kLastErrno = EHWPOISON;
-  if (same_name(word, "ENOTSUP")) return ENOTSUP;  // Second names, which libc does not give.
+  if (same_name(word, "ENOTSUP")) return ENOTSUP;  // strerrorname_np gives neither alias.
   if (same_name(word, "EWOULDBLOCK")) return EWOULDBLOCK;
   for (int error = 1; error <= kLastErrno; ++error) {
     if (same_name(word, errno_name(error)) || word == std::to_string(error)) return error;
@@ -101,7 +101,7 @@ int status_in(std::string_view word) {
                  choose(word, "the status of a failure", {kStatuses.begin() + 1, kStatuses.end()}));
 }
 
-// The number in front of `unit`, if that ends the text.
+// The number in a text such as "10ms". Gives nothing if the text does not end with `unit`.
 std::optional<double> amount(std::string_view text, std::string_view unit) {
   if (!text.ends_with(unit)) return std::nullopt;
   return number_in<double>(normalized(text.substr(0, text.size() - unit.size())));

@@ -1,4 +1,4 @@
-// --fault: the grammar, [DEVICE:]WHAT[=VALUE][@WHEN].
+// Parses the value of --fault, a list of specs of the form [DEVICE:]WHAT[=VALUE][@WHEN].
 #pragma once
 
 #include <optional>
@@ -10,7 +10,9 @@
 
 namespace hv::check {
 
+// One spec. It is constant once parsed.
 struct FaultSpec {
+  // The kinds before kRequest need peers to reach this process by packets.
   enum class Kind {
     kDrop,
     kDuplicate,
@@ -23,7 +25,7 @@ struct FaultSpec {
     kVerb,
   };
 
-  // An occasion has the fault if it passes all of these.
+  // The spec fires on an occasion that meets all of these conditions.
   struct When {
     uint64_t first = 1;
     uint64_t last = UINT64_MAX;
@@ -33,7 +35,7 @@ struct FaultSpec {
 
   Kind kind;
   std::string_view verb;
-  uint64_t opcodes = 0;  // One bit for each.
+  uint64_t opcodes = 0;  // For kRequest: one bit for each ibv_wr_opcode.
   int result = 0;        // An errno, or a completion's status.
   std::optional<os::Duration> duration;
   When when;
@@ -45,7 +47,7 @@ struct FaultSpec {
 };
 
 struct FaultPlan {
-  // `text` has commas between its specs. Throws BadSetting.
+  // Throws a BadSetting that names the bad spec. Commas separate the specs.
   static FaultPlan parse(std::string_view text);
 
   [[nodiscard]] bool has(FaultSpec::Kind kind) const;

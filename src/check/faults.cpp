@@ -9,10 +9,11 @@ namespace {
 using Mishap = FaultSpec::Kind;
 
 constexpr Fault kInjected{Reason::kInjected, "--fault"};
-// Long enough for the packets behind it to pass.
+// How long a reordered packet is held, so that the packets behind it can pass.
 constexpr os::Duration kReorderDelay = std::chrono::milliseconds(1);
 
-// Those that need the kernel on hardware, and are not for cleaning up.
+// True for the verbs that fail after a fatal error: they go to the kernel on hardware, and do not
+// release anything.
 bool needs_a_live_device(std::string_view verb) {
   return std::ranges::any_of(
              std::array{"_create_", "_alloc_", "reg_mr", "_modify_", "_resize_", "_query_",
@@ -21,6 +22,8 @@ bool needs_a_live_device(std::string_view verb) {
          verb != "ibv_dereg_mr";
 }
 
+// Injects a device's faults. `mutex_` guards the agenda of timed faults, and the thread that
+// receives packets is the only user of `changes_a_file_`.
 class Faults final : public verbs::Observer {
  public:
   Faults(verbs::Driver& driver, Process& process)
@@ -57,13 +60,13 @@ class Faults final : public verbs::Observer {
     if (changes_a_file_ && fired(Mishap::kPowerLoss)) lose_power();
   }
 
-  // Returns the fault that fails the request, if any.
+  // Counts a posted WR as an occasion. Returns the spec that fails the WR, or null.
   const FaultSpec* count_request(ibv_wr_opcode opcode, const verbs::Device& poster) {
     for (const Mishap kind : {Mishap::kPortDown, Mishap::kDeviceFatal}) {
       const FaultSpec* spec = fired(kind, &poster);
       if (!spec || poster.is_down_for(verbs::DownCause::kFault)) continue;
       for (verbs::Device& device : driver_.devices) {
-        // Before the request leaves.
+        // At once, so that this WR does not get out.
         if (spec->applies_to(device.info)) device.set_down_silently(verbs::DownCause::kFault);
       }
       schedule(os::Clock::now(), {spec});
@@ -84,7 +87,7 @@ class Faults final : public verbs::Observer {
     return spec.kind >= Mishap::kPortDown && spec.kind <= Mishap::kPowerLoss;
   }
 
-  // The timer sees to what happens once at a set time.
+  // Counts an occasion for the specs of one kind, but for the timed ones, which act() fires.
   const FaultSpec* fired(Mishap kind, const verbs::Device* device = nullptr) {
     return process_.triggers.fired([&](const FaultSpec& spec) {
       return spec.kind == kind && !(spec.when.after && happens_once(spec)) &&
@@ -134,6 +137,7 @@ class Faults final : public verbs::Observer {
   os::EventLoop::Timer timer_;
 };
 
+// Fails the WRs of one QP that a spec has picked at their post. The send lock guards it.
 class QpFaults final : public verbs::QpObserver {
  public:
   QpFaults(Faults& faults, const verbs::Device& device) : faults_(faults), device_(device) {}
@@ -154,7 +158,7 @@ class QpFaults final : public verbs::QpObserver {
  private:
   Faults& faults_;
   const verbs::Device& device_;
-  std::map<uint32_t, int> doomed_;  // Statuses, by the requests' counts.
+  std::map<uint32_t, int> doomed_;  // The status to fail with, by the WR's count.
 };
 
 std::unique_ptr<verbs::QpObserver> Faults::observe(verbs::Qp& qp) {

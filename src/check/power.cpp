@@ -7,7 +7,7 @@
 namespace hv::check {
 namespace {
 
-// Older writes count as having reached storage, as they may have.
+// The log keeps this many writes. Older ones count as durable, as writeback may have made them.
 constexpr size_t kMaxWrites = 1 << 16;
 
 }  // namespace
@@ -59,10 +59,10 @@ void UndoLog::synced(const Part& part, uint64_t before) {
 }
 
 void UndoLog::lose_power(mr::OwnMemory& memory, Dice dice) {
-  // Held to the end, so that no later write or sync returns, and none is acknowledged.
+  // The mutex is never released, so no later write or sync returns or is acknowledged.
   const std::lock_guard held(mutex_);
   if (mappings_.empty()) return;
-  // Undoing them all leaves each with the bytes that it wrote. Those that survive are made again.
+  // Undo every write, newest first, and keep the bytes that it wrote. Then redo the survivors.
   for (auto write = writes_.rbegin(); write != writes_.rend(); ++write) {
     std::vector<std::byte> written(write->bytes.size());
     memory.read({write->address}, written.data(), written.size());

@@ -12,10 +12,11 @@
 
 namespace hv::check {
 
-// Thread-safe.
+// Keeps the former bytes of each write that a peer makes to a mapped file, until a sync covers it.
+// Thread-safe: `mutex_` guards all of it.
 class UndoLog {
  public:
-  // Bytes of a file.
+  // A range of offsets in one file.
   struct Part {
     static Part of(const os::Vma& vma) {
       return {vma.device, vma.inode, {vma.offset, vma.offset + vma.range.size()}};
@@ -29,26 +30,27 @@ class UndoLog {
     os::Range offsets;
   };
 
-  // For regions that peers may write to. Only their shared file mappings count.
+  // Tracks an MR that peers may write to. Only its shared file mappings can lose data.
   void add_region(uint32_t key, os::Range range);
   void remove_region(uint32_t key);
 
-  // Before a write. False if it touches no file.
+  // Saves the bytes that a peer's write is about to change. False if none is in a tracked file.
   bool record(mr::OwnMemory& memory, os::Range bytes);
-  // A sync covers the writes that were recorded before it began.
+  // A sync covers only the writes from before it began. So call recorded() before the sync, and
+  // pass the result to synced() after it.
   uint64_t recorded();
   void synced(const Part& part, uint64_t before);
 
-  // Undoes some of the writes, and kills the process. Returns only if it has no such region.
+  // Undoes a random half of the writes, and kills the process. Returns only if no MR is tracked.
   void lose_power(mr::OwnMemory& memory, Dice dice);
 
  private:
-  // Never more than one page's part of a write.
+  // One page's part of a write, since pages reach storage independently.
   struct Write {
     uint64_t number;
     uintptr_t address;
     Part part;
-    std::vector<std::byte> bytes;  // As they were.
+    std::vector<std::byte> bytes;  // From before the write.
   };
 
   [[nodiscard]] const os::Vma* mapping_at(uintptr_t address) const;

@@ -16,7 +16,7 @@ QpRules::QpRules(Checker& checker, verbs::Qp& qp)
   checker.note(entry.connected, 0);
   entry.discarded_receives = 0;
   const std::lock_guard held(checker.mutex);
-  // The same CQ is listed once, and the other place stays under no CQ.
+  // A QP with one CQ is listed under it once. Its second entry then goes under a null CQ.
   feeding_ = {
       checker.feeders.emplace(&qp.send_cq(), &qp),
       checker.feeders.emplace(&qp.recv_cq() != &qp.send_cq() ? &qp.recv_cq() : nullptr, &qp)};
@@ -50,7 +50,7 @@ void QpRules::posting(const ibv_send_wr& wr, uint32_t) {
   request.site = checker_.here();
   request.peer_qpn = qp_.type() == IBV_QPT_UD ? wr.wr.ud.remote_qpn : qp_.attributes().dest_qp_num;
   request.signaled = qp_.sq.signals(wr);
-  // A request that is only flushed touches nothing.
+  // In the error state a WR is only flushed, and touches no memory.
   if (qp_.state() != IBV_QPS_ERR) check_fence(request), check_read_burst(request);
   fetches_ += is_fetch(request.opcode);
   posted_.push_back(std::move(request));

@@ -1,5 +1,5 @@
-// The rules about one QP. qp_rules.cpp has those of requests that work, and failures.cpp explains
-// those that do not.
+// The rules about one QP. qp_rules.cpp follows its WRs and states, and failures.cpp explains the
+// WRs that are refused, fail or wait.
 #pragma once
 
 #include <deque>
@@ -10,6 +10,8 @@
 
 namespace hv::check {
 
+// Remembers each send WR from its post until it is retired, with the stack of the post. The members
+// say which lock guards them.
 class QpRules final : public verbs::QpObserver {
  public:
   QpRules(Checker& checker, verbs::Qp& qp);
@@ -44,6 +46,7 @@ class QpRules final : public verbs::QpObserver {
   // What became of a request that did not simply succeed.
   enum class Ending { kFailed, kWaited, kWaitsForEver };
 
+  // The WR with this count, or null if it has been retired.
   Posted* find(uint32_t count);
   Detail describe(const Posted& request, const char* label = "request");
   static std::string title(const SendRecord& request);
@@ -69,13 +72,13 @@ class QpRules final : public verbs::QpObserver {
   std::array<decltype(Checker::feeders)::iterator, 2> feeding_;
 
   // Guarded by the send lock.
-  std::deque<Posted> posted_;  // Until they are retired.
+  std::deque<Posted> posted_;  // The WRs that are not yet retired, oldest first.
   uint32_t retired_ = 0;
   uint32_t finished_ = 0;
-  uint32_t fetches_ = 0;  // Among posted_.
+  uint32_t fetches_ = 0;  // How many of posted_ are reads or atomics.
   std::shared_ptr<ProcessView> peer_;
   uint32_t first_psn_ = 0;
-  bool has_worked_ = false;
+  bool has_worked_ = false;  // A WR has succeeded, so the peer was once there.
   // What the reset or destruction that is under way has discarded so far.
   uint32_t purged_sends_ = 0;
   uint32_t purged_receives_ = 0;

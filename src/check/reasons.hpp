@@ -1,4 +1,4 @@
-// The device's reasons, in words.
+// Puts a Fault, the device's account of a refusal or a failed WR, into words.
 #pragma once
 
 #include "base/fault.hpp"
@@ -6,11 +6,11 @@
 
 namespace hv::check {
 
-// As in a report's `reason`. Empty for kNone.
+// The name that a report's `reason` field gives. Empty for Reason::kNone.
 std::string_view reason_id(Reason reason);
-// A clause with the fault's subject and values.
+// A clause that says what was wrong, with the values, as in "port_num is 7, and must be 1".
 std::string explain(const Fault& fault);
-// Adds the usual remedy, if there is one.
+// Adds to a finding where the fault's limit comes from, and its usual remedy, if it has either.
 void add_help(Finding& finding, const Fault& fault);
 
 constexpr const char* kGrhRemedy =

@@ -12,7 +12,7 @@
 namespace hv::check {
 namespace {
 
-// Programs find out what a device can do by asking for it.
+// True for the verbs with which programs find out what a device can do, by asking until it refuses.
 bool may_be_probing(std::string_view verb) {
   return std::ranges::any_of(
       std::array{"_create_", "_alloc_", "_reg_", "_open_", "_query_", "_get_pkey_", "_read_"},
@@ -76,7 +76,7 @@ Rule rule_for_refusal(const verbs::Call* call, int error, const Fault& fault) {
   }
   if (fault.subject == std::string_view(verbs::kNoGrh.subject)) return Rule::kMissingGrh;
   if (error == EBUSY) return Rule::kStillInUse;
-  // What librdmacm asks of verbs is not the program's doing, and its own refusal follows.
+  // A verb that librdmacm calls is not the program's call, and the rdma_ call is refused next.
   if ((call && call->outer) || (may_be_probing(verb) && !fails_on_every_device(fault)))
     return Rule::kRefusedCall;
   if (verb == "ibv_modify_qp") return Rule::kModifyQpAttr;
@@ -90,7 +90,7 @@ std::string describe_address(const sockaddr& address) {
   return host ? fmt::format("{} port {}", host->text(), os::port_of(&address)) : "no address";
 }
 
-// The event's name, and what its status means.
+// A CM event's name, and what its status means. The name is null for an event that is no failure.
 std::pair<const char*, std::string> describe_event(const rdma_cm_event& event, bool port_is_bound) {
   const char* nobody =
       port_is_bound && uses_wire_on_this_host(*event.id)

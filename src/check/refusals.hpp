@@ -6,12 +6,14 @@
 
 namespace hv::check {
 
-// The name by which programs know the verb that one of our functions implements.
+// The name by which programs know the verb of a call, which may be null. It differs from the name
+// of our function, which may have a prefix or a suffix.
 std::string verb_of(const verbs::Call* call);
 
-// For the present call of this thread.
+// The finding for the call that this thread is in, which is about to fail with `error`.
 Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& fault);
 
+// The observer that reports all of these. It has no state, so it works with no open device.
 verbs::CallObserver& refusal_rules();
 
 }  // namespace hv::check

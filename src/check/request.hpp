@@ -1,4 +1,4 @@
-// A send request that has been posted, as observers remember it.
+// What observers keep of a send WR, since the program's own copy is gone once the post returns.
 #pragma once
 
 #include <span>
@@ -11,6 +11,7 @@ namespace hv::check {
 
 inline os::Range range_of(const ibv_sge& sge) { return {sge.addr, sge.addr + sge.length}; }
 
+// It does not change after its post, so no lock guards it.
 struct SendRecord {
   explicit SendRecord(const ibv_send_wr& wr)
       : id(wr.wr_id),
@@ -27,6 +28,7 @@ struct SendRecord {
     }
   }
 
+  // True if both WRs name the same local and remote bytes, by the same keys.
   [[nodiscard]] bool has_bytes_of(const SendRecord& other) const {
     const auto same = [](const ibv_sge& ours, const ibv_sge& theirs) {
       return range_of(ours) == range_of(theirs) && ours.lkey == theirs.lkey;
@@ -34,7 +36,7 @@ struct SendRecord {
     return same(remote, other.remote) && std::ranges::equal(buffers, other.buffers, same);
   }
 
-  // The first of its own bytes that are the other's too.
+  // The first range of local bytes that both WRs use. Empty if there is none.
   [[nodiscard]] os::Range shared_locally(const SendRecord& other) const {
     for (const ibv_sge& ours : buffers) {
       for (const ibv_sge& theirs : other.buffers) {
@@ -44,7 +46,8 @@ struct SendRecord {
     return {};
   }
 
-  // Those of the peer's bytes that it may change before an earlier read or atomic is done there.
+  // The remote bytes that this WR, if unfenced, may change before an earlier read or atomic has
+  // fetched them.
   [[nodiscard]] os::Range may_overtake(const SendRecord& fetch) const {
     const bool changes = is_write(opcode) || opcode == IBV_WR_ATOMIC_WRITE ||
                          (is_atomic(opcode) && fetch.opcode == IBV_WR_RDMA_READ);
@@ -56,11 +59,11 @@ struct SendRecord {
   ibv_wr_opcode opcode;
   bool fenced;
   uint64_t length;
-  std::vector<ibv_sge> buffers;  // The bytes that it uses. None if it is inline.
-  ibv_sge remote{};
+  std::vector<ibv_sge> buffers;  // Its SGEs, cut to `length`. None for an inline WR.
+  ibv_sge remote{};              // The target of a one-sided WR, with the rkey as its `lkey`.
 };
 
-// So many requests before it are searched for one that a request overlaps.
+// How many earlier WRs a rule compares a new WR with. The bound keeps a post cheap on a deep queue.
 constexpr size_t kLookBack = 256;
 
 }  // namespace hv::check

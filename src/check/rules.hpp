@@ -1,4 +1,5 @@
-// The rules. Their ids are stable, and docs/checker.md explains each.
+// The checker's rules. Users name their ids in options, so those are stable. docs/checker.md
+// explains each.
 #pragma once
 
 #include <array>
@@ -55,6 +56,7 @@ struct RuleEntry {
   Level level;
 };
 
+// Indexed by Rule.
 constexpr auto kRules = std::to_array<RuleEntry>({
     {"sq-unsignaled-full", Level::kError},
     {"sq-full", Level::kNote},

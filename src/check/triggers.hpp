@@ -1,4 +1,4 @@
-// Decides which occasions have a fault.
+// Decides when each --fault spec fires. An occasion is a call, request or packet that it could hit.
 #pragma once
 
 #include <atomic>
@@ -8,13 +8,14 @@
 
 namespace hv::check {
 
-// Thread-safe.
+// Counts a process's occasions for each spec. Thread-safe with no lock, as the counts are atomic.
 class Triggers {
  public:
   Triggers(const FaultPlan& plan, uint64_t chosen_seed)
       : seed(chosen_seed), specs_(plan.specs), occasions_(specs_.size()) {}
 
-  // Counts an occasion for each spec that `concerns` it, and returns the first that fires.
+  // Counts one occasion for each spec for which `concerns` is true. Returns the first of those
+  // specs that fires, or null.
   template <class Concerns>
   const FaultSpec* fired(Concerns concerns) {
     const FaultSpec* first = nullptr;
@@ -30,7 +31,7 @@ class Triggers {
  private:
   bool fires(size_t index) {
     const FaultSpec::When& when = specs_[index].when;
-    // Relaxed: only a count.
+    // Relaxed: the counter orders no other data.
     const uint64_t occasion = occasions_[index].fetch_add(1, std::memory_order_relaxed) + 1;
     return occasion >= when.first && occasion <= when.last &&
            (!when.after || os::Clock::now() >= start + *when.after) &&

@@ -1,4 +1,4 @@
-// Reading the values of options.
+// Parsing the values of options: lists, numbers and names from a table.
 #pragma once
 
 #include <fmt/format.h>
@@ -12,7 +12,7 @@
 
 namespace hv::check {
 
-// The parts that are not empty, normalized.
+// The nonempty parts of `text` between separators, each normalized.
 inline std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> parts;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
@@ -23,7 +23,8 @@ inline std::vector<std::string> split(std::string_view text, char separator) {
   return parts;
 }
 
-// Takes what follows `separator` off `text`, and normalizes both.
+// Removes the first `separator` and what follows it from `text`, and returns that tail. Both parts
+// are normalized. Gives nothing if `text` has no separator.
 inline std::optional<std::string> cut(std::string& text, char separator) {
   const size_t at = text.find(separator);
   if (at == std::string::npos) return std::nullopt;
@@ -32,6 +33,7 @@ inline std::optional<std::string> cut(std::string& text, char separator) {
   return tail;
 }
 
+// Gives nothing unless all of `text` is one number.
 template <class Number>
 std::optional<Number> number_in(std::string_view text) {
   Number number{};
@@ -39,7 +41,7 @@ std::optional<Number> number_in(std::string_view text) {
   return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
 }
 
-// The place of `word` among `valid`. Throws BadSetting, which lists them.
+// The index of `word` in `valid`. Otherwise throws a BadSetting that lists the valid words.
 inline size_t choose(std::string_view word, std::string_view what,
                      std::vector<std::string_view> valid) {
   const auto found = std::ranges::find_if(
@@ -50,7 +52,7 @@ inline size_t choose(std::string_view word, std::string_view what,
       fmt::format("{:?} is not {}; the choices are {}", word, what, fmt::join(valid, ", ")));
 }
 
-// One field of each entry.
+// One string field of each entry of a table, for choose().
 template <class Table, class Field>
 std::vector<std::string_view> column(const Table& table, Field field) {
   std::vector<std::string_view> names;
