@@ -92,11 +92,10 @@ std::string describe_address(const sockaddr& address) {
 
 // A CM event's name, and what its status means. The name is null for an event that is no failure.
 std::pair<const char*, std::string> describe_event(const rdma_cm_event& event, bool port_is_bound) {
-  const char* nobody =
-      port_is_bound && uses_wire_on_this_host(*event.id)
-          ? "this process has --wire or --pcap, and the process that has bound that port lacks the "
-            "option, or does not listen"
-          : "nobody listens there, or the peer's process has ended";
+  const char* nobody = port_is_bound && uses_wire_on_this_host(*event.id)
+                           ? "nobody listens there for packets; if the process that has bound that "
+                             "port does listen, it lacks the --wire or --pcap that this process has"
+                           : "nobody listens there, or the peer's process has ended";
   const std::string error =
       event.status < 0 ? errno_name(-event.status) : std::to_string(event.status);
   switch (event.event) {

@@ -61,6 +61,11 @@ test_wire_on_one_side() {
   done
 }
 
+test_wire_on_one_side_of_the_cm() {
+  exits 0 "${checked[@]}" -- scenarios one-sided-wire-cm
+  says connection-failed note "REJECTED: .* it lacks the --wire or --pcap that this process has"
+}
+
 test_users_of_an_object() {
   exits 0 "${checked[@]}" -- "$mistakes/still-in-use"
   says still-in-use note ": 1 QP still uses the CQ$" "$(shows created remake_qp)"
