@@ -12,7 +12,7 @@
 namespace hv::shm {
 
 // Changes with any structure in the segment. Processes with different layouts do not talk.
-constexpr uint32_t kLayoutVersion = 0x68760009;
+constexpr uint32_t kLayoutVersion = 0x6876000a;
 
 // Counts of the packets that have arrived: accepted, or dropped for each cause.
 struct WireCounters {
