@@ -58,7 +58,7 @@ void Manager::Call::report(rdma_cm_event_type event, int status, const Message* 
 
 Manager::Manager(verbs::Driver& attached)
     : driver(attached),
-      ports(driver.loop, std::bind_front(&Manager::arrive, this)),
+      ports(driver.loop, driver.devices, std::bind_front(&Manager::arrive, this)),
       timer_(driver.loop, [this] { expire(); }),
       returning_(driver.loop, [this] { borrowed_port_.reset(); }),
       serial_(static_cast<uint32_t>(os::random_bits())) {

@@ -39,23 +39,6 @@ std::vector<Service> wider_than(Service service) {
   return wider;
 }
 
-// The other bindings of the port that have an address in common with the service.
-std::vector<Service> overlapping(Service service) {
-  std::vector<Service> others = wider_than(service);
-  if (!service.address.is_unspecified()) return others;
-  const auto add = [&](const os::Address& address) {
-    if (service.both_families || address.is_v4() == service.address.is_v4()) {
-      others.push_back({service.space, service.port, address});
-    }
-  };
-  for (const os::InterfaceAddress& entry : os::host_addresses()) add(entry.address);
-  if (service.both_families) {
-    add({});
-    add(os::Address::from_v4(0));
-  }
-  return others;
-}
-
 os::Fd bind_unless_taken(const std::string& name) {
   os::Fd socket = os::datagram_socket(name);
   if (!socket && errno != EADDRINUSE) refuse(errno, {Reason::kSystemCall, "binding a Unix socket"});
@@ -64,7 +47,28 @@ os::Fd bind_unless_taken(const std::string& name) {
 
 }  // namespace
 
-Ports::Ports(os::EventLoop& loop, Arrival arrival) : loop_(loop), arrival_(std::move(arrival)) {}
+Ports::Ports(os::EventLoop& loop, const verbs::Devices& devices, Arrival arrival)
+    : loop_(loop), devices_(devices), arrival_(std::move(arrival)) {}
+
+std::vector<Service> Ports::overlapping(Service service) const {
+  std::vector<Service> others = wider_than(service);
+  if (!service.address.is_unspecified()) return others;
+  const auto add = [&](const os::Address& address) {
+    if (service.both_families || address.is_v4() == service.address.is_v4()) {
+      others.push_back({service.space, service.port, address});
+    }
+  };
+  for (const os::InterfaceAddress& entry : os::host_addresses()) add(entry.address);
+  // A device's address in 127.0.0.0/8 is not listed on any interface.
+  for (const os::Address& address : devices_.addresses()) {
+    if (address.is_loopback()) add(address);
+  }
+  if (service.both_families) {
+    add({});
+    add(os::Address::from_v4(0));
+  }
+  return others;
+}
 
 std::shared_ptr<Ports::Binding> Ports::try_claim(const Service& wanted, bool reusable) {
   os::Fd socket = bind_unless_taken(name_of(wanted));

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "os/tx_queue.hpp"
+#include "verbs/device.hpp"
 #include "verbs/management.hpp"
 
 namespace hv::cm {
@@ -37,7 +38,7 @@ class Ports {
   class Source;
 
   using Arrival = std::function<void(Id* listener, const verbs::MadPeer&, const verbs::Mad&)>;
-  Ports(os::EventLoop& loop, Arrival arrival);
+  Ports(os::EventLoop& loop, const verbs::Devices& devices, Arrival arrival);
 
   // Port 0 stands for any free one.
   std::shared_ptr<Binding> claim(Service wanted, bool reusable);
@@ -64,6 +65,8 @@ class Ports {
     uint32_t taken = 0;  // One bit for each port.
   };
 
+  // The other bindings of the port that have an address in common with the service.
+  [[nodiscard]] std::vector<Service> overlapping(Service service) const;
   std::shared_ptr<Binding> try_claim(const Service& wanted, bool reusable);
   // Our claim of that name, if other ids may bind the port beside it.
   [[nodiscard]] std::shared_ptr<Binding> find_reusable(const std::string& name) const;
@@ -71,6 +74,7 @@ class Ports {
   void hear(const Binding& claim);
 
   os::EventLoop& loop_;
+  const verbs::Devices& devices_;
   Arrival arrival_;
   os::Fd sender_;
   std::map<std::string, os::TxQueue> queued_;  // For the ports whose sockets are full.

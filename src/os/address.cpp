@@ -144,12 +144,13 @@ sockaddr_storage InterfaceAddress::name_of(const Address& host, uint16_t port, i
   return name;
 }
 
-std::vector<InterfaceAddress> assigned_addresses() {
+std::vector<InterfaceAddress> assigned_addresses(bool* complete) {
   // IFF_LOWER_UP, which <net/if.h> lacks. IFF_RUNNING follows it only after up to a second.
   constexpr unsigned kLowerUp = 1 << 16;
   std::vector<InterfaceAddress> found;
   ifaddrs* list = nullptr;
-  if (getifaddrs(&list) == 0) {
+  const bool listed = getifaddrs(&list) == 0;
+  if (listed) {
     const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
     for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
       const auto address = Address::from(entry->ifa_addr);
@@ -160,6 +161,8 @@ std::vector<InterfaceAddress> assigned_addresses() {
                        always || (entry->ifa_flags & kLowerUp) != 0});
     }
   }
+  if (complete)
+    *complete = listed && std::ranges::count(found, 0U, &InterfaceAddress::interface) == 0;
   // The local link needs no interface, so this address works even where loopback is down.
   if (std::ranges::count(found, Address::loopback(), &InterfaceAddress::address) == 0) {
     found.push_back({Address::loopback(), if_nametoindex("lo")});

@@ -63,8 +63,9 @@ struct InterfaceAddress {
   bool carrier = true;  // The interface is up, and so is its physical link.
 };
 
-// As host_addresses(), with the addresses of the interfaces that are down.
-std::vector<InterfaceAddress> assigned_addresses();
+// As host_addresses(), with the addresses of the interfaces that are down. `complete` becomes false
+// if the kernel could not be asked, as in a process that has no free descriptor.
+std::vector<InterfaceAddress> assigned_addresses(bool* complete = nullptr);
 
 // The addresses of all interfaces that are up. The first is the IPv4 address of the default route,
 // or 127.0.0.1 without one.

@@ -56,8 +56,11 @@ Devices::Devices(const Settings& settings, const Profile& profile, os::EventLoop
   // The watch comes before the first look, so that no change is missed. Its handler needs
   // `control`.
   const std::lock_guard held(control);
-  if (!only_on_loopback(settings)) watch_.emplace(loop, [this] { follow_interfaces(); });
   try {
+    if (!only_on_loopback(settings)) {
+      retry_.emplace(loop, [this] { follow_interfaces(); });
+      watch_.emplace(loop, [this] { follow_interfaces(); });
+    }
     const std::vector<os::InterfaceAddress> assigned = os::assigned_addresses();
     host.update(assigned);
     described_ = describe_devices(settings, profile, assigned);
@@ -70,7 +73,16 @@ Devices::Devices(const Settings& settings, const Profile& profile, os::EventLoop
 }
 
 void Devices::follow_interfaces() {
-  const std::vector<os::InterfaceAddress> assigned = os::assigned_addresses();
+  bool complete = false;
+  std::vector<os::InterfaceAddress> assigned = os::assigned_addresses(&complete);
+  // A partial list would take working ports down.
+  if (!complete) return retry_->set(os::Clock::now() + std::chrono::milliseconds(100));
+  // hostverbs0 keeps its first address while that is up, wherever the default route has moved:
+  // programs have told their peers the GID at index 0.
+  const auto first = std::ranges::find_if(assigned, [&](const os::InterfaceAddress& entry) {
+    return entry.up && entry.address == described_.front().address;
+  });
+  if (first != assigned.end()) std::rotate(assigned.begin(), first, first + 1);
   host.update(assigned);
   for (const DeviceInfo& info : describe_devices(settings_, profile_, assigned)) {
     Device& device = devices_[info.index];

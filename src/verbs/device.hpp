@@ -89,6 +89,7 @@ class Devices {
   const Profile& profile_;
   std::vector<DeviceInfo> described_;
   std::deque<Device> devices_;
+  std::optional<os::EventLoop::Timer> retry_;  // Runs follow_interfaces() again after a failure.
   std::optional<os::InterfaceWatch> watch_;
 };
 

@@ -66,6 +66,14 @@ TEST(CmDevice, ARequestForAnAddressWithNoDeviceIsRejected) {
   EXPECT_FALSE(server.has_event());
 }
 
+TEST(CmDevice, APortIsBoundOnEachDeviceOrOnAll) {
+  use_devices();
+  CmSide side;
+  EXPECT_EQ(rdma_bind_addr(side.make_id(), SocketAddress("127.0.1.1")), 0);
+  EXPECT_EQ(rdma_bind_addr(side.make_id(), SocketAddress("127.0.2.1")), 0);
+  EXPECT_EQ(error_of(rdma_bind_addr(side.make_id(), SocketAddress("0.0.0.0"))), EADDRINUSE);
+}
+
 TEST(CmDevice, UsesTheRoceV2GidOfItsAddress) {
   setenv("HOSTVERBS_LIKE", "connectx", 1);
   CmSide server;

@@ -1,4 +1,6 @@
 // A port follows its interface. Each test has a network of its own, with one veth pair.
+#include <sys/resource.h>
+
 #include "devices/setup.hpp"
 #include "support/namespaces.hpp"
 
@@ -83,6 +85,33 @@ TEST_F(Interface, TheDefaultDeviceKeepsItsIndexesAsAddressesComeAndGo) {
   EXPECT_EQ(gid_text(context, 1), "::");
   EXPECT_EQ(gid_text(context, 2), "::ffff:10.2.0.1");
   EXPECT_EQ(port_of(context).state, IBV_PORT_ACTIVE);
+}
+
+TEST_F(Interface, IndexZeroOutlastsItsAddressAndGetsItBack) {
+  unsetenv("HOSTVERBS_DEVICE");
+  ASSERT_TRUE(ip("route add default dev rail"));
+  const auto context = open_device();
+  EXPECT_EQ(gid_text(context, 0), "::ffff:10.1.0.1");
+  ASSERT_TRUE(ip("link set rail down"));
+  expect_event(context, IBV_EVENT_GID_CHANGE);
+  EXPECT_EQ(gid_text(context, 0), "::ffff:127.0.0.1");
+  ASSERT_TRUE(ip("link set rail up"));  // The default route does not come back.
+  expect_event(context, IBV_EVENT_GID_CHANGE);
+  EXPECT_EQ(gid_text(context, 0), "::ffff:10.1.0.1");
+}
+
+TEST_F(Interface, ChangesWaitWhileTheProcessHasNoFreeDescriptor) {
+  Process administrator;
+  const auto context = open_device();
+  rlimit limit{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &limit), 0);
+  const rlimit exhausted{3, limit.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &exhausted), 0);
+  EXPECT_TRUE(administrator.call([] { return ip("address add 10.2.0.1/24 dev switch"); }));
+  EXPECT_FALSE(readable(context->async_fd, kGlance));
+  EXPECT_TRUE(administrator.call([] { return ip("link set rail down"); }));
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+  expect_event(context, IBV_EVENT_PORT_ERR);
 }
 
 }  // namespace
