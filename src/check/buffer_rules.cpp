@@ -221,7 +221,9 @@ void BufferRules::report_change(const Posted& request, const char* action) {
       may_know_of_end(request) || rules_.receives.may_have_touched(bytes, request.receives);
   const bool fetches = request.fetch != 0;
   const Rule rule = fetches ? Rule::kReadTargetChanged : Rule::kSendBufferChanged;
-  checker_.reporter.report({rule, request.site, {}, mild}, [&] {
+  // A protocol over UD reuses a buffer on its own acknowledgement, and not on the completion.
+  const bool routine = mild && qp_.type() == IBV_QPT_UD;
+  checker_.reporter.report({rule, request.site, {}, mild, routine}, [&] {
     const SendUser user(*this, request);
     const char* excuse =
         fetches ? "; the program may have seen the result arrive by then"

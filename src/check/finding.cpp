@@ -11,7 +11,7 @@ namespace {
 constexpr std::array kFields{
     &Finding::message, &Finding::rule,    &Finding::level,   &Finding::reason, &Finding::identity,
     &Finding::pid,     &Finding::process, &Finding::command, &Finding::test,   &Finding::time,
-    &Finding::probe,   &Finding::host,    &Finding::slot};
+    &Finding::routine, &Finding::host,    &Finding::slot};
 constexpr std::array kDetailFields{&Detail::label, &Detail::text, &Detail::action, &Detail::stack};
 
 }  // namespace

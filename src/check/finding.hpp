@@ -55,8 +55,8 @@ struct Finding {
   std::string command;  // The process's command line.
   std::string test;     // The name that the environment gives the running test, if any.
   std::string time;     // os::ticks().
-  std::string probe;  // Not empty if the program was only asking whether the device has a feature.
-  std::string slot;   // In Tally::repeats.
+  std::string routine;  // Not empty for a note that is shown only if the run goes wrong.
+  std::string slot;     // In Tally::repeats.
 };
 
 }  // namespace hv::check

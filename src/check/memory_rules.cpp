@@ -91,7 +91,8 @@ void MemoryRules::deregistering(const mr::Region& region) {
   const auto loss = checker.own.find_loss(entry, region.registration().range);
   if (!loss) return;
   const Site site = checker.here();
-  checker.reporter.report({Rule::kUnmappedWhileRegistered, site, {}, true}, [&] {
+  // Routine: a registration cache hears of an unmapping only after it.
+  checker.reporter.report({Rule::kUnmappedWhileRegistered, site, {}, true, true}, [&] {
     Finding finding{fmt::format("a region is deregistered after its page at {:#x} was {}",
                                 loss->address, loss->how),
                     {checker.reporter.call_detail(site)}};

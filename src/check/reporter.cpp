@@ -13,12 +13,13 @@ namespace {
 constexpr size_t kMaxDistinct = Tally::kSlots - 2 * kRules.size();
 
 // True for a refusal that is how programs learn what a device has: no query tells of an optional
-// verb, of the limit on inline data, or of which addresses have RDMA.
+// verb, of the limit on inline data, or of which addresses have RDMA. Some stacks also post
+// receives until the queue is full.
 bool is_probe(const Cause& cause) {
   const std::string_view subject = cause.fault.subject;
   return cause.rule == Rule::kRefusedCall &&
          (cause.fault.reason == Reason::kUnsupported || subject == "max_inline_data" ||
-          subject == "an unused GID index" ||
+          subject == "an unused GID index" || cause.fault.reason == Reason::kQueueFull ||
           (cause.fault.reason == Reason::kNoRoute && subject.ends_with("among the port's GIDs")));
 }
 
@@ -50,11 +51,11 @@ Finding Reporter::labelled(const Cause& cause, Level level, Finding finding) {
   finding.rule = kRules.at(static_cast<size_t>(cause.rule)).id;
   finding.level = is_error ? "error" : "note";
   finding.reason = reason_id(cause.fault.reason);
-  if (!is_error && is_probe(cause)) finding.probe = "1";
+  const bool probe = !is_error && is_probe(cause);
+  if (probe || (!is_error && cause.routine)) finding.routine = "1";
   // A library probes for one feature from many call stacks, and the first says enough.
-  finding.identity =
-      fmt::format("{} {} {} {} {}", finding.rule, finding.level, finding.reason,
-                  cause.fault.subject, finding.probe.empty() ? stacks.text(cause.site) : "");
+  finding.identity = fmt::format("{} {} {} {} {}", finding.rule, finding.level, finding.reason,
+                                 cause.fault.subject, probe ? "" : stacks.text(cause.site));
   return finding;
 }
 

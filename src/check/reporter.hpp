@@ -15,6 +15,8 @@ struct Cause {
   Site site;
   Fault fault;
   bool mild = false;  // A note, whatever the rule's usual level.
+  // Correct programs do this all the time, so as a note it is shown only if the run goes wrong.
+  bool routine = false;
 };
 
 // As in "process 4312 (client)".

@@ -120,9 +120,9 @@ test_probes_show_only_if_they_may_matter() {
   local probe="in_ci --gtest_filter=Probe.*" traffic="$mistakes/receive-too-short fixed"
   exits 0 "${checked[@]}" -- sh -c "$probe; $traffic"
   error_has '^hostverbs: 0 errors, 0 notes$'
-  error_has '^  not shown: 2 probes'
+  error_has '^  not shown: 2 routine notes'
   [[ $(wc -l <stderr) == 3 ]] || fail "there is noise"
-  reported '.probe and .reason == "unsupported"'
+  reported '.routine and .reason == "unsupported"'
 
   exits 1 "${checked[@]}" -- sh -c "$probe; $traffic; false"
   error_has '^hostverbs: note\[refused-call\]: .*RAW_PACKET'

@@ -146,7 +146,7 @@ void Collector::conclude(const Ending& ending) {
   if (options_.check) {
     if (usage_.processes == 0 && ending.expects_device && !ending.lives_on) report_unused_device();
     // A probe that was refused may be why the program failed, or left the device alone.
-    if (ending.failed || usage_.requests + usage_.receives == 0) log_.show_probes();
+    if (ending.failed || usage_.requests + usage_.receives == 0) log_.show_routine_notes();
     std::vector<std::string> remarks{describe_usage(usage_)};
     remarks.insert(remarks.end(), ending.remarks.begin(), ending.remarks.end());
     log_.show_summary(remarks);

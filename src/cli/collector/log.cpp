@@ -64,8 +64,8 @@ Log::Added Log::add(check::Finding finding) {
   if (is_suppressed(finding)) {
     return {suppressed_, false};
   }
-  const bool is_probe = !finding.probe.empty();
-  Total& total = is_probe ? probes_ : totals_[{finding.level, finding.rule}];
+  const bool is_routine = !finding.routine.empty();
+  Total& total = is_routine ? routine_ : totals_[{finding.level, finding.rule}];
   if ((shown_.size() >= kMaxShown && total.places > 0) || !shown_.insert(finding.identity).second)
     return {total, false};
   ++total.places;
@@ -73,12 +73,12 @@ Log::Added Log::add(check::Finding finding) {
     if (finding.test.empty()) finding.test = google_test_of(symbols_.frames_of(detail.stack));
   }
   if (report_) write_report(finding);
-  if (is_probe) {
-    held_probes_.push_back(std::move(finding));
+  if (is_routine) {
+    held_notes_.push_back(std::move(finding));
   } else {
     show(finding);
   }
-  return {total, !is_probe};
+  return {total, !is_routine};
 }
 
 bool Log::is_suppressed(const check::Finding& finding) {
@@ -95,10 +95,10 @@ bool Log::is_suppressed(const check::Finding& finding) {
   return false;
 }
 
-void Log::show_probes() {
-  for (const check::Finding& probe : std::exchange(held_probes_, {})) {
-    show(probe);
-    ++totals_[{probe.level, probe.rule}].places;
+void Log::show_routine_notes() {
+  for (const check::Finding& note : std::exchange(held_notes_, {})) {
+    show(note);
+    ++totals_[{note.level, note.rule}].places;
   }
 }
 
@@ -141,7 +141,7 @@ void Log::write_report(const check::Finding& finding) {
                  {"host", or_null(finding.host)},
                  {"command", or_null(finding.command)},
                  {"test", or_null(finding.test)},
-                 {"probe", !finding.probe.empty()},
+                 {"routine", !finding.routine.empty()},
                  {"stack", details.empty() ? Json::array() : details[0]["stack"]},
                  {"details", details}});
   // One write, so that the lines of several collectors do not mix.
@@ -171,9 +171,9 @@ void Log::show_summary(const std::vector<std::string>& remarks) const {
   }
   if (suppressed_.times > 0)
     text += fmt::format("  suppressed: {}\n", check::counted(suppressed_.times, "time"));
-  if (!held_probes_.empty()) {
-    text += fmt::format("  not shown: {} for what the device lacks, which --report lists\n",
-                        check::counted(held_probes_.size(), "probe"));
+  if (!held_notes_.empty()) {
+    text += fmt::format("  not shown: {}, such as probes for features, which --report lists\n",
+                        check::counted(held_notes_.size(), "routine note"));
   }
   for (const std::string& remark : remarks) text += fmt::format("  {}\n", remark);
   std::cerr << text;

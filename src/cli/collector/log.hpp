@@ -28,8 +28,8 @@ class Log {
   };
   Added add(check::Finding finding);
 
-  // Shows the probes for absent features, which add() holds back.
-  void show_probes();
+  // Shows the routine notes, which add() holds back.
+  void show_routine_notes();
   // `remarks` are further lines, without their indent.
   void show_summary(const std::vector<std::string>& remarks) const;
 
@@ -48,8 +48,8 @@ class Log {
   std::set<std::string> shown_;                                  // The findings' identities.
   std::map<std::pair<std::string, std::string>, Total> totals_;  // By level and rule.
   Total suppressed_;
-  Total probes_;
-  std::vector<check::Finding> held_probes_;
+  Total routine_;
+  std::vector<check::Finding> held_notes_;
 };
 
 }  // namespace hv::cli
