@@ -1,4 +1,5 @@
-// What the library's entry points tell the checker, chaos and faults.
+// The hooks through which the library's entry points reach the checker, the trace, chaos and
+// faults.
 #pragma once
 
 #include <functional>
@@ -7,7 +8,7 @@
 
 namespace hv::check {
 
-// At the start of a verb. Refuses it if a fault says so.
+// Called at the start of each verb. Throws a Refusal if --fault fails that verb.
 void begin(const verbs::Call& call);
 
 // After a post under --check. `bad_wr` is null if the post succeeded.
@@ -25,7 +26,8 @@ void fetched(const rdma_cm_event& event);
 
 void after_fork_in_child();
 
-// These make libc's call through `sync`, and note what that has made durable.
+// For msync and for fsync: each calls libc through `sync`, and tells --fault power-loss which
+// writes are now durable.
 int sync_pages(os::Range range, const std::function<int()>& sync);
 int sync_file(int fd, const std::function<int()>& sync);
 

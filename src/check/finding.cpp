@@ -7,7 +7,7 @@
 namespace hv::check {
 namespace {
 
-// The encoding is these fields in turn, each ended by a zero byte.
+// A message holds these fields in turn, each ended by a zero byte.
 constexpr std::array kFields{
     &Finding::message, &Finding::rule,    &Finding::level,   &Finding::reason, &Finding::identity,
     &Finding::pid,     &Finding::process, &Finding::command, &Finding::test,   &Finding::time,

@@ -15,7 +15,7 @@ constexpr const char* kCollectorName = "hostverbs-check";
 constexpr const char* kCollectorVariable = "HOSTVERBS_COLLECTOR";
 // Holds the name of the test that a command is, for its findings.
 constexpr const char* kTestVariable = "HOSTVERBS_TEST";
-// What errors make of exit status 0.
+// The exit status of a command that succeeded, but in which the checker found errors.
 constexpr int kErrorStatus = 66;
 
 // A collector listens on an abstract name, which works in a chroot, and on this path, which works
@@ -44,7 +44,7 @@ struct Finding {
   static std::optional<Finding> decode(std::string_view bytes);
 
   std::string message;
-  std::vector<Detail> details;  // The first has the finding's own stack.
+  std::vector<Detail> details;  // The first one's stack is where the finding was made.
   std::string rule;
   std::string level;
   std::string reason;    // Empty unless the device refused or failed something.

@@ -1,4 +1,4 @@
-// What the settings ask of the checker, chaos, faults and profiles.
+// The settings of the checker, the trace, chaos, faults and profiles, parsed and checked.
 #pragma once
 
 #include "base/limits.hpp"
@@ -10,7 +10,7 @@
 namespace hv::check {
 
 struct Options {
-  // Both throw BadSetting.
+  // The constructor and review() throw BadSetting.
   explicit Options(const Settings& settings);
   static void review(const Settings& settings) { const Options unused(settings); }
 
@@ -18,7 +18,7 @@ struct Options {
   [[nodiscard]] bool any() const { return needs_collector() || !faults.specs.empty(); }
 
   bool check = false;
-  std::array<std::optional<Level>, kRules.size()> levels;  // Those that the user has changed.
+  std::array<std::optional<Level>, kRules.size()> levels;  // By rule, from --allow and --deny.
   bool trace = false;
   bool chaos = false;
   std::optional<uint64_t> chaos_seed;
@@ -26,7 +26,7 @@ struct Options {
   Profile profile;
 };
 
-// Short enough to type.
+// A seed for chaos that is short enough to type.
 uint64_t random_seed();
 std::string seed_message(uint64_t seed);
 

@@ -5,18 +5,20 @@
 namespace hv::check {
 namespace {
 
-// Has no destructor: at exit other threads may still be in verbs.
+// The lazy creation of the Process. No destructor runs, since at exit other threads may be in
+// verbs.
 struct Making {
   std::mutex mutex;
   std::atomic<bool> done = false;
   Process* process = nullptr;
 } making;
-// A child abandons its parent's, whose locks may be held. This keeps leak checkers content.
+// A forked child abandons its parent's Process, whose locks may be held. This list keeps that
+// object reachable for leak checkers.
 std::vector<Process*>* all_processes = nullptr;
 
 void end_checking(int status, void*) {
   Process* process = Process::peek();
-  // glibc lets a handler exit again, and runs those that remain.
+  // glibc lets an exit handler call exit again, and then runs the handlers that remain.
   if (process && process->collector.finish(status) && status == 0) std::exit(kErrorStatus);
 }
 
@@ -32,12 +34,12 @@ Process::Process(Options chosen)
 }
 
 Process* Process::peek() {
-  // Pairs with the release in get().
+  // Acquire: the Process is complete once `done` is set. Pairs with the release in get().
   return making.done.load(std::memory_order_acquire) ? making.process : nullptr;
 }
 
 Process* Process::get() {
-  // Pairs with the release below. Under the mutex, relaxed is enough.
+  // Acquire: as in peek(). The second load is ordered by the mutex.
   if (making.done.load(std::memory_order_acquire)) return making.process;
   const std::lock_guard held(making.mutex);
   if (making.done.load(std::memory_order_relaxed)) return making.process;
@@ -50,7 +52,7 @@ Process* Process::get() {
       making.process = all_processes->emplace_back(new Process(std::move(options)));
     }
   } catch (const BadSetting&) {
-    return nullptr;  // Opening the device says what is wrong.
+    return nullptr;  // ibv_open_device reports the bad setting.
   }
   making.done.store(true, std::memory_order_release);
   return making.process;

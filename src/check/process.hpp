@@ -1,4 +1,5 @@
-// What the options keep for a whole process, whether or not it has the device open.
+// The state that the checker, the trace, chaos and faults keep for a whole process, whether or not
+// it has a device open.
 #pragma once
 
 #include "check/power.hpp"
@@ -7,12 +8,15 @@
 
 namespace hv::check {
 
+// Never destroyed. Each member is constant, or does its own locking.
 class Process {
  public:
-  // Made at the first verb of a process or of a forked child. Null if no option wants it.
+  // Makes the object at the first verb of a process or of a forked child. Null if no option needs
+  // it.
   static Process* get();
-  // Never makes it.
+  // As get(), but null if the object has not been made yet.
   static Process* peek();
+  // In a forked child, so that its next verb makes an object of its own.
   static void forget_parent();
 
   const Options options;
@@ -22,7 +26,7 @@ class Process {
   Triggers triggers;
   UndoLog undo_log;
   os::Relaxed<bool> device_dead;
-  // These number the streams of chaos's choices.
+  // Chaos seeds each QP's and CQ's choices with that object's place in these counts.
   std::atomic<uint64_t> qps_made = 0;
   std::atomic<uint64_t> cqs_made = 0;
 

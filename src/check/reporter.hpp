@@ -9,7 +9,7 @@
 
 namespace hv::check {
 
-// Findings that agree in all of this are repeats.
+// Why a finding is made. Findings with the same rule, site, reason, subject and level are repeats.
 struct Cause {
   Rule rule;
   Site site;
@@ -19,7 +19,7 @@ struct Cause {
   bool routine = false;
 };
 
-// As in "process 4312 (client)".
+// A process in a finding's words, such as "process 4312 (client)".
 std::string describe_process(pid_t pid);
 
 // Thread-safe, and its callers may hold any lock. `counting_` guards the table of repeats.

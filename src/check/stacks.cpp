@@ -13,16 +13,16 @@
 namespace hv::check {
 namespace {
 
-constexpr size_t kMaxFrames = 40;  // Ours included.
+constexpr size_t kMaxFrames = 40;  // Including the frames of our own libraries.
 constexpr size_t kMaxDepths = 4096;
 constexpr size_t kMaxSeenAtADepth = 64;
 
-// The stack's other words are the program's, which a sanitizer may have fenced off.
+// Reads a word of the program's stack, which a sanitizer may have poisoned.
 [[gnu::no_sanitize_address, gnu::no_sanitize_thread]] uintptr_t word_at(const uintptr_t* slot) {
   return *slot;
 }
 
-// Empty for a frame of our own libraries.
+// One frame in the format of Detail::stack, or nothing for a frame of our own libraries.
 std::string frame_text(uintptr_t address) {
   const std::optional<Module> module = module_at(address);
   if (!module) return fmt::format("{:x} {}", address, kFrameEnd);
@@ -37,7 +37,7 @@ std::string frame_text(uintptr_t address) {
 
 }  // namespace
 
-// dladdr would wait for a dlopen, whose constructors may be waiting for our caller's locks.
+// Not by dladdr, which waits for a dlopen whose constructors may be waiting for our caller's locks.
 std::optional<Module> module_at(uintptr_t address) {
   struct Search {
     uintptr_t address;
@@ -66,7 +66,7 @@ std::vector<Stacks::Frame> Stacks::unwind(uintptr_t base) {
     const uintptr_t top = _Unwind_GetCFA(context);
     const uintptr_t address = _Unwind_GetIP(context);
     if (top <= floor || address == 0) return _URC_NO_REASON;
-    // The callee's frame holds the address; on x86, in its top word.
+    // Look for the return address in the callee's frame. On x86 it is that frame's top word.
     constexpr uintptr_t kLargestFrame = 1 << 16;
     const auto* slot = reinterpret_cast<const uintptr_t*>(top);
     const auto* bottom =
@@ -81,7 +81,8 @@ std::vector<Stacks::Frame> Stacks::unwind(uintptr_t base) {
   return std::move(walk.frames);
 }
 
-// From the inside out: each frame that matches puts the next slot where it was.
+// Compares from the innermost frame outwards: once a frame matches, the next one's slot is known to
+// be on the stack.
 bool Stacks::still_there(const Seen& seen) {
   return std::ranges::all_of(
       seen.frames, [](const Frame& frame) { return word_at(frame.slot) == frame.address; });
@@ -120,7 +121,7 @@ Site Stacks::name(const std::vector<Frame>& frames) {
   if (const auto known = sites_.find(addresses); known != sites_.end()) return known->second;
   if (texts_.size() > UINT16_MAX) return 0;
   held.unlock();
-  // While the files are still loaded, and without our lock, since it takes the loader's.
+  // Resolve the modules now, before a dlclose. That takes the loader's lock, so ours is released.
   std::string text;
   for (const uintptr_t address : addresses) text += frame_text(address);
   held.lock();

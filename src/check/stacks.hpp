@@ -1,4 +1,4 @@
-// Where in the program a call was made.
+// Captures the program's call stacks, and gives each distinct one a small number.
 #pragma once
 
 #include <deque>
@@ -14,23 +14,25 @@
 
 namespace hv::check {
 
-// A loaded file. The program's own has no name.
+// A loaded ELF file and its load bias. The main program's name is empty.
 struct Module {
   std::string name;
   uintptr_t base;
 };
 std::optional<Module> module_at(uintptr_t address);
 
-// Names a stack within one process. 0 is an unknown one.
+// A stack's number within one process. 0 means that the stack is unknown.
 using Site = uint16_t;
 
+// Thread-safe. `lock_` guards the tables, and is never held while the loader's lock is taken.
 class Stacks {
  public:
-  // Unwinding takes microseconds, so a stack that has been seen is recognised without it.
+  // The caller's stack. Unwinding takes microseconds, so a known stack is recognized by finding its
+  // return addresses in the same places again.
   Site here();
   // Names a stack that a sanitizer has recorded.
   Site of(std::span<void* const> addresses);
-  // As in Detail::stack.
+  // The stack's frames, in the format of Detail::stack.
   std::string text(Site site);
 
  private:
@@ -49,7 +51,7 @@ class Stacks {
   Site name(const std::vector<Frame>& frames);
 
   os::SpinLock lock_;
-  std::unordered_map<uintptr_t, std::vector<Seen>> seen_;  // By the stack pointer.
+  std::unordered_map<uintptr_t, std::vector<Seen>> seen_;  // By the frame address of here().
   std::map<std::vector<uintptr_t>, Site> sites_;
   std::deque<std::string> texts_{1};
 };

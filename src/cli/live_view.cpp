@@ -60,7 +60,7 @@ Json json_of(const ProcessSnapshot& process) {
   return object;
 }
 
-// As in "999", "1.2k" and "34.0M".
+// A count in a narrow column, such as "999", "1.2k" or "34.0M".
 std::string rounded(double number) {
   if (number < 1000) return fmt::format("{:.0f}", number);
   const char* prefix = "kMGTPE";
@@ -129,7 +129,7 @@ Lines describe(const std::vector<ProcessSnapshot>& processes, const Row& columns
   return lines;
 }
 
-// On a terminal, each view takes the place of the last.
+// Prints one view of `top`. On a terminal it replaces the last, and is cut to the window's height.
 void show_view(Lines lines) {
   if (winsize window{}; ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_row > 2) {
     std::cout << "\033[H\033[J";
@@ -145,7 +145,7 @@ void show_view(Lines lines) {
   flush_output();
 }
 
-// The counts of one moment, for the rates of the next.
+// Every QP's counters at one moment, from which the next view computes its rates.
 class Baseline {
  public:
   explicit Baseline(const std::vector<ProcessSnapshot>& processes) {
@@ -159,7 +159,7 @@ class Baseline {
     const QpSnapshot old = found == qps_.end() ? QpSnapshot{} : found->second;
     const std::chrono::duration<double> passed = later.taken_ - taken_;
     const auto rate = [&](uint64_t before, uint64_t now) {
-      // A count that has gone back has begun anew.
+      // A counter that has gone down was reset, or belongs to a new QP with the same number.
       return rounded(static_cast<double>(now >= before ? now - before : now) / passed.count());
     };
     Row row = row_of(qp);

@@ -17,7 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 using LinkKind = shm::QpStatistics::Link;
 
-// Those that can be read: a process may end, or be another user's.
+// Stops at an error without reporting it, since a process may end, or be another user's.
 std::vector<fs::path> entries_of(const fs::path& folder) {
   std::vector<fs::path> paths;
   std::error_code error;
@@ -28,7 +28,8 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
   return paths;
 }
 
-// Of the lines of a process's status: what follows the last tab.
+// The last value in a line of /proc/PID/status. For NSpid that is the id in the innermost
+// namespace.
 std::string status_field(const fs::path& process, std::string_view name) {
   std::ifstream status(process / "status");
   for (std::string line; std::getline(status, line);) {
@@ -60,7 +61,7 @@ const char* way_to_memory(const shm::QpRecord& record) {
   }
 }
 
-// The owner counts on while we read, so a difference may be anything.
+// The difference of two counters, clamped, since their process changes them between our reads.
 uint32_t distance(uint64_t from, uint64_t to, uint32_t most) {
   return static_cast<uint32_t>(std::clamp<int64_t>(static_cast<int32_t>(to - from), 0, most));
 }
@@ -95,7 +96,7 @@ QpSnapshot snapshot_qp(os::SegmentView segment, const shm::QpRecord& record, uin
   }
   if (const uint32_t offset = record.receives; offset != 0) {
     const auto& header = *segment.at<queue::ReceiveHeader>(offset);
-    // Relaxed: only the number is used.
+    // Relaxed: the cursor is only shown, and no WQE is read through it.
     const uint64_t taken = queue::Cursor{header.cursor.load(std::memory_order_relaxed)}.ticket();
     qp.receives = {distance(taken, header.next_ticket, header.depth), header.depth};
     qp.srq = header.srq;
@@ -103,7 +104,7 @@ QpSnapshot snapshot_qp(os::SegmentView segment, const shm::QpRecord& record, uin
   return qp;
 }
 
-// A process also holds its peers' segments, for which this gives nothing.
+// Gives nothing for a peer's segment, which a process has open as well as its own.
 std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t pid,
                                                 const fs::path& descriptor) {
   const os::Fd file(open(descriptor.c_str(), O_RDWR | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
@@ -144,7 +145,7 @@ std::optional<ProcessSnapshot> snapshot_process(const fs::path& process, pid_t p
     try {
       if (auto snapshot = snapshot_segment(process, pid, descriptor)) return snapshot;
     } catch (const os::Error&) {
-      // It has been closed meanwhile, or is not yet a whole segment.
+      // The descriptor has been closed meanwhile, or the segment is not complete yet.
     }
   }
   return std::nullopt;

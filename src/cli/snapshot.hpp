@@ -1,5 +1,5 @@
-// What the segments of this host's processes show. It needs no help from them, so they may be hung
-// or stopped.
+// Reads the QPs of this host's processes from their segments, through /proc. The processes take no
+// part in that, so they may be hung or stopped.
 #pragma once
 
 #include <sys/types.h>
@@ -13,6 +13,7 @@
 
 namespace hv::cli {
 
+// How many of a queue's slots are in use.
 struct Fill {
   uint32_t used;
   uint32_t depth;
@@ -23,14 +24,14 @@ struct QpSnapshot {
   std::string type;
   std::string state;
   std::optional<uint32_t> peer_qpn;
-  std::string peer_address;  // These three are empty while there is none.
+  std::string peer_address;  // This, `link` and `memory` are empty until the QP has one.
   std::string link;
   std::string memory;
   Fill sends;
   uint32_t unsignaled;
   Fill receives;
-  uint32_t srq;       // Its handle, or 0.
-  uint32_t requests;  // Posted since the last reset. It wraps.
+  uint32_t srq;       // The SRQ's handle, or 0.
+  uint32_t requests;  // Send WRs posted since the last reset, modulo 2^32.
   uint64_t sent_bytes;
   uint64_t received_bytes;
   uint64_t peer_written_bytes;
@@ -47,13 +48,14 @@ struct ProcessSnapshot {
   std::string name;
   bool stopped;
   MemoryMode memory;
-  std::vector<std::pair<const char*, uint64_t>> packets;  // Those received, and dropped by cause.
+  std::vector<std::pair<const char*, uint64_t>> packets;  // Received; and dropped, by cause.
   std::vector<QpSnapshot> qps;
   pid_t run;         // The `hostverbs run` that it came from, or 0.
   std::string host;  // Empty outside a cluster.
 };
 
-// In the order of their ids; only those whose descriptors this user may look at.
+// The processes whose descriptors this user may open, in the order of their ids. `run` keeps only
+// those of the run with that process id.
 std::vector<ProcessSnapshot> snapshot_processes(std::optional<pid_t> run = {});
 
 }  // namespace hv::cli

@@ -77,7 +77,7 @@ std::vector<Frame> look_up(Dwfl_Module* module, Frame frame) {
       frame.line = number_of(call, DW_AT_call_line);
     }
   }
-  // In a stripped file, the nearest name is that of some other function.
+  // Take the nearest symbol only if it covers the address: in a stripped file it may be another's.
   GElf_Off within = 0;
   GElf_Sym symbol{};
   const char* name =

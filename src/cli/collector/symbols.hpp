@@ -20,6 +20,7 @@ struct Frame {
   uint64_t offset = 0;
 };
 
+// Reads ELF and DWARF with libdw, and remembers the frames of each address.
 class Symbols {
  public:
   // `stack` is as in check::Detail. The innermost frame comes first, and inlined calls have frames.
