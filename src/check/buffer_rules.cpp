@@ -4,6 +4,7 @@
 #include <isa-l/crc.h>
 
 #include "check/names.hpp"
+#include "check/objects.hpp"
 #include "check/reasons.hpp"
 
 namespace hv::check {
@@ -64,7 +65,7 @@ class BufferRules::SendUser final : public MemoryRules::User {
   [[nodiscard]] Detail detail() const override {
     return rules_.checker_.reporter.detail(
         "request",
-        fmt::format("wr_id {} on QP {:#x}, {}", request_.id, rules_.qp_.number(),
+        fmt::format("wr_id {} on {}, {}", request_.id, name_of_qp(rules_.qp_),
                     describe_process(getpid())),
         "posted", site);
   }

@@ -85,7 +85,7 @@ Finding CqRules::describe_overrun() {
     total += depth;
     if (finding.details.size() > kMostListed) return;
     finding.details.push_back(
-        {"queue", fmt::format("{} of QP {:#x}, depth {}", queue, qp.number(), depth)});
+        {"queue", fmt::format("{} of {}, depth {}", queue, name_of_qp(qp), depth)});
   };
   const std::lock_guard held(checker_.mutex);
   for (auto [feeder, end] = checker_.feeders.equal_range(&cq_); feeder != end; ++feeder) {

@@ -304,8 +304,8 @@ void QpRules::send_refused(const ibv_send_wr& wr, int error, const Fault& fault)
   if (fault.reason == Reason::kQueueFull) return report_full_queue(site, fault);
   reporter_.report({Rule::kBadCall, site, fault}, [&] {
     Finding finding = describe_refusal(reporter_, site, error, fault);
-    finding.details.front().text = fmt::format("wr_id {} on QP {:#x} {}", wr.wr_id, qp_.number(),
-                                               finding.details.front().text);
+    finding.details.front().text =
+        fmt::format("wr_id {} on {} {}", wr.wr_id, name_of_qp(qp_), finding.details.front().text);
     return finding;
   });
 }
@@ -345,7 +345,7 @@ void QpRules::check_receive(const queue::Completion& completion) {
   const std::span sges(receive.sges.data(), receive.num_sge);
   const auto user = [&] {
     return reporter_.detail("receive",
-                            fmt::format("wr_id {} on QP {:#x}, {}", completion.wr_id, qp_.number(),
+                            fmt::format("wr_id {} on {}, {}", completion.wr_id, name_of_qp(qp_),
                                         describe_process(getpid())),
                             "posted", site);
   };

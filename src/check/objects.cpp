@@ -5,6 +5,7 @@
 #include <set>
 
 #include "check/names.hpp"
+#include "verbs/qp.hpp"
 
 namespace hv::check {
 namespace {
@@ -33,6 +34,11 @@ std::string joined(const std::vector<std::string>& parts) {
 }
 
 }  // namespace
+
+std::string name_of_qp(const verbs::Qp& qp) {
+  const DeviceInfo& device = qp.device().info;
+  return fmt::format("QP {:#x}{}", qp.number(), device.named ? " of " + device.name : "");
+}
 
 std::string_view noun_for(const verbs::Object& object) {
   // An attachment is the only object for which the program gets no pointer.

@@ -6,6 +6,9 @@
 
 namespace hv::check {
 
+// As in "QP 0x84000"; or, where --device has made several devices, "QP 0x84000 of mlx5_0".
+std::string name_of_qp(const verbs::Qp& qp);
+
 // What prose calls the object's kind, such as "CQ".
 std::string_view noun_for(const verbs::Object& object);
 

@@ -139,8 +139,11 @@ Detail ProcessView::describe_qp(std::string label, uint32_t qpn) const {
             fmt::format("{} {} QP {:#x}", describe_process(pid), alive() ? "has no" : "had", qpn)};
   }
   const ibv_qp_state state = record.load_state();
-  std::string text = fmt::format("{} QP {:#x} in {}, ", name_of(kQpTypes, record.type), qpn,
-                                 name_of(kQpStates, state));
+  // As in name_of_qp().
+  const std::string device =
+      record.device != 0 ? " of " + printable(shared.device_name(record)) : "";
+  std::string text = fmt::format("{} QP {:#x}{} in {}, ", name_of(kQpTypes, record.type), qpn,
+                                 device, name_of(kQpStates, state));
   if (record.type == IBV_QPT_UD) {
     text += fmt::format("qkey {:#x}, ", uint32_t{record.qkey});
   } else if (state >= IBV_QPS_RTR) {

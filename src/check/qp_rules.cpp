@@ -4,6 +4,7 @@
 
 #include "check/cq_rules.hpp"
 #include "check/names.hpp"
+#include "check/objects.hpp"
 #include "check/path_rules.hpp"
 #include "check/reasons.hpp"
 
@@ -41,7 +42,7 @@ std::string QpRules::title(const SendRecord& request) {
 Detail QpRules::describe(const Posted& request, const char* label) {
   return reporter_.detail(
       label,
-      fmt::format("wr_id {} on QP {:#x}, {}", request.id, qp_.number(), describe_process(getpid())),
+      fmt::format("wr_id {} on {}, {}", request.id, name_of_qp(qp_), describe_process(getpid())),
       "posted", request.site);
 }
 
@@ -139,8 +140,7 @@ void QpRules::check_srq_receives(Site site) {
         fmt::format("a QP on an SRQ is destroyed with {}, before its last-WQE event; the program "
                     "never gets those buffers back",
                     counted(unpolled, "unpolled receive")),
-        {reporter_.detail("qp",
-                          fmt::format("QP {:#x}, {}", qp_.number(), describe_process(getpid())),
+        {reporter_.detail("qp", fmt::format("{}, {}", name_of_qp(qp_), describe_process(getpid())),
                           "destroyed", site),
          help("move the QP to ERR, wait for IBV_EVENT_QP_LAST_WQE_REACHED, and poll until the CQ "
               "is empty")}};

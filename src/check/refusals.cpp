@@ -235,7 +235,7 @@ Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& 
     what += fmt::format(" from {} to {}", name_of(kQpStates, qp->state()),
                         name_of(kQpStates, call->next_state.value_or(qp->state())));
     std::string& where = finding.details.front().text;
-    where = fmt::format("on {} QP {:#x} {}", name_of(kQpTypes, qp->type()), qp->number(), where);
+    where = fmt::format("on {} {} {}", name_of(kQpTypes, qp->type()), name_of_qp(*qp), where);
     if (fault.reason == Reason::kWrongState && fault.subject == std::string_view("qp_state")) {
       why = "there is no such step; a QP goes through RESET, INIT, RTR and RTS in turn";
     }

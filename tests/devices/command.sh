@@ -59,6 +59,12 @@ test_ps_names_the_device() {
   stop
 }
 
+test_findings_name_the_device() {
+  exits 1 "${two[@]}" --check -- "$mistakes/peer-mismatch"
+  error_has 'wr_id [0-9]+ on QP 0x[0-9a-f]+ of mlx5_0,'
+  error_has 'RC QP 0x[0-9a-f]+ of mlx5_0 in RT[RS]'
+}
+
 test_a_table_with_holes() {
   printf 'gids = ["empty", "Empty", "link-local-v2", "ip-v2"]\n' >pod.toml
   exits 0 "${run[@]}" --like pod.toml -- ibv_devinfo -v
