@@ -1,4 +1,5 @@
-// Buffers that the device allocates for a program. rdma-core 44 has no declarations for these.
+// ibv_alloc_buf and its relatives, which allocate shareable buffers. rdma-core 44's header does not
+// declare them.
 #include "abi/entry.hpp"
 #include "mr/shareable.hpp"
 #include "verbs/pd.hpp"

@@ -1,5 +1,5 @@
-// What librdmacm's entry points share. They live here, beside the device and its thread, under the
-// prefix hv_; librdmacm.so.1 only jumps to them.
+// What librdmacm's entry points share. They are in libibverbs.so.1 with the prefix hv_, since they
+// need the driver and its thread. librdmacm.so.1 only jumps to them.
 #pragma once
 
 #include "abi/entry.hpp"
@@ -29,7 +29,7 @@ auto locked(cm::Id& id, Work work) {
   return work();
 }
 
-// Runs `work(id)` under the control mutex. Gives 0, or -1 with errno.
+// Runs `work(id)` under the control mutex. Returns 0, or -1 with errno.
 template <class Work>
 int with_id(rdma_cm_id* handle, Work work, Verb verb = Verb()) {
   return zero_or_minus_one(
@@ -45,7 +45,8 @@ void acknowledge_last(cm::Id& id);
 // Waits for the event that ends a synchronous id's call. A cancellation point.
 int complete(rdma_cm_id* handle);
 
-// These take the id's QP, if it has one, to a state. They return an errno.
+// connect_qp() takes the id's QP to RTS, and fail_qp() to the error state. Both return an errno,
+// and do nothing if the id has no QP.
 int connect_qp(cm::Id& id, const rdma_conn_param* depths);
 int fail_qp(cm::Id& id);
 

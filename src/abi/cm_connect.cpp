@@ -6,8 +6,8 @@ namespace {
 
 using cm::Id;
 
-// Runs `work(id)`, and waits for the event that follows if the id is synchronous. Any other id may
-// be gone by then, as the thread that fetches the event is free to destroy it.
+// Runs `work(id)`, and waits for the resulting event if the id is synchronous. An asynchronous id
+// must not be touched after `work`, since the thread that fetches the event may destroy it.
 template <class Work>
 int start_and_complete(rdma_cm_id* handle, Work work, Verb verb = Verb()) {
   bool synchronous = false;
@@ -28,7 +28,7 @@ int start_locked(rdma_cm_id* handle, Work work, Verb verb = Verb()) {
       handle, [&](Id& id) { locked(id, [&] { work(id); }); }, verb);
 }
 
-// The program's parameters, with the defaults and the QP's own filled in.
+// The program's rdma_conn_param, with the defaults and the QP's number filled in.
 rdma_conn_param completed(Id& id, const rdma_conn_param* given) {
   if (!given && !id.qp && id.qp_type != IBV_QPT_UD) {
     refuse(EINVAL, {Reason::kBadValue, "a null conn_param for an id that has no QP"});
@@ -70,7 +70,7 @@ HV_EXPORT int hv_rdma_listen(rdma_cm_id* handle, int backlog) {
   return with_id(handle, [&](Id& id) { id.listen(backlog); });
 }
 
-// Neither has anything to wait for, so the time-outs go unused.
+// Resolving an address or a route never waits, so the time-outs are unused.
 HV_EXPORT int hv_rdma_resolve_addr(rdma_cm_id* handle, sockaddr* source, sockaddr* destination,
                                    int) {
   return start_locked(handle, [&](Id& id) { id.resolve_address(source, destination); });
@@ -90,7 +90,7 @@ HV_EXPORT int hv_rdma_connect(rdma_cm_id* handle, rdma_conn_param* given) {
 HV_EXPORT int hv_rdma_accept(rdma_cm_id* handle, rdma_conn_param* given) {
   const auto accept = [&](Id& id) {
     const rdma_conn_param parameters = completed(id, given);
-    // So that a call that is refused can be made again.
+    // Checked before the QP changes state, so that a refused call can be made again.
     locked(id, [&] { id.check_accept(parameters); });
     if (const int failure = connect_qp(id, &parameters)) {
       refuse(failure, {Reason::kWrongState, "the id's QP in its present state"});
@@ -98,7 +98,7 @@ HV_EXPORT int hv_rdma_accept(rdma_cm_id* handle, rdma_conn_param* given) {
     locked(id, [&] { id.accept(parameters); });
   };
   if (!handle || handle->qp_type != IBV_QPT_UD) return start_and_complete(handle, accept);
-  // No event follows a lookup's answer.
+  // No event follows a SIDR REP, so a synchronous UD id does not wait.
   return zero_or_minus_one([&] {
     Id& id = usable(handle);
     accept(id);

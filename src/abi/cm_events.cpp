@@ -10,14 +10,16 @@ using cm::Event;
 using cm::EventChannel;
 using cm::Id;
 
-// Has no destructor, like the device.
+// librdmacm's state in this process, guarded by `mutex`. It has no destructor, since other threads
+// may still use it at exit.
 struct CmProcess {
   std::mutex mutex;
-  cm::Manager* manager = nullptr;  // While librdmacm has the device open.
+  cm::Manager* manager = nullptr;  // Not null while librdmacm has the devices open.
   unsigned born = 0;
   size_t holds = 0;
-  // Programs commonly destroy a channel while their event thread is on its way back to wait on it.
-  // So the last few stay in memory, and that thread waits on, as if it had been a moment earlier.
+  // Programs commonly destroy a channel just before their event thread waits on it again. The last
+  // few channels stay allocated, so that such a thread blocks, as it would have if it had called a
+  // moment earlier.
   std::array<EventChannel*, 16> destroyed{};
   size_t destroyed_count = 0;
 } cm_process;
@@ -61,8 +63,8 @@ void open_devices() {
   cm_process.holds = 0;
 }
 
-// A context that the program has seen stays open, as rdma_get_devices(3) promises: programs keep an
-// id's `verbs` after they have destroyed the id.
+// Closes the devices with the last id, unless the program has seen a context. rdma_get_devices(3)
+// promises that contexts stay open, and programs keep an id's `verbs` after destroying the id.
 void release_manager(cm::Manager* manager) {
   const std::lock_guard lock(cm_process.mutex);
   if (manager != cm_process.manager || --cm_process.holds > 0 || manager->contexts_given) return;
@@ -85,7 +87,8 @@ std::unique_ptr<EventChannel> make_channel() {
   return std::make_unique<EventChannel>(verbs::Context::generation);
 }
 
-// Without a descriptor or memory for the new id, it refuses the request.
+// Hands a CONNECT_REQUEST's new id to the program. If there is no descriptor or memory for it, this
+// rejects the request and returns false.
 bool claim_request(Event& event) {
   auto& listener = *static_cast<Id*>(event.listen_id);
   auto& child = *static_cast<Id*>(event.id);
@@ -102,7 +105,8 @@ bool claim_request(Event& event) {
   return result == 0;
 }
 
-// Does what fetching an event sets off. False if the program is not to see it.
+// Does the work that librdmacm does when an event is fetched, such as readying the QP. False if the
+// program must not see the event.
 bool act_on(Event& event) {
   auto& id = *static_cast<Id*>(event.id);
   switch (event.event) {
@@ -237,7 +241,7 @@ HV_EXPORT int hv_rdma_migrate_id(rdma_cm_id* handle, rdma_event_channel* channel
   });
 }
 
-// A cancellation point, so no frame of its wait may be noexcept.
+// This call is a cancellation point, so no function around its wait may be noexcept.
 HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** fetched) {
   std::shared_ptr<cm::EventQueue> queue;
   std::unique_ptr<Event> event;
@@ -292,7 +296,7 @@ int complete(rdma_cm_id* handle) {
   acknowledge_last(id);
   if (hv_rdma_get_cm_event(id.channel, &id.event) != 0) return -1;
   if (id.event->status == 0) return 0;
-  // A REJ's reason, or a SIDR REP's status, is no errno.
+  // A positive status is a REJ's reason or a SIDR REP's status, and not an errno.
   errno = id.event->status > 0 ? ECONNREFUSED : -id.event->status;
   return -1;
 }
@@ -305,7 +309,8 @@ HV_EXPORT int hv_rdma_write_cm_event(rdma_cm_id* handle, int type, int event_sta
       refuse(EINVAL, {Reason::kBadValue, "event", static_cast<uint32_t>(type), kUserEvent});
     }
     Event event{{.event = std::bit_cast<rdma_cm_event_type>(type), .status = event_status}};
-    event.param.conn.private_data = reinterpret_cast<void*>(argument);  // Where `arg` lies.
+    // `param.arg` is at this offset.
+    event.param.conn.private_data = reinterpret_cast<void*>(argument);
     id.post(event);
   });
 }

@@ -28,7 +28,8 @@ int ready_new_qp(Id& id, ibv_qp* qp) {
   return ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN);
 }
 
-// Makes the CQ and its channel, unless the program has brought one or needs none.
+// Creates a CQ and its completion channel, unless the program has passed a CQ or the queue has no
+// depth.
 bool provide_cq(Id& id, ibv_cq*& wanted, uint32_t depth, ibv_cq*& cq, ibv_comp_channel*& channel) {
   if (!wanted && !cq && depth > 0) {
     channel = ibv_create_comp_channel(id.verbs);

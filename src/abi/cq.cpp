@@ -11,7 +11,8 @@ using verbs::Cq;
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) {
   if (inherited(cq->context)) return refuse_inherited();
-  // Arming is on the data path, so it makes only the check that needs no look-up.
+  // ibv_req_notify_cq is on the data path, so it checks the CQ's handle without the look-up in
+  // verbs::Handle.
   if (cq->handle != Cq::of(cq).number())
     return refusal(EINVAL, {Reason::kOverwritten, Cq::kKind, reinterpret_cast<uintptr_t>(cq)},
                    "ibv_req_notify_cq");
@@ -136,7 +137,8 @@ HV_EXPORT int ibv_resize_cq(ibv_cq* cq, int entries) {
 
 HV_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy<Cq>(cq); }
 
-// The two calls that wait are cancellation points, so no frame of theirs may be noexcept.
+// ibv_get_cq_event and ibv_get_async_event are cancellation points, so no function around their
+// waits may be noexcept.
 
 HV_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** user_context) {
   verbs::Channel* events = nullptr;

@@ -12,13 +12,15 @@
 
 namespace hv::abi {
 
-// Which verb is running. By default it is the caller's name, which check::verb_of() tidies.
+// The name of the running verb, for observers. By default it is the calling function's name, from
+// which check::verb_of() derives the public name.
 struct Verb {
   Verb(const char* function = __builtin_FUNCTION()) : name(function) {}
   const char* name;
 };
 
-// Runs `work` and returns 0, or sets errno and returns that. It is no cancellation point.
+// Runs `work` with cancellation disabled. Returns 0; or, if `work` throws, sets errno and returns
+// the same value.
 template <class Work>
 int status(Work work, Verb verb = Verb()) noexcept {
   const os::NoCancel no_cancel;
@@ -37,13 +39,13 @@ int status(Work work, Verb verb = Verb()) noexcept {
   }
 }
 
-// For the calls that fail with -1 and errno.
+// As status(), for the verbs that fail with -1 and errno.
 template <class Work>
 int zero_or_minus_one(Work work, Verb verb = Verb()) noexcept {
   return status(work, verb) == 0 ? 0 : -1;
 }
 
-// For those that fail with null and errno.
+// As status(), for the verbs that fail with null and errno.
 template <class Work>
 std::invoke_result_t<Work> pointer(Work work, Verb verb = Verb()) noexcept {
   std::invoke_result_t<Work> made = nullptr;
@@ -53,7 +55,7 @@ std::invoke_result_t<Work> pointer(Work work, Verb verb = Verb()) noexcept {
 
 inline bool inherited(ibv_context* context) { return verbs::Context::of(context).inherited(); }
 
-// For a call that has no other work.
+// Fails a verb outright, and tells the observers.
 inline int refusal(int error, const Fault& fault, Verb verb = Verb()) {
   return status([&] { refuse(error, fault); }, verb);
 }
@@ -62,7 +64,8 @@ inline int refusal(int error, const Fault& fault, Verb verb = Verb()) {
   return refusal(EINVAL, verbs::kInherited, verb);
 }
 
-// These two are for a control call's arguments.
+// usable() checks a control call's argument, and refuses an object that a forked child has
+// inherited.
 inline verbs::Context& usable(ibv_context* context) {
   verbs::Context& opened = verbs::Context::known(context);
   if (opened.inherited()) refuse(EINVAL, verbs::kInherited);
@@ -76,7 +79,7 @@ T& usable(typename T::Struct* pointer, int error = EINVAL) {
   return object;
 }
 
-// Linux gives this for an object that it cannot find to destroy, and EINVAL in other calls.
+// Linux returns ENOENT when asked to destroy an unknown object, and EINVAL from other calls.
 constexpr int kNothingToDestroy = ENOENT;
 
 template <class T>
@@ -98,20 +101,22 @@ inline ibv_qp_init_attr_ex extend(const ibv_qp_init_attr& init, ibv_pd* pd) {
           init.qp_type,    init.sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
 }
 
-// If the program has closed the open device's descriptors, as a daemon does, this treats all that
-// was made so far as a forked child would. The device can then be opened anew.
+// If the program has closed the driver's descriptors, as a daemon does, this abandons all existing
+// objects, as a forked child would. Devices can then be opened again.
 void abandon_device_if_lost();
 
-// Each file fills in the slots through which the header's inline functions reach it.
+// These fill in the function pointers of a context, which the inline functions of
+// <infiniband/verbs.h> call.
 void add_device_ops(verbs_context& verbs);
 void add_memory_ops(verbs_context& verbs);
 void add_cq_ops(verbs_context& verbs);
 void add_qp_ops(verbs_context& verbs);
-// For a forked child. The data path does not ask whether a context is its parent's, so these make
-// its slots refuse.
+// The data path does not check whether a context was inherited. So in a forked child these two
+// replace its function pointers with functions that refuse.
 void disown_cq_ops(verbs_context& verbs);
 void disown_qp_ops(verbs_context& verbs);
-// Puts wrappers in the data path's slots, which make those verbs calls like any other.
+// Wraps the data path's function pointers, so that observers see those verbs as they see control
+// calls.
 void add_observed_ops(verbs_context& verbs);
 
 }  // namespace hv::abi

@@ -1,4 +1,5 @@
-// Helpers for programs that talk to the kernel's RDMA stack themselves. The device needs none.
+// libibverbs' helpers for programs that talk to the kernel's RDMA stack themselves. hostverbs
+// itself uses none of them.
 #include <fcntl.h>
 #include <infiniband/sa.h>
 #include <rdma/ib_user_sa.h>
@@ -12,7 +13,8 @@
 namespace hv::abi {
 namespace {
 
-// The two sides name their fields alike, but order and size them differently.
+// Copies between a kernel struct and its verbs twin, whose fields have the same names but other
+// orders and sizes.
 void assign(auto& to, const auto& from) {
   if constexpr (std::is_scalar_v<std::remove_reference_t<decltype(to)>>) {
     to = static_cast<std::remove_reference_t<decltype(to)>>(from);
@@ -61,7 +63,7 @@ HV_EXPORT void ibv_copy_qp_attr_from_kern(ibv_qp_attr* to, ib_uverbs_qp_attr* fr
 
 HV_EXPORT const char* ibv_get_sysfs_path() { return "/sys"; }
 
-// Gives the length of the file's text without its last newline, or -1.
+// Returns the length of the file's text without its last newline, or -1.
 HV_EXPORT int ibv_read_sysfs_file(const char* folder, const char* file, char* text, size_t size) {
   ssize_t length = -1;
   const int error = status([&] {

@@ -1,14 +1,16 @@
-// Verbs for what the device lacks. Programs bind at load, so each must exist, and fail.
+// Verbs for features that the device lacks. Programs bind their symbols at load time, so each verb
+// must exist, and fail.
 #include "abi/entry.hpp"
 
 namespace hv::abi {
 
-// The label keeps these clear of the header, which declares some of them, as its version has it.
+// The asm label avoids a clash with <infiniband/verbs.h>, whose declarations of these verbs differ
+// between versions.
 #define HV_LACKS(verb, result)                  \
   HV_EXPORT intptr_t lacks_##verb() asm(#verb); \
   intptr_t lacks_##verb() { return unsupported(#verb), (result); }
 
-// These return the error.
+// These verbs return an errno.
 HV_LACKS(ibv_query_ece, EOPNOTSUPP)
 HV_LACKS(ibv_set_ece, EOPNOTSUPP)
 HV_LACKS(ibv_query_port_speed, EOPNOTSUPP)
@@ -23,12 +25,12 @@ HV_LACKS(ibv_read_err_comp_cntr, EOPNOTSUPP)
 HV_LACKS(ibv_set_comp_cntr, EOPNOTSUPP)
 HV_LACKS(ibv_set_err_comp_cntr, EOPNOTSUPP)
 
-// These return a negative number.
+// These verbs return a negative number.
 HV_LACKS(ibv_resolve_eth_l2_from_gid, -EOPNOTSUPP)
 HV_LACKS(ibv_dm_export_dmabuf_fd, -1)
 HV_LACKS(ibv_export_buf_dmabuf_fd, -1)
 
-// These return a pointer, or nothing.
+// These verbs return a pointer, or nothing.
 HV_LACKS(ibv_import_device, 0)
 HV_LACKS(ibv_import_pd, 0)
 HV_LACKS(ibv_import_mr, 0)

@@ -7,7 +7,8 @@ namespace {
 
 using verbs::Qp;
 
-// Holds its QP, which therefore cannot be destroyed while it is attached.
+// One QP's membership of one group. It holds the QP, so that ibv_destroy_qp gives EBUSY while the
+// QP is attached. The control mutex guards it.
 class Attachment : public verbs::Object {
  public:
   Attachment(verbs::Context& opened, Qp& qp, const os::Address& group)
@@ -17,7 +18,8 @@ class Attachment : public verbs::Object {
     qp.attachments.emplace(group, this);
   }
   ~Attachment() override {
-    entry_->qpn.store(0, std::memory_order_relaxed);  // Relaxed: it publishes nothing.
+    // Relaxed: freeing the entry publishes no data.
+    entry_->qpn.store(0, std::memory_order_relaxed);
     qp_->attachments.erase(group_);
   }
 

@@ -1,5 +1,5 @@
-// What the interface's numbers are called, and what its rates are worth. Programs and their tests
-// match these words, so they are the interface's own.
+// The strings for verbs' enums, and the conversions of ibv_rate. Programs and their tests match
+// these strings, so they are the same as libibverbs'.
 #include <algorithm>
 #include <array>
 
@@ -72,11 +72,11 @@ static_assert(kStatuses.size() == IBV_WC_TM_RNDV_INCOMPLETE + 1);
 
 struct Rate {
   int code;
-  int multiple;  // Of 2.5 Gb/s, or -1.
+  int multiple;  // The rate as a multiple of 2.5 Gb/s, or -1.
   int mbps;
 };
 
-// The last two are newer than some headers.
+// The last two rates are missing from older headers.
 constexpr auto kRates = std::to_array<Rate>({
     {IBV_RATE_2_5_GBPS, 1, 2500},
     {IBV_RATE_5_GBPS, 2, 5000},

@@ -1,12 +1,12 @@
-// The data path's slots when the device has observers, who need to know which verb is running, and
-// may make it fail.
+// Wrappers for the data path's verbs, used only when there are observers. They record which verb is
+// running, and let --fault fail it.
 #include "abi/entry.hpp"
 #include "verbs/qp.hpp"
 
 namespace hv::abi {
 namespace {
 
-// The same in every context.
+// The unwrapped functions, which are the same in every context.
 struct {
   os::Relaxed<decltype(ibv_context_ops::post_send)> post_send;
   os::Relaxed<decltype(ibv_context_ops::post_recv)> post_recv;

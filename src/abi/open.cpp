@@ -18,9 +18,10 @@
 namespace hv::abi {
 namespace {
 
+// The driver and the layers on top of it. They exist while the process has any device open.
 struct Running {
   ~Running() { driver.loop.stop(); }
-  // True if the program has closed its descriptors.
+  // True if the program has closed the driver's descriptors.
   [[nodiscard]] bool lost() const { return driver.segment.lost(); }
 
   const Settings settings = Settings::from_environment(check::Options::review);
@@ -30,24 +31,26 @@ struct Running {
   Running* abandoned_before = nullptr;
 };
 
-// Has no destructor: at exit other threads may still be using the device.
+// The process's open contexts, guarded by `mutex`. It has no destructor, since at exit other
+// threads may still be using a device.
 struct OpenState {
   std::mutex mutex;
-  Running* running = nullptr;    // While a context is open.
-  Running* abandoned = nullptr;  // A list, which keeps leak checkers content.
+  Running* running = nullptr;    // Not null while a context is open.
+  Running* abandoned = nullptr;  // Kept in a list, so that leak checkers find them.
   size_t contexts = 0;
   os::Published<verbs::Context*> newest;
   os::Relaxed<pid_t> opened_in;
 } process;
 
-// For a process that is ending, or closing its descriptors. `work` runs if a device is in order.
+// Runs `work` on the driver, if there is a usable one, in a process that is exiting or closing its
+// descriptors.
 template <class Work>
 void with_running_device(Work work) {
   // The child of a vfork or of a bare clone sees its parent's device.
   if (process.opened_in != getpid()) return;
   const os::InLibrary in_library;
   const os::NoCancel no_cancel;
-  // The code that a signal has interrupted may never let go.
+  // This may run in a signal handler, and the interrupted code may hold the mutex for ever.
   const os::Instant end = os::Clock::now() + std::chrono::milliseconds(100);
   std::unique_lock lock(process.mutex, std::defer_lock);
   for (os::Backoff backoff; !lock.try_lock(); backoff.pause()) {
@@ -91,7 +94,8 @@ void stop_if_unused() {
   mr::shareable::keep_arena(false);
 }
 
-// No kernel finishes with our peers on the wire for us.
+// On hardware the kernel would send the last ACKs and DREQs of an exiting process. Here the process
+// must.
 [[gnu::destructor]] void at_exit() {
   with_running_device([](Running& running) {
     status([&] {
@@ -102,7 +106,7 @@ void stop_if_unused() {
   });
 }
 
-// From now on every call on these contexts and their objects is refused.
+// Makes every later call on the existing contexts and their objects fail.
 void abandon_contexts() {
   for (verbs::Context* context = process.newest; context; context = context->older) {
     disown_cq_ops(context->verbs);
@@ -121,13 +125,15 @@ void after_fork_in_child() {
   check::after_fork_in_child();
 }
 
-// Early, so that ours is the first handler in a child, and the others may open the device.
+// Registered at load time, so that this handler runs first in a child, and later handlers may open
+// a device.
 [[gnu::constructor]] void watch_forks() { pthread_atfork(nullptr, nullptr, after_fork_in_child); }
 
 }  // namespace
 
-// To take that device apart would be to write to descriptors that are now the program's. Its thread
-// has stopped, or if the shim has not heard of the closing, does when it next wakes.
+// The driver is leaked, since destroying it would write to descriptors that now belong to the
+// program. Its thread has stopped already; or, if the shim did not see the descriptors close, stops
+// when it next wakes.
 void abandon_device_if_lost() {
   const std::lock_guard lock(process.mutex);
   if (!process.running || !process.running->lost()) return;
@@ -143,7 +149,8 @@ void abandon_device_if_lost() {
 HV_EXPORT ibv_context* ibv_open_device(ibv_device* found) {
   return pointer([&] {
     if (!is_listed(found)) refuse(ENODEV, {Reason::kBadValue, "device"});
-    // Both may take the loader's lock, whose holder could be waiting for the mutex.
+    // Both probes may take the dynamic loader's lock, whose holder could be waiting for
+    // `process.mutex`. So they come first.
     shim::probe_memory_wrappers();
     shim::probe_aligned_wrappers();
     abandon_device_if_lost();
@@ -177,7 +184,7 @@ HV_EXPORT int ibv_close_device(ibv_context* context) {
   abandon_device_if_lost();
   return zero_or_minus_one([&] {
     verbs::Context* closed = &verbs::Context::known(context);
-    if (closed->inherited()) return;  // As with hardware, this means nothing to the parent.
+    if (closed->inherited()) return;  // As on hardware, a child's close does not affect the parent.
     std::unique_lock lock(process.mutex);
     os::Published<verbs::Context*>* link = &process.newest;
     while (*link && *link != closed) link = &link->peek()->older;
@@ -190,7 +197,7 @@ HV_EXPORT int ibv_close_device(ibv_context* context) {
   });
 }
 
-// A fork needs no preparation here.
+// No page is pinned, so fork() needs no preparation.
 HV_EXPORT int ibv_fork_init() {
   check::note_fork_init();
   return 0;

@@ -1,4 +1,4 @@
-// Domains, regions, windows, device memory and address handles.
+// PDs, MRs, memory windows, device memory and address handles.
 #include "verbs/pd.hpp"
 
 #include "abi/entry.hpp"
@@ -79,7 +79,8 @@ DeviceMemory* make_stray(verbs::Context& inherited, const ibv_alloc_dm_attr& att
   return memory.release();
 }
 
-// This needs nothing of the device, so a forked child may do it, as it may with an adapter.
+// Allocating device memory needs nothing from the driver, so a forked child may do it, as it may
+// with an adapter.
 ibv_dm* alloc_dm(ibv_context* handle, ibv_alloc_dm_attr* attr) {
   return pointer([&] {
     verbs::Context& context = verbs::Context::known(handle);
@@ -134,7 +135,8 @@ HV_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length, uin
                                    unsigned access) {
   return pointer([&]() -> ibv_mr* {
     Pd& domain = usable<Pd>(pd);
-    // Linux's check is in ib_umem_get, which a region of device memory does not pass through.
+    // Linux refuses a length of 0 in ib_umem_get(), which an MR of device memory does not pass
+    // through.
     if (length == 0) refuse(EINVAL, {Reason::kBadValue, "a length of 0"});
     mr::events::watch_own_stack();
     return &domain.owner().make<Mr>(Mr::Wanted{&domain, address, length, iova, access});
@@ -167,7 +169,7 @@ HV_EXPORT int ibv_rereg_mr(ibv_mr* handle, int flags, ibv_pd* pd, void* address,
     if (flags & IBV_REREG_MR_CHANGE_ACCESS) wanted.access = access;
     mr.register_again(wanted);
   });
-  return error == 0 ? 0 : IBV_REREG_MR_ERR_INPUT;  // The code that leaves the old region valid.
+  return error == 0 ? 0 : IBV_REREG_MR_ERR_INPUT;  // This code says that the old MR is still valid.
 }
 
 HV_EXPORT int ibv_dereg_mr(ibv_mr* mr) { return destroy<Mr>(mr); }
@@ -186,7 +188,7 @@ HV_EXPORT int ibv_init_ah_from_wc(ibv_context* context, uint8_t port, ibv_wc* wc
                                   ibv_ah_attr* attr) {
   return zero_or_minus_one([&] {
     verbs::check_port(port);
-    ibv_grh aligned{};  // The header is wherever the program's buffer begins.
+    ibv_grh aligned{};  // The program's GRH may be at any alignment.
     if (grh) std::memcpy(&aligned, static_cast<void*>(grh), sizeof aligned);
     *attr = usable(context).device.port.reply_address(*wc, aligned);
   });

@@ -1,4 +1,4 @@
-// Questions about the device and its port.
+// The verbs that query a device, its port, its GIDs and its P_Keys.
 #include <cstring>
 
 #include "abi/entry.hpp"
@@ -9,7 +9,8 @@
 namespace hv::abi {
 namespace {
 
-// The caller's header may be older or newer than ours, so its size rules.
+// Copies a struct to a program whose <infiniband/verbs.h> may be older or newer than ours, so the
+// program's `size` decides.
 template <class T>
 void copy_out(void* to, size_t size, const T& value) {
   std::memset(to, 0, size);
@@ -60,7 +61,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
 int query_rt_values(ibv_context*, ibv_values_ex* values) {
   return status([&] {
     require_at_most("comp_mask", values->comp_mask, IBV_VALUES_MASK_RAW_CLOCK);
-    // As adapters do, this gives all the ticks in the one field.
+    // As adapters do, this puts the whole tick count into tv_nsec.
     if (values->comp_mask != 0) values->raw_clock = {0, static_cast<long>(os::ticks())};
   });
 }
@@ -69,7 +70,7 @@ ibv_gid_entry entry_at(uint32_t index, const Gid& gid) {
   return {std::bit_cast<ibv_gid>(gid.value), index, kPort, gid.type, gid.interface};
 }
 
-// Nothing for an index that is in the table but unused.
+// Returns nothing for an empty entry of the GID table.
 std::optional<ibv_gid_entry> gid_entry(ibv_context* context, uint32_t port, uint32_t index) {
   verbs::check_port(port);
   require_at_most("GID index", index, kGids - 1);
@@ -90,7 +91,7 @@ HV_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* attr) {
 }
 
 HV_EXPORT int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* attr) {
-  // Programs that call this one have the struct as it was before port_cap_flags2.
+  // Programs that call this symbol have ibv_port_attr as it was before port_cap_flags2 was added.
   return query_port(context, port, reinterpret_cast<ibv_port_attr*>(attr),
                     offsetof(ibv_port_attr, port_cap_flags2));
 }
@@ -149,7 +150,7 @@ HV_EXPORT int ibv_get_pkey_index(ibv_context* context, uint8_t port, __be16 pkey
   });
 }
 
-// Only a message's last bytes are ordered.
+// Returns 0, since only the last bytes of a message are written in order.
 HV_EXPORT int ibv_query_qp_data_in_order(ibv_qp*, ibv_wr_opcode, uint32_t) { return 0; }
 
 }  // namespace hv::abi

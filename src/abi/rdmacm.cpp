@@ -1,4 +1,5 @@
-// librdmacm.so.1. What needs the device is in libibverbs.so.1 (cm.hpp); the rest is here.
+// librdmacm.so.1. The calls that need the driver are forwarded to libibverbs.so.1 (abi/cm.hpp), and
+// the others are here.
 #include <netdb.h>
 #include <rdma/rdma_cma.h>
 #include <rdma/rsocket.h>
@@ -12,7 +13,8 @@
 
 #define HV_EXPORT extern "C" __attribute__((visibility("default")))
 
-// All their arguments and results are integers or pointers, so one signature passes any on.
+// Every forwarded call has at most five integer or pointer arguments, so one signature serves for
+// all.
 using Word = intptr_t;
 #define HV_FORWARD(name)                                                  \
   extern "C" Word hv_##name(Word, Word, Word, Word, Word);                \
@@ -83,7 +85,7 @@ int look_up(const char* node, const char* service, rdma_addrinfo& result) {
 HV_EXPORT __be16 rdma_get_src_port(rdma_cm_id* id) { return port_of(id->route.addr.src_sin); }
 HV_EXPORT __be16 rdma_get_dst_port(rdma_cm_id* id) { return port_of(id->route.addr.dst_sin); }
 
-// With free, since programs put addresses of their own into a result.
+// Uses free(), since programs put addresses from malloc() into a result.
 HV_EXPORT void rdma_freeaddrinfo(rdma_addrinfo* list) {
   while (rdma_addrinfo* entry = list) {
     list = entry->ai_next;

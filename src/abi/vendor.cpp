@@ -8,7 +8,7 @@ HV_EXPORT void hv_vendor_ignore() {}
 HV_EXPORT int hv_vendor_fail() { return unsupported("a vendor's verb"); }
 HV_EXPORT void* hv_vendor_null() { return hv_vendor_fail(), nullptr; }
 
-// ibv_query_gid_type, which numbers RoCEv2 as 1.
+// ibv_query_gid_type. It reports RoCE v2 as 1, and InfiniBand or RoCE v1 as 0.
 HV_EXPORT int hv_vendor_gid_type(ibv_context* context, uint8_t port, unsigned index, int* type) {
   ibv_gid_entry entry{};
   const int error = ibv_query_gid_ex(context, port, index, &entry, 0);

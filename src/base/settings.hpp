@@ -1,4 +1,5 @@
-// The device's settings. Each is an option of the command and a variable of the environment.
+// The settings of a process's devices. Each is an option of the command, and an environment
+// variable that the library reads.
 #pragma once
 
 #include <optional>
@@ -13,9 +14,9 @@
 namespace hv {
 
 enum class MemoryMode : uint8_t {
-  kMap,    // Peers map what is shareable already.
+  kMap,    // Peers map the memory that is shareable already.
   kCopy,   // Peers map nothing.
-  kShare,  // As kMap, and page-aligned allocations are shareable.
+  kShare,  // As kMap, and page-aligned allocations are made shareable.
 };
 
 // One use of --device.
@@ -24,6 +25,7 @@ struct NamedDevice {
   os::Address address;
 };
 
+// The values of all settings. They never change while a device is open.
 struct Settings {
   std::optional<os::InterfaceAddress> address;
   std::vector<NamedDevice> devices;  // base/devices.hpp describes the devices that result.
@@ -31,7 +33,7 @@ struct Settings {
   bool wire = false;
   bool doorbell = false;
   std::string pcap;
-  // check/options.hpp gives these their meaning.
+  // check::Options parses the following.
   bool check = false;
   std::string report;
   std::string allow;
@@ -42,12 +44,12 @@ struct Settings {
   std::string faults;
   std::string like;
 
-  // Throws BadSetting with a message that names the variable. So may `review`, which is called
-  // after each.
+  // Throws BadSetting with a message that names the variable. `review` is called after each
+  // variable is applied, and may throw BadSetting too.
   static Settings from_environment(void (*review)(const Settings&) = nullptr);
 };
 
-// Its message is one line, and fit for a terminal.
+// A value that cannot be used. The message is one line, and safe to print on a terminal.
 class BadSetting : public std::runtime_error {
   using runtime_error::runtime_error;
 };
@@ -55,9 +57,10 @@ class BadSetting : public std::runtime_error {
 // The interface that has `address`. Throws BadSetting, which lists the host's addresses.
 os::InterfaceAddress require_host_address(const os::Address& address);
 
-// Without surrounding spaces, and in lower case.
+// The text without surrounding spaces, and in lower case.
 std::string normalized(std::string_view text);
 
+// One row of the table of settings, from which the options, their help and the variables are made.
 struct Setting {
   enum class Form {
     kPlain,

@@ -1,4 +1,4 @@
-// --like: other adapters' limits.
+// --like: parsing the profiles, which give the devices another adapter's limits and GID table.
 #pragma once
 
 #include <string>
@@ -8,14 +8,14 @@
 
 namespace hv::check {
 
-// `text` is a list of a profile's name and of KEY=VALUE pairs, with commas between them. The
-// command turns a file into such a list. Throws BadSetting.
+// Parses a list of profile names and KEY=VALUE pairs, with commas between them. Later items
+// override earlier items. The command turns a profile file into such a list. Throws BadSetting.
 Profile parse_profile(const std::string& text);
 
-// Throws BadSetting unless a profile may have this pair.
+// Throws BadSetting unless `name` is a key of a profile, and `value` is valid for it.
 void review_key(const std::string& name, const std::string& value);
 
-// True for what can only be meant as a file's name.
+// True if the value of --like is a file's name, and not a profile's.
 bool names_a_file(std::string_view text);
 
 }  // namespace hv::check

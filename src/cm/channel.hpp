@@ -1,4 +1,4 @@
-// An event channel, and the events in it.
+// An rdma_event_channel, and the events that are queued on it.
 #pragma once
 
 #include <rdma/rdma_cma.h>
@@ -13,27 +13,31 @@ namespace hv::cm {
 class Id;
 struct ChannelHook;
 
+// An rdma_cm_event with the storage for its private data.
 struct Event : rdma_cm_event {
-  std::shared_ptr<ChannelHook> hook;  // Where it is acknowledged.
+  std::shared_ptr<ChannelHook> hook;  // Where rdma_ack_cm_event counts it.
   decltype(Message::private_data) private_data{};
 };
 
 using EventQueue = os::EventQueue<Event>;
 
-// An id's place in one channel. Migration gives it a new one, so each is guarded by one queue.
+// Counts one id's queued and unacknowledged events on one channel. rdma_migrate_id gives the id a
+// new hook, so the mutex of `queue` alone guards each hook.
 struct ChannelHook {
   std::shared_ptr<EventQueue> queue;
   unsigned born;
   os::EventSource source;
 };
 
+// The mutex of `queue` guards the events. `born` is the Context::generation of the channel's
+// creation.
 struct EventChannel : rdma_event_channel {
   explicit EventChannel(unsigned generation) : born(generation) { fd = queue->fd(); }
 
-  // SegmentHeader, since a thread may still wait on a channel that another destroys.
+  // A shared_ptr, since a thread may still wait on a channel that another thread destroys.
   std::shared_ptr<EventQueue> queue = std::make_shared<EventQueue>();
   unsigned born;
-  bool was_blocking = false;  // For one that is destroyed.
+  bool was_blocking = false;  // Whether the descriptor was blocking when the channel was destroyed.
 };
 
 }  // namespace hv::cm

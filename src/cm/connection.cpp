@@ -8,14 +8,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Repeats come sooner than the protocol asks, which peers take as they take any repeat. They also
-// find out within a second that a listener on this host has died.
+// Messages are retransmitted sooner than the protocol asks. Peers treat them as any duplicate, and
+// the death of a listener on this host is noticed within a second.
 constexpr os::Duration kLongestPause = 500ms;
-// A request looks for a listener until its pause has grown to this, which takes about as long. A
-// client here overtakes a server that is about to listen, as on hardware it would not.
+// A request that finds no listener is retransmitted until its pause has grown to this, which takes
+// about as long in all. Connecting is so fast here that a client can overtake a server that is
+// about to listen.
 constexpr os::Duration kSearch = 250ms;
 constexpr os::Duration kTimewait = 512ms;
-// What Linux uses: 4.3 s for each of 16 tries, and 69 s after an MRA.
+// Linux's CM time-outs: 4.3 s for each of 16 tries, and 69 s after an MRA.
 constexpr uint8_t kResponseTimeout = 20;
 constexpr uint8_t kMaxRetries = 15;
 constexpr uint8_t kServiceTimeout = 24;
@@ -90,7 +91,8 @@ bool Connection::accept(const Message& reply, os::Instant now) {
   return true;
 }
 
-// The states are those of Linux's cm_send_rej_locked() and cm_send_sidr_rep_locked().
+// The states that allow a reject are those of Linux's cm_send_rej_locked() and
+// cm_send_sidr_rep_locked().
 bool Connection::reject(const Message& refusal, os::Instant now) {
   if (state_ == State::kIdle || state_ >= State::kEstablished) return false;
   if (lookup_ && state_ != State::kReqRcvd) return false;
@@ -140,7 +142,7 @@ void Connection::give_up(Verdict verdict, os::Instant now) {
   if (lookup_ && state_ != State::kReqRcvd) return end(now);
   if (lookup_) return end_with({.kind = Kind::kSidrRep, .verdict = kSidrRejected}, now);
   Message refusal{.kind = Kind::kRej, .verdict = verdict};
-  // Linux finds the connection of such a REJ by its sender's GUID (cm_acquire_rejected_id()).
+  // Linux matches a time-out REJ to its connection by the sender's GUID (cm_acquire_rejected_id()).
   if (verdict == kTimedOut) {
     refusal.guid = guid_;
     refusal.ari_length = sizeof guid_;
@@ -152,14 +154,16 @@ void Connection::end_with(Message refusal, os::Instant now) {
   refusal.subject = state_ == State::kReqRcvd   ? kAboutReq
                     : state_ == State::kRepRcvd ? kAboutRep
                                                 : kAboutOther;
-  // Nothing acknowledges a REJ. A peer that awaits an answer asks again if it is lost, but one that
-  // has our REP does not. So each retransmission to that peer comes with a DREQ, which it answers.
+  // Nothing acknowledges a REJ. If it is lost, a peer that awaits an answer retransmits its REQ,
+  // but a peer that has our REP stays silent. So each REJ to such a peer is retransmitted with a
+  // DREQ, which the peer must answer.
   if (state_ == State::kRepSent) return send_until_answered(State::kRejSent, refusal, now);
   send(refusal);
   end(now);
 }
 
-// Or by the peer's silence. A user who has rejected the connection hears no more of it.
+// Ends the connection after the peer's message, death or silence. A user who has already rejected
+// the connection gets no event.
 void Connection::end_by_peer(rdma_cm_event_type event, int status, const Message* cause,
                              os::Instant now) {
   if (state_ != State::kRejSent) output_.report(event, status, cause);
@@ -194,7 +198,7 @@ void Connection::receive(const Message& message, os::Instant now) {
       // A peer cannot keep us waiting for ever: only its first MRA counts.
       if (!std::exchange(heard_mra_, true))
         deadline_ = now + duration_of(message.sender_timeout) + timeout_;
-      // A REP goes on at its pace, since only its retransmission makes up for a lost RTU.
+      // An MRA does not slow the REP's retransmission, which is the only recovery from a lost RTU.
       if (state_ == State::kRepSent) break;
       pause_ = duration_of(kResponseTimeout);
       retransmit_at_ = now + pause_;
@@ -257,9 +261,9 @@ void Connection::receive_reply(const Message& reply, os::Instant now) {
 }
 
 void Connection::receive_dreq(const Message& dreq, os::Instant now) {
-  // As in Linux's cm_dreq_handler(), one for another QP is stale, and gets no answer.
+  // As in Linux's cm_dreq_handler(), a DREQ for another QP is stale, and gets no answer.
   if (state_ < State::kRepRcvd || state_ == State::kReqRcvd || dreq.qpn != qpn_) return;
-  // Only a peer that was established disconnects, so its RTU was lost.
+  // Only an established peer sends a DREQ, so a DREQ before the RTU means that the RTU was lost.
   disconnect_wanted_ = false;
   if (state_ == State::kRepSent) become_established(nullptr, now);
   output_.send(drep_for(dreq));
@@ -288,7 +292,7 @@ void Connection::lose_peer(os::Instant now) {
   if (state_ == State::kIdle || state_ >= State::kTimewait) return;
   if (searching()) return;
   last_.reset();
-  // What its kernel would have sent.
+  // Report the event that the dead process's kernel would have caused.
   if (state_ >= State::kEstablished) {
     end_by_peer(RDMA_CM_EVENT_DISCONNECTED, 0, nullptr, now);
   } else if (lookup_) {

@@ -9,7 +9,8 @@ namespace hv::cm {
 namespace {
 
 constexpr size_t kMaxBacklog = 1024;
-constexpr uint8_t kPacketLifetime = 16;  // As in Linux. A QP's timeout is twice this: 0.54 s.
+// Linux's PacketLifeTime. A QP's timeout is twice this: 0.54 s.
+constexpr uint8_t kPacketLifetime = 16;
 constexpr uint8_t kHopLimit = 64;
 
 os::Address address_in(const sockaddr* address) {
@@ -20,8 +21,9 @@ os::Address address_in(const sockaddr* address) {
          {Reason::kBadValue, "sa_family", address->sa_family, AF_INET});
 }
 
-// The link-local GID of an interface, or of any if `scope` is 0. A QP knows its interface only by
-// its address, so an address that several have stands for the first of them.
+// The link-local address of the interface `scope`, or of any interface if `scope` is 0. A QP knows
+// its interface only by its address, so an address that several interfaces have means the first of
+// them.
 std::optional<os::Address> link_local_source(const verbs::Devices& devices, unsigned scope) {
   for (const os::Address& address : devices.addresses()) {
     if (address.is_link_local() &&
@@ -31,7 +33,8 @@ std::optional<os::Address> link_local_source(const verbs::Devices& devices, unsi
   return std::nullopt;
 }
 
-// As in Linux's cma_check_linklocal(), a link-local address of ours needs its interface.
+// As in Linux's cma_check_linklocal(), a local link-local address needs its interface's
+// sin6_scope_id.
 void check_scope(const verbs::HostNetwork& host, const sockaddr* address) {
   const os::Address ours = address_in(address);
   if (!ours.is_link_local()) return;
@@ -79,7 +82,7 @@ Id::~Id() {
       return true;
     });
   } catch (const std::bad_alloc&) {
-    // The message has gone once, and cannot be repeated.
+    // The REJ or DREQ has been sent once. Without memory for its timer it is not retransmitted.
   }
 }
 
@@ -179,7 +182,8 @@ void Id::resolve_address(const sockaddr* source, const sockaddr* destination) {
     refuse(EINVAL, {Reason::kBadValue, "sa_family", destination->sa_family, source->sa_family});
   }
   if (source) check_scope(devices.host, source);
-  // Without a port it needs no name of its own. Binding also refuses a foreign address.
+  // An id with no source port need not be bound. An address that no device has goes through bind()
+  // too, which refuses it.
   if (stage_ == Stage::kIdle && source &&
       (os::port_of(source) != 0 || (!ours.is_unspecified() && !devices.with_gid(ours)))) {
     bind(source);

@@ -1,5 +1,4 @@
-// An rdma_cm_id. id.cpp has its addresses and events, and id_connect.cpp its connection. The caller
-// holds the control mutex.
+// An rdma_cm_id. id.cpp handles its addresses and events, and id_connect.cpp its connection.
 #pragma once
 
 #include "cm/channel.hpp"
@@ -7,8 +6,11 @@
 
 namespace hv::cm {
 
+// Turns librdmacm's calls into the steps of a Connection, and those into events and QP attributes.
+// The control mutex guards it.
 class Id : public rdma_cm_id {
  public:
+  // A multicast group that the id has joined.
   struct Group {
     os::Address address;
     bool send_only;
@@ -33,7 +35,8 @@ class Id : public rdma_cm_id {
   [[nodiscard]] const Group* group(const os::Address& address) const;
   [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
 
-  // The read depths in these two are final, and within the device's limits.
+  // connect() and accept() need responder_resources and initiator_depth within the device's limits,
+  // with no RDMA_MAX_ placeholders left.
   void connect(const rdma_conn_param& parameters);
   void check_accept(const rdma_conn_param& parameters) const;
   void accept(const rdma_conn_param& parameters);
@@ -45,38 +48,41 @@ class Id : public rdma_cm_id {
   [[nodiscard]] uint8_t max_depth() const {
     return static_cast<uint8_t>(manager.driver.profile.max_qp_rd_atom);
   }
-  // What accept() would use in place of RDMA_MAX_RESP_RES and RDMA_MAX_INIT_DEPTH.
+  // The values that replace RDMA_MAX_RESP_RES and RDMA_MAX_INIT_DEPTH.
   [[nodiscard]] rdma_conn_param offer() const;
-  // Fills in what takes a QP to `attr.qp_state`, and returns the mask.
+  // rdma_init_qp_attr: fills in the attributes that take a QP to `attr.qp_state`, and returns their
+  // mask.
   int qp_attributes(ibv_qp_attr& attr) const;
 
-  // Sends its queued and later events elsewhere. Returns the old seat, to await acknowledgements.
+  // Moves the id's queued and later events to another channel. Returns the old hook, on which the
+  // caller awaits acknowledgements.
   std::shared_ptr<ChannelHook> migrate(EventChannel& events);
-  // Likewise, for an id that is to be destroyed.
+  // Drops the id's queued and later events, before it is destroyed. Returns its hook, as migrate()
+  // does.
   std::shared_ptr<ChannelHook> close();
-  // The program has fetched the request that made `child`, and now owns it.
+  // Gives `child` to the program, which has fetched its CONNECT_REQUEST event.
   void hand_over(Id& child, EventChannel& events);
   void discard(Id& child) { unclaimed_.erase(&child); }
   void post(Event made);
 
-  // For the manager.
+  // Manager calls these four.
   void report(rdma_cm_event_type type, int status, const Message* cause);
   [[nodiscard]] std::optional<Verdict> objection_to(const Message& request) const;
   [[nodiscard]] bool backlog_is_full() const { return unclaimed_.size() >= backlog_; }
   Id& spawn(verbs::Device& device, Manager::Call& call, const Message& request);
 
-  // For the entry points.
+  // The entry points in src/abi use these.
   Manager& manager;
   unsigned born = 0;
-  std::shared_ptr<Manager> hold;              // Keeps the device open. Release it with no lock.
-  std::unique_ptr<EventChannel> own_channel;  // Makes the id synchronous.
+  std::shared_ptr<Manager> hold;  // Keeps the devices open. Release it with no lock held.
+  std::unique_ptr<EventChannel> own_channel;  // Only a synchronous id has one.
   std::optional<ibv_qp_init_attr> qp_for_requests;
   bool failed_to_connect = false;
 
  private:
   enum class Stage { kIdle, kBound, kListening, kAddressResolved, kRouteResolved };
 
-  // What the two ends have agreed for the QPs, as this end sees it.
+  // The QP attributes that the REQ and the REP have settled, as this end sees them.
   struct Terms {
     uint32_t peer_qpn = 0;
     uint32_t send_psn = 0;
@@ -88,7 +94,7 @@ class Id : public rdma_cm_id {
     bool known = false;
   };
 
-  // A request's new id, which the program has yet to see.
+  // Makes the id of an incoming request, which belongs to `listener` until hand_over().
   explicit Id(Id& listener);
 
   void require_stage(Stage stage) const;
@@ -107,8 +113,8 @@ class Id : public rdma_cm_id {
   Stage stage_ = Stage::kIdle;
   std::shared_ptr<ChannelHook> hook_;
   std::shared_ptr<Ports::Binding> claim_;
-  // The listener's, until we answer. The peer's repeats come through the port, and it would take a
-  // port that is gone for our death.
+  // The listener's port, which a passive id keeps bound until it answers. The peer retransmits its
+  // REQ to that port, and would take an unbound port for the death of this process.
   std::shared_ptr<Ports::Binding> asked_through_;
   std::unique_ptr<Ports::Source> source_;
   verbs::PortHold wire_ports_;
@@ -125,9 +131,10 @@ class Id : public rdma_cm_id {
   bool one_family_ = false;
 
   size_t backlog_ = 0;
+  // A listener's new ids whose CONNECT_REQUEST the program has not fetched.
   std::map<Id*, std::unique_ptr<Id>> unclaimed_;
-  Id* listener_ = nullptr;   // While unclaimed;
-  std::vector<Event> held_;  // and its events meanwhile.
+  Id* listener_ = nullptr;   // Not null until the program fetches this id.
+  std::vector<Event> held_;  // This id's events until then.
 };
 
 }  // namespace hv::cm

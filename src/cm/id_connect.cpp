@@ -1,4 +1,4 @@
-// Between an id and its connection: parameters into messages, and messages into events.
+// The connecting half of cm::Id: it turns rdma_conn_param into messages, and messages into events.
 #include <bit>
 #include <cstring>
 
@@ -16,14 +16,14 @@ size_t user_data_start(Kind kind) { return is_request(kind) ? IpHeader::kSize : 
 
 Message with_user_data(Kind kind, const void* data, size_t size) {
   Message message{.kind = kind};
-  if (!data) return message;  // Whatever the length, as librdmacm takes it.
+  if (!data) return message;  // librdmacm ignores the length of null private data.
   const size_t start = user_data_start(kind);
   require_at_most("private_data_len", size, private_data_size(kind) - start);
   std::memcpy(&message.private_data[start], data, size);
   return message;
 }
 
-// The part that a REQ and a REP have in common.
+// Fills in the fields that a REQ and a REP have in common.
 void describe_qp(Message& message, const verbs::Device& device, const rdma_conn_param& parameters,
                  uint32_t psn) {
   message.guid = be64toh(device.info.guid);
@@ -43,7 +43,8 @@ uint32_t random_psn() { return os::random_bits() & kPsnMask; }
 void Id::refuse_state() const {
   using State = Connection::State;
   const State state = call_ ? call_->connection.state() : State::kIdle;
-  // Only the peer, or an earlier call, can have ended it. A program cannot always know of that.
+  // The peer may have ended the connection before the program could know, so this is not reported
+  // as the program's mistake.
   if (state >= State::kDreqSent) refuse(EINVAL, {Reason::kPeerMissing, "the id's connection"});
   constexpr std::array kPhrases{
       "an id that has no connection",     "an id that awaits its peer's answer",
@@ -105,7 +106,8 @@ Id& Id::spawn(verbs::Device& device, Manager::Call& call, const Message& request
   const os::InterfaceAddress here = manager.driver.devices.host.interface_of(call.peer.ours);
   addresses.src_storage = here.name_of(header.destination, claim_->service.port);
   addresses.dst_storage = here.name_of(header.source, header.source_port);
-  // Data goes to where the request came from, whatever it claims.
+  // The path leads to the address that the request came from, not to the address that its header
+  // claims.
   child.attach(device, call.peer.ours);
   addresses.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(call.peer.theirs);
   if (child.tos_ == 0) child.tos_ = request.traffic_class;
@@ -145,7 +147,7 @@ void Id::check_accept(const rdma_conn_param& parameters) const {
 }
 
 void Id::accept(const rdma_conn_param& parameters) {
-  // On the active side it stands for rdma_establish, as in Linux.
+  // On the active side rdma_accept acts as rdma_establish, as in Linux.
   if (call_ && call_->connection.state() == Connection::State::kRepRcvd) return establish();
   if (!device_) refuse_state();
   Message reply = with_user_data(datagram() ? Kind::kSidrRep : Kind::kRep, parameters.private_data,
@@ -167,7 +169,8 @@ void Id::reject(const void* data, size_t size, Verdict verdict) {
   Message refusal = with_user_data(datagram() ? Kind::kSidrRep : Kind::kRej, data, size);
   refusal.verdict = datagram() ? kSidrRejected : verdict;
   advance([&](Connection& connection, os::Instant now) { return connection.reject(refusal, now); });
-  terms_.known = false;  // A REP that the program has yet to fetch readies no QP now.
+  // A REP that the program has yet to fetch must no longer take the QP to RTS.
+  terms_.known = false;
   asked_through_.reset();
 }
 
@@ -185,7 +188,7 @@ void Id::notify(ibv_event_type arrived) {
   advance([](Connection& connection, os::Instant now) { return connection.notify(now); });
 }
 
-// Linux's rdma_disconnect() asks only for a device, and for an id that listens or has connected.
+// Linux's rdma_disconnect() requires only a device, and an id that listens or has connected.
 bool Id::disconnect() {
   require_device();
   if (stage_ == Stage::kListening) return false;
@@ -214,7 +217,8 @@ void Id::report(rdma_cm_event_type type, int status, const Message* cause) {
       const size_t start = user_data_start(cause->kind);
       const size_t size = private_data_size(cause->kind) - start;
       std::memcpy(made.private_data.data(), &cause->private_data[start], size);
-      made.param.conn.private_data_len = static_cast<uint8_t>(size);  // `ud` begins alike.
+      // `param.ud` has it at the same offset.
+      made.param.conn.private_data_len = static_cast<uint8_t>(size);
     }
   }
   if (type != RDMA_CM_EVENT_CONNECT_REQUEST) {

@@ -9,7 +9,7 @@ namespace {
 
 constexpr uint32_t kCmSend = 0x01'07'02'03;  // Base version, class, class version and method.
 
-// The one description of the layouts, for an os::BitReader or an os::BitWriter.
+// The layout of every message, written once for both os::BitReader and os::BitWriter.
 void describe(auto& io, auto& message) {
   auto& m = message;
   io.skip(32);

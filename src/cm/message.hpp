@@ -27,7 +27,7 @@ static_assert(static_cast<uint32_t>(Kind::kReq) == verbs::MadLayout::kReq &&
               static_cast<uint32_t>(Kind::kSidrReq) == verbs::MadLayout::kSidrReq &&
               static_cast<uint32_t>(Kind::kSidrRep) == verbs::MadLayout::kSidrRep);
 
-// What a REJ or an MRA is about.
+// The message that a REJ or an MRA answers.
 enum Subject : uint8_t { kAboutReq, kAboutRep, kAboutOther };
 
 // A REJ's reason, and a SIDR REP's status.
@@ -45,17 +45,17 @@ enum Verdict : uint16_t {
   kVendorOptionUnsupported = 35,
 };
 
-// The fields of all kinds. Those that a kind lacks are zero.
+// A decoded CM message. The fields that its kind lacks are zero.
 struct Message {
   Kind kind = Kind::kReq;
   uint64_t transaction = 0;
   uint32_t local_id = 0;   // The sender's communication id, or a SIDR REQ's request id.
-  uint32_t remote_id = 0;  // The receiver's.
+  uint32_t remote_id = 0;  // The receiver's communication id.
   uint64_t service_id = 0;
   uint64_t guid = 0;  // The sender's CA GUID. In a REJ, the additional reject information (ARI).
-  uint32_t qpn = 0;   // The sender's; in a DREQ, the receiver's.
+  uint32_t qpn = 0;   // The sender's QP number; in a DREQ, the receiver's.
   uint32_t qkey = 0;
-  uint32_t psn = 0;  // The first that the sender expects to receive.
+  uint32_t psn = 0;  // The first PSN that the sender expects to receive.
   uint8_t responder_resources = 0;
   uint8_t initiator_depth = 0;
   uint8_t transport = 0;  // 0 for RC, 1 for UC.
@@ -65,7 +65,7 @@ struct Message {
   uint8_t srq = 0;
   uint8_t mtu = 0;
   uint8_t max_retries = 0;
-  // Times are 4.096 us times two to this power.
+  // Each time-out is an exponent: the time is 4.096 us * 2^value.
   uint8_t sender_timeout = 0;  // How long the sender may take to answer. An MRA's service timeout.
   uint8_t receiver_timeout = 0;
   uint8_t ack_timeout = 0;
@@ -86,14 +86,14 @@ constexpr bool is_request(Kind kind) { return kind == Kind::kReq || kind == Kind
 size_t private_data_size(Kind kind);
 
 Mad encode(const Message& message);
-// Nothing if this is no message of the CM that we know.
+// Returns nothing for a MAD that is not one of the CM messages in Kind.
 std::optional<Message> decode(std::span<const std::byte> mad);
 
 constexpr uint64_t service_id(uint16_t port_space, uint16_t port) {
   return uint64_t{port_space} << 16 | port;
 }
 
-// What a request's private data begins with.
+// The RDMA IP CM header, with which the private data of a REQ or a SIDR REQ begins.
 struct IpHeader {
   static constexpr size_t kSize = 36;
 

@@ -1,5 +1,5 @@
-// REQs that are over, though no connection says so. A copy of one may lie in the socket of a slow
-// process for long, and must not be taken for a live request. It reads no clock.
+// The REQs whose connections have ended. A duplicate REQ may wait for long in the socket of a slow
+// process, and must not be taken for a new request.
 #pragma once
 
 #include <deque>
@@ -9,7 +9,8 @@
 
 namespace hv::cm {
 
-// `Name` tells a REQ from all others that are recent.
+// A bounded set of recent REQs, each identified by a `Name`. It reads no clock. The control mutex
+// guards it.
 template <class Name>
 class PastRequests {
  public:

@@ -11,7 +11,7 @@
 namespace hv::cm {
 namespace {
 
-// Binding port 0 draws from the first range, and source ports from the rest.
+// Binding port 0 picks from kFirstEphemeral up to kFirstSource. Source ports are the rest.
 constexpr unsigned kFirstEphemeral = 32768;
 constexpr unsigned kFirstSource = 40960;
 constexpr unsigned kRunLength = 32;
@@ -73,7 +73,8 @@ std::vector<Service> Ports::overlapping(Service service) const {
 std::shared_ptr<Ports::Binding> Ports::try_claim(const Service& wanted, bool reusable) {
   os::Fd socket = bind_unless_taken(name_of(wanted));
   if (!socket) return nullptr;
-  // Binding comes before looking, so of two rivals at least one sees the other.
+  // Bind first and check for overlaps second, so that of two racing processes at least one sees the
+  // other.
   const auto taken = [&](const Service& other) {
     const std::string name = name_of(other);
     return !(reusable && find_reusable(name)) && os::is_bound(name);
@@ -83,7 +84,7 @@ std::shared_ptr<Ports::Binding> Ports::try_claim(const Service& wanted, bool reu
   made->service = wanted;
   made->listener_expected_by = os::Clock::now() + kTimeToListen;
   made->socket = std::move(socket);
-  // What arrives may make the last holder let go.
+  // The handler holds a reference, since handling a request may release the last other reference.
   made->watch.emplace(loop_, made->socket.get(),
                       [this, claim = std::weak_ptr(made)] { hear(*claim.lock()); });
   if (reusable) allow_reuse(made);
@@ -118,7 +119,7 @@ std::shared_ptr<Ports::Binding> Ports::claim(Service wanted, bool reusable) {
   const uint64_t start = os::random_bits() % kCount;
   for (unsigned i = 0; i < kCount; ++i) {
     wanted.port = static_cast<uint16_t>(kFirstEphemeral + (start + i) % kCount);
-    // An ephemeral port is one that nobody has, whoever would share it.
+    // An ephemeral port must be unused, even if its present holder would share it.
     if (auto made = try_claim(wanted, false)) {
       if (reusable) allow_reuse(made);
       return made;
@@ -128,7 +129,7 @@ std::shared_ptr<Ports::Binding> Ports::claim(Service wanted, bool reusable) {
 }
 
 std::unique_ptr<Ports::Source> Ports::claim_source(uint16_t space) {
-  // In turn, so that a server does not soon see one port twice.
+  // Ports are taken round-robin, so that a server does not soon see the same source port twice.
   const auto take = [&](std::shared_ptr<Run> run) {
     const unsigned start = turn_++ % kRunLength;
     const unsigned index = start + std::countr_one(std::rotr(run->taken, static_cast<int>(start)));
@@ -165,15 +166,17 @@ bool Ports::deliver(const Service& service, const verbs::MadPeer& sender, const 
   return taken_by(service) || std::ranges::any_of(wider_than(service), taken_by);
 }
 
-// False only if nobody has the name. A message that is lost for another reason is retransmitted.
+// Returns false only if no socket has the name. A message that is lost for another reason is
+// retransmitted by its Connection.
 bool Ports::send(const std::string& name, std::span<const std::byte> message) try {
   auto queue = queued_.find(name);
   if (queue == queued_.end()) {
     if (!sender_) sender_ = os::datagram_socket();
     if (os::send_datagram(sender_, name, message)) return true;
     if (errno != EAGAIN) return errno != ECONNREFUSED;
-    // The port's queue is full (net.unix.max_dgram_qlen), or else our buffer is, with what stopped
-    // processes have not read. A socket for this port alone tells which, and when there is room.
+    // Either the port's queue is full (net.unix.max_dgram_qlen), or our send buffer is full of
+    // messages that stopped processes have not read. A new socket that is connected to this port
+    // alone avoids the second, and can be polled for room.
     os::Fd socket = os::datagram_socket_to(name);
     if (!socket) return errno != ECONNREFUSED;
     if (os::send_message(socket, message)) return true;
@@ -192,7 +195,7 @@ void Ports::withdraw(const verbs::MadPeer& sender, const verbs::Mad& mad) {
 }
 
 void Ports::hear(const Binding& claim) {
-  // A batch at a time, so that a busy port starves no other.
+  // The batch is bounded, so that a busy port does not starve the other sockets.
   for (int i = 0; i < 64; ++i) {
     Envelope envelope;
     const ssize_t size =

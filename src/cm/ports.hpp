@@ -1,6 +1,6 @@
-// The CM's ports, which have nothing to do with TCP's or UDP's. A process holds one by binding an
-// abstract socket name, so it is free the moment that its owner dies. Requests reach the owner
-// through that socket. The caller holds the control mutex.
+// The CM's port numbers, which are unrelated to TCP's and UDP's. A process holds a port by binding
+// an abstract Unix socket, so the port is free as soon as the process dies. Connection requests
+// reach the process through that socket.
 #pragma once
 
 #include <map>
@@ -18,42 +18,46 @@ struct Service {
   uint16_t space = 0;
   uint16_t port = 0;
   os::Address address;
-  bool both_families = false;  // For the IPv6 wildcard.
+  bool both_families = false;  // The IPv6 wildcard, without RDMA_OPTION_ID_AFONLY.
 };
 
+// The ports that this process holds, and the delivery of requests to the holders of other ports.
+// The control mutex guards it.
 class Ports {
  public:
-  // A bound port. Ids that ask to reuse addresses share one.
+  // A bound port. Ids with RDMA_OPTION_ID_REUSEADDR share one Binding.
   struct Binding {
     Service service;
     Id* listener = nullptr;
-    // Programs announce a port between binding and listening, and their clients are fast here. So
-    // a request that comes before this time is dropped, to be repeated, and not rejected.
+    // Programs tell their clients a port between binding and listening, and a client here can
+    // connect within that gap. A request that arrives before this time is dropped instead of
+    // rejected, so the client retransmits it.
     os::Instant listener_expected_by;
     os::Fd socket;
     std::optional<os::EventLoop::Watch> watch;
   };
 
-  // A port for the active side, on which nothing can listen.
+  // The source port of an active id. Nothing can listen on it, so it needs no socket of its own.
   class Source;
 
   using Arrival = std::function<void(Id* listener, const verbs::MadPeer&, const verbs::Mad&)>;
   Ports(os::EventLoop& loop, const verbs::Devices& devices, Arrival arrival);
 
-  // Port 0 stands for any free one.
+  // Binds a port. Port 0 asks for any free port.
   std::shared_ptr<Binding> claim(Service wanted, bool reusable);
-  // For an id that asks to reuse addresses after it has bound.
+  // Lets other ids share a binding, when its id sets RDMA_OPTION_ID_REUSEADDR after binding.
   void allow_reuse(const std::shared_ptr<Binding>& claim);
-  // True if another id of this process has the claim too, or one that overlaps it.
+  // True if another id of this process has the same binding, or a binding that overlaps it.
   [[nodiscard]] bool is_shared(const std::shared_ptr<Binding>& claim) const;
   std::unique_ptr<Source> claim_source(uint16_t space);
 
   // True if a process of this host has bound a port that takes requests for the service. Any thread
   // may ask.
   static bool has_holder(const Service& service);
-  // Hands a request to the holder of its port, once that has room. False if there is none.
+  // Sends a request to the process that holds its port, or queues the request if that socket is
+  // full. False if no process holds the port.
   bool deliver(const Service& service, const verbs::MadPeer& sender, const verbs::Mad& mad);
-  // Takes back a request that still waits for room.
+  // Removes a request that deliver() has queued and not yet sent.
   void withdraw(const verbs::MadPeer& sender, const verbs::Mad& mad);
 
  private:
@@ -68,7 +72,7 @@ class Ports {
   // The other bindings of the port that have an address in common with the service.
   [[nodiscard]] std::vector<Service> overlapping(Service service) const;
   std::shared_ptr<Binding> try_claim(const Service& wanted, bool reusable);
-  // Our claim of that name, if other ids may bind the port beside it.
+  // This process's binding with that socket name, if other ids may share the port.
   [[nodiscard]] std::shared_ptr<Binding> find_reusable(const std::string& name) const;
   bool send(const std::string& name, std::span<const std::byte> message);
   void hear(const Binding& claim);

@@ -91,7 +91,7 @@ sockaddr_storage Address::with_port(uint16_t port, int family) const {
                        port);
 }
 
-// Both families have the port at one offset.
+// sockaddr_in and sockaddr_in6 have the port at the same offset.
 uint16_t port_of(const sockaddr* address) {
   uint16_t port = 0;
   std::memcpy(&port, reinterpret_cast<const char*>(address) + offsetof(sockaddr_in, sin_port), 2);
@@ -163,7 +163,7 @@ std::vector<InterfaceAddress> assigned_addresses(bool* complete) {
   }
   if (complete)
     *complete = listed && std::ranges::count(found, 0U, &InterfaceAddress::interface) == 0;
-  // The local link needs no interface, so this address works even where loopback is down.
+  // Shared memory needs no interface, so 127.0.0.1 works even where loopback is down.
   if (std::ranges::count(found, Address::loopback(), &InterfaceAddress::address) == 0) {
     found.push_back({Address::loopback(), if_nametoindex("lo")});
   }

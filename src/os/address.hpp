@@ -24,10 +24,10 @@ struct Address {
   static Address loopback();
 
   [[nodiscard]] uint32_t v4() const;
-  // Of the same family.
+  // The unspecified address of this address's family.
   [[nodiscard]] Address wildcard() const { return is_v4() ? from_v4(0) : Address(); }
   [[nodiscard]] Address loopback_of_family() const;
-  // With AF_INET6, an IPv4 address keeps its mapped form.
+  // A socket address. With AF_INET6, an IPv4 address keeps its mapped form.
   [[nodiscard]] sockaddr_storage with_port(uint16_t port, int family = AF_UNSPEC) const;
 
   [[nodiscard]] bool is_v4() const;
@@ -46,14 +46,15 @@ struct Address {
   auto operator<=>(const Address&) const = default;  // NOLINT(modernize-use-nullptr): its own 0.
 };
 
-// These three are for AF_INET and AF_INET6.
+// port_of(), with_port() and scope_of() take an AF_INET or AF_INET6 address.
 uint16_t port_of(const sockaddr* address);
 sockaddr_storage with_port(const sockaddr* address, uint16_t port);
 // The interface that a link-local address names, or 0.
 unsigned scope_of(const sockaddr* address);
 
+// An address of this host, with the index and the state of its interface.
 struct InterfaceAddress {
-  // A port of `host` as seen from this interface, which is the scope of a link-local address.
+  // The socket address of `host` and `port`. If `host` is link-local, this interface is its scope.
   [[nodiscard]] sockaddr_storage name_of(const Address& host, uint16_t port,
                                          int family = AF_UNSPEC) const;
 
@@ -75,12 +76,12 @@ std::vector<InterfaceAddress> host_addresses();
 std::optional<InterfaceAddress> find_address(const std::vector<InterfaceAddress>& addresses,
                                              const Address& address);
 
-// The address that the routing table would send from. It sends nothing.
+// The source address that the routing table picks for a destination. No packet is sent.
 std::optional<Address> routed_source(const Address& destination);
-// 0 if it cannot be found.
+// The interface's MTU in bytes, or 0 if the interface is unknown.
 unsigned interface_mtu(unsigned interface);
 
-// For an IPv4 header whose checksum is zero; in the header's byte order.
+// The checksum of an IPv4 header whose checksum field is zero, in network byte order.
 uint16_t ipv4_checksum(std::span<const std::byte> header);
 
 }  // namespace hv::os

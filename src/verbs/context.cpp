@@ -13,7 +13,8 @@ Context::Context(Driver& running, Device& opened)
     : ContextHandle{}, driver(running), device(opened) {
   verbs.sz = sizeof(ContextHandle);
   verbs.context.abi_compat = __VERBS_ABI_IS_EXTENDED;
-  // There are no commands, but programs duplicate that descriptor to ask for an import.
+  // There is no kernel to send commands to, but programs dup() cmd_fd before they try
+  // ibv_import_device.
   verbs.context.cmd_fd = verbs.context.async_fd = events.fd();
   verbs.context.num_comp_vectors = kCompVectors;
   const std::lock_guard lock(driver.control);
@@ -22,8 +23,9 @@ Context::Context(Driver& running, Device& opened)
 
 Context::~Context() {
   driver.observers.tell(&Observer::closing, *this);
-  // As the kernel does, with no wait for acknowledgements. An object is nearly always newer than
-  // those that it uses, so a second pass is rare.
+  // Destroys the remaining objects as the kernel does, without waiting for events to be
+  // acknowledged. An object is nearly always newer than the objects that it uses, so a second pass
+  // is rare.
   while (!objects_.empty()) {
     for (auto place = objects_.begin(); place != objects_.end();) {
       Object& object = **place++;

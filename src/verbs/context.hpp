@@ -1,4 +1,4 @@
-// An open device, which owns the objects that were made through it.
+// An ibv_context, and the base class of the objects that are created through it.
 #pragma once
 
 #include <list>
@@ -11,8 +11,9 @@ namespace hv::verbs {
 
 class Context;
 
-// Constructors and destructors run under the control mutex. A class that programs see names the
-// `Struct` that they get, and its `kKind`.
+// The base of every verbs object. Constructors and destructors run under the control mutex, which
+// also guards the count of users. A subclass that programs see declares its ibv_ struct as
+// `Struct`, and its name in messages as `kKind`.
 class Object {
  public:
   explicit Object(Context& context);
@@ -29,12 +30,13 @@ class Object {
 
   mutable os::Relaxed<uint16_t> mark;  // An observer may set it when the object is created.
   os::EventSource async_events;
-  std::optional<Handle> listed;  // While the program may pass it to a call.
+  std::optional<Handle> listed;  // Set while the program may pass the object to a verb.
 
  protected:
-  // Refuses its destruction for a use that no Hold shows. It has the control mutex.
+  // Refuses destruction for a use that no Hold counts. It runs under the control mutex.
   virtual void require_unused() {}
-  // Takes the object out of use before it is destroyed. It has no lock, and may wait for peers.
+  // Takes the object out of use before it is destroyed. It runs with no lock held, and may wait for
+  // peers.
   virtual void retire() {}
   virtual void await_acknowledgements();
 
@@ -50,7 +52,8 @@ class Object {
   std::list<std::unique_ptr<Object>>::iterator place_;
 };
 
-// One object's use of another, which cannot be destroyed meanwhile. May be null.
+// A counted reference from one object to another, whose destruction gives EBUSY meanwhile. It may
+// be null. The control mutex guards the count.
 template <class T>
 class Hold {
  public:
@@ -77,7 +80,7 @@ class Hold {
   std::list<const Object*>::iterator place_;
 };
 
-// The `handle` field, of the structs that have one.
+// The `handle` field of an ibv_ struct, or 0 if the struct has none.
 template <class Struct>
 uint32_t handle_field(const Struct& visible) {
   if constexpr (requires { visible.handle; }) return visible.handle;
@@ -95,7 +98,8 @@ void list_handle(T& object) {
   object.listed.emplace(visible, T::kKind, handle_field(*visible));
 }
 
-// Programs find the slots of verbs_context from its end, and newer headers have more of them.
+// Programs find the members of verbs_context at negative offsets from its end, and newer headers
+// have more members. `newer` is zeroed room for those.
 struct ContextHandle {
   static constexpr size_t kSize = 696;  // As in rdma-core 65.
 
@@ -103,9 +107,12 @@ struct ContextHandle {
   verbs_context verbs;
 };
 
+// One opening of a device. It owns the objects created through it, and its queue of asynchronous
+// events. The control mutex guards the list of objects.
 class Context : public ContextHandle {
  public:
-  // How many forks lie between the first process and this one.
+  // Advances in a forked child, and when the driver is abandoned. Objects of an earlier generation
+  // are unusable.
   static inline os::Relaxed<unsigned> generation;
 
   Context(Driver& running, Device& opened);
@@ -116,14 +123,14 @@ class Context : public ContextHandle {
     return *static_cast<Context*>(
         reinterpret_cast<ContextHandle*>(reinterpret_cast<std::byte*>(context) - kOffset));
   }
-  // The same for a control call, which refuses what is no open context. It may be inherited.
+  // As of(), but refuses a pointer that is not an open context. The context may be inherited.
   static Context& known(ibv_context* context) {
     Handle::look_up(context, "context", EINVAL);
     return of(context);
   }
   ibv_context* handle() { return &verbs.context; }
 
-  // True in a forked child, where all that the context refers to is gone.
+  // True in a forked child, where the context's driver no longer exists.
   [[nodiscard]] bool inherited() const { return born_ != generation; }
 
   template <class T, class... Arguments>
@@ -153,7 +160,9 @@ class Context : public ContextHandle {
 
   os::EventQueue<ibv_async_event> events;
   os::EventSource port_events;
-  os::Published<Context*> older;  // In a list that is whole at any moment, for a forked child.
+  // The process's next older context. The list is valid at every instant, since a fork may copy it
+  // at any.
+  os::Published<Context*> older;
 
  private:
   unsigned born_ = generation;
@@ -181,7 +190,7 @@ T& known(typename T::Struct* pointer, int error = EINVAL) {
   return *object;
 }
 
-// The same for an argument that may be null.
+// As known(), for an argument that may be null.
 template <class T>
 T* known_or_null(typename T::Struct* pointer) {
   return pointer ? &known<T>(pointer) : nullptr;

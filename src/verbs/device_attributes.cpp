@@ -32,7 +32,7 @@ ibv_device_attr device_attributes(const DeviceInfo& device, const Profile& profi
       .max_qp_rd_atom = max_rd_atom,
       .max_res_rd_atom = max_rd_atom * int{kMaxQp},
       .max_qp_init_rd_atom = max_rd_atom,
-      // Atomics are global too, but UCX uses them only if this is exactly IBV_ATOMIC_HCA.
+      // Atomics would qualify as IBV_ATOMIC_GLOB, but UCX uses them only with IBV_ATOMIC_HCA.
       .atomic_cap = profile.atomics ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE,
       .max_mw = mr::kMaxRegions,
       .max_mcast_grp = kMaxAttachments,

@@ -32,13 +32,15 @@ namespace hv::verbs {
 
 using os::Unlocked;
 
+// One for each process, while any device is open. The control mutex guards it, except where a
+// member's class says otherwise.
 class Driver {
  public:
   explicit Driver(const Settings& settings, Profile chosen = {});
   ~Driver() { loop.stop(); }
 
-  // The transport layer provides these four. They outlive every context, and their owner stops
-  // `loop` before it destroys them.
+  // The transport layer provides these four interfaces. They outlive every context, and their owner
+  // stops `loop` before it destroys them.
   void attach(Peers& local, Router& routes, MadSender& sender, HazardScan& scan) {
     peers_ = &local;
     router_ = &routes;
@@ -55,7 +57,7 @@ class Driver {
   // Makes the connection manager the receiver of MADs. The caller holds the control mutex.
   void attach(Management& manager);
 
-  // Executes what a peer has posted to its request ring. True if there was anything.
+  // Executes the requests that a peer has posted to its request ring. True if there were any.
   bool serve_requests() {
     const uint32_t ring = shared.active_ring;
     return ring != 0 && segment.view().at<shm::RequestRing>(ring)->has_requests() &&

@@ -45,8 +45,8 @@ ibv_port_attr Port::attributes(bool down) const {
       .lid = lid_,
       .sm_lid = devices_.front().lid,
       .max_vl_num = 1,
-      .active_width = 2,   // Four lanes
-      .active_speed = 32,  // of 25 Gb/s. Programs only rank devices by it.
+      .active_width = 2,   // 4X.
+      .active_speed = 32,  // 25 Gb/s a lane. Programs only rank devices by it.
       .phys_state = static_cast<uint8_t>(down ? 3 : 5),  // Disabled, or link up.
       .link_layer =
           static_cast<uint8_t>(lid_ ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET),
