@@ -60,7 +60,7 @@ test_ps_names_the_device() {
 }
 
 test_findings_name_the_device() {
-  exits 1 "${two[@]}" --check -- "$mistakes/peer-mismatch"
+  exits 66 "${two[@]}" --check -- "$mistakes/peer-mismatch"
   error_has 'wr_id [0-9]+ on QP 0x[0-9a-f]+ of mlx5_0,'
   error_has 'RC QP 0x[0-9a-f]+ of mlx5_0 in RT[RS]'
 }
