@@ -25,7 +25,8 @@ template <class Work>
 int status(Work work, Verb verb = Verb()) noexcept {
   const os::NoCancel no_cancel;
   const os::InLibrary in_library;
-  const verbs::Call call(verb.name);
+  verbs::Call call(verb.name);
+  call.uncancellable = true;
   try {
     check::begin(call);
     work();

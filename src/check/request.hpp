@@ -11,6 +11,30 @@ namespace hv::check {
 
 inline os::Range range_of(const ibv_sge& sge) { return {sge.addr, sge.addr + sge.length}; }
 
+// A WR's SGEs. Nearly every WR has one, which costs no allocation here.
+class SgeList {
+ public:
+  void assign(std::span<const ibv_sge> sges) {
+    size_ = sges.size();
+    if (size_ == 1) only_ = sges.front();
+    if (size_ > 1) several_.assign(sges.begin(), sges.end());
+  }
+
+  [[nodiscard]] size_t size() const { return size_; }
+  [[nodiscard]] bool empty() const { return size_ == 0; }
+  [[nodiscard]] const ibv_sge* begin() const { return size_ > 1 ? several_.data() : &only_; }
+  [[nodiscard]] const ibv_sge* end() const { return begin() + size_; }
+  [[nodiscard]] const ibv_sge& front() const { return *begin(); }
+  const ibv_sge& operator[](size_t index) const { return begin()[index]; }
+  ibv_sge* begin() { return size_ > 1 ? several_.data() : &only_; }
+  ibv_sge* end() { return begin() + size_; }
+
+ private:
+  size_t size_ = 0;
+  ibv_sge only_{};
+  std::vector<ibv_sge> several_;
+};
+
 // It does not change after its post, so no lock guards it.
 struct SendRecord {
   explicit SendRecord(const ibv_send_wr& wr)
@@ -18,7 +42,7 @@ struct SendRecord {
         opcode(wr.opcode),
         fenced(wr.send_flags & IBV_SEND_FENCE),
         length(queue::total_length(wr)) {
-    if (!queue::is_inline(wr)) buffers.assign(wr.sg_list, wr.sg_list + wr.num_sge);
+    if (!queue::is_inline(wr)) buffers.assign(std::span(wr.sg_list, wr.num_sge));
     for (uint64_t left = length; ibv_sge & sge : buffers) {
       sge.length = static_cast<uint32_t>(std::min<uint64_t>(sge.length, left));
       left -= sge.length;
@@ -26,14 +50,6 @@ struct SendRecord {
     if (is_write(opcode) || is_answered(opcode)) {
       remote = {remote_address_of(wr), static_cast<uint32_t>(length), rkey_of(wr)};
     }
-  }
-
-  // True if both WRs name the same local and remote bytes, by the same keys.
-  [[nodiscard]] bool has_bytes_of(const SendRecord& other) const {
-    const auto same = [](const ibv_sge& ours, const ibv_sge& theirs) {
-      return range_of(ours) == range_of(theirs) && ours.lkey == theirs.lkey;
-    };
-    return same(remote, other.remote) && std::ranges::equal(buffers, other.buffers, same);
   }
 
   // The first range of local bytes that both WRs use. Empty if there is none.
@@ -59,8 +75,8 @@ struct SendRecord {
   ibv_wr_opcode opcode;
   bool fenced;
   uint64_t length;
-  std::vector<ibv_sge> buffers;  // Its SGEs, cut to `length`. None for an inline WR.
-  ibv_sge remote{};              // The target of a one-sided WR, with the rkey as its `lkey`.
+  SgeList buffers;   // Its SGEs, cut to `length`. None for an inline WR.
+  ibv_sge remote{};  // The target of a one-sided WR, with the rkey as its `lkey`.
 };
 
 // How many earlier WRs a rule compares a new WR with. The bound keeps a post cheap on a deep queue.

@@ -35,11 +35,13 @@ struct Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  static inline thread_local Call* current = nullptr;
+  // Any other TLS model costs a call of __tls_get_addr for each look.
+  [[gnu::tls_model("initial-exec")]] static inline thread_local Call* current = nullptr;
 
   const char* name;  // The name of our function.
   Call* outer;
   const Object* object = nullptr;  // What it destroys, or posts to.
+  bool uncancellable = false;      // The thread is inside an os::NoCancel for the whole verb.
   // For ibv_modify_qp.
   Qp* qp = nullptr;
   std::optional<uint32_t> next_state;
@@ -244,7 +246,8 @@ class Observers {
  private:
   template <class Method, class... Arguments>
   [[gnu::noinline]] void tell_each(Method method, Arguments&... arguments) const {
-    const os::NoCancel no_cancel;
+    std::optional<os::NoCancel> no_cancel;
+    if (!Call::current || !Call::current->uncancellable) no_cancel.emplace();
     for (const std::unique_ptr<T>& observer : list_) ((*observer).*method)(arguments...);
   }
 

@@ -91,11 +91,12 @@ rping_test(watched 127.0.0.1 "" ${watched})
 if(NOT HOSTVERBS_SANITIZE)
   script_test(syscalls.write_lat syscalls.sh none env HOSTVERBS_MEMORY=share ib_write_lat -s 8)
   script_test(syscalls.send_lat syscalls.sh none ib_send_lat -s 8)
+  script_test(syscalls.send_lat_checked syscalls.sh none env HOSTVERBS_CHECK=1 ib_send_lat -s 8)
   script_test(syscalls.write_bw syscalls.sh none env HOSTVERBS_MEMORY=share ib_write_bw -s 65536)
   script_test(syscalls.send_lat_4k syscalls.sh none ib_send_lat -s 4096)
   # The target neither polls nor has its thread help with long reads.
   script_test(syscalls.seen_when_copying syscalls.sh each ib_read_bw -s 65536)
-  label_tests(slow "syscalls.(write_lat|write_bw|send_lat_4k|seen_when_copying)")
+  label_tests(slow "syscalls.(write_lat|write_bw|send_lat_4k|send_lat_checked|seen_when_copying)")
 endif()
 
 # These sleep on events, or end by the clock, so a second CPU would not make them end sooner.
