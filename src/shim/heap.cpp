@@ -129,7 +129,8 @@ os::Range registered_mapping(void* block) {
 }
 
 // AddressSanitizer follows frame pointers to record where a block was freed. So each function that
-// stands between the program and the next free or realloc keeps its own.
+// stands between the program and the next free or realloc keeps its own. The wrappers reach the
+// noexcept slow paths by tail calls, and so leave no frame.
 [[gnu::always_inline]] inline void keep_frame_pointer() {
   asm volatile("" : : "r"(__builtin_frame_address(0)));
 }
@@ -201,7 +202,7 @@ void* calloc_after_quarantine(size_t count, size_t size) noexcept {
 // The functions that take a `caller` are the wrappers' slow paths. They are never inlined, since a
 // function whose locals have their addresses taken makes no tail call.
 
-[[gnu::noinline]] void free_registered(void* block, const void* caller) {
+[[gnu::noinline]] void free_registered(void* block, const void* caller) noexcept {
   keep_frame_pointer();
   const Caller mark(caller);
   if (const os::Range pages = registered_mapping(block); !pages.empty()) {
@@ -231,7 +232,7 @@ void* realloc_by_copy(void* block, size_t size, const void* caller) {
   return moved;
 }
 
-[[gnu::noinline]] void* realloc_registered(void* block, size_t size, const void* caller) {
+[[gnu::noinline]] void* realloc_registered(void* block, size_t size, const void* caller) noexcept {
   keep_frame_pointer();
   const Caller mark(caller);
   if (shareable::owns(block)) return realloc_by_copy(block, size, caller);
