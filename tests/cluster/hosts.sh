@@ -135,6 +135,12 @@ test_ends_as_the_program_does() {
   refuses 127 '"absent": not found in PATH' "${cluster[@]}" -- hostverbs exec node2 -- absent
 }
 
+test_the_caller_gets_the_terminal_back_from_a_shell() {
+  local foreground='read -ra stat </proc/$$/stat; echo "foreground: $((stat[4] == stat[7]))"'
+  exits 0 env SHELL=/bin/bash script -qec "${cluster[*]} -- bash --norc -i; $foreground" /dev/null <<<exit
+  output_has "foreground: 1"
+}
+
 test_bad_input_changes_nothing() {
   echo old >kept.pcap
   chmod a+w kept.pcap

@@ -76,6 +76,21 @@ int wait_for(pid_t child, const BlockedSignals& signals, OnSignal on_signal) {
   }
 }
 
+// Empty unless this process's group is in the foreground of its terminal.
+os::Fd open_own_terminal() {
+  os::Fd terminal(open("/dev/tty", O_RDWR | O_NONBLOCK | O_CLOEXEC));
+  return tcgetpgrp(terminal.get()) == getpgrp() ? std::move(terminal) : os::Fd();
+}
+
+// An interactive shell takes the terminal for a process group of its own, and cannot give it back:
+// this process's group has no id in the cluster. The caller's next read would then stop the caller.
+void take_back(const os::Fd& terminal) {
+  const pid_t foreground = tcgetpgrp(terminal.get());
+  if (foreground <= 0 || kill(-foreground, 0) == 0 || errno != ESRCH) return;
+  signal(SIGTTOU, SIG_IGN);
+  tcsetpgrp(terminal.get(), getpgrp());
+}
+
 int be_init(cluster::Topology topology, std::span<char*> command, const BlockedSignals& signals,
             const os::Fd& to_parent) {
   // The parent speaks once it has mapped the ids. If it dies before the prctl, it cannot speak.
@@ -127,6 +142,7 @@ int run_cluster(std::span<char*> argv) {
   }
 
   to_parent = {};
+  const os::Fd terminal = open_own_terminal();
   hear(to_init);
   needing_namespaces([&] { cluster::map_ids(init); });
   tell(to_init, 0);
@@ -134,6 +150,7 @@ int run_cluster(std::span<char*> argv) {
   const int init_status = wait_for(init, signals, [&](const siginfo_t& signal) {
     if (is_for_child(signal.si_signo, signal.si_code)) sigqueue(init, signal.si_signo, {});
   });
+  take_back(terminal);
   const int status = hear(to_init).value_or(init_status);
   if (WIFSIGNALED(status)) die_of(WTERMSIG(status));
   return WEXITSTATUS(status);
