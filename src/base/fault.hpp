@@ -49,8 +49,10 @@ enum class Reason : uint8_t {
   kBelowLimit,
   kPageProtection,
   kOverwritten,
+  kLinkFault,
+  kPortDown,
 };
-constexpr Reason kLastReason = Reason::kOverwritten;
+constexpr Reason kLastReason = Reason::kPortDown;
 
 // A reason, with the field concerned, the value that it had, and the value or limit that was
 // allowed.

@@ -14,7 +14,7 @@ struct Outcome {
     kNotReady,    // No receive is posted. Counts against rnr_retry.
     kUnanswered,  // Hardware would get no reply. Counts against retry_cnt.
     kBusy,        // A resize or the like is in the way for a moment. Counts against nothing.
-    kPending,     // The WR is in flight, and the path will call Sq::finish_oldest().
+    kPending,     // The WR is in flight, and the path will call Sq::finish_oldest() or retry_at().
     kCompleted,   // The path has completed the WR, through Sq::complete_with().
     kUnmapped,    // The peer shares no memory with us, so try packets. Sq never sees this.
   };

@@ -119,6 +119,8 @@ Rule QpRules::rule_for(const Fault& fault, ibv_wc_status status, const ProcessVi
     case Reason::kQpAccess:
       return Rule::kRemoteAccess;
     case Reason::kPeerDead:
+    case Reason::kLinkFault:
+    case Reason::kPortDown:
       return Rule::kPeerLost;
     case Reason::kPeerMissing:
     case Reason::kPeerNotReady:

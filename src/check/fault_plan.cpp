@@ -101,23 +101,6 @@ int status_in(std::string_view word) {
                  choose(word, "the status of a failure", {kStatuses.begin() + 1, kStatuses.end()}));
 }
 
-// The number in a text such as "10ms". Gives nothing if the text does not end with `unit`.
-std::optional<double> amount(std::string_view text, std::string_view unit) {
-  if (!text.ends_with(unit)) return std::nullopt;
-  return number_in<double>(normalized(text.substr(0, text.size() - unit.size())));
-}
-
-std::optional<os::Duration> time_in(std::string_view text) {
-  constexpr double kLongest = 1e15;  // Eleven days.
-  for (const auto& [unit, scale] : {std::pair("us", 1e3), {"ms", 1e6}, {"s", 1e9}}) {
-    const std::optional<double> number = amount(text, unit);
-    if (number && *number >= 0 && *number * scale <= kLongest) {
-      return os::Duration(static_cast<int64_t>(*number * scale));
-    }
-  }
-  return std::nullopt;
-}
-
 FaultSpec::When when_in(const std::string& text) {
   if (const auto time = time_in(text)) return {.after = time};
   if (const auto percent = amount(text, "%"); percent && *percent >= 0 && *percent <= 100) {

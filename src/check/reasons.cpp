@@ -83,6 +83,9 @@ constexpr auto kWordings = std::to_array<Wording>({
      "its protection first"},
     {"overwritten", "the handle or context field of the {0} at {1} has been overwritten", "",
      "leave the fields of verbs objects as they are, and look for a stray write"},
+    {"link-fault", "`hostverbs link` {0}", "",
+     "`hostverbs link` lists the settings, and `hostverbs link ADDRESS clear` removes them"},
+    {"port-down", "{0} is down"},
 });
 static_assert(kWordings.size() == static_cast<size_t>(kLastReason) + 1);
 

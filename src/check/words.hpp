@@ -9,6 +9,7 @@
 
 #include "base/settings.hpp"
 #include "check/names.hpp"
+#include "os/clock.hpp"
 
 namespace hv::check {
 
@@ -39,6 +40,23 @@ std::optional<Number> number_in(std::string_view text) {
   Number number{};
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
   return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+}
+
+// The number in a text such as "10ms". Gives nothing if the text does not end with `unit`.
+inline std::optional<double> amount(std::string_view text, std::string_view unit) {
+  if (!text.ends_with(unit)) return std::nullopt;
+  return number_in<double>(normalized(text.substr(0, text.size() - unit.size())));
+}
+
+inline std::optional<os::Duration> time_in(std::string_view text) {
+  constexpr double kLongest = 1e15;  // Eleven days.
+  for (const auto& [unit, scale] : {std::pair("us", 1e3), {"ms", 1e6}, {"s", 1e9}}) {
+    const std::optional<double> number = amount(text, unit);
+    if (number && *number >= 0 && *number * scale <= kLongest) {
+      return os::Duration(static_cast<int64_t>(*number * scale));
+    }
+  }
+  return std::nullopt;
 }
 
 // The index of `word` in `valid`. Otherwise throws a BadSetting that lists the valid words.

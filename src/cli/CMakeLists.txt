@@ -11,6 +11,7 @@ add_compile_options(-O0)
 add_executable(hostverbs arguments.cpp cluster_commands.cpp doctor.cpp environment.cpp libraries.cpp
                          live_view.cpp main.cpp probes.cpp profile_file.cpp run.cpp snapshot.cpp
                          collector/suppressions.cpp)
+target_sources(hostverbs PRIVATE link.cpp link_words.cpp proc.cpp runs.cpp)
 target_include_directories(hostverbs SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
 target_link_libraries(hostverbs PRIVATE hv_terms hv_cluster CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(hostverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

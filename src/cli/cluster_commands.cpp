@@ -6,6 +6,7 @@
 #include "check/options.hpp"
 #include "fabric/cluster/directory.hpp"
 #include "fabric/cluster/topology.hpp"
+#include "fabric/mapped_page.hpp"
 #include "libraries.hpp"
 #include "os/process.hpp"
 #include "run.hpp"
@@ -42,6 +43,18 @@ std::string device_list(Topology topology) {
     devices.push_back(cluster::device_name(rail) + "=" + cluster::ip_address("H", rail));
   }
   return fmt::format("{}", fmt::join(devices, ","));
+}
+
+// One page lists all hosts' devices, so that `hostverbs link` can name any before it is opened.
+void start_page(Topology topology) {
+  const fabric::MappedPage page = fabric::MappedPage::create();
+  for (int rail = 1; rail <= topology.rails; ++rail) {
+    for (int host = 1; host <= topology.hosts; ++host) {
+      page.add_port(cluster::device_name(rail),
+                    os::Address::parse(cluster::ip_address(host, rail)).value());
+    }
+  }
+  page.pass_on();
 }
 
 void join_host(const std::string& host) {
@@ -83,6 +96,7 @@ int cluster_main(Arguments& arguments) {
   }
   options.faults.require_devices(of_a_host);
   prepare_run(settings, given);
+  start_page(topology);
   set_variables({{kDeviceVariable, device_list(topology)},
                  {kHostfileVariable, cluster::path_of("hostfile")},
                  {os::kRunVariable, "1"}});  // Init is the ancestor of all the cluster's processes.

@@ -12,11 +12,11 @@
 #include "failure.hpp"
 #include "json.hpp"
 #include "snapshot.hpp"
+#include "table.hpp"
 
 namespace hv::cli {
 namespace {
 
-using Row = std::vector<std::string>;
 using Lines = std::vector<std::string>;
 
 // The last columns of `ps` are totals of bytes, in whose place `top` shows rates.
@@ -93,15 +93,7 @@ Row titles() {
 }
 
 void add_table(Lines& lines, const std::vector<Row>& rows) {
-  std::vector<size_t> widths(rows.front().size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  for (const Row& row : rows) {
-    std::string& line = lines.emplace_back(" ");
-    for (size_t i = 0; i < row.size(); ++i) line += fmt::format(" {:{}}", row[i], widths[i]);
-    line.erase(line.find_last_not_of(' ') + 1);
-  }
+  for (const std::string& line : aligned(rows)) lines.push_back("  " + line);
 }
 
 std::string heading_of(const ProcessSnapshot& process) {

@@ -7,6 +7,7 @@
 #include "cluster_commands.hpp"
 #include "doctor.hpp"
 #include "failure.hpp"
+#include "link.hpp"
 #include "live_view.hpp"
 #include "run.hpp"
 
@@ -80,6 +81,16 @@ constexpr std::array kSubcommands{
     Subcommand{"ps", "", "List the processes that use the device, and their QPs", kColumns,
                ps_main},
     Subcommand{"top", "", "Show the same again and again, with rates", kColumns, top_main},
+    Subcommand{"link", " [ADDRESS [SETTING]...]", "List the devices' links, or impair one",
+               "ADDRESS is that of a device in one of this user's runs. The settings are:\n"
+               "  down, up      its port, which programs hear of by events\n"
+               "  cut           lose all traffic, silently\n"
+               "  delay=200us   in each direction; delay=0 removes it\n"
+               "  rate=25Gbit   in each direction; rate=none removes it\n"
+               "  drop=1%       of the packets\n"
+               "  clear         remove all of these\n"
+               "The command returns once the change holds. It lasts as long as the device's run.",
+               link_main},
     Subcommand{"doctor", "", "Show which fast paths work here, and how to get the rest",
                "The exit status is 1 if the device cannot work here, and 0 if it can.",
                doctor_main},

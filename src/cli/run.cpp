@@ -9,6 +9,7 @@
 #include "check/finding.hpp"
 #include "check/options.hpp"
 #include "collector/suppressions.hpp"
+#include "fabric/mapped_page.hpp"
 #include "libraries.hpp"
 #include "os/fd.hpp"
 #include "os/process.hpp"
@@ -138,6 +139,7 @@ int run_main(Arguments& arguments) {
   const check::Options options(settings);
   options.faults.require_devices(settings);
   prepare_run(settings, given);
+  fabric::start_run(settings);
   if (!needs_collector(options, given)) become(command);
   // An inherited trace file is the outer collector's to write.
   if (std::getenv(check::kCollectorVariable) && !settings.trace.empty() &&

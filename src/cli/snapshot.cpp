@@ -1,13 +1,11 @@
 #include "snapshot.hpp"
 
-#include <fcntl.h>
-
 #include <filesystem>
 #include <fstream>
 
 #include "check/words.hpp"
 #include "fabric/cluster/directory.hpp"
-#include "os/segment.hpp"
+#include "proc.hpp"
 #include "queue/receive_list.hpp"
 #include "shm/segment_header.hpp"
 
@@ -16,27 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using LinkKind = shm::QpStatistics::Link;
-
-// Stops at an error without reporting it, since a process may end, or be another user's.
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> paths;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    paths.push_back(entry->path());
-  }
-  return paths;
-}
-
-// The last value in a line of /proc/PID/status. For NSpid that is the id in the innermost
-// namespace.
-std::string status_field(const fs::path& process, std::string_view name) {
-  std::ifstream status(process / "status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with(name)) return line.substr(line.rfind('\t') + 1);
-  }
-  return {};
-}
 
 std::string name_of_process(const fs::path& process) {
   std::string name;
@@ -104,22 +81,13 @@ QpSnapshot snapshot_qp(os::SegmentView segment, const shm::QpRecord& record, uin
   return qp;
 }
 
-// Gives nothing for a peer's segment, which a process has open as well as its own.
-std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t pid,
-                                                const fs::path& descriptor) {
-  const os::Fd file(open(descriptor.c_str(), O_RDWR | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
-  const os::Mapping mapping = os::map_segment(file.get());
-  const os::SegmentView segment(mapping);
-  const shm::SegmentHeader& shared = *segment.at<shm::SegmentHeader>(0);
+ProcessSnapshot snapshot_process(const fs::path& process, const OwnSegment& own) {
+  const os::SegmentView segment = own.view();
+  const shm::SegmentHeader& shared = own.header();
   const shm::SegmentHeader::Identity& identity = shared.identity;
-  if (identity.layout != shm::kLayoutVersion || !shared.alive.held() ||
-      std::to_string(identity.pid) != status_field(process, "NSpid:")) {
-    return std::nullopt;
-  }
-  const std::string state = normalized(status_field(process, "State:"));
-  ProcessSnapshot snapshot{pid,
+  ProcessSnapshot snapshot{std::stoi(process.filename()),
                            name_of_process(process),
-                           state.starts_with('t'),
+                           is_stopped(process),
                            identity.memory,
                            {{"received", shared.wire.received},
                             {"malformed", shared.wire.malformed},
@@ -137,20 +105,6 @@ std::optional<ProcessSnapshot> snapshot_segment(const fs::path& process, pid_t p
   return snapshot;
 }
 
-std::optional<ProcessSnapshot> snapshot_process(const fs::path& process, pid_t pid) {
-  const fs::path wanted = fmt::format("/memfd:{} (deleted)", os::kSegmentName);
-  for (const fs::path& descriptor : entries_of(process / "fd")) {
-    std::error_code gone;
-    if (fs::read_symlink(descriptor, gone) != wanted) continue;
-    try {
-      if (auto snapshot = snapshot_segment(process, pid, descriptor)) return snapshot;
-    } catch (const os::Error&) {
-      // The descriptor has been closed meanwhile, or the segment is not complete yet.
-    }
-  }
-  return std::nullopt;
-}
-
 // A daemon has left its ancestors, and in a nested run or a cluster a process names another run.
 bool belongs_to(const ProcessSnapshot& process, pid_t run) {
   constexpr int kDeepest = 1000;  // Ids may be reused while we walk.
@@ -166,11 +120,9 @@ bool belongs_to(const ProcessSnapshot& process, pid_t run) {
 
 std::vector<ProcessSnapshot> snapshot_processes(std::optional<pid_t> run) {
   std::vector<ProcessSnapshot> processes;
-  for (const fs::path& process : entries_of("/proc")) {
-    const std::optional<pid_t> pid = check::number_in<pid_t>(process.filename().string());
-    if (auto snapshot = pid ? snapshot_process(process, *pid) : std::nullopt) {
-      processes.push_back(std::move(*snapshot));
-    }
+  for (const fs::path& process : process_folders()) {
+    if (const std::optional<OwnSegment> segment = OwnSegment::of(process))
+      processes.push_back(snapshot_process(process, *segment));
   }
   if (run)
     std::erase_if(processes, [&](const auto& process) { return !belongs_to(process, *run); });

@@ -33,7 +33,8 @@ Manager::Call::Call(Manager& owner, uint32_t number, const MadPeer& other)
       port(other.by_wire() ? owner.driver.router().hold_port(other.ours) : nullptr) {}
 
 void Manager::Call::send(const Message& message) {
-  if (manager.driver.devices.is_down_at(peer.ours)) return;
+  // The receiver may not know yet what our run's settings are.
+  if (manager.driver.links.outbound(peer.ours, peer.theirs).blocked) return;
   const Mad mad = encode(message);
   if (is_request(message.kind)) service = service_of(message, peer.theirs);
   // The REJ of an unanswered REQ names no process, so any that shares the UDP port may get it. A
@@ -154,11 +155,9 @@ void Manager::note_stray(const MadPeer& sender, const Message& message) {
 
 void Manager::receive(const MadPeer& sender, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
-  if (!message) return;
-  Call* call = find(sender, *message);
-  // A MAD from a process of this host names no address, but its connection does.
-  if (driver.devices.is_down_at(call ? call->peer.ours : sender.ours)) return;
-  if (call) return hand(*call, *message);
+  if (!message || driver.devices.is_down_at(sender.ours)) return;
+  if (transit_.takes(sender, [this, mad](const MadPeer& late) { receive(late, mad); })) return;
+  if (Call* call = find(sender, *message)) return hand(*call, *message);
   // Any process that shares the wire's port may get a request, and passes it on.
   if (is_request(message->kind) && sender.by_wire() &&
       ports.deliver(service_of(*message, sender.ours), sender, mad)) {
@@ -204,6 +203,13 @@ void Manager::say_goodbye() {
 void Manager::arrive(Id* listener, const MadPeer& sender, const Mad& mad) {
   const std::optional<Message> request = decode(mad);
   if (!request || request->remote_id != 0 || driver.devices.is_down_at(sender.ours)) return;
+  // The listener may be gone by the time that a delayed request is due, so that finds its port
+  // anew.
+  const auto arrive_late = [this, mad, message = *request](const MadPeer& late) {
+    if (!is_request(message.kind)) return arrive(nullptr, late, mad);
+    ports.deliver(service_of(message, late.ours), late, mad);
+  };
+  if (transit_.takes(sender, arrive_late)) return;
   if (Call* call = find(sender, *request)) return hand(*call, *request);
   if (!is_request(request->kind)) return note_stray(sender, *request);
   verbs::Device* device =
@@ -241,6 +247,10 @@ void Manager::arrive(Id* listener, const MadPeer& sender, const Mad& mad) {
 }
 
 void Manager::lose(uint32_t block) {
+  if (!transit_.holds(block, {}, [this, block] { end_calls_with(block); })) end_calls_with(block);
+}
+
+void Manager::end_calls_with(uint32_t block) {
   for (auto next = calls_.begin(); next != calls_.end();) {
     Call& call = *next++->second;
     if (call.peer.block != block) continue;

@@ -7,6 +7,7 @@
 #include "cm/connection.hpp"
 #include "cm/past_requests.hpp"
 #include "cm/ports.hpp"
+#include "cm/transit.hpp"
 #include "verbs/driver.hpp"
 
 namespace hv::cm {
@@ -78,6 +79,7 @@ class Manager final : public verbs::Management {
   void arrive(Id* listener, const verbs::MadPeer& sender, const Mad& mad);
   void answer(const verbs::MadPeer& sender, const std::optional<Message>& message);
   void settle(Call& call);
+  void end_calls_with(uint32_t block);
   void expire();
 
   std::map<uint32_t, std::unique_ptr<Call>> calls_;
@@ -90,6 +92,7 @@ class Manager final : public verbs::Management {
   os::EventLoop::Timer timer_;
   verbs::PortHold borrowed_port_;  // For a refusal.
   os::EventLoop::Timer returning_;
+  Transit transit_{driver};
   uint32_t serial_;
 };
 

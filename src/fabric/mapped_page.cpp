@@ -13,6 +13,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "base/devices.hpp"
 #include "os/error.hpp"
 #include "os/thread.hpp"
 
@@ -134,15 +135,38 @@ PortRecord& MappedPage::add_port(std::string_view name, const os::Address& addre
   throw os::Error(ENOMEM, "devices of one run", Page::kMaxPorts + 1, Page::kMaxPorts);
 }
 
+std::vector<PortRecord*> MappedPage::add_ports(const Settings& settings) const {
+  if (settings.devices.empty()) {
+    return {&add_port(kDefaultDeviceName,
+                      settings.address ? settings.address->address : os::Address())};
+  }
+  std::vector<PortRecord*> records;
+  records.reserve(settings.devices.size());
+  for (const NamedDevice& device : settings.devices)
+    records.push_back(&add_port(device.name, device.address));
+  return records;
+}
+
 void MappedPage::pass_on() const {
   const std::optional<Holding> inherited = holding_in_variable();
-  if (inherited && inherited->inode == inode_ && open_held("self", *inherited)) return;
+  if (inherited && open_held("self", *inherited)) {
+    if (inherited->inode == inode_) return;
+    close(inherited->fd);  // The programs leave the enclosing run.
+  }
   const os::Fd path(::open(fmt::format("/proc/self/fd/{}", fd()).c_str(), O_PATH | O_CLOEXEC));
   int passed = fcntl(path.get(), F_DUPFD, kPassedDescriptor);
   if (passed < 0) passed = fcntl(path.get(), F_DUPFD, STDERR_FILENO + 1);
   if (passed < 0) return;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): only the command calls this, and it has one thread.
   os::checked(setenv(kPageVariable, fmt::format("{}:{}", passed, inode_).c_str(), 1), "setenv");
+}
+
+void start_run(const Settings& settings) try {
+  const MappedPage page = MappedPage::find_or_create();
+  page.add_ports(settings);
+  page.pass_on();
+} catch (const os::Error&) {
+  // A program that never opens a device must run all the same.
 }
 
 }  // namespace hv::fabric

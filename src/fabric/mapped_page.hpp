@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 
+#include "base/settings.hpp"
 #include "fabric/page.hpp"
 #include "os/fd.hpp"
 #include "os/mapping.hpp"
@@ -50,12 +51,16 @@ class MappedPage {
   Page& operator*() const { return *reinterpret_cast<Page*>(mapping_.data()); }
   Page* operator->() const { return &**this; }
   [[nodiscard]] int fd() const { return file_.get(); }
+  // For a reader, which needs only the mapping.
+  void close_descriptor() { file_ = {}; }
   // The same for all mappings of one page.
   [[nodiscard]] ino_t identity() const { return inode_; }
 
   // Lists a device, unless its address is listed already. An unspecified address stands for all of
   // the host's. Throws os::Error if the table is full.
   PortRecord& add_port(std::string_view name, const os::Address& address) const;
+  // Does that for each device that the settings ask for, in the order of the device list.
+  std::vector<PortRecord*> add_ports(const Settings& settings) const;
 
   // Makes this the page of the programs that this process executes, and of their descendants: it
   // sets kPageVariable, and leaves a descriptor open. Does nothing without /proc.
@@ -69,5 +74,9 @@ class MappedPage {
   os::Mapping mapping_;
   ino_t inode_;
 };
+
+// For `hostverbs run`: gives the command a page that lists its devices, which is that of an
+// enclosing run if there is one. If this fails, each process makes its own.
+void start_run(const Settings& settings);
 
 }  // namespace hv::fabric

@@ -1,9 +1,35 @@
 #include "fabric/page.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 namespace hv::fabric {
+namespace {
+
+// A number in the largest unit that leaves it at 1 or more. Each unit is 1000 of the one before.
+std::string in_units(double number, std::initializer_list<const char*> units) {
+  const char* const* unit = units.begin();
+  for (; number >= 1000 && unit + 1 != units.end(); ++unit) number /= 1000;
+  return fmt::format("{:g}{}", number, *unit);
+}
+
+}  // namespace
+
+std::string Impairment::text() const {
+  const double microseconds = std::chrono::duration<double, std::micro>(delay).count();
+  std::vector<std::string> words;
+  if (cut) words.emplace_back("cut");
+  if (microseconds > 0) words.push_back("delay=" + in_units(microseconds, {"us", "ms", "s"}));
+  if (rate != 0) {
+    words.push_back("rate=" +
+                    in_units(static_cast<double>(rate), {"bit", "kbit", "Mbit", "Gbit", "Tbit"}));
+  }
+  if (drop > 0) words.push_back(fmt::format("drop={:g}%", 100 * drop));
+  return fmt::format("{}", fmt::join(words, " "));
+}
 
 Impairment SharedImpairment::load() const {
   const uint64_t rate = rate_;

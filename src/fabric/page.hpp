@@ -6,6 +6,7 @@
 
 #include <array>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "os/address.hpp"
@@ -18,6 +19,8 @@ namespace hv::fabric {
 struct Impairment {
   [[nodiscard]] bool any() const { return cut || delay != os::Duration() || rate != 0 || drop > 0; }
   bool operator==(const Impairment&) const = default;
+  // In the words of `hostverbs link`, as in "cut delay=200us". Empty if there is none.
+  [[nodiscard]] std::string text() const;
 
   bool cut = false;
   os::Duration delay{};  // In each direction.
@@ -40,6 +43,9 @@ class SharedImpairment {
   // Takes a turn on a link with a rate: `bytes` that are ready at `ready` follow all that has been
   // booked before. Returns when the last byte has been sent.
   os::Instant book(Direction direction, os::Instant ready, uint64_t bytes);
+  [[nodiscard]] os::Instant free_at(Direction direction) const {
+    return free_at_[static_cast<size_t>(direction)].load(std::memory_order_relaxed);
+  }
 
  private:
   os::Relaxed<uint8_t> cut_;
@@ -75,7 +81,7 @@ struct PairRecord {
 // is never constructed: it starts as the file's zeros.
 class Page {
  public:
-  static constexpr uint32_t kMaxPorts = 1024;
+  static constexpr uint32_t kMaxPorts = 4096;
   static constexpr uint32_t kMaxPairs = 4096;
 
   [[nodiscard]] std::span<PortRecord> ports();

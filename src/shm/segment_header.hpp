@@ -6,13 +6,14 @@
 #include "mr/keys.hpp"
 #include "os/robust_mutex.hpp"
 #include "shm/hazard.hpp"
+#include "shm/link_status.hpp"
 #include "shm/multicast.hpp"
 #include "shm/qp_record.hpp"
 
 namespace hv::shm {
 
 // Changes with any structure in the segment. Processes with different layouts do not talk.
-constexpr uint32_t kLayoutVersion = 0x6876000a;
+constexpr uint32_t kLayoutVersion = 0x6876000b;
 
 // Counts of the packets that have arrived: accepted, or dropped for each cause.
 struct WireCounters {
@@ -70,6 +71,7 @@ struct SegmentHeader {
   alignas(os::kCacheLinePair) WireCounters wire;
   // Written before the process has any QP.
   std::array<std::array<char, IBV_SYSFS_NAME_MAX>, kMaxDevices> device_names;
+  alignas(os::kCacheLinePair) LinkStatus links;
   GroupTable groups;
   mr::ExportTable exports;
   std::array<QpRecord, kMaxQp> qps;

@@ -1,6 +1,6 @@
 #include "transport/links.hpp"
 
-#include "transport/local/local_path.hpp"
+#include "transport/local/impaired_path.hpp"
 
 namespace hv::transport {
 namespace {
@@ -19,11 +19,13 @@ class DatagramPath final : public verbs::Path {
     const Outcome outcome = local_.execute(wr, asleep);
     return outcome.kind == Outcome::Kind::kUnmapped ? packets_.send_datagram(wr, false) : outcome;
   }
+  void push() override { local_.push(); }
+  [[nodiscard]] bool has_begun_waiting() const override { return local_.is_timing(); }
   void abandon() override { local_.abandon(); }
   void drop_dead_peer() override { local_.drop_dead_peer(); }
 
  private:
-  LocalPath local_;
+  ImpairedPath local_;
   roce::Transport packets_;
 };
 
@@ -94,7 +96,7 @@ std::unique_ptr<verbs::Path> Links::open_path(verbs::Qp& qp, const ibv_qp_attr& 
     route.socket = sockets.emplace_back(wire_.ports.open(address.source)).get();
   } else if (!local_.is_unmapped(route.block)) {
     shown.link = Kind::kLocal;
-    return std::make_unique<LocalPath>(local_, qp, attr.dest_qp_num);
+    return std::make_unique<ImpairedPath>(local_, qp, attr.dest_qp_num);
   }
   return std::make_unique<roce::Transport>(wire_, qp, attr, route, std::move(sockets));
 }
@@ -105,7 +107,7 @@ bool Links::reach(uint32_t block) {
 
 void Links::send(const verbs::MadPeer& receiver, const verbs::Mad& mad) {
   if (receiver.block == verbs::MadPeer::kAnotherHost) return wire_.send_mad(receiver, mad);
-  local_.post(receiver.block, {}, mad);
+  local_.post(receiver.block, {.source = receiver.ours, .destination = receiver.theirs}, mad);
 }
 
 void Links::hear(uint32_t block, bool trusted, const IpcMessage& ipc,
@@ -114,7 +116,7 @@ void Links::hear(uint32_t block, bool trusted, const IpcMessage& ipc,
   verbs::Mad mad;
   if (body.size() != mad.size() || !driver_.management) return;
   std::ranges::copy(body, mad.begin());
-  driver_.management->receive({block}, mad);
+  driver_.management->receive({block, ipc.destination, ipc.source}, mad);
 }
 
 verbs::Grace Links::await(const verbs::Revoked& revoked, os::Instant deadline,

@@ -89,6 +89,7 @@ void Devices::follow_interfaces() {
     if (device.port.update(info)) device.announce(IBV_EVENT_GID_CHANGE);
     device.set_down(DownCause::kInterface, !info.interface_up);
   }
+  if (on_interface_change) on_interface_change();
 }
 
 Device* Devices::at(const os::Address& ours) {

@@ -81,6 +81,7 @@ class Devices {
   [[nodiscard]] std::optional<os::Address> source_for(const os::Address& destination);
 
   HostNetwork host;
+  std::function<void()> on_interface_change;  // Set and called under the control mutex.
 
  private:
   void follow_interfaces();

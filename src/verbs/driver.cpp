@@ -26,7 +26,8 @@ Driver::Driver(const Settings& settings, Profile chosen)
       loop(control, shared.alive),
       devices(settings, profile, loop, control),
       regions(revocation, loop.thread_id(), shared.keys, shared.exports, settings.memory,
-              profile.same_keys) {
+              profile.same_keys),
+      links(*this, settings) {
   for (const Device& device : devices) {
     std::ranges::copy(device.info.name, shared.device_names[device.info.index].begin());
   }

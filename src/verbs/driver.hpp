@@ -20,6 +20,7 @@
 #include "verbs/background.hpp"
 #include "verbs/device.hpp"
 #include "verbs/flush_worker.hpp"
+#include "verbs/link_monitor.hpp"
 #include "verbs/object_tables.hpp"
 #include "verbs/observer.hpp"
 #include "verbs/peers.hpp"
@@ -82,6 +83,7 @@ class Driver {
   os::Relaxed<Poller*> poller;  // Not null while a link wants polling threads to receive for it.
   ObjectTables objects;
   Background background{*this, loop};
+  LinkMonitor links;
 
  private:
   Peers* peers_ = nullptr;

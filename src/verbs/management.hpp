@@ -52,6 +52,7 @@ struct MadPeer {
   uint32_t block = 0;  // The peer's block of QP numbers; 0 until that is known.
   os::Address ours;
   os::Address theirs;
+  uint32_t has_crossed = 0;  // 1 once a MAD from this peer has passed cm::Transit.
 };
 
 // Sends MADs on either link. The caller holds the control mutex.

@@ -10,6 +10,7 @@
 #include <optional>
 #include <utility>
 #include "base/outcome.hpp"
+#include "fabric/page.hpp"
 #include "mr/regions.hpp"
 #include "os/clock.hpp"
 #include "os/event_queue.hpp"
@@ -170,6 +171,14 @@ struct Fate {
   const Device* device = nullptr;  // Where the packet has arrived, if a device has that address.
 };
 
+// What `hostverbs link` has now set for a device's link.
+struct LinkChange {
+  const Device& device;
+  std::optional<os::Address> peer;  // If set, `impairment` is only for the traffic with it.
+  bool down;
+  fabric::Impairment impairment;
+};
+
 // Watches a process's use of the device, and makes the observers of its QPs and CQs.
 class Observer {
  public:
@@ -184,6 +193,9 @@ class Observer {
   virtual void created(const Object&, const char* /*kind*/) {}
   virtual void destroying(const Object&) {}
   virtual void closing(const Context&) {}
+
+  // The background thread calls this, under the control mutex.
+  virtual void link_changed(const LinkChange&) {}
 
   // Returns who gets the MADs in place of `next`. Called once, under the control mutex.
   virtual Management& intercept(Management& next) { return next; }

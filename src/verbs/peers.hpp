@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "fabric/page.hpp"
 #include "os/segment.hpp"
 #include "verbs/wake_up.hpp"
 
@@ -16,6 +17,7 @@ struct MappedProcess {
   int segment_fd;
   pid_t pid;
   pid_t thread;
+  fabric::Page* page;  // That of its run.
 };
 
 // Thread-safe, but for broadcast().

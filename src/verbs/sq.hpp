@@ -71,6 +71,8 @@ class Sq {
   const ibv_send_wr* unfinished(uint32_t n);
   // Ends the oldest unfinished WR, with kDone or kFailed.
   void finish_oldest(const Outcome& outcome);
+  // For a path whose kPending waits for a time: has execute() called again by then.
+  void retry_at(os::Instant now, os::Instant due) { wait_until(now, due, !in_driver_.listed()); }
   // These two count a retry and a drop of the oldest unfinished WR, and tell the observers.
   void note_retry(const Outcome& outcome);
   void note_drop(const Fault& fault);

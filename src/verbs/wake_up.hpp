@@ -18,6 +18,7 @@ struct WakeUp {
     kPayloads,  // A request overlaps a payload that waits in the CQ.
     kChannel,
     // The rest concern the connection between two processes, and transport::Peer handles them.
+    kPage,      // Comes with the fabric::Page of the sender's run, before kSegment.
     kSegment,   // Comes with the sender's segment, for a receiver of the same user.
     kReady,     // Names the shm::PeerArea that the receiver may use, or 0 to stay unmapped.
     kRequests,  // The sender's request ring needs a thread.

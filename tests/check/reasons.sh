@@ -46,6 +46,8 @@ no-object           | ibv_dereg_mr gives ENOENT: the argument 0x[0-9a-f]+ is not
 below-limit         | cqe is -1, and must be at least 1
 page-protection     | write access is asked for, and the page at 0x[0-9a-f]+ is mapped read-only
 overwritten         | field of the ibv_mr at 0x[0-9a-f]+ has been overwritten
+link-fault          | has cut the link | ./impaired cut
+port-down           | port is down | ./impaired down
 "
 
 # The reasons' ids, each after its number.
@@ -66,6 +68,12 @@ test_each_is_reachable() {
   local reason message command reasons
   reasons=$(numbered_reasons | cut -d' ' -f2)
   (($(wc -w <<<"$reasons") >= 40)) || fail "the list of reasons is short"
+  cat >impaired <<'END'
+#!/bin/sh
+# An address of its own keeps the setting from the runs of other tests.
+exec hostverbs run --address 127.77.255.3 -- sh -c "hostverbs link 127.77.255.3 $1 && scenarios impatient"
+END
+  chmod +x impaired
   for reason in $reasons; do
     IFS='|' read -r _ message command < <(grep "^$reason " <<<"$table" | sed 's/ *| */|/g') ||
       fail "the table has no row for $reason"

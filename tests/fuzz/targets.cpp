@@ -89,7 +89,9 @@ struct Bench {
   std::vector<verbs::Mr*> regions;
   Nowhere nowhere;
   roce::Capture capture{""};
-  roce::TxBatch tx{nowhere, capture, driver.devices};
+  roce::TimerQueue timers{driver.loop, [] {}};
+  roce::Shaper shaper{driver, nowhere, capture, timers};
+  roce::TxBatch tx{shaper};
 };
 
 }  // namespace

@@ -174,8 +174,8 @@ std::optional<verbs::MappedProcess> LocalLink::mapped_process(uint32_t block) {
   const auto known = by_block_.find(block);
   if (known == by_block_.end() || !known->second->mapped()) return std::nullopt;
   const Peer::Side& side = known->second->side();
-  return verbs::MappedProcess{known->second, side.segment, side.fd.get(), known->second->pid(),
-                              side.thread};
+  return verbs::MappedProcess{known->second,        side.segment, side.fd.get(),
+                              known->second->pid(), side.thread,  &known->second->page()};
 }
 
 bool LocalLink::reach(uint32_t block) {

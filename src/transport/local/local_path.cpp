@@ -1,5 +1,6 @@
 #include "transport/local/local_path.hpp"
 
+#include "transport/local/peer_crossing.hpp"
 #include "verbs/mw.hpp"
 
 namespace hv::transport {
@@ -18,12 +19,13 @@ LocalPath::LocalPath(LocalLink& link, verbs::Qp& qp, std::optional<uint32_t> des
   if (dest_qpn) find_peer(block_of(*dest_qpn));
 }
 
-Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
+Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep, Timing timing) {
   if (is_local(wr.opcode)) [[unlikely]]
     return fast_.close(), verbs::execute_locally(qp_, wr);
   Outcome outcome;
   bool cancelled = true;
-  for (int tries = 0; cancelled && tries < 4; ++tries) outcome = attempt(wr, asleep, cancelled);
+  for (int tries = 0; cancelled && tries < 4; ++tries)
+    outcome = attempt(wr, asleep, timing, cancelled);
   const bool succeeded = outcome.done() || outcome.kind == Outcome::Kind::kCompleted;
   state_.conclude(succeeded ? Outcome{} : outcome);
   const bool in_hand = state_.holds_ring() || state_.receive_of() != 0;
@@ -32,7 +34,7 @@ Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
   const bool connected = qp_.type() == IBV_QPT_RC || qp_.type() == IBV_QPT_UC;
   // Observers must see every WR, so with them the fast path stays closed.
   if (succeeded && connected && !in_hand && peer_ && peer_->state() == Peer::State::kReady &&
-      !qp_.driver().observers) {
+      timing == Timing::kUntimed && !qp_.driver().observers) {
     fast_.open(*peer_);
   } else {
     fast_.close();
@@ -40,7 +42,7 @@ Outcome LocalPath::execute(const ibv_send_wr& wr, bool asleep) {
   return outcome;
 }
 
-Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) {
+Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, Timing timing, bool& cancelled) {
   cancelled = false;
   ibv_qp_attr& attr = qp_.attributes();
   const bool datagram = qp_.type() == IBV_QPT_UD;
@@ -68,7 +70,7 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   }
   if (datagram) request.qkey = qkey_of(wr, attr);
 
-  Try now{wr, request, hazard, asleep, RecvInfo::of(wr, qp_.number(), request.length)};
+  Try now{wr, request, hazard, asleep, timing, RecvInfo::of(wr, qp_.number(), request.length)};
   now.discards = !gathered.done();
   const std::optional<Outcome> resumed = state_.holds_ring() ? resume(now, buffers) : std::nullopt;
   Outcome outcome = resumed    ? *resumed
@@ -77,6 +79,7 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   cancelled = now.cancelled;
   if (sends) last_key_ = hazard.key();
   if (!outcome.done() && outcome.kind != Outcome::Kind::kCompleted) [[unlikely]] {
+    if (outcome.kind == Outcome::Kind::kPending) return outcome;
     if (outcome.kind != Outcome::Kind::kNotReady && !cancelled) own_.wants_wake = 1;
     if (is_reliable(qp_.type()) || outcome.kind == Outcome::Kind::kBusy ||
         outcome.kind == Outcome::Kind::kUnmapped || outcome.status == IBV_WC_LOC_PROT_ERR)
@@ -130,6 +133,10 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled) 
   if (qpn != kMulticastQpn)
     return Outcome::unanswered({Reason::kNoRoute, "remote_qpn", qpn, kMulticastQpn});
 
+  if (now.timing == Timing::kUntimed && served_ == 0 && !begun_ &&
+      qp_.driver().links.outbound(address.source, address.destination).takes_time())
+    return Outcome::pending();
+
   // Members are served in the order of their QP numbers, so a send that has to wait can go on where
   // it was.
   now.multicast = true;
@@ -151,6 +158,9 @@ Outcome LocalPath::send_to(Try& now, uint32_t qpn, Buffers& buffers) {
       [[unlikely]] {
     if (const Outcome found = find_peer(block); !found.done()) return found;
   }
+  if (may_be_impaired(qp_.driver(), *peer_)) [[unlikely]] {
+    if (const Outcome crossed = cross(now, qpn); !crossed.done()) return crossed;
+  }
   const QpView target(Owner(qp_.driver(), *peer_), qpn);
   generation_ = target.word.generation();
   if (qp_.type() == IBV_QPT_UD && state_.receive_of() != 0 && state_.receive_of() != qpn)
@@ -171,6 +181,41 @@ Outcome LocalPath::send_to(Try& now, uint32_t qpn, Buffers& buffers) {
   if (!inner_hint_) inner_hint_.emplace(own_.hazards, true);
   shm::Hazard inner(*inner_hint_, srqn, now.hazard.key());
   return respond(now, target, QpView(Owner(qp_.driver(), *owner), srqn), inner, buffers);
+}
+
+const queue::AddressVector& LocalPath::address_of(const ibv_send_wr& wr) const {
+  return qp_.type() == IBV_QPT_UD ? *static_cast<const queue::AddressVector*>(wr.wr.ud.ah)
+                                  : qp_.address();
+}
+
+// Gives kDone if the WR reaches the QP now. RC's losses by chance only take time, so they are
+// ImpairedPath's.
+[[gnu::noinline]] Outcome LocalPath::cross(const Try& now, uint32_t qpn) {
+  if (begun_) return {};
+  const fabric::Crossing crossing = crossing_to(qp_, address_of(now.wr), *peer_, qpn);
+  if (crossing.blocked) return Outcome::unanswered(crossing.blocked);
+  const bool untimed = now.timing == Timing::kUntimed && !now.multicast;
+  if (is_reliable(qp_.type())) {
+    if (2 * crossing.delay > retry_budget(qp_.attributes()))
+      return Outcome::unanswered(fabric::kSlowLink);
+    return untimed && crossing.any() ? Outcome::pending() : Outcome{};
+  }
+  if (untimed && crossing.takes_time()) return Outcome::pending();
+  for (uint32_t left = packets_of(now.request.length, now.request.mtu); left > 0; --left) {
+    if (crossing.loses_packet()) return Outcome::unanswered(fabric::kLossyLink);
+  }
+  return {};
+}
+
+std::optional<fabric::Crossing> LocalPath::crossing_of(const ibv_send_wr& wr) {
+  const queue::AddressVector& address = address_of(wr);
+  // A multicast is sent once, so only the sender's link decides when.
+  if (address.destination.is_multicast())
+    return qp_.driver().links.outbound(address.source, address.destination);
+  const uint32_t qpn =
+      qp_.type() == IBV_QPT_UD ? wr.wr.ud.remote_qpn & kQpnMask : qp_.attributes().dest_qp_num;
+  if (!find_peer(block_of(qpn)).done()) return std::nullopt;
+  return crossing_to(qp_, address, *peer_, qpn);
 }
 
 Outcome LocalPath::respond(Try& now, const QpView& target, const QpView& resources,
@@ -221,8 +266,9 @@ Outcome LocalPath::run(Responder& responder, const Try& now, Buffers& buffers) {
   }
   if (outcome.done()) outcome = responder.invalidate();
   if (!outcome.done()) return outcome;
-  return now.multicast ? responder.publish()
-                       : qp_.sq.complete_with(wr, [&] { return responder.publish(); });
+  return now.multicast || now.timing == Timing::kArrived
+             ? responder.publish()
+             : qp_.sq.complete_with(wr, [&] { return responder.publish(); });
 }
 
 // True if nothing has come from the peer since the last call, so that this is a stream and no

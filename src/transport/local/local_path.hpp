@@ -6,15 +6,25 @@
 
 namespace hv::transport {
 
-// The QP's send lock guards it.
-class LocalPath final : public verbs::Path {
+// An ImpairedPath owns it, and makes it a verbs::Path. The QP's send lock guards it.
+class LocalPath {
  public:
+  // How far a WR has got on a link that has a delay or a rate.
+  enum class Timing {
+    kUntimed,  // It has not set out. On such a link execute() does nothing, and gives kPending.
+    kArrived,  // It takes effect now, and completes later.
+    kDue,      // It may complete now too.
+  };
+
   LocalPath(LocalLink& link, verbs::Qp& qp, std::optional<uint32_t> dest_qpn);
 
-  Outcome execute(const ibv_send_wr& wr, bool asleep) override;
-  [[nodiscard]] bool has_begun_waiting() const override { return begun_; }
-  void abandon() override;
-  void drop_dead_peer() override;
+  // These four are as in verbs::Path.
+  Outcome execute(const ibv_send_wr& wr, bool asleep, Timing timing);
+  [[nodiscard]] bool has_begun_waiting() const { return begun_; }
+  void abandon();
+  void drop_dead_peer();
+  // What a WR would meet on its way. Nothing if its peer is not ready.
+  std::optional<fabric::Crossing> crossing_of(const ibv_send_wr& wr);
 
  private:
   // What the steps of one try of a WR share.
@@ -23,16 +33,19 @@ class LocalPath final : public verbs::Path {
     const Request& request;
     shm::Hazard& hazard;
     bool asleep;
+    Timing timing;
     RecvInfo message;
     bool discards = false;  // The local buffers are bad, so the response is dropped.
     bool multicast = false;
     bool cancelled = false;  // See Responder::cancelled().
   };
 
-  Outcome attempt(const ibv_send_wr& wr, bool asleep, bool& cancelled);
+  Outcome attempt(const ibv_send_wr& wr, bool asleep, Timing timing, bool& cancelled);
   std::optional<Outcome> resume(const Try& now, const Buffers& buffers);
   Outcome send_datagram(Try& now, uint32_t qpn, Buffers& buffers);
   Outcome send_to(Try& now, uint32_t qpn, Buffers& buffers);
+  Outcome cross(const Try& now, uint32_t qpn);
+  [[nodiscard]] const queue::AddressVector& address_of(const ibv_send_wr& wr) const;
   Outcome respond(Try& now, const QpView& target, const QpView& resources, shm::Hazard& hazard,
                   Buffers& buffers);
   Outcome run(Responder& responder, const Try& now, Buffers& buffers);

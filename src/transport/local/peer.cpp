@@ -90,7 +90,15 @@ bool Peer::hear_hello() {
   hello_ = hello;
   trusted_ = os::is_our_user(sender);
   if (!trusted_ || driver_.profile.packets_only) return hear_segment({});
-  return tell({WakeUp::Kind::kSegment}, driver_.segment.fd());
+  return tell({WakeUp::Kind::kPage}, driver_.links.page().fd()) &&
+         tell({WakeUp::Kind::kSegment}, driver_.segment.fd());
+}
+
+void Peer::hear_page(os::Fd file) {
+  if (state() != State::kGreeting) return;
+  page_ = fabric::MappedPage::adopt(std::move(file));
+  if (page_ && page_->identity() == driver_.links.page().identity()) page_.reset();
+  if (page_) page_->close_descriptor();
 }
 
 // With an empty `segment`, the peer stays unmapped.
@@ -126,7 +134,9 @@ bool Peer::hear(std::span<std::byte> buffer, const Reader& reader) {
     }
     WakeUp wake_up{};
     std::memcpy(static_cast<void*>(&wake_up), buffer.data(), sizeof wake_up);
-    if (wake_up.kind == WakeUp::Kind::kSegment) {
+    if (wake_up.kind == WakeUp::Kind::kPage) {
+      hear_page(std::move(passed));
+    } else if (wake_up.kind == WakeUp::Kind::kSegment) {
       if (!hear_segment(std::move(passed))) return false;
     } else if (wake_up.kind == WakeUp::Kind::kReady) {
       hear_ready(wake_up.name);

@@ -70,6 +70,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   [[nodiscard]] Outcome await_greeting() const;
   [[nodiscard]] queue::Token token() const { return side_->token; }
   [[nodiscard]] Side& side() { return *side_; }
+  // The page of a mapped peer's run, which may be ours.
+  [[nodiscard]] fabric::Page& page() const { return *(page_ ? *page_ : driver_.links.page()); }
   [[nodiscard]] bool mapped() const {
     return state() == State::kMapped || state() == State::kReady;
   }
@@ -113,6 +115,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   // Under the control mutex. If the socket is full, the message waits for room.
   bool send_or_queue(std::span<const std::byte> message, int passed = -1);
   bool hear_hello();
+  void hear_page(os::Fd file);
   bool hear_segment(os::Fd segment);
   bool tell(verbs::WakeUp wake_up, int passed = -1);
   void sweep_imports();
@@ -132,6 +135,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   const os::Instant since_ = os::Clock::now();
   std::atomic<State> state_{State::kGreeting};
   os::Relaxed<bool> closed_;
+  // Empty if the peer is in our run. Like `side_`, it is constant once the peer is mapped.
+  std::optional<fabric::MappedPage> page_;
   std::unique_ptr<Side> side_;
   os::SpinLock channels_lock_;
   // The eventfds that we have asked for.

@@ -2,6 +2,8 @@
 // keys.
 #include "transport/local/fast_path.hpp"
 
+#include "transport/local/peer_crossing.hpp"
+
 namespace hv::transport {
 
 using queue::Cqe;
@@ -34,6 +36,9 @@ void FastPath::open(Peer& peer) {
       qp_.sq.has_waiting() || ignores(seen.record, seen.word.state(), request) ||
       seen.record.mtu != mtu_ || (seen.word.state() == IBV_QPS_RTR && !seen.progress.established) ||
       seen.being_resized())
+    return false;
+  // `hostverbs link` advances the epoch, which is why a warm WR need not ask this.
+  if (may_be_impaired(qp_.driver(), *peer_) && crossing_to(qp_, qp_.address(), *peer_, qpn_).any())
     return false;
   target_.emplace(seen);
   state_.payloads.follow(seen);

@@ -40,6 +40,7 @@ void Polling::remove(const UdpSocket& socket) {
     polled_alone_ = false;
     busiest_ = nullptr;
   }
+  shaper_.flush(socket);
   sources_.remove_if([&](const Source& source) { return source.socket == &socket; });
 }
 
@@ -73,6 +74,8 @@ void Polling::poll(bool awake) {
   if (awake) polls_ = polls_ + 1;
   if (!receiver_.lock.try_lock_or_yield()) return;
   const std::lock_guard held(receiver_.lock, std::adopt_lock);
+  shaper_.send_due();
+  receiver_.receive_due();
   // An ACK may outlast this poll only if libc's calls reach the shim, which hears of _exit and
   // exec.
   if (!busiest_ || receive(*busiest_, awake && polled_alone_ && mr::events::hears_mappings)) return;
@@ -111,7 +114,8 @@ os::Instant Polling::wind_down() {
   // Another thread, or the code that a signal interrupted, may never let go.
   if (!receiver_.lock.try_lock_until(os::Clock::now() + 100ms)) return {};
   const std::lock_guard held(receiver_.lock, std::adopt_lock);
-  const os::Instant until = receiver_.flush_last_acks();
+  os::Instant until;
+  shaper_.flush_all([&] { until = receiver_.flush_last_acks(); });
   end_polling();
   return until;
 }

@@ -14,8 +14,8 @@ namespace hv::roce {
 // Its callers do not hold the RX lock.
 class Polling final : public verbs::Poller {
  public:
-  Polling(verbs::Driver& driver, Receiver& receiver, TimerQueue& timers)
-      : driver_(driver), receiver_(receiver), timers_(timers) {}
+  Polling(verbs::Driver& driver, Receiver& receiver, Shaper& shaper, TimerQueue& timers)
+      : driver_(driver), receiver_(receiver), shaper_(shaper), timers_(timers) {}
 
   void add(UdpSocket& socket);
   void remove(const UdpSocket& socket);
@@ -45,6 +45,7 @@ class Polling final : public verbs::Poller {
 
   verbs::Driver& driver_;
   Receiver& receiver_;
+  Shaper& shaper_;
   TimerQueue& timers_;
 
   // Guarded by the RX lock.

@@ -14,9 +14,9 @@ constexpr std::byte kRcAck{0x11};
 
 }  // namespace
 
-Receiver::Receiver(verbs::Driver& driver, transport::IpcSender& post, uint32_t block,
-                   const Capture& capture, TimerQueue& timers, DeferredWork& deferred)
-    : tx(post, capture, driver.devices),
+Receiver::Receiver(verbs::Driver& driver, Shaper& shaper, uint32_t block, const Capture& capture,
+                   TimerQueue& timers, DeferredWork& deferred)
+    : tx(shaper),
       driver_(driver),
       block_(block),
       capture_(capture),
@@ -57,8 +57,10 @@ Receiver::Got Receiver::receive(UdpSocket& socket, bool delay_acks) {
   // What a process of this host sends, it records itself.
   if (capture_ && !capture_.shared() && !driver_.devices.host.knows(batch.flow.source))
     capture_.record(batch);
+  const size_t delayed = delayed_.size();
   split(batch, false);
-  return finish_batch(delay_acks);
+  const Got got = finish_batch(delay_acks);
+  return delayed_.size() > delayed ? Got::kQpPackets : got;
 }
 
 void Receiver::receive_bounces(UdpSocket& socket) {
@@ -85,6 +87,10 @@ void Receiver::split(const RxBatch& batch, bool passed) {
   // A piggybacked ACK comes behind its request, but its completion belongs before.
   const bool ack_last = packets > 1 && batch.bytes[(packets - 1) * batch.segment] == kRcAck &&
                         batch.bytes[0] <= kLastRcWrite;
+  std::optional<fabric::Crossing> crossing;
+  if (driver_.observers || driver_.links.page()->is_impaired() ||
+      driver_.shared.links.any_interface_down) [[unlikely]]
+    crossing = crossing_of(batch.flow);
   for (size_t turn = 0; turn < packets; ++turn) {
     const size_t index = ack_last ? (turn + packets - 1) % packets : turn;
     const size_t at = index * batch.segment;
@@ -93,23 +99,34 @@ void Receiver::split(const RxBatch& batch, bool passed) {
       counters_.malformed.add();
     } else if (!is_intact(batch.flow, static_cast<uint16_t>(index), bytes)) {
       counters_.corrupt.add();
-    } else if (driver_.observers && (addressee(*packet) == block_ || addressee(*packet) == 0)) {
-      apply_fate(batch, *packet, bytes, passed);
+    } else if (crossing && (addressee(*packet) == block_ || addressee(*packet) == 0)) {
+      apply_fate(batch, *packet, bytes, passed, *crossing);
     } else {
       dispatch(batch, *packet, bytes, passed);
     }
   }
 }
 
-void Receiver::apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed) {
-  verbs::Fate fate{driver_.devices.is_down_at(batch.flow.destination) ? 0U : 1U};
+fabric::Crossing Receiver::crossing_of(const Flow& flow) const {
+  const fabric::Crossing crossing = driver_.links.inbound(flow.source, flow.destination);
+  const bool applied = ShapedMark::is_in(flow.traffic_class) && !crossing.blocked &&
+                       ShapedMark::applies_to(flow, driver_);
+  return applied ? fabric::Crossing() : crossing;
+}
+
+// The link's settings and the observers' faults add up.
+void Receiver::apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed,
+                          const fabric::Crossing& crossing) {
+  const bool has_room = !crossing.takes_time() || delayed_.size() < kMaxDelayed;
+  if (!has_room) return counters_.overflow.add();  // Before it can use up any of the rate.
+  verbs::Fate fate{crossing.blocked || crossing.loses_packet() ? 0U : 1U, crossing.delay};
   fate.device = driver_.devices.at(batch.flow.destination);
   driver_.observers.tell(&verbs::Observer::decide, fate);
   for (unsigned copy = 0; copy < fate.copies; ++copy) {
-    if (fate.delay == os::Duration()) {
+    if (fate.delay == os::Duration() && crossing.rate == 0) {
       dispatch(batch, packet, bytes, passed);
     } else {
-      delay(batch, bytes, os::Clock::now() + fate.delay);
+      delay(batch, bytes, crossing.book(os::Clock::now(), bytes.size()) + fate.delay);
     }
   }
 }

@@ -12,8 +12,8 @@ class Receiver final : TimerQueue::Entry {
  public:
   enum class Got { kNothing, kOther, kQpPackets };
 
-  Receiver(verbs::Driver& driver, transport::IpcSender& post, uint32_t block,
-           const Capture& capture, TimerQueue& timers, DeferredWork& deferred);
+  Receiver(verbs::Driver& driver, Shaper& shaper, uint32_t block, const Capture& capture,
+           TimerQueue& timers, DeferredWork& deferred);
 
   void add(Transport& transport);
   void remove(Transport& transport);
@@ -24,6 +24,11 @@ class Receiver final : TimerQueue::Entry {
   void receive_bounces(UdpSocket& socket);
   // Packets that came from another process of this host.
   void receive_passed(const RxBatch& batch);
+
+  // Takes in the delayed packets whose time has come, so that they need not wait for the timer.
+  void receive_due() {
+    if (!delayed_.empty() && delayed_.begin()->first <= os::Clock::now()) expire();
+  }
 
   void flush_acks();
   // For a process that is about to end. Returns until when peers may still ask for a lost ACK.
@@ -43,7 +48,9 @@ class Receiver final : TimerQueue::Entry {
   };
 
   void split(const RxBatch& batch, bool passed);
-  void apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed);
+  [[nodiscard]] fabric::Crossing crossing_of(const Flow& flow) const;
+  void apply_fate(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed,
+                  const fabric::Crossing& crossing);
   void expire() override;
   void dispatch(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed);
   void deliver(const RxBatch& batch, const Packet& packet, Bytes bytes);

@@ -94,10 +94,25 @@ void Transport::expire() {
 }
 
 void Transport::finish_oldest(const Outcome& outcome) {
-  // The requester has done all the waiting.
-  qp_.sq.finish_oldest(outcome.done() ? outcome
-                                      : Outcome::failed(static_cast<ibv_wc_status>(outcome.status),
-                                                        outcome.fault, outcome.sge));
+  if (outcome.done()) return qp_.sq.finish_oldest(outcome);
+  // The requester has done all the waiting. All that it knows of a link's fault is the silence.
+  Fault fault = outcome.fault;
+  if (fault.reason == Reason::kNoAnswer) fault = explain_silence().value_or(fault);
+  qp_.sq.finish_oldest(
+      Outcome::failed(static_cast<ibv_wc_status>(outcome.status), fault, outcome.sge));
+}
+
+// The peer's settings are known if its device is in our run, as in a cluster.
+std::optional<Fault> Transport::explain_silence() const {
+  verbs::Driver& driver = qp_.driver();
+  const Flow& flow = route_.flow;
+  if (driver.devices.is_down_at(flow.source)) return fabric::kOwnPortDown;
+  fabric::Page* ours = &*driver.links.page();
+  const fabric::Crossing crossing(
+      {ours, flow.source}, {ours->find_port(flow.destination) ? ours : nullptr, flow.destination});
+  if (crossing.blocked) return crossing.blocked;
+  if (2 * crossing.delay > transport::retry_budget(qp_.attributes())) return fabric::kSlowLink;
+  return std::nullopt;
 }
 
 Outcome Transport::transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
@@ -133,12 +148,17 @@ Outcome Transport::send_datagram(const ibv_send_wr& wr, bool by_udp) {
     return {};
   }
   const Route route{by_udp ? socket->get() : nullptr,
-                    {address.source, address.destination, kRocePort, address.traffic_class},
+                    {address.source, address.destination, kRocePort,
+                     ShapedMark::removed_from(address.traffic_class)},
                     block_of(qpn)};
   return send_unreliable(wr, route, {.qpn = qpn, .qkey = transport::qkey_of(wr, qp_.attributes())});
 }
 
 Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Packet to) {
+  if (const std::optional<os::Instant> until = wire_.shaper.pause_for(route.flow)) [[unlikely]] {
+    qp_.sq.retry_at(os::Clock::now(), *until);
+    return Outcome::pending();
+  }
   const TxPool::Lease tx(wire_.tx_pool);  // Before the hazard pointer, as in drive().
   const shm::Hazard hazard(hint_, qp_.number(), 0);
   transport::Buffers buffers;

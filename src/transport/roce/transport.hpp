@@ -61,6 +61,7 @@ class Transport final : public verbs::Path, Requester::Host, TimerQueue::Entry {
   template <class Step>
   void lock_and_drive(Step step);
   [[nodiscard]] bool sends() const;
+  [[nodiscard]] std::optional<Fault> explain_silence() const;
   Outcome send_unreliable(const ibv_send_wr& wr, const Route& route, Packet header);
 
   Wire& wire_;

@@ -14,24 +14,8 @@ constexpr size_t kTxBatches = 4;
 
 }  // namespace
 
-transport::IpcMessage message_for(transport::IpcMessage::Kind kind, const Flow& flow,
-                                  size_t segment) {
-  return {.kind = kind,
-          .segment = static_cast<uint16_t>(segment),
-          .source_port = flow.source_port,
-          .traffic_class = flow.traffic_class,
-          .source = flow.source,
-          .destination = flow.destination};
-}
-
-Flow flow_of(const transport::IpcMessage& ipc) {
-  return {ipc.source, ipc.destination, ipc.source_port, static_cast<uint8_t>(ipc.traffic_class)};
-}
-
-TxBatch::TxBatch(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices)
-    : post_(post),
-      capture_(capture),
-      devices_(devices),
+TxBatch::TxBatch(Shaper& shaper)
+    : shaper_(shaper),
       buffer_(os::Mapping::zeroed(kSkew + transport::IpcMessage::kLongestBody)),
       start_(buffer_.data() + kSkew) {}
 
@@ -53,6 +37,9 @@ std::byte* TxBatch::begin(const Route& route, const Packet& header, size_t paylo
 }
 
 void TxBatch::commit() {
+  // Each ICRC covers its packet's place in the batch, so no packet can be taken out later.
+  if (shaper_.loses_packet(route_.flow)) [[unlikely]]
+    return;
   seal(route_.flow, count_++, {start_ + size_, pending_});
   size_ += pending_;
 }
@@ -63,26 +50,15 @@ void TxBatch::send() {
     std::array<std::byte, kAckSize> alone;
     if (has_room(route, alone.size())) {
       add(route, ack);
-    } else {
+    } else if (!shaper_.loses_packet(route.flow)) {
       encode(ack, 0, alone.data());
       seal(route.flow, 0, alone);
-      transmit(route, alone, alone.size());
+      lost_ |= !shaper_.send(route, alone, alone.size());
     }
   }
   if (std::exchange(count_, 0) > 0) {
-    transmit(route_, {start_, std::exchange(size_, 0)}, segment_);
+    lost_ |= !shaper_.send(route_, {start_, std::exchange(size_, 0)}, segment_);
   }
-}
-
-void TxBatch::transmit(const Route& route, Bytes bytes, size_t segment) {
-  if (devices_.is_down_at(route.flow.source)) return;
-  const Flow& flow = route.flow;
-  if (capture_) capture_.record({flow, bytes, segment});
-  lost_ |=
-      route.socket
-          ? !route.socket->send(flow.destination, flow.traffic_class, bytes, segment)
-          : !post_.post(route.block,
-                        message_for(transport::IpcMessage::Kind::kPackets, flow, segment), bytes);
 }
 
 void TxBatch::flush() {
@@ -90,8 +66,8 @@ void TxBatch::flush() {
   lost_ = false;
 }
 
-TxPool::TxPool(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices) {
-  for (size_t i = 0; i < kTxBatches; ++i) slots_.emplace_back(post, capture, devices);
+TxPool::TxPool(Shaper& shaper) {
+  for (size_t i = 0; i < kTxBatches; ++i) slots_.emplace_back(shaper);
 }
 
 TxPool::Lease::Lease(TxPool& pool) {

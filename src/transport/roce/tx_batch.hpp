@@ -4,35 +4,13 @@
 #include <deque>
 
 #include "os/spin_lock.hpp"
-#include "transport/ipc.hpp"
-#include "transport/roce/capture.hpp"
-#include "verbs/device.hpp"
+#include "transport/roce/shaper.hpp"
 
 namespace hv::roce {
 
-// Between processes of one host, a letter stands for the IP and UDP headers.
-transport::IpcMessage message_for(transport::IpcMessage::Kind kind, const Flow& flow,
-                                  size_t segment = 0);
-Flow flow_of(const transport::IpcMessage& ipc);
-
-// The way to a peer.
-struct Route {
-  UdpSocket* socket = nullptr;  // Or else by letter, to the holder of the block.
-  Flow flow;
-  uint32_t block = 0;  // A batch goes whole to one socket, so it never has two.
-
-  [[nodiscard]] bool leads_back(const RxBatch& batch) const {
-    return socket ? batch.block == 0 && batch.flow.source == flow.destination &&
-                        batch.flow.destination == flow.source
-                  : batch.block == block;
-  }
-  bool operator==(const Route&) const = default;
-};
-
 class TxBatch {
  public:
-  // Nothing leaves from a device whose port is down.
-  TxBatch(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices);
+  explicit TxBatch(Shaper& shaper);
 
   // Returns where the payload goes. Without commit() the packet is forgotten.
   std::byte* begin(const Route& route, const Packet& header, size_t payload);
@@ -47,11 +25,8 @@ class TxBatch {
  private:
   [[nodiscard]] bool has_room(const Route& route, size_t size) const;
   void send();
-  void transmit(const Route& route, Bytes bytes, size_t segment);
 
-  transport::IpcSender& post_;
-  const Capture& capture_;
-  verbs::Devices& devices_;
+  Shaper& shaper_;
   os::Mapping buffer_;
   std::byte* const start_;
   Route route_;
@@ -66,8 +41,7 @@ class TxBatch {
 // The TX batches of the threads that post.
 class TxPool {
   struct Slot {
-    Slot(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices)
-        : batch(post, capture, devices) {}
+    explicit Slot(Shaper& shaper) : batch(shaper) {}
 
     TxBatch batch;
     os::SpinLock lock;  // Comes after a QP's send lock.
@@ -89,7 +63,7 @@ class TxPool {
     Slot* slot_ = nullptr;
   };
 
-  TxPool(transport::IpcSender& post, const Capture& capture, verbs::Devices& devices);
+  explicit TxPool(Shaper& shaper);
 
  private:
   std::deque<Slot> slots_;

@@ -8,10 +8,11 @@ Wire::Wire(verbs::Driver& driver, transport::IpcSender& post_office, uint32_t bl
       alarm_(driver.loop, [this] { run_control_work(); }),
       post(post_office),
       pushes_directly(!settings.doorbell),
-      tx_pool(post, capture_, driver.devices),
       timers(driver.loop, [this] { run_timers(); }),
-      receiver(driver, post, block, capture_, timers, deferred_),
-      polling(driver, receiver, timers),
+      shaper(driver, post, capture_, timers),
+      tx_pool(shaper),
+      receiver(driver, shaper, block, capture_, timers, deferred_),
+      polling(driver, receiver, shaper, timers),
       ports(driver, post, block, polling, alarm_) {}
 
 void Wire::run_timers() {

@@ -35,8 +35,9 @@ class Wire {
  public:
   transport::IpcSender& post;
   const bool pushes_directly;
-  TxPool tx_pool;
   TimerQueue timers;
+  Shaper shaper;
+  TxPool tx_pool;
   Receiver receiver;
   Polling polling;
   UdpPorts ports;

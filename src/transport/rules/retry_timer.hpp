@@ -20,6 +20,11 @@ constexpr os::Duration ack_timeout(const ibv_qp_attr& attr) {
   return os::Duration(int64_t{4096} << (attr.timeout == 0 ? 31 : attr.timeout));
 }
 
+// How long a reliable QP waits for an answer in all, before it gives up.
+constexpr os::Duration retry_budget(const ibv_qp_attr& attr) {
+  return (attr.retry_cnt + 1) * ack_timeout(attr);
+}
+
 // The time that counts as one retry. With no timeout an adapter makes none, but `ps` should show
 // the wait.
 inline os::Duration retry_delay(const Outcome& outcome, const ibv_qp_attr& attr) {
