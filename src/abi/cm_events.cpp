@@ -263,11 +263,7 @@ HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** f
         event->param.conn.private_data = event->private_data.data();
       }
       if (verbs::CallObserver* observer = verbs::call_observer; observer && event->status != 0) {
-        const sockaddr* to = &event->id->route.addr.dst_addr;
-        const std::optional<os::Address> host = os::Address::from(to);
-        observer->connection_failed(
-            *event,
-            host && cm::Ports::has_holder({uint16_t(event->id->ps), os::port_of(to), *host}));
+        observer->connection_failed(*event);
       }
       check::fetched(*event);
       *fetched = event.release();

@@ -111,8 +111,9 @@ bool has_one_sided_wire(const shm::QpRecord& ours, const shm::QpRecord& theirs) 
 std::string explain_one_sided_wire(const shm::QpRecord& ours) {
   return ours.statistics.link == LinkKind::kWire
              ? "this process has --wire or --pcap, and its peer on this host lacks the option, so "
-               "the peer gets none of its packets"
-             : "the peer has --wire or --pcap, and this process lacks the option, so it gets none "
+               "no packet reaches the peer"
+             : "the peer has --wire or --pcap, and this process lacks the option, so it receives "
+               "none "
                "of the peer's packets";
 }
 

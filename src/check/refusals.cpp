@@ -42,14 +42,6 @@ std::vector<Detail> call_details(Reporter& reporter, Site site) {
   return details;
 }
 
-// True if the id's requests go out as packets, to an address of this host.
-bool uses_wire_on_this_host(const rdma_cm_id& id) {
-  const std::optional<os::Address> host = os::Address::from(&id.route.addr.dst_addr);
-  if (!host || !id.verbs) return false;
-  const verbs::Driver& driver = verbs::Context::of(id.verbs).driver;
-  return driver.router().uses_wire(*host) && driver.devices.host.knows(*host);
-}
-
 Rule rule_for_refusal(const verbs::Call* call, int error, const Fault& fault) {
   const std::string verb = verb_of(call);
   if (fault.subject == std::string_view(verbs::kRoceV1.subject)) return Rule::kRoceV1Gid;
@@ -91,11 +83,8 @@ std::string describe_address(const sockaddr& address) {
 }
 
 // A CM event's name, and what its status means. The name is null for an event that is no failure.
-std::pair<const char*, std::string> describe_event(const rdma_cm_event& event, bool port_is_bound) {
-  const char* nobody = port_is_bound && uses_wire_on_this_host(*event.id)
-                           ? "nobody listens there for packets; if the process that has bound that "
-                             "port does listen, it lacks the --wire or --pcap that this process has"
-                           : "nobody listens there, or the peer's process has ended";
+std::pair<const char*, std::string> describe_event(const rdma_cm_event& event) {
+  constexpr const char* kNobody = "nobody listens there, or the peer's process has ended";
   const std::string error =
       event.status < 0 ? errno_name(-event.status) : std::to_string(event.status);
   switch (event.event) {
@@ -104,14 +93,14 @@ std::pair<const char*, std::string> describe_event(const rdma_cm_event& event, b
     case RDMA_CM_EVENT_REJECTED:
       return {"REJECTED",
               fmt::format("{} (status {})",
-                          event.status == 8    ? nobody
+                          event.status == 8    ? kNobody
                           : event.status == 28 ? "the peer called rdma_reject, or destroyed its id"
                                                : "the peer's connection manager refused",
                           error)};
     case RDMA_CM_EVENT_UNREACHABLE:
       return {"UNREACHABLE",
               fmt::format("{} (status {})",
-                          event.status == 1  ? nobody
+                          event.status == 1  ? kNobody
                           : event.status > 0 ? "the peer called rdma_reject"
                                              : "no answer came; the peer is stopped, its backlog "
                                                "is full, or UDP port 4791 is closed",
@@ -182,8 +171,8 @@ class RefusalRules final : public verbs::CallObserver {
     });
   }
 
-  void connection_failed(const rdma_cm_event& event, bool port_is_bound) override {
-    const auto [name, meaning] = describe_event(event, port_is_bound);
+  void connection_failed(const rdma_cm_event& event) override {
+    const auto [name, meaning] = describe_event(event);
     if (!name) return;
     with_reporter([&, name = name, meaning = meaning](Reporter& reporter, Site site) {
       reporter.report({Rule::kConnectionFailed, site, {.subject = name}}, [&] {

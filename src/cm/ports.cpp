@@ -153,11 +153,6 @@ std::unique_ptr<Ports::Source> Ports::claim_source(uint16_t space) {
          {Reason::kPastLimit, "source ports", kRuns * kRunLength + 1, kRuns * kRunLength});
 }
 
-bool Ports::has_holder(const Service& service) {
-  const auto is_bound = [](const Service& holder) { return os::is_bound(name_of(holder)); };
-  return is_bound(service) || std::ranges::any_of(wider_than(service), is_bound);
-}
-
 bool Ports::deliver(const Service& service, const verbs::MadPeer& sender, const verbs::Mad& mad) {
   const Envelope envelope{sender, mad};
   const auto taken_by = [&](const Service& holder) {

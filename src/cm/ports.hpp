@@ -51,9 +51,6 @@ class Ports {
   [[nodiscard]] bool is_shared(const std::shared_ptr<Binding>& claim) const;
   std::unique_ptr<Source> claim_source(uint16_t space);
 
-  // True if a process of this host has bound a port that takes requests for the service. Any thread
-  // may ask.
-  static bool has_holder(const Service& service);
   // Sends a request to the process that holds its port, or queues the request if that socket is
   // full. False if no process holds the port.
   bool deliver(const Service& service, const verbs::MadPeer& sender, const verbs::Mad& mad);

@@ -61,8 +61,7 @@ class CallObserver {
   virtual void over_acknowledged(const Object&, const char* kind, unsigned events, int fetched) = 0;
   // The call destroys an object of which more events were acknowledged than fetched.
   virtual void destroyed_with_surplus(const char* kind, int surplus) = 0;
-  // `port_is_bound` says that a process of this host has bound the destination's CM port.
-  virtual void connection_failed(const rdma_cm_event& event, bool port_is_bound) = 0;
+  virtual void connection_failed(const rdma_cm_event& event) = 0;
 
  protected:
   ~CallObserver() = default;

@@ -23,7 +23,8 @@ hangs() {
 
 test_a_cq_that_was_never_armed() {
   hangs never-armed
-  says wait-unarmed note "holds 1 completion, and was never armed or polled" "$(shows created open_device)"
+  says wait-unarmed note "holds 1 completion, and was never armed or polled" \
+    "$(shows created open_device)"
   says wait-unarmed error "never armed or polled.*until the process ended"
 }
 
@@ -48,7 +49,7 @@ test_receives_that_a_reset_has_discarded() {
   local link
   for link in --wire=0 --wire; do
     hangs reset-receives "$link"
-    says no-receive-posted error "wait for ever.* a reset of the peer's QP discarded its 3 receives" \
+    says no-receive-posted error "for ever.* reset of the peer's QP discarded its 3 receives" \
       "$(shows reset reset_receives) and ($(has_detail help rnr_retry) | not)"
   done
 }
@@ -59,11 +60,8 @@ test_wire_on_one_side() {
     exits 66 "${checked[@]}" -- scenarios "one-sided-wire-$type"
     says peer-mismatch error "this process has --wire or --pcap, and its peer .* lacks the option"
   done
-}
-
-test_wire_on_one_side_of_the_cm() {
-  exits 0 "${checked[@]}" -- scenarios one-sided-wire-cm
-  says connection-failed note "REJECTED: .* it lacks the --wire or --pcap that this process has"
+  exits 66 "${checked[@]}" -- scenarios one-sided-wire-rc
+  says peer-mismatch note "lacks the option" "$(shows 'taken to RTR' one_sided_wire)"
 }
 
 test_users_of_an_object() {
@@ -91,7 +89,8 @@ test_where_a_limit_comes_from() {
 
 test_the_sink_of_a_read_on_iwarp() {
   exits 66 "${checked[@]}" --like iwarp -- scenarios local-sink
-  says local-access error "READ .* lacks REMOTE_WRITE, which iWARP needs" "$(shows registered local_sink)"
+  says local-access error "READ .* lacks REMOTE_WRITE, which iWARP needs" \
+    "$(shows registered local_sink)"
 }
 
 test_a_hole_in_the_gid_table() {

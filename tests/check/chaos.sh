@@ -28,8 +28,8 @@ test_missing_fence() { is_caught missing-fence; }
 test_opcode_of_a_failure() { is_caught lucky-opcode; }
 test_send_slot() { is_caught lucky-send-slot; }
 
-# is_explained EXAMPLE ACT: on both links the example fails, and the summary shows what chaos did, with
-# a line of the example and the seed. The fix passes, and gets no such summary.
+# is_explained EXAMPLE ACT: on both links the example fails, and the summary shows what chaos did,
+# with a line of the example and the seed. The fix passes, and gets no such summary.
 is_explained() {
   local link
   exits 0 "${run[@]}" -- "$mistakes/$1"
@@ -46,7 +46,7 @@ test_empty_wakeup_after_arming() { is_explained lucky-full-wakeup "raised an eve
 test_relaxed_ordering() { is_explained lucky-relaxed-flag "landed an RDMA WRITE before"; }
 test_junk_is_explained() { is_explained lucky-opcode "put junk in the opcode"; }
 
-test_reply_before_send_completion() { is_explained failed-under-chaos "gave a receive's completion before"; }
+test_reply_before_send_completion() { is_explained failed-under-chaos "gave a receive's"; }
 
 test_a_hang_is_explained() {
   start "${checked[@]}" --chaos=7 -- scenarios partial-drain

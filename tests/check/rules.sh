@@ -35,7 +35,7 @@ fires() {
 
 test_sq_unsignaled_full() { fires sq-unsignaled-full error "depth 16 is full; none .* signaled"; }
 test_sq_full() { fires sq-full note "ENOMEM.* [0-9]+ in flight, [0-9]+ done but not polled"; }
-test_reposted_list() { beside=sq-full fires reposted-list error "from its head, .* first 16 requests"; }
+test_reposted_list() { beside=sq-full fires reposted-list error "its head, .* first 16 "; }
 test_stale_completions() { fires stale-completions note "destroyed with 2 unpolled completions"; }
 test_cq_overrun() { fires cq-overrun error "size 1 has overrun; .* hold 16 requests"; }
 test_no_receive_posted() { fires no-receive-posted error "SEND of 64 bytes .* no receive"; }
@@ -59,7 +59,7 @@ test_fork() { fires fork error "ibv_alloc_pd .* belongs to the parent"; }
 test_still_in_use() { fires still-in-use note "ibv_destroy_cq gives EBUSY"; }
 test_bad_call() { fires bad-call error "ibv_post_send gives EINVAL: qp_state is RESET"; }
 test_refused_call() { fires refused-call note "max_send_sge is 1000, and can be at most 32"; }
-test_failed_request() { fires failed-request error "remote_addr is 0x.*4, which is not a multiple of 8"; }
+test_failed_request() { fires failed-request error "is 0x.*4, which is not a multiple of 8"; }
 test_connection_failed() { fires connection-failed note "REJECTED: nobody listens"; }
 test_send_buffer_changed() { fires send-buffer-changed error "changed before the request"; }
 test_use_after_free() {

@@ -1,6 +1,5 @@
 // Programs that wait for something that never comes, and a few that only seem to.
 #include <poll.h>
-#include <rdma/rdma_cma.h>
 #include <stdlib.h>
 
 #include "scenarios.h"
@@ -79,24 +78,7 @@ static void one_sided_wire(enum ibv_qp_type type) {
 static void one_sided_wire_rc(void) { one_sided_wire(IBV_QPT_RC); }
 static void one_sided_wire_ud(void) { one_sided_wire(IBV_QPT_UD); }
 
-static void one_sided_wire_cm(void) {
-  EXPECT(ibv_close_device(context) == 0);
-  if (!serving) setenv("HOSTVERBS_WIRE", "1", 1);
-  struct rdma_cm_id* id = NULL;
-  struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
-  EXPECT(rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) == 0);
-  if (serving)
-    EXPECT(rdma_bind_addr(id, (struct sockaddr*)&address) == 0 && rdma_listen(id, 1) == 0);
-  const uint16_t port = rdma_get_src_port(id);
-  exchange(&port, &address.sin_port, sizeof port);
-  if (serving) return;
-  EXPECT(rdma_resolve_addr(id, NULL, (struct sockaddr*)&address, 1000) == 0 &&
-         rdma_resolve_route(id, 1000) == 0);
-  EXPECT(rdma_connect(id, &(struct rdma_conn_param){.qp_num = 5}) != 0);
-}
-
-const struct Scenario kStalls[] = {{"one-sided-wire-cm", one_sided_wire_cm},
-                                   {"partial-drain", partial_drain},
+const struct Scenario kStalls[] = {{"partial-drain", partial_drain},
                                    {"never-armed", never_armed},
                                    {"polls-late", polls_late},
                                    {"reset-receives", reset_receives},
