@@ -20,6 +20,7 @@ target_compile_definitions(hv_verbs PRIVATE HOSTVERBS_VERSION="${PROJECT_VERSION
 hostverbs_layer(transport EXCEPT ^rules/ USES verbs)
 target_link_libraries(hv_transport PRIVATE ${ISAL_LIBRARY})
 hostverbs_layer(cm USES verbs)
+hostverbs_layer(sysfs FOLDER fabric/sysfs USES verbs)
 # The command shares the checker's terms: options, rules, names and findings.
 set(terms fault_plan.cpp finding.cpp names.cpp options.cpp profiles.cpp)
 hostverbs_layer(terms FOLDER check SOURCES ${terms} USES verbs)
@@ -37,7 +38,7 @@ target_include_directories(hv_cluster_setup SYSTEM PRIVATE ${NL_INCLUDE_DIR})
 target_link_libraries(hv_cluster_setup PRIVATE ${NL_ROUTE_LIBRARY} ${NL_LIBRARY})
 
 # Otherwise the flattened data path takes in the whole checker, and the link does not finish.
-set_target_properties(hv_check hv_terms PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+set_target_properties(hv_check hv_terms hv_sysfs PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
 
 add_subdirectory(abi)
 add_subdirectory(cli)

@@ -28,7 +28,8 @@ include(vendor.cmake)
 private_library(ibverbs libibverbs.so.1
   buffer.cpp cm_connect.cpp cm_events.cpp cm_qp.cpp cq.cpp device_list.cpp kernel.cpp lacking.cpp
   multicast.cpp names.cpp observed.cpp open.cpp pd.cpp qp.cpp query.cpp vendor.cpp
-  ../shim/device_files.cpp ../shim/leaving.cpp ../shim/memory.cpp ../shim/paths.cpp ../shim/sync.cpp)
+  ../shim/device_files.cpp ../shim/folders.cpp
+  ../shim/leaving.cpp ../shim/memory.cpp ../shim/paths.cpp ../shim/sync.cpp)
 if(NOT HOSTVERBS_SANITIZE)
   target_sources(ibverbs PRIVATE ../shim/sanitizers.cpp)
   # TSan knows our calls by their return address, which a tail call would make the program's.
@@ -51,7 +52,7 @@ target_link_options(ibverbs PRIVATE LINKER:--export-dynamic-symbol=close)
 # Its assembly names its functions, which the link-time optimizer would not notice.
 set_source_files_properties(vendor.cpp PROPERTIES COMPILE_OPTIONS -fno-lto)
 target_include_directories(ibverbs PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(ibverbs PRIVATE hv_transport hv_cm hv_check)
+target_link_libraries(ibverbs PRIVATE hv_transport hv_cm hv_check hv_sysfs)
 # A flush calls whichever msync the process has, which may not be ours.
 target_link_options(ibverbs PRIVATE
   LINKER:-Bsymbolic-functions,--export-dynamic-symbol=msync,--version-script=${CMAKE_CURRENT_BINARY_DIR}/libibverbs.map)

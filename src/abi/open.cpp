@@ -23,6 +23,12 @@ struct Running {
   ~Running() { driver.loop.stop(); }
   // True if the program has closed the driver's descriptors.
   [[nodiscard]] bool lost() const { return driver.segment.lost(); }
+  // For a process that is about to leave the devices. Returns until when it should stay, to answer
+  // retransmits.
+  os::Instant wind_down() {
+    shm::collect_counts(driver.shared, *driver.links.page());
+    return links.wind_down();
+  }
 
   const Settings settings = Settings::from_environment(check::Options::review);
   verbs::Driver driver{settings, check::Options(settings).profile};
@@ -88,7 +94,7 @@ verbs::Device& device_named(std::string_view name) {
 void stop_if_unused() {
   if (process.contexts > 0) return;
   process.running->driver.regions.await_events();
-  std::this_thread::sleep_until(process.running->links.wind_down());
+  std::this_thread::sleep_until(process.running->wind_down());
   shim::first_descriptor = -1;
   delete std::exchange(process.running, nullptr);
   mr::shareable::keep_arena(false);
@@ -99,7 +105,7 @@ void stop_if_unused() {
 [[gnu::destructor]] void at_exit() {
   with_running_device([](Running& running) {
     status([&] {
-      const os::Instant until = running.links.wind_down();
+      const os::Instant until = running.wind_down();
       running.manager.say_goodbye();
       std::this_thread::sleep_until(until);
     });
@@ -210,13 +216,13 @@ HV_EXPORT int ibv_dofork_range(void*, size_t) { return 0; }
 
 void hv::shim::before_leaving() noexcept {
   abi::with_running_device(
-      [](abi::Running& running) { std::this_thread::sleep_until(running.links.wind_down()); });
+      [](abi::Running& running) { std::this_thread::sleep_until(running.wind_down()); });
 }
 
 void hv::shim::before_closing_all() noexcept {
   const int error = errno;
   abi::with_running_device([](abi::Running& running) {
-    std::this_thread::sleep_until(running.links.wind_down());
+    std::this_thread::sleep_until(running.wind_down());
     first_descriptor = -1;
     running.driver.loop.stop();
   });

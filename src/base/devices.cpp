@@ -15,8 +15,6 @@ constexpr std::array<uint8_t, 12> kLinkLocalPrefix{0xfe, 0x80, 0, 0,    0,    0,
                                                    0,    0,    0, 0x68, 0x76, 0xff};
 // An IPv6 address's GID has this as its twelfth byte instead.
 constexpr uint8_t kHashedMark = 0xfe;
-// Firmware numbers PCI domains from 0, so this one is free.
-constexpr unsigned kPciDomain = kVendorId & 0xffff;
 
 // A locally administered EUI-64, the same in all processes of a host that use the same address.
 __be64 guid_of(const std::optional<os::Address>& address) {

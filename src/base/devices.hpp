@@ -7,6 +7,9 @@
 
 namespace hv {
 
+// The PCI domain of all our devices. Firmware numbers domains from 0, so this one is free.
+constexpr unsigned kPciDomain = kVendorId & 0xffff;
+
 constexpr const char* kDefaultDeviceName = "hostverbs0";
 
 // An entry of a GID table.

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/counters.hpp"
 #include "os/address.hpp"
 #include "os/atomic.hpp"
 #include "os/clock.hpp"
@@ -68,6 +69,8 @@ struct alignas(os::kCacheLinePair) PortRecord {
   // meanwhile can tell.
   os::Relaxed<uint32_t> flaps;
   SharedImpairment impairment;
+  // By Counter: what shm::collect_counts() has added. Relaxed: only counts.
+  std::array<std::atomic<uint64_t>, kCounters> counters;
 };
 
 // The traffic between an address of the run and one other. The addresses never change.

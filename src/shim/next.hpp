@@ -37,4 +37,9 @@ class Next {
   os::Relaxed<Function*> found_;
 };
 
+template <class... Functions>
+void find_all(Next<Functions>&... functions) {
+  (functions.get(), ...);
+}
+
 }  // namespace hv::shim

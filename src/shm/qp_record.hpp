@@ -18,9 +18,14 @@ struct QpStatistics {
   enum Way : uint8_t { kMapped = 1, kRing = 2, kSystemCall = 4 };
 
   void reset() { std::construct_at(this); }
+  void count_sent(ibv_wr_opcode opcode, uint64_t length) {
+    if (opcode == IBV_WR_RDMA_READ) fetched_bytes.add(length);
+    sent_bytes.add(length);
+  }
   void note(Way way) { ways = static_cast<uint8_t>(ways | way); }
 
-  os::Relaxed<uint64_t> sent_bytes;  // Of all WRs that succeeded.
+  os::Relaxed<uint64_t> sent_bytes;     // Of all WRs that succeeded.
+  os::Relaxed<uint64_t> fetched_bytes;  // The part of that which RDMA READs brought here.
   os::Relaxed<uint64_t> received_bytes;
   os::Relaxed<uint64_t> retries;
   os::Relaxed<uint64_t> rnr_retries;
@@ -116,6 +121,8 @@ struct PeerTraffic {
 
   os::Relaxed<uint64_t> written_bytes;
   os::Relaxed<uint64_t> read_bytes;
+  // The part of `written_bytes` that also has a receive CQE, and so counts as received too.
+  os::Relaxed<uint64_t> written_with_immediate_bytes;
 };
 
 struct QpRecord {

@@ -8,6 +8,7 @@
 #include "shm/hazard.hpp"
 #include "shm/link_status.hpp"
 #include "shm/multicast.hpp"
+#include "shm/port_counters.hpp"
 #include "shm/qp_record.hpp"
 
 namespace hv::shm {
@@ -72,6 +73,7 @@ struct SegmentHeader {
   // Written before the process has any QP.
   std::array<std::array<char, IBV_SYSFS_NAME_MAX>, kMaxDevices> device_names;
   alignas(os::kCacheLinePair) LinkStatus links;
+  PortCounters counters;
   GroupTable groups;
   mr::ExportTable exports;
   std::array<QpRecord, kMaxQp> qps;

@@ -464,6 +464,8 @@ Outcome Responder::push(const Nak& nak) {
     return Outcome::failed(IBV_WC_REM_OP_ERR, {Reason::kCqOverrun, "the receiver's CQ"});
   }
   if (is_connected()) target_.progress.produced.add();
+  if (message.opcode == IBV_WR_RDMA_WRITE_WITH_IMM && !nak.fault)
+    target_.record.peer_traffic.written_with_immediate_bytes.add(message.length);
   if (payload_.flag != 0 && logs_payloads()) {
     state_.payloads.add(
         target_.progress.produced, payload_.address, message.length,

@@ -13,6 +13,9 @@ constexpr Fault kNoGrh{Reason::kBadValue, "is_global", 0, 1};
 // RoCE v1 has no IP header, so no UDP socket can carry it.
 constexpr Fault kRoceV1{Reason::kNoRoute, "another host, from a RoCE v1 GID"};
 
+// The width and speed that Port::attributes() gives, as sysfs spells them.
+constexpr const char* kPortRate = "100 Gb/sec (4X EDR)";
+
 void check_port(uint32_t port);
 
 // Any thread may use a Port. `mutex_` guards the GID table, and is the last lock in the order.

@@ -110,10 +110,12 @@ Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
   used = std::max<uint32_t>(used, index_ + 1);
 
   const AllLocks locks(*this);
+  record_.device_index = static_cast<uint8_t>(device().info.index);
+  // Release: the reset statistics, and the device. Pairs with shm::count_device().
+  std::atomic_thread_fence(std::memory_order_release);
   record_.type = type_;
   record_.pd = pd_number_;
   record_.device = device().digest();
-  record_.device_index = static_cast<uint8_t>(device().info.index);
   follow_cq(*recv_cq_);
   record_.xrc_domain = xrcd_ ? xrcd_->identity() : 0;
   fill_entry(record_.load_word());
@@ -143,7 +145,7 @@ void Qp::set_state(ibv_qp_state state) {
 Qp::~Qp() {
   const AllLocks locks(*this);
   driver().objects.qp_entry(qpn_).recv_cq = nullptr;
-  record_.type = 0;
+  shm::end_record(driver().shared, record_);
 }
 
 void Qp::retire() {

@@ -234,7 +234,7 @@ bool Sq::conclude(const ibv_send_wr& wr, uint32_t count, const Outcome& outcome)
 }
 
 void Sq::succeed(const ibv_send_wr& wr, uint32_t count) {
-  record_.statistics.sent_bytes.add(queue::total_length(wr));
+  record_.statistics.count_sent(wr.opcode, queue::total_length(wr));
   if (qp_.observers) [[unlikely]]
     qp_.observers.tell(&QpObserver::finished, uint32_t{count}, Outcome{});
   if (signals(wr)) complete(wr, count, IBV_WC_SUCCESS, Reason::kNone);

@@ -51,7 +51,7 @@ class Sq {
   // the CQ's lock too.
   void post_done(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t length, bool signaled) {
     const uint32_t count = queue_.count_done();
-    record_.statistics.sent_bytes.add(length);
+    record_.statistics.count_sent(opcode, length);
     if (!signaled) return;
     record_.sends.signaled = count;
     cq_.complete(completion_of(wr.wr_id, opcode, count, length));

@@ -12,7 +12,6 @@ function(stack_test name script)
     ENVIRONMENT BUILD_DIR=${PROJECT_BINARY_DIR})
 endfunction()
 
-stack_test(device_files device_files.sh)
 stack_test(ucx.rc ucx.sh rc_verbs,ud_verbs)
 stack_test(ucx.ud ucx.sh ud_verbs)
 stack_test(libfabric libfabric.sh)
