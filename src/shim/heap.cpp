@@ -142,6 +142,11 @@ void give_back(void* block) {
     tell_munmap_hook(bytes_of(block).pages());
     return shareable::release(block);
   }
+  // This free may trim the heap, and another thread may grow it again, and find a cached MR there,
+  // before BreakWatch can tell the cache. So the cache hears of the block's whole pages first.
+  const os::Range bytes = bytes_of(block);
+  const os::Range whole_pages{os::page_ceiling(bytes.begin), os::page_floor(bytes.end)};
+  if (whole_pages.begin < whole_pages.end && !os::InLibrary::now()) tell_munmap_hook(whole_pages);
   const BreakWatch watch;
   next_free.get()(block);
 }
