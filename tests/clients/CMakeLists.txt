@@ -96,6 +96,7 @@ if(NOT HOSTVERBS_SANITIZE)
   script_test(syscalls.send_lat_4k syscalls.sh none ib_send_lat -s 4096)
   # The target neither polls nor has its thread help with long reads.
   script_test(syscalls.seen_when_copying syscalls.sh each ib_read_bw -s 65536)
+  label_tests(extra syscalls.send_lat_checked)
   label_tests(slow "syscalls.(write_lat|write_bw|send_lat_4k|send_lat_checked|seen_when_copying)")
 endif()
 

@@ -13,6 +13,8 @@ fi
 operations=100000
 [[ $1 == none ]] || operations=5000
 allowance=$((operations / 50))
+# The checker's start-up takes about 1,500 more.
+[[ $* != *HOSTVERBS_CHECK=1* ]] || allowance=$((2 * allowance))
 
 # perftest calibrates its clock with gettimeofday, which is a system call on some machines.
 port=$(free_port)
