@@ -3,4 +3,5 @@ foreach(name hello messages durable_log)
   target_link_libraries(${name} PRIVATE hostverbs::rpma)
 endforeach()
 
+add_subdirectory(failover)
 add_subdirectory(mistakes)
