@@ -74,10 +74,10 @@ Id::Id(Id& listener)
       listener_(&listener) {}
 
 Id::~Id() {
-  if (!call_) return;
-  call_->id = nullptr;
+  if (!comm_) return;
+  comm_->id = nullptr;
   try {
-    manager.advance(*call_, [](Connection& connection, os::Instant now) {
+    manager.advance(*comm_, [](Connection& connection, os::Instant now) {
       connection.abandon(now);
       return true;
     });

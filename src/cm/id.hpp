@@ -69,7 +69,7 @@ class Id : public rdma_cm_id {
   void report(rdma_cm_event_type type, int status, const Message* cause);
   [[nodiscard]] std::optional<Verdict> objection_to(const Message& request) const;
   [[nodiscard]] bool backlog_is_full() const { return unclaimed_.size() >= backlog_; }
-  Id& spawn(verbs::Device& device, Manager::Call& call, const Message& request);
+  Id& spawn(verbs::Device& device, Manager::Communication& comm, const Message& request);
 
   // The entry points in src/abi use these.
   Manager& manager;
@@ -118,7 +118,7 @@ class Id : public rdma_cm_id {
   std::shared_ptr<Ports::Binding> asked_through_;
   std::unique_ptr<Ports::Source> source_;
   verbs::PortHold wire_ports_;
-  Manager::Call* call_ = nullptr;
+  Manager::Communication* comm_ = nullptr;
   verbs::Device* device_ = nullptr;  // Set together with `verbs`.
   uint8_t gid_index_ = 0;
   ibv_sa_path_rec path_{};

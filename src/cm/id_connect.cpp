@@ -42,7 +42,7 @@ uint32_t random_psn() { return os::random_bits() & kPsnMask; }
 
 void Id::refuse_state() const {
   using State = Connection::State;
-  const State state = call_ ? call_->connection.state() : State::kIdle;
+  const State state = comm_ ? comm_->connection.state() : State::kIdle;
   // The peer may have ended the connection before the program could know, so this is not reported
   // as the program's mistake.
   if (state >= State::kDreqSent) refuse(EINVAL, {Reason::kPeerMissing, "the id's connection"});
@@ -55,12 +55,12 @@ void Id::refuse_state() const {
 
 template <class Step>
 void Id::advance(Step step) {
-  if (!call_ || !manager.advance(*call_, step)) refuse_state();
+  if (!comm_ || !manager.advance(*comm_, step)) refuse_state();
 }
 
 void Id::connect(const rdma_conn_param& parameters) {
   require_stage(Stage::kRouteResolved);
-  if (call_) refuse(EINVAL, {Reason::kWrongState, "an id that has connected before"});
+  if (comm_) refuse(EINVAL, {Reason::kWrongState, "an id that has connected before"});
   Message request = with_user_data(datagram() ? Kind::kSidrReq : Kind::kReq,
                                    parameters.private_data, parameters.private_data_len);
   const auto ours = std::bit_cast<os::Address>(path_.sgid);
@@ -80,7 +80,7 @@ void Id::connect(const rdma_conn_param& parameters) {
     request.hop_limit = path_.hop_limit;
   }
   const bool by_wire = manager.driver.router().uses_wire(theirs);
-  call_ = &manager.open(*this, {by_wire ? verbs::MadPeer::kAnotherHost : 0, ours, theirs});
+  comm_ = &manager.open(*this, {by_wire ? verbs::MadPeer::kAnotherHost : 0, ours, theirs});
   advance(
       [&](Connection& connection, os::Instant now) { return connection.connect(request, now); });
 }
@@ -98,18 +98,18 @@ std::optional<Verdict> Id::objection_to(const Message& request) const {
   return std::nullopt;
 }
 
-Id& Id::spawn(verbs::Device& device, Manager::Call& call, const Message& request) {
+Id& Id::spawn(verbs::Device& device, Manager::Communication& comm, const Message& request) {
   std::unique_ptr<Id> made(new Id(*this));
   Id& child = *made;
   const IpHeader header = IpHeader::of(request).value_or(IpHeader{});
   rdma_addr& addresses = child.route.addr;
-  const os::InterfaceAddress here = manager.driver.devices.host.interface_of(call.peer.ours);
+  const os::InterfaceAddress here = manager.driver.devices.host.interface_of(comm.peer.ours);
   addresses.src_storage = here.name_of(header.destination, claim_->service.port);
   addresses.dst_storage = here.name_of(header.source, header.source_port);
   // The path leads to the address that the request came from, not to the address that its header
   // claims.
-  child.attach(device, call.peer.ours);
-  addresses.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(call.peer.theirs);
+  child.attach(device, comm.peer.ours);
+  addresses.addr.ibaddr.dgid = std::bit_cast<ibv_gid>(comm.peer.theirs);
   if (child.tos_ == 0) child.tos_ = request.traffic_class;
   child.set_path(datagram() ? device.port.mtu() : static_cast<ibv_mtu>(request.mtu),
                  request.flow_label);
@@ -119,7 +119,7 @@ Id& Id::spawn(verbs::Device& device, Manager::Call& call, const Message& request
     child.terms_.receive_psn = random_psn();
   }
   unclaimed_.emplace(&child, std::move(made));
-  child.call_ = &call;
+  child.comm_ = &comm;
   return child;
 }
 
@@ -142,13 +142,13 @@ rdma_conn_param Id::offer() const {
 void Id::check_accept(const rdma_conn_param& parameters) const {
   with_user_data(datagram() ? Kind::kSidrRep : Kind::kRep, parameters.private_data,
                  parameters.private_data_len);
-  const auto state = call_ ? call_->connection.state() : Connection::State::kIdle;
+  const auto state = comm_ ? comm_->connection.state() : Connection::State::kIdle;
   if (state != Connection::State::kReqRcvd && state != Connection::State::kRepRcvd) refuse_state();
 }
 
 void Id::accept(const rdma_conn_param& parameters) {
   // On the active side rdma_accept acts as rdma_establish, as in Linux.
-  if (call_ && call_->connection.state() == Connection::State::kRepRcvd) return establish();
+  if (comm_ && comm_->connection.state() == Connection::State::kRepRcvd) return establish();
   if (!device_) refuse_state();
   Message reply = with_user_data(datagram() ? Kind::kSidrRep : Kind::kRep, parameters.private_data,
                                  parameters.private_data_len);
@@ -182,7 +182,7 @@ void Id::notify(ibv_event_type arrived) {
   if (arrived != IBV_EVENT_COMM_EST) {
     refuse(EINVAL, {Reason::kBadValue, "event", arrived, IBV_EVENT_COMM_EST});
   }
-  if (call_ && call_->connection.state() == Connection::State::kEstablished) {
+  if (comm_ && comm_->connection.state() == Connection::State::kEstablished) {
     refuse(EISCONN, {Reason::kWrongState, "a connection that is established"});
   }
   advance([](Connection& connection, os::Instant now) { return connection.notify(now); });
@@ -238,7 +238,7 @@ int Id::qp_attributes(ibv_qp_attr& attr) const {
     return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY;
   }
   if (state == IBV_QPS_INIT) {
-    if (call_) attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+    if (comm_) attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
     if (terms_.responder_resources > 0) {
       attr.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
     }

@@ -11,7 +11,7 @@ using verbs::MadPeer;
 
 constexpr unsigned kSerialBits = verbs::MadLayout::kSerialBits;
 // Calls that are over, or not yet accepted, count too, so this bounds what peers can make us hold.
-constexpr size_t kMaxCalls = 1 << 18;
+constexpr size_t kMaxCommunications = 1 << 18;
 constexpr os::Duration kFirstPause = 8ms;
 constexpr os::Duration kFirstPauseOfAHost = 100ms;
 constexpr os::Duration kLongestGoodbye = 350ms;  // Time for three DREQs.
@@ -23,7 +23,7 @@ Service service_of(const Message& request, const os::Address& address) {
 
 }  // namespace
 
-Manager::Call::Call(Manager& owner, uint32_t number, const MadPeer& other)
+Manager::Communication::Communication(Manager& owner, uint32_t number, const MadPeer& other)
     : manager(owner),
       peer(other),
       connection(*this, number,
@@ -32,7 +32,7 @@ Manager::Call::Call(Manager& owner, uint32_t number, const MadPeer& other)
                      : kFirstPause),
       port(other.by_wire() ? owner.driver.router().hold_port(other.ours) : nullptr) {}
 
-void Manager::Call::send(const Message& message) {
+void Manager::Communication::send(const Message& message) {
   // The receiver may not know yet what our run's settings are.
   if (manager.driver.links.outbound(peer.ours, peer.theirs).blocked) return;
   const Mad mad = encode(message);
@@ -51,9 +51,11 @@ void Manager::Call::send(const Message& message) {
   undeliverable |= !std::exchange(delivered, taken) && !taken;
 }
 
-MadPeer Manager::Call::sender() const { return {manager.driver.block(), peer.theirs, peer.ours}; }
+MadPeer Manager::Communication::sender() const {
+  return {manager.driver.block(), peer.theirs, peer.ours};
+}
 
-void Manager::Call::report(rdma_cm_event_type event, int status, const Message* cause) {
+void Manager::Communication::report(rdma_cm_event_type event, int status, const Message* cause) {
   if (id && !silent) id->report(event, status, cause);
 }
 
@@ -67,46 +69,47 @@ Manager::Manager(verbs::Driver& attached)
   driver.attach(*this);
 }
 
-Manager::RequestSource Manager::caller(const MadPeer& peer, uint32_t id) {
+Manager::RequestSource Manager::source_of(const MadPeer& peer, uint32_t id) {
   return {peer.block, peer.by_wire() ? peer.theirs.bytes : os::Address().bytes, id};
 }
 
-Manager::Call& Manager::add(const MadPeer& peer) {
-  require_at_most("connections", calls_.size() + 1, kMaxCalls, ENOMEM);
+Manager::Communication& Manager::add(const MadPeer& peer) {
+  require_at_most("connections", comms_.size() + 1, kMaxCommunications, ENOMEM);
   uint32_t number = 0;
   do {
     number = driver.block() << kSerialBits | ++serial_ % (1U << kSerialBits);
-  } while (calls_.contains(number));
-  return *calls_.emplace(number, std::make_unique<Call>(*this, number, peer)).first->second;
+  } while (comms_.contains(number));
+  return *comms_.emplace(number, std::make_unique<Communication>(*this, number, peer))
+              .first->second;
 }
 
-Manager::Call& Manager::open(Id& id, const MadPeer& peer) {
-  Call& call = add(peer);
-  call.id = &id;
-  return call;
+Manager::Communication& Manager::open(Id& id, const MadPeer& peer) {
+  Communication& comm = add(peer);
+  comm.id = &id;
+  return comm;
 }
 
-void Manager::settle(Call& call) {
-  Connection& connection = call.connection;
-  if (std::exchange(call.undeliverable, false)) {
+void Manager::settle(Communication& comm) {
+  Connection& connection = comm.connection;
+  if (std::exchange(comm.undeliverable, false)) {
     connection.lose_peer(os::Clock::now());
   }
-  if (call.request && connection.state() != Connection::State::kReqSent) {
-    ports.withdraw(call.sender(), *call.request);
-    call.request.reset();
+  if (comm.request && connection.state() != Connection::State::kReqSent) {
+    ports.withdraw(comm.sender(), *comm.request);
+    comm.request.reset();
   }
-  if (connection.due() != call.scheduled) {
-    schedule_.erase({call.scheduled, &call});
-    call.scheduled = connection.due();
-    if (call.scheduled != os::kNever) schedule_.emplace(call.scheduled, &call);
-    if (call.scheduled < timer_due_) timer_.set(timer_due_ = call.scheduled);
+  if (connection.due() != comm.scheduled) {
+    schedule_.erase({comm.scheduled, &comm});
+    comm.scheduled = connection.due();
+    if (comm.scheduled != os::kNever) schedule_.emplace(comm.scheduled, &comm);
+    if (comm.scheduled < timer_due_) timer_.set(timer_due_ = comm.scheduled);
   }
   if (connection.state() != Connection::State::kClosed) return;
-  const std::optional<RequestSource> name = std::exchange(call.listed_as, std::nullopt);
+  const std::optional<RequestSource> name = std::exchange(comm.listed_as, std::nullopt);
   const std::optional<uint64_t> accepted = connection.accepted_transaction();
-  if (name) by_caller_.erase(*name);
-  call.port.reset();
-  if (!call.id) calls_.erase(connection.id());
+  if (name) by_source_.erase(*name);
+  comm.port.reset();
+  if (!comm.id) comms_.erase(connection.id());
   // As in Linux, a REQ that was rejected is put to the program again, since the REJ may be lost.
   if (name && accepted) past_.add({*name, *accepted}, os::Clock::now());
 }
@@ -116,48 +119,48 @@ void Manager::expire() {
   // If memory runs out below, the rest is not forgotten.
   timer_.set(timer_due_ = now + kFirstPause);
   while (!schedule_.empty() && schedule_.begin()->first <= now) {
-    Call& call = *schedule_.begin()->second;
-    call.connection.expire(now);
-    settle(call);
+    Communication& comm = *schedule_.begin()->second;
+    comm.connection.expire(now);
+    settle(comm);
   }
   // Not sooner, so that thousands of time-waits do not each wake us.
   timer_due_ = schedule_.empty() ? os::kNever : std::max(schedule_.begin()->first, now + 1ms);
   timer_.set(timer_due_);
 }
 
-void Manager::hand(Call& call, const Message& message) {
-  call.connection.receive(message, os::Clock::now());
-  settle(call);
+void Manager::hand(Communication& comm, const Message& message) {
+  comm.connection.receive(message, os::Clock::now());
+  settle(comm);
 }
 
 void Manager::answer(const MadPeer& sender, const std::optional<Message>& message) {
   if (message) driver.mads().send(sender, encode(*message));
 }
 
-Manager::Call* Manager::find(const MadPeer& sender, const Message& message) {
+Manager::Communication* Manager::find(const MadPeer& sender, const Message& message) {
   if (message.remote_id == 0) {
-    const auto found = by_caller_.find(caller(sender, message.local_id));
-    return found == by_caller_.end() ? nullptr : found->second;
+    const auto found = by_source_.find(source_of(sender, message.local_id));
+    return found == by_source_.end() ? nullptr : found->second;
   }
-  const auto found = calls_.find(message.remote_id);
-  if (found == calls_.end()) return nullptr;
-  Call& call = *found->second;
+  const auto found = comms_.find(message.remote_id);
+  if (found == comms_.end()) return nullptr;
+  Communication& comm = *found->second;
   // The first answer tells who holds the port.
-  if (call.peer.block == 0 && !sender.by_wire()) call.peer.block = sender.block;
-  return caller(call.peer, 0) == caller(sender, 0) ? &call : nullptr;
+  if (comm.peer.block == 0 && !sender.by_wire()) comm.peer.block = sender.block;
+  return source_of(comm.peer, 0) == source_of(sender, 0) ? &comm : nullptr;
 }
 
 // A REQ that another process passes on may be overtaken by its REJ.
 void Manager::note_stray(const MadPeer& sender, const Message& message) {
   if (message.kind == Kind::kRej && message.remote_id == 0)
-    abandoned_.add({caller(sender, message.local_id), message.transaction}, os::Clock::now());
+    abandoned_.add({source_of(sender, message.local_id), message.transaction}, os::Clock::now());
 }
 
 void Manager::receive(const MadPeer& sender, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
   if (!message || driver.devices.is_down_at(sender.ours)) return;
   if (transit_.takes(sender, [this, mad](const MadPeer& late) { receive(late, mad); })) return;
-  if (Call* call = find(sender, *message)) return hand(*call, *message);
+  if (Communication* comm = find(sender, *message)) return hand(*comm, *message);
   // Any process that shares the wire's port may get a request, and passes it on.
   if (is_request(message->kind) && sender.by_wire() &&
       ports.deliver(service_of(*message, sender.ours), sender, mad)) {
@@ -168,14 +171,14 @@ void Manager::receive(const MadPeer& sender, const Mad& mad) {
 }
 
 bool Manager::awaits_rtu(uint32_t id) const {
-  const auto found = calls_.find(id);
-  return found != calls_.end() && found->second->connection.state() == Connection::State::kRepSent;
+  const auto found = comms_.find(id);
+  return found != comms_.end() && found->second->connection.state() == Connection::State::kRepSent;
 }
 
 void Manager::bounce(const MadPeer& receiver, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
-  const auto found = message ? calls_.find(message->local_id) : calls_.end();
-  if (found == calls_.end() || caller(found->second->peer, 0) != caller(receiver, 0)) return;
+  const auto found = message ? comms_.find(message->local_id) : comms_.end();
+  if (found == comms_.end() || source_of(found->second->peer, 0) != source_of(receiver, 0)) return;
   // It may have lain long in the socket of a process that was stopped.
   found->second->undeliverable = found->second->connection.awaits_answer_to(message->kind);
   settle(*found->second);
@@ -188,13 +191,13 @@ void Manager::say_goodbye() {
     const std::unique_lock control(driver.control, std::try_to_lock);
     if (!control) continue;
     bool waiting = false;
-    for (auto next = calls_.begin(); next != calls_.end();) {
-      Call& call = *next++->second;
-      if (!call.peer.by_wire()) continue;
-      call.silent = true;
-      call.connection.abandon(os::Clock::now());
-      waiting |= call.connection.ending();
-      settle(call);
+    for (auto next = comms_.begin(); next != comms_.end();) {
+      Communication& comm = *next++->second;
+      if (!comm.peer.by_wire()) continue;
+      comm.silent = true;
+      comm.connection.abandon(os::Clock::now());
+      waiting |= comm.connection.ending();
+      settle(comm);
     }
     if (!waiting) return;
   }
@@ -210,13 +213,13 @@ void Manager::arrive(Id* listener, const MadPeer& sender, const Mad& mad) {
     ports.deliver(service_of(message, late.ours), late, mad);
   };
   if (transit_.takes(sender, arrive_late)) return;
-  if (Call* call = find(sender, *request)) return hand(*call, *request);
+  if (Communication* comm = find(sender, *request)) return hand(*comm, *request);
   if (!is_request(request->kind)) return note_stray(sender, *request);
   verbs::Device* device =
       sender.by_wire() ? driver.devices.with_gid(sender.ours) : driver.devices.at(sender.ours);
   std::optional<Verdict> objection =
       listener && device ? listener->objection_to(*request) : kInvalidServiceId;
-  const std::pair name(caller(sender, request->local_id), request->transaction);
+  const std::pair name(source_of(sender, request->local_id), request->transaction);
   if (past_.contains(name, os::Clock::now())) objection = kStaleConnection;
   if (objection) {
     if (sender.by_wire()) {
@@ -227,35 +230,35 @@ void Manager::arrive(Id* listener, const MadPeer& sender, const Mad& mad) {
     return answer(sender, Connection::refusal_of(*request, *objection));
   }
   // The peer repeats its request, so dropping one loses nothing. Reaching it shows us its death.
-  if (!listener || !device || listener->backlog_is_full() || calls_.size() >= kMaxCalls ||
+  if (!listener || !device || listener->backlog_is_full() || comms_.size() >= kMaxCommunications ||
       !driver.mads().reach(sender.block)) {
     return;
   }
-  Call& call = add(sender);
+  Communication& comm = add(sender);
   try {
-    by_caller_.emplace(caller(sender, request->local_id), &call);
-    call.id = &listener->spawn(*device, call, *request);
+    by_source_.emplace(source_of(sender, request->local_id), &comm);
+    comm.id = &listener->spawn(*device, comm, *request);
   } catch (const std::exception&) {
-    by_caller_.erase(caller(sender, request->local_id));
-    calls_.erase(call.connection.id());
+    by_source_.erase(source_of(sender, request->local_id));
+    comms_.erase(comm.connection.id());
     throw;
   }
-  call.listed_as = name.first;
-  hand(call, *request);
+  comm.listed_as = name.first;
+  hand(comm, *request);
   if (abandoned_.contains(name, os::Clock::now()))
-    hand(call, {.kind = Kind::kRej, .local_id = request->local_id, .verdict = kTimedOut});
+    hand(comm, {.kind = Kind::kRej, .local_id = request->local_id, .verdict = kTimedOut});
 }
 
 void Manager::lose(uint32_t block) {
-  if (!transit_.holds(block, {}, [this, block] { end_calls_with(block); })) end_calls_with(block);
+  if (!transit_.holds(block, {}, [this, block] { end_comms_with(block); })) end_comms_with(block);
 }
 
-void Manager::end_calls_with(uint32_t block) {
-  for (auto next = calls_.begin(); next != calls_.end();) {
-    Call& call = *next++->second;
-    if (call.peer.block != block) continue;
-    call.undeliverable = true;
-    settle(call);
+void Manager::end_comms_with(uint32_t block) {
+  for (auto next = comms_.begin(); next != comms_.end();) {
+    Communication& comm = *next++->second;
+    if (comm.peer.block != block) continue;
+    comm.undeliverable = true;
+    settle(comm);
   }
 }
 

@@ -18,8 +18,8 @@ class Manager final : public verbs::Management {
   using RequestSource = std::tuple<uint32_t, std::array<uint8_t, 16>, uint32_t>;
 
   // A connection with its route. It outlives its id, to finish with the peer.
-  struct Call final : Connection::Output {
-    Call(Manager& owner, uint32_t number, const verbs::MadPeer& other);
+  struct Communication final : Connection::Output {
+    Communication(Manager& owner, uint32_t number, const verbs::MadPeer& other);
     void send(const Message& message) override;
     void report(rdma_cm_event_type event, int status, const Message* cause) override;
     // We, as the holder of the port sees us.
@@ -41,13 +41,13 @@ class Manager final : public verbs::Management {
 
   explicit Manager(verbs::Driver& attached);
 
-  Call& open(Id& id, const verbs::MadPeer& peer);
+  Communication& open(Id& id, const verbs::MadPeer& peer);
 
   // Every use of a connection goes through here, which may destroy a call that has no id.
   template <class Step>
-  bool advance(Call& call, Step step) {
-    const bool allowed = step(call.connection, os::Clock::now());
-    settle(call);
+  bool advance(Communication& comm, Step step) {
+    const bool allowed = step(comm.connection, os::Clock::now());
+    settle(comm);
     return allowed;
   }
 
@@ -70,24 +70,24 @@ class Manager final : public verbs::Management {
   Ports ports;
 
  private:
-  static RequestSource caller(const verbs::MadPeer& peer, uint32_t id);
+  static RequestSource source_of(const verbs::MadPeer& peer, uint32_t id);
 
-  Call& add(const verbs::MadPeer& peer);
-  Call* find(const verbs::MadPeer& sender, const Message& message);
-  void hand(Call& call, const Message& message);
+  Communication& add(const verbs::MadPeer& peer);
+  Communication* find(const verbs::MadPeer& sender, const Message& message);
+  void hand(Communication& comm, const Message& message);
   void note_stray(const verbs::MadPeer& sender, const Message& message);
   void arrive(Id* listener, const verbs::MadPeer& sender, const Mad& mad);
   void answer(const verbs::MadPeer& sender, const std::optional<Message>& message);
-  void settle(Call& call);
-  void end_calls_with(uint32_t block);
+  void settle(Communication& comm);
+  void end_comms_with(uint32_t block);
   void expire();
 
-  std::map<uint32_t, std::unique_ptr<Call>> calls_;
-  std::map<RequestSource, Call*> by_caller_;
+  std::map<uint32_t, std::unique_ptr<Communication>> comms_;
+  std::map<RequestSource, Communication*> by_source_;
   PastRequests<std::pair<RequestSource, uint64_t>> past_;  // With the transaction id.
   PastRequests<std::pair<RequestSource, uint64_t>>
       abandoned_;  // Likewise: their REJs have come first.
-  std::set<std::pair<os::Instant, Call*>> schedule_;
+  std::set<std::pair<os::Instant, Communication*>> schedule_;
   os::Instant timer_due_ = os::kNever;
   os::EventLoop::Timer timer_;
   verbs::PortHold borrowed_port_;  // For a refusal.
