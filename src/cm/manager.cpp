@@ -10,7 +10,8 @@ using namespace std::chrono_literals;
 using verbs::MadPeer;
 
 constexpr unsigned kSerialBits = verbs::MadLayout::kSerialBits;
-// Calls that are over, or not yet accepted, count too, so this bounds what peers can make us hold.
+// Bounds the memory that peers can make this process hold, so communications in time-wait, or not
+// yet accepted, count too.
 constexpr size_t kMaxCommunications = 1 << 18;
 constexpr os::Duration kFirstPause = 8ms;
 constexpr os::Duration kFirstPauseOfAHost = 100ms;
@@ -37,17 +38,20 @@ void Manager::Communication::send(const Message& message) {
   if (manager.driver.links.outbound(peer.ours, peer.theirs).blocked) return;
   const Mad mad = encode(message);
   if (is_request(message.kind)) service = service_of(message, peer.theirs);
-  // The REJ of an unanswered REQ names no process, so any that shares the UDP port may get it. A
-  // listener on this host gets a copy, since its REP may find our port closed and draw no answer.
+  // The REJ of an unanswered REQ names no process, so any process that shares the UDP port may
+  // receive it. A listener on this host is sent a copy directly, since its REP may find our UDP
+  // port closed and get no answer.
   if (peer.by_wire() && message.kind == Kind::kRej && message.remote_id == 0 &&
       manager.driver.devices.host.knows(peer.theirs)) {
     manager.ports.deliver(service, {peer.block, peer.theirs, peer.ours}, mad);
   }
   if (peer.block != 0) return manager.driver.mads().send(peer, mad);
-  // Until the first answer we know only the port.
+  // Until the first answer the peer's process is unknown, so the message goes to the listener's
+  // port.
   if (is_request(message.kind)) request = mad;
   const bool taken = manager.ports.deliver(service, sender(), mad);
-  // If the last one was taken, its answer may be waiting, so that gets one more pause.
+  // If the previous copy was delivered, its answer may still be on the way. So the peer counts as
+  // gone only after two failures in a row, or if the first copy fails.
   undeliverable |= !std::exchange(delivered, taken) && !taken;
 }
 
@@ -110,20 +114,21 @@ void Manager::settle(Communication& comm) {
   if (name) by_source_.erase(*name);
   comm.port.reset();
   if (!comm.id) comms_.erase(connection.id());
-  // As in Linux, a REQ that was rejected is put to the program again, since the REJ may be lost.
+  // As in Linux, a duplicate of a rejected REQ is offered to the program again, since the REJ may
+  // have been lost.
   if (name && accepted) past_.add({*name, *accepted}, os::Clock::now());
 }
 
 void Manager::expire() {
   const os::Instant now = os::Clock::now();
-  // If memory runs out below, the rest is not forgotten.
+  // Set first, so that the remaining time-outs are not forgotten if the loop throws.
   timer_.set(timer_due_ = now + kFirstPause);
   while (!schedule_.empty() && schedule_.begin()->first <= now) {
     Communication& comm = *schedule_.begin()->second;
     comm.connection.expire(now);
     settle(comm);
   }
-  // Not sooner, so that thousands of time-waits do not each wake us.
+  // At least 1 ms ahead, so that thousands of time-waits do not each wake the thread.
   timer_due_ = schedule_.empty() ? os::kNever : std::max(schedule_.begin()->first, now + 1ms);
   timer_.set(timer_due_);
 }
@@ -145,12 +150,12 @@ Manager::Communication* Manager::find(const MadPeer& sender, const Message& mess
   const auto found = comms_.find(message.remote_id);
   if (found == comms_.end()) return nullptr;
   Communication& comm = *found->second;
-  // The first answer tells who holds the port.
+  // The first answer tells which process holds the listener's port.
   if (comm.peer.block == 0 && !sender.by_wire()) comm.peer.block = sender.block;
   return source_of(comm.peer, 0) == source_of(sender, 0) ? &comm : nullptr;
 }
 
-// A REQ that another process passes on may be overtaken by its REJ.
+// Remembers a REJ that has overtaken its REQ, as it can when another process forwards the REQ.
 void Manager::note_stray(const MadPeer& sender, const Message& message) {
   if (message.kind == Kind::kRej && message.remote_id == 0)
     abandoned_.add({source_of(sender, message.local_id), message.transaction}, os::Clock::now());
@@ -161,7 +166,7 @@ void Manager::receive(const MadPeer& sender, const Mad& mad) {
   if (!message || driver.devices.is_down_at(sender.ours)) return;
   if (transit_.takes(sender, [this, mad](const MadPeer& late) { receive(late, mad); })) return;
   if (Communication* comm = find(sender, *message)) return hand(*comm, *message);
-  // Any process that shares the wire's port may get a request, and passes it on.
+  // Any process that shares the UDP port may receive a request, and forwards it to the listener.
   if (is_request(message->kind) && sender.by_wire() &&
       ports.deliver(service_of(*message, sender.ours), sender, mad)) {
     return;
@@ -179,7 +184,7 @@ void Manager::bounce(const MadPeer& receiver, const Mad& mad) {
   const std::optional<Message> message = decode(mad);
   const auto found = message ? comms_.find(message->local_id) : comms_.end();
   if (found == comms_.end() || source_of(found->second->peer, 0) != source_of(receiver, 0)) return;
-  // It may have lain long in the socket of a process that was stopped.
+  // The bounced MAD may be old, so it counts only if the connection still awaits its answer.
   found->second->undeliverable = found->second->connection.awaits_answer_to(message->kind);
   settle(*found->second);
 }
@@ -187,7 +192,7 @@ void Manager::bounce(const MadPeer& receiver, const Mad& mad) {
 void Manager::say_goodbye() {
   for (const os::Instant end = os::Clock::now() + kLongestGoodbye; os::Clock::now() < end;
        std::this_thread::sleep_for(1ms)) {
-    // The code that a signal handler's exit interrupted may never let go.
+    // If exit() was called from a signal handler, the interrupted code may hold the mutex for ever.
     const std::unique_lock control(driver.control, std::try_to_lock);
     if (!control) continue;
     bool waiting = false;
@@ -229,7 +234,8 @@ void Manager::arrive(Id* listener, const MadPeer& sender, const Mad& mad) {
     }
     return answer(sender, Connection::refusal_of(*request, *objection));
   }
-  // The peer repeats its request, so dropping one loses nothing. Reaching it shows us its death.
+  // The peer retransmits its request, so dropping a copy loses nothing. reach() connects to the
+  // peer's process, so that its death is noticed.
   if (!listener || !device || listener->backlog_is_full() || comms_.size() >= kMaxCommunications ||
       !driver.mads().reach(sender.block)) {
     return;

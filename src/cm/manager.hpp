@@ -1,5 +1,4 @@
-// A process's connection manager. It gives each Connection its messages and its time, and carries
-// what that sends. The caller holds the control mutex.
+// A process's connection manager.
 #pragma once
 
 #include <set>
@@ -12,17 +11,21 @@
 
 namespace hv::cm {
 
+// Owns every Connection of the process: it dispatches MADs to them, runs their timers, and sends
+// their messages by the right link. The control mutex guards it.
 class Manager final : public verbs::Management {
  public:
-  // Names a passive call by its peer: the block, or else the address; and the peer's id.
+  // Identifies an incoming request: the peer's block of QP numbers, its address if it is on the
+  // wire, and its communication id.
   using RequestSource = std::tuple<uint32_t, std::array<uint8_t, 16>, uint32_t>;
 
-  // A connection with its route. It outlives its id, to finish with the peer.
+  // What a communication id identifies: a Connection, with the route to its peer. It outlives its
+  // id, to finish the exchange with the peer and the time-wait.
   struct Communication final : Connection::Output {
     Communication(Manager& owner, uint32_t number, const verbs::MadPeer& other);
     void send(const Message& message) override;
     void report(rdma_cm_event_type event, int status, const Message* cause) override;
-    // We, as the holder of the port sees us.
+    // This end, as the process that holds the listener's port sees it.
     [[nodiscard]] verbs::MadPeer sender() const;
 
     Manager& manager;
@@ -30,11 +33,12 @@ class Manager final : public verbs::Management {
     Connection connection;
     verbs::PortHold port;
     Service service;
-    std::optional<Mad> request;  // While it is unanswered: a copy may be waiting for room.
+    // The REQ while it is unanswered, so that a queued copy can be withdrawn.
+    std::optional<Mad> request;
     Id* id = nullptr;
     os::Instant scheduled = os::kNever;
     std::optional<RequestSource> listed_as;
-    bool silent = false;  // The process is exiting, so its threads are best left waiting.
+    bool silent = false;  // The process is exiting, so no event should wake its threads.
     bool undeliverable = false;
     bool delivered = false;
   };
@@ -43,7 +47,8 @@ class Manager final : public verbs::Management {
 
   Communication& open(Id& id, const verbs::MadPeer& peer);
 
-  // Every use of a connection goes through here, which may destroy a call that has no id.
+  // Runs one step of a Connection, and then updates its timer. It may destroy a communication that
+  // has no id.
   template <class Step>
   bool advance(Communication& comm, Step step) {
     const bool allowed = step(comm.connection, os::Clock::now());
@@ -56,7 +61,7 @@ class Manager final : public verbs::Management {
   void lose(uint32_t block) override;
   [[nodiscard]] bool awaits_rtu(uint32_t id) const override;
 
-  // At exit, with no lock: no kernel will tell other hosts that our connections have ended.
+  // Ends the connections on the wire at exit, since no kernel will do so. Hold no lock.
   void say_goodbye();
 
   verbs::Driver& driver;
@@ -84,13 +89,14 @@ class Manager final : public verbs::Management {
 
   std::map<uint32_t, std::unique_ptr<Communication>> comms_;
   std::map<RequestSource, Communication*> by_source_;
-  PastRequests<std::pair<RequestSource, uint64_t>> past_;  // With the transaction id.
-  PastRequests<std::pair<RequestSource, uint64_t>>
-      abandoned_;  // Likewise: their REJs have come first.
+  // Accepted REQs, with their transaction ids.
+  PastRequests<std::pair<RequestSource, uint64_t>> past_;
+  // REQs whose REJ has arrived before them.
+  PastRequests<std::pair<RequestSource, uint64_t>> abandoned_;
   std::set<std::pair<os::Instant, Communication*>> schedule_;
   os::Instant timer_due_ = os::kNever;
   os::EventLoop::Timer timer_;
-  verbs::PortHold borrowed_port_;  // For a refusal.
+  verbs::PortHold borrowed_port_;  // Keeps the UDP port open briefly after a REJ.
   os::EventLoop::Timer returning_;
   Transit transit_{driver};
   uint32_t serial_;
