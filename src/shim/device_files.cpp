@@ -113,7 +113,7 @@ int open_attribute(const sysfs::Resolved& found, int flags) {
 bool may_have_device_files() noexcept {
   // A program may have been started in one of our folders. Later, only open_device_file() leads in.
   if (!has_looked_at_cwd) {
-    ProcName buffer;
+    ProcName buffer{};
     bool ours = false;
     place_of(AT_FDCWD, buffer, ours);
     if (ours) has_device_files = true;
@@ -127,11 +127,11 @@ std::optional<sysfs::Resolved> find_device_file(int folder, const char* path,
   asm("" : "+r"(path));  // libc declares its paths not null, so the test would be optimized away.
   if (!path || *path == '\0') return std::nullopt;
   const bool enters = sysfs::may_enter_tree(path);
-  ProcName buffer;
+  if (!enters && (*path == '/' || !may_have_device_files())) return std::nullopt;
+  ProcName buffer{};
   std::string_view base;
   bool starts_inside = false;
   if (*path != '/') {
-    if (!enters && !may_have_device_files()) return std::nullopt;
     base = place_of(folder, buffer, starts_inside);
     if (base.empty()) return std::nullopt;
   }
@@ -143,7 +143,7 @@ std::optional<sysfs::Resolved> find_device_file(int folder, const char* path,
 }
 
 std::optional<sysfs::Resolved> find_open_device_file(int fd) noexcept {
-  ProcName buffer;
+  ProcName buffer{};
   bool ours = false;
   const std::string_view place = place_of(fd, buffer, ours);
   if (!ours && place != "/sys/class" && place != "/dev") return std::nullopt;
