@@ -35,8 +35,9 @@ struct Detail {
   std::string stack;   // For each frame: its offset in hexadecimal, a space, its file, kFrameEnd.
 };
 
-// A process's first message is a greeting: a Finding with no rule and no slot. Every message comes
-// with the descriptor of the process's Tally.
+// A process's first message is a greeting: a Finding with no rule and no slot. A later one like
+// that has a link's change in its `message`, for the trace. Every message comes with the descriptor
+// of the process's Tally.
 struct Finding {
   static constexpr size_t kLongest = 1 << 17;
 

@@ -1,7 +1,9 @@
 #include "check/tracer.hpp"
 
+#include <fmt/format.h>
 #include <rdma/rdma_cma.h>
 
+#include "verbs/device.hpp"
 #include "verbs/qp.hpp"
 
 namespace hv::check {
@@ -155,6 +157,14 @@ class Tracer final : public verbs::Observer {
         break;
     }
     collector_.record(record);
+  }
+
+  // A change is rare and needs words, so it goes as a message and not as a record.
+  void link_changed(const verbs::LinkChange& change) override {
+    const std::string impairment = change.impairment.any() ? change.impairment.text() : "clear";
+    collector_.send({fmt::format("{}{}: {}, {}", change.device.info.name,
+                                 change.peer ? " to " + change.peer->text() : "",
+                                 change.down ? "down" : "up", impairment)});
   }
 
   // The tracer is the last observer, so the fate is final.

@@ -65,6 +65,18 @@ test_findings_failures_and_port_events() {
   trace_has 'names("event") | contains(["IBV_EVENT_PORT_ERR", "IBV_EVENT_PORT_ACTIVE"])'
 }
 
+test_link_changes() {
+  # An address of its own, since `link` reaches every process of the user that has the address.
+  local address=127.9.$(($$ / 250 % 250)).$((1 + $$ % 250))
+  start hostverbs run --address "$address" --trace trace.json -- scenarios hung
+  eventually test -s stdout
+  hostverbs link "$address" delay=200us
+  hostverbs link "$address" down
+  stop
+  trace_has 'names("link") | contains(["hostverbs0: up, delay=200us", "hostverbs0: down"])'
+  trace_has 'names("event") | index("IBV_EVENT_PORT_ERR")'
+}
+
 test_it_survives_sigkill() {
   local victim
   for victim in program run; do

@@ -96,6 +96,7 @@ void Collector::take(Source& source, const check::Finding& finding) {
                         finding.process + (finding.host.empty() ? "" : " on " + finding.host),
                         finding.command);
   }
+  if (finding.rule.empty() && !finding.message.empty()) trace_.add_link_change(source.pid, finding);
   const auto slot = check::number_in<size_t>(finding.slot);
   if (!slot || *slot >= check::Tally::kSlots) return;  // A greeting has none.
   const Log::Added added = log_.add(finding);

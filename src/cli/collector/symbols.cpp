@@ -4,6 +4,7 @@
 #include <dwarf.h>
 #include <elfutils/libdwfl.h>
 
+#include <cstring>
 #include <sstream>
 
 #include "check/finding.hpp"
@@ -15,11 +16,13 @@ constexpr size_t kMaxOpenModules = 64;
 
 std::string demangled(const char* name) {
   if (!name) return {};
+  // A symbol table may append a version, as in "fi_getinfo@@FABRIC_1.9".
+  const std::string plain(name, std::strcspn(name, "@"));
   // A C function may be called "f", which would be read as a type.
-  const bool mangled = std::string_view(name).starts_with("_Z");
+  const bool mangled = plain.starts_with("_Z");
   const std::unique_ptr<char, decltype(&free)> text(
-      mangled ? abi::__cxa_demangle(name, nullptr, nullptr, nullptr) : nullptr, &free);
-  return text ? text.get() : name;
+      mangled ? abi::__cxa_demangle(plain.c_str(), nullptr, nullptr, nullptr) : nullptr, &free);
+  return text ? text.get() : plain;
 }
 
 // Adds the inlined calls that hold `address`, the innermost first. dwarf_getscopes() would miss

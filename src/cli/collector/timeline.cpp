@@ -276,7 +276,7 @@ void Timeline::end(uint64_t time) {
 bool write_timeline(Trace& trace, const std::string& path) {
   const std::vector<Event>& events = trace.latest_events();
   uint64_t start = events.empty() ? UINT64_MAX : events.front().time;
-  for (const Trace::ShownFinding& finding : trace.findings()) start = std::min(start, finding.time);
+  for (const Trace::Remark& remark : trace.remarks()) start = std::min(start, remark.time);
   const uint64_t dropped = trace.recorded() - events.size();
 
   TraceEventFile file(path, start, {{"records", events.size()}, {"dropped_records", dropped}});
@@ -287,10 +287,10 @@ bool write_timeline(Trace& trace, const std::string& path) {
     drawn.insert(event.pid);
   }
   if (!events.empty()) timeline.end(events.back().time);
-  for (const Trace::ShownFinding& finding : trace.findings()) {
-    file.add_mark({file.track(finding.pid, "findings"), finding.time}, "finding", finding.title,
-                  {{"message", finding.message}});
-    drawn.insert(finding.pid);
+  for (const Trace::Remark& remark : trace.remarks()) {
+    file.add_mark({file.track(remark.pid, remark.track), remark.time}, remark.category,
+                  remark.title, {{"message", remark.message}});
+    drawn.insert(remark.pid);
   }
   for (const auto& [pid, process] : trace.processes()) {
     if (drawn.contains(pid)) file.name_process(pid, process.name, process.command);

@@ -14,8 +14,19 @@ void Trace::name_process(pid_t pid, const std::string& name, const std::string& 
 }
 
 void Trace::add_finding(pid_t pid, const check::Finding& finding) {
-  findings_.push_back({pid, check::number_in<uint64_t>(finding.time).value_or(0),
-                       fmt::format("{}[{}]", finding.level, finding.rule), finding.message});
+  add({pid, check::number_in<uint64_t>(finding.time).value_or(0), "findings", "finding",
+       fmt::format("{}[{}]", finding.level, finding.rule), finding.message});
+}
+
+void Trace::add_link_change(pid_t pid, const check::Finding& change) {
+  add({pid, check::number_in<uint64_t>(change.time).value_or(0), "link", "link", change.message,
+       change.message});
+}
+
+void Trace::add(Remark remark) {
+  constexpr size_t kMaxRemarks = 10'000;
+  if (remarks_.size() == kMaxRemarks) remarks_.pop_front();
+  remarks_.push_back(std::move(remark));
 }
 
 void Trace::read(pid_t pid, const os::Fd& tally, uint64_t from, uint64_t to) {
