@@ -23,6 +23,13 @@ bool is_probe(const Cause& cause) {
           (cause.fault.reason == Reason::kNoRoute && subject.ends_with("among the port's GIDs")));
 }
 
+// True for a CM call that came just after the peer had ended the connection, which no program can
+// prevent.
+bool lost_a_race(const Cause& cause) {
+  return cause.rule == Rule::kRefusedCall && cause.fault.reason == Reason::kPeerMissing &&
+         cause.fault.subject == std::string_view("the id's connection");
+}
+
 }  // namespace
 
 std::string describe_process(pid_t pid) {
@@ -52,7 +59,7 @@ Finding Reporter::labelled(const Cause& cause, Level level, Finding finding) {
   finding.level = is_error ? "error" : "note";
   finding.reason = reason_id(cause.fault.reason);
   const bool probe = !is_error && is_probe(cause);
-  if (probe || (!is_error && cause.routine)) finding.routine = "1";
+  if (probe || (!is_error && (cause.routine || lost_a_race(cause)))) finding.routine = "1";
   // A library probes for one feature from many call stacks, and the first says enough.
   finding.identity = fmt::format("{} {} {} {} {}", finding.rule, finding.level, finding.reason,
                                  cause.fault.subject, probe ? "" : stacks.text(cause.site));
