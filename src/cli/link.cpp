@@ -113,9 +113,9 @@ class Change {
   }
 
   void finish() {
-    for (const Run* run : changed_) run->announce();
+    for (const Run* run : changed_) run->page->publish();
     locks_.clear();
-    for (const Run* run : changed_) run->await_processes();
+    announce_changes(changed_);
   }
 
  private:

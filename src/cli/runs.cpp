@@ -22,15 +22,6 @@ fs::path network_of(const fs::path& process) {
   return fs::read_symlink(process / "ns/net", gone);
 }
 
-// Nothing if the process has closed the device, or now has another page.
-std::optional<OwnSegment> segment_in(const Run& run, const fs::path& process) {
-  std::optional<OwnSegment> segment = OwnSegment::of(process);
-  if (segment &&
-      segment->header().links.page.load(std::memory_order_seq_cst) != run.page.identity())
-    segment.reset();
-  return segment;
-}
-
 void wake(const fs::path& process, const shm::LinkStatus& status) {
   const fs::path link = process / "fd" / std::to_string(status.pipe_fd);
   // The program may have given the number to a file of its own, which must not even be opened.
@@ -44,9 +35,23 @@ void wake(const fs::path& process, const shm::LinkStatus& status) {
   [[maybe_unused]] const ssize_t written = write(pipe.get(), "", 1);
 }
 
+void await_version(const fs::path& process, const shm::SegmentHeader& header, uint32_t version,
+                   os::Instant end) {
+  const auto is_behind = [&] {
+    return static_cast<int32_t>(header.links.followed.load(std::memory_order_acquire) - version) <
+           0;
+  };
+  while (is_behind() && header.alive.held() && !is_stopped(process) && os::Clock::now() < end) {
+    std::this_thread::sleep_for(200us);
+  }
+}
+
 void note_interfaces(Run& run, const fs::path& process) {
-  const std::optional<OwnSegment> segment = segment_in(run, process);
-  if (!segment) return;
+  const std::optional<OwnSegment> segment = OwnSegment::of(process);
+  // Relaxed: only the number is used.
+  if (!segment ||
+      segment->header().links.page.load(std::memory_order_relaxed) != run.page.identity())
+    return;
   for (const shm::LinkStatus::DeviceEntry& device : segment->header().links.devices) {
     if (device.interface_down) run.interfaces_down.insert(device.load_address());
   }
@@ -54,31 +59,26 @@ void note_interfaces(Run& run, const fs::path& process) {
 
 }  // namespace
 
-// The change is published before the search, so a process that the search misses reads it by
-// itself.
-void Run::announce() const {
-  page->publish();
+// A process that this search misses has opened its device after the change, and so has read that.
+void announce_changes(const std::set<const Run*>& runs) {
+  std::map<uint64_t, uint32_t> versions;
+  for (const Run* run : runs) versions[run->page.identity()] = run->page->version();
+  const auto version_for = [&](const OwnSegment& segment) {
+    return versions.find(segment.header().links.page.load(std::memory_order_seq_cst));
+  };
+  std::vector<fs::path> woken;
   for (const fs::path& process : process_folders()) {
-    if (const std::optional<OwnSegment> segment = segment_in(*this, process)) {
-      segment->header().advance_epoch();  // This closes the fast paths from it, and to it.
-      wake(process, segment->header().links);
-    }
+    const std::optional<OwnSegment> segment = OwnSegment::of(process);
+    if (!segment || version_for(*segment) == versions.end()) continue;
+    segment->header().advance_epoch();  // This closes the fast paths from it, and to it.
+    wake(process, segment->header().links);
+    woken.push_back(process);
   }
-}
-
-void Run::await_processes() const {
-  const uint32_t version = page->version();
   const os::Instant end = os::Clock::now() + kLongestWait;
-  for (const fs::path& process : process_folders()) {
-    const std::optional<OwnSegment> segment = segment_in(*this, process);
-    const auto is_behind = [&](const shm::SegmentHeader& header) {
-      const uint32_t followed = header.links.followed.load(std::memory_order_acquire);
-      return static_cast<int32_t>(followed - version) < 0 && header.alive.held();
-    };
-    while (segment && is_behind(segment->header()) && !is_stopped(process) &&
-           os::Clock::now() < end) {
-      std::this_thread::sleep_for(200us);
-    }
+  for (const fs::path& process : woken) {
+    const std::optional<OwnSegment> segment = OwnSegment::of(process);
+    const auto wanted = segment ? version_for(*segment) : versions.end();
+    if (wanted != versions.end()) await_version(process, segment->header(), wanted->second, end);
   }
 }
 

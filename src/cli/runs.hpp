@@ -10,11 +10,6 @@ namespace hv::cli {
 
 // The processes that share one fabric::Page. A process that no run has started is one by itself.
 struct Run {
-  // Ends a change of the page: publishes it, and has the processes act on it.
-  void announce() const;
-  // Returns once each process that is not stopped has raised its port events.
-  void await_processes() const;
-
   fabric::MappedPage page;
 
   std::set<os::Address> interfaces_down;  // The open devices whose interface is down.
@@ -25,5 +20,9 @@ struct Run {
 
 // In the order of their pages' identities.
 std::vector<Run> find_runs();
+
+// Has the runs' processes act on what has been published in their pages. Returns once each process
+// that is not stopped has raised its port events.
+void announce_changes(const std::set<const Run*>& runs);
 
 }  // namespace hv::cli

@@ -10,3 +10,4 @@ gtest_discover_tests(link_tests TEST_PREFIX link. DISCOVERY_MODE PRE_TEST DISCOV
 label_tests(slow AConnectionFailsIfTheCutOutlastsItsRetries)
 
 shell_suites(link command clients)
+label_tests(extra _on_the_wire$)

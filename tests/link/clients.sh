@@ -80,4 +80,13 @@ test_the_checker_names_the_cut() {
   output_has "hostverbs link. has cut the link"
 }
 
+test_the_timeline_shows_a_change() {
+  exits 0 "${hv[@]}" run --trace trace.json --device "rail1=${ip[1]}" -- bash -c "
+    stdbuf -oL ibv_asyncwatch >events.log &
+    until grep -qs 'async event FD' events.log; do sleep 0.01; done
+    hostverbs link ${ip[1]} cut delay=1ms
+    kill \$! && wait"
+  grep -q "rail1: up, cut delay=1ms" trace.json || fail "the trace lacks the change"
+}
+
 "test_$1"

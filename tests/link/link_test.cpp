@@ -22,6 +22,8 @@ constexpr uint32_t kPortDown = 43;
 
 // Gives up after 8 time-outs of 4 ms.
 constexpr uint8_t kShortTimeout = 10;
+// Outlasts the test, however slowly its cuts are healed.
+constexpr uint8_t kLongTimeout = 24;
 
 enum class Medium { kSharedMemory, kSocket, kWire };
 // The device on which the test makes its settings.
@@ -81,7 +83,8 @@ class OnEveryLink : public Links, public testing::WithParamInterface<std::tuple<
   OnEveryLink() { use(medium); }
 
   // Connects `self` to `peer`, and warms the fast path.
-  void connect(const Options& options = {}) {
+  void connect(Options options = {}) {
+    options.timeout = kLongTimeout;
     use(theirs);
     peer.emplace(options);
     use(ours);
@@ -301,11 +304,11 @@ INSTANTIATE_TEST_SUITE_P(, OnEachMedium, testing::Values(Medium::kSharedMemory, 
 
 TEST_P(OnEachMedium, ACutBetweenTwoAddressesHoldsBothWaysAndSparesAThird) {
   use(theirs);
-  Peer peer;
+  Peer peer({.timeout = kLongTimeout});
   use(address(3));
   Peer third;
   use(ours);
-  Endpoint self;
+  Endpoint self({.timeout = kLongTimeout});
   join(peer, self);
   join(third, self, 0, self.add_qp());
   link({ours, "--to", theirs, "cut"});
@@ -392,7 +395,7 @@ TEST_P(OnEachMedium, XrcIsCutAndDelayed) {
   Peer peer;
   const uint32_t srqn = peer([](Endpoint& e) { return enter_domain(e, -1); });
   use(ours);
-  Endpoint self({.type = IBV_QPT_XRC_SEND});
+  Endpoint self({.type = IBV_QPT_XRC_SEND, .timeout = kLongTimeout});
   join(peer, self);
   peer.receive({.id = 7});
   link({theirs, "cut"});
