@@ -15,8 +15,9 @@ class LateRtus final : public verbs::Management {
   explicit LateRtus(verbs::Management& next) : next_(next) {}
 
   void receive(const verbs::MadPeer& sender, const verbs::Mad& mad) override {
-    const uint32_t id = id_at(mad, Layout::kSecondId);
-    if (!release(id) && Layout::half(mad, Layout::kAttribute) == Layout::kRtu && awaits_rtu(id)) {
+    const verbs::MadIds ids(mad);
+    const uint32_t id = ids.second;
+    if (!release(id) && ids.attribute == verbs::MadLayout::kRtu && awaits_rtu(id)) {
       forget_ended();
       held_[id] = {sender, mad};
     } else {
@@ -25,7 +26,7 @@ class LateRtus final : public verbs::Management {
   }
 
   void bounce(const verbs::MadPeer& receiver, const verbs::Mad& mad) override {
-    release(id_at(mad, Layout::kFirstId));
+    release(verbs::MadIds(mad).first);
     next_.bounce(receiver, mad);
   }
 
@@ -39,12 +40,6 @@ class LateRtus final : public verbs::Management {
   [[nodiscard]] bool awaits_rtu(uint32_t id) const override { return next_.awaits_rtu(id); }
 
  private:
-  using Layout = verbs::MadLayout;
-
-  static uint32_t id_at(const verbs::Mad& mad, uint32_t offset) {
-    return Layout::half(mad, offset) << 16 | Layout::half(mad, offset + 2);
-  }
-
   // Drops the RTUs of connections that have ended with no further message, in amortized constant
   // time.
   void forget_ended() {

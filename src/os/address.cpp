@@ -212,15 +212,4 @@ unsigned interface_mtu(unsigned interface) {
              : 0;
 }
 
-uint16_t ipv4_checksum(std::span<const std::byte> header) {
-  uint32_t sum = 0;
-  for (size_t at = 0; at < header.size(); at += 2) {
-    uint16_t word = 0;
-    std::memcpy(&word, &header[at], sizeof word);
-    sum += word;
-  }
-  sum = (sum & 0xffff) + (sum >> 16);
-  return static_cast<uint16_t>(~(sum + (sum >> 16)));
-}
-
 }  // namespace hv::os

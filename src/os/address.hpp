@@ -81,7 +81,4 @@ std::optional<Address> routed_source(const Address& destination);
 // The interface's MTU in bytes, or 0 if the interface is unknown.
 unsigned interface_mtu(unsigned interface);
 
-// The checksum of an IPv4 header whose checksum field is zero, in network byte order.
-uint16_t ipv4_checksum(std::span<const std::byte> header);
-
 }  // namespace hv::os

@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "os/address.hpp"
+#include "os/bits.hpp"
 
 namespace hv::verbs {
 
@@ -24,23 +25,30 @@ struct MadLayout {
   static constexpr uint32_t kSidrRep = 0x18;
   // A communication id is its process's block and a serial number, so it is unique on the host.
   static constexpr uint32_t kSerialBits = 22;
+};
 
-  static uint32_t half(std::span<const std::byte> mad, uint32_t at) {
-    if (mad.size() != sizeof(Mad)) return 0;
-    return std::to_integer<uint32_t>(mad[at]) << 8 | std::to_integer<uint32_t>(mad[at + 1]);
+// The fields at those offsets. All are 0 if the bytes are not a whole MAD.
+struct MadIds {
+  explicit MadIds(std::span<const std::byte> mad) {
+    if (mad.size() != sizeof(Mad)) return;
+    os::BitReader(mad.subspan(MadLayout::kAttribute))(16, attribute);
+    os::BitReader(mad.subspan(MadLayout::kFirstId))(32, first, 32, second);
   }
+
+  uint32_t attribute = 0;
+  uint32_t first = 0;
+  uint32_t second = 0;
 };
 
 // The blocks that a MAD's ids name. A request has no receiver yet, which gives 0.
 inline uint32_t sender_of(std::span<const std::byte> mad) {
-  return MadLayout::half(mad, MadLayout::kFirstId) >> (MadLayout::kSerialBits - 16);
+  return MadIds(mad).first >> MadLayout::kSerialBits;
 }
 
 inline uint32_t receiver_of(std::span<const std::byte> mad) {
-  const uint32_t attribute = MadLayout::half(mad, MadLayout::kAttribute);
-  if (attribute == MadLayout::kReq || attribute == MadLayout::kSidrReq) return 0;
-  if (attribute == MadLayout::kSidrRep) return sender_of(mad);
-  return MadLayout::half(mad, MadLayout::kSecondId) >> (MadLayout::kSerialBits - 16);
+  const MadIds ids(mad);
+  if (ids.attribute == MadLayout::kReq || ids.attribute == MadLayout::kSidrReq) return 0;
+  return (ids.attribute == MadLayout::kSidrRep ? ids.first : ids.second) >> MadLayout::kSerialBits;
 }
 
 // The process or host with which MADs are exchanged.

@@ -1,19 +1,13 @@
 #include "verbs/port.hpp"
 
-#include <endian.h>
-#include <netinet/ip.h>
-
 #include <algorithm>
 #include <bit>
 #include <utility>
 
+#include "os/ip_fields.hpp"
+
 namespace hv::verbs {
 namespace {
-
-struct Ipv4Grh {
-  std::array<uint8_t, kGrhSize - sizeof(iphdr)> unused;
-  iphdr ip;
-};
 
 // Programs keep GID indexes, so an entry stays at its index for as long as its address is assigned.
 // Only the first `fixed` entries, which the profile lays out, always have the first address.
@@ -158,20 +152,19 @@ ibv_ah_attr Port::reply_address(const ibv_wc& wc, const ibv_grh& grh) const {
     if (profile_.infiniband) return {.dlid = wc.slid, .sl = wc.sl, .port_num = kPort};
     refuse(EINVAL, {Reason::kMissingAttribute, "wc_flags", wc.wc_flags, IBV_WC_GRH});
   }
-  ibv_ah_attr attr{.grh = {.hop_limit = 0xff}, .is_global = 1, .port_num = kPort};
-  os::Address ours;
-  if (const uint32_t word = be32toh(grh.version_tclass_flow); word >> 28 == 6) {
-    ours = std::bit_cast<os::Address>(grh.dgid);
-    attr.grh.dgid = grh.sgid;
-    attr.grh.flow_label = word & 0xfffff;
-    attr.grh.traffic_class = static_cast<uint8_t>(word >> 20);
-  } else {
-    const iphdr ip = std::bit_cast<Ipv4Grh>(grh).ip;
-    if (ip.version != 4) refuse(EINVAL, {Reason::kBadValue, "IP version in grh", ip.version, 4});
-    ours = os::Address::from_v4(ip.daddr);
-    attr.grh.dgid = std::bit_cast<ibv_gid>(os::Address::from_v4(ip.saddr));
-    attr.grh.traffic_class = ip.tos;
-  }
+  const auto bytes = std::as_bytes(std::span(&grh, 1));
+  const bool is_v6 = std::to_integer<unsigned>(bytes.front()) >> 4 == 6;
+  const auto header = is_v6 ? bytes : bytes.last(os::IpFields::kV4Size);
+  if (const auto version = std::to_integer<unsigned>(header.front()) >> 4; !is_v6 && version != 4)
+    refuse(EINVAL, {Reason::kBadValue, "IP version in grh", version, 4});
+  const os::IpFields ip = os::IpFields::decode(header).value_or(os::IpFields());
+  const os::Address& ours = ip.destination;
+  ibv_ah_attr attr{.grh = {.dgid = std::bit_cast<ibv_gid>(ip.source),
+                           .flow_label = ip.flow_label,
+                           .hop_limit = 0xff,
+                           .traffic_class = ip.traffic_class},
+                   .is_global = 1,
+                   .port_num = kPort};
   // A datagram to a group, or to another address of the host, is answered from the first address.
   std::unique_lock held(mutex_);
   const os::Address first = address_;
@@ -185,28 +178,12 @@ std::array<std::byte, kGrhSize> datagram_header(const queue::AddressVector& addr
   constexpr uint32_t kUdpBthDethIcrc = 8 + 12 + 8 + 4;
   const auto udp_length =
       static_cast<uint16_t>(kUdpBthDethIcrc + (immediate ? 4 : 0) + (length + 3) / 4 * 4);
-  using Bytes = std::array<std::byte, kGrhSize>;
-  if (!address.destination.is_v4() || !address.source.is_v4()) {
-    return std::bit_cast<Bytes>(ibv_grh{
-        .version_tclass_flow = htobe32(6U << 28 | address.traffic_class << 20 | address.flow_label),
-        .paylen = htobe16(udp_length),
-        .next_hdr = IPPROTO_UDP,
-        .hop_limit = address.hop_limit,
-        .sgid = std::bit_cast<ibv_gid>(address.source),
-        .dgid = std::bit_cast<ibv_gid>(address.destination)});
-  }
-  Ipv4Grh grh{};
-  grh.ip.version = 4;
-  grh.ip.ihl = sizeof(iphdr) / 4;
-  grh.ip.tos = address.traffic_class;
-  grh.ip.tot_len = htobe16(static_cast<uint16_t>(sizeof(iphdr) + udp_length));
-  grh.ip.frag_off = htobe16(IP_DF);
-  grh.ip.ttl = address.hop_limit;
-  grh.ip.protocol = IPPROTO_UDP;
-  grh.ip.saddr = address.source.v4();
-  grh.ip.daddr = address.destination.v4();
-  grh.ip.check = os::ipv4_checksum(std::as_bytes(std::span(&grh.ip, 1)));
-  return std::bit_cast<Bytes>(grh);
+  os::IpFields ip{address.source,        address.destination, udp_length,
+                  address.traffic_class, address.hop_limit,   address.flow_label};
+  ip.set_checksum();
+  std::array<std::byte, kGrhSize> grh{};
+  ip.encode(std::span(grh).last(ip.size()));
+  return grh;
 }
 
 }  // namespace hv::verbs

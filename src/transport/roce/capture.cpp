@@ -38,10 +38,6 @@ void Capture::record(const RxBatch& batch) const {
   for (size_t at = 0; at < batch.bytes.size(); at += batch.segment) {
     const Bytes packet = batch.bytes.subspan(at, std::min(batch.segment, batch.bytes.size() - at));
     OuterHeaders envelope(batch.flow, packet.size(), id++);
-    if (batch.flow.destination.is_v4()) {
-      const uint16_t sum = os::ipv4_checksum(envelope.bytes().first(20));
-      std::memcpy(&envelope.data[10], &sum, sizeof sum);
-    }
     const auto size = static_cast<uint32_t>(envelope.size + packet.size());
     std::array header{static_cast<uint32_t>(now.tv_sec), static_cast<uint32_t>(now.tv_nsec), size,
                       size};

@@ -1,9 +1,8 @@
 #include "transport/roce/icrc.hpp"
 
-#include <netinet/in.h>
-
 #include <cstring>
 
+#include "os/ip_fields.hpp"
 #include "transport/roce/crc32.hpp"
 
 namespace hv::roce {
@@ -13,22 +12,40 @@ using crc32::product;
 
 constexpr size_t kUdpSize = 8;
 
-uint32_t icrc(const Flow& flow, uint16_t id, Bytes packet) {
-  // Eight bytes of ones, and then the headers, with ones for the fields that routers change.
-  const OuterHeaders envelope(flow, packet.size(), id);
-  std::array<uint8_t, 8 + sizeof envelope.data + kBthSize> front;
-  std::fill_n(front.begin(), 8, 0xff);
-  uint8_t* ip = &front[8];
-  uint8_t* bth = std::copy_n(envelope.data.begin(), envelope.size, ip);
-  std::memcpy(bth, packet.data(), kBthSize);
-  if (flow.destination.is_v4()) {
-    ip[1] = ip[8] = ip[10] = ip[11] = 0xff;
-  } else {
-    ip[0] |= 0x0f;
-    ip[1] = ip[2] = ip[3] = ip[7] = 0xff;
-  }
-  bth[-2] = bth[-1] = bth[4] = 0xff;
-  const uint32_t crc = crc32::extend(0, std::as_bytes(std::span(front.data(), bth + kBthSize)));
+os::IpFields ip_fields(const Flow& flow, size_t packet_size, uint16_t id) {
+  return {.source = flow.source,
+          .destination = flow.destination,
+          .payload_length = static_cast<uint16_t>(kUdpSize + packet_size),
+          .traffic_class = flow.traffic_class,
+          .hop_limit = kAssumedHopLimit,
+          .id = id};
+}
+
+// Writes the IP and UDP headers, and returns their size.
+size_t encode_outer(const os::IpFields& ip, uint16_t source_port, uint16_t udp_checksum,
+                    std::span<std::byte> to) {
+  ip.encode(to);
+  os::BitWriter udp(to.subspan(ip.size()));
+  udp(16, source_port, 16, kRocePort, 16, ip.payload_length, 16, udp_checksum);
+  return ip.size() + kUdpSize;
+}
+
+// The CRC is over eight bytes of ones and all the headers, with ones for the fields that routers
+// may change, and then the payload.
+[[gnu::flatten]] uint32_t icrc(const Flow& flow, uint16_t id, Bytes packet) {
+  constexpr size_t kOnes = 8;
+  constexpr size_t kCongestionByte = 4;  // Of the BTH: FECN, BECN and reserved bits.
+  os::IpFields ip = ip_fields(flow, packet.size(), id);
+  ip.traffic_class = ip.hop_limit = UINT8_MAX;
+  ip.flow_label = UINT32_MAX;
+  ip.checksum = UINT16_MAX;
+  std::array<std::byte, kOnes + sizeof(OuterHeaders::data) + kBthSize> front;
+  std::fill_n(front.begin(), kOnes, std::byte{UINT8_MAX});
+  const size_t bth =
+      kOnes + encode_outer(ip, flow.source_port, UINT16_MAX, std::span(front).subspan(kOnes));
+  std::memcpy(&front[bth], packet.data(), kBthSize);
+  front[bth + kCongestionByte] = std::byte{UINT8_MAX};
+  const uint32_t crc = crc32::extend(0, std::span(front).first(bth + kBthSize));
   return crc32::extend(crc, packet.subspan(kBthSize, packet.size() - kBthSize - kIcrcSize));
 }
 
@@ -43,24 +60,10 @@ constexpr auto kRewinds = [] {
 
 }  // namespace
 
-OuterHeaders::OuterHeaders(const Flow& flow, size_t packet_size, uint16_t id)
-    : size(flow.destination.is_v4() ? 20 + kUdpSize : 40 + kUdpSize) {
-  const auto put = [&](size_t at, size_t value) {
-    data[at] = static_cast<uint8_t>(value >> 8);
-    data[at + 1] = static_cast<uint8_t>(value);
-  };
-  if (flow.destination.is_v4()) {
-    put(0, 0x4500 | flow.traffic_class), put(2, size + packet_size), put(4, id), put(6, 0x4000);
-    put(8, kAssumedHopLimit << 8 | IPPROTO_UDP);
-    std::copy_n(&flow.source.bytes[12], 4, &data[12]);
-    std::copy_n(&flow.destination.bytes[12], 4, &data[16]);
-  } else {
-    put(0, 0x6000 | flow.traffic_class << 4), put(4, kUdpSize + packet_size),
-        put(6, IPPROTO_UDP << 8 | kAssumedHopLimit);
-    std::ranges::copy(flow.source.bytes, &data[8]);
-    std::ranges::copy(flow.destination.bytes, &data[24]);
-  }
-  put(size - 8, flow.source_port), put(size - 6, kRocePort), put(size - 4, kUdpSize + packet_size);
+OuterHeaders::OuterHeaders(const Flow& flow, size_t packet_size, uint16_t id) {
+  os::IpFields ip = ip_fields(flow, packet_size, id);
+  ip.set_checksum();
+  size = encode_outer(ip, flow.source_port, 0, data);
 }
 
 void seal(const Flow& flow, uint16_t id, std::span<std::byte> packet) {

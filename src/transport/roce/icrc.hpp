@@ -24,10 +24,10 @@ struct Flow {
 // that may not fragment sends the IPv4 id 0, and numbers the segments of one send from there.
 struct OuterHeaders {
   OuterHeaders(const Flow& flow, size_t packet_size, uint16_t id);
-  [[nodiscard]] Bytes bytes() const { return std::as_bytes(std::span(data).first(size)); }
+  [[nodiscard]] Bytes bytes() const { return std::span(data).first(size); }
 
-  std::array<uint8_t, 48> data{};
-  size_t size;
+  std::array<std::byte, 48> data{};
+  size_t size = 0;
 };
 
 // Fills in the last four bytes.

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "os/bits.hpp"
 #include "transport/rules/flush.hpp"
 
 namespace hv::roce {
@@ -70,24 +71,24 @@ const Operation& operation_of(const Packet& packet) {
   });
 }
 
-// The one description of the headers behind the BTH. `io(bytes, field)` moves a big-endian field.
-void describe(auto io, auto& packet, const Operation& operation, auto& flush, auto& immediate) {
-  if (packet.type == IBV_QPT_UD) io(4, packet.qkey), io(4, packet.source_qpn);
-  if (packet.type == IBV_QPT_XRC_SEND && operation.kind == Kind::kRequest) io(4, packet.srqn);
-  if (operation.opcode == newer::kWrFlush) io(4, flush);
-  if (operation.parts & kReth) io(8, packet.address), io(4, packet.rkey), io(4, packet.length);
+// The one description of the headers behind the BTH. `io` is as in os/bits.hpp.
+void describe(auto&& io, auto& packet, const Operation& operation, auto& flush, auto& immediate) {
+  if (packet.type == IBV_QPT_UD) io(32, packet.qkey), io(32, packet.source_qpn);
+  if (packet.type == IBV_QPT_XRC_SEND && operation.kind == Kind::kRequest) io(32, packet.srqn);
+  if (operation.opcode == newer::kWrFlush) io(32, flush);
+  if (operation.parts & kReth) io(64, packet.address), io(32, packet.rkey), io(32, packet.length);
   if (is_atomic(operation.opcode)) {
-    io(8, packet.address), io(4, packet.rkey), io(8, packet.swap_add), io(8, packet.compare);
+    io(64, packet.address), io(32, packet.rkey), io(64, packet.swap_add), io(64, packet.compare);
   }
-  if (operation.parts & kAeth) io(1, packet.syndrome), io(3, packet.msn);
-  if (operation.kind == Kind::kAtomicResponse) io(8, packet.swap_add);
-  if (has_immediate(operation.opcode)) io(4, immediate);
-  if (operation.opcode == IBV_WR_SEND_WITH_INV) io(4, packet.immediate);
+  if (operation.parts & kAeth) io(8, packet.syndrome), io(24, packet.msn);
+  if (operation.kind == Kind::kAtomicResponse) io(64, packet.swap_add);
+  if (has_immediate(operation.opcode)) io(32, immediate);
+  if (operation.opcode == IBV_WR_SEND_WITH_INV) io(32, packet.immediate);
 }
 
 size_t header_size(const Packet& packet, const Operation& operation) {
   size_t size = kBthSize;
-  describe([&](size_t bytes, const auto&) { size += bytes; }, packet, operation, size, size);
+  describe([&](size_t bits, const auto&) { size += bits / 8; }, packet, operation, size, size);
   return size;
 }
 
@@ -134,44 +135,34 @@ size_t packet_size(const Packet& packet, size_t payload) {
   return header_size(packet, operation_of(packet)) + payload + padding(payload) + kIcrcSize;
 }
 
-std::byte* encode(const Packet& packet, size_t payload, std::byte* to) {
-  const auto put = [&](size_t bytes, uint64_t value) {
-    value = htobe64(value);
-    to = std::copy_n(reinterpret_cast<const std::byte*>(&value + 1) - bytes, bytes, to);
-  };
+[[gnu::flatten]] std::byte* encode(const Packet& packet, size_t payload, std::byte* to) {
   const Operation& operation = operation_of(packet);
-  put(1, operation.code | std::ranges::find(kServices, packet.type, &TransportService::type)->code);
-  put(1, (packet.solicited ? 0x80 : 0) | padding(payload) << 4);
-  put(2, kDefaultPkey);
-  put(4, packet.qpn & kQpnMask);
-  put(4, (packet.wants_ack ? 1U << 31 : 0) | (packet.psn & kPsnMask));
+  os::BitWriter io({to, header_size(packet, operation)});
+  io(8, operation.code | std::ranges::find(kServices, packet.type, &TransportService::type)->code);
+  io(8, (packet.solicited ? 0x80 : 0) | padding(payload) << 4, 16, kDefaultPkey);
+  io(32, packet.qpn & kQpnMask, 8, packet.wants_ack ? 0x80 : 0, 24, packet.psn);
   const uint32_t flush = packet.level << 4 | packet.placement;
   const uint32_t immediate = be32toh(packet.immediate);
-  describe(put, packet, operation, flush, immediate);
+  describe(io, packet, operation, flush, immediate);
+  to += io.bytes_done();
   std::memset(to + payload, 0, padding(payload));
   return to;
 }
 
-std::optional<Packet> decode(Bytes bytes) {
+[[gnu::flatten]] std::optional<Packet> decode(Bytes bytes) {
   if (bytes.size() < kBthSize + kIcrcSize || bytes.size() > kLongestPacket ||
       bytes.size() % 4 != 0) {
     return std::nullopt;
   }
-  const std::byte* from = bytes.data();
-  const auto get = [&]<class Field>(size_t size, Field& field) {
-    uint64_t value = 0;
-    std::memcpy(reinterpret_cast<std::byte*>(&value + 1) - size, std::exchange(from, from + size),
-                size);
-    field = static_cast<Field>(be64toh(value));
-  };
+  os::BitReader io(bytes);
   Packet packet;
   uint8_t opcode = 0;
   uint8_t flags = 0;
   uint16_t pkey = 0;
-  uint8_t reserved = 0;
   uint8_t ack = 0;
-  get(1, opcode), get(1, flags), get(2, pkey), get(1, reserved), get(3, packet.qpn);
-  get(1, ack), get(3, packet.psn);
+  io(8, opcode, 8, flags, 16, pkey);
+  io.skip(8);
+  io(24, packet.qpn, 8, ack, 24, packet.psn);
   const auto service = std::ranges::find(kServices, opcode & 0xe0, &TransportService::code);
   // The low bits of the flags are the header's version. A limited member has the key's top bit
   // clear.
@@ -201,13 +192,13 @@ std::optional<Packet> decode(Bytes bytes) {
   }
   uint32_t flush = 0;
   uint32_t immediate = 0;
-  describe(get, packet, *operation, flush, immediate);
+  describe(io, packet, *operation, flush, immediate);
   packet.source_qpn &= kQpnMask;
   packet.srqn &= kQpnMask;
   packet.placement = flush % 16;
   packet.level = flush / 16 % 4;
   if (has_immediate(packet.opcode)) packet.immediate = htobe32(immediate);
-  packet.payload = {from, bytes.size() - overhead};
+  packet.payload = bytes.subspan(io.bytes_done(), bytes.size() - overhead);
   return packet;
 }
 
