@@ -14,6 +14,9 @@ class SpinLock {
   bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
   void unlock() { held_.store(false, std::memory_order_release); }
 
+  // For assertions: true if some thread holds the lock.
+  [[nodiscard]] bool is_locked() const { return held_.load(std::memory_order_relaxed); }
+
   void lock() {
     if (try_lock()) [[likely]]
       return;

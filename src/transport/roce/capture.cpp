@@ -17,7 +17,8 @@ Capture::Capture(const std::string& path) : shared_(is_cluster_pcap(path)) {
   file_ = os::Fd::uninherited(
       os::checked(open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600),
                   "opening the HOSTVERBS_PCAP file"));
-  // Nanoseconds, version 2.4, whole packets, and no link layer.
+  // The pcap file header, in host byte order: nanosecond times, version 2.4, whole packets, and raw
+  // IP with no link layer.
   const struct {
     uint32_t magic = 0xa1b23c4d;
     uint16_t major = 2, minor = 4;
@@ -44,7 +45,7 @@ void Capture::record(const RxBatch& batch) const {
     const std::array<iovec, 3> parts{{{header.data(), sizeof header},
                                       {envelope.data.data(), envelope.size},
                                       {const_cast<std::byte*>(packet.data()), packet.size()}}};
-    // One append, so that processes do not cut into each other's records.
+    // Each record is one append, so that records of different processes never interleave.
     if (writev(file_.get(), parts.data(), parts.size()) < 0) {
       os::complain("cannot write the capture", strerrordesc_np(errno));
     }

@@ -7,9 +7,10 @@
 
 namespace hv::roce {
 
+// Records packets for --pcap. Thread-safe without a lock: each record is one append.
 class Capture {
  public:
-  // With no path it records nothing.
+  // With an empty path, the capture is false and records nothing.
   explicit Capture(const std::string& path);
 
   explicit operator bool() const { return static_cast<bool>(file_); }

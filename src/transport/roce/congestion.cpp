@@ -1,6 +1,7 @@
 #include "transport/roce/congestion.hpp"
 
 #include <algorithm>
+#include <cassert>
 #include <mutex>
 #include <utility>
 
@@ -12,10 +13,11 @@ namespace {
 constexpr uint32_t kTurnsInCwnd = 4;
 constexpr uint32_t kShortestTurn = 8;
 constexpr uint32_t kLongestTurn = 64;  // A full TX batch.
-// Longer than a responder of ours delays an ACK.
+// Longer than a hostverbs responder delays an ACK.
 constexpr os::Duration kShortestRto = std::chrono::milliseconds(4);
-// Once well over one turn in five times out, and at the soonest after eight, the QPs that wait are
-// likely to waste theirs too.
+// An RTO adds strikes and a turn takes one away. The limit is reached when well over one turn in
+// five times out, and after eight RTOs at the soonest. The waiting QPs would then probably waste
+// their turns too.
 constexpr uint32_t kStrikesOfAnRto = 5;
 constexpr uint32_t kMostStrikes = 32;
 
@@ -31,19 +33,20 @@ uint32_t Congestion::smallest() const {
          std::clamp<uint32_t>(static_cast<uint32_t>(turns_.queue.size()), 1, kTurnsInCwnd);
 }
 
-// For the first QP in the lane's queue.
+// How many packets the first QP in the lane's queue may send.
 uint32_t Congestion::allowance(const Lane& lane) const {
   if (&lane == &probes_) return lane.in_flight < kProbes ? 1 : 0;
   const uint32_t part = kAllCwnds / std::max(busy_.load(std::memory_order_relaxed), 1U);
   const uint32_t limit = std::max(std::min(cwnd_, part), smallest());
   const uint32_t room = limit - std::min(limit, lane.in_flight);
   if (lane.queue.size() <= 1) return room;
-  // Whole turns only, or they would get ever shorter, and each costs a system call and an ACK.
+  // Give only whole turns. Otherwise turns would get ever shorter, and each costs a system call and
+  // an ACK.
   const uint32_t turn = std::clamp(limit / kTurnsInCwnd, kShortestTurn, kLongestTurn);
   return room >= turn ? turn : 0;
 }
 
-// One QP's packets in the lane have gone from `before` to `after`.
+// Accounts for a QP whose packets in flight in the lane have gone from `before` to `after`.
 void Congestion::count(Lane& lane, uint32_t before, uint32_t after) {
   const bool was_busy = turns_.in_flight > 0;
   lane.in_flight += after - before;
@@ -52,6 +55,7 @@ void Congestion::count(Lane& lane, uint32_t before, uint32_t after) {
 }
 
 void Congestion::charge(Share& share, uint32_t in_flight) {
+  assert(lock_.is_locked());
   Lane& lane = share.probing() ? probes_ : turns_;
   if (share.lane_ && share.lane_ != &lane) {
     dequeue(share);
@@ -140,8 +144,9 @@ void Congestion::lost(os::Instant sent, os::Instant now) {
   cwnd_ = threshold_ = std::max(cwnd_ / 2, smallest());
 }
 
-// Thousands of QPs whose peer QPs are gone would each hold a turn for an RTO. So those that wait
-// must get a probe answered first. One with packets in flight will show by those.
+// Thousands of QPs whose peer QPs are gone would each hold a turn for an RTO. So each waiting QP
+// must get a probe answered first. A QP with packets in flight is left alone, since those packets
+// serve as its probe.
 void Congestion::doubt_waiting_qps() {
   for (auto next = turns_.queue.begin(); next != turns_.queue.end();) {
     Share& share = *next++->second;

@@ -1,11 +1,10 @@
-// Congestion control for all the QPs that send to one socket: one cwnd, one RTO, and a queue in
-// which they wait for their turns. A read counts as the packets of its response.
+// Congestion control for all the QPs that send to one peer socket: one cwnd, one RTO, and a queue
+// in which the QPs wait for their turns. An RDMA READ counts as the packets of its response.
 //
 // Sockets and Ethernet drop what they cannot hold, so the cwnd follows TCP's: slow start, then
-// additive increase. A QP whose peer QP may be gone or not ready sends single packets, probes.
-// Those have a lane of their own, so that no other QP waits for them.
-//
-// It does no I/O and reads no clock. Thread-safe.
+// additive increase. A QP whose peer QP may be gone or not ready sends single packets, called
+// probes. Probes have their own lane, which is a queue and an allowance, so that no other QP waits
+// for them.
 #pragma once
 
 #include <atomic>
@@ -16,12 +15,14 @@
 
 namespace hv::roce {
 
+// The cwnd towards one socket. It does no I/O and reads no clock. Thread-safe: `lock_` guards it.
 class Congestion {
  public:
   class Share;
 
  private:
-  // By Share::progress_at_ for probes, latest first; and otherwise in order of arrival.
+  // The probes' queue is ordered by Share::progress_at_, latest first. The other queue is in order
+  // of arrival.
   using Queue = std::multimap<os::Instant, Share*, std::greater<>>;
 
   struct Lane {
@@ -31,17 +32,19 @@ class Congestion {
   };
 
  public:
-  // One QP's part in the cwnd.
+  // One QP's part in the cwnd. Congestion::lock_ guards its fields, except for `probing_`.
   class Share {
    public:
     Share();
     Share(const Share&) = delete;
     Share& operator=(const Share&) = delete;
 
-    // The QP is first in the queue, and there is room. It must call request() or settle().
+    // Called when the QP is first in its queue and there is room. The QP must then call request()
+    // or settle().
     virtual void take_turn() = 0;
 
-    // True while the QP may have only a probe in flight. That ends with its next progress.
+    // True while the QP may have only a probe in flight. Probing ends when a packet of the QP is
+    // acknowledged.
     [[nodiscard]] bool probing() const { return probing_; }
     void start_probing() { probing_ = true; }
 
@@ -53,44 +56,47 @@ class Congestion {
     [[nodiscard]] bool queued() const { return spare_.empty(); }
 
     os::Relaxed<bool> probing_{false};
-    Lane* lane_ = nullptr;  // Where it is charged and queued.
+    Lane* lane_ = nullptr;  // The lane in which the QP is charged and queued.
     uint32_t charged_ = 0;
-    os::Instant progress_at_;  // Of its latest, unless it has had a probe's turn since.
-    Queue::node_type spare_;   // Its node while it is not queued, so that nothing is allocated.
+    // When the QP last made progress. Cleared when it gets a turn for a probe.
+    os::Instant progress_at_;
+    // The QP's node while it is not queued, so that queueing allocates nothing.
+    Queue::node_type spare_;
     Queue::iterator place_;
   };
 
   // How many of a process's cwnds have packets in flight. Relaxed: only a count.
   using BusyCount = std::atomic<uint32_t>;
 
-  // In packets: the most in flight towards one socket; and to all together, since their ACKs and
-  // read responses meet in ours.
+  // The most packets in flight towards one socket, and towards all sockets together. The second
+  // limit is there because all ACKs and READ responses arrive in our one socket.
   static constexpr uint32_t kLargestCwnd = 512;
   static constexpr uint32_t kAllCwnds = 1024;
-  static constexpr uint32_t kProbes = 16;  // In flight beside the cwnd.
+  static constexpr uint32_t kProbes = 16;  // The most probes in flight, beside the cwnd.
   static constexpr os::Duration kLongestRto = std::chrono::milliseconds(500);
 
   explicit Congestion(BusyCount& busy) : busy_(busy) {}
 
-  // Returns how many more packets a QP may send. If none, it waits in the queue.
+  // Returns how many more packets a QP may send. If that is 0, the QP has been queued for a turn.
   uint32_t request(Share& share, uint32_t in_flight, os::Instant now);
-  // After a QP has sent what it can. Unless it is `blocked` by the cwnd, it leaves the queue.
+  // Records what a QP has in flight after it has sent. The QP leaves the queue unless the cwnd has
+  // `blocked` it.
   void settle(Share& share, uint32_t in_flight, bool blocked);
-  // Gives turns while there is room. Call it after whatever may have made some, with no lock of a
-  // QP, and while no QP can be destroyed.
+  // Gives turns to the queued QPs while the cwnd has room. Call it after anything that may have
+  // made room. The caller holds the RX lock, which keeps the QPs alive, and no QP's lock.
   void run_queue();
 
   void acknowledged(Share& share, uint32_t packets, os::Instant now);
-  // The round trip of a packet that was sent only once.
+  // Takes an RTT sample, from a packet that was not retransmitted.
   void measured(os::Duration sample);
-  // These two are about a QP that last sent at `sent`.
+  // These two report a NAK and an RTO, of a QP that last sent at `sent`.
   void lost(os::Instant sent, os::Instant now);
   void timed_out(const Share& share, os::Instant sent, os::Instant now);
   void answered(const Share& share);
 
-  // Before any backoff.
+  // The RTO, before a QP's own backoff.
   [[nodiscard]] os::Duration rto() const;
-  // Since when the QPs in this one's lane have sent and hardly any has had an answer; or kNever.
+  // Since when the QPs in the share's lane have been sending with hardly any answer, or kNever.
   [[nodiscard]] os::Instant unanswered_since(const Share& share) const {
     return (share.probing() ? probes_ : turns_).unanswered_since;
   }
@@ -108,15 +114,16 @@ class Congestion {
   BusyCount& busy_;
   os::Relaxed<os::Duration> round_trip_;  // Written under the lock.
 
-  os::SpinLock lock_;  // Comes after all others. Guards what follows.
+  os::SpinLock lock_;  // Guards the fields below, and is the last lock in the order.
   uint32_t cwnd_ = 32;
   uint32_t threshold_ = 96;  // Where slow start ends.
   uint32_t credit_ = 0;      // Packets acknowledged since the last additive increase.
   uint32_t strikes_ = 0;     // Rises with each turn that times out, and falls with each given.
-  os::Instant reduced_at_;   // What was sent until then does not reduce the cwnd again.
+  // Losses of packets sent before this time do not reduce the cwnd again.
+  os::Instant reduced_at_;
   Lane turns_;
   Lane probes_;
-  bool probe_lost_ = false;  // Since the last was answered.
+  bool probe_lost_ = false;  // A probe has timed out since one was last answered.
 };
 
 }  // namespace hv::roce

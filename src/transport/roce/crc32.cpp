@@ -19,7 +19,7 @@ const bool folds_faster = (__builtin_cpu_init(), __builtin_cpu_supports("vpclmul
                           __builtin_cpu_supports("avx2") && !__builtin_cpu_supports("avx512f");
 constexpr size_t kStride = 4 * sizeof(__m256i);
 
-// x to this power, as a carry-less multiplication of reflected operands wants it.
+// x to the given power, in the form that a carry-less multiplication of reflected operands needs.
 constexpr int64_t factor(size_t power) {
   uint32_t result = kOne;
   while (power-- > 0) result = product(result, kOne >> 1);
@@ -30,8 +30,7 @@ constexpr int64_t factor(size_t power) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(bytes + index * sizeof(__m256i)));
 }
 
-// Adds to `onto` what stands, modulo the polynomial, for `bytes` that are `kDistance` bytes
-// earlier.
+// Moves `bytes` forward by `kDistance` bytes, modulo the polynomial, and adds the result to `onto`.
 template <size_t kDistance>
 [[gnu::target("avx2,vpclmulqdq")]] __m256i fold(__m256i bytes, __m256i onto) {
   constexpr int64_t kEarlier = factor(8 * kDistance + 32);
@@ -41,7 +40,8 @@ template <size_t kDistance>
          _mm256_clmulepi64_epi128(bytes, factors, 0x11) ^ onto;
 }
 
-// Folds whole strides into 32 bytes that have the same CRC, and leaves those to the library.
+// Folds whole strides into 32 bytes that have the same CRC, and has ISA-L compute the CRC of those
+// bytes.
 [[gnu::target("avx2,vpclmulqdq")]] uint32_t by_folding(uint32_t crc, const std::byte* bytes,
                                                        size_t strides) {
   __m256i a = load(bytes, 0) ^ _mm256_set_epi64x(0, 0, 0, ~crc);

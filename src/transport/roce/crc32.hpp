@@ -7,7 +7,8 @@
 
 namespace hv::roce::crc32 {
 
-// Polynomials modulo the CRC's, with the constant term in the top bit.
+// A uint32_t here is a polynomial modulo the CRC's polynomial, with its constant term in the top
+// bit.
 constexpr uint32_t kPolynomial = 0xedb88320;
 constexpr uint32_t kOne = 1U << 31;
 
@@ -17,7 +18,7 @@ constexpr uint32_t product(uint32_t a, uint32_t b) {
   return sum;
 }
 
-// The CRC of what gave `crc`, and then of `bytes`. That of nothing is 0.
+// Continues `crc` over `bytes`. The CRC of no bytes is 0.
 uint32_t extend(uint32_t crc, std::span<const std::byte> bytes);
 
 }  // namespace hv::roce::crc32

@@ -1,5 +1,5 @@
-// What a receiving thread leaves to be done under the control mutex: MADs, packets for other
-// processes, and answers to their probes. Thread-safe.
+// Work that a receiving thread hands to the background thread, because it needs the control mutex:
+// MADs, packets for other processes, and answers to their steering probes.
 #pragma once
 
 #include <vector>
@@ -10,12 +10,14 @@
 
 namespace hv::roce {
 
+// A bounded queue of such work. Thread-safe: `lock_` guards the items, and is the last lock in the
+// order.
 class DeferredWork {
  public:
   static constexpr size_t kMaxItems = 4096;
 
   struct Item {
-    uint32_t block;  // To whom it goes: another process, or us.
+    uint32_t block;  // The process that the item is for, which may be this one.
     transport::IpcMessage ipc;
     std::vector<std::byte> body;
   };
@@ -23,7 +25,7 @@ class DeferredWork {
   // The alarm's handler calls take().
   explicit DeferredWork(os::EventLoop::Alarm& alarm) : alarm_(alarm) {}
 
-  // False if there is no room.
+  // False if there is no room, and the item is lost.
   bool add(uint32_t block, const transport::IpcMessage& ipc, Bytes body) try {
     const std::lock_guard held(lock_);
     if (items_.size() == kMaxItems) return false;

@@ -1,4 +1,5 @@
-// The ACK that a QP owes. The receiving thread sets it and sends it, unless a post takes it first.
+// The ACK that a QP owes its peer. The receiving thread sets it and later sends it, unless a
+// posting thread takes it first to piggyback it.
 #pragma once
 
 #include <atomic>
@@ -7,12 +8,13 @@
 
 namespace hv::roce {
 
-// Relaxed: the word is the whole message.
+// The RX lock guards all methods but take(), which needs no lock. The atomic is relaxed, since its
+// word holds the whole ACK and orders nothing else.
 class DelayedAck {
  public:
   explicit DelayedAck(ibv_qp_type type) : type_(type) {}
 
-  // Returns how many packets it now covers.
+  // Returns how many packets the ACK now covers.
   uint32_t set(const Packet& ack, uint32_t more_packets) {
     const uint64_t word = uint64_t{1} << 63 | uint64_t{ack.msn} << 32 | ack.psn;
     if (word_.exchange(word, std::memory_order_relaxed) == 0) packets_ = 0;
@@ -23,7 +25,8 @@ class DelayedAck {
     return packet_of(word_.exchange(0, std::memory_order_relaxed), qpn);
   }
 
-  // The receiving thread lets it stand until it has left, or a reply could overtake it.
+  // The receiving thread calls clear() only after the ACK has left. Otherwise a reply could
+  // overtake the ACK.
   [[nodiscard]] std::optional<Packet> peek(uint32_t qpn) const {
     return packet_of(word_.load(std::memory_order_relaxed), qpn);
   }
@@ -41,7 +44,8 @@ class DelayedAck {
   }
 
   const ibv_qp_type type_;
-  std::atomic<uint64_t> word_{0};  // The MSN and the PSN, with the top bit set; or 0.
+  // The MSN and the PSN, with the top bit set. 0 if no ACK is owed.
+  std::atomic<uint64_t> word_{0};
   uint32_t packets_ = 0;
 };
 

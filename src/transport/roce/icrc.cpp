@@ -76,7 +76,8 @@ bool is_intact(const Flow& flow, uint16_t id, Bytes packet) {
   std::memcpy(&sent, packet.last(kIcrcSize).data(), kIcrcSize);
   uint32_t difference = le32toh(sent) ^ icrc(flow, id, packet);
   if (difference == 0 || !flow.destination.is_v4()) return difference == 0;
-  // A CRC is linear. Run backwards to the id, a difference that another id made fits in its place.
+  // A CRC is linear. If only the id was wrong, the difference between the two CRCs, run backwards
+  // to the id's place, fits in the id's 16 bits.
   const size_t from_id = 16 + kUdpSize + packet.size() - kIcrcSize;
   for (size_t n = 0; n < kRewinds.size(); ++n) {
     if (from_id >> n & 1) difference = product(difference, kRewinds[n]);

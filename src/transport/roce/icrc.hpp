@@ -1,5 +1,5 @@
-// The invariant CRC. It covers the IP and UDP headers too, which a UDP socket neither sets nor
-// sees.
+// RoCEv2's invariant CRC (ICRC). It also covers the IP and UDP headers, which a UDP socket neither
+// sets nor shows, so they are rebuilt here.
 #pragma once
 
 #include "base/limits.hpp"
@@ -7,10 +7,11 @@
 
 namespace hv::roce {
 
-// Stands for a packet's hop limit, which the ICRC leaves out.
+// A socket does not show a packet's hop limit, so GRHs and captures get this one. The ICRC leaves
+// it out.
 constexpr uint8_t kAssumedHopLimit = 64;
 
-// Where a datagram goes. Its destination port is always kRocePort.
+// The addresses and ports of a UDP datagram. Its destination port is always kRocePort.
 struct Flow {
   os::Address source;
   os::Address destination;
@@ -30,9 +31,10 @@ struct OuterHeaders {
   size_t size = 0;
 };
 
-// Fills in the last four bytes.
+// Writes the ICRC into the packet's last four bytes. `id` is the IPv4 id that the packet will have.
 void seal(const Flow& flow, uint16_t id, std::span<std::byte> packet);
-// `id` is a guess. If that fails, any IPv4 id will do, which leaves 16 bits of checking.
+// Checks the ICRC. `id` is a guess at the IPv4 id. If the guess is wrong, a packet passes when any
+// id makes its ICRC right, which leaves 16 bits of checking.
 bool is_intact(const Flow& flow, uint16_t id, Bytes packet);
 
 }  // namespace hv::roce

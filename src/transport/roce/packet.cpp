@@ -164,8 +164,8 @@ size_t packet_size(const Packet& packet, size_t payload) {
   io.skip(8);
   io(24, packet.qpn, 8, ack, 24, packet.psn);
   const auto service = std::ranges::find(kServices, opcode & 0xe0, &TransportService::code);
-  // The low bits of the flags are the header's version. A limited member has the key's top bit
-  // clear.
+  // The low bits of the flags are the header's version. The P_Key of a partition's limited member
+  // has its top bit clear.
   if (flags % 16 != 0 || (pkey | 0x8000) != kDefaultPkey || service == kServices.end()) {
     return std::nullopt;
   }

@@ -16,7 +16,7 @@ constexpr uint32_t kMsnMask = (1 << 24) - 1;
 
 using Bytes = std::span<const std::byte>;
 
-// An AETH's syndrome. That of an RNR NAK has the timer in its low bits.
+// An AETH's syndrome. An RNR NAK has its timer in the low five bits.
 enum Syndrome : uint8_t {
   kAck = 0x1f,  // With no limit on credits.
   kRnrNak = 0x20,
@@ -26,15 +26,16 @@ enum Syndrome : uint8_t {
   kOperationNak,
 };
 
-// The fields of all headers. Those that a packet lacks are zero.
+// The fields of all of a packet's transport headers. A field that the packet lacks is zero.
 struct Packet {
   enum class Kind : uint8_t { kRequest, kUnknownRequest, kResponse, kAtomicResponse, kAck };
 
   [[nodiscard]] bool is_request() const { return kind <= Kind::kUnknownRequest; }
 
   Kind kind = Kind::kRequest;
-  ibv_qp_type type = IBV_QPT_RC;             // The requester's.
-  ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;  // Only a last packet shows an immediate or a key.
+  ibv_qp_type type = IBV_QPT_RC;  // The type of the requester's QP, also in a response.
+  // Only a message's last packet has an immediate or an rkey to invalidate.
+  ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;
   bool first = true;
   bool last = true;
   bool solicited = false;
@@ -47,9 +48,10 @@ struct Packet {
   uint64_t address = 0;
   uint32_t rkey = 0;
   uint32_t length = 0;    // Of the whole write, read or flush.
-  uint64_t swap_add = 0;  // In an atomic's response, the value before.
+  uint64_t swap_add = 0;  // In an atomic's response, the original value.
   uint64_t compare = 0;
-  uint32_t immediate = 0;  // In network order; or the key to invalidate, in ours.
+  // An immediate in network order, or the rkey to invalidate in host order.
+  uint32_t immediate = 0;
   uint8_t placement = 0;
   uint8_t level = 0;
   uint8_t syndrome = 0;
@@ -57,16 +59,17 @@ struct Packet {
   Bytes payload;
 };
 
-// The first packet of a request, but for its PSN and its data.
+// The header of a WR's first packet, without its QP number and PSN.
 Packet request_header(const ibv_send_wr& wr, ibv_qp_type type, uint32_t length);
-// Makes it the header of one of `count` packets.
+// Turns a message's header into that of packet `index` of its `count` packets.
 Packet segment_of(Packet header, uint32_t index, uint32_t count);
 
-// With padding and ICRC.
+// The size of the UDP payload: headers, payload, padding and ICRC.
 size_t packet_size(const Packet& packet, size_t payload);
 // Writes the headers and the padding, and returns where the payload goes.
 std::byte* encode(const Packet& packet, size_t payload, std::byte* to);
-// Nothing for a packet that is malformed, or of another partition or transport. Ignores the ICRC.
+// Gives nothing for a packet that is malformed, or of another partition or transport. Does not
+// check the ICRC.
 std::optional<Packet> decode(Bytes bytes);
 
 // How far `psn` is ahead of `from`; negative if it is behind.

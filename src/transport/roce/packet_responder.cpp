@@ -24,7 +24,8 @@ PacketResponder::~PacketResponder() {
 }
 
 transport::Request PacketResponder::request_of(const Packet& packet) const {
-  // The sequencer sees to PSNs and packet sizes, and no packet names a connected sender.
+  // The sequencer checks PSNs and packet sizes, and a connected QP's packets do not name their
+  // sender. So those fields get values that pass the responder's rules.
   return {.type = responder_type(packet.type),
           .opcode = packet.opcode,
           .source_qpn = peer_qpn_,
@@ -39,12 +40,12 @@ PacketResponder::Reception PacketResponder::receive(const Packet& packet, const 
   shm::Hazard hazard(hint_, qp_.number(), last_key_);
   const QpView target(Owner(driver, &qp_.recv_cq()), qp_.number());
 
-  // An XRC SRQ may be another process's. If none owns its number, the QP itself stands in for it,
-  // and the request is invalid.
+  // An XRC SRQ may belong to another process. If no process owns the SRQ's number, the QP itself
+  // stands in for the SRQ, and the responder finds the request invalid.
   std::shared_ptr<transport::Peer> peer;
   std::optional<shm::Hazard> inner;
   std::optional<QpView> xrc_context;
-  Outcome greeting;  // kBusy while that process has yet to greet us.
+  Outcome greeting;  // kBusy while the SRQ's process has yet to greet us.
   if (inner_hint_) [[unlikely]] {
     const bool here = block_of(packet.srqn) == block_of(qp_.number());
     if (!here) peer = ipc_.find_ready(block_of(packet.srqn), greeting);
@@ -55,8 +56,8 @@ PacketResponder::Reception PacketResponder::receive(const Packet& packet, const 
     }
   }
 
-  // A read that is repeated must not take the request ring from an atomic that waits in it, or that
-  // would be executed again.
+  // A duplicate READ gets a state of its own while an atomic waits in the request ring. If the READ
+  // took the ring over, the atomic would be executed twice.
   std::optional<transport::ResponderState> replay;
   if (state_.holds_ring() && psn_distance(last_psn_, sequencer_.expected_psn()) == 0 &&
       psn_distance(packet.psn, last_psn_) < 0) [[unlikely]]
@@ -126,8 +127,8 @@ Outcome PacketResponder::admit(const Packet& first) {
 Outcome PacketResponder::take_receive() {
   Outcome outcome = admit_srq();
   if (outcome.done()) outcome = turn_->responder.take_receive(false);
-  // An adapter hides a resize from the sender, which may have no retries. A resize that takes
-  // longer than this must cost RNR NAKs, or its silence would use up retry_cnt.
+  // An adapter hides a resize from the sender, which may have no retries, so the packet waits here.
+  // After 100 ms the sender gets RNR NAKs instead, since more silence would use up its retry_cnt.
   constexpr uint32_t kMostPauses = std::chrono::milliseconds(100) / kResizePause;
   if (outcome.kind != Outcome::Kind::kBusy) {
     resize_pauses_ = 0;
@@ -164,7 +165,8 @@ Outcome PacketResponder::complete(const Packet& last, uint32_t length) {
   if (!is_send(last.opcode)) responder.message.length = length;
   if (const Outcome outcome = responder.invalidate(); !outcome.done()) return outcome;
   if (is_reliable(qp_.type())) {
-    // Before the program can see the message, so that its reply finds the ACK to piggyback.
+    // Set the ACK before the program can see the message, so that the program's reply can piggyback
+    // it.
     turn_->tx.flush();
     delayed_ack.set(sequencer_.ack_for(last), 0);
   }
@@ -211,7 +213,7 @@ Outcome PacketResponder::transmit(const Packet& header, uint32_t rkey, uint64_t 
     if (!read.done()) return read;
   }
   tx.commit();
-  // The rest of a read would only follow a gap.
+  // After a lost packet the requester would discard the rest of the READ, so stop sending it.
   return tx.has_lost() ? Outcome::busy() : Outcome{};
 }
 

@@ -1,5 +1,4 @@
-// Takes the packets that reach one QP to the responder, and its answers to the wire. Whichever
-// thread has received them does so, one at a time.
+// The responder side of a QP on the wire.
 #pragma once
 
 #include "transport/responder.hpp"
@@ -10,6 +9,8 @@
 
 namespace hv::roce {
 
+// Binds a Sequencer to transport::Responder, which executes the requests, and to the TX batch that
+// takes the answers. The RX lock guards it.
 class PacketResponder final : Sequencer::Host, transport::Responder::Witness {
  public:
   PacketResponder(verbs::Qp& qp, const ibv_qp_attr& attr, transport::IpcSender& ipc);
@@ -17,19 +18,21 @@ class PacketResponder final : Sequencer::Host, transport::Responder::Witness {
 
   enum class Reception {
     kTaken,
-    kForeign,   // The QP does not take such a packet now.
-    kTooEarly,  // Its CQ or SRQ is being resized. Give it again in kResizePause, before any other.
+    kForeign,  // The QP does not accept such a packet in its present state.
+    // The QP's CQ or SRQ is being resized. Pass the packet again after kResizePause, before any
+    // later request.
+    kTooEarly,
   };
   static constexpr os::Duration kResizePause = std::chrono::microseconds(250);
 
-  // Answers along `route`.
+  // Executes a request packet, and adds any answer to `tx`, for `route`.
   Reception receive(const Packet& packet, const Flow& flow, const Route& route, TxBatch& tx);
   Sequencer& sequencer() { return sequencer_; }
 
   DelayedAck delayed_ack;
 
  private:
-  // What one packet's handling has in hand.
+  // The state of one call of receive(), for the Sequencer's callbacks.
   struct Turn {
     const Packet& packet;
     const Flow& flow;
@@ -40,7 +43,8 @@ class PacketResponder final : Sequencer::Host, transport::Responder::Witness {
     Reception reception = Reception::kTaken;
   };
 
-  // Runs `step(responder)` for the packet with this PSN, which comes again if that gives kBusy.
+  // Runs `step(responder)` for the packet with this PSN. After kBusy the packet is retransmitted,
+  // and the step goes on where it stopped.
   template <class Step>
   Outcome resumable(uint32_t psn, Step step);
   void refused(const Fault& fault) override;
@@ -66,10 +70,10 @@ class PacketResponder final : Sequencer::Host, transport::Responder::Witness {
   Sequencer sequencer_;
   Turn* turn_ = nullptr;
   shm::HazardHint hint_{own_.hazards};
-  std::optional<shm::HazardHint> inner_hint_;  // For XRC.
+  std::optional<shm::HazardHint> inner_hint_;  // For the SRQ that an XRC request names.
   uint32_t last_key_ = 0;
   uint32_t last_psn_ = 0;
-  uint32_t resize_pauses_ = 0;  // In a row.
+  uint32_t resize_pauses_ = 0;  // How often in a row a packet has waited for a resize.
   transport::ResponderState state_;
 };
 

@@ -8,11 +8,12 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr os::Duration kTick = 1ms;
-// So many empty polls in a tick show a program that spins.
+// This many empty polls in one tick mean that the program is spinning.
 constexpr uint32_t kSpinning = 16;
-// After this many ticks without traffic, polling makes no system call again.
+// After this many ticks without traffic, ibv_poll_cq stops reading the socket.
 constexpr unsigned kCoolingTicks = 20;
-// For a program that polls and then waits for a write, which only we can make.
+// A program may poll and then spin on memory for an RDMA WRITE, which only a receiving thread can
+// make. After that has happened, the socket stays in epoll for this long.
 constexpr os::Duration kPollingPause = 100ms;
 constexpr int kBatchesAtATime = 64;
 
@@ -21,7 +22,7 @@ constexpr int kBatchesAtATime = 64;
 void Polling::add(UdpSocket& socket) {
   const auto readable = [this, opened = &socket] {
     const std::lock_guard held(receiver_.lock);
-    // It may have been closed since epoll returned.
+    // The socket may have been closed since epoll returned.
     const auto source = std::ranges::find(sources_, opened, &Source::socket);
     if (source != sources_.end()) receive_all(*source);
   };
@@ -45,6 +46,7 @@ void Polling::remove(const UdpSocket& socket) {
 }
 
 bool Polling::receive(Source& source, bool delay_acks) {
+  assert(receiver_.lock.is_locked());
   const Receiver::Got got = receiver_.receive(*source.socket, delay_acks);
   if (got != Receiver::Got::kQpPackets) return got != Receiver::Got::kNothing;
   if (!polled_alone_) busiest_ = &source;
@@ -60,7 +62,7 @@ bool Polling::receive(Source& source, bool delay_acks) {
 void Polling::receive_all(Source& source) {
   int batches = 0;
   while (batches < kBatchesAtATime && receive(source, true)) ++batches;
-  // A send may have taken the error that announced these.
+  // An ICMP error has made the socket readable, but a send may have consumed its errno.
   if (batches == 0) receiver_.receive_bounces(*source.socket);
   receiver_.flush_acks();
 }
@@ -76,14 +78,14 @@ void Polling::poll(bool awake) {
   const std::lock_guard held(receiver_.lock, std::adopt_lock);
   shaper_.send_due();
   receiver_.receive_due();
-  // An ACK may outlast this poll only if libc's calls reach the shim, which hears of _exit and
-  // exec.
+  // An ACK may be delayed beyond this poll only if libc's calls reach the shim, which sends it at
+  // _exit and exec.
   if (!busiest_ || receive(*busiest_, awake && polled_alone_ && mr::events::hears_mappings)) return;
   receiver_.flush_acks();
   if (polled_alone_ && awake && ++empty_polls_ % kSpinning == 0) postpone_tick();
 }
 
-// A tick would interrupt the poller, and while that is at work has nothing to do.
+// A tick would interrupt the poller, and has nothing to do while the poller receives.
 void Polling::postpone_tick() {
   const os::Instant now = os::Clock::now();
   if (timers_.armed_for() > now + kTick / 2 || !std::exchange(lively_, false)) return;
@@ -99,8 +101,9 @@ void Polling::expect_sleep() {
 }
 
 void Polling::end_polling() {
+  assert(receiver_.lock.is_locked());
   receiver_.flush_acks();
-  // If that fails, the ticks receive, and try again.
+  // If epoll refuses the socket, the ticks go on receiving, and try again.
   if (polled_alone_ && busiest_->watch->resume()) polled_alone_ = false;
 }
 
@@ -111,7 +114,7 @@ void Polling::send_acks() {
 }
 
 os::Instant Polling::wind_down() {
-  // Another thread, or the code that a signal interrupted, may never let go.
+  // Another thread, or the code that a signal has interrupted, may never release the lock.
   if (!receiver_.lock.try_lock_until(os::Clock::now() + 100ms)) return {};
   const std::lock_guard held(receiver_.lock, std::adopt_lock);
   os::Instant until;
@@ -121,13 +124,14 @@ os::Instant Polling::wind_down() {
 }
 
 void Polling::tick(os::Instant now) {
-  // A poller that has the lock is at work, and may be waiting for this processor.
+  // Do not wait for the lock. A poller that holds it is receiving, and may need this processor.
   const std::unique_lock held(receiver_.lock, std::try_to_lock);
   timers_.set_tick(held ? review(now) : now + kTick);
 }
 
 // Returns when the next tick is due.
 os::Instant Polling::review(os::Instant now) {
+  assert(receiver_.lock.is_locked());
   if (!driver_.poller) return os::kNever;
   const uint32_t polls = polls_;
   polls_ = 0;

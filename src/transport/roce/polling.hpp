@@ -1,8 +1,9 @@
-// Which thread receives: the background thread, unless the program is busy polling.
+// Decides which thread receives packets: the background thread, or the program's threads while they
+// are busy polling a CQ.
 //
-// Then the pollers receive for themselves, and the socket is taken out of epoll, so that a packet
-// wakes nobody. A tick, which they keep postponing, notices when they stop, and sends the ACKs that
-// they have delayed.
+// While the program polls, the busiest socket is taken out of epoll, so that a packet wakes no
+// thread. A timer tick, which the pollers keep postponing, notices when they stop, and sends the
+// ACKs that they have delayed.
 #pragma once
 
 #include <list>
@@ -11,7 +12,7 @@
 
 namespace hv::roce {
 
-// Its callers do not hold the RX lock.
+// The RX lock guards it. The public methods take that lock, so their callers do not hold it.
 class Polling final : public verbs::Poller {
  public:
   Polling(verbs::Driver& driver, Receiver& receiver, Shaper& shaper, TimerQueue& timers)
@@ -26,7 +27,7 @@ class Polling final : public verbs::Poller {
   // For a process that is about to end. Returns until when peers may still ask for a lost ACK.
   os::Instant wind_down();
 
-  // These two are for the background thread. The first also sets the timer again.
+  // The background thread calls these two. tick() also sets the timer again.
   void tick(os::Instant now);
   void receive_everywhere();
 
@@ -36,7 +37,7 @@ class Polling final : public verbs::Poller {
     std::optional<os::EventLoop::Watch> watch;
   };
 
-  // Under the RX lock.
+  // The caller of these holds the RX lock.
   bool receive(Source& source, bool delay_acks);
   void receive_all(Source& source);
   void postpone_tick();
@@ -50,15 +51,16 @@ class Polling final : public verbs::Poller {
 
   // Guarded by the RX lock.
   std::list<Source> sources_;
-  Source* busiest_ = nullptr;  // The one that pollers look at.
+  Source* busiest_ = nullptr;  // The only socket that pollers read.
   bool traffic_ = false;       // Packets have come since the last tick.
-  bool lively_ = false;        // And since the tick was last postponed.
+  bool lively_ = false;        // Packets have come since the tick was last postponed.
   uint32_t empty_polls_ = 0;
   unsigned quiet_ticks_ = 0;
   os::Instant no_polling_until_;
 
-  os::Relaxed<bool> polled_alone_;  // The busiest is out of epoll. Written under the RX lock.
-  os::Relaxed<uint32_t> polls_;     // Since the last tick.
+  // True while `busiest_` is out of epoll. Written under the RX lock.
+  os::Relaxed<bool> polled_alone_;
+  os::Relaxed<uint32_t> polls_;  // Empty polls of a CQ that is not armed, since the last tick.
 };
 
 }  // namespace hv::roce

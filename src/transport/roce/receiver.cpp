@@ -5,10 +5,10 @@ namespace {
 
 using transport::IpcMessage;
 
-// ACKs for fewer packets may be delayed.
+// An ACK that covers fewer packets than this may be delayed.
 constexpr uint32_t kPromptAck = 12;
 constexpr size_t kMaxDelayed = 4096;
-// A packet's first byte is its opcode. RC's sends and writes come first.
+// A packet's first byte is its opcode. The opcodes up to this one are RC's sends and writes.
 constexpr std::byte kLastRcWrite{0x0b};
 constexpr std::byte kRcAck{0x11};
 
@@ -26,7 +26,8 @@ Receiver::Receiver(verbs::Driver& driver, Shaper& shaper, uint32_t block, const 
       buffer_(os::Mapping::zeroed(IpcMessage::kLongestBody)) {}
 
 void Receiver::add(Transport& transport) {
-  // Room for all, so that the data path allocates nothing.
+  assert(lock.is_locked());
+  // Reserve room for every QP, so that the data path allocates nothing.
   const size_t room = std::bit_ceil(transports_.size() + 1);
   touched_.reserve(room);
   owing_.reserve(room);
@@ -34,6 +35,7 @@ void Receiver::add(Transport& transport) {
 }
 
 void Receiver::remove(Transport& transport) {
+  assert(lock.is_locked());
   flush_acks();
   transports_.erase(transport.qpn());
 }
@@ -54,7 +56,7 @@ Receiver::Got Receiver::receive(UdpSocket& socket, bool delay_acks) {
           {});
     return Got::kOther;
   }
-  // What a process of this host sends, it records itself.
+  // A sender on this host, or in this cluster, has recorded its packets itself.
   if (capture_ && !capture_.shared() && !driver_.devices.host.knows(batch.flow.source))
     capture_.record(batch);
   const size_t delayed = delayed_.size();
@@ -68,7 +70,8 @@ void Receiver::receive_bounces(UdpSocket& socket) {
   for (size_t i = 0; i < DeferredWork::kMaxItems &&
                      socket.receive_bounce({buffer_.data(), kLongestPacket}, batch);
        ++i) {
-    // A QP learns by its timer, as on an adapter. Only the connection manager wants to know now.
+    // A QP finds out by its retry timer, as on an adapter. Only the connection manager acts on an
+    // ICMP error.
     const std::optional<Packet> packet = decode(batch.bytes);
     if (!packet || packet->qpn != verbs::kManagementQpn) continue;
     defer(verbs::sender_of(packet->payload), message_for(IpcMessage::Kind::kBounced, batch.flow),
@@ -82,9 +85,11 @@ void Receiver::receive_passed(const RxBatch& batch) {
 }
 
 void Receiver::split(const RxBatch& batch, bool passed) {
+  assert(lock.is_locked());
   if (batch.segment == 0) return counters_.malformed.add();
   const size_t packets = (batch.bytes.size() + batch.segment - 1) / batch.segment;
-  // A piggybacked ACK comes behind its request, but its completion belongs before.
+  // A piggybacked ACK is last in its batch. It is handled first, so that the send completes before
+  // the reply's receive does.
   const bool ack_last = packets > 1 && batch.bytes[(packets - 1) * batch.segment] == kRcAck &&
                         batch.bytes[0] <= kLastRcWrite;
   std::optional<fabric::Crossing> crossing;
@@ -141,6 +146,7 @@ bool Receiver::delay(const RxBatch& batch, Bytes bytes, os::Instant until) try {
 }
 
 void Receiver::expire() {
+  assert(lock.is_locked());
   const os::Instant now = os::Clock::now();
   while (!delayed_.empty() && delayed_.begin()->first <= now) {
     released_ = delayed_.begin()->first;
@@ -189,13 +195,16 @@ void Receiver::deliver(const RxBatch& batch, const Packet& packet, Bytes bytes) 
   }
   counters_.foreign.add();
   if (transport) return transport->last_ack().answer(packet, batch, tx);
-  // Not for a QP that is being connected anew, whose peer may use the same PSNs again.
+  // Time-wait does not answer once the number has a QP again, since the new peer may use the same
+  // PSNs.
   const LastAck* last = time_wait.find(packet.qpn);
   if (last && driver_.shared.qps[index_of(packet.qpn)].type == 0) last->answer(packet, batch, tx);
 }
 
 Receiver::Got Receiver::finish_batch(bool delay_acks) {
-  tx.flush();  // Responses go first: an ACK that overtook one would say that it was lost.
+  // Send READ and atomic responses first. An ACK that overtook one would tell the requester that it
+  // was lost.
+  tx.flush();
   if (touched_.empty()) return Got::kOther;
   bool prompt = !delay_acks;
   for (Transport* transport : touched_) {
@@ -211,6 +220,7 @@ Receiver::Got Receiver::finish_batch(bool delay_acks) {
 }
 
 void Receiver::flush_acks() {
+  assert(lock.is_locked());
   if (owing_.empty()) return;
   for (Transport* transport : owing_) transport->add_ack();
   tx.flush();
@@ -222,7 +232,8 @@ void Receiver::flush_acks() {
 }
 
 os::Instant Receiver::flush_last_acks() {
-  // Also those that another thread has taken to piggyback, since it may not get to send them.
+  // Also send the ACKs that another thread has taken to piggyback, since the process may end before
+  // that thread sends them.
   for (Transport* transport : owing_) {
     const LastAck last = transport->last_ack();
     tx.add(last.route, last.ack);

@@ -1,5 +1,4 @@
-// Takes packets from a socket to a QP, to the connection manager, or to the process that they are
-// really for; and sends the ACKs that they ask for. Its callers hold `lock`.
+// The way into the process for packets.
 #pragma once
 
 #include "transport/roce/deferred_work.hpp"
@@ -8,6 +7,8 @@
 
 namespace hv::roce {
 
+// Takes each packet to its QP, to the connection manager, or to the process that it is really for,
+// and sends the ACKs that the packets ask for. `lock` guards it, and every caller holds that lock.
 class Receiver final : TimerQueue::Entry {
  public:
   enum class Got { kNothing, kOther, kQpPackets };
@@ -18,11 +19,11 @@ class Receiver final : TimerQueue::Entry {
   void add(Transport& transport);
   void remove(Transport& transport);
 
-  // One system call's worth. With `delay_acks`, small ACKs wait for flush_acks(), in the hope that
-  // a reply piggybacks them.
+  // Receives one system call's worth of packets. With `delay_acks`, ACKs for few packets wait for
+  // flush_acks(), so that a reply may piggyback them.
   Got receive(UdpSocket& socket, bool delay_acks);
   void receive_bounces(UdpSocket& socket);
-  // Packets that came from another process of this host.
+  // Receives packets that another process of this host has sent or forwarded in an IPC message.
   void receive_passed(const RxBatch& batch);
 
   // Takes in the delayed packets whose time has come, so that they need not wait for the timer.
@@ -34,13 +35,14 @@ class Receiver final : TimerQueue::Entry {
   // For a process that is about to end. Returns until when peers may still ask for a lost ACK.
   os::Instant flush_last_acks();
 
-  // Comes after the control mutex, and before a QP's send lock. It keeps transports alive.
+  // The RX lock. It comes after the control mutex and before a QP's send lock. No Transport is
+  // destroyed while it is held.
   RxLock lock;
   TxBatch tx;
   TimeWait time_wait{lock};
 
  private:
-  // A packet that a fault or a resize holds up.
+  // A packet that waits for a link's delay or rate, for --fault, or for a resize.
   struct Delayed {
     Flow flow;
     uint32_t block;
@@ -54,7 +56,7 @@ class Receiver final : TimerQueue::Entry {
   void expire() override;
   void dispatch(const RxBatch& batch, const Packet& packet, Bytes bytes, bool passed);
   void deliver(const RxBatch& batch, const Packet& packet, Bytes bytes);
-  // False if there is no room, and the packet is lost.
+  // Keeps a copy of a packet until a time. False if there is no room, and the packet is lost.
   bool delay(const RxBatch& batch, Bytes bytes, os::Instant until);
   Got finish_batch(bool delay_acks);
   void defer(uint32_t block, const transport::IpcMessage& ipc, Bytes body);
@@ -68,10 +70,10 @@ class Receiver final : TimerQueue::Entry {
 
   os::Mapping buffer_;
   std::unordered_map<uint32_t, Transport*> transports_;
-  std::vector<Transport*> touched_;  // By the present batch.
-  std::vector<Transport*> owing_;    // An ACK.
+  std::vector<Transport*> touched_;  // The QPs that have had a packet in the current batch.
+  std::vector<Transport*> owing_;    // The QPs that owe an ACK.
   std::multimap<os::Instant, Delayed> delayed_;
-  os::Instant released_;  // The time of the latest packet to leave delayed_.
+  os::Instant released_;  // When the latest packet to leave `delayed_` was due.
 };
 
 }  // namespace hv::roce

@@ -6,9 +6,9 @@ namespace {
 using namespace std::chrono_literals;
 using Kind = Packet::Kind;
 
-// A read is asked for in parts of this size, since nothing paces the responses to one request. A
-// responder takes a request for a duplicate only if it has answered all its PSNs, so a retransmit
-// never ends past the original. A probe asks for one packet, and only that until it is answered.
+// A READ is requested in parts of this size, since nothing paces the responses to one request. A
+// responder accepts a duplicate READ only if it has answered all of its PSNs, so a retransmit never
+// ends beyond the original part. A probe requests one packet, and no more until that is answered.
 constexpr uint32_t kReadPart = 64 << 10;
 constexpr uint32_t kAckInterval = 16;
 constexpr uint32_t kLargestBackoff = 128;
@@ -41,7 +41,9 @@ void Requester::stop() {
 
 void Requester::fail(const Outcome& outcome) {
   stop();
-  push_at_ = os::Instant();  // Others may be waiting for the room, and a post cannot run them.
+  // Other QPs may be waiting for the room in the cwnd. A posting thread cannot give them turns, so
+  // the timer does.
+  push_at_ = os::Instant();
   host_.finish_oldest(outcome);
 }
 
@@ -76,13 +78,15 @@ void Requester::start_rto(os::Instant now) {
   retry_at_ = std::min(now + rto, timer_.note(silence(), attr_, now));
 }
 
-// Peers that are gone free a lane only by RTOs, so thousands of QPs would take long to use up their
-// retries in turn. Once the lane has been silent for an adapter's time-out, each sends a probe.
+// Only RTOs free a lane whose peers are gone, so thousands of QPs would take long to use up their
+// retries in turn. Once the lane has been silent for an adapter's time-out, each waiting QP sends a
+// probe out of turn. Returns when this QP does.
 os::Instant Requester::overdue_at(os::Instant now) const {
   const auto period = std::clamp<os::Duration>(transport::ack_timeout(attr_), 64ms, 1s);
   const os::Instant silent = std::min(congestion_.unanswered_since(host_), now) + period;
   const os::Instant waited = blocked_since_ + (backoff_ == kLargestBackoff ? 0ms : period);
-  // They are spread out, so that a peer which was only slow answers the first and stops the rest.
+  // The probes are spread out, so that a peer which was only slow answers the first, and the rest
+  // are not sent.
   const uint32_t place = attr_.dest_qp_num * 0x9e3779b9U >> 22;
   return std::max(silent, waited) + period * place / 4096;
 }
@@ -130,7 +134,7 @@ bool Requester::send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now) {
   header.wants_ack = header.last || index % kAckInterval == kAckInterval - 1 ||
                      turn.allowance == 1 || in_flight() + 1 == limit();
   if (const Outcome sent = host_.transmit(header, wr, reads ? 0 : offset, size); !sent.done()) {
-    // Its error waits for its turn.
+    // A local error is reported only when its WR is the oldest.
     if (sending_ == 0) fail(sent);
     return false;
   }
@@ -139,7 +143,7 @@ bool Requester::send_next(const ibv_send_wr& wr, Turn& turn, os::Instant now) {
   sent_at_ = now;
   blocked_since_ = os::kNever;
   if (next_ < highest_) {
-    timed_ = 0;  // An ACK would not say which sending it is for.
+    timed_ = 0;  // Karn's rule: the ACK of a retransmit gives no RTT sample.
   } else if (timed_ == 0 && header.wants_ack) {
     timed_ = next_ + 1, timed_since_ = now;
   }
@@ -183,7 +187,7 @@ void Requester::advance(Psn end, const ibv_send_wr& wr, os::Instant now) {
 
   const bool finished = acked_ == oldest_ + packets(wr);
   if (finished) oldest_ = acked_;
-  // An answer to the first sending can overtake a retransmit.
+  // An ACK of the original packets can arrive while they are being retransmitted.
   if (next_ <= acked_) {
     go_back();
   } else if (finished) {
@@ -197,7 +201,8 @@ bool Requester::acknowledge(Psn end, os::Instant now) {
     const ibv_send_wr* wr = host_.request(0);
     if (!wr) return false;
     if (is_answered(wr->opcode)) {
-      // Its response was lost, and everything behind that will say so again.
+      // The ACK is beyond a READ or atomic whose response was lost. Every later ACK shows the same
+      // gap, so retransmit only once.
       if (!std::exchange(gap_noted_, true)) receive_nak(kSequenceNak, now);
       return false;
     }
@@ -245,14 +250,15 @@ void Requester::receive_nak(uint8_t syndrome, os::Instant now) {
 void Requester::receive_rnr_nak(uint8_t timer, os::Instant now) {
   const ibv_send_wr* wr = host_.request(0);
   if (paused_ || !wr) return;
-  // For a request that uses no receive it means that the responder is busy. That has no limit, as
-  // on the local link.
+  // For a WR that uses no receive, an RNR NAK means that the responder is busy. Such retries have
+  // no limit, as on the local link.
   const bool receives = is_send(wr->opcode) || has_immediate(wr->opcode);
   const Outcome why = receives ? Outcome::not_ready(timer) : Outcome::busy();
   const os::Instant deadline = timer_.note(why, attr_, now);
   if (now >= deadline) return fail(why);
   if (receives) host_.note_retry(why);
-  // The timer, which is 655 ms through the CM, limits the waiting. We look again much sooner.
+  // The RNR timer, which the CM sets to 655 ms, only bounds the total wait. The retries come much
+  // sooner.
   rnr_pause_ = std::min(std::max<os::Duration>(2 * rnr_pause_, 250us), transport::rnr_delay(timer));
   paused_ = true;
   retry_at_ = std::min(now + rnr_pause_, deadline);
@@ -260,7 +266,8 @@ void Requester::receive_rnr_nak(uint8_t timer, os::Instant now) {
   go_back();
 }
 
-// What is in flight has been lost. The retry timer stands still until it is sent again.
+// Retransmits, since the packets in flight have been lost. The retry timer stands still until they
+// are sent again.
 void Requester::retry(os::Instant now) {
   if (now >= timer_.note(silence(), attr_, now)) return fail(silence());
   host_.note_retry(silence());

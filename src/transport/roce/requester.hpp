@@ -1,5 +1,4 @@
-// The requester of a reliable connection: it cuts requests into packets, and goes back to the first
-// that is unacknowledged until each has been executed. It does no I/O and reads no clock.
+// The requester's half of the RC protocol.
 #pragma once
 
 #include "transport/roce/congestion.hpp"
@@ -8,43 +7,47 @@
 
 namespace hv::roce {
 
+// Cuts WRs into packets, and retransmits from the first unacknowledged packet (go-back-N) until
+// each WR has been executed. It does no I/O and reads no clock. The QP's send lock guards it.
 class Requester {
  public:
-  // Its send queue, memory and socket.
+  // The QP's send queue, memory and socket, as the Requester needs them.
   class Host : public Congestion::Share {
    public:
     virtual ~Host() = default;
-    // The nth unfinished request, or null.
+    // The nth unfinished WR, or null.
     virtual const ibv_send_wr* request(uint32_t n) = 0;
     virtual void finish_oldest(const Outcome& outcome) = 0;
     virtual void note_retry(const Outcome&) {}
-    // Checks the request's buffers, and sends `size` of their bytes from `offset` under `header`.
-    // These two give kDone or kFailed.
+    // transmit() checks the WR's buffers, and sends `size` of their bytes from `offset` under
+    // `header`. place() puts a response's bytes into them. Both give kDone or kFailed.
     virtual Outcome transmit(const Packet& header, const ibv_send_wr& wr, uint32_t offset,
                              uint32_t size) = 0;
     virtual Outcome place(const ibv_send_wr& wr, uint32_t offset, Bytes bytes) = 0;
   };
 
-  // It reads its limits from `attr` as it goes, starts at sq_psn, and moves that on.
+  // The Requester keeps reading its limits from `attr`. It starts at attr.sq_psn, and advances that
+  // field.
   Requester(Host& host, Congestion& congestion, ibv_qp_attr& attr, ibv_qp_type type = IBV_QPT_RC)
       : host_(host), congestion_(congestion), attr_(attr), type_(type) {}
 
-  // Sends what the cwnd allows; without `may_start`, only of requests that it has begun.
+  // Sends what the cwnd allows. Without `may_start`, as in SQD, it only goes on with WRs that have
+  // begun.
   void push(os::Instant now, bool may_start);
   // Call push() after these two, and then Congestion::run_queue().
   void receive(const Packet& packet, os::Instant now);
   void expire(os::Instant now);
-  // For a QP that will send no more: gives up its part in the cwnd.
+  // Gives up the QP's part in the cwnd, once the QP will send no more.
   void stop();
 
   [[nodiscard]] os::Instant due() const { return std::min(retry_at_, push_at_); }
   [[nodiscard]] bool has_begun() const { return oldest_ != highest_; }
 
  private:
-  // PSNs here have not wrapped.
+  // A PSN that keeps counting beyond 24 bits, so that PSNs can be compared.
   using Psn = uint64_t;
 
-  // What the cwnd has said during one push().
+  // What Congestion has allowed during one push().
   struct Turn {
     uint32_t allowance = 0;
     bool blocked = false;
@@ -74,30 +77,32 @@ class Requester {
   bool stopped_ = false;
 
   // oldest_ <= acked_ <= next_ <= highest_
-  Psn oldest_ = 0;  // Where the oldest unfinished request begins.
+  Psn oldest_ = 0;  // The first PSN of the oldest unfinished WR.
   Psn acked_ = 0;
   Psn next_ = 0;
   Psn highest_ = 0;
-  uint32_t sending_ = 0;  // The request that next_ is in, and where that begins.
+  // The index of the WR that `next_` is in. `sending_from_` is its first PSN.
+  uint32_t sending_ = 0;
   Psn sending_from_ = 0;
 
-  // The ends of the reads and atomics in flight, oldest first.
+  // For each READ and atomic in flight, oldest first, the PSN after its response.
   std::array<Psn, kMaxRdAtomic> fetches_{};
   uint32_t fetch_count_ = 0;
 
   // The most packets in flight. After an RTO or an RNR NAK it grows from one, a probe, as in
   // slow start: a QP whose peer is gone or not ready must not fill the cwnd that it shares.
   uint32_t limit_ = Congestion::kLargestCwnd;
-  os::Instant sent_at_;                     // Of the latest packet.
-  os::Instant blocked_since_ = os::kNever;  // By the cwnd, since that packet.
-  os::Instant push_at_ = os::kNever;        // When push() has something to do unasked.
+  os::Instant sent_at_;                     // When the latest packet was sent.
+  os::Instant blocked_since_ = os::kNever;  // Since when the cwnd has kept the next packet back.
+  os::Instant push_at_ = os::kNever;        // When push() must run, even if nothing arrives.
 
-  bool gap_noted_ = false;  // We have gone back for a missing response, and nothing has come since.
-  Psn recovered_at_ = 0;    // Losses before this have reduced the cwnd already.
-  Psn timed_ = 0;           // The end of a packet whose round trip is being measured, or 0.
+  // True from a retransmit for a missing response until the next progress.
+  bool gap_noted_ = false;
+  Psn recovered_at_ = 0;  // Losses before this have reduced the cwnd already.
+  Psn timed_ = 0;         // The PSN after the packet whose RTT is being measured, or 0.
   os::Instant timed_since_;
   uint32_t backoff_ = 1;  // Multiplies the RTO, until a round trip is measured (Karn's rule).
-  bool paused_ = false;   // By an RNR NAK, until retry_at_.
+  bool paused_ = false;   // True after an RNR NAK, until `retry_at_`.
   os::Duration rnr_pause_{};
   os::Instant retry_at_ = os::kNever;
   transport::RetryTimer timer_;

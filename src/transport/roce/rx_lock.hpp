@@ -8,12 +8,15 @@
 
 namespace hv::roce {
 
-// Pollers try it without pause, and would never be seen to have let go. So whoever waits in lock()
-// goes before them.
+// A spin lock that favours waiters. Pollers take and release it without pause, so a thread in
+// lock() might never find it free. try_lock() therefore fails while a thread waits.
 class RxLock {
  public:
   bool try_lock() { return !wanted() && lock_.try_lock(); }
   void lock() { try_lock_until(os::kNever); }
+
+  // For assertions: true if some thread holds the lock.
+  [[nodiscard]] bool is_locked() const { return lock_.is_locked(); }
 
   void unlock() {
     misses_ = 0;
@@ -31,9 +34,9 @@ class RxLock {
     return taken;
   }
 
-  // For a poller, which has nothing to do if it fails. A holder that stays for long has probably
-  // been preempted, so the poller then yields, and at last sleeps, as one of a higher priority
-  // must.
+  // For a poller, which has nothing else to do. A thread that holds the lock for long has probably
+  // been preempted, so the poller then yields. In the end the poller sleeps, since yielding gives
+  // no time to a thread of lower priority.
   bool try_lock_or_yield() {
     if (try_lock()) return true;
     const uint32_t misses = misses_;
@@ -55,7 +58,7 @@ class RxLock {
 
   os::SpinLock lock_;
   std::atomic<unsigned> waiters_{0};  // Relaxed: only a hint.
-  os::Relaxed<uint32_t> misses_;      // Since the last unlock(). Also only a hint.
+  os::Relaxed<uint32_t> misses_;      // Failed tries since the last unlock(). Also only a hint.
 };
 
 }  // namespace hv::roce

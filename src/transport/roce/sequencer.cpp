@@ -5,7 +5,8 @@ namespace {
 
 using Kind = Packet::Kind;
 
-// One request gets no more responses, so that it cannot hold the thread. It is asked for again.
+// The most response packets for one READ request, so that a request cannot hold the thread for
+// long. The requester asks again for the rest.
 constexpr uint32_t kMaxResponses = 8192;
 // The RNR timer, 1.28 ms, for a request that cannot run yet.
 constexpr uint8_t kBusyTimer = 14;
@@ -27,7 +28,8 @@ void Sequencer::receive(const Packet& packet) {
   const int32_t ahead = psn_distance(packet.psn, expected_);
   if (ahead < 0) return receive_duplicate(packet);
   if (ahead > 0) {
-    // If the PSNs have gone back, the requester has started over and lost that packet again.
+    // A gap is NAKed once. But if the PSNs have gone back, the requester has retransmitted, and the
+    // expected packet was lost again.
     if (!not_ready_ && (!ignored_ || ahead <= *ignored_)) {
       host_.transmit(answer(Kind::kAck, expected_, kSequenceNak));
     }
@@ -78,7 +80,7 @@ void Sequencer::receive_duplicate(const Packet& packet) {
     ack_due_ |= packet.wants_ack;
     unacknowledged_ += packet.wants_ack;
   } else if (packet.opcode == IBV_WR_RDMA_READ) {
-    // It may not claim PSNs that are still to come.
+    // A duplicate READ may not reach PSNs that are still to come.
     const auto behind = static_cast<uint32_t>(-psn_distance(packet.psn, expected_));
     if (transport::packets_of(packet.length, mtu_) > behind) return;
     const Outcome outcome = host_.admit(packet);
@@ -138,7 +140,7 @@ Outcome Sequencer::execute(const Packet& packet) {
     results_.front() = {packet.psn, before};
     answer_once(packet, before);
   }
-  // A response acknowledges all before it.
+  // A response acknowledges all earlier requests.
   ack_due_ = false;
   unacknowledged_ = 0;
   expected_ = (expected_ + packets) & kPsnMask;
@@ -146,7 +148,8 @@ Outcome Sequencer::execute(const Packet& packet) {
 }
 
 Outcome Sequencer::continue_message(const Packet& packet) {
-  // Nothing is kept until the whole packet has succeeded, so that it can come again.
+  // The message's state changes only when the whole packet has succeeded, so that the packet can be
+  // tried again.
   Message message = message_.value_or(
       Message{is_send(packet.opcode), packet.rkey, packet.address, packet.length});
   const bool receives = message.sends || has_immediate(packet.opcode);

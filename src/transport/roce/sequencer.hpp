@@ -1,30 +1,31 @@
-// Stands between a QP's packets and its responder: it has each request executed once and in PSN
-// order, and answers. It does no I/O and reads no clock.
+// The responder's half of the protocol, for RC, XRC, UC and UD.
 #pragma once
 
 #include "transport/roce/packet.hpp"
 
 namespace hv::roce {
 
+// Has each of a QP's requests executed once and in PSN order, and makes the ACKs, NAKs and
+// responses. It does no I/O and reads no clock. The RX lock guards it.
 class Sequencer {
  public:
-  // Its rules, memory and socket. On kBusy the requester must send the packet again, and on
-  // kPending the host has kept it to give again. On kFailed the host has dealt with the QP, and the
-  // status says which NAK to send.
+  // The QP's rules, memory and socket, as the Sequencer needs them. After kBusy the requester must
+  // retransmit the packet. After kPending the host has kept the packet, and passes it in again.
+  // After kFailed the host has dealt with the QP, and the status says which NAK to send.
   class Host {
    public:
     virtual ~Host() = default;
-    // For a message's first packet, and a duplicate of a read's.
+    // Checks a message's first packet, or a duplicate READ request.
     virtual Outcome admit(const Packet& first) = 0;
     virtual Outcome reject(const transport::Nak& nak) = 0;
-    // Holds a receive, if it does not yet, until complete().
+    // Takes a receive WQE, unless one is held already, and holds it until complete().
     virtual Outcome take_receive() = 0;
     virtual Outcome fill_receive(uint32_t offset, Bytes bytes) = 0;
     virtual Outcome complete(const Packet& last, uint32_t length) = 0;
     virtual Outcome write(uint32_t rkey, uint64_t address, Bytes bytes) = 0;
-    // An atomic, an atomic write or a flush.
+    // Executes an atomic, an atomic write or a flush. `before` gets an atomic's original value.
     virtual Outcome execute(const Packet& packet, uint64_t& before) = 0;
-    // Sends `size` registered bytes under `header`. It fills in the destination.
+    // Sends `size` registered bytes under `header`. The host fills in the destination QP.
     virtual Outcome transmit(const Packet& header, uint32_t rkey = 0, uint64_t address = 0,
                              uint32_t size = 0) = 0;
   };
@@ -33,25 +34,26 @@ class Sequencer {
       : host_(host), type_(type), mtu_(mtu), expected_(psn) {}
 
   void receive(const Packet& packet);
-  // In its place, for a reliable request that the host cannot look at yet.
+  // Takes the place of receive(), for a reliable request that the host cannot look at yet.
   void put_off(const Packet& packet);
 
   [[nodiscard]] uint32_t expected_psn() const { return expected_; }
   // An ACK for all that has been executed.
   [[nodiscard]] Packet ack() const { return answer(Packet::Kind::kAck, expected_ - 1); }
-  // And for the message that this packet is about to end.
+  // An ACK that also covers the message that `last` is about to end.
   [[nodiscard]] Packet ack_for(const Packet& last) const {
     Packet next = answer(Packet::Kind::kAck, last.psn);
     next.msn = (next.msn + 1) & kMsnMask;
     return next;
   }
-  // If an ACK has been asked for, how many packets it covers; and it is now the caller's to send.
+  // If the requester has asked for an ACK, returns how many packets that covers, and the caller
+  // must send it. Otherwise 0.
   uint32_t take_delayed_ack() {
     return std::exchange(ack_due_, false) ? std::exchange(unacknowledged_, 0) : 0;
   }
 
  private:
-  // The message that is under way.
+  // A message of which some packets have been executed.
   struct Message {
     bool sends;
     uint32_t rkey;
@@ -80,18 +82,22 @@ class Sequencer {
   const ibv_qp_type type_;
   const uint8_t mtu_;
   uint32_t expected_;
-  uint32_t answering_ = 0;  // The PSN for a NAK: in a read, that of the response that failed.
+  // The PSN for a NAK. In a READ, that of the response packet that failed.
+  uint32_t answering_ = 0;
   uint32_t msn_ = 0;
   std::optional<Message> message_;
 
   bool ack_due_ = false;
   uint32_t unacknowledged_ = 0;
-  // After a NAK, what was in flight behind it is ignored: up to this far ahead, so far.
+  // After a NAK, the packets that were in flight behind it are ignored. This is how far ahead of
+  // `expected_` the latest of them was.
   std::optional<int32_t> ignored_;
-  bool not_ready_ = false;   // For the expected packet, so a sequence NAK would only hurry it.
-  uint32_t busy_tries_ = 0;  // Of the expected packet.
+  // True if the expected packet was put off. A sequence NAK would then only hurry its retransmit.
+  bool not_ready_ = false;
+  uint32_t busy_tries_ = 0;  // How often in a row the expected packet has met kBusy.
 
-  // So that a duplicate gets the first answer, and does not run again. Newest first, as PSNs wrap.
+  // The results of recent atomics and flushes, so that a duplicate gets the same answer and is not
+  // executed again. Newest first, since PSNs wrap.
   std::array<Result, kMaxRdAtomic> results_;
 };
 

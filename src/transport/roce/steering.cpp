@@ -11,11 +11,12 @@
 namespace hv::roce {
 namespace {
 
-// A discovery ends after so long without an answer. A stopped process gets its place when it gives
-// one.
+// A discovery ends after this long without an answer. A stopped process is added to the BPF program
+// when it answers later.
 constexpr os::Duration kSilence = std::chrono::milliseconds(20);
 constexpr os::Duration kTimePerPair = std::chrono::microseconds(250);
-// A probe past the last index goes to any socket, which has also had the one for its true index.
+// How far beyond the highest known index to probe. The kernel gives a probe for an unused index to
+// any socket, so each process counts with the lowest index that it answers.
 constexpr unsigned kProbesAhead = 4;
 constexpr uint32_t kMadOffset = kBthSize + 8;  // After the DETH.
 
@@ -39,7 +40,8 @@ void Steering::attach(int fd) const {
   constexpr uint16_t kLoadHalf = BPF_LD | BPF_H | BPF_ABS;
   constexpr uint16_t kIfEqual = BPF_JMP | BPF_JEQ | BPF_K;
   constexpr uint16_t kShift = BPF_ALU | BPF_RSH | BPF_K;
-  // Not the number of answers: a socket whose process is stopped has an index, but gives none.
+  // The number of sockets comes from the highest index, since a stopped process has an index but
+  // does not answer.
   uint32_t sockets = indexes_.empty() ? kProbesAhead : 0;
   for (const auto& [block, index] : indexes_) sockets = std::max<uint32_t>(sockets, index + 1);
   const sock_filter load_random{kLoad, 0, 0, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_RANDOM)};
@@ -59,7 +61,8 @@ void Steering::attach(int fd) const {
       {kLoadHalf, 0, 0, kMadOffset + MadLayout::kAttribute},
       {kIfEqual, 1, 0, MadLayout::kReq},
       {kIfEqual, 0, 3, MadLayout::kSidrReq},
-      // Anybody passes a request on. At random, so that a retransmit gets past a stopped process.
+      // Any process can pass a CM request on. The choice is random, so that a retransmit gets past
+      // a stopped process.
       load_random,
       to_index,
       {BPF_RET | BPF_A},
@@ -85,7 +88,7 @@ void Steering::attach(int fd) const {
   std::memset(&whole, 0, sizeof whole);  // Valgrind checks the padding too.
   whole.len = static_cast<uint16_t>(program.size());
   whole.filter = program.data();
-  // If a sandbox refuses, forwarding does the whole job.
+  // If a sandbox refuses the program, forwarding does the whole job.
   setsockopt(fd, SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &whole, sizeof whole);
 }
 
@@ -98,8 +101,9 @@ void Steering::probe_up_to(UdpSocket& socket, uint32_t own_block, unsigned end) 
   }
 }
 
-// Every process may be taking a discovery, so the work grows with the square of their number. Their
-// partial programs make strays, and those would otherwise keep starting the next.
+// The least time between two discoveries. Every process may be running one, so the work grows with
+// the square of their number. Their partial BPF programs misdirect packets, and each stray packet
+// would otherwise start the next discovery.
 os::Duration Steering::interval() const {
   const auto others = static_cast<int64_t>(sharers.size());
   return std::max(kSilence, others * others * kTimePerPair);

@@ -1,9 +1,10 @@
-// Lets one user's processes share a port. A BPF program picks the socket from a packet's QP number.
+// Lets one user's processes share a UDP port with SO_REUSEPORT. A BPF program picks the socket from
+// a packet's QP number.
 //
-// It must name a socket by its index, which the kernel does not tell, and which changes when
-// another socket closes. So a process that joins, sees one leave, or gets another's packet, takes a
-// discovery: it sends a probe to each index, and whoever gets one answers. Until then, stray
-// packets are forwarded.
+// The program must name a socket by its index in the reuseport group. The kernel does not tell that
+// index, and changes it when another socket closes. So a process that joins, sees another leave, or
+// gets another's packet, runs a discovery: it sends a probe to each index, and the process that
+// gets the probe answers. Until the discovery ends, stray packets are forwarded.
 #pragma once
 
 #include <map>
@@ -15,6 +16,7 @@ namespace hv::roce {
 
 class UdpSocket;
 
+// The datagram of a discovery. It is no RoCE packet, and has nothing to do with a QP's probes.
 struct Probe {
   static constexpr uint16_t kMark = 0xffff;  // No transport has this opcode.
 
@@ -22,20 +24,21 @@ struct Probe {
 
   uint16_t mark = kMark;
   __be16 index = 0;
-  uint16_t asker = 0;  // Its block.
+  uint16_t asker = 0;  // The block of the process that runs the discovery.
   uint16_t discovery = 0;
 };
 
-// The block whose process a packet is for; 0 if any will do.
+// The block of the process that a packet is for, or 0 if any process may take it.
 uint32_t addressee(const Packet& packet);
 
+// The discoveries and the BPF program of one socket. The control mutex guards it.
 class Steering {
  public:
   void attach(int fd) const;
   void note_others() { wanted_ = true; }
 
-  // True from note_others() until a discovery has finished, or has been waited for long enough.
-  // Among many processes the next discovery may be far off, and forwarding has to do until then.
+  // True from note_others() until a discovery has finished or timed out. Among many processes the
+  // next discovery may be far off. This is then false, and forwarding does the job meanwhile.
   [[nodiscard]] bool unsettled() const;
   // Starts a discovery that is wanted, or ends one that has stalled. Returns when to call again.
   os::Instant attend(UdpSocket& socket, uint32_t own_block, os::Instant now);

@@ -1,5 +1,6 @@
 #include "transport/roce/time_wait.hpp"
 
+#include <cassert>
 #include <mutex>
 
 namespace hv::roce {
@@ -39,6 +40,7 @@ os::Instant TimeWait::expire(os::Instant now) {
 }
 
 const LastAck* TimeWait::find(uint32_t qpn) const {
+  assert(lock_.is_locked());
   const auto found = by_qpn_.find(qpn);
   return found == by_qpn_.end() ? nullptr : &found->second.last;
 }

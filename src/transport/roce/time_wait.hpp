@@ -1,4 +1,4 @@
-// What remains of connections whose peers may have lost the last ACK.
+// Time-wait: what is kept of a destroyed QP, in case its peer has lost the last ACK.
 #pragma once
 
 #include <unordered_map>
@@ -8,7 +8,7 @@
 
 namespace hv::roce {
 
-// All that it takes to acknowledge a duplicate for a QP that has ended since it executed it.
+// All that is needed to acknowledge a duplicate of a request that a QP executed before it ended.
 struct LastAck {
   void answer(const Packet& packet, const RxBatch& batch, TxBatch& tx) const;
 
@@ -17,19 +17,21 @@ struct LastAck {
   os::Instant until;
 };
 
-// It changes under both the control mutex and the RX lock. A socket must close without the latter.
+// The LastAcks of destroyed QPs, with the sockets that they need. A change holds both the control
+// mutex and the RX lock, so either is enough for reading. Closing a socket takes the RX lock, so a
+// socket is released outside that lock.
 class TimeWait {
  public:
   explicit TimeWait(RxLock& lock) : lock_(lock) {}
 
-  // Under the control mutex alone.
+  // The caller of add() and expire() holds the control mutex, and not the RX lock.
   void add(uint32_t qpn, const LastAck& last, std::shared_ptr<UdpSocket> socket);
-  // Returns when to call again.
+  // Forgets the QPs whose time is over, and returns when to call again.
   os::Instant expire(os::Instant now);
-  // Once nothing receives any more.
+  // For when no thread receives any more.
   void clear() { by_qpn_.clear(); }
 
-  // Under the RX lock.
+  // The caller of these two holds the RX lock.
   [[nodiscard]] const LastAck* find(uint32_t qpn) const;
   [[nodiscard]] os::Instant end() const { return end_; }
 

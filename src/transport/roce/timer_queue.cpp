@@ -1,5 +1,7 @@
 #include "transport/roce/timer_queue.hpp"
 
+#include <cassert>
+
 namespace hv::roce {
 
 TimerQueue::Entry::Entry() {
@@ -14,13 +16,15 @@ TimerQueue::TimerQueue(os::EventLoop& loop, os::EventLoop::Handler handler)
             try {
               run();
             } catch (const std::exception&) {
-              set_tick(os::Instant());  // The timerfd has fired, and schedule() takes it for armed.
+              // The timerfd has fired, but schedule() would assume that it is still armed.
+              set_tick(os::Instant());
               throw;
             }
           },
           os::EventLoop::Needs::kNoLock) {}
 
 void TimerQueue::place(Entry& entry) {
+  assert(lock_.is_locked());
   if (!entry.spare_) entry.spare_ = entries_.extract(entry.place_);
   if (entry.due_ == os::kNever) return;
   entry.spare_.key() = entry.due_;

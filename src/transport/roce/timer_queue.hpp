@@ -1,7 +1,7 @@
-// The data path's timers, on one timerfd. They need no control mutex. Thread-safe.
+// The wire's timers, on one timerfd. They need no control mutex.
 //
-// A QP moves its timer with every packet, nearly always to later. That only stores the time: an
-// entry is put in its right place when it comes to the front.
+// A QP moves its timer with every packet, nearly always to a later time. Such a move only stores
+// the time, and the entry is sorted anew when it reaches the front.
 #pragma once
 
 #include <map>
@@ -11,12 +11,14 @@
 
 namespace hv::roce {
 
+// Thread-safe: `lock_` guards the queue and its entries.
 class TimerQueue {
  public:
   class Entry;
   using Entries = std::multimap<os::Instant, Entry*>;
 
-  // Cancel one before it is destroyed, unless the queue is not used again.
+  // One timer. Cancel it before it is destroyed, unless the queue is never used again. expire() is
+  // called under the RX lock.
   class Entry {
    public:
     Entry();
@@ -31,22 +33,23 @@ class TimerQueue {
    private:
     friend class TimerQueue;
     os::Instant due_ = os::kNever;
-    Entries::node_type spare_;  // Its node while it is not queued, so that nothing is allocated.
+    // The entry's node while it is not queued, so that queueing allocates nothing.
+    Entries::node_type spare_;
     Entries::iterator place_;
   };
 
-  // `handler` runs on the background thread. It expires what is due, and ends with set_tick(). If
+  // `handler` runs on the background thread. It must call expire_due() and end with set_tick(). If
   // it throws, it runs again.
   TimerQueue(os::EventLoop& loop, os::EventLoop::Handler handler);
 
   void schedule(Entry& entry, os::Instant due);
   void cancel(Entry& entry);
   [[nodiscard]] bool has_due(os::Instant now);
-  // An entry that throws stays due.
+  // Calls expire() on each entry that is due. An entry that throws stays due.
   void expire_due(os::Instant now);
 
-  // The tick is one more time to run the handler. Unlike an entry's, moving it to later also moves
-  // the timerfd, so that the background thread sleeps on.
+  // Sets one more time at which to run the handler. Moving the tick to later also moves the
+  // timerfd, unlike moving an entry, so that the background thread is not woken.
   void set_tick(os::Instant when);
   [[nodiscard]] os::Instant armed_for() const { return armed_for_; }
 
@@ -55,7 +58,7 @@ class TimerQueue {
   os::Instant earliest();
   Entry* take_due(os::Instant now);
 
-  os::SpinLock lock_;  // Comes after a TX batch's.
+  os::SpinLock lock_;  // Comes after a TX batch's lock and the Shaper's.
   Entries entries_;
   os::Relaxed<os::Instant> armed_for_{os::kNever};  // Written under the lock.
   os::EventLoop::Timer timer_;

@@ -9,8 +9,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Long enough for several of our own retransmits, and for one of an adapter's with the usual
-// timeout.
+// How long a QP that has ended still acknowledges duplicates. It covers several hostverbs
+// retransmits, and one of an adapter with the usual timeout.
 constexpr os::Duration kLinger = 100ms;
 
 }  // namespace
@@ -23,7 +23,8 @@ Transport::Transport(Wire& wire, verbs::Qp& qp, const ibv_qp_attr& attr, const R
       peer_qpn_(attr.dest_qp_num),
       sockets_(std::move(sockets)),
       congestion_(wire.congestion_of(route)),
-      // Within a host an ACK is lost only if its receiver's socket is full of others.
+      // Within a host an ACK is lost only if its receiver's socket is full, so there is no
+      // time-wait.
       linger_(is_reliable(qp.type()) && !qp.driver().devices.host.has(route.flow.destination)
                   ? kLinger
                   : 0ms),
@@ -48,6 +49,7 @@ bool Transport::sends() const { return qp_.state() == IBV_QPS_RTS || qp_.state()
 
 template <class Step>
 void Transport::drive(TxBatch& tx, Step step) {
+  assert(qp_.sq.lock().is_locked());
   const os::Instant now = os::Clock::now();
   const shm::Hazard hazard(hint_, qp_.number(), 0);
   tx_ = &tx;
@@ -64,9 +66,11 @@ void Transport::drive(TxBatch& tx, Step step) {
 
 template <class Step>
 void Transport::lock_and_drive(Step step) {
+  assert(wire_.receiver.lock.is_locked());
   const std::lock_guard held(qp_.sq.lock());
   drive(wire_.receiver.tx, step);
-  if (transmitted_) wire_.receiver.tx.flush();  // Or the next post could overtake these packets.
+  // Flush under the send lock, or the next post could overtake these packets.
+  if (transmitted_) wire_.receiver.tx.flush();
 }
 
 Outcome Transport::execute(const ibv_send_wr& wr, bool) {
@@ -79,7 +83,8 @@ void Transport::push() {
   if (!is_reliable(qp_.type()) || !sends()) return;
   if (!wire_.pushes_directly) return wire_.timers.schedule(*this, os::Clock::now());
   const TxPool::Lease tx(wire_.tx_pool);
-  // This may be the reply to it, and the peer's send should complete first.
+  // This WR may be the reply to the message whose ACK is delayed, and the peer's send should
+  // complete first.
   if (const auto ack = responder_.delayed_ack.take(peer_qpn_)) tx->piggyback(route_, *ack);
   drive(*tx, [](os::Instant) {});
 }
@@ -159,7 +164,8 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
     qp_.sq.retry_at(os::Clock::now(), *until);
     return Outcome::pending();
   }
-  const TxPool::Lease tx(wire_.tx_pool);  // Before the hazard pointer, as in drive().
+  // The batch is taken before the hazard pointer, as for drive().
+  const TxPool::Lease tx(wire_.tx_pool);
   const shm::Hazard hazard(hint_, qp_.number(), 0);
   transport::Buffers buffers;
   uint32_t length = 0;
@@ -185,6 +191,7 @@ Outcome Transport::send_unreliable(const ibv_send_wr& wr, const Route& route, Pa
 }
 
 PacketResponder::Reception Transport::receive(const Packet& packet, const RxBatch& batch) {
+  assert(wire_.receiver.lock.is_locked());
   if (packet.type != requester_type(qp_.type()) ||
       (packet.type != IBV_QPT_UD && !route_.leads_back(batch)))
     return PacketResponder::Reception::kForeign;

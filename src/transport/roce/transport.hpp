@@ -1,4 +1,4 @@
-// One QP's end of the wire: its requests as packets, and its PacketResponder.
+// One QP's path on the wire.
 #pragma once
 
 #include "transport/roce/packet_responder.hpp"
@@ -10,7 +10,9 @@ namespace hv::roce {
 
 class Wire;
 
-// Made and destroyed under the control mutex, and no other lock.
+// Binds a Requester to the QP's send queue, and owns the QP's PacketResponder. The send lock guards
+// the sending side, and the RX lock the receiving side. Make and destroy it under the control
+// mutex, and no other lock.
 class Transport final : public verbs::Path, Requester::Host, TimerQueue::Entry {
  public:
   // `route` leads to a connected QP's peer. `sockets` stay open while the QP can receive.
@@ -21,27 +23,30 @@ class Transport final : public verbs::Path, Requester::Host, TimerQueue::Entry {
   Outcome execute(const ibv_send_wr& wr, bool asleep) override;
   void push() override;
   [[nodiscard]] bool has_begun() const override { return requester_.has_begun(); }
-  // Without `by_udp`, to a process of this host that cannot share memory with us.
+  // Sends a UD WR. Without `by_udp`, it goes in an IPC message to a process of this host that
+  // shares no memory with us.
   Outcome send_datagram(const ibv_send_wr& wr, bool by_udp);
 
   [[nodiscard]] uint32_t qpn() const { return qp_.number(); }
 
-  // For the Receiver, under the RX lock. What these send goes in its TX batch.
+  // The Receiver calls these, under the RX lock. What they send goes into the Receiver's TX batch.
 
   PacketResponder::Reception receive(const Packet& packet, const RxBatch& batch);
-  // After a batch: makes known the ACK that is owed. Returns how many packets it covers.
+  // After a batch of packets: offers the ACK that is owed to posting threads, which may piggyback
+  // it. Returns how many packets the ACK covers.
   uint32_t publish_ack();
-  // Adds it, unless a request has piggybacked it.
+  // Adds that ACK to the TX batch, unless a request has piggybacked it.
   void add_ack();
   void ack_has_left() { responder_.delayed_ack.clear(); }
   [[nodiscard]] LastAck last_ack();
-  // Gives the room that this QP has made in the cwnd to those that wait for it.
+  // Gives the room that this QP has made in the cwnd to the QPs that wait for it.
   void run_waiting_qps() { congestion_->run_queue(); }
 
-  // Whether it is in the Receiver's lists of these names.
+  // True while the QP is in the Receiver's `touched_` and `owing_` lists. The RX lock guards these
+  // three.
   bool touched = false;
   bool owing = false;
-  // When the Receiver gives it the requests that it holds for it.
+  // During a resize: when the Receiver passes on the QP's delayed requests.
   os::Instant held_until;
 
  private:
@@ -57,7 +62,7 @@ class Transport final : public verbs::Path, Requester::Host, TimerQueue::Entry {
   // Runs `step(now)` on the requester, and then lets it send. The caller holds the send lock.
   template <class Step>
   void drive(TxBatch& tx, Step step);
-  // The same for a holder of the RX lock.
+  // Takes the send lock and calls drive(), for a holder of the RX lock.
   template <class Step>
   void lock_and_drive(Step step);
   [[nodiscard]] bool sends() const;
@@ -75,7 +80,7 @@ class Transport final : public verbs::Path, Requester::Host, TimerQueue::Entry {
   // Guarded by the send lock.
   Requester requester_;
   TxBatch* tx_ = nullptr;
-  bool transmitted_ = false;  // In the latest drive().
+  bool transmitted_ = false;  // The latest drive() has sent a packet.
   shm::HazardHint hint_{qp_.driver().shared.hazards};
 
   // Guarded by the RX lock.

@@ -3,12 +3,13 @@
 namespace hv::roce {
 namespace {
 
-// What one send with UDP_SEGMENT can take.
+// The limits of one send with UDP_SEGMENT.
 constexpr size_t kMaxBytes = 65535 - 48;
 constexpr size_t kMaxSegments = 64;
 constexpr size_t kAckSize = kBthSize + kAethSize + kIcrcSize;
-// Payloads mostly start a page. A copy to just past the same offset in another page runs at a
-// quarter of the speed, as the processor takes its loads for those of the stores before them.
+// Payloads mostly start at a page boundary, so the batch starts in mid-page. A copy to just past
+// the same offset in another page runs at a quarter of the speed, because the processor takes its
+// loads to depend on the stores before them (4K aliasing).
 constexpr size_t kSkew = 2048;
 constexpr size_t kTxBatches = 4;
 

@@ -8,18 +8,21 @@
 
 namespace hv::roce {
 
+// Packets of one size for one route. The RX lock guards the Receiver's batch, and a TxPool::Lease
+// each of the others.
 class TxBatch {
  public:
   explicit TxBatch(Shaper& shaper);
 
-  // Returns where the payload goes. Without commit() the packet is forgotten.
+  // Starts a packet, and returns where its payload goes. A packet that is not committed is
+  // discarded.
   std::byte* begin(const Route& route, const Packet& header, size_t payload);
   void commit();
   void add(const Route& route, const Packet& header) { begin(route, header, 0), commit(); }
-  // The ACK leaves with the next batch if that costs no system call, and otherwise before it.
+  // Sends an ACK with the next packets if it fits their batch, and otherwise just before them.
   void piggyback(const Route& route, const Packet& ack) { ack_.emplace(route, ack); }
   void flush();
-  // Whether a send has failed since the last flush().
+  // True if a socket has refused packets since the last flush().
   [[nodiscard]] bool has_lost() const { return lost_; }
 
  private:
@@ -38,7 +41,7 @@ class TxBatch {
   bool lost_ = false;
 };
 
-// The TX batches of the threads that post.
+// The TX batches of the posting threads. Thread-safe: each batch has a lock.
 class TxPool {
   struct Slot {
     explicit Slot(Shaper& shaper) : batch(shaper) {}
@@ -48,7 +51,7 @@ class TxPool {
   };
 
  public:
-  // Holds a batch, and flushes it at the end.
+  // Locks a free batch, and flushes it on destruction.
   class Lease {
    public:
     explicit Lease(TxPool& pool);

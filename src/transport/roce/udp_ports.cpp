@@ -14,6 +14,7 @@ std::shared_ptr<UdpSocket> UdpPorts::find(const os::Address& address) const {
 }
 
 std::shared_ptr<UdpSocket> UdpPorts::open(const os::Address& address) {
+  assert(os::is_held(driver_.control));
   std::shared_ptr<UdpSocket> socket = find(address);
   if (socket) return socket;
   try {
@@ -52,6 +53,7 @@ void UdpPorts::await_steering() {
 }
 
 void UdpPorts::attend(os::Instant now) {
+  assert(os::is_held(driver_.control));
   for (const auto& [address, weak] : sockets_) {
     const std::shared_ptr<UdpSocket> socket = weak.lock();
     alarm_.ring_by(socket->steering.attend(*socket, block_, now));
@@ -77,14 +79,17 @@ void UdpPorts::forward(uint32_t block, const IpcMessage& ipc, Bytes body) {
   if (!socket) return;
   if (post_.post(block, ipc, body)) return look_for_others(*socket);
   const std::optional<Packet> packet = decode(body);
-  // If its process is gone, its peer is owed the answer for an unknown connection.
+  // If the MAD's process is gone, our connection manager gives the answer for an unknown
+  // connection.
   if (packet && packet->qpn == verbs::kManagementQpn && !driver_.mads().reach(block))
     hear_mad(ipc, packet->payload);
 }
 
 void UdpPorts::hear(uint32_t block, const IpcMessage& ipc, Bytes body) {
+  assert(os::is_held(driver_.control));
   if (ipc.kind == IpcMessage::Kind::kLeft) {
-    // The socket that took its index would get packets only by chance.
+    // The kernel has moved another socket to the closed one's index, so the BPF program is out of
+    // date.
     for (const auto& [address, weak] : sockets_) {
       const std::shared_ptr<UdpSocket> socket = weak.lock();
       if ((ipc.source == address || ipc.source.is_unspecified()) &&

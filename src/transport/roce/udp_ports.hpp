@@ -8,7 +8,8 @@
 
 namespace hv::roce {
 
-// Its callers hold the control mutex, unless it says otherwise.
+// The process's UDP sockets. The control mutex guards it, and callers hold that mutex unless a
+// method says otherwise.
 class UdpPorts {
  public:
   // The alarm's handler calls attend().
@@ -16,16 +17,18 @@ class UdpPorts {
            os::EventLoop::Alarm& alarm)
       : driver_(driver), post_(post), block_(block), polling_(polling), alarm_(alarm) {}
 
-  // Says so if the port is taken. Release the result under the control mutex alone.
+  // Finds or opens the socket of an address. If the port is taken, it prints a line and throws.
+  // Release the result under the control mutex, and no other lock.
   std::shared_ptr<UdpSocket> open(const os::Address& address);
-  // Null if it is not open.
+  // Null if the address has no open socket.
   [[nodiscard]] std::shared_ptr<UdpSocket> find(const os::Address& address) const;
-  // With no lock. Waits, briefly, until packets for this process come straight to it.
+  // Waits briefly until this process's packets come straight to its sockets. The caller holds no
+  // lock.
   void await_steering();
 
   void attend(os::Instant now);
   void run(const DeferredWork::Item& item);
-  // A letter from the holder of `block`, or from this process.
+  // Handles an IPC message from the holder of `block`, which may be this process.
   void hear(uint32_t block, const transport::IpcMessage& ipc, Bytes body);
 
  private:

@@ -13,14 +13,15 @@
 namespace hv::roce {
 namespace {
 
-constexpr int kBufferSize = 4 << 20;  // The kernel grants what it may.
+constexpr int kBufferSize = 4 << 20;  // The kernel may give less.
 constexpr int kLongestWaitMs = 5;
 
 struct alignas(cmsghdr) Control {
   std::array<char, 128> bytes{};
 };
 
-// Raw, since libc's are cancellation points, which also costs them two atomics.
+// A raw system call, since libc's sendmsg and recvmsg are cancellation points, which also costs two
+// atomic instructions.
 ssize_t transfer(long call, int fd, msghdr& message, int flags) {
   return syscall(call, fd, &message, flags);
 }
@@ -45,7 +46,7 @@ std::optional<Value> find_control(msghdr& message, int level, int type) {
   return std::nullopt;
 }
 
-// One recvmsg.
+// Makes one recvmsg call, and holds its results.
 struct RecvmsgBuffer {
   RecvmsgBuffer(int fd, std::span<std::byte> buffer, int flags)
       : data{buffer.data(), buffer.size()} {
@@ -66,7 +67,7 @@ struct RecvmsgBuffer {
 }  // namespace
 
 UdpSocket::UdpSocket(const os::InterfaceAddress& address) : address_(address) {
-  // A socket that brings a steering program can bind only if it is the first.
+  // A socket that has a BPF program attached can bind only if it is the first on the port.
   if (open(true)) return;
   if (errno != EADDRINUSE || !open(false))
     refuse(errno, {Reason::kSystemCall, "binding UDP port 4791"});
@@ -119,10 +120,11 @@ bool UdpSocket::send(const os::Address& destination, uint8_t traffic_class, Byte
       pollfd room{fd(), POLLOUT};
       if (poll(&room, 1, kLongestWaitMs) <= 0) break;
     } else if (errno == EIO && several) {
-      segments_ = false;  // The interface cannot make checksums.
+      segments_ = false;  // The interface cannot compute checksums, which GSO needs.
       break;
     } else {
-      errors_wait_ = true;  // It may be an earlier packet's error, which fails one call.
+      // This may be the ICMP error of an earlier packet, which fails one call.
+      errors_wait_ = true;
     }
   }
   return false;

@@ -6,14 +6,15 @@
 
 namespace hv::roce {
 
-// Packets that came as one. All but the last have the same size.
+// The packets of one GRO datagram or IPC message. All but the last have `segment` bytes.
 struct RxBatch {
   Flow flow;
   Bytes bytes;
   size_t segment = 0;
-  uint32_t block = 0;  // The sender's, if they did not come by UDP.
+  uint32_t block = 0;  // The sender's block if the packets came in an IPC message, and otherwise 0.
 };
 
+// Any thread may send. The RX lock serializes receiving.
 class UdpSocket {
  public:
   // Refuses with EADDRINUSE if another program, or another user, has the port.
@@ -23,12 +24,13 @@ class UdpSocket {
   [[nodiscard]] const os::Address& address() const { return address_.address; }
   [[nodiscard]] bool segments() const { return segments_; }
 
-  // False if the packets were lost at once.
+  // Sends packets of `segment` bytes each. False if the kernel has refused them.
   bool send(const os::Address& destination, uint8_t traffic_class, Bytes bytes, size_t segment);
 
   enum class Received { kNothing, kBatch, kErrors };
   Received receive(std::span<std::byte> buffer, RxBatch& batch);
-  // After kErrors: the start of a packet whose destination has no such port. False at the end.
+  // After kErrors: takes one ICMP error. `batch` gets the start of our packet if its destination's
+  // port was closed, and is otherwise empty. False if there are no more errors.
   bool receive_bounce(std::span<std::byte> buffer, RxBatch& batch);
 
   // Guarded by the control mutex.

@@ -18,8 +18,8 @@ Wire::Wire(verbs::Driver& driver, transport::IpcSender& post_office, uint32_t bl
 void Wire::run_timers() {
   const os::Instant now = os::Clock::now();
   if (timers.has_due(now)) {
-    polling
-        .receive_everywhere();  // If this process was kept from running, the answers are waiting.
+    // If this process was kept from running, the ACKs that stop its timers are in the sockets.
+    polling.receive_everywhere();
     const std::lock_guard held(receiver.lock);
     timers.expire_due(now);
   }
@@ -51,7 +51,8 @@ void Wire::hear(uint32_t block, bool trusted, const transport::IpcMessage& ipc, 
   const bool direct = ipc.kind == kPackets;
   if (!direct && !trusted) return;
   if (!direct && ipc.kind != kForwarded) return ports.hear(block, ipc, body);
-  // Another process's open port is no way in to ours.
+  // A packet that another process forwards is accepted only if our own port is open at that
+  // address.
   if (!direct && !ports.find(ipc.destination)) return;
   const std::lock_guard held(receiver.lock);
   receiver.receive_passed(
