@@ -77,7 +77,7 @@ struct Bench {
   const Settings settings{.address = os::InterfaceAddress{os::Address::loopback()}};
   verbs::Driver driver{settings};
   transport::Links links{driver, settings};
-  verbs::Context context{driver};
+  verbs::Context context{driver, *driver.devices.begin()};
   verbs::Pd& pd = context.make<verbs::Pd>();
   verbs::Cq& cq = context.make<verbs::Cq>(ibv_cq_init_attr_ex{.cqe = 64});
   verbs::Xrcd& xrcd = context.make<verbs::Xrcd>(
