@@ -11,7 +11,7 @@ struct Preset {
   std::string_view text;
 };
 
-// docs/checker.md gives the sources of these figures.
+// docs/profiles.md gives the sources of these figures.
 constexpr std::array kPresets{
     Preset{"connectx",
            "max_qp_wr=32768,max_sge=30,max_cqe=4194303,max_inline_data=988,max_inline_data_ud=512,"

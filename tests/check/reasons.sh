@@ -58,8 +58,8 @@ numbered_reasons() {
 
 test_the_manual_lists_every_vendor_err() {
   # shellcheck disable=SC2016 # The backquotes are Markdown.
-  sed -n '/^### Reasons/,/^#/s/^| \([0-9]*\) | `\([a-z-]*\)` | ..*/\1 \2/p' \
-    "$source_dir/docs/checker.md" >listed
+  sed -n 's/^| \([0-9]*\) | `\([a-z-]*\)` | ..*/\1 \2/p' \
+    "$source_dir/docs/reasons.md" >listed
   (($(wc -l <listed) >= 40)) || fail "the list of reasons is short"
   numbered_reasons | diff - listed || fail "the manual's list differs"
 }
