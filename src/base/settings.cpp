@@ -158,8 +158,9 @@ constexpr std::array kSettings{
             "Drop the findings that match a line RULE:PATTERN of\nFILE. Implies --check",
             keep<&Settings::suppress>, Form::kPath},
     Setting{"--chaos", "HOSTVERBS_CHAOS", "SEED",
-            "Be as awkward as hardware may be. --chaos=SEED repeats a\n"
-            "run's choices",
+            "Delay and reorder work as an adapter may, so that\n"
+            "programs which work by luck fail. --chaos=SEED repeats\n"
+            "a run's choices",
             keep<&Settings::chaos>, Form::kOptional},
     Setting{"--fault", "HOSTVERBS_FAULT", "SPEC",
             "Inject a fault, such as ibv_reg_mr=ENOMEM@3,\n"

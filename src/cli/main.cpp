@@ -70,7 +70,7 @@ constexpr std::array kSubcommands{
                env_main},
     Subcommand{"cluster", " [--] CMD [ARG]...", "Run a program on node1 of a new cluster of hosts",
                "The hosts are node1 to nodeN, which $HOSTVERBS_HOSTFILE lists. On rail R, host H\n"
-               "has the address 10.R.0.H. When CMD ends, all ends. The exit status is as for\n"
+               "has the address 10.R.0.H. The cluster ends with CMD. The exit status is as for\n"
                "run, and 125 if the system refuses user namespaces. No root is needed.",
                cluster_main},
     Subcommand{"exec", " HOST [--] CMD [ARG]...", "Run a program on a host of this cluster",
@@ -80,7 +80,7 @@ constexpr std::array kSubcommands{
                exec_main},
     Subcommand{"ps", "", "List the processes that use the device, and their QPs", kColumns,
                ps_main},
-    Subcommand{"top", "", "Show the same again and again, with rates", kColumns, top_main},
+    Subcommand{"top", "", "Keep showing the list of ps, with rates", kColumns, top_main},
     Subcommand{"link", " [ADDRESS [SETTING]...]", "List the devices' links, or impair one",
                "ADDRESS is that of a device in one of this user's runs. The settings are:\n"
                "  down, up      its port, which programs hear of by events\n"
