@@ -53,7 +53,7 @@ void require(bool passed, const char* step) {
   finish(1);
 }
 
-// Empty on failure. The connection manager picks the device by the address.
+// Returns an empty endpoint on failure. The connection manager picks the device by the address.
 Endpoint make_endpoint(const char* address, int flags) {
   const rdma_addrinfo hints{.ai_flags = flags, .ai_port_space = RDMA_PS_TCP};
   rdma_addrinfo* info = nullptr;

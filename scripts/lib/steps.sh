@@ -4,7 +4,7 @@
 
 default_run=(--label-exclude '^(slow|extra)$')
 
-# These repeat what other tests cover, or take minutes under a sanitizer.
+# Tests that no sanitizer runs: they repeat what other tests cover, or would take minutes.
 not_under_sanitizers='^Limits\.OfTheNumber|^(Atomicity|LastByte|NoStoreIsLost)\..*\.wire$|\.copy$'
 
 # The distribution's programs send from buffers that they receive into, which TSan reports. The

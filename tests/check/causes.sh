@@ -3,7 +3,8 @@
 # shellcheck source=tests/check/harness.sh
 source "$(dirname "$0")/harness.sh"
 
-# says RULE LEVEL MESSAGE [FILTER]: some finding is all of that.
+# says RULE LEVEL MESSAGE [FILTER]: expects a finding with that rule, level and message, which also
+# passes the jq filter.
 says() {
   reported '.rule == $rule and .level == $level and (.message | test($message)) and '"${4-true}" \
     --arg rule "$1" --arg level "$2" --arg message "$3"

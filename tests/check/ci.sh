@@ -79,7 +79,8 @@ test_a_daemon_holds_no_pipe_open() {
   grep -q 'made at deregister_nothing in_ci.cpp' "$log" || fail "the log lacks the finding"
 }
 
-# suppressing STATUS ERRORS TEXT: a program with bad calls at two places has that many left.
+# suppressing STATUS ERRORS TEXT: runs a program with bad calls at two places under the suppressions
+# in TEXT, and expects that exit status and that many errors.
 suppressing() {
   printf '%b' "$3" >suppressions
   exits "$1" "${checked[@]}" --suppress suppressions -- in_ci --gtest_filter=*TwoPlaces

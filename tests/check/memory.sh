@@ -44,7 +44,7 @@ test_a_double_free_still_aborts() {
   exits 134 "${checked[@]}" -- memory_bugs freed_twice
 }
 
-# silent SCENARIO [OPTION]...
+# silent SCENARIO [OPTION]...: the scenario causes no finding, on any link.
 silent() {
   local link
   for link in "${links[@]}"; do
@@ -94,7 +94,8 @@ test_objects_that_end_with_their_context() {
   has_stack made piled_up_at_close
 }
 
-# tool_fires RULE MESSAGE COMMAND...: a peer's write past a block's end, and not the fix.
+# tool_fires RULE MESSAGE COMMAND...: under a sanitizer or valgrind, COMMAND's write past a block's
+# end is that error, and its fixed form causes no finding.
 tool_fires() {
   local link
   for link in "${links[@]}"; do

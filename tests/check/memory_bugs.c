@@ -158,7 +158,7 @@ static void duplex(void) {
   for (int i = 0; i < 2 * kMessages; ++i) completion();
 }
 
-// The device itself changes a buffer that is in flight: a second atomic has the same one.
+// The device itself changes a buffer that is in flight: two atomics share one result buffer.
 static void shared_result(void) {
   connect_qp();
   if (serving) return;
@@ -172,7 +172,7 @@ static void shared_result(void) {
   for (int i = 0; i < 8; ++i) completion();
 }
 
-// These two register more than their blocks have.
+// overlong_send() and overlong_message() register more bytes than their heap blocks have.
 static void overlong_send(void) {
   connect_qp();
   if (serving) return;

@@ -12,7 +12,7 @@ static void deliver(int count) {
   meet();
 }
 
-// As an event loop waits: where the library cannot see it.
+// Waits on the channel in poll(2), as an event loop does, where the library cannot see the wait.
 static void wait_on_descriptor(void) { poll(&(struct pollfd){channel->fd, POLLIN}, 1, -1); }
 
 static void partial_drain(void) {
@@ -31,7 +31,8 @@ static void never_armed(void) {
   if (serving) wait_on_descriptor();
 }
 
-// Is busy elsewhere until its standard input ends, polls, and then fails for another reason.
+// The server leaves a CQE unpolled until its standard input ends. It then polls, and fails for
+// another reason, which the checker must not blame on the wait.
 static void polls_late(void) {
   connect_qp();
   deliver(1);

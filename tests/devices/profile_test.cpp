@@ -57,7 +57,7 @@ TEST(GidTable, WithHoles) {
 TEST(GidTable, RoceV1ReachesNoOtherHost) {
   use_profile("connectx");
   const Endpoint self;
-  // An AH sends nothing.
+  // Creating an AH sends no packet, so the test may name another host's address.
   ibv_ah_attr path{.grh = {.sgid_index = 2}, .is_global = 1, .port_num = 1};
   ASSERT_EQ(inet_pton(AF_INET6, "::ffff:203.0.113.9", path.grh.dgid.raw), 1);
   EXPECT_EQ(refusal(ibv_create_ah(self.pd, &path)), EINVAL);

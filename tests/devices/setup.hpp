@@ -10,13 +10,13 @@
 
 namespace hv::test {
 
-// Call it before the process, or any of its peers, opens a device.
+// Chooses the devices. Call it before the process, or any of its peers, opens one.
 inline void use_devices(const char* list = "mlx5_0=127.0.1.1,mlx5_1=127.0.2.1") {
   unsetenv("HOSTVERBS_ADDRESS");
   setenv("HOSTVERBS_DEVICE", list, 1);
 }
 
-// As "::ffff:127.0.0.1", or "::" for an empty entry.
+// A GID as text, such as "::ffff:127.0.0.1", or "::" for an empty entry.
 inline std::string gid_text(ibv_context* context, int index) {
   ibv_gid gid{};
   require_zero(ibv_query_gid(context, 1, index, &gid), "ibv_query_gid");

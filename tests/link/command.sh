@@ -84,7 +84,7 @@ test_another_user_is_left_alone() {
 }
 
 test_the_default_device_has_the_hosts_addresses() {
-  # The command would reach this user's other runs, were they in the same network.
+  # `link 127.0.0.1 down` would also reach this user's other runs in the same network namespace.
   [[ $(ip -o link | wc -l) == 1 && $EUID == 0 ]] || skip "needs a network of its own"
   exits 0 "${hv[@]}" run -- sh -c 'hostverbs link 127.0.0.1 down && ibv_devinfo && hostverbs link'
   output_has PORT_DOWN

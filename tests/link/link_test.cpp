@@ -51,7 +51,7 @@ class Links : public testing::Test {
     const unsigned number = static_cast<unsigned>(getpid()) % (1 << 13) * 4 + host;
     return "127.77." + std::to_string(number / 256) + "." + std::to_string(number % 256);
   }
-  // For the next device that is opened.
+  // Chooses the address, or the medium, of the next device that is opened.
   static void use(const string& ip) { setenv("HOSTVERBS_ADDRESS", ip.c_str(), 1); }
   static void use(Medium medium) {
     if (medium == Medium::kWire) setenv("HOSTVERBS_WIRE", "1", 1);
@@ -74,7 +74,7 @@ class Links : public testing::Test {
   const string ours = address(1);
 
  private:
-  // The build folder may be closed to nobody.
+  // The user `nobody` may be unable to enter the build folder.
   const int command_ = open(HOSTVERBS_COMMAND, O_PATH | O_CLOEXEC);
 };
 
@@ -247,7 +247,8 @@ TEST_P(OnEveryLink, DatagramsAreLostDelayedAndDroppedOnce) {
   uint32_t arrived = 0;
   for (uint32_t round = 1; round <= kCount / 100; ++round) {
     for (int i = 0; i < 99; ++i) send(0);
-    // Marks end the round, so that no socket ever holds much. Each is as likely to be lost.
+    // A numbered datagram ends the round, so that no socket ever holds much. It is as likely to be
+    // lost as any other.
     ASSERT_TRUE(eventually([&] {
       send(round);
       const auto [count, last] = (*peer)([](Endpoint& e) {

@@ -12,7 +12,7 @@
 
 #include "support/peer.hpp"
 
-// libibverbs exports it, and declares it only to its providers.
+// libibverbs exports ibv_read_sysfs_file, but declares it only to its providers.
 extern "C" int ibv_read_sysfs_file(const char* folder, const char* file, char* text, size_t size);
 
 namespace hv::test {
@@ -33,7 +33,7 @@ std::string line_of(const std::string& path) {
   return line;
 }
 
-// Closes the descriptor.
+// Reads the start of a file, and closes its descriptor.
 std::string text_of(int fd) {
   std::string text(64, '\0');
   text.resize(std::max<ssize_t>(read(fd, text.data(), text.size()), 0));
