@@ -33,6 +33,14 @@ END
   [[ -s stdout && -z $(sort stdout | uniq -d) ]] || fail "a packet is recorded twice"
 }
 
+test_link_reaches_another_host_from_a_bare_environment() {
+  in_cluster 0 --rails 2 <<'END'
+env -i "PATH=$PATH" hostverbs exec node2 -- hostverbs link 10.1.0.1 down 200>&-
+for host in node1 node2; do hostverbs exec $host -- ibv_devinfo; done | grep -Eo 'PORT_[A-Z]+' | xargs
+END
+  output_is "PORT_DOWN PORT_ACTIVE PORT_ACTIVE PORT_ACTIVE"
+}
+
 test_ps_and_top_name_the_host() {
   in_cluster 0 --hosts 3 <<'END'
 for host in 2 3; do hostverbs exec node$host -- rping -s -a 10.1.0.$host & done
