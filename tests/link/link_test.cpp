@@ -188,9 +188,9 @@ TEST_P(OnEveryLink, ADelayHoldsEachWayAndKeepsTheOrder) {
   EXPECT_EQ(peer->next(), done(7));
   EXPECT_GE(Clock::now() - start, 5ms);
   complete(4);
-  EXPECT_GE(Clock::now() - start, 10ms);
   EXPECT_TRUE(holds(self->buffer.part(8, 8), 1));
   EXPECT_EQ(peer->word(0), self->buffer.word(16) + 1);
+  EXPECT_GE(time_of([&] { EXPECT_EQ(self->execute(kSmallWrite), IBV_WC_SUCCESS); }), 10ms);
 }
 
 TEST_P(OnEveryLink, ARateHoldsForWritesAndReadsOfAllQpsTogether) {

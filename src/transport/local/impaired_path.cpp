@@ -13,6 +13,12 @@ constexpr uint64_t kHeaderBytes = 16;
 constexpr os::Duration kRetransmitTimeout = 4ms;
 constexpr os::Duration kBusyPause = 100us;
 
+// Programs expect such a WR's completion before that of the reply to it. The peer writes the
+// reply's CQE itself, however late our threads are, so the WR must complete as it is executed.
+bool completes_on_arrival(const ibv_send_wr& wr) {
+  return is_send(wr.opcode) || has_immediate(wr.opcode);
+}
+
 }  // namespace
 
 [[gnu::noinline]] Outcome ImpairedPath::execute_in_time(const ibv_send_wr& oldest, bool asleep) {
@@ -98,7 +104,7 @@ void ImpairedPath::book_burst(const ibv_send_wr& wr, const fabric::Crossing& cro
     return;
   }
   next.arrives = sent_until_ + crossing.delay;
-  next.completes = next.arrives + (reliable ? crossing.delay : 0ns);
+  next.completes = next.arrives + (reliable && !completes_on_arrival(wr) ? crossing.delay : 0ns);
   ++booked_;
 }
 
@@ -119,6 +125,10 @@ bool ImpairedPath::execute_arrived(os::Instant now, bool asleep) {
     if (executed_ > 0 && flight(0).completes <= now) return true;
     const ibv_send_wr* wr = request(executed_);
     if (!wr) return false;
+    if (executed_ > 0 && completes_on_arrival(*wr)) {
+      flight(0).completes = now;  // Completions keep their order.
+      return true;
+    }
     Flight& arrived = flight(executed_);
     if (arrived.outcome.done()) {
       const bool completes = executed_ == 0 && arrived.completes <= now;

@@ -10,7 +10,8 @@ namespace hv::transport {
 // its turns at the rate, is executed one delay later, and completes after another, while the WRs
 // behind it follow. The QP's send lock guards it.
 //
-// A UC or UD WR completes when it is executed, since its buffers are needed until then.
+// A WR that uses a receive completes when it is executed. So does any UC or UD WR, since its
+// buffers are needed until then.
 class ImpairedPath final : public verbs::Path {
  public:
   ImpairedPath(LocalLink& link, verbs::Qp& qp, std::optional<uint32_t> dest_qpn)
