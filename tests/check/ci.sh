@@ -39,6 +39,13 @@ test_another_network_namespace_reaches_the_collector() {
   error_has '^  1 process opened'
 }
 
+test_the_report_and_the_trace_may_go_to_a_pipe() {
+  { "${run[@]}" --report /dev/stdout -- "$mistakes/bad-call" 2>stderr || true; } | cat >report
+  reported '.rule == "bad-call"'
+  "${run[@]}" --trace /dev/stdout -- "$mistakes/receive-too-short" fixed | cat >report
+  reported '.traceEvents | length > 0'
+}
+
 test_the_summary_tells_of_a_signal() {
   exits 134 "${checked[@]}" -- scenarios crash
   error_has '^  the command was killed by SIGABRT'

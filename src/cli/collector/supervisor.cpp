@@ -60,21 +60,40 @@ bool is_readable(const os::Fd& socket) {
 }
 
 // Whoever is at the other end of a pipe must see the command close it.
-void release_input_and_output() {
+void release_input_and_output(bool keeps_output = false) {
   const os::Fd nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
   dup2(nothing.get(), STDIN_FILENO);
-  dup2(nothing.get(), STDOUT_FILENO);
+  if (!keeps_output) dup2(nothing.get(), STDOUT_FILENO);
+}
+
+// As /dev/stdout is.
+bool is_our_output(const std::string& path) {
+  struct stat named {};
+  struct stat output {};
+  return stat(path.c_str(), &named) == 0 && fstat(STDOUT_FILENO, &output) == 0 &&
+         named.st_dev == output.st_dev && named.st_ino == output.st_ino;
+}
+
+// Those above stderr that lack FD_CLOEXEC. Call it before libdw opens files, which lack that too.
+std::vector<os::Fd> inherited_descriptors() {
+  std::vector<os::Fd> found;
+  std::error_code no_proc;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", no_proc)) {
+    const int fd = check::number_in<int>(entry.path().filename().string()).value_or(0);
+    if (fd > STDERR_FILENO && fcntl(fd, F_GETFD) == 0) found.emplace_back(fd);
+  }
+  return found;
 }
 
 // Call it once the command has its own copy of this process's state.
-void prepare_to_collect() {
+void prepare_to_collect(const Settings& settings) {
   // libdw would ask servers on the network for debug information.
   unsetenv("DEBUGINFOD_URLS");
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
-  release_input_and_output();
+  release_input_and_output(is_our_output(settings.report) || is_our_output(settings.trace));
 }
 
 os::Fd open_signals(const BlockedSignals& blocked) {
@@ -207,14 +226,8 @@ class LateOutput {
     return file_ ? "in " + check::printable(path_) : "here";
   }
 
-  // Also closes the other descriptors that we inherited, which are those without FD_CLOEXEC.
   void begin() const {
     if (file_) dup2(file_.get(), STDERR_FILENO);
-    std::error_code no_proc;
-    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", no_proc)) {
-      const int fd = check::number_in<int>(entry.path().filename().string()).value_or(0);
-      if (fd > STDERR_FILENO && fcntl(fd, F_GETFD) == 0) close(fd);
-    }
   }
 
   void discard() const {
@@ -287,7 +300,8 @@ void run_collector(std::span<char*> command, const BlockedSignals& blocked, os::
   setsid();
   send_value(to_front, descendants.command());
 
-  prepare_to_collect();
+  prepare_to_collect(settings);
+  std::vector<os::Fd> inherited = inherited_descriptors();
   Collector collector(settings, std::move(suppressions));
   sockets.give_to(collector);
   collect_until_command_ends(collector, descendants, to_front);
@@ -308,6 +322,7 @@ void run_collector(std::span<char*> command, const BlockedSignals& blocked, os::
   collector.conclude(so_far);
   tell_outer_collector(outer_collector, collector.usage());
   late_output.begin();
+  inherited.clear();  // A reader of any of those must not wait for the daemon either.
   send_value(to_front, verdict_on(status, collector, true));
 
   const auto findings = [&] {
@@ -346,9 +361,9 @@ int serve_standard_input() {
   closefrom(STDERR_FILENO + 1);
   // This copy stays open to the end, since the process waits at its exit for it to close.
   const os::Fd socket(dup(STDIN_FILENO));
-  prepare_to_collect();
 
   Settings settings = Settings::from_environment();
+  prepare_to_collect(settings);
   // Other processes have the same variable, and collectors of their own.
   if (!settings.trace.empty()) settings.trace += fmt::format(".{}", served);
   Suppressions suppressions;
