@@ -265,7 +265,7 @@ HV_EXPORT int hv_rdma_get_cm_event(rdma_event_channel* handle, rdma_cm_event** f
       if (verbs::CallObserver* observer = verbs::call_observer; observer && event->status != 0) {
         observer->connection_failed(*event);
       }
-      check::fetched(*event);
+      check::fetched(*event, static_cast<const Id*>(event->id)->qp_number);
       *fetched = event.release();
       return 0;
     }

@@ -97,6 +97,7 @@ HV_EXPORT int hv_rdma_create_qp_ex(rdma_cm_id* handle, ibv_qp_init_attr_ex* attr
       if (error == 0) {
         id.pd = qp->pd;
         id.qp = qp;
+        id.qp_number = qp->qp_num;
         return 0;
       }
       ibv_destroy_qp(qp);

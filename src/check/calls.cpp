@@ -79,9 +79,9 @@ bool is_checking() {
   return process && process->options.check;
 }
 
-void fetched(const rdma_cm_event& event) {
+void fetched(const rdma_cm_event& event, uint32_t qpn) {
   if (Process* process = Process::peek(); process && process->options.trace)
-    trace_cm_event(process->collector, event);
+    trace_cm_event(process->collector, event, qpn);
 }
 
 void after_fork_in_child() {

@@ -21,8 +21,9 @@ verbs::Driver& with_observers(verbs::Driver& driver);
 // Whether this process runs under --check.
 bool is_checking();
 
-// The program is about to get this event from rdma_get_cm_event.
-void fetched(const rdma_cm_event& event);
+// The program is about to get this event from rdma_get_cm_event. `qpn` is that of the id's latest
+// QP, or 0.
+void fetched(const rdma_cm_event& event, uint32_t qpn);
 
 void after_fork_in_child();
 

@@ -185,11 +185,11 @@ std::unique_ptr<verbs::Observer> make_tracer(CollectorClient& collector) {
   return std::make_unique<Tracer>(collector);
 }
 
-void trace_cm_event(CollectorClient& collector, const rdma_cm_event& event) {
+void trace_cm_event(CollectorClient& collector, const rdma_cm_event& event, uint32_t qpn) {
   collector.record({.kind = Traced::kCmEvent,
                     .code = static_cast<uint8_t>(event.event),
                     .status = event.status,
-                    .qpn = event.id->qp ? event.id->qp->qp_num : 0,
+                    .qpn = qpn,
                     .index = os::port_of(&event.id->route.addr.src_addr)});
 }
 

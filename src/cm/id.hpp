@@ -78,6 +78,8 @@ class Id : public rdma_cm_id {
   std::unique_ptr<EventChannel> own_channel;  // Only a synchronous id has one.
   std::optional<ibv_qp_init_attr> qp_for_requests;
   bool failed_to_connect = false;
+  // Of `qp`, for the trace. A program may destroy that QP by ibv_destroy_qp, or in another thread.
+  os::Relaxed<uint32_t> qp_number;
 
  private:
   enum class Stage { kIdle, kBound, kListening, kAddressResolved, kRouteResolved };
