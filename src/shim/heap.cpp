@@ -135,18 +135,19 @@ os::Range registered_mapping(void* block) {
   asm volatile("" : : "r"(__builtin_frame_address(0)));
 }
 
+// A free may trim the heap, and another thread may grow it again, and find a cached MR there,
+// before BreakWatch can tell the cache. So the cache hears of the block's whole pages first. That
+// is not left until the block leaves the quarantine: a cache may call malloc under the lock of its
+// hook.
+void tell_caches_of_free(os::Range bytes) {
+  const os::Range whole_pages{os::page_ceiling(bytes.begin), os::page_floor(bytes.end)};
+  if (whole_pages.begin < whole_pages.end && !os::InLibrary::now()) tell_munmap_hook(whole_pages);
+}
+
 // Gives a block that has no mapping of its own back to where it came from.
 void give_back(void* block) {
   keep_frame_pointer();
-  if (shareable::owns(block)) {
-    tell_munmap_hook(bytes_of(block).pages());
-    return shareable::release(block);
-  }
-  // This free may trim the heap, and another thread may grow it again, and find a cached MR there,
-  // before BreakWatch can tell the cache. So the cache hears of the block's whole pages first.
-  const os::Range bytes = bytes_of(block);
-  const os::Range whole_pages{os::page_ceiling(bytes.begin), os::page_floor(bytes.end)};
-  if (whole_pages.begin < whole_pages.end && !os::InLibrary::now()) tell_munmap_hook(whole_pages);
+  if (shareable::owns(block)) return shareable::release(block);
   const BreakWatch watch;
   next_free.get()(block);
 }
@@ -219,6 +220,7 @@ void* calloc_after_quarantine(size_t count, size_t size) noexcept {
   } else {
     const os::Range bytes = bytes_of(block);
     announce_free(bytes);
+    tell_caches_of_free(bytes);
     hold_or_give_back(block, bytes);
   }
 }
