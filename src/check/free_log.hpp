@@ -44,6 +44,7 @@ class FreeLog {
     entry.begin = bytes.begin;
     entry.end = bytes.end;
     entry.reported = false;
+    entry.forgotten = false;
     StackText& text = stacks_[serial % kEntries];
     if (stack.size() >= text.size()) {
       const size_t last = stack.rfind(kFrameEnd, text.size() - kFrameEnd.size() - 1);
@@ -56,18 +57,20 @@ class FreeLog {
 
   // Relaxed: the program orders a block's next allocation before any WR that names it.
   void release(uint64_t serial) {
-    std::atomic<uint64_t>& state = entries_[serial % kEntries].state;
-    if (state.load(std::memory_order_relaxed) == (serial * kSerialUnit | kHeld))
-      state.store(serial * kSerialUnit | kReleased, std::memory_order_relaxed);
+    Entry& entry = entries_[serial % kEntries];
+    if (entry.state.load(std::memory_order_relaxed) != (serial * kSerialUnit | kHeld)) return;
+    entry.state.store(entry.forgotten ? 0 : serial * kSerialUnit | kReleased,
+                      std::memory_order_relaxed);
   }
 
-  // Drops the entries that overlap `bytes`, but for those of held blocks.
+  // Drops the entries that overlap `bytes`. A held block's entry stays until its release.
   void forget(os::Range bytes) {
     for (uint64_t i = 0; i < std::min<uint64_t>(count_, kEntries); ++i) {
       Entry& entry = entries_[i];
+      if ((bytes & os::Range{entry.begin, entry.end}).empty()) continue;
+      entry.forgotten = true;
       // Relaxed: as in release().
-      if (!(bytes & os::Range{entry.begin, entry.end}).empty() &&
-          !(entry.state.load(std::memory_order_relaxed) & kHeld))
+      if (!(entry.state.load(std::memory_order_relaxed) & kHeld))
         entry.state.store(0, std::memory_order_relaxed);
     }
   }
@@ -105,6 +108,7 @@ class FreeLog {
     os::Relaxed<uintptr_t> begin;
     os::Relaxed<uintptr_t> end;
     os::Relaxed<bool> reported;
+    os::Relaxed<bool> forgotten;
   };
 
   os::Relaxed<uint64_t> count_;

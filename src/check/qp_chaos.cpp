@@ -57,7 +57,8 @@ Outcome QpChaos::admit(uint32_t count) {
   return {};
 }
 
-void QpChaos::finished(uint32_t, const Outcome& outcome) {
+void QpChaos::finished(uint32_t count, const Outcome& outcome) {
+  if (held_.front().carries_earlier_write && !outcome.done()) lost_write_ = count - 1;
   for (const Patch& patch : held_.front().patches) {
     if (outcome.done()) transfer(true, held_.front(), patch.offset, patch.bytes);
     copied_bytes_ -= patch.bytes.size();
@@ -73,11 +74,21 @@ void QpChaos::finished(uint32_t, const Outcome& outcome) {
 void QpChaos::emptied(bool) {
   held_.clear();
   copied_bytes_ = 0;
+  lost_write_.reset();
   sends.ends = receives.ends = std::nullopt;
 }
 
+// True for the first of two swapped writes, if the QP has failed before that WR's bytes could go.
+bool QpChaos::has_lost_bytes(uint32_t count) const {
+  return count == lost_write_ ||
+         (!held_.empty() && held_.front().carries_earlier_write && count + 1 == oldest_count_);
+}
+
 void QpChaos::polled(const queue::Completion& completion, ibv_wc& wc) {
-  if (wc.status == IBV_WC_SUCCESS) return;
+  if (wc.status == IBV_WC_SUCCESS) {
+    if (completion.is_receive() || !has_lost_bytes(completion.send_count)) return;
+    wc.status = IBV_WC_WR_FLUSH_ERR;
+  }
   Dice dice(
       {wc.wr_id, (completion.is_receive() ? receives : sends).pace.dice.between(0, UINT32_MAX)});
   const auto junk = [&](auto& field) {

@@ -65,6 +65,7 @@ class QpChaos final : public verbs::QpObserver {
 
   void overtake_fetches(const ibv_send_wr& wr, Held& request);
   void swap_relaxed_writes(Held& first, Held& second);
+  [[nodiscard]] bool has_lost_bytes(uint32_t count) const;
   std::optional<os::Range> relaxed_target(shm::SegmentHeader& peer, const Held& write) const;
   std::vector<std::byte> bytes_of(const ibv_send_wr& wr, const Held& request, uint64_t offset,
                                   size_t size);
@@ -77,8 +78,9 @@ class QpChaos final : public verbs::QpObserver {
   Dice swaps_;
   Pace swap_gaps_;
   std::deque<Held> held_;
-  uint32_t oldest_count_ = 0;  // That of held_.front().
-  uint64_t copied_bytes_ = 0;  // In all of held_.
+  uint32_t oldest_count_ = 0;           // That of held_.front().
+  uint64_t copied_bytes_ = 0;           // In all of held_.
+  std::optional<uint32_t> lost_write_;  // The count of a swapped write whose bytes never went.
   os::Relaxed<bool> has_local_peer_;
   shm::HazardHint hint_{qp_.driver().shared.hazards};
 };

@@ -57,6 +57,11 @@ test_a_registration_cache_draws_nothing() {
   skip_if_sanitized
   silent cache
   silent same_address
+  silent registered_over_freed
+}
+
+test_chaos_completes_no_write_that_has_not_landed() {
+  exits 0 "${run[@]}" --chaos=1 -- memory_bugs flushed_relaxed_writes
 }
 
 test_the_device_may_change_a_buffer() {

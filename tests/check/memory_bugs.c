@@ -144,6 +144,55 @@ static void same_address(void) {
   }
 }
 
+// A cache registers whole pages, and so covers a freed block. That block is allocated again, and
+// its neighbour is freed while a request uses it.
+static void registered_over_freed(void) {
+  connect_qp();
+  if (serving) return;
+  register_block(kSmall);
+  char* neighbour = malloc(kSmall);
+  const uintptr_t one = (uintptr_t)buffer;
+  const uintptr_t other = (uintptr_t)neighbour;
+  release();
+  const uintptr_t first = one < other ? one : other;
+  buffer = (char*)first;
+  register_buffer((one < other ? other : one) + kSmall - first, kAccess);
+  for (int tries = 0; (uintptr_t)(buffer = malloc(kSmall)) != one; ++tries) EXPECT(tries < 1000);
+  EXPECT(post(request(IBV_WR_RDMA_WRITE, 8)) == 0);
+  free(neighbour);
+  EXPECT(completion().status == IBV_WC_SUCCESS);
+}
+
+// Chaos may land the second write first. The QP then fails before the first write has its turn.
+static void flushed_relaxed_writes(void) {
+  enum { kRounds = 40 };
+  register_buffer(kBufferBytes, kAccess | IBV_ACCESS_RELAXED_ORDERING);
+  for (int round = 0; round < kRounds; ++round) {
+    remake_qp();
+    swap_cards();
+    memset(buffer, !serving, kBufferBytes);
+    connect_qp();
+    bool succeeded = false;
+    if (!serving) {
+      peer.address += 2 * (uintptr_t)round;
+      EXPECT(post(request(IBV_WR_RDMA_WRITE, 1)) == 0);
+      ++peer.address;
+      EXPECT(post(request(IBV_WR_RDMA_WRITE, 1)) == 0);
+      // Each round flushes a little later. A poll for no completion only runs the requests.
+      for (int polls = 0; polls < round % 4 + 1; ++polls) {
+        usleep(100);
+        ibv_poll_cq(cq, 0, NULL);
+      }
+      EXPECT(move_qp(IBV_QPS_ERR) == 0);
+      succeeded = completion().status == IBV_WC_SUCCESS;
+      completion();
+    }
+    bool must_have_landed = false;
+    exchange(&succeeded, &must_have_landed, sizeof succeeded);
+    EXPECT(!must_have_landed || buffer[2 * (size_t)round] == 1);
+  }
+}
+
 // Each side reuses its one send buffer at once, while the other's messages arrive.
 static void duplex(void) {
   enum { kMessages = 8 };
@@ -232,15 +281,16 @@ static void run_named(void) {
   static const struct {
     const char* name;
     void (*run)(void);
-  } kAll[] = {NAMED(freed_read_source), NAMED(freed_word),
-              NAMED(freed_mapping),     NAMED(freed_send_buffer),
-              NAMED(freed_by_realloc),  NAMED(freed_in_flight),
-              NAMED(freed_receive),     NAMED(reused_receive),
-              NAMED(freed_twice),       NAMED(cache),
-              NAMED(same_address),      NAMED(duplex),
-              NAMED(shared_result),     NAMED(overlong_send),
-              NAMED(overlong_message),  NAMED(handed_over),
-              NAMED(piled_up_at_close)};
+  } kAll[] = {NAMED(freed_read_source),     NAMED(freed_word),
+              NAMED(freed_mapping),         NAMED(freed_send_buffer),
+              NAMED(freed_by_realloc),      NAMED(freed_in_flight),
+              NAMED(freed_receive),         NAMED(reused_receive),
+              NAMED(freed_twice),           NAMED(cache),
+              NAMED(same_address),          NAMED(duplex),
+              NAMED(shared_result),         NAMED(overlong_send),
+              NAMED(overlong_message),      NAMED(handed_over),
+              NAMED(piled_up_at_close),     NAMED(registered_over_freed),
+              NAMED(flushed_relaxed_writes)};
   size_t i = 0;
   while (strcmp(kAll[i].name, argument) != 0) EXPECT(++i < sizeof kAll / sizeof *kAll);
   kAll[i].run();
