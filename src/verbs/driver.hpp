@@ -48,6 +48,9 @@ class Driver {
     mads_ = &sender;
     hazards_ = &scan;
   }
+  // False while the device is being opened, when `loop` runs already. The caller holds the control
+  // mutex.
+  [[nodiscard]] bool has_transport() const { return peers_ != nullptr; }
   [[nodiscard]] Peers& peers() const { return *peers_; }
   [[nodiscard]] Router& router() const { return *router_; }
   [[nodiscard]] MadSender& mads() const { return *mads_; }

@@ -68,7 +68,9 @@ void LinkMonitor::publish_interfaces() {
 }
 
 // A WR that waits at a cut, here or in a peer, need not wait for its timer once the cut has healed.
-void LinkMonitor::retry_sends() { driver_.background.defer({WakeUp::Kind::kEverything}); }
+void LinkMonitor::retry_sends() {
+  if (driver_.has_transport()) driver_.background.defer({WakeUp::Kind::kEverything});
+}
 
 void LinkMonitor::follow_page() {
   assert(os::is_held(driver_.control));
@@ -82,7 +84,7 @@ void LinkMonitor::follow_page() {
     // A process that was stopped during a whole flap still gets both events.
     if (flapped) port.device->set_down(DownCause::kLinkCommand, !down);
     port.device->set_down(DownCause::kLinkCommand, down);
-    if (driver_.observers) tell_observers(port, flapped);
+    if (driver_.has_transport() && driver_.observers) tell_observers(port, flapped);
   }
   retry_sends();
   driver_.shared.links.followed.store(version, std::memory_order_release);

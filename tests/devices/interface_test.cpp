@@ -1,5 +1,9 @@
 // A port follows its interface. Each test has a network of its own, with one veth pair.
+#include <net/if.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
+
+#include <thread>
 
 #include "devices/setup.hpp"
 #include "support/namespaces.hpp"
@@ -98,6 +102,22 @@ TEST_F(Interface, IndexZeroOutlastsItsAddressAndGetsItBack) {
   ASSERT_TRUE(ip("link set rail up"));  // The default route does not come back.
   expect_event(context, IBV_EVENT_GID_CHANGE);
   EXPECT_EQ(gid_text(context, 0), "::ffff:10.1.0.1");
+}
+
+TEST_F(Interface, ChangesWhileTheDeviceIsBeingOpened) {
+  const std::jthread administrator([](const std::stop_token& stop) {
+    const int any = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    for (int round = 0; !stop.stop_requested(); ++round) {
+      ifreq request{};
+      std::string_view("switch").copy(request.ifr_name, IFNAMSIZ - 1);
+      request.ifr_mtu = 1500 + round % 2;
+      EXPECT_EQ(ioctl(any, SIOCSIFMTU, &request), 0);
+      std::this_thread::sleep_for(std::chrono::microseconds(500));
+    }
+    close(any);
+  });
+  for (int round = 0; round < 100; ++round)
+    EXPECT_EQ(port_of(open_device()).state, IBV_PORT_ACTIVE);
 }
 
 TEST_F(Interface, ChangesWaitWhileTheProcessHasNoFreeDescriptor) {
