@@ -108,6 +108,9 @@ int open_attribute(const sysfs::Resolved& found, int flags) {
   return -1;
 }
 
+// Later, the program may be in a sandbox that kills it for a system call of ours.
+[[gnu::constructor]] void look_at_cwd() { may_have_device_files(); }
+
 }  // namespace
 
 bool may_have_device_files() noexcept {

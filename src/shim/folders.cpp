@@ -10,6 +10,7 @@
 #include <cstring>
 #include <memory>
 
+#include "os/thread.hpp"
 #include "shim/device_files.hpp"
 #include "shim/next.hpp"
 
@@ -131,6 +132,7 @@ constinit OpenListings open_listings{};
 DIR* with_our_entries(DIR* stream) {
   const auto folder = stream ? find_open_device_file(dirfd(stream)) : std::nullopt;
   if (!folder) return stream;
+  const os::NoCancel no_cancel;  // Making the entries closes descriptors, in destructors.
   int error = EMFILE;
   try {
     if (open_listings.add(stream, std::make_unique<FolderListing>(*folder))) return stream;
@@ -249,6 +251,7 @@ int chdir(const char* path) noexcept {
   const std::optional<sysfs::Resolved> found = find_device_file(AT_FDCWD, path);
   if (!found) return next_chdir.get()(path);
   const auto ours = [&] {
+    const os::NoCancel no_cancel;  // close is a cancellation point, and chdir is not.
     const int fd = open_device_file(*found, O_PATH | O_DIRECTORY | O_CLOEXEC);
     const int result = fd >= 0 ? fchdir(fd) : -1;
     if (fd >= 0) close(fd);

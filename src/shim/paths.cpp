@@ -124,12 +124,16 @@ bool names_descriptor(const char* path, int flags) {
   return (flags & AT_EMPTY_PATH) && (!path || *path == '\0');
 }
 
+// The kernel is not asked first, since programs pass one buffer as both `path` and `text`.
 template <class Kernel>
 ssize_t readlink_with(int folder, const char* path, char* text, size_t size, Kernel kernel) {
-  return ask(folder, path, false, kernel, [&](const sysfs::Resolved& found) -> ssize_t {
-    if (found.node->kind != sysfs::Node::Kind::kLink) return errno = EINVAL, -1;
-    return static_cast<ssize_t>(found.node->text().value_or("").copy(text, size));
-  });
+  const std::optional<sysfs::Resolved> found = find_device_file(folder, path, false);
+  if (!found) return kernel(path);
+  const auto ours = [&]() -> ssize_t {
+    if (found->node->kind != sysfs::Node::Kind::kLink) return errno = EINVAL, -1;
+    return static_cast<ssize_t>(found->node->text().value_or("").copy(text, size));
+  };
+  return answer(*found, ssize_t{-1}, ours, kernel);
 }
 
 // Our files have no extended attributes, for which `ls -l` asks.

@@ -15,6 +15,12 @@
 // libibverbs exports ibv_read_sysfs_file, but declares it only to its providers.
 extern "C" int ibv_read_sysfs_file(const char* folder, const char* file, char* text, size_t size);
 
+#ifdef __x86_64__
+// The glob of programs that were built for glibc before 2.27.
+extern "C" int old_glob(const char* pattern, int flags, int (*on_error)(const char*, int), glob_t*);
+asm(".symver old_glob, glob@GLIBC_2.2.5");
+#endif
+
 namespace hv::test {
 namespace {
 
@@ -189,6 +195,43 @@ TEST(OtherPaths, KeepTheKernelsAnswers) {
   umask(mask);
   EXPECT_EQ(fs::status("sys/class/infiniband/made").permissions(), fs::perms{0640});
   fs::remove_all(folder);
+}
+
+TEST(OtherPaths, AreReadAsLinksIntoTheirOwnBuffer) {
+  const fs::path link = fs::temp_directory_path() / ("link-" + std::to_string(getpid()));
+  // The slashes make the target cover all of the link's path in the buffer.
+  const std::string target = std::string(link.native().size(), '/') + kDevice;
+  fs::create_symlink(target, link);
+  std::array<char, PATH_MAX> buffer{};
+  link.native().copy(buffer.data(), buffer.size() - 1);
+  const char* volatile path = buffer.data();
+  EXPECT_EQ(readlink(path, buffer.data(), buffer.size() - 1), std::ssize(target));
+  EXPECT_EQ(buffer.data(), target);
+  fs::remove(link);
+}
+
+#ifdef __x86_64__
+TEST(OtherPaths, AreMatchedByAnOldGlobWithNoLstat) {
+  glob_t found{};
+  found.gl_stat = stat;
+  ASSERT_EQ(old_glob("/proc/self", GLOB_ALTDIRFUNC, nullptr, &found), 0);
+  globfree(&found);
+}
+#endif
+
+TEST(Folders, AreOpenedAndEnteredWithACancellationPending) {
+  const std::string port = below(kDevice, "ports/1");
+  DIR* stream = nullptr;
+  int entered = -1;
+  std::thread([&] {
+    pthread_cancel(pthread_self());
+    stream = opendir(port.c_str());
+    entered = chdir(port.c_str());
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, nullptr);
+  }).join();
+  EXPECT_EQ(entered, 0);
+  ASSERT_NE(stream, nullptr);
+  closedir(stream);
 }
 
 // Both ends are on one device, so each byte counts as sent and as received.
