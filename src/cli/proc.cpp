@@ -1,6 +1,7 @@
 #include "proc.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <fstream>
 
@@ -47,7 +48,9 @@ std::optional<OwnSegment> OwnSegment::of(const fs::path& process) {
     if (fs::read_symlink(descriptor, gone) != wanted) continue;
     try {
       const os::Fd file(open(descriptor.c_str(), O_RDWR | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
-      OwnSegment segment(os::map_segment(file.get()));
+      struct stat status {};
+      if (fstat(file.get(), &status) != 0) continue;
+      OwnSegment segment(os::map_segment(file.get()), status.st_uid);
       const shm::SegmentHeader& header = segment.header();
       // A process also holds its peers' segments.
       if (header.identity.layout == shm::kLayoutVersion && header.alive.held() &&

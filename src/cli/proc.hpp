@@ -27,11 +27,14 @@ class OwnSegment {
 
   [[nodiscard]] os::SegmentView view() const { return os::SegmentView(mapping_); }
   [[nodiscard]] shm::SegmentHeader& header() const { return *view().at<shm::SegmentHeader>(0); }
+  // The user who made the segment, and can write anything into it.
+  [[nodiscard]] uid_t user() const { return user_; }
 
  private:
-  explicit OwnSegment(os::Mapping mapping) : mapping_(std::move(mapping)) {}
+  OwnSegment(os::Mapping mapping, uid_t user) : mapping_(std::move(mapping)), user_(user) {}
 
   os::Mapping mapping_;
+  uid_t user_;
 };
 
 }  // namespace hv::cli

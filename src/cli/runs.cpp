@@ -64,6 +64,8 @@ void announce_changes(const std::set<const Run*>& runs) {
   std::map<uint64_t, uint32_t> versions;
   for (const Run* run : runs) versions[run->page.identity()] = run->page->version();
   const auto version_for = [&](const OwnSegment& segment) {
+    // Another user's segment could name root's page, and a pipe that only root can write to.
+    if (segment.user() != geteuid()) return versions.end();
     return versions.find(segment.header().links.page.load(std::memory_order_seq_cst));
   };
   std::vector<fs::path> woken;
