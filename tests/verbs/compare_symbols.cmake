@@ -12,7 +12,14 @@ set(wrappers __asan_default_options __tsan_default_suppressions fdatasync fsync 
              close close_range closefrom daemon __assert_perror_fail dlclose madvise
              mlockall mmap mmap64 mprotect mremap munmap pkey_mprotect shmat shmdt syscall
              __sysv_signal pthread_sigmask sigaction signal sigprocmask
-             __xstat access closedir open opendir readdir readdir64 stat stat64 statx)
+             open open64 openat openat64 __open_2 __open64_2 __openat_2 __openat64_2 fopen fopen64
+             access eaccess euidaccess faccessat getxattr lgetxattr listxattr llistxattr
+             stat stat64 lstat lstat64 fstat fstat64 fstatat fstatat64 statx
+             __xstat __xstat64 __lxstat __lxstat64 __fxstat __fxstat64 __fxstatat __fxstatat64
+             readlink readlinkat __readlink_chk __readlinkat_chk
+             realpath __realpath_chk canonicalize_file_name chdir getcwd
+             opendir fdopendir readdir readdir64 rewinddir closedir scandir scandir64
+             glob@@GLIBC_2.27 glob64@@GLIBC_2.27)
 
 function(exported library out)
   # The linker may leave a local symbol in the dynamic table, where the loader passes it over.
