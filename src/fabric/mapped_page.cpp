@@ -20,8 +20,9 @@
 namespace hv::fabric {
 namespace {
 
-// Above the numbers that shell scripts choose, and below the usual limit and bash's own 255.
-constexpr int kPassedDescriptor = 200;
+// Away from the numbers that shell scripts choose, such as 200 for flock(1), and below the usual
+// limit and bash's own 255.
+constexpr int kPassedDescriptor = 237;
 
 // Where a page is held.
 struct Holding {
