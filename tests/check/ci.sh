@@ -99,6 +99,10 @@ test_suppressions() {
   suppressing 66 1 'bad-call:deregister_nothing\n'
   error_has '^  suppressed: 1 time$'
   suppressing 66 1 '\xef\xbb\xbf# Why.\r\n\r\n  Bad_Call : ^dereg*thing$ \r\n'
+  suppressing 66 1 '# Why.\rbad-call:deregister_nothing  # And why.\r'
+  local line
+  line=$(grep -n '^void deregister_nothing' "$source_dir/tests/check/in_ci.cpp" | cut -d: -f1)
+  suppressing 66 1 "bad-call:^in_ci.cpp:$line$"
   suppressing 0 0 'bad-call:check/in_ci.cpp'
   suppressing 0 0 'bad-call:^in_ci$'
   suppressing 66 2 'sq-full:in_ci\nbad-call:^eregister\nbad-call:Deregister\nbad-call:dereg?ster\n'

@@ -85,9 +85,11 @@ bool Log::is_suppressed(const check::Finding& finding) {
   if (suppressions_.empty()) return false;
   for (const check::Detail& detail : finding.details) {
     for (const Frame& frame : symbols_.frames_of(detail.stack)) {
+      const std::string place =
+          frame.file.empty() ? "" : fmt::format("{}:{}", frame.file, frame.line);
       for (const std::string& name :
-           {frame.function, short_name(frame.function), frame.file, base_name(frame.file),
-            frame.module, base_name(frame.module)}) {
+           {frame.function, short_name(frame.function), frame.file, base_name(frame.file), place,
+            base_name(place), frame.module, base_name(frame.module)}) {
         if (suppressions_.cover(finding.rule, name)) return true;
       }
     }

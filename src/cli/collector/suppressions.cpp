@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <sstream>
@@ -47,7 +48,14 @@ std::string suppression_text(const std::string& path) {
   if (text.find('\0') != std::string::npos)
     throw BadSetting(fmt::format("--suppress: {:?} is not UTF-8 text", path));
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  // Lines may end in CR alone.
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
   return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+}
+
+// A '#' within a word starts no comment, since the names of lambdas have one.
+std::string_view without_comment(std::string_view line) {
+  return line.substr(0, std::min(line.find(" #"), line.find("\t#")));
 }
 
 }  // namespace
@@ -58,7 +66,7 @@ Suppressions::Suppressions(const std::string& path) {
   size_t number = 1;
   for (std::string line; std::getline(lines, line); ++number) {
     try {
-      add(without_spaces(line));
+      add(without_spaces(without_comment(line)));
     } catch (const BadSetting& bad) {
       throw BadSetting(fmt::format("--suppress: line {} of {:?}: {}", number, path, bad.what()));
     }
