@@ -12,6 +12,12 @@ export LD_LIBRARY_PATH=$2/usr/lib:$libraries:$libraries/ceph:$2/lib/x86_64-linux
 export PATH=$2/usr/bin:$PATH
 export PYTHONPATH=$2/usr/lib/python3/dist-packages CEPH_CONF=$scratch/ceph.conf
 
+# Ceph posts a last send when it closes a connection, even if that one's QP is still in INIT.
+if [[ ${HOSTVERBS_CHECK-} ]]; then
+  export HOSTVERBS_SUPPRESS=$scratch/suppressions
+  echo 'bad-call:^RDMAConnectedSocketImpl::fin$' >"$HOSTVERBS_SUPPRESS"
+fi
+
 fsid=$(</proc/sys/kernel/random/uuid)
 # Few buffers and no polling let five programs share a small machine. TCP only sets connections up.
 cat >ceph.conf <<END
