@@ -1,4 +1,4 @@
-// Chaos for a CQ: it withholds CQEs for a while, and raises events at awkward moments.
+// Chaos for a CQ: it withholds CQEs for a while, and raises events when no CQE is there yet.
 #pragma once
 
 #include "check/qp_chaos.hpp"

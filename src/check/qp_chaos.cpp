@@ -47,7 +47,7 @@ void QpChaos::queued(ibv_send_wr& wr) {
 
 Outcome QpChaos::admit(uint32_t count) {
   Held& request = held_.at(count - oldest_count_);
-  if (request.carries_earlier_write && count != oldest_count_) return Outcome::busy();
+  if (request.swapped_with_earlier && count != oldest_count_) return Outcome::busy();
   if (request.due == os::Instant()) return {};
   // On a slow or busy machine the post itself may outlast the delay.
   const bool in_post = verbs::Call::current && verbs::Call::current->posts;
@@ -58,7 +58,7 @@ Outcome QpChaos::admit(uint32_t count) {
 }
 
 void QpChaos::finished(uint32_t count, const Outcome& outcome) {
-  if (held_.front().carries_earlier_write && !outcome.done()) lost_write_ = count - 1;
+  if (held_.front().swapped_with_earlier && !outcome.done()) lost_write_ = count - 1;
   for (const Patch& patch : held_.front().patches) {
     if (outcome.done()) transfer(true, held_.front(), patch.offset, patch.bytes);
     copied_bytes_ -= patch.bytes.size();
@@ -81,7 +81,7 @@ void QpChaos::emptied(bool) {
 // True for the first of two swapped writes, if the QP has failed before that WR's bytes could go.
 bool QpChaos::has_lost_bytes(uint32_t count) const {
   return count == lost_write_ ||
-         (!held_.empty() && held_.front().carries_earlier_write && count + 1 == oldest_count_);
+         (!held_.empty() && held_.front().swapped_with_earlier && count + 1 == oldest_count_);
 }
 
 void QpChaos::polled(const queue::Completion& completion, ibv_wc& wc) {
@@ -158,7 +158,7 @@ void QpChaos::swap_relaxed_writes(Held& first, Held& second) {
            request.length <= kMaxMessage && request.stored && request.early.empty();
   };
   const bool has_begun = first.due == os::Instant();
-  if (has_begun || first.carries_earlier_write || second.fenced || !is_plain_write(first) ||
+  if (has_begun || first.swapped_with_earlier || second.fenced || !is_plain_write(first) ||
       !is_plain_write(second))
     return;
   verbs::Driver& driver = qp_.driver();
@@ -180,7 +180,7 @@ void QpChaos::swap_relaxed_writes(Held& first, Held& second) {
   const unsigned one_is_inline = (one.send_flags ^ other.send_flags) & IBV_SEND_INLINE;
   one.send_flags ^= one_is_inline;
   other.send_flags ^= one_is_inline;
-  second.carries_earlier_write = true;
+  second.swapped_with_earlier = true;
   log_chaos(process_, ChaosAct::kRelaxedWrite, second.site, [&](Finding& finding) {
     finding.details.push_back(
         process_.reporter.detail("earlier", "the write that landed later", "posted", first.site));

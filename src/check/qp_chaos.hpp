@@ -40,7 +40,7 @@ class QpChaos final : public verbs::QpObserver {
   // True between two writes that have changed places. The first WR's CQE then comes too early, as
   // its bytes have yet to go.
   [[nodiscard]] bool is_between_swapped_writes() const {
-    return !held_.empty() && held_.front().carries_earlier_write && qp_.state() != IBV_QPS_ERR;
+    return !held_.empty() && held_.front().swapped_with_earlier && qp_.state() != IBV_QPS_ERR;
   }
 
   CqeDelay sends;
@@ -60,7 +60,7 @@ class QpChaos final : public verbs::QpObserver {
     std::vector<Patch> patches;
     ibv_send_wr* stored = nullptr;  // The send queue's copy.
     bool may_swap = false;
-    bool carries_earlier_write = false;
+    bool swapped_with_earlier = false;
   };
 
   void overtake_fetches(const ibv_send_wr& wr, Held& request);

@@ -12,7 +12,7 @@ namespace hv::check {
 inline os::Range range_of(const ibv_sge& sge) { return {sge.addr, sge.addr + sge.length}; }
 
 // A WR's SGEs. Nearly every WR has one, which costs no allocation here.
-class SgeList {
+class KeptSges {
  public:
   void assign(std::span<const ibv_sge> sges) {
     size_ = sges.size();
@@ -75,7 +75,7 @@ struct SendRecord {
   ibv_wr_opcode opcode;
   bool fenced;
   uint64_t length;
-  SgeList buffers;   // Its SGEs, cut to `length`. None for an inline WR.
+  KeptSges buffers;  // Its SGEs, cut to `length`. None for an inline WR.
   ibv_sge remote{};  // The target of a one-sided WR, with the rkey as its `lkey`.
 };
 

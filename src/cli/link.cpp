@@ -76,9 +76,9 @@ void check_peer(const std::vector<Run>& runs, const Run& run, const os::Address&
 }
 
 // One change of the links, in every run concerned.
-class Change {
+class LinkEdit {
  public:
-  Change(const std::vector<Run>& runs, const LinkWords& words) : runs_(runs), words_(words) {
+  LinkEdit(const std::vector<Run>& runs, const LinkWords& words) : runs_(runs), words_(words) {
     for (const Run& run : runs) locks_.emplace_back(run.page);
   }
 
@@ -250,7 +250,7 @@ int link_main(Arguments& arguments) {
   if (ports.empty()) refuse_unknown(address);
   if (peer && !words.clear) check_peer(runs, *ports.front().run, *peer);
   if (operands.size() > 1) {
-    Change change(runs, words);
+    LinkEdit change(runs, words);
     peer ? change.apply_to_pair(address, *peer) : change.apply_to_port(address);
     change.finish();
   }

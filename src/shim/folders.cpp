@@ -83,7 +83,7 @@ class OpenListings {
  public:
   // False if the table is full.
   bool add(DIR* stream, std::unique_ptr<FolderListing> listing) {
-    for (Slot& slot : slots_) {
+    for (OpenStream& slot : slots_) {
       // Acquire: the last user of the slot has finished with `listing`. Pairs with remove().
       if (DIR* none = nullptr;
           slot.stream.compare_exchange_strong(none, stream, std::memory_order_acquire)) {
@@ -96,12 +96,12 @@ class OpenListings {
   }
 
   FolderListing* find(DIR* stream) {
-    Slot* slot = slot_of(stream);
+    OpenStream* slot = slot_of(stream);
     return slot ? slot->listing : nullptr;
   }
 
   void remove(DIR* stream) {
-    Slot* slot = slot_of(stream);
+    OpenStream* slot = slot_of(stream);
     if (!slot) return;
     delete slot->listing;
     count_.fetch_sub(1, std::memory_order_relaxed);
@@ -109,22 +109,22 @@ class OpenListings {
   }
 
  private:
-  struct Slot {
+  struct OpenStream {
     std::atomic<DIR*> stream{nullptr};
     FolderListing* listing = nullptr;
   };
 
   // Relaxed: a thread looks only for a DIR that it has added, or has been handed.
-  Slot* slot_of(DIR* stream) {
+  OpenStream* slot_of(DIR* stream) {
     if (count_.load(std::memory_order_relaxed) == 0 || !stream) return nullptr;
-    for (Slot& slot : slots_) {
+    for (OpenStream& slot : slots_) {
       if (slot.stream.load(std::memory_order_relaxed) == stream) return &slot;
     }
     return nullptr;
   }
 
   std::atomic<unsigned> count_{0};
-  std::array<Slot, 256> slots_{};
+  std::array<OpenStream, 256> slots_{};
 };
 constinit OpenListings open_listings{};
 

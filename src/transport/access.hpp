@@ -47,7 +47,7 @@ constexpr bool is_one_instruction(ibv_wr_opcode opcode) {
 }
 
 // What the pieces of one transfer have in common.
-struct Access {
+struct MrAccess {
   [[nodiscard]] mr::Extent extent_of(const Piece& piece) const {
     return {piece.iova + offset, region};
   }

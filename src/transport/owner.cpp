@@ -34,7 +34,7 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
   return import && (import->writable || !write) ? import : nullptr;
 }
 
-[[gnu::noinline]] int Owner::transfer(const Access& access, Pieces& pieces, shm::Hazard& hazard,
+[[gnu::noinline]] int Owner::transfer(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard,
                                       QpStatistics& statistics) const {
   if (is_this_process())
     return statistics.note(QpStatistics::kMapped), in_own_memory(access, pieces);
@@ -83,7 +83,7 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
   return statistics.note(QpStatistics::kSystemCall), error;
 }
 
-int Owner::in_own_memory(const Access& access, Pieces& pieces) const {
+int Owner::in_own_memory(const MrAccess& access, Pieces& pieces) const {
   mr::OwnMemory& own = driver_.regions.memory;
   const bool one_sided_change = access.opcode != IBV_WR_RDMA_READ && access.opcode != IBV_WR_SEND;
   for (; !pieces.empty(); pieces.advance(pieces.front().length)) {
@@ -109,7 +109,7 @@ int Owner::in_own_memory(const Access& access, Pieces& pieces) const {
 }
 
 // Moves the pieces that our mapping covers, and leaves the rest for another way.
-int Owner::by_mapping(const Access& access, Pieces& pieces, shm::Hazard& hazard) const {
+int Owner::by_mapping(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard) const {
   const os::InLibrary in_library;
   if (!hazard.begin(shm::Touch::kDirect)) return ECANCELED;
   const mr::Import* import = import_of(*access.region, access.opcode != IBV_WR_RDMA_READ);
@@ -126,7 +126,7 @@ int Owner::by_mapping(const Access& access, Pieces& pieces, shm::Hazard& hazard)
   return 0;
 }
 
-int Owner::by_system_call(const Access& access, Pieces& pieces, shm::Hazard& hazard) const {
+int Owner::by_system_call(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard) const {
   Peer::Side& side = peer_->side();
   const mr::Dma dma;
   while (!pieces.empty()) {

@@ -40,15 +40,15 @@ class Owner {
   //   ECANCELED    something has been revoked, or refused: check the request anew
   //   EAGAIN       try again later
   //   EINPROGRESS  the pieces wait in the request ring, which the caller holds until collect()
-  int transfer(const Access& access, Pieces& pieces, shm::Hazard& hazard,
+  int transfer(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard,
                shm::QpStatistics& statistics) const;
   // As transfer(), but only by process_vm_writev or process_vm_readv. EPERM where those are
   // refused.
-  int by_system_call(const Access& access, Pieces& pieces, shm::Hazard& hazard) const;
+  int by_system_call(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard) const;
 
  private:
-  int in_own_memory(const Access& access, Pieces& pieces) const;
-  int by_mapping(const Access& access, Pieces& pieces, shm::Hazard& hazard) const;
+  int in_own_memory(const MrAccess& access, Pieces& pieces) const;
+  int by_mapping(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard) const;
 
   verbs::Driver& driver_;
   Peer* peer_ = nullptr;

@@ -129,12 +129,13 @@ Outcome Responder::admit_range(ibv_wr_opcode opcode, const ibv_sge& remote) {
   if (remote.length == 0 || state_.moved_ == remote.length) return {};
   // A write of one packet takes its receive first, and copy() then checks the range.
   if (takes_receive_first(target_.record, opcode, remote.length)) return {};
-  Access access{};
+  MrAccess access{};
   const Fault fault = resolve(opcode, resources_.record.pd, remote, access);
   return fault ? reject(access_error(fault)) : Outcome{};
 }
 
-Fault Responder::resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes, Access& access) {
+Fault Responder::resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes,
+                         MrAccess& access) {
   hazard_.use(bytes.lkey);
   mr::Extent extent{};
   const Fault fault = resources_.owner.shared().keys.resolve(
@@ -204,14 +205,14 @@ Outcome Responder::scatter(Buffers& buffers, uint32_t length) {
     offset -= skipped;
     length -= part.length;
     if (part.length == 0) continue;
-    Access access{};
+    MrAccess access{};
     if (const Fault fault = resolve(IBV_WR_SEND, pd, part, access)) return refuse_bytes(fault);
     if (const Outcome moved = move(access, part, buffers); !moved.done()) return moved;
   }
   return {};
 }
 
-bool Responder::goes_in_cell(const Access& access, bool stream) {
+bool Responder::goes_in_cell(const MrAccess& access, bool stream) {
   const Owner& owner = resources_.owner;
   if (owner.is_this_process() || message.length > shm::kLongestPayload) return false;
   if (access.region->export_id != 0) {
@@ -230,7 +231,7 @@ Outcome Responder::send(Buffers& buffers, bool stream) {
   const uint32_t length = message.length;
   const ibv_sge& first = receive_.sges[0];
   const queue::CqRing cq = resources_.cq();
-  Access access{};
+  MrAccess access{};
   // No payload travels on XRC: the next request may come through another QP, and could overtake it.
   if (length == 0 || &resources_ != &target_ || state_.moved_ != 0 || state_.holds_ring() ||
       receive_.num_sge == 0 || length > first.length ||
@@ -262,7 +263,7 @@ Outcome Responder::send(Buffers& buffers, bool stream) {
 
 Outcome Responder::copy(ibv_wr_opcode opcode, const ibv_sge& remote, Buffers& buffers) {
   if (remote.length == 0) return {};
-  Access access{};
+  MrAccess access{};
   const Fault fault = resolve(opcode, resources_.record.pd, remote, access);
   // A request whose bytes have all landed has succeeded, even if the target has revoked the key on
   // seeing them.
@@ -274,7 +275,7 @@ Outcome Responder::atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t addr
                           Buffers& result) {
   if (const Fault fault = check_alignment(address)) return reject(invalid_request(fault));
   const ibv_sge word{address, 8, rkey};
-  Access access{};
+  MrAccess access{};
   if (const Fault fault = resolve(atomic.opcode, resources_.record.pd, word, access))
     return refuse_bytes(fault);
   access.compare_add = atomic.compare_add;
@@ -282,7 +283,7 @@ Outcome Responder::atomic(const mr::Atomic& atomic, uint32_t rkey, uint64_t addr
   return move_one_sided(access, word, result);
 }
 
-Outcome Responder::move_one_sided(const Access& access, const ibv_sge& remote, Buffers& buffers) {
+Outcome Responder::move_one_sided(const MrAccess& access, const ibv_sge& remote, Buffers& buffers) {
   const Outcome outcome = move(access, remote, buffers);
   if (outcome.done()) target_.record.peer_traffic.count(access.opcode, remote.length);
   return outcome;
@@ -300,7 +301,7 @@ bool Responder::await_payloads(os::Range bytes) {
          state_.payloads.settle(target_, hazard_);
 }
 
-Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) {
+Outcome Responder::move(const MrAccess& access, ibv_sge remote, Buffers& buffers) {
   if (state_.holds_ring() && state_.moved_ < passed_ + remote.length) [[unlikely]] {
     const Outcome collected =
         state_.collect(resources_.owner.driver(), buffers, passed_ + remote.length);
@@ -335,7 +336,7 @@ Outcome Responder::move(const Access& access, ibv_sge remote, Buffers& buffers) 
 
 // Makes one Owner::transfer(), whose errno goes to `error`. The outcome is about the local buffers,
 // which go through a bounce buffer if a plain access to them could fault.
-Outcome Responder::move_some(const Access& access, const ibv_sge& remote, Buffers& buffers,
+Outcome Responder::move_some(const MrAccess& access, const ibv_sge& remote, Buffers& buffers,
                              int& error) {
   constexpr uint32_t kLongestBounce = 16 * shm::RequestRing::kLongestRequest;
   mr::OwnMemory& own = resources_.owner.driver().regions.memory;

@@ -135,12 +135,12 @@ class Responder {
     return &resources_ == &target_ && target_.record.type != IBV_QPT_UD;
   }
   [[nodiscard]] bool logs_payloads() const { return is_connected() && target_.owner.peer(); }
-  Fault resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes, Access& access);
-  bool goes_in_cell(const Access& access, bool stream);
+  Fault resolve(ibv_wr_opcode opcode, uint32_t pd, const ibv_sge& bytes, MrAccess& access);
+  bool goes_in_cell(const MrAccess& access, bool stream);
   bool await_payloads(os::Range bytes);
-  Outcome move(const Access& access, ibv_sge remote, Buffers& buffers);
-  Outcome move_one_sided(const Access& access, const ibv_sge& remote, Buffers& buffers);
-  Outcome move_some(const Access& access, const ibv_sge& remote, Buffers& buffers, int& error);
+  Outcome move(const MrAccess& access, ibv_sge remote, Buffers& buffers);
+  Outcome move_one_sided(const MrAccess& access, const ibv_sge& remote, Buffers& buffers);
+  Outcome move_some(const MrAccess& access, const ibv_sge& remote, Buffers& buffers, int& error);
   Outcome refuse_bytes(const Fault& fault);
   Outcome ask_for_flush(const Flush& flush);
   Outcome push(const Nak& nak);

@@ -27,12 +27,12 @@
 #endif
 
 #define ALL 255
-#define slot(at) slots[(at) % SIZE]
-#define claimed(at) (slot(at).position == (at))
-#define is_ready(at) (slot(at).ready_lap == (at) / SIZE)
+#define entry(at) entries[(at) % SIZE]
+#define claimed(at) (entry(at).position == (at))
+#define is_ready(at) (entry(at).ready_lap == (at) / SIZE)
 #define cqe_of(producer, serial) (2 * (serial) + (producer))
 
-typedef Slot {
+typedef Entry {
   byte position;  // These four are the claim word.
   byte token;
   bool parked;
@@ -42,7 +42,7 @@ typedef Slot {
 }
 
 // Shared memory.
-Slot slots[SIZE];
+Entry entries[SIZE];
 byte tail = SIZE;
 byte limit = 2 * SIZE;
 byte lazy_limit = 2 * SIZE - SIZE / 4;
@@ -91,13 +91,13 @@ inline claim() {
   :: has_room();
      if
      :: d_step {  // The compare-and-swap.
-          slot(position).position == seen_position && slot(position).token == seen_token &&
-          slot(position).parked == seen_parked && slot(position).voided == seen_voided ->
+          entry(position).position == seen_position && entry(position).token == seen_token &&
+          entry(position).parked == seen_parked && entry(position).voided == seen_voided ->
 #ifdef REUSE_PARKED_SLOTS
           seen_parked = false;
 #endif
-          slot(position).position = position; slot(position).token = token;
-          slot(position).parked = seen_parked; slot(position).voided = seen_parked;
+          entry(position).position = position; entry(position).token = token;
+          entry(position).parked = seen_parked; entry(position).voided = seen_parked;
           held = held + !seen_parked;
           assert(seen_parked || held <= CAPACITY)
         };
@@ -110,8 +110,8 @@ inline claim() {
         }
      :: atomic {
           else ->
-          seen_position = slot(position).position; seen_token = slot(position).token;
-          seen_parked = slot(position).parked; seen_voided = slot(position).voided;
+          seen_position = entry(position).position; seen_token = entry(position).token;
+          seen_parked = entry(position).parked; seen_voided = entry(position).voided;
           if
           :: seen_position >= position -> position = seen_position + 1; guess()
           :: else
@@ -130,11 +130,11 @@ proctype Producer(byte me; byte cqes) provided (_pid != 1 || !dead) {
   do
   :: claim();
      atomic {
-       assert(slot(position).cqe == 0);  // Nothing is overwritten.
-       slot(position).cqe = cqe_of(me, published[me] + 1)
+       assert(entry(position).cqe == 0);  // Nothing is overwritten.
+       entry(position).cqe = cqe_of(me, published[me] + 1)
      };
      atomic {  // publish()
-       slot(position).ready_lap = position / SIZE;
+       entry(position).ready_lap = position / SIZE;
        published[me]++;
        position = SIZE; guess();
        if :: published[me] == cqes -> goto end :: else fi
@@ -157,12 +157,12 @@ inline publish_limit() {
 }
 
 inline take(at) {
-  producer = slot(at).cqe % 2;
+  producer = entry(at).cqe % 2;
   absorbed[producer]++;
   // Whole, once, and in its producer's order.
-  assert(slot(at).cqe == cqe_of(producer, absorbed[producer]));
+  assert(entry(at).cqe == cqe_of(producer, absorbed[producer]));
   assert(absorbed[producer] <= published[producer] && count < 2 * SIZE);
-  slot(at).cqe = 0; producer = 0;
+  entry(at).cqe = 0; producer = 0;
   count++
 }
 
@@ -199,16 +199,16 @@ inline absorb() {
   // unpark()
   :: d_step { unparking && !is_ready(parked[i]) -> i++ }
   :: unparking && is_ready(parked[i]) ->
-     d_step { take(parked[i]); slot(parked[i]).parked = false; erase_parked(); most = ALL }
+     d_step { take(parked[i]); entry(parked[i]).parked = false; erase_parked(); most = ALL }
   :: d_step { at_head && ready -> take(head); most = most - (most != ALL); next_position() }
   // pass_over_head() and park()
   :: atomic { at_head && !ready && !claimed(head) -> end_absorb(); break }
-  :: d_step { at_head && !ready && claimed(head) && slot(head).voided -> next_position() }
-  :: at_head && !ready && claimed(head) && !slot(head).voided ->
+  :: d_step { at_head && !ready && claimed(head) && entry(head).voided -> next_position() }
+  :: at_head && !ready && claimed(head) && !entry(head).voided ->
      atomic { if :: !claimed(head + 1) -> end_absorb(); break :: else fi };
      d_step {
-       slot(head).parked = true;
-       parked[parked_count] = head; parked_token[parked_count] = slot(head).token;
+       entry(head).parked = true;
+       parked[parked_count] = head; parked_token[parked_count] = entry(head).token;
        parked_count++; has_parked = true;
        next_position()
      }
@@ -240,7 +240,7 @@ inline forget() {
   :: d_step { i < parked_count && parked_token[i] != 1 -> i++ }
   :: d_step {
        i < parked_count && parked_token[i] == 1 ->
-       slot(parked[i]).parked = false; slot(parked[i]).cqe = 0; held--; freeing++;
+       entry(parked[i]).parked = false; entry(parked[i]).cqe = 0; held--; freeing++;
        erase_parked()
      }
   od;
@@ -249,8 +249,8 @@ inline forget() {
      d_step {
        // Its claim and its lap no longer change, so reading them is no step.
        if
-       :: slot(i).token == 1 && !is_ready(i) && !slot(i).voided ->
-          slot(i).voided = true; slot(i).cqe = 0; held--; freeing++
+       :: entry(i).token == 1 && !is_ready(i) && !entry(i).voided ->
+          entry(i).voided = true; entry(i).cqe = 0; held--; freeing++
        :: else
        fi;
        i++
@@ -259,7 +259,7 @@ inline forget() {
   od
 }
 
-#define idle (count == 0 && parked_count == 0 && slot(head).position < head)
+#define idle (count == 0 && parked_count == 0 && entry(head).position < head)
 
 // The calls are those of Cq::poll(), absorb(), complete() and forget().
 active proctype Owner() {

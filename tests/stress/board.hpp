@@ -25,7 +25,7 @@ struct Board {
     std::array<End, kWorkers> ends;
     std::atomic<uint32_t> window_key;  // It changes often, so a request may find it revoked.
     std::atomic<uint32_t> counter_key;
-    std::atomic<uint32_t> inbox_key;
+    std::atomic<uint32_t> recv_area_key;
     std::atomic<uint32_t> longest_message;
     // Of its counter, by all the others.
     std::atomic<uint64_t> adds_posted;

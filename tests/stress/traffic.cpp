@@ -24,7 +24,8 @@ constexpr uint64_t id_of(Kind kind, uint64_t index) { return kind << 32 | index;
 }  // namespace
 
 void Worker::receive_into(uint64_t index) {
-  const ibv_sge sge{address_of(inbox_.data()) + index * kLongest, kLongest, inbox_region_->lkey};
+  const ibv_sge sge{address_of(recv_area_.data()) + index * kLongest, kLongest,
+                    recv_area_region_->lkey};
   require_zero(endpoint_.try_receive({.id = id_of(kReceive, index)}, {sge}), "ibv_post_srq_recv");
 }
 
@@ -64,7 +65,7 @@ bool Worker::post(uint32_t peer, Dice& dice) {
                  .length = kLongest,
                  .offset = request.offset + kLongest,
                  .remote_offset = dice() % (kReceives - 1) * kLongest + 8,
-                 .rkey = theirs.inbox_key,
+                 .rkey = theirs.recv_area_key,
                  .qp = peer};
     }
   } else if (choice < 7) {
@@ -116,7 +117,7 @@ int Worker::poll(Latest& latest) {
 }
 
 void Worker::check_message(const ibv_wc& wc, Latest& latest) {
-  const Bytes bytes = inbox_.part(wc.wr_id * kLongest, wc.byte_len);
+  const Bytes bytes = recv_area_.part(wc.wr_id * kLongest, wc.byte_len);
   Header header{};
   std::memcpy(&header, bytes.data(), sizeof header);
   if (header.length != wc.byte_len || header.sender >= kWorkers ||

@@ -34,21 +34,21 @@ Worker::Worker(Board& board, uint32_t self, uint32_t seed)
     : board_(board),
       self_(self),
       dice_(seed),
-      inbox_(size_t{kReceives} * kLongest, any_memory(dice_)),
+      recv_area_(size_t{kReceives} * kLongest, any_memory(dice_)),
       endpoint_({.send_depth = 2 * kOperations,
                  .srq_depth = kReceives,
                  .bytes = size_t{2} * kWorkers * kOperations * kLongest,
                  .memory = any_memory(dice_),
                  .timeout = 13}),
-      inbox_region_(register_memory(endpoint_.pd, inbox_.all(), IBV_ACCESS_LOCAL_WRITE)),
-      inbox_for_peers_(register_memory(endpoint_.pd, inbox_.all(),
-                                       IBV_ACCESS_REMOTE_READ | IBV_ACCESS_ZERO_BASED)),
+      recv_area_region_(register_memory(endpoint_.pd, recv_area_.all(), IBV_ACCESS_LOCAL_WRITE)),
+      recv_area_for_peers_(register_memory(endpoint_.pd, recv_area_.all(),
+                                           IBV_ACCESS_REMOTE_READ | IBV_ACCESS_ZERO_BASED)),
       counter_region_(register_memory(endpoint_.pd, counter_.all(), kFromZero)) {
   while (endpoint_.links.size() < kWorkers) endpoint_.add_qp();
   for (uint32_t index = 0; index < kReceives; ++index) receive_into(index);
   replace_window();
   desk().counter_key = counter_region_->rkey;
-  desk().inbox_key = inbox_for_peers_->rkey;
+  desk().recv_area_key = recv_area_for_peers_->rkey;
   // Some workers get only messages that fit in a CQE.
   desk().longest_message = dice_() % 3 == 0 ? 32 : kLongest;
   for (uint32_t peer = 0; peer < kWorkers; ++peer) {
@@ -90,7 +90,7 @@ void Worker::churn() {
     replace_window();
   } else if (choice < 6) {
     // A second region over bytes that are in use.
-    const Buffer& buffer = choice == 2 ? inbox_ : endpoint_.buffer;
+    const Buffer& buffer = choice == 2 ? recv_area_ : endpoint_.buffer;
     const size_t offset = dice_() % buffer.size();
     register_memory(endpoint_.pd, buffer.part(offset, 1 + dice_() % (buffer.size() - offset)));
   } else if (choice == 6) {
@@ -181,7 +181,7 @@ void Worker::fork_and_scribble() {
   const pid_t child = fork();
   require(child >= 0, "fork");
   if (child == 0) {
-    for (const Buffer* buffer : {&inbox_, &counter_, &endpoint_.buffer, window_.buffer.get()}) {
+    for (const Buffer* buffer : {&recv_area_, &counter_, &endpoint_.buffer, window_.buffer.get()}) {
       explicit_bzero(buffer->data(), buffer->size());
     }
     _exit(0);

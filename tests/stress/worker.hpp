@@ -82,11 +82,11 @@ class Worker {
   uint32_t self_;
   Dice dice_;  // These two are the churning thread's.
   Latest drained_{};
-  Buffer inbox_;
+  Buffer recv_area_;
   Buffer counter_{8};
   Endpoint endpoint_;  // Its buffer holds what operations send and fetch.
-  Owned<ibv_mr> inbox_region_;
-  Owned<ibv_mr> inbox_for_peers_;
+  Owned<ibv_mr> recv_area_region_;
+  Owned<ibv_mr> recv_area_for_peers_;
   Owned<ibv_mr> counter_region_;
   Window window_;
   std::unique_ptr<Buffer> revoked_;

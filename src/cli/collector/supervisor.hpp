@@ -1,11 +1,9 @@
 // `hostverbs run` with a collector. Three processes take part:
 //
-//   the front      is the process that the user started. It passes signals on, and gives the
-//   status. the collector  is its child, in a session of its own. It outlives a front that is
-//   killed, so that
-//                  the summary and the trace are still written, and one whose command left a
-//                  daemon.
-//   the command    is the collector's child, in the front's process group.
+// - The front is the process that the user started. It passes signals on, and gives the status.
+// - The collector is the front's child, in a session of its own. It outlives a front that is
+//   killed, so that the summary and the trace are still written, and it stays with a daemon.
+// - The command is the collector's child, in the front's process group.
 #pragma once
 
 #include <span>

@@ -82,7 +82,7 @@ class FastPath final : public verbs::DirectPoster {
                                    uint32_t ahead) const;
   std::byte* check_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, const ibv_sge& remote);
   void finish_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, uint32_t length);
-  [[nodiscard]] Access access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const;
+  [[nodiscard]] MrAccess access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const;
 
   // In translation_cache.cpp.
   bool refresh(shm::Hazard& hazard);

@@ -42,7 +42,7 @@ void FastPath::finish_one_sided(const ibv_send_wr& wr, ibv_wr_opcode opcode, uin
   post_done(wr, opcode, length);
 }
 
-Access FastPath::access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const {
+MrAccess FastPath::access_for(const ibv_send_wr& wr, ibv_wr_opcode opcode) const {
   return {opcode,
           remote_.key,
           pd_,

@@ -21,7 +21,7 @@ RingClient::RingClient(Peer& peer, os::SegmentView segment, RequestRing& ring)
       ring_(ring),
       offset_(segment.offset_of(&ring)) {}
 
-int RingClient::execute(const Access& access, Pieces& pieces, bool required) {
+int RingClient::execute(const MrAccess& access, Pieces& pieces, bool required) {
   std::unique_lock held(lock_, std::defer_lock);
   if (required) {
     held.lock();
@@ -65,7 +65,7 @@ bool RingClient::is_free() {
 }
 
 // Posts as many requests as fit. The target may begin each at once.
-void RingClient::post(const Access& access, const Pieces& pieces) {
+void RingClient::post(const MrAccess& access, const Pieces& pieces) {
   const mr::Dma dma;
   next_ = last_ + 1;
   settled_ = false;
@@ -191,7 +191,7 @@ bool RingClient::worth_asking() {
   return false;
 }
 
-void RingClient::note_miss(const Access& access) {
+void RingClient::note_miss(const MrAccess& access) {
   // A dense stream of requests is worth waking the target's background thread for. If that thread
   // does not start to spin, ask ever less often.
   const os::Instant now = os::Clock::now();

@@ -19,7 +19,7 @@ class RingClient {
 
   // Has the target move the pieces. Unless the ring is `required`, this takes back the pieces that
   // the target does not move promptly, leaves them to the caller, and skips the ring for a while.
-  int execute(const Access& access, Pieces& pieces, bool required);
+  int execute(const MrAccess& access, Pieces& pieces, bool required);
 
   // For the caller that got EINPROGRESS: passes the finished requests, up to `most` bytes, to
   // `take(result, length)`. A write's result is null. The caller keeps the ring only if this gives
@@ -51,14 +51,14 @@ class RingClient {
   PostedRequest& posted(uint64_t sequence) { return posted_[sequence % shm::kMaxPieces]; }
   const std::byte* result_of(uint64_t sequence);
   bool is_free();
-  void post(const Access& access, const Pieces& pieces);
+  void post(const MrAccess& access, const Pieces& pieces);
   bool await_answer(bool required);
   void take_back();
   void take_back_and_wait();
   std::optional<uint64_t> target_has_left();
   bool settle();
   bool worth_asking();
-  void note_miss(const Access& access);
+  void note_miss(const MrAccess& access);
 
   Peer& peer_;
   shm::SegmentHeader& target_;

@@ -30,7 +30,7 @@ void Receiver::add(Transport& transport) {
   // Reserve room for every QP, so that the data path allocates nothing.
   const size_t room = std::bit_ceil(transports_.size() + 1);
   touched_.reserve(room);
-  owing_.reserve(room);
+  ack_due_.reserve(room);
   transports_[transport.qpn()] = &transport;
 }
 
@@ -210,10 +210,10 @@ Receiver::Got Receiver::finish_batch(bool delay_acks) {
   for (Transport* transport : touched_) {
     transport->touched = false;
     const uint32_t packets = transport->publish_ack();
-    if (packets > 0 && !std::exchange(transport->owing, true)) owing_.push_back(transport);
+    if (packets > 0 && !std::exchange(transport->has_ack_due, true)) ack_due_.push_back(transport);
     prompt |= packets >= kPromptAck;
   }
-  if (prompt || owing_.size() >= kPromptAck) flush_acks();
+  if (prompt || ack_due_.size() >= kPromptAck) flush_acks();
   for (Transport* transport : touched_) transport->run_waiting_qps();
   touched_.clear();
   return Got::kQpPackets;
@@ -221,20 +221,20 @@ Receiver::Got Receiver::finish_batch(bool delay_acks) {
 
 void Receiver::flush_acks() {
   assert(lock.is_locked());
-  if (owing_.empty()) return;
-  for (Transport* transport : owing_) transport->add_ack();
+  if (ack_due_.empty()) return;
+  for (Transport* transport : ack_due_) transport->add_ack();
   tx.flush();
-  for (Transport* transport : owing_) {
-    transport->owing = false;
+  for (Transport* transport : ack_due_) {
+    transport->has_ack_due = false;
     transport->ack_has_left();
   }
-  owing_.clear();
+  ack_due_.clear();
 }
 
 os::Instant Receiver::flush_last_acks() {
   // Also send the ACKs that another thread has taken to piggyback, since the process may end before
   // that thread sends them.
-  for (Transport* transport : owing_) {
+  for (Transport* transport : ack_due_) {
     const LastAck last = transport->last_ack();
     tx.add(last.route, last.ack);
     transport->ack_has_left();

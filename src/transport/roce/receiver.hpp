@@ -71,7 +71,7 @@ class Receiver final : TimerQueue::Entry {
   os::Mapping buffer_;
   std::unordered_map<uint32_t, Transport*> transports_;
   std::vector<Transport*> touched_;  // The QPs that have had a packet in the current batch.
-  std::vector<Transport*> owing_;    // The QPs that owe an ACK.
+  std::vector<Transport*> ack_due_;  // The QPs whose ACK is due.
   std::multimap<os::Instant, Delayed> delayed_;
   os::Instant released_;  // When the latest packet to leave `delayed_` was due.
 };

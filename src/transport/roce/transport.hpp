@@ -42,10 +42,10 @@ class Transport final : public verbs::Path, Requester::Host, TimerQueue::Entry {
   // Gives the room that this QP has made in the cwnd to the QPs that wait for it.
   void run_waiting_qps() { congestion_->run_queue(); }
 
-  // True while the QP is in the Receiver's `touched_` and `owing_` lists. The RX lock guards these
-  // three.
+  // True while the QP is in the Receiver's `touched_` and `ack_due_` lists. The RX lock guards
+  // these three.
   bool touched = false;
-  bool owing = false;
+  bool has_ack_due = false;
   // During a resize: when the Receiver passes on the QP's delayed requests.
   os::Instant held_until;
 

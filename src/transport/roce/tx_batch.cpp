@@ -73,7 +73,7 @@ TxPool::TxPool(Shaper& shaper) {
 
 TxPool::Lease::Lease(TxPool& pool) {
   for (os::Backoff backoff;; backoff.pause()) {
-    for (Slot& slot : pool.slots_) {
+    for (PoolEntry& slot : pool.slots_) {
       if (!slot.lock.try_lock()) continue;
       slot_ = &slot;
       return;

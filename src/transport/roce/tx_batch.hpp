@@ -43,8 +43,8 @@ class TxBatch {
 
 // The TX batches of the posting threads. Thread-safe: each batch has a lock.
 class TxPool {
-  struct Slot {
-    explicit Slot(Shaper& shaper) : batch(shaper) {}
+  struct PoolEntry {
+    explicit PoolEntry(Shaper& shaper) : batch(shaper) {}
 
     TxBatch batch;
     os::SpinLock lock;  // Comes after a QP's send lock.
@@ -63,13 +63,13 @@ class TxPool {
     TxBatch* operator->() const { return &slot_->batch; }
 
    private:
-    Slot* slot_ = nullptr;
+    PoolEntry* slot_ = nullptr;
   };
 
   explicit TxPool(Shaper& shaper);
 
  private:
-  std::deque<Slot> slots_;
+  std::deque<PoolEntry> slots_;
 };
 
 }  // namespace hv::roce
