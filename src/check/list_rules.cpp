@@ -18,8 +18,12 @@ struct PartialPost {
   uint64_t digest;
   uint64_t digest_with_sges;
   Site site;
+  uint32_t resets;
 };
 constinit thread_local PartialPost partial_post{};
+
+// How often any QP has been reset or destroyed. Relaxed: only a count.
+std::atomic<uint32_t> resets;
 
 uint64_t mixed(uint64_t digest, uint64_t value) {
   return std::rotl(digest ^ value, 23) * 0x9e3779b97f4a7c15;
@@ -45,7 +49,8 @@ template <class Wr>
 void check_any_list(Reporter& reporter, const void* queue, const Wr* head, const Wr* bad_wr) {
   PartialPost& last = partial_post;
   if (last.queue == queue) [[unlikely]] {
-    if (last.head == head && digest_of_list(head, last.accepted, false) == last.digest &&
+    if (last.head == head && last.resets == resets.load(std::memory_order_relaxed) &&
+        digest_of_list(head, last.accepted, false) == last.digest &&
         digest_of_list(head, last.accepted, true) == last.digest_with_sges) {
       // A program may keep its receive queue full by posting one list until the post fails.
       constexpr bool kMild = std::is_same_v<Wr, ibv_recv_wr>;
@@ -72,10 +77,13 @@ void check_any_list(Reporter& reporter, const void* queue, const Wr* head, const
           accepted,
           digest_of_list(head, accepted, false),
           digest_of_list(head, accepted, true),
-          reporter.stacks.here()};
+          reporter.stacks.here(),
+          resets.load(std::memory_order_relaxed)};
 }
 
 }  // namespace
+
+void forget_partial_posts() { resets.fetch_add(1, std::memory_order_relaxed); }
 
 void check_list(Reporter& reporter, const void* queue, const ibv_send_wr* head,
                 const ibv_send_wr* bad_wr) {

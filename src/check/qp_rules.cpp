@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "check/cq_rules.hpp"
+#include "check/list_rules.hpp"
 #include "check/names.hpp"
 #include "check/objects.hpp"
 #include "check/path_rules.hpp"
@@ -148,6 +149,7 @@ void QpRules::check_srq_receives(Site site) {
 }
 
 void QpRules::emptied(bool destroyed) {
+  forget_partial_posts();
   const Site site = checker_.here();
   if (destroyed) check_srq_receives(site);
   receives_polled_ = uint32_t{receives_};

@@ -42,12 +42,10 @@ bool is_stopped(const fs::path& process) {
 }
 
 std::optional<OwnSegment> OwnSegment::of(const fs::path& process) {
-  const fs::path wanted = fmt::format("/memfd:{} (deleted)", os::kSegmentName);
   for (const fs::path& descriptor : entries_of(process / "fd")) {
-    std::error_code gone;
-    if (fs::read_symlink(descriptor, gone) != wanted) continue;
+    const os::Fd file = os::open_memfd(descriptor, os::kSegmentName);
+    if (!file) continue;
     try {
-      const os::Fd file(open(descriptor.c_str(), O_RDWR | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
       struct stat status {};
       if (fstat(file.get(), &status) != 0) continue;
       OwnSegment segment(os::map_segment(file.get()), status.st_uid);

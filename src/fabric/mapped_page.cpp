@@ -107,13 +107,8 @@ MappedPage MappedPage::find_or_create() {
 }
 
 std::optional<MappedPage> MappedPage::open(const std::string& link) {
-  // The name is checked first, since merely opening another kind of file may have an effect.
-  const std::string wanted = fmt::format("/memfd:{} (deleted)", kPageName);
-  std::string target(wanted.size() + 1, '\0');
-  target.resize(std::max<ssize_t>(readlink(link.c_str(), target.data(), target.size()), 0));
-  if (target != wanted) return std::nullopt;
-  return adopt(
-      os::Fd::uninherited(::open(link.c_str(), O_RDWR | O_NONBLOCK | O_NOCTTY | O_CLOEXEC)));
+  os::Fd file = os::open_memfd(link, kPageName, os::Fd::uninherited);
+  return file ? adopt(std::move(file)) : std::nullopt;
 }
 
 std::optional<MappedPage> MappedPage::adopt(os::Fd file) {

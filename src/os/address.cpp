@@ -8,8 +8,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdio>
 #include <cstring>
-#include <fstream>
 #include <limits>
 #include <memory>
 #include <sstream>
@@ -24,7 +24,8 @@ constexpr std::array<uint8_t, 12> kV4Prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 
 // The interface of the IPv4 default route with the lowest metric, or 0. Without /proc, as in a
 // chroot, it is taken to be the first that has an IPv4 address other than loopback.
 unsigned default_interface(const std::vector<InterfaceAddress>& addresses) {
-  std::ifstream routes("/proc/net/route");
+  const std::unique_ptr<FILE, int (*)(FILE*)> routes(std::fopen("/proc/net/route", "re"),
+                                                     std::fclose);
   if (!routes) {
     const auto first = std::ranges::find_if(addresses, [](const InterfaceAddress& entry) {
       return entry.up && entry.address.is_v4() && !entry.address.is_loopback();
@@ -33,12 +34,12 @@ unsigned default_interface(const std::vector<InterfaceAddress>& addresses) {
   }
   unsigned best = 0;
   auto best_metric = std::numeric_limits<uint64_t>::max();
-  for (std::string line; std::getline(routes, line);) {
+  for (std::array<char, 256> line{}; std::fgets(line.data(), line.size(), routes.get());) {
     std::string name;
     std::string unused;
     std::string mask;
     uint64_t metric = 0;
-    std::istringstream fields(line);
+    std::istringstream fields(line.data());
     fields >> name >> unused >> unused >> unused >> unused >> unused >> metric >> mask;
     if (fields && mask == "00000000" && metric < best_metric) {
       best = if_nametoindex(name.c_str());

@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <cstdint>
 
+#include <algorithm>
 #include "os/thread.hpp"
 
 namespace hv::os {
@@ -82,6 +83,20 @@ Fd::~Fd() {
     close(fd_);
   }
   errno = error;
+}
+
+Fd open_memfd(const std::string& link, std::string_view name, Fd (*own)(int)) {
+  const std::string wanted = "/memfd:" + std::string(name) + " (deleted)";
+  const auto is_wanted = [&](const std::string& path) {
+    std::string target(wanted.size() + 1, '\0');
+    target.resize(std::max<ssize_t>(readlink(path.c_str(), target.data(), target.size()), 0));
+    return target == wanted;
+  };
+  if (!is_wanted(link)) return {};
+  // The process may put another file under that number at any moment, so look again at ours.
+  const Fd path(open(link.c_str(), O_PATH | O_CLOEXEC));
+  const std::string ours = "/proc/thread-self/fd/" + std::to_string(path.get());
+  return is_wanted(ours) ? own(open(ours.c_str(), O_RDWR | O_CLOEXEC)) : Fd();
 }
 
 void add_to_eventfd(const Fd& eventfd, uint64_t amount) {

@@ -6,6 +6,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <string_view>
 #include <utility>
 
 namespace hv::os {
@@ -43,6 +45,10 @@ class Fd {
   Guard guard_ = Guard::kNone;
   uint64_t inode_ = 0;
 };
+
+// Opens a process's memfd for reading and writing, through its link in /proc/PID/fd. Empty unless
+// the file is a memfd with this name: merely opening another kind of file may have an effect.
+Fd open_memfd(const std::string& link, std::string_view name, Fd (*own)(int) = Fd::guarded);
 
 // Unlike eventfd_write(), this is no cancellation point.
 void add_to_eventfd(const Fd& eventfd, uint64_t amount);

@@ -31,6 +31,13 @@ using ProcName = std::array<char, NAME_MAX + 64>;
 // These only ever become true, so that the child of a vfork cannot mislead its parent.
 os::Relaxed<bool> has_looked_at_cwd;
 os::Relaxed<bool> has_device_files;
+os::Relaxed<bool> has_parent_folder;
+
+// True for the kernel folders whose listings have entries of ours.
+bool is_parent_folder(std::string_view path) {
+  if (path.ends_with('/')) path.remove_suffix(1);
+  return path == "/sys/class" || path == "/dev";
+}
 
 // The absolute path of a descriptor or of the working folder, in `buffer`. For one of our nodes,
 // which sets `ours`, that is the node's path in the tree. Empty if /proc does not tell.
@@ -125,10 +132,13 @@ bool may_have_device_files() noexcept {
   return has_device_files;
 }
 
+bool may_have_parent_folder() noexcept { return has_parent_folder; }
+
 std::optional<sysfs::Resolved> find_device_file(int folder, const char* path,
                                                 bool follow) noexcept {
   asm("" : "+r"(path));  // libc declares its paths not null, so the test would be optimized away.
   if (!path || *path == '\0') return std::nullopt;
+  if (is_parent_folder(path)) has_parent_folder = true;
   const bool enters = sysfs::may_enter_tree(path);
   if (!enters && (*path == '/' || !may_have_device_files())) return std::nullopt;
   ProcName buffer{};
@@ -149,7 +159,7 @@ std::optional<sysfs::Resolved> find_open_device_file(int fd) noexcept {
   ProcName buffer{};
   bool ours = false;
   const std::string_view place = place_of(fd, buffer, ours);
-  if (!ours && place != "/sys/class" && place != "/dev") return std::nullopt;
+  if (!ours && !is_parent_folder(place)) return std::nullopt;
   std::optional<sysfs::Resolved> found = resolve_in_tree(place, "", false);
   return found && found->node ? found : std::nullopt;
 }

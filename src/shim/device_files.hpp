@@ -26,6 +26,9 @@ std::optional<sysfs::Resolved> find_device_file(int folder, const char* path,
 std::optional<sysfs::Resolved> find_open_device_file(int fd) noexcept;
 // False while the process cannot have such a descriptor or working folder of ours.
 bool may_have_device_files() noexcept;
+// False until the process has named a kernel folder to which we add entries. While both are false
+// no wrapper looks at /proc, which a sandbox may forbid.
+bool may_have_parent_folder() noexcept;
 
 // These three are for a path that is_ours(). As their system calls, they give -1 and set errno.
 int open_device_file(const sysfs::Resolved& found, int flags) noexcept;

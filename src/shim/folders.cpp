@@ -27,7 +27,7 @@ constinit Next<dirent*(DIR*)> next_readdir("readdir");
 constinit Next<void(DIR*)> next_rewinddir("rewinddir");
 constinit Next<int(DIR*)> next_closedir("closedir");
 constinit Next<int(const char*, dirent***, DirentFilter, DirentOrder)> next_scandir("scandir");
-constinit Next<int(const char*, int, GlobErrorHandler, glob_t*)> next_glob("glob");
+constinit Next<int(const char*, int, GlobErrorHandler, glob_t*)> next_glob("glob", "GLIBC_2.27");
 constinit Next<int(const char*)> next_chdir("chdir");
 constinit Next<char*(char*, size_t)> next_getcwd("getcwd");
 
@@ -178,7 +178,10 @@ int scan(DIR* opened, dirent*** result, DirentFilter filter, DirentOrder order) 
 #pragma GCC visibility push(default)
 extern "C" {
 
-DIR* fdopendir(int fd) { return with_our_entries(next_fdopendir.get()(fd)); }
+DIR* fdopendir(int fd) {
+  DIR* stream = next_fdopendir.get()(fd);
+  return may_have_device_files() || may_have_parent_folder() ? with_our_entries(stream) : stream;
+}
 
 DIR* opendir(const char* path) {
   const std::optional<sysfs::Resolved> found = find_device_file(AT_FDCWD, path);

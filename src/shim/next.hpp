@@ -20,7 +20,9 @@ namespace hv::shim {
 template <class Function>
 class Next {
  public:
-  explicit constexpr Next(const char* name) : name_(name) {}
+  // Name the `version` of a function that has several, since an older dlsym gives the oldest.
+  explicit constexpr Next(const char* name, const char* version = nullptr)
+      : name_(name), version_(version) {}
 
   [[nodiscard]] bool found() const { return found_ != nullptr; }
 
@@ -31,9 +33,13 @@ class Next {
   }
 
  private:
-  [[gnu::noinline]] void find() { found_ = reinterpret_cast<Function*>(next_definition(name_)); }
+  [[gnu::noinline]] void find() {
+    void* versioned = version_ ? dlvsym(RTLD_NEXT, name_, version_) : nullptr;
+    found_ = reinterpret_cast<Function*>(versioned ? versioned : next_definition(name_));
+  }
 
   const char* name_;
+  const char* version_;
   os::Relaxed<Function*> found_;
 };
 

@@ -75,14 +75,17 @@ class Driver {
   shm::SegmentHeader& shared;
   os::EventLoop loop;
   Devices devices;
+  // If a later member's constructor throws, the thread may be in a handler of `devices`.
+  std::unique_ptr<os::EventLoop, void (*)(os::EventLoop*)> stop_loop{
+      &loop, [](os::EventLoop* running) { running->stop(); }};
   Revocation revocation{*this};
   mr::Regions regions;
   Waiters waiters{loop};
   Stragglers stragglers{loop};
   Observers<Observer> observers;  // Complete before the transport layer is attached.
   Management* connection_manager = nullptr;
-  Management* management =
-      nullptr;                  // Gets the MADs: the connection manager, or an observer before it.
+  // Gets the MADs: the connection manager, or an observer that stands before it.
+  Management* management = nullptr;
   os::Relaxed<Poller*> poller;  // Not null while a link wants polling threads to receive for it.
   ObjectTables objects;
   Background background{*this, loop};

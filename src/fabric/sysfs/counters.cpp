@@ -2,7 +2,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/stat.h>
 
 #include <memory>
@@ -27,7 +26,7 @@ void for_each_numbered(const std::string& folder, Callback callback) {
 }
 
 std::string link_text(const std::string& link) {
-  std::string text(64, '\0');  // Longer than the names that we look for.
+  std::string text(64, '\0');  // Longer than a namespace's name.
   text.resize(std::max<ssize_t>(readlink(link.c_str(), text.data(), text.size()), 0));
   return text;
 }
@@ -36,14 +35,12 @@ std::string link_text(const std::string& link) {
 // namespace. A process also holds its peers' segments, so a segment is known by its inode.
 template <class Callback>
 void for_each_segment(Callback callback) {
-  const std::string wanted = fmt::format("/memfd:{} (deleted)", os::kSegmentName);
   const std::string our_network = link_text("/proc/thread-self/ns/net");
   std::set<ino_t> seen;
   const auto look_at = [&](const std::string& descriptor) {
-    if (link_text(descriptor) != wanted) return;
-    const os::Fd file(open(descriptor.c_str(), O_RDWR | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+    const os::Fd file = os::open_memfd(descriptor, os::kSegmentName);
     struct stat status {};
-    if (fstat(file.get(), &status) != 0 || status.st_uid != geteuid() ||
+    if (!file || fstat(file.get(), &status) != 0 || status.st_uid != geteuid() ||
         !seen.insert(status.st_ino).second)
       return;
     try {
