@@ -210,6 +210,9 @@ struct stat status_of(const sysfs::Resolved& found) noexcept {
   status.st_rdev = found.node->device_number;
   status.st_size = found.node->kind == NodeKind::kFile ? kAttributeSize : 0;
   status.st_blksize = kAttributeSize;
+  // cp takes a file with no blocks for a sparse one, and would pad its copy with zeros to that
+  // size.
+  status.st_blocks = status.st_size / S_BLKSIZE;
   return status;
 }
 

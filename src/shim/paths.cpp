@@ -112,6 +112,7 @@ void fill(struct statx& extended, const struct stat& status) {
               .stx_mode = static_cast<uint16_t>(status.st_mode),
               .stx_ino = status.st_ino,
               .stx_size = static_cast<uint64_t>(status.st_size),
+              .stx_blocks = static_cast<uint64_t>(status.st_blocks),
               .stx_rdev_major = major(status.st_rdev),
               .stx_rdev_minor = minor(status.st_rdev),
               .stx_dev_major = major(status.st_dev),

@@ -58,7 +58,7 @@ test_coreutils() {
   exits 0 "${run[@]}" find /sys/devices/pci6876:01 -name state -execdir cat {} +
   output_is "4: ACTIVE"
   exits 0 "${run[@]}" cp $class/mlx5_0/node_desc copied
-  [[ $(<copied) == "hostverbs mlx5_0" ]] || fail "cp copied something else"
+  cmp copied <<<"hostverbs mlx5_0" || fail "cp copied something else"
 }
 
 test_a_shells_children_inherit_its_folder() {
