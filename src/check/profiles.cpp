@@ -48,6 +48,7 @@ void set_types(Profile& profile, const std::string& value) {
   for (const std::string& type : split(value, '+')) {
     profile.qp_types |= kBits.at(choose(type, "a QP type", {"RC", "UC", "UD", "XRC"}));
   }
+  if (profile.qp_types == 0) throw BadSetting("the list needs at least one of RC, UC, UD and XRC");
 }
 
 void set_link_layer(Profile& profile, const std::string& value) {

@@ -57,6 +57,7 @@ test_bad_profiles() {
   error_has 'max_qp_wr, max_sge, '
   bad 'max_sge = 33' '"33" is not a number from 1 to 32'
   bad 'max_sge 3' 'line 1'
+  bad 'qp_types = []' 'needs at least one of RC'
   bad '\xff\xfem\0a\0x\0' 'saved as UTF-8'
   refuses 2 "connectx, e810" hostverbs run --like mlx9 -- touch started
   refuses 2 "No such file" hostverbs run --like none.toml -- touch started
