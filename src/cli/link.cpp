@@ -25,11 +25,16 @@ os::Address address_in(const std::string& text) {
   return *address;
 }
 
+// No address here means the default device of another network namespace, or one on its loopback.
+bool can_be_named(const RunPort& port) {
+  return port.run->is_near ||
+         !(port.record->has_every_address() || port.record->address.is_loopback());
+}
+
 // The default device has the addresses that the host's interfaces have, not all of 127.0.0.0/8.
 bool has_address(const RunPort& port, const os::Address& address) {
   if (!port.record->has_every_address()) return port.record->address == address;
-  return port.run->is_near &&
-         std::ranges::count(os::assigned_addresses(), address, &os::InterfaceAddress::address) > 0;
+  return std::ranges::count(os::assigned_addresses(), address, &os::InterfaceAddress::address) > 0;
 }
 
 std::vector<RunPort> ports_of(const std::vector<Run>& runs) {
@@ -37,6 +42,7 @@ std::vector<RunPort> ports_of(const std::vector<Run>& runs) {
   for (const Run& run : runs) {
     for (fabric::PortRecord& record : run.page->ports()) ports.push_back({&run, &record});
   }
+  std::erase_if(ports, [](const RunPort& port) { return !can_be_named(port); });
   return ports;
 }
 
@@ -173,8 +179,6 @@ std::vector<LinkLine> lines_of(const std::vector<RunPort>& ports) {
     if (std::ranges::count(lines, line) == 0) lines.push_back(line);
   };
   for (const auto& [run, record] : ports) {
-    // Nothing here could name the default device of another network namespace.
-    if (record->has_every_address() && !run->is_near) continue;
     LinkLine line{std::string(record->device_name()), record->address};
     if (record->has_every_address()) line.address = os::host_addresses().front().address;
     line.state = record->is_down()                             ? "down"

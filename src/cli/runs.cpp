@@ -46,13 +46,25 @@ void await_version(const fs::path& process, const shm::SegmentHeader& header, ui
   }
 }
 
-void note_interfaces(Run& run, const fs::path& process) {
-  const std::optional<OwnSegment> segment = OwnSegment::of(process);
+// True for the O_PATH descriptor that a run leaves its programs. The link in /proc has the
+// descriptor's access mode as its permissions.
+bool is_passed_on(const fs::path& descriptor) {
+  struct stat link {};
+  return lstat(descriptor.c_str(), &link) == 0 && (link.st_mode & S_IRUSR) == 0;
+}
+
+// Nothing unless the process has a device of the run open.
+std::optional<OwnSegment> segment_in(const Run& run, const fs::path& process) {
+  std::optional<OwnSegment> segment = OwnSegment::of(process);
   // Relaxed: only the number is used.
-  if (!segment ||
+  if (segment &&
       segment->header().links.page.load(std::memory_order_relaxed) != run.page.identity())
-    return;
-  for (const shm::LinkStatus::DeviceEntry& device : segment->header().links.devices) {
+    segment.reset();
+  return segment;
+}
+
+void note_interfaces(Run& run, const OwnSegment& segment) {
+  for (const shm::LinkStatus::DeviceEntry& device : segment.header().links.devices) {
     if (device.interface_down) run.interfaces_down.insert(device.load_address());
   }
 }
@@ -93,13 +105,14 @@ std::vector<Run> find_runs() {
   };
   if (auto ours = fabric::MappedPage::find()) add(std::move(*ours)).is_near = true;
   for (const fs::path& process : process_folders()) {
-    std::set<ino_t> held;
     for (const fs::path& descriptor : entries_of(process / "fd")) {
       auto page = fabric::MappedPage::open(descriptor);
-      if (!page || !held.insert(page->identity()).second) continue;
+      if (!page) continue;
       Run& run = add(std::move(*page));
-      run.is_near |= network_of(process) == our_network;
-      note_interfaces(run, process);
+      const std::optional<OwnSegment> segment = segment_in(run, process);
+      if (segment) note_interfaces(run, *segment);
+      // This command, like any other `hostverbs link`, holds the pages of runs that it is not in.
+      if (segment || is_passed_on(descriptor)) run.is_near |= network_of(process) == our_network;
     }
   }
   std::vector<Run> runs;

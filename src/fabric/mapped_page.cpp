@@ -145,10 +145,8 @@ std::vector<PortRecord*> MappedPage::add_ports(const Settings& settings) const {
 
 void MappedPage::pass_on() const {
   const std::optional<Holding> inherited = holding_in_variable();
-  if (inherited && open_held("self", *inherited)) {
-    if (inherited->inode == inode_) return;
-    close(inherited->fd);  // The programs leave the enclosing run.
-  }
+  if (inherited && inherited->inode == inode_ && open_held("self", *inherited)) return;
+  leave_run();  // The programs leave the enclosing run.
   const os::Fd path(::open(fmt::format("/proc/self/fd/{}", fd()).c_str(), O_PATH | O_CLOEXEC));
   int passed = fcntl(path.get(), F_DUPFD, kPassedDescriptor);
   if (passed < 0) passed = fcntl(path.get(), F_DUPFD, STDERR_FILENO + 1);
@@ -163,6 +161,11 @@ void start_run(const Settings& settings) try {
   page.pass_on();
 } catch (const os::Error&) {
   // A program that never opens a device must run all the same.
+}
+
+void leave_run() {
+  const std::optional<Holding> inherited = holding_in_variable();
+  if (inherited && open_held("self", *inherited)) close(inherited->fd);
 }
 
 }  // namespace hv::fabric

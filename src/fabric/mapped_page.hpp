@@ -79,4 +79,8 @@ class MappedPage {
 // enclosing run if there is one. If this fails, each process makes its own.
 void start_run(const Settings& settings);
 
+// Closes the descriptor that pass_on() has left, so that `hostverbs link` no longer counts this
+// process as one of the run's.
+void leave_run();
+
 }  // namespace hv::fabric

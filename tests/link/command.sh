@@ -92,9 +92,31 @@ test_the_default_device_has_the_hosts_addresses() {
   refuses 2 "has the address $a" "${hv[@]}" run -- hostverbs link "$a" down
 }
 
-test_any_host_of_a_cluster_can_type_it() {
+needs_clusters() {
   "${as_user[@]}" unshare -Urnpf --mount-proc sh -c 'mount -r -t sysfs sysfs /sys' ||
     skip "this system refuses user namespaces, or mounts in them"
+}
+
+# The outer cluster hides the clusters of other tests.
+test_a_setting_from_outside_reaches_one_cluster_at_most() {
+  needs_clusters
+  exits 0 "${hv[@]}" cluster --hosts 1 -- bash -ec '
+    for hosts in 2 3; do
+      hostverbs cluster --hosts $hosts -- hostverbs run --address 127.0.0.1 -- sh -c "
+        touch ready$hosts; until [ -e done ]; do sleep 0.01; done; hostverbs link >links$hosts" &
+    done
+    until [[ -e ready2 && -e ready3 ]]; do sleep 0.01; done
+    for address in 10.1.0.{1,2,3} 127.0.0.1; do hostverbs link $address down 2>&1 || true; done
+    touch done
+    wait'
+  output_has '2 runs in other network namespaces have 10.1.0.2'
+  output_has 'no device .* has the address 127.0.0.1'
+  [[ $(awk '$4 == "down" { print FILENAME, $2 }' links2 links3) == "links3 10.1.0.3" ]] ||
+    fail "the wrong links are down"
+}
+
+test_any_host_of_a_cluster_can_type_it() {
+  needs_clusters
   exits 0 "${hv[@]}" cluster --hosts 3 --rails 2 -- bash -ec '
     hostverbs exec node2 -- stdbuf -oL ibv_asyncwatch -d hostverbs1 >events &
     until grep -q "async event FD" events; do sleep 0.01; done

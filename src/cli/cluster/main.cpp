@@ -16,6 +16,7 @@
 #include "fabric/cluster/directory.hpp"
 #include "fabric/cluster/hosts.hpp"
 #include "fabric/cluster/privileges.hpp"
+#include "fabric/mapped_page.hpp"
 #include "signals.hpp"
 
 namespace hv::cli {
@@ -142,6 +143,9 @@ int run_cluster(std::span<char*> argv) {
   }
 
   to_parent = {};
+  // Otherwise `hostverbs link` would take the cluster's addresses for those of this process's
+  // network.
+  fabric::leave_run();
   const os::Fd terminal = open_own_terminal();
   hear(to_init);
   needing_namespaces([&] { cluster::map_ids(init); });
