@@ -86,6 +86,14 @@ test_a_daemon_holds_no_pipe_open() {
   grep -q 'made at deregister_nothing in_ci.cpp' "$log" || fail "the log lacks the finding"
 }
 
+test_closed_input_and_output() {
+  local closing
+  for closing in '<&-' '>&-' '<&- >&- 2>&-'; do
+    exits 66 sh -c "exec \"\$@\" $closing" sh "${checked[@]}" -- in_ci --gtest_filter=*TwoPlaces
+    reported '.rule == "bad-call"'
+  done
+}
+
 # suppressing STATUS ERRORS TEXT: runs a program with bad calls at two places under the suppressions
 # in TEXT, and expects that exit status and that many errors.
 suppressing() {

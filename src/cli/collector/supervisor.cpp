@@ -59,6 +59,14 @@ bool is_readable(const os::Fd& socket) {
   return poll(&wanted, 1, 0) > 0;
 }
 
+// Fills each closed standard descriptor, so that none of our sockets gets its number and is then
+// replaced. The command still finds the descriptor closed.
+void reserve_standard_descriptors() {
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (fcntl(fd, F_GETFD) < 0) must(open("/dev/null", O_RDWR | O_CLOEXEC), "open");
+  }
+}
+
 // Whoever is at the other end of a pipe must see the command close it.
 void release_input_and_output(bool keeps_output = false) {
   const os::Fd nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
@@ -338,6 +346,7 @@ void run_collector(std::span<char*> command, const BlockedSignals& blocked, os::
 }  // namespace
 
 int supervise(std::span<char*> command) {
+  reserve_standard_descriptors();
   std::array<int, 2> ends{};
   must(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()), "socketpair");
   os::Fd to_collector(ends[0]);
@@ -359,6 +368,7 @@ int serve_standard_input() {
   if (must(fork(), "fork") != 0) return 0;
   const BlockedSignals blocked;
   closefrom(STDERR_FILENO + 1);
+  reserve_standard_descriptors();
   // This copy stays open to the end, since the process waits at its exit for it to close.
   const os::Fd socket(dup(STDIN_FILENO));
 
