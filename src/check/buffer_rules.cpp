@@ -54,8 +54,10 @@ std::span<const ibv_sge> filled_part(queue::Receive& receive, uint32_t length) {
 // Describes a send WR for MemoryRules.
 class BufferRules::SendUser final : public MemoryRules::User {
  public:
-  SendUser(const BufferRules& rules, const Posted& request)
-      : User(request.site), rules_(rules), request_(request) {}
+  SendUser(const BufferRules& rules, const Posted& request, bool retired = false)
+      : User(request.site), rules_(rules), request_(request), retired_(retired) {}
+
+  [[nodiscard]] bool has_landed() const override { return retired_ && request_.fetch != 0; }
 
   [[nodiscard]] std::string title() const override {
     return fmt::format("{} of {}", name_of(kOpcodes, request_.opcode),
@@ -73,6 +75,7 @@ class BufferRules::SendUser final : public MemoryRules::User {
  private:
   const BufferRules& rules_;
   const Posted& request_;
+  bool retired_;
 };
 
 BufferRules::BufferRules(MemoryRules& rules, verbs::Qp& qp) : rules_(rules), qp_(qp) {}
@@ -209,6 +212,9 @@ bool BufferRules::was_written_to(const Posted& request) const {
 // Whether the program may have learnt, without the completion, that the device was done with the
 // buffers. It sees a message only when it polls it, but an RDMA WRITE as soon as that lands.
 bool BufferRules::may_know_of_end(const Posted& request) {
+  // A QP in ERR touches no more memory, so a program may give up the buffers, and then drain the
+  // CQ.
+  if (qp_.state() == IBV_QPS_ERR) return true;
   // The replies to an XRC QP come to other QPs.
   if (is_xrc(qp_.type()) || (request.fetch != 0 && watches_memory_)) return true;
   return !take_in_arrivals(request) || was_written_to(request) ||
@@ -227,8 +233,11 @@ void BufferRules::report_change(const Posted& request, const char* action) {
   checker_.reporter.report({rule, request.site, {}, mild, routine}, [&] {
     const SendUser user(*this, request);
     const char* excuse =
-        fetches ? "; the program may have seen the result arrive by then"
-                : "; something came from the peer meanwhile, so it may have been delivered by then";
+        qp_.state() == IBV_QPS_ERR
+            ? "; the QP is in ERR, so the device may have been done with it by then"
+        : fetches
+            ? "; the program may have seen the result arrive by then"
+            : "; something came from the peer meanwhile, so it may have been delivered by then";
     return Finding{
         fmt::format("the buffer of {} at {:#x} changed before the request was retired{}",
                     user.title(), bytes.begin, mild ? excuse : ""),
@@ -301,7 +310,7 @@ void BufferRules::polled(const queue::Completion& completion, ibv_wc&) {
 }
 
 void BufferRules::check_retired(const Posted& request) {
-  const SendUser user(*this, request);
+  const SendUser user(*this, request, true);
   for (const ibv_sge& sge : request.buffers) {
     if (rules_.check_retired(sge, user, [&] { return may_know_of_end(request); })) return;
   }
@@ -331,10 +340,8 @@ void BufferRules::check_receive(const queue::Completion& completion) {
   // A program that has moved the QP to the error state may free buffers, and then drain the CQ.
   const auto may_know = [&] { return qp_.state() == IBV_QPS_ERR; };
   for (const ibv_sge& sge : filled_part(receive, filled ? cqe.byte_len : UINT32_MAX)) {
-    if (rules_.check_pages(checker_.own, sge, user) ||
-        (filled &&
-         (rules_.check_retired(sge, user, may_know) || rules_.check_addressable(sge, user))))
-      return;
+    if (!(filled && may_know()) && rules_.check_pages(checker_.own, sge, user)) return;
+    if (filled && rules_.check_retired(sge, user, may_know)) return;
   }
 }
 

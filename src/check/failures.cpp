@@ -249,7 +249,9 @@ Hang QpRules::report_failure(const Posted& request, const Outcome& outcome, Endi
       finding.details.back().text += ", or let the sender wait with rnr_retry 7";
     return finding;
   };
-  const Cause cause{rule, request.site, fault, ending != Ending::kFailed};
+  // UC and UD have no flow control, so a sender that has got through may outrun its receiver.
+  const bool outran = fault.reason == Reason::kNoReceive && !is_reliable(qp_.type()) && has_worked_;
+  const Cause cause{rule, request.site, fault, ending != Ending::kFailed || outran};
   Hang hang =
       ending == Ending::kWaitsForEver ? reporter_.suspect_hang(cause, describe_failure) : nullptr;
   reporter_.report(cause, describe_failure);

@@ -161,11 +161,14 @@ bool MemoryRules::check_pages(ProcessView& owner, const ibv_sge& bytes, const Us
 bool MemoryRules::check_retired(const ibv_sge& bytes, const User& user,
                                 const std::function<bool()>& may_know) {
   const std::optional<ProcessView::Bytes> found = checker.own.locate(bytes);
-  if (!found || !found->may_be_gone()) [[likely]]
-    return false;
-  const auto block = checker.own.find_freed(found->addresses, FreeLog::kAnyFate);
-  if (block && !may_know()) report_freed(checker.own, *found, *block, user, true);
-  return block.has_value();
+  if (!found) return false;
+  if (found->may_be_gone()) [[unlikely]] {
+    if (const auto block = checker.own.find_freed(found->addresses, FreeLog::kAnyFate)) {
+      if (!may_know()) report_freed(checker.own, *found, *block, user, true);
+      return true;
+    }
+  }
+  return tool_ && !may_know() && check_addressable(*found, user);
 }
 
 void MemoryRules::report_freed(ProcessView& owner, const ProcessView::Bytes& bytes,

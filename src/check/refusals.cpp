@@ -82,6 +82,9 @@ std::string describe_address(const sockaddr& address) {
   return host ? fmt::format("{} port {}", host->text(), os::port_of(&address)) : "no address";
 }
 
+// The status of RDMA_CM_EVENT_REJECTED when the peer's program has rejected the connection.
+constexpr int kConsumerReject = 28;
+
 // A CM event's name, and what its status means. The name is null for an event that is no failure.
 std::pair<const char*, std::string> describe_event(const rdma_cm_event& event) {
   constexpr const char* kNobody = "nobody listens there, or the peer's process has ended";
@@ -91,12 +94,12 @@ std::pair<const char*, std::string> describe_event(const rdma_cm_event& event) {
     case RDMA_CM_EVENT_ADDR_ERROR:
       return {"ADDR_ERROR", "none of the port's GIDs has a route to that address (" + error + ")"};
     case RDMA_CM_EVENT_REJECTED:
-      return {"REJECTED",
-              fmt::format("{} (status {})",
-                          event.status == 8    ? kNobody
-                          : event.status == 28 ? "the peer called rdma_reject, or destroyed its id"
-                                               : "the peer's connection manager refused",
-                          error)};
+      return {"REJECTED", fmt::format("{} (status {})",
+                                      event.status == 8 ? kNobody
+                                      : event.status == kConsumerReject
+                                          ? "the peer called rdma_reject, or destroyed its id"
+                                          : "the peer's connection manager refused",
+                                      error)};
     case RDMA_CM_EVENT_UNREACHABLE:
       return {"UNREACHABLE",
               fmt::format("{} (status {})",
@@ -126,9 +129,12 @@ class RefusalRules final : public verbs::CallObserver {
     });
   }
 
-  void stuck(const char* kind, int events) override {
+  // A note while the wait lasts, since another thread may still be handling the event.
+  Hang stuck(const char* kind, int events) override {
+    Hang hang;
     with_reporter([&](Reporter& reporter, Site site) {
-      reporter.report({Rule::kUnackedEvents, site}, [&] {
+      const Cause cause{Rule::kUnackedEvents, site, {}, true};
+      const auto describe = [&] {
         Finding finding{
             fmt::format("{} is stuck on {} that the program has fetched and not acknowledged",
                         verb_of(verbs::Call::current),
@@ -137,8 +143,11 @@ class RefusalRules final : public verbs::CallObserver {
         finding.details.push_back(
             help(fmt::format("call {} for every event first", verb_that_acknowledges(kind))));
         return finding;
-      });
+      };
+      hang = reporter.suspect_hang(cause, describe);
+      reporter.report(cause, describe);
     });
+    return hang;
   }
 
   // A note, since the surplus does no harm until the object is destroyed.
@@ -174,8 +183,11 @@ class RefusalRules final : public verbs::CallObserver {
   void connection_failed(const rdma_cm_event& event) override {
     const auto [name, meaning] = describe_event(event);
     if (!name) return;
+    // Routine: the peer's program chose to decline, as one of two that connect at once must.
+    const bool declined = event.event == RDMA_CM_EVENT_REJECTED && event.status == kConsumerReject;
+    const Fault fault{.subject = declined ? "rdma_reject" : name};
     with_reporter([&, name = name, meaning = meaning](Reporter& reporter, Site site) {
-      reporter.report({Rule::kConnectionFailed, site, {.subject = name}}, [&] {
+      reporter.report({Rule::kConnectionFailed, site, fault, false, declined}, [&] {
         const rdma_addr& ends = event.id->route.addr;
         return Finding{fmt::format("RDMA_CM_EVENT_{}: {}", name, meaning),
                        {reporter.detail(

@@ -115,9 +115,14 @@ void SleepRules::look_at(Sleeper& sleeper) {
   const bool attended = std::any_of(first, end, [](const auto& entry) {
     return entry.second.cq.armed() || entry.second.was_polled;
   });
-  if (attended || first == end) sleeper.unarmed_looks = 0;
+  if (attended || first == end) {
+    sleeper.unarmed_looks = 0;
+    sleeper.hang.reset();
+  }
   if (sleeper.unarmed_looks++ != kLooks) return;
-  reporter_.report({Rule::kWaitUnarmed, sleeper.site}, [&, first = first, end = end] {
+  // A note while the wait lasts, since a thread that is busy now may still arm a CQ.
+  const Cause cause{Rule::kWaitUnarmed, sleeper.site, {}, true};
+  const auto describe = [&, first = first, end = end] {
     Finding finding{
         fmt::format(
             "ibv_get_cq_event has blocked for a second on a channel that has {}, and none armed",
@@ -127,7 +132,9 @@ void SleepRules::look_at(Sleeper& sleeper) {
       finding.details.push_back(describe_object(reporter_, entry->second.cq));
     finding.details.push_back(help(kArmingRemedy));
     return finding;
-  });
+  };
+  sleeper.hang = reporter_.suspect_hang(cause, describe);
+  reporter_.report(cause, describe);
 }
 
 void SleepRules::look_at(WatchedCq& watched) {

@@ -44,6 +44,7 @@ class SleepRules {
     const verbs::Channel* channel;
     Site site;
     uint64_t unarmed_looks = 0;  // In a row.
+    Hang hang;
   };
   // Shared with the sleepers, since a thread may still sleep when the device is closed.
   struct State {

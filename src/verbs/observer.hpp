@@ -55,8 +55,9 @@ struct Call {
 class CallObserver {
  public:
   virtual void refused(int error, const Fault& fault) = 0;
-  // A call has waited for long on events that the program has not acknowledged.
-  virtual void stuck(const char* kind, int events) = 0;
+  // A call has waited for long on events that the program has not acknowledged. It keeps the result
+  // until the wait ends.
+  virtual std::shared_ptr<void> stuck(const char* kind, int events) = 0;
   // The program acknowledges `events` of an object that has only `fetched` unacknowledged ones.
   virtual void over_acknowledged(const Object&, const char* kind, unsigned events, int fetched) = 0;
   // The call destroys an object of which more events were acknowledged than fetched.
@@ -91,9 +92,10 @@ inline void acknowledge(os::Acknowledgements& queue, os::EventSource& source, un
 // Every wait for acknowledgements passes through here.
 inline void await_acknowledged(os::Acknowledgements& queue, os::EventSource& source,
                                const char* kind) {
+  std::shared_ptr<void> hang;
   if (CallObserver* observer = call_observer) {
     if (const int left = queue.unacknowledged_after(source, kLongWait); left > 0) {
-      observer->stuck(kind, left);
+      hang = observer->stuck(kind, left);
     } else if (left < 0) {
       observer->destroyed_with_surplus(kind, -left);
     }

@@ -30,13 +30,17 @@ test_a_cq_that_was_never_armed() {
 }
 
 test_a_wait_that_ends_is_no_error() {
+  local scenario
   mkfifo input
-  exec 3<>input
-  "${checked[@]}" -- scenarios polls-late <input >stdout 2>stderr 3>&- &
-  eventually test -s report
-  exec 3>&-
-  ! wait $! || fail "the scenario did not fail"
-  error_has '^hostverbs: 0 errors, 1 note$'
+  for scenario in polls-late arms-late acknowledges-late; do
+    rm -f report
+    exec 3<>input
+    "${checked[@]}" -- scenarios $scenario <input >stdout 2>stderr 3>&- &
+    eventually test -s report
+    exec 3>&-
+    ! wait $! || fail "$scenario did not fail"
+    error_has '^hostverbs: 0 errors, 1 note$'
+  done
 }
 
 test_completions_that_a_sleeper_has_left() {

@@ -64,6 +64,13 @@ test_chaos_completes_no_write_that_has_not_landed() {
   exits 0 "${run[@]}" --chaos=1 -- memory_bugs flushed_relaxed_writes
 }
 
+test_a_qp_in_error_needs_no_buffers() {
+  skip_if_sanitized
+  exits 0 "${checked[@]}" -- memory_bugs stopped_first
+  exits 0 "${checked[@]}" -- memory_bugs stopped_before_unmapping
+  exits 0 "${checked[@]}" -- env ASAN_OPTIONS=detect_leaks=0 memory_bugs_asan stopped_first
+}
+
 test_the_device_may_change_a_buffer() {
   silent shared_result
   silent shared_result --chaos=1
@@ -123,7 +130,8 @@ test_asan_sees_a_peers_write() {
 test_asan_sees_every_range() {
   skip_if_sanitized
   local scenario
-  for scenario in overlong_send overlong_message freed_receive freed_read_source freed_word; do
+  for scenario in overlong_send overlong_message freed_receive freed_in_flight freed_read_source \
+    freed_word; do
     exits 66 "${checked[@]}" -- memory_bugs_asan "$scenario"
     has_error unaddressable-buffer "(right after a heap block|inside a freed)"
   done

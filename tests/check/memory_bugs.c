@@ -53,6 +53,27 @@ static void freed_send_buffer(void) {
   run(IBV_WR_RDMA_WRITE, 8);
 }
 
+// Each side stops its QP, releases a block that a finished request has used, and drains the CQ.
+static void free_after_stopping(size_t size) {
+  register_block(size);
+  connect_qp();
+  struct ibv_sge sge = {(uintptr_t)buffer, 8, mr->lkey};
+  struct ibv_recv_wr wr = {.sg_list = &sge, .num_sge = 1};
+  struct ibv_recv_wr* bad = NULL;
+  if (serving) EXPECT(ibv_post_recv(qp, &wr, &bad) == 0);
+  meet();
+  if (!serving) run(IBV_WR_SEND, 8);
+  if (!serving) EXPECT(post(request(IBV_WR_RDMA_WRITE, 8)) == 0);
+  meet();
+  move_qp(IBV_QPS_ERR);
+  meet();
+  release();
+  completion();
+}
+
+static void stopped_first(void) { free_after_stopping(kBufferBytes); }
+static void stopped_before_unmapping(void) { free_after_stopping(kMappedBytes); }
+
 static void freed_by_realloc(void) {
   connect_qp();
   if (serving) return;
@@ -281,16 +302,27 @@ static void run_named(void) {
   static const struct {
     const char* name;
     void (*run)(void);
-  } kAll[] = {NAMED(freed_read_source),     NAMED(freed_word),
-              NAMED(freed_mapping),         NAMED(freed_send_buffer),
-              NAMED(freed_by_realloc),      NAMED(freed_in_flight),
-              NAMED(freed_receive),         NAMED(reused_receive),
-              NAMED(freed_twice),           NAMED(cache),
-              NAMED(same_address),          NAMED(duplex),
-              NAMED(shared_result),         NAMED(overlong_send),
-              NAMED(overlong_message),      NAMED(handed_over),
-              NAMED(piled_up_at_close),     NAMED(registered_over_freed),
-              NAMED(flushed_relaxed_writes)};
+  } kAll[] = {NAMED(freed_read_source),
+              NAMED(freed_word),
+              NAMED(freed_mapping),
+              NAMED(freed_send_buffer),
+              NAMED(freed_by_realloc),
+              NAMED(freed_in_flight),
+              NAMED(freed_receive),
+              NAMED(reused_receive),
+              NAMED(freed_twice),
+              NAMED(cache),
+              NAMED(same_address),
+              NAMED(duplex),
+              NAMED(shared_result),
+              NAMED(overlong_send),
+              NAMED(overlong_message),
+              NAMED(handed_over),
+              NAMED(piled_up_at_close),
+              NAMED(registered_over_freed),
+              NAMED(flushed_relaxed_writes),
+              NAMED(stopped_first),
+              NAMED(stopped_before_unmapping)};
   size_t i = 0;
   while (strcmp(kAll[i].name, argument) != 0) EXPECT(++i < sizeof kAll / sizeof *kAll);
   kAll[i].run();

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <rdma/rdma_cma.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -281,6 +282,48 @@ static void qkey_mismatch(void) {
   completion();
 }
 
+// The second datagram finds the server's only receive used.
+static void outrun_receiver(void) {
+  shape.qp_type = IBV_QPT_UD;
+  remake_qp();
+  connect_qp();
+  if (serving) receive(64);
+  meet();
+  for (int i = 0; !serving && i < 2; ++i) {
+    struct ibv_send_wr* wr = request(IBV_WR_SEND, 8);
+    wr->wr.ud.ah = ibv_create_ah(pd, &terms.ah_attr);
+    wr->wr.ud.remote_qpn = peer.qpn;
+    wr->wr.ud.remote_qkey = kQkey;
+    post(wr);
+    completion();
+  }
+  meet();
+}
+
+// The server's program turns the client's connection request down.
+static void declined(void) {
+  struct rdma_addrinfo hints = {.ai_flags = serving ? RAI_PASSIVE : 0,
+                                .ai_port_space = RDMA_PS_TCP};
+  struct ibv_qp_init_attr attr = {.cap = shape.cap, .qp_type = IBV_QPT_RC};
+  struct rdma_addrinfo* address = NULL;
+  struct rdma_cm_id* id = NULL;
+  char port[8] = "0";
+  if (!serving) exchange(port, port, sizeof port);
+  EXPECT(rdma_getaddrinfo("127.0.0.1", port, &hints, &address) == 0);
+  EXPECT(rdma_create_ep(&id, address, NULL, &attr) == 0);
+  rdma_freeaddrinfo(address);
+  if (serving) {
+    struct rdma_cm_id* asking = NULL;
+    EXPECT(rdma_listen(id, 1) == 0);
+    snprintf(port, sizeof port, "%d", ntohs(rdma_get_src_port(id)));
+    exchange(port, port, sizeof port);
+    EXPECT(rdma_get_request(id, &asking) == 0 && rdma_reject(asking, NULL, 0) == 0);
+  } else {
+    EXPECT(rdma_connect(id, NULL) != 0);
+  }
+  meet();
+}
+
 static void rnr_retry(void) {
   connect_qp();
   if (!serving) post(request(IBV_WR_SEND, 8));
@@ -383,6 +426,8 @@ const struct Scenario kMisuses[] = {{"impatient", impatient},
                                     {"peer-mismatch", peer_mismatch},
                                     {"qkey-mismatch", qkey_mismatch},
                                     {"rnr-retry", rnr_retry},
+                                    {"outrun-receiver", outrun_receiver},
+                                    {"declined", declined},
                                     {"reuse-after-reply", reuse_after_reply},
                                     {"unacked-asynchronous", unacked_async},
                                     {"unacked-CM", unacked_cm},

@@ -103,8 +103,16 @@ milder() {
 
 test_notes_for_what_may_be_harmless() {
   milder rnr-retry no-receive-posted "had to wait"
+  milder outrun-receiver no-receive-posted "no receive was posted"
   milder reuse-after-reply send-buffer-changed "something came from the peer"
   milder unmap-then-deregister unmapped-while-registered "deregistered after"
+}
+
+test_only_a_deliberate_rejection_is_routine() {
+  exits 0 "${checked[@]}" -- scenarios declined
+  reported '.rule == "connection-failed" and .routine'
+  exits 0 "${checked[@]}" -- "$mistakes/connection-failed"
+  reported '.rule == "connection-failed" and (.routine | not)'
 }
 
 test_no_false_errors() {

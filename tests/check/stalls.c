@@ -1,5 +1,6 @@
 // Programs that wait for something that never comes, and a few that only seem to.
 #include <poll.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "scenarios.h"
@@ -43,6 +44,45 @@ static void polls_late(void) {
   _exit(1);
 }
 
+// Is busy until the standard input ends, and then acknowledges the CQ's event.
+static void* acknowledge_late(void* unused) {
+  char byte = 0;
+  EXPECT(read(STDIN_FILENO, &byte, 1) == 0);
+  ibv_ack_cq_events(cq, 1);
+  return unused;
+}
+
+// Is busy until the standard input ends, and then raises an event.
+static void* arm_late(void* unused) {
+  char byte = 0;
+  EXPECT(read(STDIN_FILENO, &byte, 1) == 0);
+  ibv_req_notify_cq(cq, 0);
+  post(request(IBV_WR_RDMA_WRITE, 8));
+  return unused;
+}
+
+// The main thread waits in a verb for a busy thread, and then fails for another reason.
+static void waits_for_thread(bool destroys) {
+  connect_qp();
+  if (serving) return meet();
+  if (destroys) {
+    ibv_req_notify_cq(cq, 0);
+    post(request(IBV_WR_RDMA_WRITE, 8));
+    EXPECT(await_event());
+    completion();
+    ibv_destroy_qp(qp);
+  }
+  pthread_t thread;
+  EXPECT(pthread_create(&thread, NULL, destroys ? acknowledge_late : arm_late, NULL) == 0);
+  struct ibv_cq* raised = NULL;
+  void* cookie = NULL;
+  EXPECT((destroys ? ibv_destroy_cq(cq) : ibv_get_cq_event(channel, &raised, &cookie)) == 0);
+  _exit(1);
+}
+
+static void acknowledges_late(void) { waits_for_thread(true); }
+static void arms_late(void) { waits_for_thread(false); }
+
 static void reset_receives(void) {
   connect_qp();
   for (int i = 0; serving && i < 3; ++i) receive(8);
@@ -82,6 +122,8 @@ static void one_sided_wire_ud(void) { one_sided_wire(IBV_QPT_UD); }
 const struct Scenario kStalls[] = {{"partial-drain", partial_drain},
                                    {"never-armed", never_armed},
                                    {"polls-late", polls_late},
+                                   {"acknowledges-late", acknowledges_late},
+                                   {"arms-late", arms_late},
                                    {"reset-receives", reset_receives},
                                    {"one-sided-wire-rc", one_sided_wire_rc},
                                    {"one-sided-wire-ud", one_sided_wire_ud},
