@@ -42,9 +42,9 @@ void CqRules::armed() {
   checker_.sleep.attended(*watched_);
 }
 
-void CqRules::purged(uint32_t qpn, uint32_t count, bool destroyed, Site site) {
+void CqRules::purged(uint32_t qpn, uint32_t count, bool destroyed, bool was_connected, Site site) {
   if (watched_) set_leftovers(watched_->leftovers);
-  purge_ = {qpn, count, destroyed, site};
+  purge_ = {qpn, count, destroyed, was_connected, site};
   has_purge_ = true;
 }
 
@@ -56,7 +56,9 @@ void CqRules::report_purge() {
   const Purge purge = purge_;
   held.unlock();
   Reporter& reporter = checker_.reporter;
-  reporter.report({Rule::kStaleCompletions, purge.site}, [&] {
+  // Routine: a rejected connection request flushes the receives that were posted for it.
+  const Fault fault{.subject = purge.was_connected ? "a connected QP" : "an unconnected QP"};
+  reporter.report({Rule::kStaleCompletions, purge.site, fault, false, !purge.was_connected}, [&] {
     const char* action = purge.destroyed ? "destroyed" : "reset";
     return Finding{
         fmt::format("a QP was {} with {} in a CQ that is still polled; this device removes such "

@@ -19,13 +19,14 @@ class CqRules final : public verbs::CqObserver {
   void overran() override;
 
   // A QP's reset or destruction has removed `count` of its CQEs from this CQ.
-  void purged(uint32_t qpn, uint32_t count, bool destroyed, Site site);
+  void purged(uint32_t qpn, uint32_t count, bool destroyed, bool was_connected, Site site);
 
  private:
   struct Purge {
     uint32_t qpn;
     uint32_t count;
     bool destroyed;
+    bool was_connected;
     Site site;
   };
 

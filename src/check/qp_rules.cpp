@@ -157,7 +157,7 @@ void QpRules::emptied(bool destroyed) {
   if (&qp_.recv_cq() == &qp_.send_cq()) purged_sends_ += std::exchange(purged_receives_, 0);
   for (const auto& [cq, count] :
        {std::pair(&qp_.send_cq(), purged_sends_), {&qp_.recv_cq(), purged_receives_}}) {
-    if (count > 0) CqRules::of(*cq).purged(qp_.number(), count, destroyed, site);
+    if (count > 0) CqRules::of(*cq).purged(qp_.number(), count, destroyed, has_connected_, site);
   }
   Journal::QpEntry& entry = checker_.own.journal()->qps[index_of(qp_.number())];
   checker_.note(entry.reset, site);
@@ -167,7 +167,7 @@ void QpRules::emptied(bool destroyed) {
   posted_.clear();
   retired_ = finished_ = fetches_ = purged_sends_ = purged_receives_ = lost_receives_ = 0;
   peer_.reset();
-  has_worked_ = false;
+  has_worked_ = has_connected_ = false;
   last_wqe_fetched_ = false;
 }
 
@@ -182,6 +182,7 @@ void QpRules::modified(ibv_qp_state from, const ibv_qp_attr& attr) {
       qp_.type() == IBV_QPT_UD ? nullptr : check_connection(checker_, qp_, attr, site);
   const std::lock_guard held(qp_.sq.lock());
   if (peer) peer_ = std::move(peer);
+  has_connected_ = true;
   if (can_send) first_psn_ = attr.sq_psn;
 }
 

@@ -78,7 +78,8 @@ class QpRules final : public verbs::QpObserver {
   uint32_t fetches_ = 0;  // How many of posted_ are reads or atomics.
   std::shared_ptr<ProcessView> peer_;
   uint32_t first_psn_ = 0;
-  bool has_worked_ = false;  // A WR has succeeded, so the peer was once there.
+  bool has_connected_ = false;  // The QP has reached RTR since its last reset.
+  bool has_worked_ = false;     // A WR has succeeded, so the peer was once there.
   // What the reset or destruction that is under way has discarded so far.
   uint32_t purged_sends_ = 0;
   uint32_t purged_receives_ = 0;

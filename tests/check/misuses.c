@@ -300,6 +300,16 @@ static void outrun_receiver(void) {
   meet();
 }
 
+// A QP is dropped with a flushed receive before it was ever connected.
+static void never_connected(void) {
+  move_qp(IBV_QPS_INIT);
+  receive(8);
+  move_qp(IBV_QPS_ERR);
+  ibv_destroy_qp(qp);
+  struct ibv_wc wc;
+  ibv_poll_cq(cq, 1, &wc);
+}
+
 // The server's program turns the client's connection request down.
 static void declined(void) {
   struct rdma_addrinfo hints = {.ai_flags = serving ? RAI_PASSIVE : 0,
@@ -428,6 +438,7 @@ const struct Scenario kMisuses[] = {{"impatient", impatient},
                                     {"rnr-retry", rnr_retry},
                                     {"outrun-receiver", outrun_receiver},
                                     {"declined", declined},
+                                    {"never-connected", never_connected},
                                     {"reuse-after-reply", reuse_after_reply},
                                     {"unacked-asynchronous", unacked_async},
                                     {"unacked-CM", unacked_cm},

@@ -111,6 +111,8 @@ test_notes_for_what_may_be_harmless() {
 test_only_a_deliberate_rejection_is_routine() {
   exits 0 "${checked[@]}" -- scenarios declined
   reported '.rule == "connection-failed" and .routine'
+  exits 0 "${checked[@]}" -- scenarios never-connected
+  reported '.rule == "stale-completions" and .routine'
   exits 0 "${checked[@]}" -- "$mistakes/connection-failed"
   reported '.rule == "connection-failed" and (.routine | not)'
 }
