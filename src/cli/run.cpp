@@ -96,7 +96,22 @@ bool needs_collector(const check::Options& options, const Variables& given) {
   become_helper(std::move(words));
 }
 
+// The outputs have different formats, and the last to be written would replace the others.
+void require_distinct_files(const Settings& settings) {
+  const std::array<std::pair<const char*, const std::string*>, 3> files{
+      {{"--pcap", &settings.pcap}, {"--report", &settings.report}, {"--trace", &settings.trace}}};
+  for (size_t i = 0; i < files.size(); ++i) {
+    for (size_t j = 0; j < i; ++j) {
+      const std::string& path = *files[i].second;
+      if (path.empty() || path != *files[j].second || path == "/dev/null") continue;
+      throw Failure(Exit::kUsage, fmt::format("{} and {} name the same file, {:?}", files[j].first,
+                                              files[i].first, path));
+    }
+  }
+}
+
 void start_files(const Settings& settings, const Variables& given) {
+  require_distinct_files(settings);
   if (given.contains("HOSTVERBS_PCAP")) start_file("--pcap", settings.pcap, 0600);
   if (given.contains("HOSTVERBS_REPORT")) start_file("--report", settings.report, 0666);
 }

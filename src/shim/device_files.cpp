@@ -36,7 +36,9 @@ os::Relaxed<bool> has_parent_folder;
 // True for the kernel folders whose listings have entries of ours.
 bool is_parent_folder(std::string_view path) {
   if (path.ends_with('/')) path.remove_suffix(1);
-  return path == "/sys/class" || path == "/dev";
+  // hwloc names the PCI bus relative to a descriptor of the root.
+  return path == "/sys/class" || path == "/sys/devices" || path == "/dev" ||
+         path.ends_with("sys/bus/pci/devices");
 }
 
 // The absolute path of a descriptor or of the working folder, in `buffer`. For one of our nodes,
@@ -105,7 +107,7 @@ int open_attribute(const sysfs::Resolved& found, int flags) {
   const std::optional<std::string> line = found.node->text ? found.node->text() : "";
   // Linux opens the attributes of an unused GID, and fails each read with EINVAL. So does an epoll.
   if (!line) return epoll_create1(flags & O_CLOEXEC ? EPOLL_CLOEXEC : 0);
-  const std::string text = *line + '\n';
+  const std::string text = found.node->binary ? *line : *line + '\n';
   const int fd = memfd_create(name_for(found).c_str(),
                               MFD_ALLOW_SEALING | (flags & O_CLOEXEC ? MFD_CLOEXEC : 0));
   if (fd < 0 || (pwrite(fd, text.data(), text.size(), 0) >= 0 &&

@@ -46,7 +46,7 @@ class FolderListing {
       add("..", folder.path.substr(0, folder.path.rfind('/')), S_IFDIR);
     }
     for (const sysfs::Node& node : folder.node->entries()) {
-      if (node.listed && node.kind != sysfs::Node::Kind::kKernelFolder)
+      if (node.kind != sysfs::Node::Kind::kKernelFolder)
         add(node.name, folder.path + '/' + node.name, mode_of(node.kind));
     }
   }

@@ -133,4 +133,10 @@ test_control_characters_are_escaped() {
   refuses 2 '"a\nb"' hostverbs env --memory $'a\nb'
 }
 
+test_two_outputs_need_two_files() {
+  echo kept >out
+  refuses 2 "--report and --trace name the same file" hostverbs run --report out --trace ./out -- true
+  [[ $(<out) == kept ]] || fail "the file was emptied"
+}
+
 "test_$1"

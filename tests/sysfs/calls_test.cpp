@@ -141,6 +141,7 @@ TEST(Links, LeadIntoAPciFunctionAndOutOfTheTree) {
 TEST(Folders, AreListedByEveryCall) {
   EXPECT_EQ(names_in("/sys/class/infiniband"), Names{"hostverbs0"});
   EXPECT_EQ(names_in("/dev/infiniband"), Names{"uverbs0"});
+  EXPECT_TRUE(names_in("/sys/bus/pci/devices").contains("6876:01:00.0"));
   const Names classes = names_in("/sys/class");
   EXPECT_TRUE(classes.contains("infiniband") && classes.contains("net"));
 

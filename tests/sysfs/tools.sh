@@ -40,6 +40,8 @@ test_lstopo() {
   exits 0 "${run[@]}" lstopo-no-graphics --of console
   output_has 'OpenFabrics "mlx5_0"'
   output_has 'OpenFabrics "mlx5_1"'
+  # MPICH finds an adapter by its PCI address.
+  output_has 'PCI 6876:02:00.0 \(Ethernet\)'
 }
 
 test_coreutils() {

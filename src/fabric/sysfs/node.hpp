@@ -26,8 +26,7 @@ struct Node {
   // A link's target, or a file's one line. Nothing for a file whose read fails with EINVAL.
   std::function<std::optional<std::string>()> text;
   dev_t device_number = 0;
-  // False keeps the node out of the listing of a kernel folder, though a path can still name it.
-  bool listed = true;
+  bool binary = false;  // The file has just `text`, with no line end behind it.
 };
 
 // Where a path leads.

@@ -7,6 +7,8 @@
 
 #include <memory>
 
+#include <endian.h>
+#include <sys/syscall.h>
 #include "fabric/mapped_page.hpp"
 #include "fabric/sysfs/counters.hpp"
 #include "verbs/device_attributes.hpp"
@@ -51,11 +53,6 @@ Node link(std::string name, const std::string& target, size_t depth) {
   for (size_t level = 1; level < depth; ++level) relative += "../";
   relative += target.substr(sizeof "/sys");
   return {std::move(name), Kind::kLink, nullptr, [relative] { return relative; }};
-}
-
-Node unlisted(Node node) {
-  node.listed = false;
-  return node;
 }
 
 // As in "fe80:0000:0000:0000".
@@ -201,6 +198,24 @@ Nodes net_files(const Adapter& adapter) {
   return {};
 }
 
+// The header of a PCI function's configuration space, with no BAR and no capability.
+Node config_space(uint16_t vendor, uint16_t device, uint32_t class_code) {
+  const uint32_t ids = uint32_t{device} << 16 | vendor;
+  std::array<uint32_t, 64> words{};
+  words[0] = words[11] = htole32(ids);  // The second is the subsystem's.
+  words[2] = htole32(class_code << 8);
+  Node node =
+      file("config", std::string(reinterpret_cast<const char*>(words.data()), sizeof words));
+  node.binary = true;
+  return node;
+}
+
+// The start, end and flags of each of a function's 13 resources. None is in use.
+std::string no_resources() {
+  const std::vector<std::string> lines(13, fmt::format("{0:#018x} {0:#018x} {0:#018x}", 0));
+  return fmt::format("{}", fmt::join(lines, "\n"));
+}
+
 Nodes pci_files(const Adapter& adapter) {
   const DeviceInfo& info = adapter.info();
   const ibv_device_attr attr = verbs::device_attributes(info, adapter.profile);
@@ -209,12 +224,17 @@ Nodes pci_files(const Adapter& adapter) {
   // Sixteen lanes of PCIe 4.0 carry more than the port's rate, so no program takes them as a limit.
   const std::string speed = "16.0 GT/s PCIe";
   const std::string width = "16";
+  const uint32_t class_code = info.lid != 0 ? 0x020700 : 0x020000;  // InfiniBand, or Ethernet.
   return {file("vendor", vendor),
           file("device", device),
           file("subsystem_vendor", vendor),
           file("subsystem_device", device),
           file("revision", "0x00"),
-          file("class", info.lid != 0 ? "0x020700" : "0x020000"),  // InfiniBand, or Ethernet.
+          file("class", fmt::format("{:#08x}", class_code)),
+          config_space(static_cast<uint16_t>(attr.vendor_id),
+                       static_cast<uint16_t>(attr.vendor_part_id), class_code),
+          file("resource", no_resources()),
+          file("irq", "0"),
           file("uevent", "PCI_SLOT_NAME=" + info.pci_address),
           file("numa_node", std::to_string(info.numa_node)),
           file_of_node("local_cpus", adapter, "cpumap"),
@@ -238,7 +258,8 @@ Node kernel_folder(std::string name, Nodes entries) {
 bool may_enter_tree(std::string_view path) {
   static_assert(kPciDomain == 0x6876);
   return path.find("infiniband") != std::string_view::npos ||
-         path.find("6876:") != std::string_view::npos;
+         path.find("6876:") != std::string_view::npos || path.ends_with("bus/pci/devices") ||
+         path.ends_with("bus/pci/devices/");
 }
 
 Node make_tree(const Settings& settings, const Profile& profile) {
@@ -258,17 +279,19 @@ Node make_tree(const Settings& settings, const Profile& profile) {
         link(adapter.uverbs(), pci + "/infiniband_verbs/" + adapter.uverbs(), kClassDepth));
     character_devices.push_back(
         {.name = adapter.uverbs(), .kind = Kind::kCharDevice, .device_number = adapter.number()});
-    // A scan of the PCI bus, as by lspci or DPDK, would go on to a configuration space that does
-    // not exist. So only a program that has the function's address finds it.
     const std::string bus = pci.substr(0, pci.rfind('/'));
-    pci_roots.push_back(unlisted(
-        folder(bus.substr(bus.rfind('/') + 1), {folder(info.pci_address, pci_files, adapter)})));
-    pci_links.push_back(unlisted(link(info.pci_address, pci, kClassDepth + 1)));
+    pci_roots.push_back(
+        folder(bus.substr(bus.rfind('/') + 1), {folder(info.pci_address, pci_files, adapter)}));
+    pci_links.push_back(link(info.pci_address, pci, kClassDepth + 1));
   }
   const Node classes =
       kernel_folder("class", {folder("infiniband", devices), folder("infiniband_verbs", uverbs)});
+  // MPICH looks up an adapter's PCI address in hwloc, and crashes if a scan of the bus lacks it. So
+  // a machine without PCI gets a bus. The system call bypasses the wrapper that called us.
+  const bool has_pci = syscall(SYS_faccessat, AT_FDCWD, "/sys/bus/pci/devices", F_OK) == 0;
+  const Kind kind = has_pci ? Kind::kKernelFolder : Kind::kFolder;
   const Node buses =
-      kernel_folder("bus", {kernel_folder("pci", {kernel_folder("devices", pci_links)})});
+      kernel_folder("bus", {folder("pci", {folder("devices", pci_links, kind)}, kind)});
   return kernel_folder("",
                        {kernel_folder("sys", {classes, buses, kernel_folder("devices", pci_roots)}),
                         kernel_folder("dev", {folder("infiniband", character_devices)})});
