@@ -103,7 +103,10 @@ void require_distinct_files(const Settings& settings) {
   for (size_t i = 0; i < files.size(); ++i) {
     for (size_t j = 0; j < i; ++j) {
       const std::string& path = *files[i].second;
-      if (path.empty() || path != *files[j].second || path == "/dev/null") continue;
+      if (path.empty() || path == "/dev/null" ||
+          std::filesystem::path(path).lexically_normal() !=
+              std::filesystem::path(*files[j].second).lexically_normal())
+        continue;
       throw Failure(Exit::kUsage, fmt::format("{} and {} name the same file, {:?}", files[j].first,
                                               files[i].first, path));
     }
