@@ -83,7 +83,7 @@ class Stress : public testing::Test {
     await_traffic_between_all();
   }
 
-  // How many segments and descriptors the first worker has.
+  // How many memfds and descriptors the first worker has.
   std::pair<size_t, size_t> holdings() const {
     return {memfds_of(processes_[0]->pid()).size(), descriptors_of(processes_[0]->pid()).size()};
   }
@@ -93,7 +93,8 @@ class Stress : public testing::Test {
       kill(index);
       await_mourning(index);
     }
-    await("the segments of the dead to go", [&] { return holdings().first == 1; });
+    // The worker keeps its own segment, and its page of link states.
+    await("the segments of the dead to go", [&] { return holdings().first == 2; });
     return holdings();
   }
 
