@@ -36,11 +36,12 @@ if(NOT HOSTVERBS_SANITIZE)
   target_compile_options(ibverbs PRIVATE -fno-optimize-sibling-calls)
 endif()
 # These pass the program's calls on by tail calls, in every build. They may run before a sanitizer.
+# They keep frame pointers, by which AddressSanitizer records where a block was freed.
 set(memory_wrappers ../shim/aligned.cpp ../shim/closing.cpp ../shim/heap.cpp ../shim/mappings.cpp
                     ../shim/signals.cpp)
 target_sources(ibverbs PRIVATE ${memory_wrappers})
 set_source_files_properties(${memory_wrappers} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-  COMPILE_OPTIONS "-O2;-foptimize-sibling-calls;-fno-lto;-fno-builtin;-fno-sanitize=all")
+  COMPILE_OPTIONS "-O2;-foptimize-sibling-calls;-fno-lto;-fno-builtin;-fno-omit-frame-pointer;-fno-sanitize=all")
 if(HOSTVERBS_SANITIZE)
   set_source_files_properties(${memory_wrappers} PROPERTIES COMPILE_DEFINITIONS HOSTVERBS_SANITIZED)
 endif()

@@ -128,13 +128,6 @@ os::Range registered_mapping(void* block) {
   return events::touch(pages) ? pages : os::Range{};
 }
 
-// AddressSanitizer follows frame pointers to record where a block was freed. So each function that
-// stands between the program and the next free or realloc keeps its own. The wrappers reach the
-// noexcept slow paths by tail calls, and so leave no frame.
-[[gnu::always_inline]] inline void keep_frame_pointer() {
-  asm volatile("" : : "r"(__builtin_frame_address(0)));
-}
-
 // A free may trim the heap, and another thread may grow it again, and find a cached MR there,
 // before BreakWatch can tell the cache. So the cache hears of the block's whole pages first. That
 // is not left until the block leaves the quarantine: a cache may call malloc under the lock of its
@@ -146,7 +139,6 @@ void tell_caches_of_free(os::Range bytes) {
 
 // Gives a block that has no mapping of its own back to where it came from.
 void give_back(void* block) {
-  keep_frame_pointer();
   if (shareable::owns(block)) return shareable::release(block);
   const BreakWatch watch;
   next_free.get()(block);
@@ -175,7 +167,6 @@ void give_back_excess(mr::Quarantine& quarantine) {
 }
 
 void hold_or_give_back(void* block, os::Range bytes) {
-  keep_frame_pointer();
   using Verdict = mr::Quarantine::Verdict;
   mr::Quarantine* quarantine = quarantine_for(bytes);
   if (!quarantine) return give_back(block);
@@ -209,7 +200,6 @@ void* calloc_after_quarantine(size_t count, size_t size) noexcept {
 // function whose locals have their addresses taken makes no tail call.
 
 [[gnu::noinline]] void free_registered(void* block, const void* caller) noexcept {
-  keep_frame_pointer();
   const Caller mark(caller);
   if (const os::Range pages = registered_mapping(block); !pages.empty()) {
     note_unmapping(block);
@@ -240,7 +230,6 @@ void* realloc_by_copy(void* block, size_t size, const void* caller) {
 }
 
 [[gnu::noinline]] void* realloc_registered(void* block, size_t size, const void* caller) noexcept {
-  keep_frame_pointer();
   const Caller mark(caller);
   if (shareable::owns(block)) return realloc_by_copy(block, size, caller);
   if (const os::Range pages = registered_mapping(block); !pages.empty()) {
