@@ -178,6 +178,7 @@ FaultPlan FaultPlan::parse(std::string_view text) {
 
 void FaultPlan::require_devices(const Settings& settings) const {
   std::vector<std::string> names;
+  names.reserve(settings.devices.size());
   for (const NamedDevice& device : settings.devices) names.push_back(normalized(device.name));
   if (names.empty()) names.emplace_back(kDefaultDeviceName);
   for (const FaultSpec& spec : specs) {

@@ -251,7 +251,7 @@ std::string allowed_text(const Fault& fault) {
 }
 
 std::string subject_text(const Fault& fault) {
-  const std::string subject = fault.subject;
+  std::string subject = fault.subject;
   if (fault.reason != Reason::kNoObject && fault.reason != Reason::kOverwritten) return subject;
   return subject == "channel" ? "ibv_comp_channel" : "ibv_" + subject;
 }

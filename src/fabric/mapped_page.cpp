@@ -38,7 +38,6 @@ std::optional<Holding> holding_in_variable() {
   const char* text = secure_getenv(kPageVariable);
   int fd = -1;
   uintmax_t inode = 0;
-  // NOLINTNEXTLINE(cert-err34-c): a wrong number names no page.
   if (!text || std::sscanf(text, "%d:%ju", &fd, &inode) != 2) return std::nullopt;
   return Holding{fd, static_cast<ino_t>(inode)};
 }
@@ -54,7 +53,6 @@ std::optional<MappedPage> open_held_by_any(Holding holding) {
   if (auto page = open_held("self", holding)) return page;
   if (auto page = open_held(std::to_string(getppid()), holding)) return page;
   const std::unique_ptr<DIR, int (*)(DIR*)> processes(opendir("/proc"), closedir);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the stream is this thread's.
   while (const dirent* entry = processes ? readdir(processes.get()) : nullptr) {
     if (!std::isdigit(static_cast<unsigned char>(entry->d_name[0]))) continue;
     if (auto page = open_held(entry->d_name, holding)) return page;
@@ -151,7 +149,6 @@ void MappedPage::pass_on() const {
   int passed = fcntl(path.get(), F_DUPFD, kPassedDescriptor);
   if (passed < 0) passed = fcntl(path.get(), F_DUPFD, STDERR_FILENO + 1);
   if (passed < 0) return;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): only the command calls this, and it has one thread.
   os::checked(setenv(kPageVariable, fmt::format("{}:{}", passed, inode_).c_str(), 1), "setenv");
 }
 

@@ -153,7 +153,6 @@ bool may_have_our_entries(std::string_view path) {
 int scan(DIR* opened, dirent*** result, DirentFilter filter, DirentOrder order) try {
   const std::unique_ptr<DIR, int (*)(DIR*)> stream(opened, closedir);
   std::vector<std::unique_ptr<dirent, void (*)(void*)>> kept;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the stream is this thread's.
   while (const dirent* entry = readdir(stream.get())) {
     if (filter && filter(entry) == 0) continue;
     auto& copy = kept.emplace_back(nullptr, std::free);
@@ -204,7 +203,6 @@ dirent* readdir(DIR* stream) {
   return listing ? listing->read(stream) : next_readdir.get()(stream);
 }
 
-// NOLINTNEXTLINE(concurrency-mt-unsafe): it is as safe as the function that it stands for.
 dirent64* readdir64(DIR* stream) { return reinterpret_cast<dirent64*>(readdir(stream)); }
 
 void rewinddir(DIR* stream) noexcept {
@@ -235,7 +233,6 @@ int glob(const char* pattern, int flags, GlobErrorHandler on_error, glob_t* resu
   if (!pattern || !result || (flags & GLOB_ALTDIRFUNC) || !may_have_our_entries(pattern))
     return next_glob.get()(pattern, flags, on_error, result);
   result->gl_opendir = [](const char* path) -> void* { return opendir(path); };
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the stream is this call's.
   result->gl_readdir = [](void* stream) { return readdir(static_cast<DIR*>(stream)); };
   result->gl_closedir = [](void* stream) { closedir(static_cast<DIR*>(stream)); };
   result->gl_stat = stat;
@@ -246,7 +243,6 @@ int glob(const char* pattern, int flags, GlobErrorHandler on_error, glob_t* resu
 }
 
 int glob64(const char* pattern, int flags, GlobErrorHandler on_error, glob64_t* result) noexcept {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): it is as safe as the function that it stands for.
   return glob(pattern, flags, on_error, reinterpret_cast<glob_t*>(result));
 }
 

@@ -80,10 +80,10 @@ int open_in(int folder, const char* path, int flags, mode_t mode) {
 }
 
 // The last argument of open, which only a call that creates a file has.
-#define HV_MODE_ARGUMENT(flags, mode)                                                   \
-  va_list rest;                                                                         \
-  va_start(rest, flags);                                                                \
-  const mode_t mode = __OPEN_NEEDS_MODE(flags) ? va_arg(rest, mode_t) : 0; /* NOLINT */ \
+#define HV_MODE_ARGUMENT(flags, mode)                                      \
+  va_list rest;                                                            \
+  va_start(rest, flags);                                                   \
+  const mode_t mode = __OPEN_NEEDS_MODE(flags) ? va_arg(rest, mode_t) : 0; \
   va_end(rest)
 
 template <class Kernel>
@@ -299,8 +299,6 @@ ssize_t llistxattr(const char* path, char* names, size_t size) noexcept {
   return ask(AT_FDCWD, path, false, kernel, no_attributes);
 }
 
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): these are glibc's names.
-
 // What programs built with _FORTIFY_SOURCE call. Each ends the process where glibc's would.
 [[noreturn]] void __chk_fail();
 
@@ -344,8 +342,6 @@ int __fxstatat(int, int folder, const char* path, struct stat* status, int flags
 int __fxstatat64(int, int folder, const char* path, struct stat* status, int flags) noexcept {
   return fstatat(folder, path, status, flags);
 }
-
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 }  // extern "C"
 #pragma GCC visibility pop

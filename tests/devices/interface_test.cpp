@@ -12,7 +12,7 @@ namespace hv::test {
 namespace {
 
 bool ip(const std::string& arguments) {
-  // NOLINTNEXTLINE(cert-env33-c): the tests' own literals.
+  // NOLINTNEXTLINE(bugprone-command-processor): the tests' own literals.
   return system(("PATH=$PATH:/usr/sbin:/sbin ip " + arguments).c_str()) == 0;
 }
 

@@ -161,9 +161,9 @@ TEST(Folders, AreListedByEveryCall) {
 
 TEST(Folders, AreListedFromManyThreadsAndLeaveNothing) {
   const size_t descriptors = names_in("/proc/self/fd").size();
-  std::vector<std::jthread> threads;
-  for (int thread = 0; thread < 4; ++thread) {
-    threads.emplace_back([] {
+  std::vector<std::jthread> threads(4);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([] {
       for (int round = 0; round < 80; ++round) {
         EXPECT_EQ(names_in(below(kDevice, "ports")), Names{"1"});
         EXPECT_TRUE(names_in("/proc/self").contains("maps"));

@@ -257,8 +257,9 @@ class Events : public testing::Test, mr::Regions::Host {
   Range all;
   os::Mapping tables = os::Mapping::zeroed(sizeof(mr::KeyTable) + sizeof(mr::ExportTable));
   mr::KeyTable& keys = *reinterpret_cast<mr::KeyTable*>(tables.data());
-  mr::Regions regions{*this, gettid(), keys, *reinterpret_cast<mr::ExportTable*>(&keys + 1),
-                      MemoryMode::kCopy, false};
+  mr::Regions regions{
+      *this, gettid(), keys, *reinterpret_cast<mr::ExportTable*>(&keys + 1), MemoryMode::kCopy,
+      false};
   std::optional<mr::Region> region;
 
  private:

@@ -223,7 +223,7 @@ class LateOutput {
   LateOutput() {
     struct stat stream {};
     if (fstat(STDERR_FILENO, &stream) != 0 ||
-        !(S_ISFIFO(stream.st_mode) || S_ISSOCK(stream.st_mode)))
+        (!S_ISFIFO(stream.st_mode) && !S_ISSOCK(stream.st_mode)))
       return;
     std::error_code no_folder;
     path_ = std::filesystem::temp_directory_path(no_folder) / "hostverbs-XXXXXX.log";

@@ -19,7 +19,6 @@ namespace {
 template <class Callback>
 void for_each_numbered(const std::string& folder, Callback callback) {
   const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the stream is this thread's.
   while (const dirent* entry = stream ? readdir(stream.get()) : nullptr) {
     if (entry->d_name[0] >= '0' && entry->d_name[0] <= '9') callback(folder + '/' + entry->d_name);
   }

@@ -160,8 +160,8 @@ Nodes port_files(const Adapter& adapter) {
 
 // The link from a class device, which is two levels below its PCI function, to that function.
 Node device_link(const Adapter& adapter) {
-  const std::string target = "../../../" + adapter.info().pci_address;
-  return {"device", Kind::kLink, nullptr, [target] { return target; }};
+  return {"device", Kind::kLink, nullptr,
+          [adapter] { return "../../../" + adapter.info().pci_address; }};
 }
 
 // A PCI function's folder is /sys/devices/BUS/ADDRESS.
