@@ -205,7 +205,8 @@ static void unmap_then_deregister(void) {
 
 static void unmapped(void) {
   unmap_then_deregister();
-  ibv_reg_mr(pd, buffer, 8, (int)IBV_ACCESS_LOCAL_WRITE);
+  // Not the buffer, whose place the next mmap of any thread may take. Nothing is ever mapped here.
+  ibv_reg_mr(pd, (void*)0x1000, 8, (int)IBV_ACCESS_LOCAL_WRITE);
 }
 
 static void replaced(void) {

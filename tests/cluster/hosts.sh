@@ -80,7 +80,8 @@ test_exec_restores_the_environment_that_a_launcher_changed() {
   in_cluster 0 --memory=copy --chaos --check <<'END'
 show=(sh -c 'env | grep -E "^(HOSTVERBS_|LD_PRELOAD)" | sort')
 "${show[@]}" >first
-env -i HOSTVERBS_WIRE=1 HOSTVERBS_MEMORY=map "$(type -P hostverbs)" exec node2 -- "${show[@]}" >second
+env -i HOSTVERBS_WIRE=1 HOSTVERBS_MEMORY=map "LSAN_OPTIONS=$LSAN_OPTIONS" \
+  "$(type -P hostverbs)" exec node2 -- "${show[@]}" >second
 diff first second
 cat second
 END

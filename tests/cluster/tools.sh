@@ -35,7 +35,7 @@ END
 
 test_link_reaches_another_host_from_a_bare_environment() {
   in_cluster 0 --rails 2 <<'END'
-env -i "PATH=$PATH" hostverbs exec node2 -- hostverbs link 10.1.0.1 down 237>&-
+env -i "PATH=$PATH" "LSAN_OPTIONS=$LSAN_OPTIONS" hostverbs exec node2 -- hostverbs link 10.1.0.1 down 237>&-
 for host in node1 node2; do hostverbs exec $host -- ibv_devinfo; done | grep -Eo 'PORT_[A-Z]+' | xargs
 END
   output_is "PORT_DOWN PORT_ACTIVE PORT_ACTIVE PORT_ACTIVE"

@@ -121,6 +121,9 @@ TEST_F(Interface, ChangesWhileTheDeviceIsBeingOpened) {
 }
 
 TEST_F(Interface, ChangesWaitWhileTheProcessHasNoFreeDescriptor) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "the sanitizers need descriptors of their own";
+#endif
   Process administrator;
   const auto context = open_device();
   rlimit limit{};

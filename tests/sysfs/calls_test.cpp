@@ -213,6 +213,9 @@ TEST(OtherPaths, AreReadAsLinksIntoTheirOwnBuffer) {
 
 #ifdef __x86_64__
 TEST(OtherPaths, AreMatchedByAnOldGlobWithNoLstat) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer passes every version of glob on to the newest";
+#endif
   glob_t found{};
   found.gl_stat = stat;
   ASSERT_EQ(old_glob("/proc/self", GLOB_ALTDIRFUNC, nullptr, &found), 0);
