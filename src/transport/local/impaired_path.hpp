@@ -1,79 +1,52 @@
-// The delay, the rate and RC's retransmits, as `hostverbs link` sets them, across shared memory.
+// A QP's path across shared memory, with the settings of `hostverbs link` applied.
 #pragma once
 
-#include "transport/local/local_path.hpp"
+#include "transport/local/flights.hpp"
 
 namespace hv::transport {
 
-// Stands before a LocalPath, and passes each WR straight on until that says kPending: the link
-// takes time. From then on each posted WR gets the times that a real link would give it. It takes
-// its turns at the rate, is executed one delay later, and completes after another, while the WRs
-// behind it follow. The QP's send lock guards it.
-//
-// A WR that uses a receive completes when it is executed. So does any UC or UD WR, since its
-// buffers are needed until then.
+// Passes each WR straight to a LocalPath until that says kPending: the link takes time. From then
+// on the WRs go through Flights. The QP's send lock guards it.
 class ImpairedPath final : public verbs::Path {
  public:
   ImpairedPath(LocalLink& link, verbs::Qp& qp, std::optional<uint32_t> dest_qpn)
       : qp_(qp), local_(link, qp, dest_qpn) {}
 
   Outcome execute(const ibv_send_wr& wr, bool asleep) override {
-    if (listed_ == 0) [[likely]] {
+    if (!is_timing()) [[likely]] {
       const Outcome outcome = local_.execute(wr, asleep, LocalPath::Timing::kUntimed);
       if (outcome.kind != Outcome::Kind::kPending) [[likely]]
         return outcome;
     }
     return execute_in_time(wr, asleep);
   }
-  void push() override;
+  void push() override {
+    if (is_timing()) flights_->push();
+  }
   [[nodiscard]] bool has_begun_waiting() const override {
     return is_timing() || local_.has_begun_waiting();
   }
-  void abandon() override;
+  void abandon() override {
+    if (flights_) flights_->clear();
+    local_.abandon();
+  }
   void drop_dead_peer() override { local_.drop_dead_peer(); }
   // True while WRs are on their way.
-  [[nodiscard]] bool is_timing() const { return listed_ != 0; }
+  [[nodiscard]] bool is_timing() const { return flights_ && !flights_->empty(); }
 
  private:
-  // The times of one unfinished WR.
-  struct Flight {
-    os::Instant posted;
-    uint32_t booked_packets = 0;
-    // These two are set once all of its packets are booked.
-    os::Instant arrives;
-    os::Instant completes;
-    Outcome outcome;  // Once it has been executed, or lost for good.
-  };
-
-  Outcome execute_in_time(const ibv_send_wr& oldest, bool asleep);
-  // The nth unfinished WR, or null.
-  const ibv_send_wr* request(uint32_t n) {
-    return n == 0 && oldest_ ? oldest_ : qp_.sq.unfinished(n);
+  [[gnu::noinline]] Outcome execute_in_time(const ibv_send_wr& oldest, bool asleep) {
+    try {
+      if (!flights_) flights_ = std::make_unique<Flights>(qp_, local_);
+    } catch (const std::bad_alloc&) {
+      return Outcome::busy();
+    }
+    return flights_->execute(oldest, asleep);
   }
-  Flight& flight(uint32_t n) { return flights_[(first_ + n) % flights_.size()]; }
-  void list(os::Instant now);
-  void book(os::Instant now);
-  void book_burst(const ibv_send_wr& wr, const fabric::Crossing& crossing);
-  os::Duration pause_after_loss(const fabric::Crossing& crossing, bool more_follow);
-  bool execute_arrived(os::Instant now, bool asleep);
-  Outcome finish_oldest();
-  void forget_flights();
-  void await_next_step(os::Instant now);
 
   verbs::Qp& qp_;
   LocalPath local_;
-
-  // A ring, which is allocated at the first impairment. The counts are of its oldest entries:
-  // executed_ <= booked_ <= listed_.
-  std::vector<Flight> flights_;
-  uint32_t first_ = 0;
-  uint32_t listed_ = 0;
-  uint32_t booked_ = 0;
-  uint32_t executed_ = 0;
-  bool halted_ = false;  // The last executed WR did not succeed, so those behind it must not run.
-  os::Instant sent_until_;   // When the QP's last booked packet leaves.
-  os::Duration lost_for_{};  // The time spent on retransmits since a packet last got across.
-  const ibv_send_wr* oldest_ = nullptr;  // During execute(): a direct push is not in the queue yet.
+  std::unique_ptr<Flights> flights_;  // Made at the first impairment, to keep other QPs small.
 };
 
 }  // namespace hv::transport

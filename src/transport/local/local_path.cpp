@@ -188,8 +188,8 @@ const queue::AddressVector& LocalPath::address_of(const ibv_send_wr& wr) const {
                                   : qp_.address();
 }
 
-// Gives kDone if the WR reaches the QP now. RC's losses by chance only take time, so they are
-// ImpairedPath's.
+// Gives kDone if the WR reaches the QP now. RC's losses by chance only take time, so Flights sees
+// to them.
 [[gnu::noinline]] Outcome LocalPath::cross(const Try& now, uint32_t qpn) {
   if (begun_) return {};
   const fabric::Crossing crossing = crossing_to(qp_, address_of(now.wr), *peer_, qpn);

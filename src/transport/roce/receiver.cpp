@@ -139,7 +139,7 @@ void Receiver::apply_fate(const RxBatch& batch, const Packet& packet, Bytes byte
 bool Receiver::delay(const RxBatch& batch, Bytes bytes, os::Instant until) try {
   if (delayed_.size() == kMaxDelayed) return counters_.overflow.add(), false;
   delayed_.emplace(until, Delayed{batch.flow, batch.block, {bytes.begin(), bytes.end()}});
-  timers_.schedule(*this, delayed_.begin()->first);
+  if (delayed_.begin()->first == until) timers_.schedule_exactly(*this, until);
   return true;
 } catch (const std::bad_alloc&) {
   return counters_.overflow.add(), false;
@@ -147,6 +147,7 @@ bool Receiver::delay(const RxBatch& batch, Bytes bytes, os::Instant until) try {
 
 void Receiver::expire() {
   assert(lock.is_locked());
+  if (!delayed_.empty()) TimerQueue::await(delayed_.begin()->first);
   const os::Instant now = os::Clock::now();
   while (!delayed_.empty() && delayed_.begin()->first <= now) {
     released_ = delayed_.begin()->first;

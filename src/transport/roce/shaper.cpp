@@ -44,7 +44,7 @@ void Shaper::hold(const Route& route, Bytes bytes, size_t segment,
   const std::lock_guard held(lock_);
   held_.merge(one);
   held_bytes_.add(bytes.size());
-  timers_.schedule(*this, held_.begin()->first);
+  if (held_.begin()->first == due) timers_.schedule_exactly(*this, due);
 } catch (const std::bad_alloc&) {
   // The packets are lost.
 }
@@ -58,11 +58,7 @@ std::optional<os::Instant> Shaper::pause_for(const Flow& flow) const {
 
 Shaper::HeldBatches::node_type Shaper::take_due(os::Instant now) {
   const std::lock_guard held(lock_);
-  if (held_.empty()) return {};
-  if (const os::Instant due = held_.begin()->first; due > now) {
-    timers_.schedule(*this, due);
-    return {};
-  }
+  if (held_.empty() || held_.begin()->first > now) return {};
   held_bytes_ = held_bytes_ - held_.begin()->second.bytes.size();
   return held_.extract(held_.begin());
 }
@@ -71,6 +67,18 @@ void Shaper::send_due() {
   if (held_bytes_ == 0) return;
   const os::Instant now = os::Clock::now();
   while (const HeldBatches::node_type due = take_due(now)) release(due.mapped());
+}
+
+os::Instant Shaper::next_due() {
+  const std::lock_guard held(lock_);
+  return held_.empty() ? os::kNever : held_.begin()->first;
+}
+
+void Shaper::expire() {
+  TimerQueue::await(next_due());
+  send_due();
+  const std::lock_guard held(lock_);
+  if (!held_.empty()) timers_.schedule(*this, held_.begin()->first);
 }
 
 void Shaper::flush(const UdpSocket& socket) {

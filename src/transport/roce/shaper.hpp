@@ -75,7 +75,8 @@ class Shaper final : TimerQueue::Entry {
   };
   using HeldBatches = std::multimap<os::Instant, HeldBatch>;
 
-  void expire() override { send_due(); }
+  void expire() override;
+  os::Instant next_due();
   bool send_impaired(Route route, Bytes bytes, size_t segment);
   void hold(const Route& route, Bytes bytes, size_t segment, const fabric::Crossing& crossing);
   HeldBatches::node_type take_due(os::Instant now);

@@ -47,6 +47,11 @@ void TimerQueue::schedule(Entry& entry, os::Instant due) {
   if (due < armed_for()) timer_.set(armed_for_ = due);
 }
 
+void TimerQueue::await(os::Instant due) {
+  if (due > os::Clock::now() + kWakeUpTime) return;
+  while (os::Clock::now() < due) continue;
+}
+
 void TimerQueue::cancel(Entry& entry) {
   const std::lock_guard held(lock_);
   entry.due_ = os::kNever;

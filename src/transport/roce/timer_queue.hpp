@@ -43,6 +43,11 @@ class TimerQueue {
   TimerQueue(os::EventLoop& loop, os::EventLoop::Handler handler);
 
   void schedule(Entry& entry, os::Instant due);
+  // A timerfd wakes a thread tens of microseconds late, which would add much to a short delay. So
+  // this lets the entry expire early, and its expire() calls await() for the rest of the time.
+  void schedule_exactly(Entry& entry, os::Instant due) { schedule(entry, due - kWakeUpTime); }
+  // Spins until `due`, unless that is further off than a wake-up takes.
+  static void await(os::Instant due);
   void cancel(Entry& entry);
   [[nodiscard]] bool has_due(os::Instant now);
   // Calls expire() on each entry that is due. An entry that throws stays due.
@@ -54,6 +59,8 @@ class TimerQueue {
   [[nodiscard]] os::Instant armed_for() const { return armed_for_; }
 
  private:
+  static constexpr os::Duration kWakeUpTime = std::chrono::microseconds(50);
+
   void place(Entry& entry);
   os::Instant earliest();
   Entry* take_due(os::Instant now);

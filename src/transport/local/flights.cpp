@@ -1,4 +1,4 @@
-#include "transport/local/impaired_path.hpp"
+#include "transport/local/flights.hpp"
 
 namespace hv::transport {
 namespace {
@@ -21,12 +21,7 @@ bool completes_on_arrival(const ibv_send_wr& wr) {
 
 }  // namespace
 
-[[gnu::noinline]] Outcome ImpairedPath::execute_in_time(const ibv_send_wr& oldest, bool asleep) {
-  try {
-    flights_.resize(std::max(qp_.cap().max_send_wr, 1U));
-  } catch (const std::bad_alloc&) {
-    return Outcome::busy();
-  }
+Outcome Flights::execute(const ibv_send_wr& oldest, bool asleep) {
   const os::Instant now = os::Clock::now();
   oldest_ = &oldest;
   if (listed_ == 0) flight(listed_++) = {.posted = now};
@@ -40,7 +35,7 @@ bool completes_on_arrival(const ibv_send_wr& wr) {
   return Outcome::pending();
 }
 
-void ImpairedPath::push() {
+void Flights::push() {
   if (listed_ == 0 || qp_.state() != IBV_QPS_RTS) return;
   const os::Instant now = os::Clock::now();
   const uint32_t before = listed_;
@@ -50,7 +45,7 @@ void ImpairedPath::push() {
   await_next_step(now);
 }
 
-void ImpairedPath::list(os::Instant now) {
+void Flights::list(os::Instant now) {
   while (qp_.state() == IBV_QPS_RTS && listed_ < flights_.size()) {
     const ibv_send_wr* wr = request(listed_);
     // A datagram for the wire meets the wire's impairments, once it is the oldest WR.
@@ -62,7 +57,7 @@ void ImpairedPath::list(os::Instant now) {
 }
 
 // A thread that comes late books from where the QP left off, so lateness costs no throughput.
-void ImpairedPath::book(os::Instant now) {
+void Flights::book(os::Instant now) {
   while (booked_ < listed_ && sent_until_ <= now && !halted_) {
     const ibv_send_wr* wr = request(booked_);
     if (!wr) return;
@@ -74,7 +69,7 @@ void ImpairedPath::book(os::Instant now) {
 }
 
 // Books some of the packets of the first WR that is not wholly booked.
-void ImpairedPath::book_burst(const ibv_send_wr& wr, const fabric::Crossing& crossing) {
+void Flights::book_burst(const ibv_send_wr& wr, const fabric::Crossing& crossing) {
   Flight& next = flight(booked_);
   const bool reliable = is_reliable(qp_.type());
   const uint8_t mtu = packet_mtu(qp_.type(), qp_.attributes());
@@ -109,7 +104,7 @@ void ImpairedPath::book_burst(const ibv_send_wr& wr, const fabric::Crossing& cro
 }
 
 // The responder NAKs a gap once, when a later packet shows it. Any other loss takes a time-out.
-os::Duration ImpairedPath::pause_after_loss(const fabric::Crossing& crossing, bool more_follow) {
+os::Duration Flights::pause_after_loss(const fabric::Crossing& crossing, bool more_follow) {
   const bool naked = more_follow && lost_for_ == 0ns;
   const os::Duration timeout = std::min(kRetransmitTimeout, ack_timeout(qp_.attributes()));
   const os::Duration pause = 2 * crossing.delay + (naked ? 1us : timeout);
@@ -119,7 +114,7 @@ os::Duration ImpairedPath::pause_after_loss(const fabric::Crossing& crossing, bo
 }
 
 // False if a WR has arrived and has to be tried again.
-bool ImpairedPath::execute_arrived(os::Instant now, bool asleep) {
+bool Flights::execute_arrived(os::Instant now, bool asleep) {
   while (executed_ < booked_ && !halted_ && flight(executed_).arrives <= now) {
     // While the oldest WR can complete, the next is left to a call that may complete it too.
     if (executed_ > 0 && flight(0).completes <= now) return true;
@@ -144,28 +139,23 @@ bool ImpairedPath::execute_arrived(os::Instant now, bool asleep) {
   return true;
 }
 
-Outcome ImpairedPath::finish_oldest() {
+Outcome Flights::finish_oldest() {
   const Outcome outcome = flight(0).outcome;
   first_ = static_cast<uint32_t>((first_ + 1) % flights_.size());
   --listed_, --booked_, --executed_;
   // The send queue counts the retry. All WRs then cross the link anew, as with go-back-N.
-  if (halted_ && executed_ == 0) forget_flights();
+  if (halted_ && executed_ == 0) clear();
   return outcome;
 }
 
-void ImpairedPath::forget_flights() {
+void Flights::clear() {
   listed_ = booked_ = executed_ = 0;
   halted_ = false;
   sent_until_ = {};
   lost_for_ = {};
 }
 
-void ImpairedPath::abandon() {
-  forget_flights();
-  local_.abandon();
-}
-
-void ImpairedPath::await_next_step(os::Instant now) {
+void Flights::await_next_step(os::Instant now) {
   os::Instant due = executed_ > 0 ? flight(0).completes : os::kNever;
   if (!halted_ && executed_ < booked_) due = std::min(due, flight(executed_).arrives);
   if (!halted_ && booked_ < listed_) due = std::min(due, sent_until_);
