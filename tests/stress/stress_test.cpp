@@ -92,6 +92,9 @@ class Stress : public testing::Test {
     for (uint32_t index = 1; index < kWorkers; ++index) {
       kill(index);
       await_mourning(index);
+      // A peer that dies halfway through connecting leaves the worker an idle QP in RTS, which
+      // rightly keeps the UDP port open. A new epoch makes the worker reset that QP.
+      ++board_->epoch(0, index);
     }
     // The worker keeps its own segment, and its page of link states.
     await("the segments of the dead to go", [&] { return holdings().first == 2; });
