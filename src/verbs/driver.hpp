@@ -68,6 +68,14 @@ class Driver {
            peers_->serve(ring);
   }
 
+ private:
+  // These are initialized before `loop` starts, whose handlers may call has_transport().
+  Peers* peers_ = nullptr;
+  Router* router_ = nullptr;
+  MadSender* mads_ = nullptr;
+  HazardScan* hazards_ = nullptr;
+
+ public:
   // The control mutex guards everything that the data path does not use.
   std::mutex control;
   const Profile profile;
@@ -91,13 +99,6 @@ class Driver {
   Background background{*this, loop};
   LinkMonitor links;
 
- private:
-  Peers* peers_ = nullptr;
-  Router* router_ = nullptr;
-  MadSender* mads_ = nullptr;
-  HazardScan* hazards_ = nullptr;
-
- public:
   // Destroyed first, since its thread uses the other members.
   FlushWorker flushes{[this] { background.defer({WakeUp::Kind::kPosted}); }};
 };
