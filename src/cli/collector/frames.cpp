@@ -13,11 +13,14 @@ bool matches_any(const std::string& text, std::initializer_list<const char*> pat
       patterns, [&](const char* pattern) { return fnmatch(pattern, text.c_str(), 0) == 0; });
 }
 
-bool is_runtime(const Frame& frame) {
-  return matches_any(base_name(frame.module),
+bool is_runtime_module(const std::string& path) {
+  return matches_any(base_name(path),
                      {"libc.so.6", "libstdc++.so*", "libc++*.so*", "libgcc_s.so*", "lib[at]san.so*",
-                      "python", "python[0-9]*", "libpython*", "libffi*.so*", "_ctypes.*"}) ||
-         matches_any(frame.file, {"*/include/c++/*"});
+                      "python", "python[0-9]*", "libpython*", "libffi*.so*", "_ctypes.*"});
+}
+
+bool is_runtime(const Frame& frame) {
+  return is_runtime_module(frame.module) || matches_any(frame.file, {"*/include/c++/*"});
 }
 
 bool has_runtime_name(const Frame& frame) {
@@ -64,7 +67,9 @@ void erase_all(std::string& text, std::string_view part) {
 
 }  // namespace
 
-std::vector<Frame> own_frames(std::vector<Frame> frames) {
+std::vector<Frame> own_frames(Symbols& symbols, const std::string& stack) {
+  // Every stack ends in libc, whose debug information takes a tenth of a second to decompress.
+  std::vector<Frame> frames = symbols.frames_of(stack, is_runtime_module);
   std::erase_if(frames, [](const Frame& frame) {
     return matches_any(frame.file, {"*/infiniband/verbs.h", "*/rdma/rdma_verbs.h"});
   });

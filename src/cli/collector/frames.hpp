@@ -7,7 +7,7 @@ namespace hv::cli {
 
 // The frames of the program and its libraries: not those of the verbs headers, the C and C++
 // runtimes, Python's interpreter or GoogleTest.
-std::vector<Frame> own_frames(std::vector<Frame> frames);
+std::vector<Frame> own_frames(Symbols& symbols, const std::string& stack);
 
 // A C++ function's name without return type, template arguments, parameters and qualifiers.
 std::string short_name(const std::string& function);

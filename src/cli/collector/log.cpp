@@ -70,7 +70,7 @@ Log::Added Log::add(check::Finding finding) {
     return {total, false};
   ++total.places;
   for (const check::Detail& detail : finding.details) {
-    if (finding.test.empty()) finding.test = google_test_of(symbols_.frames_of(detail.stack));
+    if (finding.test.empty()) finding.test = google_test_of(own_frames(symbols_, detail.stack));
   }
   if (report_) write_report(finding);
   if (is_routine) {
@@ -112,7 +112,7 @@ void Log::show(const check::Finding& finding) {
   };
   for (const check::Detail& detail : finding.details) {
     if (!detail.text.empty()) add_line(detail.label, printable(detail.text));
-    const std::vector<Frame> frames = own_frames(symbols_.frames_of(detail.stack));
+    const std::vector<Frame> frames = own_frames(symbols_, detail.stack);
     const std::string lead = printable(detail.action) + " at";
     for (size_t i = 0; i < std::min(frames.size(), kFramesShown); ++i) {
       add_line("",
@@ -131,7 +131,7 @@ void Log::write_report(const check::Finding& finding) {
     details.push_back({{"label", detail.label},
                        {"text", detail.text},
                        {"action", detail.action},
-                       {"stack", json_of(own_frames(symbols_.frames_of(detail.stack)))}});
+                       {"stack", json_of(own_frames(symbols_, detail.stack))}});
   }
   const std::string line =
       json_line({{"rule", finding.rule},

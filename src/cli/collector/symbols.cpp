@@ -104,13 +104,18 @@ Symbols::Module& Symbols::module_at(const std::string& path) {
   return module;
 }
 
-std::vector<Frame> Symbols::frames_of(const std::string& stack) {
+std::vector<Frame> Symbols::frames_of(const std::string& stack,
+                                      bool (*is_skipped)(const std::string& module)) {
   std::vector<Frame> frames;
   for (size_t start = 0, end = 0; (end = stack.find(check::kFrameEnd, start)) != std::string::npos;
        start = end + check::kFrameEnd.size()) {
     Frame raw{};
     std::istringstream text(stack.substr(start, end - start));
     std::getline((text >> std::hex >> raw.offset).ignore(), raw.module, '\0');
+    if (is_skipped && !frames.empty() && is_skipped(raw.module)) {
+      frames.push_back(raw);
+      continue;
+    }
     Module& module = module_at(raw.module);
     std::vector<Frame>& found = module.known[raw.offset];
     if (found.empty()) found = look_up(module.handle, raw);

@@ -24,7 +24,9 @@ struct Frame {
 class Symbols {
  public:
   // `stack` is as in check::Detail. The innermost frame comes first, and inlined calls have frames.
-  std::vector<Frame> frames_of(const std::string& stack);
+  // A caller's frame in a module that `is_skipped` names gets only its module and offset.
+  std::vector<Frame> frames_of(const std::string& stack,
+                               bool (*is_skipped)(const std::string& module) = nullptr);
 
  private:
   struct Module {
