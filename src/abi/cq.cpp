@@ -2,6 +2,7 @@
 #include "verbs/cq.hpp"
 
 #include "abi/entry.hpp"
+#include "verbs/async_event.hpp"
 #include "verbs/qp.hpp"
 
 namespace hv::abi {
@@ -82,18 +83,12 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attr) {
 }
 
 verbs::Object* subject_of(const ibv_async_event& event) {
-  switch (event.event_type) {
-    case IBV_EVENT_CQ_ERR:
+  switch (verbs::element_of(event.event_type)) {
+    case verbs::EventElement::kCq:
       return &Cq::of(event.element.cq);
-    case IBV_EVENT_SRQ_ERR:
-    case IBV_EVENT_SRQ_LIMIT_REACHED:
+    case verbs::EventElement::kSrq:
       return static_cast<verbs::Srq*>(event.element.srq);
-    case IBV_EVENT_QP_FATAL:
-    case IBV_EVENT_QP_REQ_ERR:
-    case IBV_EVENT_QP_ACCESS_ERR:
-    case IBV_EVENT_COMM_EST:
-    case IBV_EVENT_SQ_DRAINED:
-    case IBV_EVENT_QP_LAST_WQE_REACHED:
+    case verbs::EventElement::kQp:
       return &verbs::Qp::of(event.element.qp);
     default:
       return nullptr;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <rdma/rdma_cma.h>
 
+#include "verbs/async_event.hpp"
 #include "verbs/device.hpp"
 #include "verbs/qp.hpp"
 
@@ -137,25 +138,10 @@ class Tracer final : public verbs::Observer {
 
   void raised(const ibv_async_event& event) override {
     TraceRecord record{.kind = Traced::kAsyncEvent, .code = static_cast<uint8_t>(event.event_type)};
-    switch (event.event_type) {
-      case IBV_EVENT_CQ_ERR:
-        record.cq = event.element.cq->handle;
-        break;
-      case IBV_EVENT_SRQ_ERR:
-      case IBV_EVENT_SRQ_LIMIT_REACHED:
-        record.srq = event.element.srq->handle;
-        break;
-      case IBV_EVENT_QP_FATAL:
-      case IBV_EVENT_QP_REQ_ERR:
-      case IBV_EVENT_QP_ACCESS_ERR:
-      case IBV_EVENT_COMM_EST:
-      case IBV_EVENT_SQ_DRAINED:
-      case IBV_EVENT_QP_LAST_WQE_REACHED:
-        record.qpn = event.element.qp->qp_num;
-        break;
-      default:  // The port's or the device's.
-        break;
-    }
+    const verbs::EventElement element = verbs::element_of(event.event_type);
+    if (element == verbs::EventElement::kCq) record.cq = event.element.cq->handle;
+    if (element == verbs::EventElement::kSrq) record.srq = event.element.srq->handle;
+    if (element == verbs::EventElement::kQp) record.qpn = event.element.qp->qp_num;
     collector_.record(record);
   }
 
