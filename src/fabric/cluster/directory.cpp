@@ -43,6 +43,9 @@ void enter_host(const std::string& name_or_address) {
   std::error_code no_path;
   const std::filesystem::path directory = std::filesystem::current_path(no_path);
   const os::Fd old_directory(open("/proc/self/cwd", O_PATH | O_CLOEXEC));
+  // setns(2) refuses a mount namespace while another thread shares the root and working directory,
+  // and a preloaded library may have started one, as ThreadSanitizer does.
+  require(unshare(CLONE_FS), "unsharing the working directory");
   for (const char* kind : kHostNamespaces) {
     const std::string step = std::string("entering the host's namespace ") + kind;
     const std::filesystem::path path = path_of("hosts") / name_or_address / kind;
