@@ -10,6 +10,7 @@
 #include <csignal>
 #include <tuple>
 
+#include "promises/proc.hpp"
 #include "promises/region_scene.hpp"
 #include "promises/restrictions.hpp"
 
@@ -19,7 +20,12 @@ namespace {
 using namespace region_scene;
 
 struct WhileInARegion : testing::TestWithParam<std::tuple<Access, bool>>, Scene {
-  WhileInARegion() { target_polls = std::get<bool>(GetParam()); }
+  WhileInARegion() {
+    target_polls = std::get<bool>(GetParam());
+    // Connecting wakes the background thread, whose first malloc maps an arena. That could take the
+    // addresses that a test has just given up, and wants again.
+    EXPECT_TRUE(eventually([] { return other_threads_sleep(getpid()); }));
+  }
 
   // Three pages, of which the middle one is prepared, and has been reached once already.
   Bytes expose_pages(int kind = MAP_PRIVATE) {

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <fstream>
 #include <sstream>
@@ -81,6 +82,13 @@ uint64_t switches_of_other_threads(pid_t pid) {
     }
   }
   return switches;
+}
+
+bool other_threads_sleep(pid_t pid) {
+  return std::ranges::all_of(threads_of(pid), [&](const std::string& thread) {
+    return thread.ends_with("/" + std::to_string(pid)) ||
+           read_file(thread + "/status").find("\nState:\tS") != std::string::npos;
+  });
 }
 
 std::set<ino_t> memfds_of(pid_t pid) {

@@ -31,6 +31,8 @@ std::vector<Descriptor> descriptors_of(pid_t pid);
 std::set<std::string> threads_of(pid_t pid);
 // How often all its threads but the main one have left a processor.
 uint64_t switches_of_other_threads(pid_t pid);
+// Whether all its threads but the main one are asleep.
+bool other_threads_sleep(pid_t pid);
 
 inline bool is_memfd(const std::string& name) { return name.starts_with("/memfd:"); }
 
