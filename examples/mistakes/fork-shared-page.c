@@ -10,8 +10,9 @@ void server(void) {}
 void client(void) {
   EXPECT(ibv_fork_init() == 0);
   const size_t page = (size_t)getpagesize();
-  void* block = fixed ? aligned_alloc(page, page) : malloc(page);
-  struct ibv_mr* region = ibv_reg_mr(pd, block, page, (int)IBV_ACCESS_LOCAL_WRITE);
+  const size_t size = fixed ? page : 100;
+  void* block = fixed ? aligned_alloc(page, size) : malloc(size);
+  struct ibv_mr* region = ibv_reg_mr(pd, block, size, (int)IBV_ACCESS_LOCAL_WRITE);
   EXPECT(region != NULL);
   const pid_t child = fork();
   if (child == 0) _exit(0);

@@ -16,7 +16,7 @@ demo_packages=("${build_packages[@]}" perftest ibverbs-utils)
 # shellcheck disable=SC2034 # Read by the scripts that source this file.
 test_packages=("${demo_packages[@]}" libgtest-dev libgmock-dev librapidcheck-dev spin
   rdmacm-utils qperf fio ucx-utils strace iproute2 nftables tshark
-  git jq librpma-dev pkgconf libfabric-bin openmpi-bin libopenmpi-dev python3-pyverbs
+  git gojq librpma-dev pkgconf libfabric-bin openmpi-bin libopenmpi-dev python3-pyverbs
   infiniband-diags hwloc-nox valgrind gdb libjemalloc2 libtcmalloc-minimal4 dpkg-dev file)
 
 say() { echo "==> $*" >&2; }

@@ -3,7 +3,8 @@
 # shellcheck source=tests/check/harness.sh
 source "$(dirname "$0")/harness.sh"
 
-# is_caught EXAMPLE: under at least 18 of 20 seeds. A failure may be a long sleep, so they overlap.
+# is_caught EXAMPLE [sleeps]: under at least 18 of 20 seeds. The runs overlap only if a failure is a
+# long sleep, since programs that spin together delay each other by more than chaos does.
 is_caught() {
   local seed pids=() caught=0
   exits 0 "${run[@]}" -- "$mistakes/$1"
@@ -13,7 +14,7 @@ is_caught() {
   for seed in {1..20}; do
     "${run[@]}" --chaos="$seed" -- "$mistakes/$1" 2>"$seed.log" &
     pids[seed]=$!
-    sleep 0.02
+    if [[ ${2-} ]]; then sleep 0.05; else wait $! || true; fi
   done
   for seed in {1..20}; do
     wait "${pids[seed]}" || ! grep -q '^failed: ' "$seed.log" || caught=$((caught + 1))
@@ -23,7 +24,7 @@ is_caught() {
 }
 
 test_buffer_reused_early() { is_caught send-buffer-changed; }
-test_lost_wakeup() { is_caught lucky-wakeup; }
+test_lost_wakeup() { is_caught lucky-wakeup sleeps; }
 test_missing_fence() { is_caught missing-fence; }
 test_opcode_of_a_failure() { is_caught lucky-opcode; }
 test_send_slot() { is_caught lucky-send-slot; }

@@ -19,7 +19,7 @@ test_a_refused_write_with_immediate_is_not_blamed_on_its_receive() {
     exits 66 "${checked[@]}" "$link" -- scenarios refused-immediate
     reported '.process == "server" and (.message | test("^a peer.s RDMA WRITE with immediate"))'
     reported '.process == "client" and (.message | test("rkey 0x1234 is not the key of any region"))'
-    jq -es 'length == 2 and all(.rule == "remote-access")' report >/dev/null ||
+    gojq -es 'length == 2 and all(.rule == "remote-access")' report >/dev/null ||
       fail "there is another finding"
   done
 }
@@ -70,7 +70,7 @@ test_names_stay_text() {
   start "${checked[@]}" -- $'a"\e[2J/b\e\n' odd-name
   eventually test -s report
   hostverbs ps >stdout
-  hostverbs ps --json | jq -e 'any(.name | startswith("a\"\\\n\u001b[2J"))' >/dev/null
+  hostverbs ps --json | gojq -e 'any(.name | startswith("a\"\\\n\u001b[2J"))' >/dev/null
   stop
   reported '(.process | startswith("a\"\\\n\u001b[2J")) and (.stack[0].module | endswith("\n"))'
   ! grep -q $'[\e\xff]' stderr stdout || fail "a raw byte reached the terminal"

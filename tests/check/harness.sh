@@ -8,8 +8,9 @@ mistakes=$BUILD_DIR/examples/mistakes
 PATH=$BUILD_DIR/tests/check:$PATH
 run=(hostverbs run --address 127.0.0.1)
 checked=("${run[@]}" --report report)
-# These suites start hundreds of programs, and TSan would sleep for a second at the end of each.
-export TSAN_OPTIONS=atexit_sleep_ms=0:${TSAN_OPTIONS-}
+# These suites start hundreds of programs, and TSan would sleep for a second at the end of each. It
+# would also kill a daemon that opens the device after its parent has.
+export TSAN_OPTIONS=atexit_sleep_ms=0:die_after_fork=0:${TSAN_OPTIONS-}
 : >stdout
 : >stderr
 
@@ -37,6 +38,6 @@ stop() {
 }
 
 # reported FILTER [JQ_OPTION]...: some finding passes the filter.
-reported() { jq -es "${@:2}" "any($1)" report >/dev/null || fail "no finding has: $1 ${*:2}"; }
+reported() { gojq -es "${@:2}" "any($1)" report >/dev/null || fail "no finding has: $1 ${*:2}"; }
 nothing_reported() { [[ ! -s report ]] || fail "there is a finding"; }
 error_has() { grep -Eq -- "$1" stderr || fail "no line of the error stream matches: $1"; }

@@ -11,7 +11,7 @@ start_hung() {
 }
 
 # listed FILTER: the client's entry passes it.
-listed() { hostverbs ps --json | tee stderr | jq -e ".[] | select(.pid == $pid) | $1" >/dev/null; }
+listed() { hostverbs ps --json | tee stderr | gojq -e ".[] | select(.pid == $pid) | $1" >/dev/null; }
 
 test_a_hung_program() {
   local link

@@ -49,7 +49,7 @@ silent() {
   local link
   for link in "${links[@]}"; do
     exits 0 "${checked[@]}" --allow memlock-limit "$link" "${@:2}" -- memory_bugs "$1"
-    [[ -z $(jq 'select(.rule != "memlock-limit")' report) ]] || fail "there is a finding"
+    [[ -z $(gojq 'select(.rule != "memlock-limit")' report) ]] || fail "there is a finding"
   done
 }
 

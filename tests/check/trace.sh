@@ -17,7 +17,7 @@ queries='
     [.traceEvents[] | select(.ph == "s" or .ph == "f")] | group_by(.id) |
     map({from: $marks[.[] | select(.ph == "s") | place], to: $marks[.[] | select(.ph == "f") | place]});
 '
-trace_has() { jq -e "$queries $1" "${2-trace.json}" >/dev/null || fail "the trace lacks: $1"; }
+trace_has() { gojq -e "$queries $1" "${2-trace.json}" >/dev/null || fail "the trace lacks: $1"; }
 
 test_each_send_of_rping_is_joined_to_its_receive() {
   local link
@@ -103,7 +103,7 @@ test_a_long_run_keeps_its_end() {
 test_without_run_each_process_has_a_file() {
   eval "$(hostverbs env --address 127.0.0.1 --trace trace.json)"
   exits 0 "$mistakes/receive-too-short" fixed
-  jq -s '{traceEvents: map(.traceEvents[])}' trace.json.* >both.json
+  gojq -s '{traceEvents: map(.traceEvents[])}' trace.json.* >both.json
   trace_has 'names("post") == ["SEND"] and names("receive") == ["RECV"]' both.json
 }
 

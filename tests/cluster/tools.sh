@@ -12,7 +12,7 @@ END
   error_has 'process [0-9]+ \(client\) on node2'
   error_has 'process [0-9]+ \(client\) on node3'
   [[ $(grep -Ec '^hostverbs: [0-9]+ errors?,' stderr) == 1 ]] || fail "not one summary"
-  exits 0 jq -r '.rule + " " + .host' findings.jsonl
+  exits 0 gojq -r '.rule + " " + .host' findings.jsonl
   output_has '^still-in-use node2$'
   output_has '^sq-full node3$'
 }
@@ -48,7 +48,7 @@ eventually listens node2 7174
 eventually listens node3 7174
 hostverbs ps
 hostverbs top --count 1 --interval 0.01 | sed 's/^/top: /'
-hostverbs ps --json | jq -c 'map(.host) | sort'
+hostverbs ps --json | gojq -c 'map(.host) | sort'
 END
   for host in node2 node3; do
     output_has "^process [0-9]+ \(rping\) on $host:"

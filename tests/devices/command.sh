@@ -5,7 +5,7 @@ source "$(dirname "$0")/../check/harness.sh"
 
 two=(hostverbs run --device mlx5_0=127.0.1.1 --device RoCE.1=127.0.2.1)
 
-ps_shows() { hostverbs ps --json | jq -e "$1" >/dev/null; }
+ps_shows() { hostverbs ps --json | gojq -e "$1" >/dev/null; }
 
 test_devinfo() {
   exits 0 "${two[@]}" -- ibv_devinfo
