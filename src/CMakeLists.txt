@@ -39,6 +39,9 @@ target_link_libraries(hv_cluster_setup PRIVATE ${NL_ROUTE_LIBRARY} ${NL_LIBRARY}
 
 # Otherwise the flattened data path takes in the whole checker, and the link does not finish.
 set_target_properties(hv_check hv_terms hv_sysfs PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+# No request passes through these two, so their compile time matters more than their speed.
+target_compile_options(hv_terms PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(hv_sysfs PRIVATE $<$<CONFIG:Release>:-O1>)
 
 add_subdirectory(abi)
 add_subdirectory(cli)

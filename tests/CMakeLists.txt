@@ -3,10 +3,10 @@ include(GoogleTest)
 
 add_subdirectory(support)
 add_subdirectory(unit)
-# The tests below call the compiled libraries, so UBSan in their own code would check next to nothing
-# of the product, and it makes GoogleTest's macros slow to compile.
+# The tests below call the compiled libraries, so UBSan and ASan's scopes in their own code would
+# check next to nothing of the product. Both make GoogleTest's macros slow to compile.
 if(HOSTVERBS_SANITIZE MATCHES undefined AND NOT HOSTVERBS_SANITIZE MATCHES fuzzer)
-  add_compile_options(-fno-sanitize=undefined)
+  add_compile_options(-fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
 endif()
 add_subdirectory(model)
 add_subdirectory(verbs)

@@ -26,9 +26,9 @@ condense() {
   done
 }
 
-# run_ctest CTEST_OPTION...: in $BUILD_DIR. Many tests mostly wait, so three share two CPUs.
+# run_ctest CTEST_OPTION...: in $BUILD_DIR. Many tests mostly wait, so two share each CPU.
 run_ctest() {
-  local status=0 ctest=(ctest --test-dir "$BUILD_DIR" --parallel $(($(nproc) * 3 / 2))
+  local status=0 ctest=(ctest --test-dir "$BUILD_DIR" --parallel $(($(nproc) * 2))
     --timeout 300 --no-tests=error --output-on-failure)
   say "Testing"
   if [[ -t 1 ]]; then

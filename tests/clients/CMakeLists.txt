@@ -5,7 +5,7 @@ function(script_test name script)
   add_test(NAME clients.${name}
            COMMAND ${IN_OWN_NETWORK} bash ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
   set_tests_properties(clients.${name} PROPERTIES
-    LABELS clients PROCESSORS 3 TIMEOUT 300 SKIP_RETURN_CODE 77
+    LABELS clients PROCESSORS 4 TIMEOUT 300 SKIP_RETURN_CODE 77
     ENVIRONMENT BUILD_DIR=${PROJECT_BINARY_DIR})
 endfunction()
 

@@ -8,7 +8,7 @@ endif()
 function(stack_test name script)
   add_test(NAME stacks.${name} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
   set_tests_properties(stacks.${name} PROPERTIES
-    LABELS "stacks;slow" PROCESSORS 2 TIMEOUT 300 SKIP_RETURN_CODE 77
+    LABELS "stacks;slow" PROCESSORS 4 TIMEOUT 300 SKIP_RETURN_CODE 77
     ENVIRONMENT BUILD_DIR=${PROJECT_BINARY_DIR})
 endfunction()
 

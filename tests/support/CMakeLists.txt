@@ -5,8 +5,8 @@
 #
 # Any other label names the test's program or folder, or `on_the_wire`, for `scripts/test -L`.
 #
-# scripts/test runs three tests for every two CPUs, since many tests mostly wait. A test whose
-# processes spin therefore sets PROCESSORS to 3, which gives it two CPUs.
+# scripts/test runs two tests for each CPU, since many tests mostly wait. A test whose
+# processes spin therefore sets PROCESSORS to 4, which gives it two CPUs.
 
 add_library(test_support STATIC buffer.cpp endpoint.cpp main.cpp objects.cpp peer.cpp process.cpp)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)

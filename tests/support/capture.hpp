@@ -42,6 +42,16 @@ inline std::vector<Packet> read_capture(const std::string& name) {
   return packets;
 }
 
+inline std::vector<Packet> all_captured() {
+  std::vector<Packet> all;
+  for (const char* name : {"rc-send", "rc-send-multi", "rc-write", "rc-read", "rc-fetch-add",
+                           "rc-cmp-swap", "rc-immediate", "rc-rnr-nak", "uc-send", "ud-send",
+                           "cm-connect", "cm-connect-ipv6", "cm-reject", "cm-sidr"}) {
+    for (Packet& packet : read_capture(name)) all.push_back(std::move(packet));
+  }
+  return all;
+}
+
 // From the BTH to the ICRC.
 inline std::span<const std::byte> udp_payload(const Packet& packet) {
   const auto first = static_cast<size_t>(packet.at(0));

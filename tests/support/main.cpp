@@ -13,8 +13,9 @@ extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
 }
 
 // ASan misses the unwinding of a cancelled thread, and then trips over its own sigaltstack call.
+// In the asan preset UBSan traps, which raises SIGILL.
 extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
-  return "use_sigaltstack=0";
+  return "use_sigaltstack=0:handle_sigill=1";
 }
 
 void hv::test::add_failure(const std::string& message) { ADD_FAILURE() << message; }

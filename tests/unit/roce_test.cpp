@@ -6,7 +6,6 @@
 #include <map>
 #include <random>
 
-#include "fuzz/targets.hpp"
 #include "support/capture.hpp"
 #include "transport/roce/crc32.hpp"
 #include "transport/roce/icrc.hpp"
@@ -17,16 +16,6 @@ namespace hv::roce {
 namespace {
 
 using namespace std::chrono_literals;
-
-std::vector<test::Packet> all_captured() {
-  std::vector<test::Packet> all;
-  for (const char* name : {"rc-send", "rc-send-multi", "rc-write", "rc-read", "rc-fetch-add",
-                           "rc-cmp-swap", "rc-immediate", "rc-rnr-nak", "uc-send", "ud-send",
-                           "cm-connect", "cm-connect-ipv6", "cm-reject", "cm-sidr"}) {
-    for (test::Packet& packet : test::read_capture(name)) all.push_back(std::move(packet));
-  }
-  return all;
-}
 
 Flow flow_of(const test::Packet& packet) {
   const Bytes payload = test::udp_payload(packet);
@@ -46,7 +35,7 @@ std::vector<std::byte> bytes_of(const Packet& header, Bytes payload) {
 }
 
 TEST(Packets, OfSoftRoceDecodeAndEncodeToTheSameBytes) {
-  const std::vector<test::Packet> all = all_captured();
+  const std::vector<test::Packet> all = test::all_captured();
   EXPECT_EQ(all.size(), 158U);
   for (const test::Packet& captured : all) {
     const Bytes bytes = test::udp_payload(captured);
@@ -77,7 +66,7 @@ TEST(Packets, HaveTheKeyToInvalidateInNetworkOrder) {
 }
 
 TEST(Packets, AreIntactWhateverTheirIpIdButNotWithABitFlipped) {
-  for (const test::Packet& captured : all_captured()) {
+  for (const test::Packet& captured : test::all_captured()) {
     const Bytes bytes = test::udp_payload(captured);
     EXPECT_TRUE(is_intact(flow_of(captured), 0, bytes));
     std::vector<std::byte> damaged(bytes.begin(), bytes.end());
@@ -98,23 +87,6 @@ TEST(Packets, HaveTheCrcOfItsDefinitionAtAnyLengthAndAlignment) {
       state ^= static_cast<uint32_t>(bytes[start + size]);
       for (int bit = 0; bit < 8; ++bit) state = state >> 1 ^ (state % 2 ? 0xedb88320 : 0);
     }
-  }
-}
-
-// A share of what scripts/fuzz does, which also keeps its targets building.
-TEST(Fuzzing, FindsNothingAmongMutatedCaptures) {
-  std::mt19937 random(1);
-  const std::vector<test::Packet> all = all_captured();
-  for (int round = 0; round < 3000; ++round) {
-    const Bytes bytes = test::udp_payload(all[random() % all.size()]);
-    std::vector<std::byte> input(bytes.begin(), bytes.end());
-    for (unsigned n = random() % 4; n > 0; --n)
-      input[random() % 40 % input.size()] = std::byte(random());
-    EXPECT_TRUE(fuzz::packet(input));
-    EXPECT_TRUE(fuzz::mad(Bytes(input).subspan(std::min<size_t>(input.size(), 20))));
-    input.resize(std::min<size_t>(input.size(), 200));
-    for (std::byte& byte : input) byte = std::byte(random() % 3 == 0 ? random() : 0);
-    EXPECT_TRUE(fuzz::responder(input));
   }
 }
 
