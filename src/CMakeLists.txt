@@ -8,6 +8,9 @@ add_compile_options(-fno-tree-slp-vectorize)
 find_library(ISAL_LIBRARY isal REQUIRED)
 
 hostverbs_layer(os)
+# Otherwise each program that links the layer would optimize {fmt} again.
+set_source_files_properties(os/format.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                                                     COMPILE_OPTIONS -fno-lto)
 hostverbs_layer(base USES os)
 hostverbs_layer(fabric EXCEPT "^(cluster|sysfs)/" USES base)
 hostverbs_layer(queue USES base)

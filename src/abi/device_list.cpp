@@ -1,12 +1,11 @@
 #include "abi/device_list.hpp"
 
-#include <fmt/format.h>
-
 #include <cstring>
 
 #include "abi/entry.hpp"
 #include "check/options.hpp"
 #include "os/complain.hpp"
+#include "os/format.hpp"
 
 namespace hv::abi {
 namespace {
@@ -35,8 +34,8 @@ ibv_device* listed_for(const DeviceInfo& info, bool iwarp) {
     text.copy(field, sizeof field - 1);
   };
   fill(device.name, info.name);
-  fill(device.dev_name, fmt::format("uverbs{}", info.index));
-  fill(device.dev_path, fmt::format("/sys/class/infiniband_verbs/uverbs{}", info.index));
+  fill(device.dev_name, os::format("uverbs{}", info.index));
+  fill(device.dev_path, os::format("/sys/class/infiniband_verbs/uverbs{}", info.index));
   fill(device.ibdev_path, "/sys/class/infiniband/" + info.name);
   made->guid = info.guid;
 

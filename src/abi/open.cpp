@@ -1,5 +1,4 @@
 // Opening and closing devices, and what a fork or an exit does to them.
-#include <fmt/format.h>
 
 #include <cstring>
 
@@ -10,6 +9,7 @@
 #include "cm/manager.hpp"
 #include "mr/shareable.hpp"
 #include "os/complain.hpp"
+#include "os/format.hpp"
 #include "shim/aligned.hpp"
 #include "shim/leaving.hpp"
 #include "shim/memory.hpp"
@@ -73,7 +73,7 @@ Running* start() {
     refuse(EINVAL, {Reason::kBadValue, "a HOSTVERBS_ variable"});
   } catch (const os::Error& refusal) {
     os::complain("cannot open the device",
-                 fmt::format("{}: {}", refusal.subject, strerrordesc_np(refusal.error)).c_str());
+                 os::format("{}: {}", refusal.subject, strerrordesc_np(refusal.error)).c_str());
     throw;
   }
 }
@@ -83,8 +83,8 @@ verbs::Device& device_named(std::string_view name) {
   for (verbs::Device& device : process.running->driver.devices) {
     if (device.info.name != name) continue;
     if (device.port.addresses().empty()) {
-      os::complain(fmt::format("{} is down", name).c_str(),
-                   fmt::format("no interface has {}", device.info.address.text()).c_str());
+      os::complain(os::format("{} is down", name).c_str(),
+                   os::format("no interface has {}", device.info.address.text()).c_str());
     }
     return device;
   }

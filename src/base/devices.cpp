@@ -1,11 +1,12 @@
 #include "base/devices.hpp"
 
 #include <endian.h>
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <climits>
+
+#include "os/format.hpp"
 
 namespace hv {
 namespace {
@@ -27,7 +28,7 @@ __be64 guid_of(const std::optional<os::Address>& address) {
 size_t count_numa_nodes(size_t most) {
   size_t count = 1;
   while (count < most &&
-         access(fmt::format("/sys/devices/system/node/node{}", count).c_str(), F_OK) == 0) {
+         access(os::format("/sys/devices/system/node/node{}", count).c_str(), F_OK) == 0) {
     ++count;
   }
   return count;
@@ -90,9 +91,9 @@ std::vector<DeviceInfo> describe_devices(const Settings& settings, const Profile
     device.index = index;
     device.lid = static_cast<uint16_t>(profile.infiniband ? index + 1 : 0);
     device.numa_node = static_cast<int>(index * nodes / devices.size());
-    const std::string bus = fmt::format("{:04x}:{:02x}", kPciDomain, index + 1);
+    const std::string bus = os::format("{:04x}:{:02x}", kPciDomain, index + 1);
     device.pci_address = bus + ":00.0";
-    device.pci_path = fmt::format("/sys/devices/pci{}/{}", bus, device.pci_address);
+    device.pci_path = os::format("/sys/devices/pci{}/{}", bus, device.pci_address);
   }
   return devices;
 }

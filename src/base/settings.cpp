@@ -1,13 +1,12 @@
 #include "base/settings.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 
 #include "base/cluster_variables.hpp"
 #include "base/limits.hpp"
+#include "os/format.hpp"
 
 namespace hv {
 namespace {
@@ -21,7 +20,7 @@ std::string_view trimmed(std::string_view text) {
 
 os::Address address_from(std::string_view text) {
   const auto address = os::Address::parse(text);
-  if (!address) throw BadSetting(fmt::format("{:?} is not an IPv4 or IPv6 address", text));
+  if (!address) throw BadSetting(os::format("{:?} is not an IPv4 or IPv6 address", text));
   return *address;
 }
 
@@ -41,35 +40,35 @@ void check_device_name(std::string_view name) {
   if (name.empty() || name.size() >= IBV_SYSFS_NAME_MAX || !is_alphanumeric(name.front()) ||
       !std::ranges::all_of(name, is_allowed)) {
     throw BadSetting(
-        fmt::format("{:?} is not a device name, which is a letter or digit and then up to {} "
-                    "letters, digits, '_', '-' or '.'",
-                    name, IBV_SYSFS_NAME_MAX - 2));
+        os::format("{:?} is not a device name, which is a letter or digit and then up to {} "
+                   "letters, digits, '_', '-' or '.'",
+                   name, IBV_SYSFS_NAME_MAX - 2));
   }
 }
 
 void add_device(std::vector<NamedDevice>& devices, std::string_view text) {
   const size_t equals = text.find('=');
   if (equals == std::string_view::npos) {
-    throw BadSetting(fmt::format("{:?} is not NAME=ADDRESS, such as mlx5_0=127.0.1.1", text));
+    throw BadSetting(os::format("{:?} is not NAME=ADDRESS, such as mlx5_0=127.0.1.1", text));
   }
   const std::string_view name = trimmed(text.substr(0, equals));
   check_device_name(name);
   const os::Address address = address_from(with_host_number(trimmed(text.substr(equals + 1))));
   if (address.is_unspecified() || address.is_multicast()) {
-    throw BadSetting(fmt::format("{} is not a unicast address", address.text()));
+    throw BadSetting(os::format("{} is not a unicast address", address.text()));
   }
   for (const NamedDevice& other : devices) {
     // --fault ignores letter case.
     if (normalized(other.name) == normalized(name)) {
-      throw BadSetting(fmt::format("two devices are named {}", name));
+      throw BadSetting(os::format("two devices are named {}", name));
     }
     if (other.address == address) {
       throw BadSetting(
-          fmt::format("{} and {} both have the address {}", other.name, name, address.text()));
+          os::format("{} and {} both have the address {}", other.name, name, address.text()));
     }
   }
   if (devices.size() == kMaxDevices) {
-    throw BadSetting(fmt::format("there can be at most {} devices", kMaxDevices));
+    throw BadSetting(os::format("there can be at most {} devices", kMaxDevices));
   }
   devices.push_back({std::string(name), address});
 }
@@ -89,7 +88,7 @@ void parse_devices(Settings& settings, const std::string& value) {
 
 void parse_memory(Settings& settings, const std::string& value) {
   if (value != "map" && value != "copy" && value != "share") {
-    throw BadSetting(fmt::format("{:?} is not map, copy or share", value));
+    throw BadSetting(os::format("{:?} is not map, copy or share", value));
   }
   settings.memory = value == "map"    ? MemoryMode::kMap
                     : value == "copy" ? MemoryMode::kCopy
@@ -100,7 +99,7 @@ template <bool Settings::*kFlag>
 void parse_flag(Settings& settings, const std::string& value) {
   settings.*kFlag = value == "1" || value == "yes" || value == "true" || value == "on";
   if (!(settings.*kFlag) && value != "0" && value != "no" && value != "false" && value != "off") {
-    throw BadSetting(fmt::format("{:?} is neither 1 nor 0", value));
+    throw BadSetting(os::format("{:?} is neither 1 nor 0", value));
   }
 }
 
@@ -181,8 +180,8 @@ os::InterfaceAddress require_host_address(const os::Address& address) {
   std::vector<std::string> known;
   known.reserve(addresses.size());
   for (const auto& entry : addresses) known.push_back(entry.address.text());
-  throw BadSetting(fmt::format("{} is not an address of this host, which has {}", address.text(),
-                               fmt::join(known, ", ")));
+  throw BadSetting(os::format("{} is not an address of this host, which has {}", address.text(),
+                              fmt::join(known, ", ")));
 }
 
 std::string normalized(std::string_view value) {
@@ -210,7 +209,7 @@ Settings Settings::from_environment(void (*review)(const Settings&)) {
       if (value) setting.apply(settings, value);
       if (value && review) review(settings);
     } catch (const BadSetting& error) {
-      throw BadSetting(fmt::format("{}: {}", setting.variable, error.what()));
+      throw BadSetting(os::format("{}: {}", setting.variable, error.what()));
     }
   }
   return settings;

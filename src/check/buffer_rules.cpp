@@ -1,11 +1,11 @@
 #include "check/buffer_rules.hpp"
 
-#include <fmt/format.h>
 #include <isa-l/crc.h>
 
 #include "check/names.hpp"
 #include "check/objects.hpp"
 #include "check/reasons.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -60,15 +60,15 @@ class BufferRules::SendUser final : public MemoryRules::User {
   [[nodiscard]] bool has_landed() const override { return retired_ && request_.fetch != 0; }
 
   [[nodiscard]] std::string title() const override {
-    return fmt::format("{} of {}", name_of(kOpcodes, request_.opcode),
-                       counted(request_.length, "byte"));
+    return os::format("{} of {}", name_of(kOpcodes, request_.opcode),
+                      counted(request_.length, "byte"));
   }
 
   [[nodiscard]] Detail detail() const override {
     return rules_.checker_.reporter.detail(
         "request",
-        fmt::format("wr_id {} on {}, {}", request_.id, name_of_qp(rules_.qp_),
-                    describe_process(getpid())),
+        os::format("wr_id {} on {}, {}", request_.id, name_of_qp(rules_.qp_),
+                   describe_process(getpid())),
         "posted", site);
   }
 
@@ -239,8 +239,8 @@ void BufferRules::report_change(const Posted& request, const char* action) {
             ? "; the program may have seen the result arrive by then"
             : "; something came from the peer meanwhile, so it may have been delivered by then";
     return Finding{
-        fmt::format("the buffer of {} at {:#x} changed before the request was retired{}",
-                    user.title(), bytes.begin, mild ? excuse : ""),
+        os::format("the buffer of {} at {:#x} changed before the request was retired{}",
+                   user.title(), bytes.begin, mild ? excuse : ""),
         {user.detail(),
          checker_.reporter.detail("change", "made before this call", action, checker_.here()),
          help(fetches ? kFetchRemedy : kSendRemedy)}};
@@ -276,8 +276,8 @@ void BufferRules::check_before_result(Posted& request) {
   checker_.reporter.report({Rule::kReadTargetChanged, request.site, {}, mild}, [&] {
     const SendUser user(*this, request);
     return Finding{
-        fmt::format("the buffer of {} at {:#x} changed before the result came and overwrote it{}",
-                    user.title(), bytes.begin, mild ? "; a peer may have made the change" : ""),
+        os::format("the buffer of {} at {:#x} changed before the result came and overwrote it{}",
+                   user.title(), bytes.begin, mild ? "; a peer may have made the change" : ""),
         {user.detail(), help(kFetchRemedy)}};
   });
 }

@@ -1,6 +1,6 @@
 #include "check/chaos_log.hpp"
 
-#include <fmt/format.h>
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -33,13 +33,12 @@ void log_chaos(Process& process, ChaosAct act, Site site,
   const auto kind = static_cast<size_t>(act);
   process.reporter.note_chaos(kind, site, [&] {
     Finding finding{
-        fmt::format(
-            "the command failed under chaos, whose choices --chaos={} repeats; here is what "
-            "chaos did last, newest first",
-            process.chaos_seed),
-        {process.reporter.detail(
-            "chaos", fmt::format("{}; {}", kActs[kind].text, describe_process(getpid())),
-            kActs[kind].action, site)}};
+        os::format("the command failed under chaos, whose choices --chaos={} repeats; here is what "
+                   "chaos did last, newest first",
+                   process.chaos_seed),
+        {process.reporter.detail("chaos",
+                                 os::format("{}; {}", kActs[kind].text, describe_process(getpid())),
+                                 kActs[kind].action, site)}};
     if (more) more(finding);
     return finding;
   });

@@ -1,12 +1,12 @@
 #include "check/checker.hpp"
 
-#include <fmt/format.h>
 #include <sys/resource.h>
 
 #include "check/cq_rules.hpp"
 #include "check/path_rules.hpp"
 #include "check/qp_rules.hpp"
 #include "check/reasons.hpp"
+#include "os/format.hpp"
 #include "os/memory_lock.hpp"
 
 namespace hv::check {
@@ -92,9 +92,9 @@ void Checker::registered(const mr::Region& region) {
   // With no site, so that the later regions are repeats.
   reporter.report({Rule::kMemlockLimit}, [&] {
     Finding finding{
-        fmt::format("{} bytes are registered, and RLIMIT_MEMLOCK is {}; hardware would give an "
-                    "unprivileged process ENOMEM",
-                    locked, limit.rlim_cur)};
+        os::format("{} bytes are registered, and RLIMIT_MEMLOCK is {}; hardware would give an "
+                   "unprivileged process ENOMEM",
+                   locked, limit.rlim_cur)};
     own.describe_region(finding.details, region.lkey());
     finding.details.push_back(
         help("raise it with `ulimit -l unlimited`, or --ulimit memlock=-1 in Docker"));

@@ -1,7 +1,6 @@
 #include "check/collector_client.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <poll.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -12,6 +11,7 @@
 #include "check/stacks.hpp"
 #include "os/clock.hpp"
 #include "os/complain.hpp"
+#include "os/format.hpp"
 #include "os/process.hpp"
 #include "os/unix_socket.hpp"
 
@@ -65,7 +65,7 @@ Finding from_this_process(Finding finding) {
 }
 
 std::string process_name(pid_t pid) {
-  const std::string name = start_of_file(fmt::format("/proc/{}/comm", os::id_in_proc(pid)), 64);
+  const std::string name = start_of_file(os::format("/proc/{}/comm", os::id_in_proc(pid)), 64);
   if (!name.empty()) return name.substr(0, name.size() - 1);
   return pid == getpid() ? program_invocation_short_name : "ended";
 }

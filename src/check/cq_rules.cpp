@@ -1,12 +1,11 @@
 #include "check/cq_rules.hpp"
 
-#include <fmt/format.h>
-
 #include <set>
 
 #include "check/names.hpp"
 #include "check/objects.hpp"
 #include "check/reasons.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -61,10 +60,10 @@ void CqRules::report_purge() {
   reporter.report({Rule::kStaleCompletions, purge.site, fault, false, !purge.was_connected}, [&] {
     const char* action = purge.destroyed ? "destroyed" : "reset";
     return Finding{
-        fmt::format("a QP was {} with {} in a CQ that is still polled; this device removes such "
-                    "completions, and some devices still deliver them",
-                    action, counted(purge.count, "unpolled completion")),
-        {reporter.detail("qp", fmt::format("QP {:#x}, {}", purge.qpn, describe_process(getpid())),
+        os::format("a QP was {} with {} in a CQ that is still polled; this device removes such "
+                   "completions, and some devices still deliver them",
+                   action, counted(purge.count, "unpolled completion")),
+        {reporter.detail("qp", os::format("QP {:#x}, {}", purge.qpn, describe_process(getpid())),
                          action, purge.site),
          describe_object(reporter, cq_), reporter.detail("", "", "polled", checker_.here()),
          help("move the QP to ERR and poll all of its completions first, or keep what their wr_ids "
@@ -87,7 +86,7 @@ Finding CqRules::describe_overrun() {
     total += depth;
     if (finding.details.size() > kMostListed) return;
     finding.details.push_back(
-        {"queue", fmt::format("{} of {}, depth {}", queue, name_of_qp(qp), depth)});
+        {"queue", os::format("{} of {}, depth {}", queue, name_of_qp(qp), depth)});
   };
   const std::lock_guard held(checker_.mutex);
   for (auto [feeder, end] = checker_.feeders.equal_range(&cq_); feeder != end; ++feeder) {
@@ -100,8 +99,8 @@ Finding CqRules::describe_overrun() {
       add(qp, "SRQ", srq->receives.shape().depth);
     }
   }
-  finding.message = fmt::format("a CQ of size {} has overrun; the queues that feed it can hold {}",
-                                cq_.cqe, counted(total, "request"));
+  finding.message = os::format("a CQ of size {} has overrun; the queues that feed it can hold {}",
+                               cq_.cqe, counted(total, "request"));
   finding.details.push_back(
       {"result", "IBV_EVENT_CQ_ERR; completions are lost, and its QPs go to error"});
   add_help(finding, kOverrun);

@@ -1,5 +1,4 @@
 // Explains the requests and receives of a QP that are refused, fail, are dropped or have to wait.
-#include <fmt/format.h>
 
 #include <set>
 #include "check/names.hpp"
@@ -8,6 +7,7 @@
 #include "check/qp_rules.hpp"
 #include "check/reasons.hpp"
 #include "check/refusals.hpp"
+#include "os/format.hpp"
 #include "transport/rules/responder_rules.hpp"
 
 namespace hv::check {
@@ -23,19 +23,19 @@ std::string explain_access(const Fault& fault, const ibv_sge& bytes, const Proce
                            const ProcessView& own) {
   if (fault.reason == Reason::kOutOfRange) {
     const auto start = static_cast<int64_t>(fault.seen - bytes.length);
-    return start < 0 ? fmt::format("begins {} before its region",
-                                   counted(-static_cast<uint64_t>(start), "byte"))
-                     : fmt::format("ends {} past its region",
-                                   counted(fault.seen - fault.allowed, "byte"));
+    return start < 0
+               ? os::format("begins {} before its region",
+                            counted(-static_cast<uint64_t>(start), "byte"))
+               : os::format("ends {} past its region", counted(fault.seen - fault.allowed, "byte"));
   }
   if (fault.reason != Reason::kUnknownKey || !owner) return "failed: " + explain(fault);
   const bool remote = fault.subject == std::string_view("rkey");
   const std::string whose =
-      owner->region(bytes.lkey) ? fmt::format("is the {} of its region", remote ? "lkey" : "rkey")
+      owner->region(bytes.lkey) ? os::format("is the {} of its region", remote ? "lkey" : "rkey")
       : owner->tombstone(bytes.lkey) ? "belongs to a region that has been deregistered"
       : own.region(bytes.lkey)       ? "belongs to this process, and not to the peer"
                                      : "is not the key of any region";
-  return fmt::format("failed: {} {:#x} {}", fault.subject, bytes.lkey, whose);
+  return os::format("failed: {} {:#x} {}", fault.subject, bytes.lkey, whose);
 }
 
 // A Fault's subject must last, and findings are told apart by its address.
@@ -174,13 +174,13 @@ void QpRules::describe_connection(Finding& finding, Rule rule, const ProcessView
   if (is_unreachable) finding.details.push_back(checker_.own.describe_qp("qp", qp_.number()));
   if (is_reliable(qp_.type()) && (is_unreachable || rule == Rule::kNoReceivePosted)) {
     finding.details.push_back(
-        {"path", fmt::format("to {}, first sq_psn {:#x}, timeout {}, retry_cnt {}, rnr_retry {}",
-                             qp_.address().destination.text(), first_psn_, attr.timeout,
-                             attr.retry_cnt, attr.rnr_retry)});
+        {"path", os::format("to {}, first sq_psn {:#x}, timeout {}, retry_cnt {}, rnr_retry {}",
+                            qp_.address().destination.text(), first_psn_, attr.timeout,
+                            attr.retry_cnt, attr.rnr_retry)});
   }
   finding.details.push_back(
       peer ? peer->describe_qp("peer", peer_qpn)
-           : Detail{"peer", fmt::format("QP {:#x}, whose process this one cannot see", peer_qpn)});
+           : Detail{"peer", os::format("QP {:#x}, whose process this one cannot see", peer_qpn)});
 }
 
 Hang QpRules::report_failure(const Posted& request, const Outcome& outcome, Ending ending,
@@ -202,13 +202,13 @@ Hang QpRules::report_failure(const Posted& request, const Outcome& outcome, Endi
     const std::string cause = std::string_view(fault.subject) == kOneSidedWire.subject
                                   ? explain_one_sided_wire(qp_.record())
                                   : explain(fault);
-    Finding finding{fmt::format("{} {}: {}", title(request), verb, cause), {describe(request)}};
+    Finding finding{os::format("{} {}: {}", title(request), verb, cause), {describe(request)}};
     if (status == IBV_WC_LOC_PROT_ERR && is_about_key(fault) &&
         outcome.sge < request.buffers.size()) {
       const ibv_sge& sge = request.buffers[outcome.sge];
       finding.message = title(request) + " " + explain_access(fault, sge, &own, own);
-      finding.details.push_back({"sge", fmt::format("sg_list[{}]: {:#x} + {} bytes, lkey {:#x}",
-                                                    outcome.sge, sge.addr, sge.length, sge.lkey)});
+      finding.details.push_back({"sge", os::format("sg_list[{}]: {:#x} + {} bytes, lkey {:#x}",
+                                                   outcome.sge, sge.addr, sge.length, sge.lkey)});
       own.describe_region(finding.details, sge.lkey);
       if (fault.reason == Reason::kRegionAccess &&
           (fault.seen & ~fault.allowed & IBV_ACCESS_REMOTE_WRITE)) {
@@ -219,14 +219,14 @@ Hang QpRules::report_failure(const Posted& request, const Outcome& outcome, Endi
     } else if (rule == Rule::kRemoteAccess && is_about_key(fault)) {
       const ibv_sge& bytes = request.remote;
       finding.message = title(request) + " " + explain_access(fault, bytes, peer.get(), own);
-      finding.details.push_back({"target", fmt::format("{:#x} + {} bytes, rkey {:#x}", bytes.addr,
-                                                       bytes.length, bytes.lkey)});
+      finding.details.push_back({"target", os::format("{:#x} + {} bytes, rkey {:#x}", bytes.addr,
+                                                      bytes.length, bytes.lkey)});
       if (peer) peer->describe_region(finding.details, bytes.lkey);
     } else if (rule != Rule::kInjectedFault && status != IBV_WC_LOC_LEN_ERR &&
                !is_local(request.opcode)) {
       if (rule == Rule::kLocalAccess)
         finding.message =
-            fmt::format("{} met a bad SGE in the peer's receive: {}", title(request), cause);
+            os::format("{} met a bad SGE in the peer's receive: {}", title(request), cause);
       describe_connection(finding, rule, peer.get(), request.peer_qpn);
     }
 
@@ -234,8 +234,8 @@ Hang QpRules::report_failure(const Posted& request, const Outcome& outcome, Endi
                                         ? reset_that_lost_receives(peer.get(), request.peer_qpn)
                                         : nullptr;
     if (reset) {
-      finding.message += fmt::format(" since a reset of the peer's QP discarded its {}",
-                                     counted(reset->discarded_receives, "receive"));
+      finding.message += os::format(" since a reset of the peer's QP discarded its {}",
+                                    counted(reset->discarded_receives, "receive"));
       finding.details.push_back({"", "", "reset", peer->stack(reset->reset)});
     }
     finding.details.push_back({"result", result});
@@ -271,8 +271,8 @@ void QpRules::waits(uint32_t count, const Outcome& outcome) {
     return;
   request->is_overdue = true;
   request->hang = report_failure(*request, outcome, Ending::kWaitsForEver,
-                                 fmt::format("it has waited for a second, and {} sets no limit",
-                                             no_receive ? "rnr_retry 7" : "timeout 0"));
+                                 os::format("it has waited for a second, and {} sets no limit",
+                                            no_receive ? "rnr_retry 7" : "timeout 0"));
 }
 
 void QpRules::dropped(uint32_t count, const Fault& fault) {
@@ -297,10 +297,10 @@ void QpRules::finished(uint32_t count, const Outcome& outcome) {
   const size_t later = posted_.size() - (count - retired_);
   report_failure(
       *request, outcome, Ending::kFailed,
-      fmt::format("{}; the QP is now in {}, and {} flushed", status_name(outcome.status),
-                  is_reliable(qp_.type()) ? "error" : "SQE",
-                  later == 0 ? "later requests are"
-                             : counted(later, "later request") + (later == 1 ? " is" : " are")));
+      os::format("{}; the QP is now in {}, and {} flushed", status_name(outcome.status),
+                 is_reliable(qp_.type()) ? "error" : "SQE",
+                 later == 0 ? "later requests are"
+                            : counted(later, "later request") + (later == 1 ? " is" : " are")));
 }
 
 void QpRules::send_refused(const ibv_send_wr& wr, int error, const Fault& fault) {
@@ -309,7 +309,7 @@ void QpRules::send_refused(const ibv_send_wr& wr, int error, const Fault& fault)
   reporter_.report({Rule::kBadCall, site, fault}, [&] {
     Finding finding = describe_refusal(reporter_, site, error, fault);
     finding.details.front().text =
-        fmt::format("wr_id {} on {} {}", wr.wr_id, name_of_qp(qp_), finding.details.front().text);
+        os::format("wr_id {} on {} {}", wr.wr_id, name_of_qp(qp_), finding.details.front().text);
     return finding;
   });
 }
@@ -322,20 +322,20 @@ void QpRules::report_full_queue(Site site, const Fault& fault) {
     const uint32_t done = finished_ - retired_;
     const std::string state =
         jammed ? "none of its requests is signaled, so it can never drain"
-               : fmt::format("{} in flight, {} done but not polled", posted_.size() - done, done);
-    Finding finding{fmt::format("{} gives ENOMEM: the send queue of depth {} is full; {}",
-                                verb_of(call), fault.allowed, state),
+               : os::format("{} in flight, {} done but not polled", posted_.size() - done, done);
+    Finding finding{os::format("{} gives ENOMEM: the send queue of depth {} is full; {}",
+                               verb_of(call), fault.allowed, state),
                     {reporter_.call_detail(site), describe_object(reporter_, qp_)}};
     if (call->accepted > 0) {
       finding.details.push_back(
-          {"list", fmt::format("the call accepted its first {}; a retry must resume at bad_wr",
-                               counted(call->accepted, "request"))});
+          {"list", os::format("the call accepted its first {}; a retry must resume at bad_wr",
+                              counted(call->accepted, "request"))});
     }
     if (!posted_.empty()) finding.details.push_back(describe(posted_.front(), "oldest"));
     if (!jammed) return add_help(finding, fault), finding;
     finding.details.push_back(help(
-        fmt::format("set IBV_SEND_SIGNALED on at least one request in {}, and poll its completion",
-                    fault.allowed)));
+        os::format("set IBV_SEND_SIGNALED on at least one request in {}, and poll its completion",
+                   fault.allowed)));
     return finding;
   });
 }
@@ -349,8 +349,8 @@ void QpRules::check_receive(const queue::Completion& completion) {
   const std::span sges(receive.sges.data(), receive.num_sge);
   const auto user = [&] {
     return reporter_.detail("receive",
-                            fmt::format("wr_id {} on {}, {}", completion.wr_id, name_of_qp(qp_),
-                                        describe_process(getpid())),
+                            os::format("wr_id {} on {}, {}", completion.wr_id, name_of_qp(qp_),
+                                       describe_process(getpid())),
                             "posted", site);
   };
   // BufferRules reports the pages that it finds lost.
@@ -384,8 +384,8 @@ void QpRules::rejected(const ibv_send_wr& wr, const Fault& fault) {
   const SendRecord request(wr);
   reporter_.report({rule_for(fault, IBV_WC_SUCCESS, nullptr, 0), created_, fault}, [&] {
     ProcessView& own = checker_.own;
-    Finding finding{fmt::format("a peer's {} {}", title(request),
-                                explain_access(fault, request.remote, &own, own)),
+    Finding finding{os::format("a peer's {} {}", title(request),
+                               explain_access(fault, request.remote, &own, own)),
                     {own.describe_qp("qp", qp_.number())}};
     if (is_about_key(fault)) own.describe_region(finding.details, request.remote.lkey);
     finding.details.push_back({"result", is_reliable(qp_.type())

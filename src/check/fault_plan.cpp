@@ -91,8 +91,7 @@ int errno_in(const std::string& word) {
   for (int error = 1; error <= kLastErrno; ++error) {
     if (same_name(word, errno_name(error)) || word == std::to_string(error)) return error;
   }
-  throw BadSetting(
-      fmt::format("{:?} is not an errno, such as ENOMEM, EINVAL, EAGAIN or EIO", word));
+  throw BadSetting(os::format("{:?} is not an errno, such as ENOMEM, EINVAL, EAGAIN or EIO", word));
 }
 
 int status_in(std::string_view word) {
@@ -110,7 +109,7 @@ FaultSpec::When when_in(const std::string& text) {
   if (const auto count = number_in<uint64_t>(text.substr(0, text.size() - onwards)); count > 0U) {
     return {*count, onwards ? UINT64_MAX : *count};
   }
-  throw BadSetting(fmt::format(
+  throw BadSetting(os::format(
       "{:?} does not say when; write 3 for the third time, 3+ from then on, a time such as 500ms "
       "or 2s, or a chance from 0% to 100%",
       text));
@@ -131,7 +130,7 @@ void add_spec(FaultPlan& plan, std::string what) {
   const std::optional<std::string> when = cut(what, '@');
   const std::optional<std::string> value = cut(what, '=');
   const auto needed = [&](const char* example) -> const std::string& {
-    if (!value) throw BadSetting(fmt::format("it needs a value, as in {}={}", what, example));
+    if (!value) throw BadSetting(os::format("it needs a value, as in {}={}", what, example));
     return *value;
   };
   if (what == "seed" && !when) {
@@ -145,7 +144,7 @@ void add_spec(FaultPlan& plan, std::string what) {
   FaultSpec spec = subject_in(what);
   spec.device = device;
   if (!device.empty() && spec.kind > FaultKind::kPortDown && spec.kind != FaultKind::kRequest) {
-    throw BadSetting(fmt::format("{} strikes the whole process, so it takes no device", what));
+    throw BadSetting(os::format("{} strikes the whole process, so it takes no device", what));
   }
   if (spec.kind == FaultKind::kVerb) {
     spec.result = errno_in(needed("ENOMEM"));
@@ -154,9 +153,9 @@ void add_spec(FaultPlan& plan, std::string what) {
   } else if (spec.kind == FaultKind::kDelay || (spec.kind == FaultKind::kPortDown && value)) {
     spec.duration = time_in(needed("10ms"));
     if (!spec.duration)
-      throw BadSetting(fmt::format("{:?} is not a time, such as 50us, 10ms or 2s", *value));
+      throw BadSetting(os::format("{:?} is not a time, such as 50us, 10ms or 2s", *value));
   } else if (value) {
-    throw BadSetting(fmt::format("{0} takes no value; to say when, write as in {0}@5%", what));
+    throw BadSetting(os::format("{0} takes no value; to say when, write as in {0}@5%", what));
   }
   if (when) spec.when = when_in(*when);
   plan.specs.push_back(spec);
@@ -170,7 +169,7 @@ FaultPlan FaultPlan::parse(std::string_view text) {
     try {
       add_spec(plan, spec);
     } catch (const BadSetting& bad) {
-      throw BadSetting(fmt::format("in {:?}: {}", spec, bad.what()));
+      throw BadSetting(os::format("in {:?}: {}", spec, bad.what()));
     }
   }
   return plan;
@@ -183,8 +182,8 @@ void FaultPlan::require_devices(const Settings& settings) const {
   if (names.empty()) names.emplace_back(kDefaultDeviceName);
   for (const FaultSpec& spec : specs) {
     if (spec.device.empty() || std::ranges::count(names, spec.device) != 0) continue;
-    throw BadSetting(fmt::format("--fault names the device {:?}, but the devices are {}",
-                                 spec.device, fmt::join(names, ", ")));
+    throw BadSetting(os::format("--fault names the device {:?}, but the devices are {}",
+                                spec.device, fmt::join(names, ", ")));
   }
 }
 

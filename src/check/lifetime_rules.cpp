@@ -1,11 +1,11 @@
 #include "check/lifetime_rules.hpp"
 
-#include <fmt/format.h>
 #include <pthread.h>
 
 #include <unordered_map>
 
 #include "check/reasons.hpp"
+#include "os/format.hpp"
 #include "verbs/context.hpp"
 
 namespace hv::check {
@@ -127,8 +127,8 @@ class LifetimeRules final : public verbs::Observer {
       checker_.reporter.report({Rule::kObjectsPiledUp, site}, [&] {
         const std::string_view kind = pile.first.second;
         return Finding{
-            fmt::format("{} ibv_{} objects from one place are still alive when {}", pile.second,
-                        kind == "channel" ? "comp_channel" : kind, when),
+            os::format("{} ibv_{} objects from one place are still alive when {}", pile.second,
+                       kind == "channel" ? "comp_channel" : kind, when),
             {checker_.reporter.detail("objects", "in " + describe_process(getpid()), "made", site),
              help("destroy each one when it is no longer needed, also after a failed attempt; an "
                   "adapter has only so many")}};
@@ -138,9 +138,9 @@ class LifetimeRules final : public verbs::Observer {
 
   Finding describe_fork(uint32_t lkey, uintptr_t page) {
     Finding finding{
-        fmt::format("the program forks after ibv_fork_init, and a region shares its page at {:#x} "
-                    "with other data; where that call takes effect, the child lacks the whole page",
-                    page)};
+        os::format("the program forks after ibv_fork_init, and a region shares its page at {:#x} "
+                   "with other data; where that call takes effect, the child lacks the whole page",
+                   page)};
     checker_.own.describe_region(finding.details, lkey);
     finding.details.push_back(checker_.reporter.detail("fork", "in " + describe_process(getpid()),
                                                        "called", checker_.here()));

@@ -1,11 +1,10 @@
 #include "check/list_rules.hpp"
 
-#include <fmt/format.h>
-
 #include "base/opcodes.hpp"
 #include "check/names.hpp"
 #include "check/reasons.hpp"
 #include "check/refusals.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -57,9 +56,9 @@ void check_any_list(Reporter& reporter, const void* queue, const Wr* head, const
       const Site site = reporter.stacks.here();
       reporter.report({Rule::kRepostedList, site, {}, kMild}, [&] {
         return Finding{
-            fmt::format("{} is given a list again from its head, although an earlier call accepted "
-                        "its first {}",
-                        verb_of(verbs::Call::current), counted(last.accepted, "request")),
+            os::format("{} is given a list again from its head, although an earlier call accepted "
+                       "its first {}",
+                       verb_of(verbs::Call::current), counted(last.accepted, "request")),
             {reporter.call_detail(site),
              reporter.detail("earlier", "the call that failed part of the way", "made", last.site),
              help("resume at bad_wr; the requests before it are in the queue already, and would "

@@ -1,19 +1,18 @@
 #include "check/memory_rules.hpp"
 
-#include <fmt/format.h>
-
 #include "check/buffer_rules.hpp"
 #include "check/names.hpp"
 #include "check/reasons.hpp"
 #include "check/sanitizers.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
 
 Detail describe_block(const ProcessView& owner, const FreeLog::Block& block) {
   return {"block",
-          fmt::format("{:#x} + {} bytes, {}", block.bytes.begin, block.bytes.size(),
-                      describe_process(owner.pid)),
+          os::format("{:#x} + {} bytes, {}", block.bytes.begin, block.bytes.size(),
+                     describe_process(owner.pid)),
           "freed", owner.journal()->frees.stack(block)};
 }
 
@@ -30,8 +29,8 @@ std::string MemoryRules::ReceiveUser::title() const {
 }
 
 Detail MemoryRules::ReceiveUser::detail() const {
-  return reporter_.detail(
-      "receive", fmt::format("wr_id {}, {}", wr_id_, describe_process(getpid())), "posted", site);
+  return reporter_.detail("receive", os::format("wr_id {}, {}", wr_id_, describe_process(getpid())),
+                          "posted", site);
 }
 
 // A peer's one-sided request, as its target sees it. The post has no site in this process, so the
@@ -55,7 +54,7 @@ class MemoryRules::PeerUser final : public User {
     if (peer && peer->journal() && peer->qp(peer_qpn).dest_qpn == qpn_) {
       const Journal::QpEntry& entry = peer->journal()->qps[index_of(peer_qpn)];
       if ((bytes_ & os::Range{entry.target_begin, entry.target_end}) == bytes_) {
-        return {"request", fmt::format("on QP {:#x}, {}", peer_qpn, describe_process(peer->pid)),
+        return {"request", os::format("on QP {:#x}, {}", peer_qpn, describe_process(peer->pid)),
                 "posted", peer->stack(entry.posted)};
       }
     }
@@ -93,8 +92,8 @@ void MemoryRules::deregistering(const mr::Region& region) {
   const Site site = checker.here();
   // Routine: a registration cache hears of an unmapping only after it.
   checker.reporter.report({Rule::kUnmappedWhileRegistered, site, {}, true, true}, [&] {
-    Finding finding{fmt::format("a region is deregistered after its page at {:#x} was {}",
-                                loss->address, loss->how),
+    Finding finding{os::format("a region is deregistered after its page at {:#x} was {}",
+                               loss->address, loss->how),
                     {checker.reporter.call_detail(site)}};
     describe_lost_block(finding, checker.own, loss->address);
     checker.own.describe_region(finding.details, region.lkey());
@@ -145,9 +144,9 @@ bool MemoryRules::check_pages(ProcessView& owner, const ibv_sge& bytes, const Us
   const std::optional<ProcessView::Loss> loss = owner.find_loss(bytes);
   if (!loss) return false;
   checker.reporter.report({Rule::kUnmappedWhileRegistered, user.site}, [&] {
-    Finding finding{fmt::format("a region is used after its page at {:#x} was {}; hardware would "
-                                "go on using the old page",
-                                loss->address, loss->how),
+    Finding finding{os::format("a region is used after its page at {:#x} was {}; hardware would "
+                               "go on using the old page",
+                               loss->address, loss->how),
                     {user.detail()}};
     describe_lost_block(finding, owner, loss->address);
     owner.describe_region(finding.details, bytes.lkey);
@@ -176,9 +175,9 @@ void MemoryRules::report_freed(ProcessView& owner, const ProcessView::Bytes& byt
   checker.reporter.report({Rule::kUseAfterFree, user.site}, [&] {
     const os::Range both = bytes.addresses & block.bytes;
     Finding finding{
-        fmt::format("{} touches {} at {:#x}, in a heap block that {}", user.title(),
-                    counted(both.size(), "byte"), both.begin,
-                    after_post ? "was freed before the completion was polled" : "has been freed"),
+        os::format("{} touches {} at {:#x}, in a heap block that {}", user.title(),
+                   counted(both.size(), "byte"), both.begin,
+                   after_post ? "was freed before the completion was polled" : "has been freed"),
         {user.detail(), describe_block(owner, block)}};
     owner.describe_region(finding.details, bytes.region->lkey);
     finding.details.push_back(help(
@@ -201,8 +200,8 @@ bool MemoryRules::check_addressable(const ProcessView::Bytes& bytes, const User&
   if (!address) return false;
   checker.reporter.report({Rule::kUnaddressableBuffer, user.site}, [&] {
     Surroundings around = surroundings_of(*address, checker.reporter, user.has_landed());
-    Finding finding{fmt::format("{} touches {:#x}, which {} says is {}", user.title(), *address,
-                                tool_, around.place.empty() ? "not addressable" : around.place),
+    Finding finding{os::format("{} touches {:#x}, which {} says is {}", user.title(), *address,
+                               tool_, around.place.empty() ? "not addressable" : around.place),
                     {user.detail()}};
     std::ranges::move(around.details, std::back_inserter(finding.details));
     checker.own.describe_region(finding.details, bytes.region->lkey);

@@ -1,10 +1,10 @@
 #include "check/names.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
+
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -77,10 +77,10 @@ std::string names_of_bits(Names names, uint64_t bits) {
   std::string text;
   for (uint64_t bit = 0; bit < names.size(); ++bit) {
     if (!(bits >> bit & 1) || !has_name(names, bit)) continue;
-    text += fmt::format("|{}", names[bit]);
+    text += os::format("|{}", names[bit]);
     bits ^= uint64_t{1} << bit;
   }
-  if (bits != 0) text += fmt::format("|{:#x}", bits);
+  if (bits != 0) text += os::format("|{:#x}", bits);
   return text.empty() ? "0" : text.substr(1);
 }
 
@@ -97,12 +97,12 @@ bool same_name(std::string_view a, std::string_view b) {
 }
 
 std::string printable(std::string_view text) {
-  const std::string quoted = fmt::format("{:?}", text);
+  const std::string quoted = os::format("{:?}", text);
   return quoted.substr(1, quoted.size() - 2);
 }
 
 std::string counted(uint64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+  return os::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 }  // namespace hv::check

@@ -1,10 +1,9 @@
 #include "check/objects.hpp"
 
-#include <fmt/format.h>
-
 #include <set>
 
 #include "check/names.hpp"
+#include "os/format.hpp"
 #include "verbs/qp.hpp"
 
 namespace hv::check {
@@ -37,7 +36,7 @@ std::string joined(const std::vector<std::string>& parts) {
 
 std::string name_of_qp(const verbs::Qp& qp) {
   const DeviceInfo& device = qp.device().info;
-  return fmt::format("QP {:#x}{}", qp.number(), device.named ? " of " + device.name : "");
+  return os::format("QP {:#x}{}", qp.number(), device.named ? " of " + device.name : "");
 }
 
 std::string_view noun_for(const verbs::Object& object) {
@@ -54,11 +53,11 @@ Detail describe_object(Reporter& reporter, const verbs::Object& object, std::str
   const uint32_t number = object.listed ? object.listed->number() : 0;
   std::string text(noun_for(object));
   if (kind == "qp") {
-    text += fmt::format(" {:#x}", number);
+    text += os::format(" {:#x}", number);
   } else if (kind == "mr") {
-    text += fmt::format(" with lkey {:#x}", number);
+    text += os::format(" with lkey {:#x}", number);
   } else if (number != 0) {
-    text += fmt::format(" {}", number);
+    text += os::format(" {}", number);
   }
   return reporter.detail(label.empty() ? std::string(kind) : std::move(label),
                          text + ", " + describe_process(getpid()), "created", object.mark);
@@ -80,8 +79,8 @@ std::string describe_users(Reporter& reporter, const verbs::Object& used, Findin
   parts.reserve(counts.size());
   for (const auto& [noun, count] : counts) parts.push_back(counted(count, noun));
   // Another thread may have destroyed the users since the refusal.
-  return fmt::format("{} still use{} the {}", parts.empty() ? "other objects" : joined(parts),
-                     users.size() == 1 ? "s" : "", noun_for(used));
+  return os::format("{} still use{} the {}", parts.empty() ? "other objects" : joined(parts),
+                    users.size() == 1 ? "s" : "", noun_for(used));
 }
 
 }  // namespace hv::check

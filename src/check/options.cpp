@@ -20,13 +20,13 @@ Options::Options(const Settings& settings)
       std::optional<Level>& chosen =
           levels.at(choose(id, "a rule", column(kRules, &RuleEntry::id)));
       if (chosen && chosen != level)
-        throw BadSetting(fmt::format("{} is both allowed and denied", id));
+        throw BadSetting(os::format("{} is both allowed and denied", id));
       chosen = level;
     }
   }
   if (chaos && !chaos_seed && settings.chaos != "random") {
     throw BadSetting(
-        fmt::format("{:?} is not a seed; give a whole number, random or off", settings.chaos));
+        os::format("{:?} is not a seed; give a whole number, random or off", settings.chaos));
   }
   if (profile.infiniband && (settings.wire || !settings.pcap.empty())) {
     throw BadSetting("InfiniBand has no RoCE packets, so it does not go with --wire or --pcap");
@@ -39,7 +39,7 @@ Options::Options(const Settings& settings)
 uint64_t random_seed() { return os::random_bits() % 1'000'000'000; }
 
 std::string seed_message(uint64_t seed) {
-  return fmt::format("hostverbs: chaos seed {0}; repeat it with --chaos={0}\n", seed);
+  return os::format("hostverbs: chaos seed {0}; repeat it with --chaos={0}\n", seed);
 }
 
 }  // namespace hv::check

@@ -1,10 +1,9 @@
 #include "check/path_rules.hpp"
 
-#include <fmt/format.h>
-
 #include "check/names.hpp"
 #include "check/objects.hpp"
 #include "check/reasons.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -40,9 +39,9 @@ void check_gid_type(Reporter& reporter, const queue::AddressVector& path, Site s
   if (!path.roce_v1) return;
   reporter.report({Rule::kRoceV1Gid, site}, [&] {
     return Finding{
-        fmt::format("sgid_index names a RoCE v1 GID, for {}; its packets cross no router, "
-                    "and a peer that uses RoCE v2 drops them",
-                    path.source.text()),
+        os::format("sgid_index names a RoCE v1 GID, for {}; its packets cross no router, "
+                   "and a peer that uses RoCE v2 drops them",
+                   path.source.text()),
         {user(), help(kRoceV1Remedy)}};
   });
 }
@@ -80,9 +79,9 @@ void check_read_depth(Reporter& reporter, const QpEnd& requester, const QpEnd& r
     if (std::string_view(requester.label) == "peer")
       std::swap(reader, target);  // The first detail has the finding's own stack.
     return Finding{
-        fmt::format("a QP's max_rd_atomic is {}, and its peer's max_dest_rd_atomic is only {}; "
-                    "hardware fails the connection if more reads and atomics are in flight",
-                    issued, served),
+        os::format("a QP's max_rd_atomic is {}, and its peer's max_dest_rd_atomic is only {}; "
+                   "hardware fails the connection if more reads and atomics are in flight",
+                   issued, served),
         {reader, target, help(kReadDepthRemedy)}};
   });
 }

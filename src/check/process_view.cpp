@@ -1,12 +1,11 @@
 #include "check/process_view.hpp"
 
-#include <fmt/format.h>
-
 #include <cstring>
 
 #include "check/names.hpp"
 #include "check/reporter.hpp"
 #include "mr/memory_events.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 
@@ -114,9 +113,9 @@ std::optional<ProcessView::Loss> ProcessView::look(const KeyEntry& entry, os::Ra
 
 void ProcessView::describe_region(std::vector<Detail>& details, uint32_t key) const {
   const auto line = [&](const auto& one, const std::string& more) {
-    return fmt::format("lkey {:#x}, rkey {:#x}, {:#x} + {} bytes, {}{}", uint32_t{one.lkey},
-                       uint32_t{one.rkey}, uint64_t{one.iova}, uint64_t{one.length}, more,
-                       describe_process(pid));
+    return os::format("lkey {:#x}, rkey {:#x}, {:#x} + {} bytes, {}{}", uint32_t{one.lkey},
+                      uint32_t{one.rkey}, uint64_t{one.iova}, uint64_t{one.length}, more,
+                      describe_process(pid));
   };
   if (const KeyEntry* entry = region(key)) {
     // Relaxed: region() has read it with acquire.
@@ -136,19 +135,19 @@ Detail ProcessView::describe_qp(std::string label, uint32_t qpn) const {
   const shm::QpRecord& record = qp(qpn);
   if (!alive() || record.type == 0) {
     return {std::move(label),
-            fmt::format("{} {} QP {:#x}", describe_process(pid), alive() ? "has no" : "had", qpn)};
+            os::format("{} {} QP {:#x}", describe_process(pid), alive() ? "has no" : "had", qpn)};
   }
   const ibv_qp_state state = record.load_state();
   // As in name_of_qp().
   const std::string device =
       record.device != 0 ? " of " + printable(shared.device_name(record)) : "";
-  std::string text = fmt::format("{} QP {:#x}{} in {}, ", name_of(kQpTypes, record.type), qpn,
-                                 device, name_of(kQpStates, state));
+  std::string text = os::format("{} QP {:#x}{} in {}, ", name_of(kQpTypes, record.type), qpn,
+                                device, name_of(kQpStates, state));
   if (record.type == IBV_QPT_UD) {
-    text += fmt::format("qkey {:#x}, ", uint32_t{record.qkey});
+    text += os::format("qkey {:#x}, ", uint32_t{record.qkey});
   } else if (state >= IBV_QPS_RTR) {
-    text += fmt::format("dest_qp_num {:#x}, rq_psn {:#x}, MTU {}, ", uint32_t{record.dest_qpn},
-                        record.expected_psn(), mtu_bytes(record.mtu));
+    text += os::format("dest_qp_num {:#x}, rq_psn {:#x}, MTU {}, ", uint32_t{record.dest_qpn},
+                       record.expected_psn(), mtu_bytes(record.mtu));
   }
   Detail detail{std::move(label), text + describe_process(pid)};
   if (const Journal* sites = journal()) {

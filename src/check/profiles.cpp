@@ -31,7 +31,7 @@ template <uint32_t Profile::*kField, uint32_t kLeast, uint32_t kMost>
 void set_limit(Profile& profile, const std::string& value) {
   const std::optional<uint32_t> number = number_in<uint32_t>(value);
   if (!number || *number < kLeast || *number > kMost) {
-    throw BadSetting(fmt::format("{:?} is not a number from {} to {}", value, kLeast, kMost));
+    throw BadSetting(os::format("{:?} is not a number from {} to {}", value, kLeast, kMost));
   }
   profile.*kField = *number;
 }
@@ -71,10 +71,10 @@ void set_gids(Profile& profile, const std::string& value) {
     const GidSlot slot = kSlots.at(choose(
         word, "a kind of GID", {"empty", "link-local-v1", "link-local-v2", "ip-v1", "ip-v2"}));
     if (slot.kind != kEmpty && std::ranges::count(profile.gids, slot) != 0) {
-      throw BadSetting(fmt::format("{} is listed twice", word));
+      throw BadSetting(os::format("{} is listed twice", word));
     }
     if (profile.gids.size() == kGids) {
-      throw BadSetting(fmt::format("the table has only {} entries", kGids));
+      throw BadSetting(os::format("the table has only {} entries", kGids));
     }
     profile.gids.push_back(slot);
   }
@@ -110,7 +110,7 @@ void apply_key(Profile& profile, const std::string& name, const std::string& val
   try {
     key.set(profile, value);
   } catch (const BadSetting& bad) {
-    throw BadSetting(fmt::format("{}: {}", key.name, bad.what()));
+    throw BadSetting(os::format("{}: {}", key.name, bad.what()));
   }
 }
 

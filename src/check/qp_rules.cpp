@@ -1,13 +1,12 @@
 #include "check/qp_rules.hpp"
 
-#include <fmt/format.h>
-
 #include "check/cq_rules.hpp"
 #include "check/list_rules.hpp"
 #include "check/names.hpp"
 #include "check/objects.hpp"
 #include "check/path_rules.hpp"
 #include "check/reasons.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 
@@ -36,14 +35,13 @@ QpRules::Posted* QpRules::find(uint32_t count) {
 
 std::string QpRules::title(const SendRecord& request) {
   const std::string name = name_of(kOpcodes, request.opcode);
-  return request.length == 0 ? name
-                             : fmt::format("{} of {}", name, counted(request.length, "byte"));
+  return request.length == 0 ? name : os::format("{} of {}", name, counted(request.length, "byte"));
 }
 
 Detail QpRules::describe(const Posted& request, const char* label) {
   return reporter_.detail(
       label,
-      fmt::format("wr_id {} on {}, {}", request.id, name_of_qp(qp_), describe_process(getpid())),
+      os::format("wr_id {} on {}, {}", request.id, name_of_qp(qp_), describe_process(getpid())),
       "posted", request.site);
 }
 
@@ -72,7 +70,7 @@ void QpRules::check_fence(Posted& request) {
     if (fenced || !earlier_fetches || both.empty()) continue;
     reporter_.report({Rule::kMissingFence, request.site}, [&] {
       return Finding{
-          fmt::format(
+          os::format(
               "unfenced {} touches {} at {} address {:#x} that an earlier {} may still be using",
               title(request), counted(both.size(), "byte"), local.empty() ? "remote" : "local",
               both.begin, name_of(kOpcodes, earlier->opcode)),
@@ -101,9 +99,9 @@ void QpRules::check_read_burst(const Posted& request) {
   }
   if (in_flight <= served) return;
   reporter_.report({Rule::kRdAtomicMismatch, request.site}, [&] {
-    return Finding{fmt::format("{} reads and atomics may be in flight, as max_rd_atomic is {}, and "
-                               "the peer's max_dest_rd_atomic is only {}",
-                               in_flight, issued, served),
+    return Finding{os::format("{} reads and atomics may be in flight, as max_rd_atomic is {}, and "
+                              "the peer's max_dest_rd_atomic is only {}",
+                              in_flight, issued, served),
                    {describe(request),
                     peer_->describe_qp("peer", request.peer_qpn),
                     {"result", "it works here; hardware may give IBV_WC_REM_INV_REQ_ERR"},
@@ -138,10 +136,10 @@ void QpRules::check_srq_receives(Site site) {
   if (!qp_.base()->srq || qp_.type() == kXrcSrqType || unpolled == 0 || last_wqe_fetched_) return;
   reporter_.report({Rule::kSrqLastWqe, site}, [&] {
     return Finding{
-        fmt::format("a QP on an SRQ is destroyed with {}, before its last-WQE event; the program "
-                    "never gets those buffers back",
-                    counted(unpolled, "unpolled receive")),
-        {reporter_.detail("qp", fmt::format("{}, {}", name_of_qp(qp_), describe_process(getpid())),
+        os::format("a QP on an SRQ is destroyed with {}, before its last-WQE event; the program "
+                   "never gets those buffers back",
+                   counted(unpolled, "unpolled receive")),
+        {reporter_.detail("qp", os::format("{}, {}", name_of_qp(qp_), describe_process(getpid())),
                           "destroyed", site),
          help("move the QP to ERR, wait for IBV_EVENT_QP_LAST_WQE_REACHED, and poll until the CQ "
               "is empty")}};

@@ -1,11 +1,10 @@
 #include "check/reasons.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "base/profile.hpp"
 #include "check/names.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -218,7 +217,7 @@ std::string value_text(const Fault& fault, uint64_t value) {
     case Reason::kNoObject:
     case Reason::kOverwritten:
     case Reason::kPageProtection:
-      return fmt::format("{:#x}", value);
+      return os::format("{:#x}", value);
     default:
       break;
   }
@@ -229,7 +228,7 @@ std::string value_text(const Fault& fault, uint64_t value) {
   if (fault.subject == std::string_view("attr_mask")) return names_of_bits(kQpAttributes, value);
   const bool hexadecimal = holds_bits(fault) || is_about(fault, "key", "addr", "qp_num", "qpn",
                                                          "srqn", "psn", "syndrome");
-  return hexadecimal ? fmt::format("{:#x}", value) : std::to_string(value);
+  return hexadecimal ? os::format("{:#x}", value) : std::to_string(value);
 }
 
 std::string seen_text(const Fault& fault) {
@@ -262,7 +261,7 @@ void add_limit(Finding& finding, const Fault& fault) {
   if (limit == kLimits.end()) return;
   const bool changed = limit->in_profile && Profile().*limit->in_profile != fault.allowed;
   finding.details.push_back(
-      {"limit", fmt::format("{}{}", limit->origin, changed ? "; --like has set it" : "")});
+      {"limit", os::format("{}{}", limit->origin, changed ? "; --like has set it" : "")});
 }
 
 }  // namespace
@@ -271,11 +270,11 @@ std::string_view reason_id(Reason reason) { return wording_of(reason).id; }
 
 std::string explain(const Fault& fault) {
   if (fault.reason == Reason::kBadValue && fault.subject == std::string_view("opcode")) {
-    return fmt::format("the opcode is {}, and this QP takes {}", name_of(kOpcodes, fault.seen),
-                       names_of_bits(kOpcodes, fault.allowed));
+    return os::format("the opcode is {}, and this QP takes {}", name_of(kOpcodes, fault.seen),
+                      names_of_bits(kOpcodes, fault.allowed));
   }
-  return fmt::format(fmt::runtime(clause_for(fault)), subject_text(fault), seen_text(fault),
-                     allowed_text(fault));
+  return os::format(fmt::runtime(clause_for(fault)), subject_text(fault), seen_text(fault),
+                    allowed_text(fault));
 }
 
 void add_help(Finding& finding, const Fault& fault) {

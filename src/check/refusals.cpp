@@ -1,12 +1,12 @@
 #include "check/refusals.hpp"
 
-#include <fmt/format.h>
 #include <rdma/rdma_cma.h>
 
 #include "check/names.hpp"
 #include "check/objects.hpp"
 #include "check/process.hpp"
 #include "check/reasons.hpp"
+#include "os/format.hpp"
 #include "verbs/qp.hpp"
 
 namespace hv::check {
@@ -79,7 +79,7 @@ Rule rule_for_refusal(const verbs::Call* call, int error, const Fault& fault) {
 
 std::string describe_address(const sockaddr& address) {
   const std::optional<os::Address> host = os::Address::from(&address);
-  return host ? fmt::format("{} port {}", host->text(), os::port_of(&address)) : "no address";
+  return host ? os::format("{} port {}", host->text(), os::port_of(&address)) : "no address";
 }
 
 // The status of RDMA_CM_EVENT_REJECTED when the peer's program has rejected the connection.
@@ -94,20 +94,20 @@ std::pair<const char*, std::string> describe_event(const rdma_cm_event& event) {
     case RDMA_CM_EVENT_ADDR_ERROR:
       return {"ADDR_ERROR", "none of the port's GIDs has a route to that address (" + error + ")"};
     case RDMA_CM_EVENT_REJECTED:
-      return {"REJECTED", fmt::format("{} (status {})",
-                                      event.status == 8 ? kNobody
-                                      : event.status == kConsumerReject
-                                          ? "the peer called rdma_reject, or destroyed its id"
-                                          : "the peer's connection manager refused",
-                                      error)};
+      return {"REJECTED", os::format("{} (status {})",
+                                     event.status == 8 ? kNobody
+                                     : event.status == kConsumerReject
+                                         ? "the peer called rdma_reject, or destroyed its id"
+                                         : "the peer's connection manager refused",
+                                     error)};
     case RDMA_CM_EVENT_UNREACHABLE:
       return {"UNREACHABLE",
-              fmt::format("{} (status {})",
-                          event.status == 1  ? kNobody
-                          : event.status > 0 ? "the peer called rdma_reject"
-                                             : "no answer came; the peer is stopped, its backlog "
-                                               "is full, or UDP port 4791 is closed",
-                          error)};
+              os::format("{} (status {})",
+                         event.status == 1  ? kNobody
+                         : event.status > 0 ? "the peer called rdma_reject"
+                                            : "no answer came; the peer is stopped, its backlog "
+                                              "is full, or UDP port 4791 is closed",
+                         error)};
     case RDMA_CM_EVENT_CONNECT_ERROR:
       return {"CONNECT_ERROR",
               "the id's QP could not be connected, or the peer fell silent (" + error + ")"};
@@ -136,12 +136,12 @@ class RefusalRules final : public verbs::CallObserver {
       const Cause cause{Rule::kUnackedEvents, site, {}, true};
       const auto describe = [&] {
         Finding finding{
-            fmt::format("{} is stuck on {} that the program has fetched and not acknowledged",
-                        verb_of(verbs::Call::current),
-                        counted(events, fmt::format("{} event", kind))),
+            os::format("{} is stuck on {} that the program has fetched and not acknowledged",
+                       verb_of(verbs::Call::current),
+                       counted(events, os::format("{} event", kind))),
             call_details(reporter, site)};
         finding.details.push_back(
-            help(fmt::format("call {} for every event first", verb_that_acknowledges(kind))));
+            help(os::format("call {} for every event first", verb_that_acknowledges(kind))));
         return finding;
       };
       hang = reporter.suspect_hang(cause, describe);
@@ -156,9 +156,9 @@ class RefusalRules final : public verbs::CallObserver {
     with_reporter([&](Reporter& reporter, Site site) {
       reporter.report({Rule::kExtraAcks, site, {}, true}, [&] {
         return Finding{
-            fmt::format("{} acknowledges more events than this {} gave: {}, with {} unacknowledged",
-                        verb_that_acknowledges(kind), noun_for(object), events,
-                        std::max(fetched, 0)),
+            os::format("{} acknowledges more events than this {} gave: {}, with {} unacknowledged",
+                       verb_that_acknowledges(kind), noun_for(object), events,
+                       std::max(fetched, 0)),
             {reporter.call_detail(site), describe_object(reporter, object), help(kAckRemedy)}};
       });
     });
@@ -169,10 +169,10 @@ class RefusalRules final : public verbs::CallObserver {
     with_reporter([&](Reporter& reporter, Site site) {
       reporter.report({Rule::kExtraAcks, site}, [&] {
         Finding finding{
-            fmt::format("{} would hang for ever on hardware: the program has acknowledged {} more "
-                        "than it fetched",
-                        verb_of(verbs::Call::current),
-                        counted(surplus, fmt::format("{} event", kind))),
+            os::format("{} would hang for ever on hardware: the program has acknowledged {} more "
+                       "than it fetched",
+                       verb_of(verbs::Call::current),
+                       counted(surplus, os::format("{} event", kind))),
             call_details(reporter, site)};
         finding.details.push_back(help(kAckRemedy));
         return finding;
@@ -189,11 +189,11 @@ class RefusalRules final : public verbs::CallObserver {
     with_reporter([&, name = name, meaning = meaning](Reporter& reporter, Site site) {
       reporter.report({Rule::kConnectionFailed, site, fault, false, declined}, [&] {
         const rdma_addr& ends = event.id->route.addr;
-        return Finding{fmt::format("RDMA_CM_EVENT_{}: {}", name, meaning),
+        return Finding{os::format("RDMA_CM_EVENT_{}: {}", name, meaning),
                        {reporter.detail(
                            "event",
-                           fmt::format("from {} to {}, {}", describe_address(ends.src_addr),
-                                       describe_address(ends.dst_addr), describe_process(getpid())),
+                           os::format("from {} to {}, {}", describe_address(ends.src_addr),
+                                      describe_address(ends.dst_addr), describe_process(getpid())),
                            "fetched", site)}};
       });
     });
@@ -233,10 +233,10 @@ Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& 
   std::string why = explain(fault);
   Finding finding{"", call_details(reporter, site)};
   if (const verbs::Qp* qp = call ? call->qp : nullptr) {
-    what += fmt::format(" from {} to {}", name_of(kQpStates, qp->state()),
-                        name_of(kQpStates, call->next_state.value_or(qp->state())));
+    what += os::format(" from {} to {}", name_of(kQpStates, qp->state()),
+                       name_of(kQpStates, call->next_state.value_or(qp->state())));
     std::string& where = finding.details.front().text;
-    where = fmt::format("on {} {} {}", name_of(kQpTypes, qp->type()), name_of_qp(*qp), where);
+    where = os::format("on {} {} {}", name_of(kQpTypes, qp->type()), name_of_qp(*qp), where);
     if (fault.reason == Reason::kWrongState && fault.subject == std::string_view("qp_state")) {
       why = "there is no such step; a QP goes through RESET, INIT, RTR and RTS in turn";
     }
@@ -245,7 +245,7 @@ Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& 
   if (has_users && call && call->object) why = describe_users(reporter, *call->object, finding);
   if (fault.reason == Reason::kMissingAttribute && fault.subject == std::string_view("access"))
     why = "access lacks LOCAL_WRITE, without which no device grants REMOTE_WRITE or REMOTE_ATOMIC";
-  finding.message = fmt::format("{} gives {}: {}", what, errno_name(error), why);
+  finding.message = os::format("{} gives {}: {}", what, errno_name(error), why);
   add_help(finding, fault);
   if (fault.subject == std::string_view(verbs::kRoceV1.subject))
     finding.details.push_back(help(kRoceV1Remedy));

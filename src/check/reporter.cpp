@@ -1,9 +1,8 @@
 #include "check/reporter.hpp"
 
-#include <fmt/format.h>
-
 #include "base/cluster_variables.hpp"
 #include "check/reasons.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -34,8 +33,8 @@ bool lost_a_race(const Cause& cause) {
 
 std::string describe_process(pid_t pid) {
   const std::string host = cluster_host();
-  return fmt::format("process {} ({}){}{}", pid, process_name(pid), host.empty() ? "" : " on ",
-                     host);
+  return os::format("process {} ({}){}{}", pid, process_name(pid), host.empty() ? "" : " on ",
+                    host);
 }
 
 Level Reporter::level_of(const Cause& cause) const {
@@ -61,8 +60,8 @@ Finding Reporter::labelled(const Cause& cause, Level level, Finding finding) {
   const bool probe = !is_error && is_probe(cause);
   if (probe || (!is_error && (cause.routine || lost_a_race(cause)))) finding.routine = "1";
   // A library probes for one feature from many call stacks, and the first says enough.
-  finding.identity = fmt::format("{} {} {} {} {}", finding.rule, finding.level, finding.reason,
-                                 cause.fault.subject, probe ? "" : stacks.text(cause.site));
+  finding.identity = os::format("{} {} {} {} {}", finding.rule, finding.level, finding.reason,
+                                cause.fault.subject, probe ? "" : stacks.text(cause.site));
   return finding;
 }
 

@@ -1,8 +1,7 @@
 #include "check/sanitizers.hpp"
 
-#include <fmt/format.h>
-
 #include "check/names.hpp"
+#include "os/format.hpp"
 #include "os/valgrind.hpp"
 #include "verbs/qp.hpp"
 
@@ -109,11 +108,11 @@ Surroundings surroundings_of(uintptr_t address, Reporter& reporter, bool overwri
     if (frames == 0) return false;
     const bool first_line = found.details.empty();
     found.details.push_back(reporter.detail(
-        first_line ? "block" : "", first_line ? fmt::format("{:#x} + {} bytes", first, size) : "",
+        first_line ? "block" : "", first_line ? os::format("{:#x} + {} bytes", first, size) : "",
         action, reporter.stacks.of(std::span(trace).first(frames))));
     return true;
   };
-  std::string what = fmt::format("the variable {:?}", name.data());
+  std::string what = os::format("the variable {:?}", name.data());
   if (kind == "heap") {
     add_stack(__asan_get_alloc_stack, "allocated");
     const bool inside = object.contains(address);
@@ -128,7 +127,7 @@ Surroundings surroundings_of(uintptr_t address, Reporter& reporter, bool overwri
                            : address == object.end
                                ? "right after"
                                : counted(address - object.end, "byte") + " after";
-  found.place = fmt::format("{} {} of {}", side, what, counted(size, "byte"));
+  found.place = os::format("{} {} of {}", side, what, counted(size, "byte"));
   return found;
 }
 

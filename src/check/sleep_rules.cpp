@@ -1,11 +1,11 @@
 #include "check/sleep_rules.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 
 #include "check/names.hpp"
 #include "check/objects.hpp"
 #include "check/reasons.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -78,9 +78,9 @@ const SleepRules::Sleeper* SleepRules::sleeper_on(const verbs::Channel* channel)
 Finding SleepRules::describe_leftovers(const WatchedCq& watched, const Sleeper* sleeper) {
   const uint32_t count = watched.leftovers;
   Finding finding{
-      fmt::format("{} while a CQ holds {} from before it was armed, which raise{} no event",
-                  sleeper ? "the program sleeps" : "a second has passed with no poll",
-                  counted(count, "completion"), count == 1 ? "s" : ""),
+      os::format("{} while a CQ holds {} from before it was armed, which raise{} no event",
+                 sleeper ? "the program sleeps" : "a second has passed with no poll",
+                 counted(count, "completion"), count == 1 ? "s" : ""),
       {describe_object(reporter_, watched.cq)}};
   // The first detail has the finding's own stack.
   Detail& cq = finding.details.front();
@@ -96,11 +96,11 @@ Finding SleepRules::describe_leftovers(const WatchedCq& watched, const Sleeper* 
 }
 
 Finding SleepRules::describe_unarmed(const WatchedCq& watched, uint32_t completions) {
-  Finding finding{fmt::format("a CQ with a channel holds {}, and {}, so the channel stays silent",
-                              counted(completions, "completion"),
-                              watched.was_ever_armed    ? "was not armed again after its last event"
-                              : watched.was_ever_polled ? "was never armed"
-                                                        : "was never armed or polled"),
+  Finding finding{os::format("a CQ with a channel holds {}, and {}, so the channel stays silent",
+                             counted(completions, "completion"),
+                             watched.was_ever_armed    ? "was not armed again after its last event"
+                             : watched.was_ever_polled ? "was never armed"
+                                                       : "was never armed or polled"),
                   {describe_object(reporter_, watched.cq)}};
   if (watched.was_ever_armed)
     finding.details.push_back(reporter_.detail("", "", "last armed", watched.armed_at));
@@ -124,7 +124,7 @@ void SleepRules::look_at(Sleeper& sleeper) {
   const Cause cause{Rule::kWaitUnarmed, sleeper.site, {}, true};
   const auto describe = [&, first = first, end = end] {
     Finding finding{
-        fmt::format(
+        os::format(
             "ibv_get_cq_event has blocked for a second on a channel that has {}, and none armed",
             counted(std::distance(first, end), "CQ")),
         {reporter_.call_detail(sleeper.site)}};

@@ -1,6 +1,5 @@
 #include "check/stacks.hpp"
 
-#include <fmt/format.h>
 #include <link.h>
 #include <unwind.h>
 
@@ -9,6 +8,7 @@
 #include <span>
 
 #include "check/finding.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 namespace {
@@ -25,14 +25,14 @@ constexpr size_t kMaxSeenAtADepth = 64;
 // One frame in the format of Detail::stack, or nothing for a frame of our own libraries.
 std::string frame_text(uintptr_t address) {
   const std::optional<Module> module = module_at(address);
-  if (!module) return fmt::format("{:x} {}", address, kFrameEnd);
+  if (!module) return os::format("{:x} {}", address, kFrameEnd);
   const std::string& name = module->name;
   if (name.ends_with("/libibverbs.so.1") || name.ends_with("/librdmacm.so.1")) return {};
   std::array<char, PATH_MAX> path{};
   const bool found = realpath(name.empty() ? "/proc/self/exe" : name.c_str(), path.data());
   // The call is the instruction before its return address.
-  return fmt::format("{:x} {}{}", address - module->base - 1, found ? path.data() : name.c_str(),
-                     kFrameEnd);
+  return os::format("{:x} {}{}", address - module->base - 1, found ? path.data() : name.c_str(),
+                    kFrameEnd);
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 #include "check/tracer.hpp"
 
-#include <fmt/format.h>
 #include <rdma/rdma_cma.h>
 
+#include "os/format.hpp"
 #include "verbs/async_event.hpp"
 #include "verbs/device.hpp"
 #include "verbs/qp.hpp"
@@ -148,9 +148,9 @@ class Tracer final : public verbs::Observer {
   // A change is rare and needs words, so it goes as a message and not as a record.
   void link_changed(const verbs::LinkChange& change) override {
     const std::string impairment = change.impairment.any() ? change.impairment.text() : "clear";
-    collector_.send({fmt::format("{}{}: {}, {}", change.device.info.name,
-                                 change.peer ? " to " + change.peer->text() : "",
-                                 change.down ? "down" : "up", impairment)});
+    collector_.send({os::format("{}{}: {}, {}", change.device.info.name,
+                                change.peer ? " to " + change.peer->text() : "",
+                                change.down ? "down" : "up", impairment)});
   }
 
   // The tracer is the last observer, so the fate is final.

@@ -1,8 +1,6 @@
 // Parsing the values of options: lists, numbers and names from a table.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <charconv>
 #include <vector>
@@ -10,6 +8,7 @@
 #include "base/settings.hpp"
 #include "check/names.hpp"
 #include "os/clock.hpp"
+#include "os/format.hpp"
 
 namespace hv::check {
 
@@ -67,7 +66,7 @@ inline size_t choose(std::string_view word, std::string_view what,
   if (found != valid.end()) return found - valid.begin();
   std::erase(valid, "");
   throw BadSetting(
-      fmt::format("{:?} is not {}; the choices are {}", word, what, fmt::join(valid, ", ")));
+      os::format("{:?} is not {}; the choices are {}", word, what, fmt::join(valid, ", ")));
 }
 
 // One string field of each entry of a table, for choose().

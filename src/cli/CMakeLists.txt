@@ -40,7 +40,7 @@ install(FILES ${PROJECT_SOURCE_DIR}/cmake/AddTest.cmake
 file(GLOB collector_sources CONFIGURE_DEPENDS collector/*.cpp)
 add_executable(hostverbs-check ${collector_sources})
 # A full trace has several hundred thousand JSON objects.
-target_compile_options(hostverbs-check PRIVATE -O1)
+target_compile_options(hostverbs-check PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 target_include_directories(hostverbs-check PRIVATE .)
 target_link_libraries(hostverbs-check PRIVATE hv_terms nlohmann_json::nlohmann_json ${DW_LIBRARY})
 set_target_properties(hostverbs-check PROPERTIES

@@ -26,7 +26,7 @@ class HelpFormatter : public CLI::Formatter {
   explicit HelpFormatter(std::string usage) : usage_(std::move(usage)) { column_width(24); }
 
   std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override {
-    return fmt::format("Usage: hostverbs {}\n", usage_);
+    return os::format("Usage: hostverbs {}\n", usage_);
   }
 
   std::string make_option_name(const CLI::Option* option, bool positional) const override {
@@ -45,7 +45,7 @@ class HelpFormatter : public CLI::Formatter {
 };
 
 [[noreturn]] void refuse_usage(std::string_view command, std::string_view problem) {
-  throw Failure(Exit::kUsage, fmt::format("{}; see '{} --help'", problem, command));
+  throw Failure(Exit::kUsage, os::format("{}; see '{} --help'", problem, command));
 }
 
 // Returns the words that are not options of `app`.
@@ -67,7 +67,7 @@ CLI::Option* declare(CLI::App& app, const Arguments::Option& option) {
   // takes only from a word that is none.
   CLI::Option* declared =
       option.implied_value != nullptr
-          ? app.add_flag(fmt::format("{}{{{}}}", option.name, option.implied_value), option.help)
+          ? app.add_flag(os::format("{}{{{}}}", option.name, option.implied_value), option.help)
           : app.add_option(option.name)->expected(0, 1)->default_str(std::string(kNoValue));
   if (option.help.empty()) declared->group("");
   return declared->description(option.help)->option_text(option.value_name)->take_all();
@@ -106,12 +106,12 @@ int dispatch(std::span<const Subcommand> subcommands, std::span<char*> argv) {
   const auto unknown = parse_with(app, before_separator(argv.first(argv.size() < 2 ? 1 : 2)));
   if (unknown.empty()) refuse_usage("hostverbs", "missing command");
   const char* kind = unknown[0].starts_with('-') ? "option" : "command";
-  refuse_usage("hostverbs", fmt::format("unknown {} {:?}", kind, unknown[0]));
+  refuse_usage("hostverbs", os::format("unknown {} {:?}", kind, unknown[0]));
 }
 
 void Arguments::add_flag(const char* name, const char* help, bool& given) {
   const auto set = [&given](const std::string& value) {
-    if (value != "1") throw BadSetting(fmt::format("takes no value, but got {:?}", value));
+    if (value != "1") throw BadSetting(os::format("takes no value, but got {:?}", value));
     given = true;
   };
   add({name, "", help, set, "1"});
@@ -127,7 +127,7 @@ void Arguments::withdraw(std::string_view name, const char* reason) {
 
 void Arguments::parse() {
   const std::vector<std::string> operands = parse_operands();
-  if (!operands.empty()) refuse(fmt::format("unexpected argument {:?}", operands[0]));
+  if (!operands.empty()) refuse(os::format("unexpected argument {:?}", operands[0]));
 }
 
 std::vector<std::string> Arguments::parse_operands() {
@@ -150,22 +150,22 @@ std::span<char*> Arguments::parse_command() {
     const bool takes_value = option.implied_value != nullptr && !option.value_name.empty();
     if (takes_value && words_[first - 1] == option.name &&
         check::number_in<uint64_t>(words_[first])) {
-      refuse(fmt::format("write the {} as {}={}", normalized(option.value_name), option.name,
-                         words_[first]));
+      refuse(os::format("write the {} as {}={}", normalized(option.value_name), option.name,
+                        words_[first]));
     }
   }
   return words_.subspan(first);
 }
 
 void Arguments::refuse(std::string_view problem) const {
-  refuse_usage(fmt::format("hostverbs {}", subcommand_.name), problem);
+  refuse_usage(os::format("hostverbs {}", subcommand_.name), problem);
 }
 
 // Calls the handlers, and returns the operands among `words`.
 std::vector<std::string> Arguments::parse_options(std::span<char*> words, bool stop_at_operand) {
-  CLI::App app(subcommand_.summary, fmt::format("hostverbs {}", subcommand_.name));
+  CLI::App app(subcommand_.summary, os::format("hostverbs {}", subcommand_.name));
   app.formatter(std::make_shared<HelpFormatter>(
-      fmt::format("{} [OPTION]...{}", subcommand_.name, subcommand_.operands)));
+      os::format("{} [OPTION]...{}", subcommand_.name, subcommand_.operands)));
   app.footer(subcommand_.details)->allow_extras()->prefix_command(stop_at_operand);
   std::vector<std::pair<const Option*, const CLI::Option*>> declared;
   for (const Option& option : options_) {
@@ -174,7 +174,7 @@ std::vector<std::string> Arguments::parse_options(std::span<char*> words, bool s
 
   std::vector<std::string> operands = parse_with(app, words);
   for (const std::string& word : operands) {
-    if (word.starts_with('-')) refuse(fmt::format("unknown option {:?}", word));
+    if (word.starts_with('-')) refuse(os::format("unknown option {:?}", word));
     if (stop_at_operand) break;
   }
 
@@ -188,7 +188,7 @@ std::vector<std::string> Arguments::parse_options(std::span<char*> words, bool s
     try {
       for (const std::string& value : uses->results()) option->handler(value);
     } catch (const BadSetting& error) {
-      throw Failure(Exit::kUsage, fmt::format("{}: {}", option->name, error.what()));
+      throw Failure(Exit::kUsage, os::format("{}: {}", option->name, error.what()));
     }
   }
   return operands;

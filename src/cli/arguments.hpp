@@ -1,8 +1,6 @@
 // The command line: choosing a subcommand, and reading its options and operands with CLI11.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <functional>
 #include <span>
 #include <string>
@@ -10,6 +8,7 @@
 #include <vector>
 
 #include "check/words.hpp"
+#include "os/format.hpp"
 
 namespace hv::cli {
 
@@ -76,8 +75,8 @@ template <class Number>
 Number number_between(const std::string& text, Number least, Number most) {
   const auto number = check::number_in<Number>(normalized(text));
   if (number && *number >= least && *number <= most) return *number;
-  throw BadSetting(fmt::format("{:?} is not a {}number from {} to {}", text,
-                               std::is_integral_v<Number> ? "whole " : "", least, most));
+  throw BadSetting(os::format("{:?} is not a {}number from {} to {}", text,
+                              std::is_integral_v<Number> ? "whole " : "", least, most));
 }
 
 }  // namespace hv::cli

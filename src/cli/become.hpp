@@ -19,10 +19,10 @@ namespace hv::cli {
   const int error = errno;
   const std::string_view name = command[0];
   if (error == ENOENT && name.find('/') == std::string_view::npos) {
-    throw Failure(Exit::kNotFound, fmt::format("cannot run {:?}: not found in PATH", name));
+    throw Failure(Exit::kNotFound, os::format("cannot run {:?}: not found in PATH", name));
   }
   throw Failure(error == ENOENT ? Exit::kNotFound : Exit::kCannotRun,
-                fmt::format("cannot run {:?}: {}", name, std::strerror(error)));
+                os::format("cannot run {:?}: {}", name, std::strerror(error)));
 }
 
 // Replaces this process with a program that the user did not name, whose path is words[0]. If that
@@ -33,8 +33,7 @@ namespace hv::cli {
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);
   execv(argv[0], argv.data());
-  throw Failure(Exit::kInternal,
-                fmt::format("cannot run {:?}: {}", words[0], std::strerror(errno)));
+  throw Failure(Exit::kInternal, os::format("cannot run {:?}: {}", words[0], std::strerror(errno)));
 }
 
 }  // namespace hv::cli

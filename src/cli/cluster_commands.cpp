@@ -19,16 +19,15 @@ using cluster::Topology;
 constexpr const char* kDeviceVariable = "HOSTVERBS_DEVICE";
 
 void add_cluster_options(Arguments& arguments, Topology& topology, Variables& given) {
-  arguments.add({"--hosts", "N", fmt::format("From 1 to {} (default: 2)", Topology::kMaxHosts),
+  arguments.add({"--hosts", "N", os::format("From 1 to {} (default: 2)", Topology::kMaxHosts),
                  [&](const std::string& value) {
                    topology.hosts = number_between(value, 1, Topology::kMaxHosts);
                  }});
-  arguments.add(
-      {"--rails", "N",
-       fmt::format("Devices on each host, from 1 to {} (default: 1)", Topology::kMaxRails),
-       [&](const std::string& value) {
-         topology.rails = number_between(value, 1, Topology::kMaxRails);
-       }});
+  arguments.add({"--rails", "N",
+                 os::format("Devices on each host, from 1 to {} (default: 1)", Topology::kMaxRails),
+                 [&](const std::string& value) {
+                   topology.rails = number_between(value, 1, Topology::kMaxRails);
+                 }});
   add_setting_options(arguments, given);
   for (const char* option : {"--address", "--device"}) {
     arguments.withdraw(option, "a cluster gives each host one device for each of its --rails");
@@ -42,7 +41,7 @@ std::string device_list(Topology topology) {
   for (int rail = 1; rail <= topology.rails; ++rail) {
     devices.push_back(cluster::device_name(rail) + "=" + cluster::ip_address("H", rail));
   }
-  return fmt::format("{}", fmt::join(devices, ","));
+  return os::format("{}", fmt::join(devices, ","));
 }
 
 // One page lists all hosts' devices, so that `hostverbs link` can name any before it is opened.
@@ -64,7 +63,7 @@ void join_host(const std::string& host) {
   }
   if (!cluster::has_host(host)) {
     throw Failure(Exit::kUsage,
-                  fmt::format("this cluster has no host {:?}; its last is {}", host, hosts.back()));
+                  os::format("this cluster has no host {:?}; its last is {}", host, hosts.back()));
   }
   cluster::enter_host(host);
   for (const Setting& setting : all_settings()) unsetenv(setting.variable);
@@ -124,7 +123,7 @@ int exec_main(Arguments& arguments) {
   if (exact) become(command);
   // Launchers quote their words for a remote shell, since ssh joins the words and gives them to
   // one.
-  become_helper({"/bin/sh", "-c", "--", fmt::format("{}", fmt::join(command, " "))});
+  become_helper({"/bin/sh", "-c", "--", os::format("{}", fmt::join(command, " "))});
 }
 
 }  // namespace hv::cli

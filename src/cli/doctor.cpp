@@ -1,6 +1,5 @@
 #include "doctor.hpp"
 
-#include <fmt/format.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <vector>
 
 #include "base/devices.hpp"
+#include "os/format.hpp"
 #include "os/segment.hpp"
 #include "probes.hpp"
 
@@ -56,7 +56,7 @@ Diagnosis file_size_limit() {
   if (!limit || *limit >= os::kSegmentSize) return {Grade::kOk, "file size limit", "none"};
   return {Grade::kFailed,
           "file size limit",
-          fmt::format("{} MiB", *limit >> 20),
+          os::format("{} MiB", *limit >> 20),
           {"Each process keeps its queues in one sparse memfd of over 4 GiB.",
            "Only the pages in use take memory. Lift the limit with: ulimit -f unlimited"}};
 }
@@ -66,9 +66,9 @@ Diagnosis address_space_limit() {
   if (!limit) return {Grade::kOk, "address space limit", "none"};
   return {probe_address_space(2 * os::kControlArea) ? Grade::kFailed : Grade::kLimited,
           "address space limit",
-          fmt::format("{} MiB", *limit >> 20),
-          {fmt::format("A process reserves {} GiB of addresses for itself, and for each peer.",
-                       os::kControlArea >> 30),
+          os::format("{} MiB", *limit >> 20),
+          {os::format("A process reserves {} GiB of addresses for itself, and for each peer.",
+                      os::kControlArea >> 30),
            "Only the pages in use take memory. Lift the limit with: ulimit -v unlimited"}};
 }
 
@@ -100,7 +100,7 @@ Diagnosis yama() {
   if (!(std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> scope)) {
     return {Grade::kOk, "Yama", "not in this kernel"};
   }
-  const std::string seen = fmt::format("ptrace_scope is {}", scope);
+  const std::string seen = os::format("ptrace_scope is {}", scope);
   if (scope == 0) return {Grade::kOk, "Yama", seen};
   if (scope == 1) {
     return {Grade::kOk, "Yama",
@@ -139,7 +139,7 @@ Diagnosis receive_buffer() {
   if (most == 0 || most >= kEnough) return {Grade::kOk, "socket buffers", "no small limit is set"};
   return {Grade::kLimited,
           "socket buffers",
-          fmt::format("at most {} KiB", most >> 10),
+          os::format("at most {} KiB", most >> 10),
           {"That limits what other hosts can have in flight, and so their bandwidth.",
            "Raise it with: sudo sysctl net.core.rmem_max=4194304"}};
 }
@@ -148,8 +148,8 @@ Diagnosis first_gid(const Settings& settings, const os::InterfaceAddress& entry)
   const char* origin = entry.address.is_loopback() ? "there is no IPv4 default route"
                                                    : "the default route's address";
   return {Grade::kOk, "GID 0",
-          fmt::format("{} ({})", entry.address.text(),
-                      settings.address || !settings.devices.empty() ? "as chosen" : origin)};
+          os::format("{} ({})", entry.address.text(),
+                     settings.address || !settings.devices.empty() ? "as chosen" : origin)};
 }
 
 }  // namespace
@@ -177,9 +177,9 @@ bool doctor(const Settings& settings) {
 
   Grade worst = Grade::kOk;
   for (const Diagnosis& finding : findings) {
-    std::cout << fmt::format("{:<9}{:<21}{}\n", kLabels[static_cast<size_t>(finding.grade)],
-                             finding.subject, finding.seen);
-    for (const std::string& line : finding.advice) std::cout << fmt::format("{:<11}{}\n", "", line);
+    std::cout << os::format("{:<9}{:<21}{}\n", kLabels[static_cast<size_t>(finding.grade)],
+                            finding.subject, finding.seen);
+    for (const std::string& line : finding.advice) std::cout << os::format("{:<11}{}\n", "", line);
     worst = std::max(worst, finding.grade);
   }
   std::cout << '\n' << kVerdicts[static_cast<size_t>(worst)] << '\n';

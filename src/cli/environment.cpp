@@ -1,7 +1,5 @@
 #include "environment.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
@@ -9,6 +7,7 @@
 #include <system_error>
 
 #include "libraries.hpp"
+#include "os/format.hpp"
 
 namespace hv::cli {
 namespace {
@@ -36,7 +35,7 @@ std::string preload_list() {
   }
 
   for (const auto& path : find_libraries()) entries.push_back(path);
-  return fmt::format("{}", fmt::join(entries, ":"));
+  return os::format("{}", fmt::join(entries, ":"));
 }
 
 // The new ASAN_OPTIONS. By default, a program built with GCC's ASan refuses to start if another
@@ -71,7 +70,7 @@ void set_variables(const Variables& variables) {
 std::string shell_exports(const Variables& variables) {
   std::string text;
   for (const auto& [name, value] : variables) {
-    text += fmt::format("export {}={}\n", name, shell_quoted(value));
+    text += os::format("export {}={}\n", name, shell_quoted(value));
   }
   return text;
 }

@@ -1,13 +1,12 @@
 // Errors that end the command, and its exit statuses.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <iostream>
 #include <stdexcept>
 #include <string>
 
 #include "base/settings.hpp"
+#include "os/format.hpp"
 
 namespace hv::cli {
 
@@ -32,7 +31,7 @@ inline void flush_output() {
 template <class Work>
 int exit_status_of(Work work) {
   const auto report = [](const std::exception& error, Exit status) {
-    std::cerr << fmt::format("hostverbs: {}\n", error.what());
+    std::cerr << os::format("hostverbs: {}\n", error.what());
     return static_cast<int>(status);
   };
   try {

@@ -1,6 +1,5 @@
 #include "libraries.hpp"
 
-#include <fmt/format.h>
 #include <sys/auxv.h>
 #include <unistd.h>
 
@@ -8,6 +7,7 @@
 #include <cstring>
 
 #include "failure.hpp"
+#include "os/format.hpp"
 
 namespace hv::cli {
 namespace {
@@ -25,7 +25,7 @@ std::filesystem::path installation_root() {
   if (error) {
     throw Failure(
         Exit::kInternal,
-        fmt::format("cannot find this program's own file: {}; mount /proc", error.message()));
+        os::format("cannot find this program's own file: {}; mount /proc", error.message()));
   }
   return executable.parent_path().parent_path();
 }
@@ -37,9 +37,9 @@ std::vector<std::filesystem::path> find_libraries() {
   for (const std::string_view text : kUnquotable) {
     if (root.native().find(text) == std::string::npos) continue;
     throw Failure(Exit::kInternal,
-                  fmt::format("cannot preload from {:?}, as LD_PRELOAD cannot hold {:?}; move that "
-                              "folder to a path without it",
-                              root.native(), text));
+                  os::format("cannot preload from {:?}, as LD_PRELOAD cannot hold {:?}; move that "
+                             "folder to a path without it",
+                             root.native(), text));
   }
 
   std::vector<std::filesystem::path> paths;
@@ -47,8 +47,8 @@ std::vector<std::filesystem::path> find_libraries() {
     const auto& path = paths.emplace_back(root / HOSTVERBS_PRIVATE_DIR / name);
     if (access(path.c_str(), R_OK) == 0) continue;
     const char* reason = std::strerror(errno);
-    throw Failure(Exit::kInternal, fmt::format("cannot read {:?}: {}; keep bin/ and {}/ together",
-                                               path.native(), reason, HOSTVERBS_PRIVATE_DIR));
+    throw Failure(Exit::kInternal, os::format("cannot read {:?}: {}; keep bin/ and {}/ together",
+                                              path.native(), reason, HOSTVERBS_PRIVATE_DIR));
   }
   return paths;
 }

@@ -21,7 +21,7 @@ struct RunPort {
 os::Address address_in(const std::string& text) {
   const std::optional<os::Address> address = os::Address::parse(normalized(text));
   if (!address || address->is_unspecified() || address->is_multicast())
-    throw BadSetting(fmt::format("{:?} is not the IP address of a device", text));
+    throw BadSetting(os::format("{:?} is not the IP address of a device", text));
   return *address;
 }
 
@@ -56,15 +56,15 @@ std::vector<RunPort> ports_at(const std::vector<Run>& runs, const os::Address& a
     std::erase_if(ports, is_far);
   } else if (ports.size() > 1) {
     throw BadSetting(
-        fmt::format("{} runs in other network namespaces have {}; type the command inside the one "
-                    "that is meant",
-                    ports.size(), address.text()));
+        os::format("{} runs in other network namespaces have {}; type the command inside the one "
+                   "that is meant",
+                   ports.size(), address.text()));
   }
   return ports;
 }
 
 [[noreturn]] void refuse_unknown(const os::Address& address) {
-  throw BadSetting(fmt::format(
+  throw BadSetting(os::format(
       "no device of this user's runs has the address {}; 'hostverbs link' lists the devices",
       address.text()));
 }
@@ -110,7 +110,7 @@ class LinkEdit {
       fabric::PairRecord* pair = port.run->page->add_pair(address, peer);
       if (!pair) {
         throw BadSetting(
-            fmt::format("a run can have settings for at most {} pairs", fabric::Page::kMaxPairs));
+            os::format("a run can have settings for at most {} pairs", fabric::Page::kMaxPairs));
       }
       changed_.insert(port.run);
       settings.push_back(&pair->impairment);

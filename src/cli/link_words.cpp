@@ -13,7 +13,7 @@ os::Duration delay_in(const std::string& value) {
   if (means_none(value)) return {};
   const std::optional<os::Duration> delay = check::time_in(value);
   if (delay && *delay <= fabric::kLongestDelay) return *delay;
-  throw BadSetting(fmt::format(
+  throw BadSetting(os::format(
       "{:?} is not a delay; write a time of up to 60s in us, ms or s, as in delay=200us", value));
 }
 
@@ -28,16 +28,16 @@ uint64_t rate_in(const std::string& value) {
     if (rate >= fabric::kLowestRate && rate <= kHighest) return static_cast<uint64_t>(rate + 0.25);
   }
   throw BadSetting(
-      fmt::format("{:?} is not a rate; write from 1kbit to 10Tbit in kbit, Mbit, Gbit or Tbit, as "
-                  "in rate=25Gbit, or rate=none",
-                  value));
+      os::format("{:?} is not a rate; write from 1kbit to 10Tbit in kbit, Mbit, Gbit or Tbit, as "
+                 "in rate=25Gbit, or rate=none",
+                 value));
 }
 
 double drop_in(const std::string& value) {
   const std::optional<double> percent = means_none(value) ? 0 : check::amount(value, "%");
   if (percent && *percent >= 0 && *percent <= 100) return *percent / 100;
   throw BadSetting(
-      fmt::format("{:?} is not a share of packets; write from 0% to 100%, as in drop=1%", value));
+      os::format("{:?} is not a share of packets; write from 0% to 100%, as in drop=1%", value));
 }
 
 // Returns the word's name.
@@ -48,7 +48,7 @@ std::string add_word(LinkWords& all, const std::string& word) {
                 {"down", "up", "cut", "delay", "rate", "drop", "clear"});
   const auto needed = [&](const char* example) -> const std::string& {
     if (value && !value->empty()) return *value;
-    throw BadSetting(fmt::format("{0} needs a value, as in {0}={1}", name, example));
+    throw BadSetting(os::format("{0} needs a value, as in {0}={1}", name, example));
   };
   if (name == "delay") {
     all.delay = delay_in(needed("200us"));
@@ -57,7 +57,7 @@ std::string add_word(LinkWords& all, const std::string& word) {
   } else if (name == "drop") {
     all.drop = drop_in(needed("1%"));
   } else if (value) {
-    throw BadSetting(fmt::format("{} takes no value", name));
+    throw BadSetting(os::format("{} takes no value", name));
   } else if (name == "cut") {
     all.cut = true;
   } else if (name == "clear") {
@@ -75,11 +75,11 @@ LinkWords LinkWords::parse(std::span<const std::string> words) {
   std::set<std::string> names;
   for (const std::string& word : words) {
     const auto [name, is_new] = names.insert(add_word(all, word));
-    if (!is_new) throw BadSetting(fmt::format("{} is given twice", *name));
+    if (!is_new) throw BadSetting(os::format("{} is given twice", *name));
   }
   for (const char* name : {"down", "up", "clear"}) {
     if (names.contains(name) && names.size() > 1)
-      throw BadSetting(fmt::format("{} does not go with another setting", name));
+      throw BadSetting(os::format("{} does not go with another setting", name));
   }
   return all;
 }

@@ -62,24 +62,24 @@ Json json_of(const ProcessSnapshot& process) {
 
 // A count in a narrow column, such as "999", "1.2k" or "34.0M".
 std::string rounded(double number) {
-  if (number < 1000) return fmt::format("{:.0f}", number);
+  if (number < 1000) return os::format("{:.0f}", number);
   const char* prefix = "kMGTPE";
   while ((number /= 1000) >= 999.95 && prefix[1] != '\0') ++prefix;
-  return fmt::format("{:.1f}{}", number, *prefix);
+  return os::format("{:.1f}{}", number, *prefix);
 }
 
 Row row_of(const QpSnapshot& qp) {
   const auto or_dash = [](const std::string& text) { return text.empty() ? "-" : text; };
-  Row row{fmt::format("{:#x}", qp.number),
+  Row row{os::format("{:#x}", qp.number),
           check::printable(qp.device),
           qp.type,
           qp.state,
-          qp.peer_qpn ? fmt::format("{:#x}@{}", *qp.peer_qpn, qp.peer_address) : "-",
+          qp.peer_qpn ? os::format("{:#x}@{}", *qp.peer_qpn, qp.peer_address) : "-",
           or_dash(qp.link),
           or_dash(qp.memory),
-          fmt::format("{}/{}", qp.sends.used, qp.sends.depth),
+          os::format("{}/{}", qp.sends.used, qp.sends.depth),
           std::to_string(qp.unsignaled),
-          fmt::format("{}{}/{}", qp.srq != 0 ? "srq:" : "", qp.receives.used, qp.receives.depth)};
+          os::format("{}{}/{}", qp.srq != 0 ? "srq:" : "", qp.receives.used, qp.receives.depth)};
   for (const uint64_t count : {qp.retries, qp.rnr_retries, qp.drops, qp.errors, qp.sent_bytes,
                                qp.received_bytes, qp.peer_written_bytes, qp.peer_read_bytes}) {
     row.push_back(rounded(static_cast<double>(count)));
@@ -98,12 +98,12 @@ void add_table(Lines& lines, const std::vector<Row>& rows) {
 
 std::string heading_of(const ProcessSnapshot& process) {
   std::string heading =
-      fmt::format("process {} ({}){}: {}{}", process.pid, check::printable(process.name),
-                  process.host.empty() ? "" : " on " + check::printable(process.host),
-                  process.stopped ? "stopped, " : "", check::counted(process.qps.size(), "QP"));
+      os::format("process {} ({}){}: {}{}", process.pid, check::printable(process.name),
+                 process.host.empty() ? "" : " on " + check::printable(process.host),
+                 process.stopped ? "stopped, " : "", check::counted(process.qps.size(), "QP"));
   const char* lead = "; packets ";
   for (const auto& [name, count] : process.packets) {
-    if (count > 0) heading += fmt::format("{}{} {}", std::exchange(lead, ", "), name, count);
+    if (count > 0) heading += os::format("{}{} {}", std::exchange(lead, ", "), name, count);
   }
   return heading;
 }
@@ -127,13 +127,13 @@ void show_view(Lines lines) {
     std::cout << "\033[H\033[J";
     if (const size_t room = window.ws_row - 2; lines.size() > room + 1) {
       lines[room] =
-          fmt::format("and {} more lines, which `hostverbs ps` shows", lines.size() - room);
+          os::format("and {} more lines, which `hostverbs ps` shows", lines.size() - room);
       lines.resize(room + 1);
     }
   } else {
     lines.emplace_back();
   }
-  std::cout << fmt::format("{}\n", fmt::join(lines, "\n"));
+  std::cout << os::format("{}\n", fmt::join(lines, "\n"));
   flush_output();
 }
 
@@ -180,7 +180,7 @@ void show_processes(std::optional<pid_t> run, bool json) {
   }
   const Lines lines =
       describe(processes, titles(), [](pid_t, const QpSnapshot& qp) { return row_of(qp); });
-  std::cout << fmt::format("{}\n", fmt::join(lines, "\n"));
+  std::cout << os::format("{}\n", fmt::join(lines, "\n"));
 }
 
 void watch_processes(std::optional<pid_t> run, double interval_seconds,

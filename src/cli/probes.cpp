@@ -1,7 +1,6 @@
 #include "probes.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -23,6 +22,7 @@
 #include "base/settings.hpp"
 #include "environment.hpp"
 #include "libraries.hpp"
+#include "os/format.hpp"
 #include "os/process.hpp"
 #include "os/unix_socket.hpp"
 
@@ -66,7 +66,7 @@ Problem in_child(const std::function<void()>& trial) {
 
   int status = 0;
   require(waitpid(child, &status, 0) == child, "waitpid");
-  if (WIFSIGNALED(status)) return fmt::format("killed by SIG{}", sigabbrev_np(WTERMSIG(status)));
+  if (WIFSIGNALED(status)) return os::format("killed by SIG{}", sigabbrev_np(WTERMSIG(status)));
   if (WEXITSTATUS(status) != 0) return message.get();
   return std::nullopt;
 }
@@ -125,7 +125,7 @@ Problem probe_address_space(uint64_t bytes) {
 
 Problem probe_abstract_sockets() {
   return in_child([] {
-    const std::string name = fmt::format("hostverbs-doctor/{:x}", std::random_device()());
+    const std::string name = os::format("hostverbs-doctor/{:x}", std::random_device()());
     const os::Fd listener = os::listen_on(name);
     require(static_cast<bool>(listener), "listen");
     const os::Fd caller = os::connect_to(name);
@@ -139,7 +139,7 @@ Problem probe_sibling_files() {
     const int fd = memfd_create("hostverbs-doctor", MFD_CLOEXEC);
     require(fd >= 0, "memfd_create");
     const pid_t target = start_target();
-    const std::string path = fmt::format("/proc/{}/fd/{}", os::id_in_proc(target), fd);
+    const std::string path = os::format("/proc/{}/fd/{}", os::id_in_proc(target), fd);
     require(open(path.c_str(), O_RDWR) >= 0, "/proc/PID/fd");
   });
 }

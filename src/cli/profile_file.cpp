@@ -1,6 +1,5 @@
 #include "profile_file.hpp"
 
-#include <fmt/format.h>
 #include <toml++/toml.h>
 
 #include <cstring>
@@ -9,6 +8,7 @@
 #include "base/settings.hpp"
 #include "check/names.hpp"
 #include "check/profiles.hpp"
+#include "os/format.hpp"
 
 namespace hv::cli {
 namespace {
@@ -19,10 +19,10 @@ std::string contents_of(const std::string& path) {
   std::string text(kLongestProfile + 1, '\0');
   std::ifstream file(path, std::ios::binary);
   if (file.read(text.data(), std::ssize(text))) {
-    throw BadSetting(fmt::format("{:?} is longer than a profile's 64 KiB", path));
+    throw BadSetting(os::format("{:?} is longer than a profile's 64 KiB", path));
   }
   if (!file.eof() || file.bad()) {
-    throw BadSetting(fmt::format("cannot read {:?}: {}", path, std::strerror(errno)));
+    throw BadSetting(os::format("cannot read {:?}: {}", path, std::strerror(errno)));
   }
   text.resize(file.gcount());
   return text;
@@ -39,8 +39,8 @@ void refuse_deep_keys(const std::string& path, std::string_view text) {
       ++line;
       dots = 0;
     } else if (letter == '.' && ++dots > kMostDots) {
-      throw BadSetting(fmt::format("{:?}, line {}: more than {} dots; a profile has no dotted keys",
-                                   path, line, kMostDots));
+      throw BadSetting(os::format("{:?}, line {}: more than {} dots; a profile has no dotted keys",
+                                  path, line, kMostDots));
     }
   }
 }
@@ -55,7 +55,7 @@ std::string word_for(const toml::node& value) {
   }
   std::vector<std::string> words;
   for (const toml::node& element : *value.as_array()) words.push_back(word_for(element));
-  return fmt::format("{}", fmt::join(words, "+"));
+  return os::format("{}", fmt::join(words, "+"));
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ std::string word_for(const toml::node& value) {
 std::string profile_text(const std::string& value) {
   if (!check::names_a_file(value)) return value;
   const auto refuse_at = [&](const toml::source_region& place, const std::string& problem) {
-    return BadSetting(fmt::format("{:?}, line {}: {}", value, place.begin.line, problem));
+    return BadSetting(os::format("{:?}, line {}: {}", value, place.begin.line, problem));
   };
   const std::string text = contents_of(value);
   refuse_deep_keys(value, text);
@@ -84,12 +84,12 @@ std::string profile_text(const std::string& value) {
       if (base) check::parse_profile(normalized(word));
       if (!base) check::review_key(normalized(key.str()), normalized(word));
       list.insert(base ? list.begin() : list.end(),
-                  base ? word : fmt::format("{}={}", key.str(), word));
+                  base ? word : os::format("{}={}", key.str(), word));
     } catch (const BadSetting& bad) {
       throw refuse_at(node.source(), bad.what());
     }
   }
-  return fmt::format("{}", fmt::join(list, ","));
+  return os::format("{}", fmt::join(list, ","));
 }
 
 }  // namespace hv::cli

@@ -45,7 +45,7 @@ void start_file(const char* option, const std::string& path, mode_t mode) {
   if (path.empty() || os::Fd(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode)))
     return;
   throw Failure(Exit::kUsage,
-                fmt::format("{}: cannot write {:?}: {}", option, path, std::strerror(errno)));
+                os::format("{}: cannot write {:?}: {}", option, path, std::strerror(errno)));
 }
 
 // Replaces a file's name in HOSTVERBS_LIKE with its contents, since the library parses no TOML.
@@ -56,7 +56,7 @@ void read_inherited_profile(Variables& given) {
   try {
     given[kName] = profile_text(value);
   } catch (const BadSetting& bad) {
-    throw BadSetting(fmt::format("{}: {}", kName, bad.what()));
+    throw BadSetting(os::format("{}: {}", kName, bad.what()));
   }
 }
 
@@ -107,8 +107,8 @@ void require_distinct_files(const Settings& settings) {
           std::filesystem::path(path).lexically_normal() !=
               std::filesystem::path(*files[j].second).lexically_normal())
         continue;
-      throw Failure(Exit::kUsage, fmt::format("{} and {} name the same file, {:?}", files[j].first,
-                                              files[i].first, path));
+      throw Failure(Exit::kUsage, os::format("{} and {} name the same file, {:?}", files[j].first,
+                                             files[i].first, path));
     }
   }
 }
@@ -126,7 +126,7 @@ void add_setting_options(Arguments& arguments, Variables& given) {
     const bool is_flag = setting.value_name == nullptr;
     const char* implied_value = setting.form == Form::kOptional ? "random" : nullptr;
     arguments.add({setting.option, is_flag ? "" : setting.value_name,
-                   fmt::format("{}\n[{}]", setting.help, setting.variable),
+                   os::format("{}\n[{}]", setting.help, setting.variable),
                    [&](const std::string& value) { accept(setting, value, given); },
                    is_flag ? "1" : implied_value});
   }
@@ -162,7 +162,7 @@ int run_main(Arguments& arguments) {
   // An inherited trace file is the outer collector's to write.
   if (std::getenv(check::kCollectorVariable) && !settings.trace.empty() &&
       !given.contains("HOSTVERBS_TRACE")) {
-    set_variables({{"HOSTVERBS_TRACE", fmt::format("{}.{}", settings.trace, getpid())}});
+    set_variables({{"HOSTVERBS_TRACE", os::format("{}.{}", settings.trace, getpid())}});
   }
   become_collector_of(command);
 }

@@ -110,7 +110,7 @@ bool belongs_to(const ProcessSnapshot& process, pid_t run) {
   constexpr int kDeepest = 1000;  // Ids may be reused while we walk.
   pid_t ancestor = process.pid;
   for (int depth = 0; depth < kDeepest && ancestor != run && ancestor != 0; ++depth) {
-    const std::string parent = status_field(fmt::format("/proc/{}", ancestor), "PPid:");
+    const std::string parent = status_field(os::format("/proc/{}", ancestor), "PPid:");
     ancestor = check::number_in<pid_t>(parent).value_or(0);
   }
   return ancestor == run || process.run == run;

@@ -1,10 +1,10 @@
 // Text in columns.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <string>
 #include <vector>
+
+#include "os/format.hpp"
 
 namespace hv::cli {
 
@@ -19,7 +19,7 @@ inline std::vector<std::string> aligned(const std::vector<Row>& rows) {
   std::vector<std::string> lines;
   for (const Row& row : rows) {
     std::string& line = lines.emplace_back();
-    for (size_t i = 0; i < row.size(); ++i) line += fmt::format("{:{}} ", row[i], widths[i]);
+    for (size_t i = 0; i < row.size(); ++i) line += os::format("{:{}} ", row[i], widths[i]);
     line.erase(line.find_last_not_of(' ') + 1);
   }
   return lines;

@@ -1,10 +1,9 @@
 #include "cm/ports.hpp"
 
-#include <fmt/format.h>
-
 #include <bit>
 
 #include "base/fault.hpp"
+#include "os/format.hpp"
 #include "os/random.hpp"
 #include "os/unix_socket.hpp"
 
@@ -24,8 +23,8 @@ struct Envelope {
 };
 
 std::string name_of(const Service& service) {
-  return fmt::format("hostverbs/port/{:x}/{}/{}", service.space, service.port,
-                     service.both_families ? "*" : service.address.text());
+  return os::format("hostverbs/port/{:x}/{}/{}", service.space, service.port,
+                    service.both_families ? "*" : service.address.text());
 }
 
 // The other bindings of the port that take requests for the service's address, narrowest first.
@@ -143,7 +142,7 @@ std::unique_ptr<Ports::Source> Ports::claim_source(uint16_t space) {
   const uint64_t start = os::random_bits() % kRuns;
   for (unsigned i = 0; i < kRuns; ++i) {
     const auto first = static_cast<uint16_t>(kFirstSource + (start + i) % kRuns * kRunLength);
-    if (os::Fd socket = bind_unless_taken(fmt::format("hostverbs/ports/{:x}/{}", space, first))) {
+    if (os::Fd socket = bind_unless_taken(os::format("hostverbs/ports/{:x}/{}", space, first))) {
       auto run = std::make_shared<Run>(Run{space, first, std::move(socket)});
       runs_.push_back(run);
       return take(run);

@@ -2,7 +2,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/file.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -15,6 +14,7 @@
 
 #include "base/devices.hpp"
 #include "os/error.hpp"
+#include "os/format.hpp"
 #include "os/thread.hpp"
 
 namespace hv::fabric {
@@ -43,7 +43,7 @@ std::optional<Holding> holding_in_variable() {
 }
 
 std::optional<MappedPage> open_held(std::string_view process, Holding holding) {
-  auto page = MappedPage::open(fmt::format("/proc/{}/fd/{}", process, holding.fd));
+  auto page = MappedPage::open(os::format("/proc/{}/fd/{}", process, holding.fd));
   if (page && page->identity() != holding.inode) page.reset();
   return page;
 }
@@ -145,11 +145,11 @@ void MappedPage::pass_on() const {
   const std::optional<Holding> inherited = holding_in_variable();
   if (inherited && inherited->inode == inode_ && open_held("self", *inherited)) return;
   leave_run();  // The programs leave the enclosing run.
-  const os::Fd path(::open(fmt::format("/proc/self/fd/{}", fd()).c_str(), O_PATH | O_CLOEXEC));
+  const os::Fd path(::open(os::format("/proc/self/fd/{}", fd()).c_str(), O_PATH | O_CLOEXEC));
   int passed = fcntl(path.get(), F_DUPFD, kPassedDescriptor);
   if (passed < 0) passed = fcntl(path.get(), F_DUPFD, STDERR_FILENO + 1);
   if (passed < 0) return;
-  os::checked(setenv(kPageVariable, fmt::format("{}:{}", passed, inode_).c_str(), 1), "setenv");
+  os::checked(setenv(kPageVariable, os::format("{}:{}", passed, inode_).c_str(), 1), "setenv");
 }
 
 void start_run(const Settings& settings) try {

@@ -1,10 +1,10 @@
 #include "fabric/page.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cstring>
 #include <vector>
+
+#include "os/format.hpp"
 
 namespace hv::fabric {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 std::string in_units(double number, std::initializer_list<const char*> units) {
   const char* const* unit = units.begin();
   for (; number >= 1000 && unit + 1 != units.end(); ++unit) number /= 1000;
-  return fmt::format("{:g}{}", number, *unit);
+  return os::format("{:g}{}", number, *unit);
 }
 
 }  // namespace
@@ -27,8 +27,8 @@ std::string Impairment::text() const {
     words.push_back("rate=" +
                     in_units(static_cast<double>(rate), {"bit", "kbit", "Mbit", "Gbit", "Tbit"}));
   }
-  if (drop > 0) words.push_back(fmt::format("drop={:g}%", 100 * drop));
-  return fmt::format("{}", fmt::join(words, " "));
+  if (drop > 0) words.push_back(os::format("drop={:g}%", 100 * drop));
+  return os::format("{}", fmt::join(words, " "));
 }
 
 Impairment SharedImpairment::load() const {

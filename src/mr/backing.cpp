@@ -2,7 +2,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <linux/magic.h>
 #include <sys/auxv.h>
 #include <sys/stat.h>
@@ -12,6 +11,7 @@
 #include <string>
 
 #include "os/atomic.hpp"
+#include "os/format.hpp"
 #include "os/own_descriptors.hpp"
 
 namespace hv::mr {
@@ -32,7 +32,7 @@ std::string own_proc_folder() {
 // The link in /proc that names a mapping's file. A process may read its own links, but following
 // one needs CAP_CHECKPOINT_RESTORE.
 std::string map_file_link(const std::string& proc, const os::Vma& vma) {
-  return fmt::format("{}/map_files/{:x}-{:x}", proc, vma.range.begin, vma.range.end);
+  return os::format("{}/map_files/{:x}-{:x}", proc, vma.range.begin, vma.range.end);
 }
 
 bool names_system_v(const std::string& name) {
@@ -58,7 +58,7 @@ os::Fd open_if_mapped(const std::string& path, const os::Vma& vma, const std::st
   // agree instead.
   const bool same = file.st_dev == vma.device ||
                     ((system == OVERLAYFS_SUPER_MAGIC || system == BTRFS_SUPER_MAGIC) &&
-                     link_target(fmt::format("/proc/thread-self/fd/{}", fd.get())) == name);
+                     link_target(os::format("/proc/thread-self/fd/{}", fd.get())) == name);
   return same ? std::move(fd) : os::Fd();
 }
 
@@ -115,7 +115,7 @@ Backing find_backing(const os::Vma& vma) {
   found.device = file.st_dev;
   if (name.starts_with("/memfd:")) {
     // An O_PATH descriptor does not show seals.
-    const std::string ours = fmt::format("{}/fd/{}", proc, found.file.get());
+    const std::string ours = os::format("{}/fd/{}", proc, found.file.get());
     os::with_own_descriptors(
         [&] { found.least_size = least_size_of(open(ours.c_str(), O_RDONLY | O_NONBLOCK)); });
   }
@@ -138,7 +138,7 @@ uint64_t least_size_of(int fd) {
   const int seals = fcntl(fd, F_GET_SEALS);
   struct stat file {};
   if (seals < 0 || fstat(fd, &file) != 0) return 0;
-  const bool anonymous = link_target(fmt::format("/proc/thread-self/fd/{}", fd)) == kAnonymousName;
+  const bool anonymous = link_target(os::format("/proc/thread-self/fd/{}", fd)) == kAnonymousName;
   return (seals & F_SEAL_SHRINK) || anonymous ? file.st_size : 0;
 }
 

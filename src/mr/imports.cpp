@@ -1,13 +1,13 @@
 #include "mr/imports.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
 
 #include <cstdlib>
 
+#include "os/format.hpp"
 #include "os/in_library.hpp"
 #include "os/memory_lock.hpp"
 #include "os/own_descriptors.hpp"
@@ -48,7 +48,7 @@ bool shares_ipc_namespace(pid_t process) {
   struct stat ours {};
   struct stat theirs {};
   return stat("/proc/thread-self/ns/ipc", &ours) == 0 &&
-         stat(fmt::format("/proc/{}/ns/ipc", process).c_str(), &theirs) == 0 &&
+         stat(os::format("/proc/{}/ns/ipc", process).c_str(), &theirs) == 0 &&
          ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino;
 }
 
@@ -142,14 +142,14 @@ class Imports::Mapped {
     if (!quota_.emplace(exported.pages.size()).granted()) return;
     os::with_own_descriptors([&] {
       // O_PATH first: really opening a device or a FIFO would have side effects.
-      const int path = open(fmt::format("/proc/{}/fd/{}", process, exported.fd).c_str(), O_PATH);
+      const int path = open(os::format("/proc/{}/fd/{}", process, exported.fd).c_str(), O_PATH);
       struct stat file {};
       if (fstat(path, &file) != 0 || file.st_dev != exported.device ||
           file.st_ino != exported.inode || !is_plain_file(path)) {
         return;
       }
       // O_NONBLOCK: the holder of a lease on the file may be stopped.
-      const int fd = open(fmt::format("/proc/thread-self/fd/{}", path).c_str(),
+      const int fd = open(os::format("/proc/thread-self/fd/{}", path).c_str(),
                           (exported.writable ? O_RDWR : O_RDONLY) | O_NONBLOCK);
       if (fd < 0) return;
       import.may_fault = exported.end_offset() > os::page_ceiling(least_size_of(fd));

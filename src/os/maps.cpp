@@ -1,7 +1,6 @@
 #include "os/maps.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
@@ -11,6 +10,7 @@
 #include <cstdio>
 
 #include "os/error.hpp"
+#include "os/format.hpp"
 #include "os/process.hpp"
 
 namespace hv::os {
@@ -43,7 +43,7 @@ Maps::Maps(Method method)
     : fd_(open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC)), method_(method) {}
 
 Maps::Maps(pid_t process, pid_t thread) : method_(Method::kQuery) {
-  const std::string path = fmt::format("/proc/{}/maps", id_in_proc(process, thread));
+  const std::string path = os::format("/proc/{}/maps", id_in_proc(process, thread));
   fd_ = Fd::uninherited(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!fd_ && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
     throw Error(errno, "opening /proc/*/maps");

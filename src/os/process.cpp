@@ -2,7 +2,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
@@ -18,6 +17,7 @@
 #include <optional>
 
 #include "os/fd.hpp"
+#include "os/format.hpp"
 #include "os/thread.hpp"
 
 namespace hv::os {

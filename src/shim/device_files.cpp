@@ -1,6 +1,5 @@
 #include "shim/device_files.hpp"
 
-#include <fmt/format.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -12,6 +11,7 @@
 #include "fabric/sysfs/tree.hpp"
 #include "os/atomic.hpp"
 #include "os/fd.hpp"
+#include "os/format.hpp"
 #include "os/random.hpp"
 #include "os/thread.hpp"
 
@@ -82,13 +82,13 @@ std::optional<sysfs::Resolved> resolve_in_tree(std::string_view base, std::strin
 }
 
 std::string name_for(const sysfs::Resolved& found, std::string_view number = {}) {
-  std::string name = fmt::format("{}{}{}", kNodeMark, number, found.path);
+  std::string name = os::format("{}{}{}", kNodeMark, number, found.path);
   std::ranges::replace(name, '/', kSlashInName);
   return name;
 }
 
 int open_folder(const sysfs::Resolved& found, int flags) {
-  const std::string name = name_for(found, fmt::format("-{:x}", os::random_bits()));
+  const std::string name = name_for(found, os::format("-{:x}", os::random_bits()));
   // A container whose files are read-only still has a /dev/shm, and a chroot may have only /tmp.
   for (const char* parent : {"/dev/shm/", "/tmp/"}) {
     const std::string path = parent + name;

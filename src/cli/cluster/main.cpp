@@ -41,9 +41,9 @@ auto needing_namespaces(Step step) {
           "seccomp=unconfined, apparmor=unconfined and systempaths=unconfined";
     }
     throw Failure(Exit::kInternal,
-                  fmt::format("cannot make the cluster: {}{}. Devices on 127.x addresses need no "
-                              "namespaces: hostverbs run --device a=127.0.1.1 --device b=127.0.2.1",
-                              error.what(), remedy));
+                  os::format("cannot make the cluster: {}{}. Devices on 127.x addresses need no "
+                             "namespaces: hostverbs run --device a=127.0.1.1 --device b=127.0.2.1",
+                             error.what(), remedy));
   }
 }
 

@@ -14,10 +14,10 @@ namespace {
 
 std::string describe_usage(const check::Usage& usage) {
   if (usage.processes == 0) return "no process opened a device";
-  const std::string who = fmt::format("{} process{} opened a device", usage.processes,
-                                      usage.processes == 1 ? "" : "es");
+  const std::string who =
+      os::format("{} process{} opened a device", usage.processes, usage.processes == 1 ? "" : "es");
   if (usage.requests + usage.receives == 0) return who + ", but completed no request or receive";
-  return fmt::format(
+  return os::format(
       "{}, and completed {} ({}) and {} ({})", who, check::counted(usage.requests, "request"),
       check::counted(usage.request_bytes, "byte"), check::counted(usage.receives, "receive"),
       check::counted(usage.receive_bytes, "byte"));

@@ -29,8 +29,8 @@ std::string cut_to(size_t longest, const std::string& text) {
 
 std::string text_of(const Frame& frame) {
   const std::string place = frame.file.empty()
-                                ? fmt::format("{}+{:#x}", base_name(frame.module), frame.offset)
-                                : fmt::format("{}:{}", base_name(frame.file), frame.line);
+                                ? os::format("{}+{:#x}", base_name(frame.module), frame.offset)
+                                : os::format("{}:{}", base_name(frame.file), frame.line);
   if (frame.function.empty()) return printable(place);
   return printable(cut_to(kLongestName, short_name(frame.function)) + " " + place);
 }
@@ -56,7 +56,7 @@ Log::Log(const std::string& report, Suppressions suppressions)
   if (report.empty()) return;
   report_ = os::Fd(open(report.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (report_) return;
-  std::cerr << fmt::format("hostverbs: cannot write {:?}: {}\n", report, std::strerror(errno));
+  std::cerr << os::format("hostverbs: cannot write {:?}: {}\n", report, std::strerror(errno));
   report_is_whole_ = false;
 }
 
@@ -86,7 +86,7 @@ bool Log::is_suppressed(const check::Finding& finding) {
   for (const check::Detail& detail : finding.details) {
     for (const Frame& frame : symbols_.frames_of(detail.stack)) {
       const std::string place =
-          frame.file.empty() ? "" : fmt::format("{}:{}", frame.file, frame.line);
+          frame.file.empty() ? "" : os::format("{}:{}", frame.file, frame.line);
       for (const std::string& name :
            {frame.function, short_name(frame.function), frame.file, base_name(frame.file), place,
             base_name(place), frame.module, base_name(frame.module)}) {
@@ -105,10 +105,10 @@ void Log::show_routine_notes() {
 }
 
 void Log::show(const check::Finding& finding) {
-  std::string text = fmt::format("hostverbs: {}[{}]: {}\n", printable(finding.level),
-                                 printable(finding.rule), printable(finding.message));
+  std::string text = os::format("hostverbs: {}[{}]: {}\n", printable(finding.level),
+                                printable(finding.rule), printable(finding.message));
   const auto add_line = [&](std::string_view label, const std::string& line) {
-    text += fmt::format("  {:8} {}\n", printable(label), line);
+    text += os::format("  {:8} {}\n", printable(label), line);
   };
   for (const check::Detail& detail : finding.details) {
     if (!detail.text.empty()) add_line(detail.label, printable(detail.text));
@@ -116,7 +116,7 @@ void Log::show(const check::Finding& finding) {
     const std::string lead = printable(detail.action) + " at";
     for (size_t i = 0; i < std::min(frames.size(), kFramesShown); ++i) {
       add_line("",
-               fmt::format("{:>{}} {}", i == 0 ? lead : "from", lead.size(), text_of(frames[i])));
+               os::format("{:>{}} {}", i == 0 ? lead : "from", lead.size(), text_of(frames[i])));
     }
   }
   if (!finding.test.empty()) add_line("test", printable(finding.test));
@@ -149,7 +149,7 @@ void Log::write_report(const check::Finding& finding) {
   // One write, so that the lines of several collectors do not mix.
   errno = ENOSPC;
   if (write(report_.get(), line.data(), line.size()) == std::ssize(line)) return;
-  std::cerr << fmt::format("hostverbs: cannot write the report: {}\n", std::strerror(errno));
+  std::cerr << os::format("hostverbs: cannot write the report: {}\n", std::strerror(errno));
   report_ = {};
   report_is_whole_ = false;
 }
@@ -161,23 +161,23 @@ uint64_t Log::count(std::string_view level) const {
 }
 
 void Log::show_summary(const std::vector<std::string>& remarks) const {
-  std::string text = fmt::format("hostverbs: {}, {}\n", check::counted(count("error"), "error"),
-                                 check::counted(count("note"), "note"));
+  std::string text = os::format("hostverbs: {}, {}\n", check::counted(count("error"), "error"),
+                                check::counted(count("note"), "note"));
   for (const auto& [kind, total] : totals_) {
-    text += fmt::format("  {}[{}]: {} at {}\n", printable(kind.first), printable(kind.second),
-                        check::counted(std::max(total.times, total.places), "time"),
-                        check::counted(total.places, "place"));
+    text += os::format("  {}[{}]: {} at {}\n", printable(kind.first), printable(kind.second),
+                       check::counted(std::max(total.times, total.places), "time"),
+                       check::counted(total.places, "place"));
   }
   if (shown_.size() >= kMaxShown) {
-    text += fmt::format("  findings after the first {} are only counted\n", kMaxShown);
+    text += os::format("  findings after the first {} are only counted\n", kMaxShown);
   }
   if (suppressed_.times > 0)
-    text += fmt::format("  suppressed: {}\n", check::counted(suppressed_.times, "time"));
+    text += os::format("  suppressed: {}\n", check::counted(suppressed_.times, "time"));
   if (!held_notes_.empty()) {
-    text += fmt::format("  not shown: {}, such as probes for features, which --report lists\n",
-                        check::counted(held_notes_.size(), "routine note"));
+    text += os::format("  not shown: {}, such as probes for features, which --report lists\n",
+                       check::counted(held_notes_.size(), "routine note"));
   }
-  for (const std::string& remark : remarks) text += fmt::format("  {}\n", remark);
+  for (const std::string& remark : remarks) text += os::format("  {}\n", remark);
   std::cerr << text;
 }
 

@@ -135,8 +135,8 @@ int run_front(pid_t collector, const os::Fd& to_collector, const BlockedSignals&
   // A collector that has exited without a verdict has said why.
   if (!verdict && WIFEXITED(status)) return WEXITSTATUS(status);
   if (!verdict) {
-    throw Failure(Exit::kInternal, fmt::format("{} was killed by SIG{}", check::kCollectorName,
-                                               sigabbrev_np(WTERMSIG(status))));
+    throw Failure(Exit::kInternal, os::format("{} was killed by SIG{}", check::kCollectorName,
+                                              sigabbrev_np(WTERMSIG(status))));
   }
   if (verdict->signal != 0) die_of(verdict->signal);
   return verdict->exit_status;
@@ -188,7 +188,7 @@ class CollectorSockets {
   explicit CollectorSockets(const std::string& inherited_name) {
     if (inherited_name.starts_with('/')) in_file_system_ = os::listen_on(inherited_name);
     if (in_file_system_) return;
-    const std::string name = fmt::format("hostverbs-findings-{:x}", os::random_bits());
+    const std::string name = os::format("hostverbs-findings-{:x}", os::random_bits());
     abstract_ = os::listen_on(name);
     must(abstract_.get(), "listen");
     must(setenv(check::kCollectorVariable, name.c_str(), 1), "setenv");
@@ -266,11 +266,11 @@ Ending ending_of(int status) {
                                   exit_status != static_cast<int>(Exit::kNotFound)};
   if (WIFSIGNALED(status)) {
     const char* name = sigabbrev_np(WTERMSIG(status));
-    ending.remarks.push_back(fmt::format(
-        "the command was killed by {}, so it was not checked to its end",
-        name ? fmt::format("SIG{}", name) : fmt::format("signal {}", WTERMSIG(status))));
+    ending.remarks.push_back(
+        os::format("the command was killed by {}, so it was not checked to its end",
+                   name ? os::format("SIG{}", name) : os::format("signal {}", WTERMSIG(status))));
   } else if (status != 0) {
-    ending.remarks.push_back(fmt::format("the command failed with status {}", exit_status));
+    ending.remarks.push_back(os::format("the command failed with status {}", exit_status));
   }
   return ending;
 }
@@ -375,7 +375,7 @@ int serve_standard_input() {
   Settings settings = Settings::from_environment();
   prepare_to_collect(settings);
   // Other processes have the same variable, and collectors of their own.
-  if (!settings.trace.empty()) settings.trace += fmt::format(".{}", served);
+  if (!settings.trace.empty()) settings.trace += os::format(".{}", served);
   Suppressions suppressions;
   // A bad file gets its message, and must not cost the findings.
   exit_status_of([&] { return suppressions = Suppressions(settings.suppress), 0; });

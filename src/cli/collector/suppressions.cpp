@@ -41,12 +41,12 @@ std::string suppression_text(const std::string& path) {
   std::string text(kLargestSuppressionFile + 1, '\0');
   file.read(text.data(), std::ssize(text));
   if (!file.is_open() || file.bad())
-    throw BadSetting(fmt::format("--suppress: cannot read {:?}: {}", path, std::strerror(errno)));
+    throw BadSetting(os::format("--suppress: cannot read {:?}: {}", path, std::strerror(errno)));
   text.resize(file.gcount());
   if (text.size() > kLargestSuppressionFile)
-    throw BadSetting(fmt::format("--suppress: {:?} is larger than 1 MiB", path));
+    throw BadSetting(os::format("--suppress: {:?} is larger than 1 MiB", path));
   if (text.find('\0') != std::string::npos)
-    throw BadSetting(fmt::format("--suppress: {:?} is not UTF-8 text", path));
+    throw BadSetting(os::format("--suppress: {:?} is not UTF-8 text", path));
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   // Lines may end in CR alone.
   if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
@@ -68,7 +68,7 @@ Suppressions::Suppressions(const std::string& path) {
     try {
       add(without_spaces(without_comment(line)));
     } catch (const BadSetting& bad) {
-      throw BadSetting(fmt::format("--suppress: line {} of {:?}: {}", number, path, bad.what()));
+      throw BadSetting(os::format("--suppress: line {} of {:?}: {}", number, path, bad.what()));
     }
   }
 }
@@ -77,7 +77,7 @@ void Suppressions::add(std::string_view line) {
   if (line.empty() || line.starts_with('#')) return;
   const size_t colon = line.find(':');
   if (colon == std::string_view::npos || colon + 1 == line.size())
-    throw BadSetting(fmt::format("{:?} is not RULE:PATTERN", line));
+    throw BadSetting(os::format("{:?} is not RULE:PATTERN", line));
   const size_t rule = check::choose(normalized(line.substr(0, colon)), "a rule",
                                     check::column(check::kRules, &check::RuleEntry::id));
   entries_.push_back({check::kRules.at(rule).id, glob_of(without_spaces(line.substr(colon + 1)))});

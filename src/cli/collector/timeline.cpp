@@ -1,6 +1,5 @@
 #include "timeline.hpp"
 
-#include <fmt/format.h>
 #include <infiniband/verbs.h>
 
 #include <cstring>
@@ -11,6 +10,7 @@
 #include "arrows.hpp"
 #include "base/cm_event_names.hpp"
 #include "check/names.hpp"
+#include "os/format.hpp"
 
 namespace hv::cli {
 namespace {
@@ -26,10 +26,10 @@ constexpr auto kAsyncEventNames = std::to_array<std::string_view>(
      "GID_CHANGE"});
 static_assert(kAsyncEventNames.size() == IBV_EVENT_GID_CHANGE + 1);
 
-std::string qp_name(uint32_t qpn) { return fmt::format("QP {:#x}", qpn); }
+std::string qp_name(uint32_t qpn) { return os::format("QP {:#x}", qpn); }
 std::string status_name(int32_t status) { return name_of(check::kStatuses, status); }
 // As text, since JSON readers round numbers above 2^53, and a wr_id is often a pointer or a mask.
-std::string wr_id_text(uint64_t wr_id) { return fmt::format("{:#x}", wr_id); }
+std::string wr_id_text(uint64_t wr_id) { return os::format("{:#x}", wr_id); }
 
 // Follows each request from its post to its poll.
 class Timeline {
@@ -92,9 +92,9 @@ Mark Timeline::mark_qp(const Event& event, const char* category, const std::stri
 
 void Timeline::mark_cq(const Event& event, const std::string& name) {
   Json args;
-  args["qp"] = fmt::format("{:#x}", event.qpn);
+  args["qp"] = os::format("{:#x}", event.qpn);
   args["wr_id"] = wr_id_text(event.wr_id);
-  mark(event, fmt::format("CQ {}", event.cq), "poll",
+  mark(event, os::format("CQ {}", event.cq), "poll",
        event.status == IBV_WC_SUCCESS ? name : name + ": " + status_name(event.status),
        std::move(args));
 }
@@ -115,7 +115,7 @@ void Timeline::post_send(const Event& event) {
   Json args;
   args["wr_id"] = wr_id_text(event.wr_id);
   args["bytes"] = event.length;
-  args["to"] = fmt::format("{:#x}", event.peer_qpn);
+  args["to"] = os::format("{:#x}", event.peer_qpn);
   const Mark posted = mark_qp(event, "post", name_of(check::kOpcodes, event.code), std::move(args));
   if (event.message != 0) arrows_.sent(event, posted);
   sends_of(event).push_back({&event});
@@ -151,7 +151,7 @@ void Timeline::poll_receive(const Event& event) {
   Json args;
   args["wr_id"] = wr_id_text(event.wr_id);
   args["bytes"] = event.length;
-  args["from"] = fmt::format("{:#x}", event.peer_qpn);
+  args["from"] = os::format("{:#x}", event.peer_qpn);
   arrows_.received(event, mark_qp(event, "receive", name, std::move(args)));
 }
 
@@ -165,8 +165,8 @@ void Timeline::discard_requests(const Event& event) {
 
 void Timeline::add_async_event(const Event& event) {
   const std::string track = event.qpn != 0   ? qp_name(event.qpn)
-                            : event.cq != 0  ? fmt::format("CQ {}", event.cq)
-                            : event.srq != 0 ? fmt::format("SRQ {}", event.srq)
+                            : event.cq != 0  ? os::format("CQ {}", event.cq)
+                            : event.srq != 0 ? os::format("SRQ {}", event.srq)
                                              : "link";
   mark(event, track, "event", "IBV_EVENT_" + name_of(kAsyncEventNames, event.code));
 }
@@ -197,7 +197,7 @@ void Timeline::draw_receive(const Event& post, uint32_t qpn, uint64_t end, const
     args["status"] = status_name(poll->status);
     args["bytes"] = poll->length;
   }
-  const std::string queue = post.srq != 0 ? fmt::format("SRQ {}", post.srq) : qp_name(qpn);
+  const std::string queue = post.srq != 0 ? os::format("SRQ {}", post.srq) : qp_name(qpn);
   file_.add_span({file_.track(post.pid, queue), post.time}, end, "request", queue + " RECV",
                  std::move(args));
 }
@@ -241,7 +241,7 @@ void Timeline::add(const Event& event) {
       mark_qp(event, "fault", "rejected a peer's " + name_of(check::kOpcodes, event.code));
       break;
     case EventKind::kCqArmed:
-      mark(event, fmt::format("CQ {}", event.cq), "arm", "armed");
+      mark(event, os::format("CQ {}", event.cq), "arm", "armed");
       break;
     case EventKind::kAsyncEvent:
       add_async_event(event);
@@ -250,7 +250,7 @@ void Timeline::add(const Event& event) {
       mark(event, "CM", "cm", cm_event_name(event.code),
            {{"status", event.status},
             {"port", event.index},
-            {"qp", event.qpn != 0 ? Json(fmt::format("{:#x}", event.qpn)) : Json()}});
+            {"qp", event.qpn != 0 ? Json(os::format("{:#x}", event.qpn)) : Json()}});
       break;
     case EventKind::kPacketFault:
       mark(event, "link", "fault",
@@ -297,12 +297,12 @@ bool write_timeline(Trace& trace, const std::string& path) {
   }
 
   if (!file.close()) {
-    std::cerr << fmt::format("hostverbs: cannot write {:?}: {}\n", path, std::strerror(errno));
+    std::cerr << os::format("hostverbs: cannot write {:?}: {}\n", path, std::strerror(errno));
     return false;
   }
   if (trace.recorded() > check::kMaxTraceRecords) {
-    std::cerr << fmt::format("hostverbs: the trace has the last {} of {} records\n", events.size(),
-                             trace.recorded());
+    std::cerr << os::format("hostverbs: the trace has the last {} of {} records\n", events.size(),
+                            trace.recorded());
   }
   return true;
 }

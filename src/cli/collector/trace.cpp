@@ -15,7 +15,7 @@ void Trace::name_process(pid_t pid, const std::string& name, const std::string& 
 
 void Trace::add_finding(pid_t pid, const check::Finding& finding) {
   add({pid, check::number_in<uint64_t>(finding.time).value_or(0), "findings", "finding",
-       fmt::format("{}[{}]", finding.level, finding.rule), finding.message});
+       os::format("{}[{}]", finding.level, finding.rule), finding.message});
 }
 
 void Trace::add_link_change(pid_t pid, const check::Finding& change) {

@@ -42,7 +42,7 @@ void mount_afresh(const char* type, const std::string& target) {
 void mount_sysfs() {
   const os::Fd cgroups(open("/sys/fs/cgroup", O_PATH | O_CLOEXEC));
   mount_afresh("sysfs", "/sys");
-  if (cgroups) bind_mount(fmt::format("/proc/self/fd/{}", cgroups.get()), "/sys/fs/cgroup");
+  if (cgroups) bind_mount(os::format("/proc/self/fd/{}", cgroups.get()), "/sys/fs/cgroup");
 }
 
 void write_file(const fs::path& path, const std::string& text) {
@@ -61,7 +61,7 @@ void set_up_names(Topology topology) {
   std::string hosts = "127.0.0.1 localhost\n::1 localhost\n";
   for (int network = 0; network <= topology.rails; ++network) {
     for (int host = 1; host <= topology.hosts; ++host) {
-      hosts += fmt::format("{} {}\n", ip_address(host, network), address_name(host, network));
+      hosts += os::format("{} {}\n", ip_address(host, network), address_name(host, network));
     }
   }
   replace_file("/etc/hosts", hosts);
@@ -99,8 +99,8 @@ void record_host(Topology topology, int host, std::vector<os::Fd>& handles) {
   const std::string name = host_name(host);
   fs::create_directory(directory / "hosts" / name);
   for (const char* kind : kHostNamespaces) {
-    handles.push_back(open_handle(fmt::format("/proc/self/ns/{}", kind)));
-    fs::create_symlink(fmt::format("/proc/1/fd/{}", handles.back().get()),
+    handles.push_back(open_handle(os::format("/proc/self/ns/{}", kind)));
+    fs::create_symlink(os::format("/proc/1/fd/{}", handles.back().get()),
                        directory / "hosts" / name / kind);
   }
   for (int network = 0; network <= topology.rails; ++network) {

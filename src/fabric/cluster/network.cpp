@@ -23,7 +23,7 @@ void check(int result, std::string_view step) {
   const char* remedy =
       result == -NLE_OPNOTSUPP ? "; load the kernel's modules: sudo modprobe -a bridge veth" : "";
   throw std::runtime_error(
-      fmt::format("cannot make the cluster: {}: {}{}", step, nl_geterror(result), remedy));
+      os::format("cannot make the cluster: {}: {}{}", step, nl_geterror(result), remedy));
 }
 
 template <class Object>
@@ -46,7 +46,7 @@ NetlinkAddress parse_address(const std::string& text, int family) {
 
 // Locally administered, and followed by the bytes of the IP address.
 NetlinkAddress mac_address(int host, int network) {
-  return parse_address(fmt::format("02:00:0a:{:02x}:00:{:02x}", network, host), AF_LLC);
+  return parse_address(os::format("02:00:0a:{:02x}:00:{:02x}", network, host), AF_LLC);
 }
 
 NetlinkLink find_link(const Netlink& socket, const std::string& name) {
@@ -79,11 +79,11 @@ void set_interface_defaults() {
   std::ofstream("/proc/sys/net/ipv6/conf/default/disable_ipv6") << 1;
   // A strict filter, inherited from the machine, would drop what one rail sends to another.
   for (const char* scope : {"all", "default"}) {
-    std::ofstream(fmt::format("/proc/sys/net/ipv4/conf/{}/rp_filter", scope)) << 0;
+    std::ofstream(os::format("/proc/sys/net/ipv4/conf/{}/rp_filter", scope)) << 0;
   }
 }
 
-std::string port_name(int host, int network) { return fmt::format("n{}h{}", network, host); }
+std::string port_name(int host, int network) { return os::format("n{}h{}", network, host); }
 
 // One end is a port of `bridge`, and the other is in this process's network namespace.
 void add_veth_pair(const Netlink& socket, int bridge, int host, int network) {

@@ -1,7 +1,6 @@
 #include "fabric/cluster/privileges.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <linux/capability.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -11,6 +10,7 @@
 
 #include "fabric/cluster/directory.hpp"
 #include "os/fd.hpp"
+#include "os/format.hpp"
 #include "os/process.hpp"
 
 namespace hv::cluster {
@@ -31,10 +31,10 @@ ssize_t write_at_once(const std::string& path, const std::string& text) {
 
 // Maps each id of this process's user namespace to itself.
 std::string identity_map(const char* map_name) {
-  std::ifstream ours(fmt::format("/proc/self/{}", map_name));
+  std::ifstream ours(os::format("/proc/self/{}", map_name));
   std::string map;
   for (uint64_t first = 0, outside = 0, count = 0; ours >> first >> outside >> count;) {
-    map += fmt::format("{0} {0} {1}\n", first, count);
+    map += os::format("{0} {0} {1}\n", first, count);
   }
   return map;
 }
@@ -42,16 +42,16 @@ std::string identity_map(const char* map_name) {
 }  // namespace
 
 void map_ids(pid_t process) {
-  const std::string folder = fmt::format("/proc/{}/", os::id_in_proc(process));
+  const std::string folder = os::format("/proc/{}/", os::id_in_proc(process));
   // Root may map every id, and so keeps its access to other users' files. Anyone else may map only
   // their own, and a group only after giving up setgroups: user_namespaces(7).
   if (write_at_once(folder + "uid_map", identity_map("uid_map")) <= 0) {
-    require(write_at_once(folder + "uid_map", fmt::format("{0} {0} 1", geteuid())),
+    require(write_at_once(folder + "uid_map", os::format("{0} {0} 1", geteuid())),
             "mapping the user id");
   }
   if (write_at_once(folder + "gid_map", identity_map("gid_map")) <= 0) {
     require(write_at_once(folder + "setgroups", "deny"), "giving up setgroups");
-    require(write_at_once(folder + "gid_map", fmt::format("{0} {0} 1", getegid())),
+    require(write_at_once(folder + "gid_map", os::format("{0} {0} 1", getegid())),
             "mapping the group id");
   }
 }

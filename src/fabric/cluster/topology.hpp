@@ -2,9 +2,9 @@
 // from 1 up are the rails.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <string>
+
+#include "os/format.hpp"
 
 namespace hv::cluster {
 
@@ -17,17 +17,17 @@ struct Topology {
   int rails = 1;
 };
 
-inline std::string host_name(int host) { return fmt::format("node{}", host); }
+inline std::string host_name(int host) { return os::format("node{}", host); }
 
 inline std::string interface_name(int network) {
-  return network == 0 ? "eth0" : fmt::format("rail{}", network);
+  return network == 0 ? "eth0" : os::format("rail{}", network);
 }
 
-inline std::string device_name(int rail) { return fmt::format("hostverbs{}", rail - 1); }
+inline std::string device_name(int rail) { return os::format("hostverbs{}", rail - 1); }
 
 // `host` is a number, or a placeholder for one.
 std::string ip_address(const auto& host, int network) {
-  return fmt::format("10.{}.0.{}", network, host);
+  return os::format("10.{}.0.{}", network, host);
 }
 
 // The name that resolves to ip_address().

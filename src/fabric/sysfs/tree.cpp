@@ -1,7 +1,6 @@
 #include "fabric/sysfs/tree.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <net/if.h>
 #include <sys/sysmacros.h>
 
@@ -11,6 +10,7 @@
 #include <sys/syscall.h>
 #include "fabric/mapped_page.hpp"
 #include "fabric/sysfs/counters.hpp"
+#include "os/format.hpp"
 #include "verbs/device_attributes.hpp"
 #include "verbs/port.hpp"
 
@@ -31,7 +31,7 @@ struct Adapter {
   uint32_t index;
 
   [[nodiscard]] const DeviceInfo& info() const { return (*all)[index]; }
-  [[nodiscard]] std::string uverbs() const { return fmt::format("uverbs{}", index); }
+  [[nodiscard]] std::string uverbs() const { return os::format("uverbs{}", index); }
   [[nodiscard]] dev_t number() const { return makedev(kUverbsMajor, kFirstUverbsMinor + index); }
 };
 
@@ -59,7 +59,7 @@ Node link(std::string name, const std::string& target, size_t depth) {
 std::string in_groups(std::span<const uint8_t> bytes) {
   std::string text;
   for (size_t at = 0; at < bytes.size(); at += 2)
-    text += fmt::format("{}{:02x}{:02x}", at > 0 ? ":" : "", bytes[at], bytes[at + 1]);
+    text += os::format("{}{:02x}{:02x}", at > 0 ? ":" : "", bytes[at], bytes[at + 1]);
   return text;
 }
 
@@ -76,7 +76,7 @@ std::optional<std::string> interface_name(unsigned interface) {
 // What the device's NUMA node says, or nothing on a kernel without NUMA.
 Node file_of_node(std::string name, const Adapter& adapter, const char* attribute) {
   const auto read = [node = adapter.info().numa_node, attribute] {
-    const std::string path = fmt::format("/sys/devices/system/node/node{}/{}", node, attribute);
+    const std::string path = os::format("/sys/devices/system/node/node{}/{}", node, attribute);
     const os::Fd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
     std::string line(os::page_size(), '\0');  // No attribute is longer.
     const ssize_t size = ::read(fd.get(), line.data(), line.size());
@@ -141,16 +141,16 @@ Nodes port_files(const Adapter& adapter) {
     return gid.type == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2" : "IB/RoCE v1";
   };
   const auto netdev = [](const Gid& gid) { return interface_name(gid.interface); };
-  return {file("state", fmt::format("{}: {}", int{port.state}, down ? "DOWN" : "ACTIVE")),
-          file("phys_state", fmt::format("{}: {}", port.phys_state, down ? "Disabled" : "LinkUp")),
+  return {file("state", os::format("{}: {}", int{port.state}, down ? "DOWN" : "ACTIVE")),
+          file("phys_state", os::format("{}: {}", port.phys_state, down ? "Disabled" : "LinkUp")),
           file("rate", verbs::kPortRate),
           file("link_layer", ethernet ? "Ethernet" : "InfiniBand"),
-          file("lid", fmt::format("{:#x}", port.lid)),
+          file("lid", os::format("{:#x}", port.lid)),
           file("lid_mask_count", std::to_string(port.lmc)),
-          file("sm_lid", fmt::format("{:#x}", port.sm_lid)),
+          file("sm_lid", os::format("{:#x}", port.sm_lid)),
           file("sm_sl", std::to_string(port.sm_sl)),
-          file("cap_mask", fmt::format("{:#010x}", port.port_cap_flags)),
-          folder("pkeys", {file("0", fmt::format("{:#06x}", kDefaultPkey))}),
+          file("cap_mask", os::format("{:#010x}", port.port_cap_flags)),
+          folder("pkeys", {file("0", os::format("{:#06x}", kDefaultPkey))}),
           gid_folder("gids", adapter, value, in_groups(os::Address().bytes)),
           folder("gid_attrs",
                  {gid_folder("types", adapter, type), gid_folder("ndevs", adapter, netdev)}),
@@ -176,7 +176,7 @@ Nodes device_files(const Adapter& adapter) {
           file("node_desc", "hostverbs " + info.name),
           file("fw_ver", attr.fw_ver),
           file("hca_type", "hostverbs"),
-          file("hw_rev", fmt::format("{:#x}", attr.hw_ver)),
+          file("hw_rev", os::format("{:#x}", attr.hw_ver)),
           file("uevent", "NAME=" + info.name),
           device_link(adapter),
           link("subsystem", "/sys/class/infiniband", kPciDepth + 2),
@@ -185,7 +185,7 @@ Nodes device_files(const Adapter& adapter) {
 
 Nodes uverbs_files(const Adapter& adapter) {
   return {file("ibdev", adapter.info().name), file("abi_version", "1"),
-          file("dev", fmt::format("{}:{}", major(adapter.number()), minor(adapter.number()))),
+          file("dev", os::format("{}:{}", major(adapter.number()), minor(adapter.number()))),
           device_link(adapter), link("subsystem", "/sys/class/infiniband_verbs", kPciDepth + 2)};
 }
 
@@ -212,15 +212,15 @@ Node config_space(uint16_t vendor, uint16_t device, uint32_t class_code) {
 
 // The start, end and flags of each of a function's 13 resources. None is in use.
 std::string no_resources() {
-  const std::vector<std::string> lines(13, fmt::format("{0:#018x} {0:#018x} {0:#018x}", 0));
-  return fmt::format("{}", fmt::join(lines, "\n"));
+  const std::vector<std::string> lines(13, os::format("{0:#018x} {0:#018x} {0:#018x}", 0));
+  return os::format("{}", fmt::join(lines, "\n"));
 }
 
 Nodes pci_files(const Adapter& adapter) {
   const DeviceInfo& info = adapter.info();
   const ibv_device_attr attr = verbs::device_attributes(info, adapter.profile);
-  const std::string vendor = fmt::format("{:#06x}", attr.vendor_id & 0xffff);
-  const std::string device = fmt::format("{:#06x}", attr.vendor_part_id);
+  const std::string vendor = os::format("{:#06x}", attr.vendor_id & 0xffff);
+  const std::string device = os::format("{:#06x}", attr.vendor_part_id);
   // Sixteen lanes of PCIe 4.0 carry more than the port's rate, so no program takes them as a limit.
   const std::string speed = "16.0 GT/s PCIe";
   const std::string width = "16";
@@ -230,7 +230,7 @@ Nodes pci_files(const Adapter& adapter) {
           file("subsystem_vendor", vendor),
           file("subsystem_device", device),
           file("revision", "0x00"),
-          file("class", fmt::format("{:#08x}", class_code)),
+          file("class", os::format("{:#08x}", class_code)),
           config_space(static_cast<uint16_t>(attr.vendor_id),
                        static_cast<uint16_t>(attr.vendor_part_id), class_code),
           file("resource", no_resources()),

@@ -1,10 +1,10 @@
 #include "transport/local/local_link.hpp"
 
-#include <fmt/format.h>
 #include <sys/prctl.h>
 
 #include <charconv>
 
+#include "os/format.hpp"
 #include "os/process.hpp"
 #include "os/random.hpp"
 #include "os/unix_socket.hpp"
@@ -21,7 +21,7 @@ constexpr os::Duration kIntroduction = std::chrono::milliseconds(500);
 constexpr size_t kLongestIpcMessage = sizeof(IpcMessage) + IpcMessage::kLongestBody;
 
 // No user id in the name: QP numbers are unique on a host, whoever has them.
-std::string name_of(uint32_t block) { return fmt::format("hostverbs/qp/{}", block); }
+std::string name_of(uint32_t block) { return os::format("hostverbs/qp/{}", block); }
 
 // Under Yama only our ancestors may use process_vm_writev on us. This adds the process that
 // `hostverbs run` started, and its descendants. Other peers use the request ring.
@@ -203,7 +203,7 @@ void LocalLink::join_multicast() {
     refuse(EOPNOTSUPP, {Reason::kUnsupported, "multicast under a fault that needs packets"});
   const std::lock_guard once(joining_);
   if (multicast_name_) return;
-  const auto name = [](uint32_t block) { return fmt::format("hostverbs/multicast/{}", block); };
+  const auto name = [](uint32_t block) { return os::format("hostverbs/multicast/{}", block); };
   // Binding comes before looking, so of two processes at least one sees the other.
   multicast_name_ = os::datagram_socket(name(block_));
   if (!multicast_name_) refuse(errno, {Reason::kSystemCall, "binding a Unix socket"});

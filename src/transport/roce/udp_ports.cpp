@@ -1,8 +1,7 @@
 #include "transport/roce/udp_ports.hpp"
 
-#include <fmt/format.h>
-
 #include "os/complain.hpp"
+#include "os/format.hpp"
 
 namespace hv::roce {
 
@@ -22,7 +21,7 @@ std::shared_ptr<UdpSocket> UdpPorts::open(const os::Address& address) {
               [this](UdpSocket* last) { close(last); }};
   } catch (const os::Error& refusal) {
     if (refusal.error == EADDRINUSE) {
-      os::complain(fmt::format("UDP port {} of {}", kRocePort, address.text()).c_str(),
+      os::complain(os::format("UDP port {} of {}", kRocePort, address.text()).c_str(),
                    "another program or user has it, so other hosts cannot be reached from there");
     }
     throw;
