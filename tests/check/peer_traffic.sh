@@ -18,6 +18,7 @@ test_every_way_is_counted() {
     start_pair $way
     exits 0 hostverbs ps --json --run "$started"
     # On the wire, a read that is retransmitted is read again.
+    # shellcheck disable=SC2016 # The variables are jq's.
     gojq -e --argjson server "$server" 'length == 2 and all(.pid as $pid | .qps[0] |
       if $pid == $server then .peer_written_bytes == 300800 and
         (.peer_read_bytes == 200000 or .link == "wire" and .peer_read_bytes > 200000)

@@ -4,6 +4,7 @@
 source "$(dirname "$0")/harness.sh"
 
 # The rules in the report, apart from one that $beside names.
+# shellcheck disable=SC2016 # The variable is jq's.
 rules_fired() { gojq -r --arg beside "${beside-}" 'select(.rule != $beside).rule' report | sort -u; }
 
 # fires RULE LEVEL MESSAGE [hangs]: on both links. Other rules stay silent, and so does the fix
