@@ -124,7 +124,7 @@ Outcome LocalPath::attempt(const ibv_send_wr& wr, bool asleep, Timing timing, bo
   const auto header =
       verbs::datagram_header(address, now.request.length, now.wr.opcode == IBV_WR_SEND_WITH_IMM);
   buffers.add_front(header);
-  now.message.length += header.size();
+  now.message.length += static_cast<uint32_t>(header.size());
   // InfiniBand leaves the header's room unused if there is no GRH.
   if (address.global)
     now.message.flags |=
