@@ -3,6 +3,9 @@
 
 #include <algorithm>
 #include <charconv>
+#include <clocale>
+#include <cmath>
+#include <cstdlib>
 #include <vector>
 
 #include "base/settings.hpp"
@@ -39,6 +42,19 @@ std::optional<Number> number_in(std::string_view text) {
   Number number{};
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
   return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+}
+
+// Not by std::from_chars, for which every program would load libm: a tenth of its start.
+template <>
+inline std::optional<double> number_in(std::string_view text) {
+  if (text.empty() || text.find_first_not_of("0123456789.eE-+") != std::string_view::npos)
+    return std::nullopt;
+  // The program's own locale may have a decimal comma.
+  static auto* const kCLocale = newlocale(LC_ALL_MASK, "C", nullptr);
+  const std::string digits(text);
+  char* end = nullptr;
+  const double number = strtod_l(digits.c_str(), &end, kCLocale);
+  return *end == '\0' && std::isfinite(number) ? std::optional(number) : std::nullopt;
 }
 
 // The number in a text such as "10ms". Gives nothing if the text does not end with `unit`.
