@@ -69,7 +69,8 @@ std::string describe_users(Reporter& reporter, const verbs::Object& used, Findin
   std::set<const verbs::Object*> users;  // A QP may use one CQ twice.
   std::set<Site> listed;                 // One example stands for all that were made at a place.
   std::map<std::string_view, uint64_t> counts;
-  for (const verbs::Object* user : used.users()) {
+  for (const auto* hook = used.users().first(); hook; hook = hook->next()) {
+    const verbs::Object* user = &hook->item;
     if (!users.insert(user).second) continue;
     ++counts[noun_for(*user)];
     if (listed.size() < kMostListed && listed.insert(user->mark).second)

@@ -27,17 +27,22 @@ Context::~Context() {
   // acknowledged. An object is nearly always newer than the objects that it uses, so a second pass
   // is rare.
   while (!objects_.empty()) {
-    for (auto place = objects_.begin(); place != objects_.end();) {
-      Object& object = **place++;
+    for (auto* place = objects_.first(); place;) {
+      Object& object = std::exchange(place, place->next())->item;
       if (!object.users_.empty()) continue;
       object.retire();
       const std::lock_guard lock(driver.control);
       events.close(object.async_events);
-      objects_.erase(object.place_);
+      erase(object);
     }
   }
   const std::lock_guard lock(driver.control);
   device.contexts.remove(this);
+}
+
+void Context::erase(Object& object) {
+  const std::unique_ptr<Object> owned(&object);
+  objects_.erase(object.in_context_);
 }
 
 void Context::destroy(Object& object) {
@@ -51,7 +56,7 @@ void Context::destroy(Object& object) {
   object.await_acknowledgements();
   lock.lock();
   driver.observers.tell(&Observer::destroying, object);
-  objects_.erase(object.place_);
+  erase(object);
 }
 
 }  // namespace hv::verbs

@@ -1,9 +1,10 @@
 // An ibv_context, and the base class of the objects that are created through it.
 #pragma once
 
-#include <list>
+#include <memory>
 
 #include "os/event_queue.hpp"
+#include "os/intrusive_list.hpp"
 #include "verbs/driver.hpp"
 #include "verbs/handle.hpp"
 
@@ -12,7 +13,7 @@ namespace hv::verbs {
 class Context;
 
 // The base of every verbs object. Constructors and destructors run under the control mutex, which
-// also guards the count of users. A subclass that programs see declares its ibv_ struct as
+// also guards the list of users. A subclass that programs see declares its ibv_ struct as
 // `Struct`, and its name in messages as `kKind`.
 class Object {
  public:
@@ -25,8 +26,9 @@ class Object {
   [[nodiscard]] Driver& driver() const { return driver_; }
   [[nodiscard]] Device& device() const { return device_; }
 
-  // The objects that hold this one, each once for every Hold. The control mutex guards the list.
-  [[nodiscard]] const std::list<const Object*>& users() const { return users_; }
+  using Users = os::IntrusiveList<const Object>;
+  // The objects that hold this one, oldest first, and each once for every Hold.
+  [[nodiscard]] const Users& users() const { return users_; }
 
   mutable os::Relaxed<uint16_t> mark;  // An observer may set it when the object is created.
   os::EventSource async_events;
@@ -48,36 +50,37 @@ class Object {
   Context& owner_;
   Driver& driver_;
   Device& device_;
-  std::list<const Object*> users_;
-  std::list<std::unique_ptr<Object>>::iterator place_;
+  Users users_;
+  os::IntrusiveList<Object>::Hook in_context_{*this};
 };
 
-// A counted reference from one object to another, whose destruction gives EBUSY meanwhile. It may
-// be null. The control mutex guards the count.
+// A reference from one object to another, whose destruction gives EBUSY meanwhile. It may be null.
+// The control mutex guards it.
 template <class T>
 class Hold {
  public:
-  Hold(const Object& user, T* held) : held_(held) {
-    if (!held) return;
-    if (&held->owner() != &user.owner()) refuse(EINVAL, {Reason::kForeignObject, "context"});
-    place_ = held->users_.insert(held->users_.end(), &user);
-  }
-  ~Hold() {
-    if (held_) held_->users_.erase(place_);
-  }
+  Hold(const Object& user, T* held) : in_users_(user) { reset(held); }
+  ~Hold() { release(); }
   Hold(const Hold&) = delete;
   Hold& operator=(const Hold&) = delete;
 
-  void swap(Hold& other) noexcept {
-    std::swap(held_, other.held_);
-    std::swap(place_, other.place_);
+  void reset(T* held) {
+    if (held && &held->owner() != &in_users_.item.owner())
+      refuse(EINVAL, {Reason::kForeignObject, "context"});
+    release();
+    held_ = held;
+    if (held) held->users_.push_back(in_users_);
   }
   operator T*() const { return held_; }
   T* operator->() const { return held_; }
 
  private:
-  T* held_;
-  std::list<const Object*>::iterator place_;
+  void release() {
+    if (held_) held_->users_.erase(in_users_);
+  }
+
+  T* held_ = nullptr;
+  Object::Users::Hook in_users_;
 };
 
 // The `handle` field of an ibv_ struct, or 0 if the struct has none.
@@ -135,17 +138,14 @@ class Context : public ContextHandle {
 
   template <class T, class... Arguments>
   T& make(Arguments&&... arguments) {
-    std::list<std::unique_ptr<Object>> node(1);
     const std::lock_guard lock(driver.control);
-    node.front() = std::make_unique<T>(*this, std::forward<Arguments>(arguments)...);
-    T& made = static_cast<T&>(*node.front());
+    auto made = std::make_unique<T>(*this, std::forward<Arguments>(arguments)...);
     if constexpr (requires { T::kKind; }) {
-      list_handle(made);
-      driver.observers.tell(&Observer::created, made, T::kKind);
+      list_handle(*made);
+      driver.observers.tell(&Observer::created, *made, T::kKind);
     }
-    made.place_ = node.begin();
-    objects_.splice(objects_.begin(), node);
-    return made;
+    objects_.push_front(made->in_context_);
+    return *made.release();
   }
 
   void destroy(Object& object);
@@ -165,8 +165,11 @@ class Context : public ContextHandle {
   os::Published<Context*> older;
 
  private:
+  // The caller holds the control mutex.
+  void erase(Object& object);
+
   unsigned born_ = generation;
-  std::list<std::unique_ptr<Object>> objects_;  // Newest first.
+  os::IntrusiveList<Object> objects_;  // Newest first. The list owns them.
   Handle listed_{handle(), "context"};
 };
 

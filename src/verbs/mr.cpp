@@ -83,7 +83,7 @@ void Mr::retire() {
 void Mr::register_again(const Wanted& wanted) {
   if (memory_) refuse(EOPNOTSUPP, {Reason::kUnsupported, "changes to a region of device memory"});
   std::unique_lock control(driver().control);
-  Hold<Pd> other_pd(*this, wanted.pd);
+  const Hold<Pd> next_pd(*this, wanted.pd);
   const mr::Registration next = registration_of(wanted);
   driver().regions.survey(next);
   require_unused();
@@ -98,7 +98,7 @@ void Mr::register_again(const Wanted& wanted) {
     show(wanted_);
     throw;
   }
-  pd_.swap(other_pd);
+  pd_.reset(next_pd);
   show(wanted);
 }
 

@@ -11,24 +11,27 @@ constexpr os::Duration kLongest = std::chrono::milliseconds(256);
 }  // namespace
 
 void WaitList::add(Hook& hook) {
-  if (hook.listed()) return;
+  if (std::exchange(hook.listed_, true)) return;
   const std::lock_guard lock(lock_);
-  waiting_.splice(waiting_.end(), hook.unlisted_);
-  size_ = waiting_.size();
+  waiting_.push_back(hook.node_);
+  size_ = size_ + 1;
 }
 
 void WaitList::remove(Hook& hook) {
-  if (!hook.listed()) return;
+  if (!hook.listed_) return;
+  hook.listed_ = false;
   const std::lock_guard lock(lock_);
-  hook.unlisted_.splice(hook.unlisted_.end(), waiting_, hook.node_);
-  size_ = waiting_.size();
+  waiting_.erase(hook.node_);
+  size_ = size_ - 1;
 }
 
 [[gnu::noinline]] bool WaitList::retry_next(bool polling) {
   std::unique_lock list(lock_);
-  if (waiting_.empty()) return false;
-  Sq& sq = *waiting_.front();
-  waiting_.splice(waiting_.end(), waiting_, waiting_.begin());
+  auto* turn = waiting_.first();
+  if (!turn) return false;
+  waiting_.erase(*turn);
+  waiting_.push_back(*turn);
+  Sq& sq = turn->item;
   // A queue leaves the list under the list's lock before it is destroyed, so it is alive here.
   const std::unique_lock sends(sq.lock(), std::try_to_lock);
   if (!sends) return true;

@@ -7,6 +7,7 @@
 
 #include "os/atomic.hpp"
 #include "os/event_loop.hpp"
+#include "os/intrusive_list.hpp"
 #include "os/spin_lock.hpp"
 
 namespace hv::verbs {
@@ -16,17 +17,16 @@ class Sq;
 // A round-robin list of waiting send queues. Thread-safe: `lock_` guards it.
 class WaitList {
  public:
-  // A send queue's list node, made beforehand so that waiting allocates nothing. The send lock
-  // guards it.
+  // A send queue's place in the list. The send lock guards `listed_`.
   class Hook {
    public:
-    explicit Hook(Sq& sq) : unlisted_{&sq}, node_(unlisted_.begin()) {}
-    [[nodiscard]] bool listed() const { return unlisted_.empty(); }
+    explicit Hook(Sq& sq) : node_(sq) {}
+    [[nodiscard]] bool listed() const { return listed_; }
 
    private:
     friend class WaitList;
-    std::list<Sq*> unlisted_;
-    std::list<Sq*>::iterator node_;
+    os::IntrusiveList<Sq>::Hook node_;
+    bool listed_ = false;
   };
 
   void add(Hook& hook);
@@ -41,7 +41,7 @@ class WaitList {
   os::Relaxed<size_t> size_;
   // Comes after the send lock and a CQ's lock, so its holder may only try to take a send lock.
   os::SpinLock lock_;
-  std::list<Sq*> waiting_;
+  os::IntrusiveList<Sq> waiting_;
 };
 
 // The background thread's list of all waiting send queues. Thread-safe.
