@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cerrno>
 #include <charconv>
 #include <clocale>
-#include <cmath>
 #include <cstdlib>
 #include <vector>
 
@@ -47,14 +47,16 @@ std::optional<Number> number_in(std::string_view text) {
 // Not by std::from_chars, for which every program would load libm: a tenth of its start.
 template <>
 inline std::optional<double> number_in(std::string_view text) {
-  if (text.empty() || text.find_first_not_of("0123456789.eE-+") != std::string_view::npos)
+  if (text.empty() || text.starts_with('+') ||
+      text.find_first_not_of("0123456789.eE-+") != std::string_view::npos)
     return std::nullopt;
   // The program's own locale may have a decimal comma.
   static auto* const kCLocale = newlocale(LC_ALL_MASK, "C", nullptr);
   const std::string digits(text);
   char* end = nullptr;
+  errno = 0;
   const double number = strtod_l(digits.c_str(), &end, kCLocale);
-  return *end == '\0' && std::isfinite(number) ? std::optional(number) : std::nullopt;
+  return *end == '\0' && errno != ERANGE ? std::optional(number) : std::nullopt;
 }
 
 // The number in a text such as "10ms". Gives nothing if the text does not end with `unit`.

@@ -50,7 +50,7 @@ test_bad_input_changes_nothing() {
   for word in 25 25gbps 25gb/s 0 1bit infgbit; do
     refuses 2 "\"$word\" is not a rate" "${link[@]}" "$a" cut "rate=$word"
   done
-  for word in 0.5 101% -1% nan%; do
+  for word in 0.5 101% -1% +1% nan% 1e-999% 1e999%; do
     refuses 2 "\"$word\" is not a share" "${link[@]}" "$a" cut "drop=$word"
   done
   refuses 2 "the choices are down, up, cut" "${link[@]}" "$a" cut jitter=1ms
