@@ -2,8 +2,8 @@
 #pragma once
 
 #include <optional>
-
 #include <string_view>
+
 #include "base/fault.hpp"
 #include "base/limits.hpp"
 #include "os/guarded_copy.hpp"
@@ -109,7 +109,6 @@ struct LastNak {
   std::array<os::Relaxed<char>, 23> subject;
 };
 
-// No lock guards it across processes: a requester reads it under a hazard pointer.
 // The bytes that a QP's peer has written and read with one-sided requests. Whoever executes such a
 // request counts it, and a QP has one requester at a time.
 struct PeerTraffic {
@@ -125,6 +124,8 @@ struct PeerTraffic {
   os::Relaxed<uint64_t> written_with_immediate_bytes;
 };
 
+// A QP's state and attributes. No lock guards it across processes: a requester reads it under a
+// hazard pointer.
 struct QpRecord {
   // Seq_cst: after showing a hazard pointer, a requester either sees the owner's change of state
   // here, or the owner's grace period sees the hazard pointer.

@@ -28,6 +28,16 @@ std::set<std::string> numbered_entries(const std::string& folder) {
   return paths;
 }
 
+// The status file of each thread but the main one.
+std::vector<std::string> statuses_of_other_threads(pid_t pid) {
+  std::vector<std::string> statuses;
+  for (const std::string& thread : threads_of(pid)) {
+    if (!thread.ends_with("/" + std::to_string(pid)))
+      statuses.push_back(read_file(thread + "/status"));
+  }
+  return statuses;
+}
+
 }  // namespace
 
 std::string read_file(const std::string& path) {
@@ -74,9 +84,8 @@ std::set<std::string> threads_of(pid_t pid) { return numbered_entries(folder_of(
 
 uint64_t switches_of_other_threads(pid_t pid) {
   uint64_t switches = 0;
-  for (const std::string& thread : threads_of(pid)) {
-    if (thread.ends_with("/" + std::to_string(pid))) continue;
-    std::istringstream words(read_file(thread + "/status"));
+  for (const std::string& status : statuses_of_other_threads(pid)) {
+    std::istringstream words(status);
     for (std::string word; words >> word;) {
       if (word.ends_with("ctxt_switches:") && words >> word) switches += std::stoull(word);
     }
@@ -85,9 +94,8 @@ uint64_t switches_of_other_threads(pid_t pid) {
 }
 
 bool other_threads_sleep(pid_t pid) {
-  return std::ranges::all_of(threads_of(pid), [&](const std::string& thread) {
-    return thread.ends_with("/" + std::to_string(pid)) ||
-           read_file(thread + "/status").find("\nState:\tS") != std::string::npos;
+  return std::ranges::all_of(statuses_of_other_threads(pid), [](const std::string& status) {
+    return status.find("\nState:\tS") != std::string::npos;
   });
 }
 
