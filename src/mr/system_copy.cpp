@@ -14,16 +14,15 @@ namespace {
 // Tests the mutex and enters the kernel in one restartable sequence. rseq(2) forbids system calls
 // inside a sequence, but this call is its last instruction, and so leaves it. The result is empty
 // if the sequence was aborted, or the mutex is free.
-std::optional<ssize_t> call_while_held([[maybe_unused]] const os::RobustMutex& alive,
-                                       [[maybe_unused]] long result, [[maybe_unused]] long process,
-                                       [[maybe_unused]] std::span<const iovec> ours,
-                                       [[maybe_unused]] std::span<const iovec> theirs) {
-#ifdef HV_RSEQ
+std::optional<ssize_t> call_while_held(const os::RobustMutex& alive, long call, long process,
+                                       std::span<const iovec> ours, std::span<const iovec> theirs) {
   if (os::rseq_cs_offset == 0) return std::nullopt;
   const iovec* our_iovecs = ours.data();
   const iovec* their_iovecs = theirs.data();
   const size_t our_count = ours.size();
   const size_t their_count = theirs.size();
+#ifdef __x86_64__
+  long result = call;
   asm volatile goto(
       "mov %[their_iovecs], %%r10\nmov %[their_count], %%r8\nxor %%r9d, %%r9d\n"  //
       HV_RSEQ_BEGIN("rcx", "4f") "testl %[holder], %[word]\njz 4f\nsyscall" HV_RSEQ_END("%l[no]")
@@ -34,8 +33,23 @@ std::optional<ssize_t> call_while_held([[maybe_unused]] const os::RobustMutex& a
       : "rcx", "r8", "r9", "r10", "r11", "cc", "memory"
       : no);
   return result;
-no:
+#elif defined(__aarch64__)
+  const auto* word = &alive.word();
+  register long result asm("x0") = process;
+  asm volatile goto(
+      "mov x1, %[our_iovecs]\nmov x2, %[our_count]\nmov x3, %[their_iovecs]\n"
+      "mov x4, %[their_count]\nmov x5, xzr\nmov x8, %[call]\n"                    //
+      HV_RSEQ_BEGIN("4f") "ldr w9, [%[word]]\ntst w9, %[holder]\nb.eq 4f\nsvc 0"  //
+      HV_RSEQ_END("%l[no]")
+      : "+r"(result)
+      : [our_iovecs] "r"(our_iovecs), [our_count] "r"(our_count), [their_iovecs] "r"(their_iovecs),
+        [their_count] "r"(their_count), [call] "r"(call), [word] "r"(word),
+        [holder] "i"(FUTEX_TID_MASK), HV_RSEQ_OPERANDS
+      : "x1", "x2", "x3", "x4", "x5", "x8", "x9", "x10", "cc", "memory"
+      : no);
+  return long{result};
 #endif
+no:
   return std::nullopt;
 }
 

@@ -101,7 +101,7 @@ struct CopyGuard {
   bool store(uint64_t expected, std::byte* at, Tail tail, CopyReceipt& receipt, uint64_t number);
 };
 
-#ifdef HV_RSEQ
+#ifdef __x86_64__
 
 #define HV_GUARD(abort) HV_RSEQ_BEGIN("rax", abort) "cmpq %[expected], %[word]\njne " abort "\n"
 #define HV_GUARD_OPERANDS [word] "m"(word), [expected] "er"(expected), HV_RSEQ_OPERANDS

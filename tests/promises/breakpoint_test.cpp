@@ -1,10 +1,13 @@
 // A process that is stopped at the one instruction where it does most harm. The processor's debug
 // registers find that place without stepping, which would abort a restartable sequence.
+#include <elf.h>
 #include <gtest/gtest.h>
 #include <linux/sched.h>
 #include <sys/mman.h>
 #include <sys/ptrace.h>
+#include <sys/rseq.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/user.h>
 #include <sys/wait.h>
 
@@ -13,16 +16,21 @@
 
 #include "promises/controlled_peer.hpp"
 
-#ifdef __x86_64__
-
 namespace hv::test {
 namespace {
 
 // Traces the main thread of a peer, and leaves its other threads alone.
 class Debugger {
  public:
-  // The conditions of DR7, for DR0.
-  enum Trap : uintptr_t { kBeforeInstruction = 0x1, kAfterStore = 0x10001 };
+#ifdef __x86_64__
+  // Values of DR7, for DR0.
+  enum Trap : uint32_t { kNone = 0, kBeforeInstruction = 0x1, kAfterStore = 0x10001 };
+  static constexpr uint64_t kSystemCallBytes = 2;
+#else
+  // Values of DBGBCR: enabled, at EL0, on all four bytes.
+  enum Trap : uint32_t { kNone = 0, kBeforeInstruction = 0x1e5 };
+  static constexpr uint64_t kSystemCallBytes = 4;
+#endif
 
   explicit Debugger(pid_t pid) : pid_(pid) {
     require(ptrace(PTRACE_SEIZE, pid, 0, PTRACE_O_TRACESYSGOOD) == 0 &&
@@ -35,17 +43,31 @@ class Debugger {
   Debugger& operator=(const Debugger&) = delete;
 
   // The thread is stopped for these four.
-  bool set(Trap trap, uint64_t address) const { return poke(0, address) && poke(7, trap); }
+  bool set(Trap trap, uint64_t address) const {
+#ifdef __x86_64__
+    const auto poke = [&](size_t index, uintptr_t value) {
+      return ptrace(PTRACE_POKEUSER, pid_, offsetof(user, u_debugreg) + 8 * index, value) == 0;
+    };
+    return poke(0, address) && poke(7, trap);
+#else
+    // The start of the kernel's struct user_hwdebug_state.
+    struct {
+      uint64_t info, address, control;
+    } state{0, address, trap};
+    iovec bytes{&state, sizeof state};
+    return ptrace(PTRACE_SETREGSET, pid_, NT_ARM_HW_BREAK, &bytes) == 0;
+#endif
+  }
   void run(__ptrace_request how = PTRACE_CONT) const {
     require(ptrace(how, pid_, 0, 0) == 0, "ptrace");
   }
-  user_regs_struct registers() const {
-    user_regs_struct all{};
-    require(ptrace(PTRACE_GETREGS, pid_, 0, &all) == 0, "PTRACE_GETREGS");
-    return all;
+  __ptrace_syscall_info system_call() const {
+    __ptrace_syscall_info call{};
+    require(ptrace(PTRACE_GET_SYSCALL_INFO, pid_, sizeof call, &call) > 0, "ptrace");
+    return call;
   }
   void detach() const {
-    if (poke(7, 0)) ptrace(PTRACE_DETACH, pid_, 0, 0);
+    if (set(kNone, 0)) ptrace(PTRACE_DETACH, pid_, 0, 0);
   }
 
   bool has_stopped() const { return waitpid(pid_, nullptr, WNOHANG) == pid_; }
@@ -54,19 +76,16 @@ class Debugger {
   }
 
  private:
-  bool poke(size_t index, uintptr_t value) const {
-    return ptrace(PTRACE_POKEUSER, pid_, offsetof(user, u_debugreg) + 8 * index, value) == 0;
-  }
-
   pid_t pid_;
 };
 
 struct AtABreakpoint : testing::Test {
   void SetUp() override {
-    if (!copies_are_restartable() || !may_trace()) GTEST_SKIP() << "needs rseq and ptrace";
+    if (__rseq_size == 0 || !may_trace()) GTEST_SKIP() << "needs rseq and ptrace";
   }
 };
 
+#ifdef __x86_64__
 // A mailbox: one thread of the target polls a CQ, and another clears the word once it has seen it.
 TEST_F(AtABreakpoint, AWriteWhoseLastStoreTheTargetHasJustMadeLandsOnce) {
   ControlledPeer target;
@@ -112,6 +131,7 @@ TEST_F(AtABreakpoint, AWriteWhoseLastStoreTheTargetHasJustMadeLandsOnce) {
   EXPECT_EQ(
       target([](Endpoint& e) { return __atomic_load_n(&e.buffer.word(0), __ATOMIC_ACQUIRE); }), 0U);
 }
+#endif
 
 // A fork with a chosen process id, which maps a page at `address` and waits. 0 if we may not.
 pid_t stranger_with(pid_t id, uint64_t address) {
@@ -152,20 +172,22 @@ TEST_F(AtABreakpoint, ARequesterSparesWhoeverHasItsDeadTargetsProcessId) {
     }
     return IBV_WC_SUCCESS;
   });
-  user_regs_struct call{};
-  for (int calls = 0; call.orig_rax != SYS_process_vm_writev; ++calls) {
+  __ptrace_syscall_info call{};
+  for (int calls = 0;
+       call.op != PTRACE_SYSCALL_INFO_ENTRY || call.entry.nr != SYS_process_vm_writev; ++calls) {
     ASSERT_LT(calls, 10'000);
     debugger.run(PTRACE_SYSCALL);
     debugger.await_stop();
-    call = debugger.registers();
+    call = debugger.system_call();
   }
-  if (!debugger.set(Debugger::kBeforeInstruction, call.rip - 2))
+  if (!debugger.set(Debugger::kBeforeInstruction,
+                    call.instruction_pointer - Debugger::kSystemCallBytes))
     GTEST_SKIP() << "no debug registers";
   debugger.run();
   debugger.await_stop();
 
   target.kill();
-  const pid_t stranger = stranger_with(static_cast<pid_t>(call.rdi), address);
+  const pid_t stranger = stranger_with(static_cast<pid_t>(call.entry.args[0]), address);
   debugger.detach();
   EXPECT_EQ(requester.result<ibv_wc_status>(), IBV_WC_RETRY_EXC_ERR);
   if (stranger == 0) GTEST_SKIP() << "may not choose a process id";
@@ -177,5 +199,3 @@ TEST_F(AtABreakpoint, ARequesterSparesWhoeverHasItsDeadTargetsProcessId) {
 
 }  // namespace
 }  // namespace hv::test
-
-#endif

@@ -3,15 +3,12 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 #include <sys/ptrace.h>
+#include <sys/rseq.h>
 #include <sys/wait.h>
 
 #include <array>
 #include <csignal>
 #include <ctime>
-
-#if defined(__x86_64__) && __has_include(<sys/rseq.h>)
-#include <sys/rseq.h>
-#endif
 
 namespace hv::test {
 namespace {
@@ -61,7 +58,7 @@ void at_many_instructions(uint32_t trials, const std::function<uint32_t(uint32_t
 }
 
 bool copies_are_restartable() {
-#if defined(__x86_64__) && __has_include(<sys/rseq.h>)
+#ifdef __x86_64__
   return __rseq_size != 0;
 #else
   return false;
