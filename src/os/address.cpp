@@ -188,7 +188,10 @@ std::vector<InterfaceAddress> host_addresses() {
 
 std::optional<InterfaceAddress> find_address(const std::vector<InterfaceAddress>& addresses,
                                              const Address& address) {
-  const Address wanted = address.is_v4() && address.is_loopback() ? Address::loopback() : address;
+  constexpr uint32_t kLoopbackBroadcast = 0x7fffffff;
+  const bool like_loopback =
+      address.is_v4() && address.is_loopback() && ntohl(address.v4()) != kLoopbackBroadcast;
+  const Address wanted = like_loopback ? Address::loopback() : address;
   const auto found = std::ranges::find(addresses, wanted, &InterfaceAddress::address);
   if (found == addresses.end()) return std::nullopt;
   return InterfaceAddress{address, found->interface, found->up, found->carrier};

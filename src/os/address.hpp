@@ -72,7 +72,8 @@ std::vector<InterfaceAddress> assigned_addresses(bool* complete = nullptr);
 // or 127.0.0.1 without one.
 std::vector<InterfaceAddress> host_addresses();
 
-// The entry for `address` among `addresses`. All of 127.0.0.0/8 counts as the loopback interface's.
+// The entry for `address` among `addresses`. All of 127.0.0.0/8 counts as the loopback interface's,
+// but for its broadcast address.
 std::optional<InterfaceAddress> find_address(const std::vector<InterfaceAddress>& addresses,
                                              const Address& address);
 

@@ -34,6 +34,7 @@ test_bad_devices() {
   bad "two devices are named a" --device a=127.0.1.1 --device a=127.0.2.1
   bad "a and b both have the address 127.0.1.1" --device a=127.0.1.1 --device b=::ffff:127.0.1.1
   bad "203.0.113.9 is not an address of this host" --device a=203.0.113.9
+  bad "127.255.255.255 is not an address of this host" --device a=127.255.255.255
   bad "is not NAME=ADDRESS" --device 127.0.1.1
   bad "is not a device name" --device ../a=127.0.1.1
   bad "is not a device name" --device =127.0.1.1
