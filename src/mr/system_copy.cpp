@@ -35,19 +35,19 @@ std::optional<ssize_t> call_while_held(const os::RobustMutex& alive, long call, 
   return result;
 #elif defined(__aarch64__)
   const auto* word = &alive.word();
-  register long result asm("x0") = process;
+  long result = 0;
   asm volatile goto(
-      "mov x1, %[our_iovecs]\nmov x2, %[our_count]\nmov x3, %[their_iovecs]\n"
-      "mov x4, %[their_count]\nmov x5, xzr\nmov x8, %[call]\n"                    //
-      HV_RSEQ_BEGIN("4f") "ldr w9, [%[word]]\ntst w9, %[holder]\nb.eq 4f\nsvc 0"  //
-      HV_RSEQ_END("%l[no]")
-      : "+r"(result)
-      : [our_iovecs] "r"(our_iovecs), [our_count] "r"(our_count), [their_iovecs] "r"(their_iovecs),
-        [their_count] "r"(their_count), [call] "r"(call), [word] "r"(word),
-        [holder] "i"(FUTEX_TID_MASK), HV_RSEQ_OPERANDS
-      : "x1", "x2", "x3", "x4", "x5", "x8", "x9", "x10", "cc", "memory"
+      "mov x0, %[process]\nmov x1, %[our_iovecs]\nmov x2, %[our_count]\n"
+      "mov x3, %[their_iovecs]\nmov x4, %[their_count]\nmov x5, xzr\nmov x8, %[call]\n"  //
+      HV_RSEQ_BEGIN("4f") "ldr w9, [%[word]]\ntst w9, %[holder]\nb.eq 4f\nsvc 0"         //
+      HV_RSEQ_END("%l[no]") "mov %[result], x0"
+      : [result] "=r"(result)
+      : [process] "r"(process), [our_iovecs] "r"(our_iovecs), [our_count] "r"(our_count),
+        [their_iovecs] "r"(their_iovecs), [their_count] "r"(their_count), [call] "r"(call),
+        [word] "r"(word), [holder] "i"(FUTEX_TID_MASK), HV_RSEQ_OPERANDS
+      : "x0", "x1", "x2", "x3", "x4", "x5", "x8", "x9", "x10", "cc", "memory"
       : no);
-  return long{result};
+  return result;
 #endif
 no:
   return std::nullopt;
