@@ -34,11 +34,13 @@ void refuse_deep_keys(const std::string& path, std::string_view text) {
   constexpr size_t kMostDots = 256;
   size_t line = 1;
   size_t dots = 0;
+  char previous = 0;
   for (const char letter : text) {
+    const bool in_a_row = std::exchange(previous, letter) == letter;  // As in a comment's ruler.
     if (letter == '\n') {
       ++line;
       dots = 0;
-    } else if (letter == '.' && ++dots > kMostDots) {
+    } else if (letter == '.' && !in_a_row && ++dots > kMostDots) {
       throw BadSetting(os::format("{:?}, line {}: more than {} dots; a profile has no dotted keys",
                                   path, line, kMostDots));
     }

@@ -24,10 +24,15 @@ constexpr std::string_view kAddressVariable = "HOSTVERBS_ADDRESS";
 
 // Checks one use of a setting's option, and records it in `given`. Throws BadSetting.
 void accept(const Setting& setting, std::string value, Variables& given) {
+  // An empty variable turns its setting off, which an unset shell variable must not do unnoticed.
+  if (normalized(value).empty()) throw BadSetting("the value is empty");
   std::string& variable = given[setting.variable];
   if (setting.form == Form::kProfile) value = profile_text(value);
   if (setting.variable == kAddressVariable && !variable.empty()) {
     throw BadSetting("may be given only once; for several addresses, repeat --device NAME=ADDR");
+  }
+  if (setting.variable == std::string_view("HOSTVERBS_SUPPRESS") && !variable.empty()) {
+    throw BadSetting("may be given only once; put all the lines in one file");
   }
   const bool is_list = setting.form == Form::kList || setting.form == Form::kNames;
   if (is_list && !variable.empty()) value = variable + "," + value;
@@ -36,8 +41,7 @@ void accept(const Setting& setting, std::string value, Variables& given) {
   check::Options::review(alone);
   for (const NamedDevice& device : alone.devices) require_host_address(device.address);
   // Paths become absolute, since the program may change its directory.
-  const bool is_path = setting.form == Form::kPath && !value.empty();
-  variable = is_path ? std::filesystem::absolute(value).string() : value;
+  variable = setting.form == Form::kPath ? std::filesystem::absolute(value).string() : value;
 }
 
 // Creates or empties a file that the program's processes append to.

@@ -69,8 +69,16 @@ test_the_program_is_not_taken_for_an_empty_value() {
   refuses 2 "--pcap needs a value" hostverbs run --pcap= ./program argument
   [[ $(<program) == precious ]] || fail "the program was overwritten"
   refuses 2 "--check needs a value" hostverbs run --check= true
+  for option in --report --deny --address --like; do
+    refuses 2 "$option: the value is empty" hostverbs run "$option" "" -- true
+  done
   exits 0 hostverbs run echo --pcap=
   output_is --pcap=
+}
+
+test_a_second_file_of_suppressions() {
+  touch one two
+  refuses 2 "--suppress: may be given only once" hostverbs run --suppress one --suppress two -- true
 }
 
 test_bad_flag_value() {
@@ -106,6 +114,8 @@ test_deeply_nested_profile() {
   # Each line is within the limit, and the lines nest.
   { printf 'b = [\n' && printf "{${key:0:499} = [\n%.0s" {1..100}; } >deep.toml
   refuses 2 "nested value depth" hostverbs env --like deep.toml
+  printf '# %s\nmax_sge = 2\n' "${key//a/}" >ruled.toml
+  exits 0 hostverbs env --like ruled.toml
 }
 
 test_help_fits_a_terminal() {
