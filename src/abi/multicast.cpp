@@ -12,7 +12,7 @@ using verbs::Qp;
 class Attachment : public verbs::Object {
  public:
   Attachment(verbs::Context& opened, Qp& qp, const os::Address& group)
-      : Object(opened), qp_(*this, &qp), group_(group) {
+      : Object(opened, "attachment"), qp_(*this, &qp), group_(group) {
     if (qp.attachments.contains(group)) refuse(EEXIST, {Reason::kInUse, "gid"});
     entry_ = &driver().shared.groups.add(group, qp.number());
     qp.attachments.emplace(group, this);

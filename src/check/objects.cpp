@@ -4,12 +4,14 @@
 
 #include "check/names.hpp"
 #include "os/format.hpp"
+#include "verbs/mr.hpp"
+#include "verbs/mw.hpp"
 #include "verbs/qp.hpp"
 
 namespace hv::check {
 namespace {
 
-// By the kinds of verbs::Handle.
+// By the kinds of verbs::Object.
 constexpr auto kNouns = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"qp", "QP"},
     {"cq", "CQ"},
@@ -22,6 +24,7 @@ constexpr auto kNouns = std::to_array<std::pair<std::string_view, std::string_vi
     {"dm", "device memory buffer"},
     {"xrcd", "XRC domain"},
     {"channel", "completion channel"},
+    {"attachment", "multicast attachment"},
 });
 
 // As in "a, b and c".
@@ -32,6 +35,18 @@ std::string joined(const std::vector<std::string>& parts) {
   return text;
 }
 
+// The objects that keep `used` from being destroyed, as the program knows them. One may come twice.
+std::vector<const verbs::Object*> users_of(const verbs::Object& used) {
+  if (const auto* mr = dynamic_cast<const verbs::Mr*>(&used))
+    return verbs::bound_windows(used.driver(), mr->lkey);
+  std::vector<const verbs::Object*> users;
+  for (const auto* hook = used.users().first(); hook; hook = hook->next()) {
+    const auto* qp = dynamic_cast<const verbs::Qp*>(&hook->item);
+    users.push_back(qp && qp->type() == kXrcSrqType ? qp->srq() : &hook->item);
+  }
+  return users;
+}
+
 }  // namespace
 
 std::string name_of_qp(const verbs::Qp& qp) {
@@ -40,24 +55,24 @@ std::string name_of_qp(const verbs::Qp& qp) {
 }
 
 std::string_view noun_for(const verbs::Object& object) {
-  // An attachment is the only object for which the program gets no pointer.
-  if (!object.listed) return "multicast attachment";
+  if (const auto* pd = dynamic_cast<const verbs::Pd*>(&object); pd && pd->is_parent())
+    return "parent domain";
   for (const auto& [kind, noun] : kNouns) {
-    if (kind == object.listed->kind()) return noun;
+    if (kind == object.kind) return noun;
   }
-  return object.listed->kind();
+  return object.kind;
 }
 
 Detail describe_object(Reporter& reporter, const verbs::Object& object, std::string label) {
-  const std::string_view kind = object.listed ? object.listed->kind() : "object";
-  const uint32_t number = object.listed ? object.listed->number() : 0;
+  const std::string_view kind = object.kind;
+  // The program knows a handle from ibv_open_qp by the number of the QP behind it.
+  const auto* qp = dynamic_cast<const verbs::Qp*>(&object);
+  const uint32_t number = qp ? qp->ex.qp_base.qp_num : object.listed ? object.listed->number() : 0;
   std::string text(noun_for(object));
-  if (kind == "qp") {
-    text += os::format(" {:#x}", number);
-  } else if (kind == "mr") {
-    text += os::format(" with lkey {:#x}", number);
-  } else if (number != 0) {
-    text += os::format(" {}", number);
+  if (number != 0) {
+    text += kind == "qp"   ? os::format(" {:#x}", number)
+            : kind == "mr" ? os::format(" with lkey {:#x}", number)
+                           : os::format(" {}", number);
   }
   return reporter.detail(label.empty() ? std::string(kind) : std::move(label),
                          text + ", " + describe_process(getpid()), "created", object.mark);
@@ -69,8 +84,7 @@ std::string describe_users(Reporter& reporter, const verbs::Object& used, Findin
   std::set<const verbs::Object*> users;  // A QP may use one CQ twice.
   std::set<Site> listed;                 // One example stands for all that were made at a place.
   std::map<std::string_view, uint64_t> counts;
-  for (const auto* hook = used.users().first(); hook; hook = hook->next()) {
-    const verbs::Object* user = &hook->item;
+  for (const verbs::Object* user : users_of(used)) {
     if (!users.insert(user).second) continue;
     ++counts[noun_for(*user)];
     if (listed.size() < kMostListed && listed.insert(user->mark).second)

@@ -241,7 +241,9 @@ Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& 
       why = "there is no such step; a QP goes through RESET, INIT, RTR and RTS in turn";
     }
   }
-  const bool has_users = fault.subject == std::string_view(verbs::kHasUsers.subject);
+  const bool has_users = fault.reason == Reason::kInUse &&
+                         (fault.subject == std::string_view(verbs::kHasUsers.subject) ||
+                          fault.subject == std::string_view("windows"));
   if (has_users && call && call->object) why = describe_users(reporter, *call->object, finding);
   if (fault.reason == Reason::kMissingAttribute && fault.subject == std::string_view("access"))
     why = "access lacks LOCAL_WRITE, without which no device grants REMOTE_WRITE or REMOTE_ATOMIC";

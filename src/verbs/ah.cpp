@@ -4,7 +4,7 @@ namespace hv::verbs {
 
 Ah::Ah(Context& opened, Pd& domain, const ibv_ah_attr& attr)
     : AddressVector(opened.device.port.resolve(attr)),
-      Object(opened),
+      Object(opened, kKind),
       pd_(*this, &domain),
       number_(driver().objects.ah_handles) {
   if (!attr.is_global && !driver().profile.infiniband) refuse(EINVAL, kNoGrh);

@@ -12,7 +12,7 @@ constexpr os::Duration kOverdue = std::chrono::milliseconds(1);
 
 Channel::Channel(Context& opened)
     : ibv_comp_channel{opened.handle()},
-      Object(opened),
+      Object(opened, kKind),
       number_(++driver().objects.channels_made),
       table_entry_(driver().objects.channels, number_, this) {
   fd = eventfd_.get();

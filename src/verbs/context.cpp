@@ -2,8 +2,8 @@
 
 namespace hv::verbs {
 
-Object::Object(Context& context)
-    : owner_(context), driver_(context.driver), device_(context.device) {}
+Object::Object(Context& context, const char* its_kind)
+    : kind(its_kind), owner_(context), driver_(context.driver), device_(context.device) {}
 
 void Object::await_acknowledgements() {
   await_acknowledged(owner_.events, async_events, "asynchronous");
@@ -43,6 +43,8 @@ Context::~Context() {
 void Context::erase(Object& object) {
   const std::unique_ptr<Object> owned(&object);
   objects_.erase(object.in_context_);
+  // The call may yet be refused, as one is that undoes a half-made object.
+  if (Call* call = Call::current; call && call->object == &object) call->object = nullptr;
 }
 
 void Context::destroy(Object& object) {

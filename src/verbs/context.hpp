@@ -17,7 +17,7 @@ class Context;
 // `Struct`, and its name in messages as `kKind`.
 class Object {
  public:
-  explicit Object(Context& context);
+  Object(Context& context, const char* its_kind);
   virtual ~Object() = default;
   Object(const Object&) = delete;
   Object& operator=(const Object&) = delete;
@@ -30,6 +30,7 @@ class Object {
   // The objects that hold this one, oldest first, and each once for every Hold.
   [[nodiscard]] const Users& users() const { return users_; }
 
+  const char* const kind;
   mutable os::Relaxed<uint16_t> mark;  // An observer may set it when the object is created.
   os::EventSource async_events;
   std::optional<Handle> listed;  // Set while the program may pass the object to a verb.

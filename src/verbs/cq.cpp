@@ -29,7 +29,7 @@ Pd* parent_domain_of(const ibv_cq_init_attr_ex& init) {
 
 Cq::Cq(Context& opened, const ibv_cq_init_attr_ex& init)
     : ibv_cq_ex{opened.handle(), init.channel, init.cq_context},
-      Object(opened),
+      Object(opened, kKind),
       channel_(*this, known_or_null<Channel>(init.channel)),
       parent_domain_(*this, parent_domain_of(init)),
       number_(driver().objects.cq_handles),

@@ -21,7 +21,7 @@ mr::shareable::Pages allocate_device_bytes(const ibv_alloc_dm_attr& attr) {
 
 DeviceMemory::DeviceMemory(Context& opened, const ibv_alloc_dm_attr& attr)
     : ibv_dm{opened.handle()},
-      Object(opened),
+      Object(opened, kKind),
       size_(attr.length),
       bytes_(allocate_device_bytes(attr)) {
   uint64_t used = device_bytes_in_use.load(std::memory_order_relaxed);

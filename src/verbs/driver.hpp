@@ -2,7 +2,8 @@
 // tables of objects, and the background thread.
 //
 // Locks are taken in this order:
-//   1. a QP's `modifying_`, the only lock that is held for as long as another process is stopped
+//   1. a QP's or SRQ's `modifying_`, or a CQ's `resizing_`: only these are held for as long as
+//      another process is stopped
 //   2. the control mutex
 //   3. the wire's RX lock
 //   4. a QP's send lock

@@ -27,7 +27,7 @@ struct Table {
 }  // namespace
 
 Handle::Handle(const void* pointer, const char* kind, uint32_t number)
-    : pointer_(pointer), kind_(kind), number_(number) {
+    : pointer_(pointer), number_(number) {
   const std::lock_guard lock(table.mutex);
   if (!table.entries) table.entries = new ListedPointers;
   table.entries->emplace(pointer, ListedPointer{kind, number});

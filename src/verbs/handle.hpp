@@ -17,7 +17,6 @@ class Handle {
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
 
-  [[nodiscard]] const char* kind() const { return kind_; }
   [[nodiscard]] uint32_t number() const { return number_; }
 
   // The `number` that a pointer is listed with. Refuses a null pointer with EINVAL, and a pointer
@@ -29,7 +28,6 @@ class Handle {
 
  private:
   const void* pointer_;
-  const char* kind_;
   uint32_t number_;
 };
 

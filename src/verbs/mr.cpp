@@ -49,7 +49,7 @@ mr::Regions::Survey survey(Driver& driver, const Mr::Wanted& wanted) {
 
 Mr::Mr(Context& opened, const Wanted& wanted, DeviceMemory* memory)
     : ibv_mr{opened.handle()},
-      Object(opened),
+      Object(opened, kKind),
       wanted_(wanted),
       pd_(*this, wanted.pd),
       memory_(*this, memory),
@@ -68,8 +68,8 @@ void Mr::show(const Wanted& wanted) {
 }
 
 void Mr::require_unused() {
-  const uint32_t bound =
-      wanted_.access & IBV_ACCESS_MW_BIND ? count_windows(driver(), region_.lkey()) : 0;
+  if (!(wanted_.access & IBV_ACCESS_MW_BIND)) return;
+  const size_t bound = bound_windows(driver(), region_.lkey()).size();
   if (bound > 0) refuse(EBUSY, {Reason::kInUse, "windows", bound});
 }
 
@@ -83,7 +83,7 @@ void Mr::retire() {
 void Mr::register_again(const Wanted& wanted) {
   if (memory_) refuse(EOPNOTSUPP, {Reason::kUnsupported, "changes to a region of device memory"});
   std::unique_lock control(driver().control);
-  const Hold<Pd> next_pd(*this, wanted.pd);
+  Hold<Pd> next_pd(*this, wanted.pd);
   const mr::Registration next = registration_of(wanted);
   driver().regions.survey(next);
   require_unused();

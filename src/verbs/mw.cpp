@@ -98,7 +98,7 @@ Outcome bind(Qp& qp, const ibv_send_wr& wr) {
 
 Mw::Mw(Context& opened, Pd& domain, uint32_t wanted_type)
     : ibv_mw{opened.handle(), &domain},
-      Object(opened),
+      Object(opened, kKind),
       pd_(*this, &domain),
       index_(driver().regions.indexes()),
       table_entry_(driver().objects.windows, index_, this) {
@@ -154,12 +154,13 @@ Mw::~Mw() {
   return {};
 }
 
-uint32_t count_windows(Driver& driver, uint32_t lkey) {
+std::vector<const Object*> bound_windows(Driver& driver, uint32_t lkey) {
   const std::lock_guard held(driver.objects.binding);
-  return static_cast<uint32_t>(
-      std::ranges::count_if(driver.objects.windows, [&](const auto& listed) {
-        return listed.second->entry().region == lkey && is_bound(listed.second->entry());
-      }));
+  std::vector<const Object*> bound;
+  for (const auto& [index, mw] : driver.objects.windows) {
+    if (mw->entry().region == lkey && is_bound(mw->entry())) bound.push_back(mw);
+  }
+  return bound;
 }
 
 void unbind_windows(Driver& driver, uint32_t lkey) {

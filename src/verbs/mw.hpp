@@ -37,8 +37,8 @@ Outcome execute_locally(Qp& qp, const ibv_send_wr& wr);
 // key.
 Fault invalidate_remotely(shm::SegmentHeader& target, uint32_t pd, uint32_t qpn, uint32_t rkey);
 
-// How many windows are bound to an MR. The caller holds the control mutex.
-uint32_t count_windows(Driver& driver, uint32_t lkey);
+// The windows that are bound to an MR. The caller holds the control mutex.
+std::vector<const Object*> bound_windows(Driver& driver, uint32_t lkey);
 // Unbinds the windows that were last bound to an MR. It takes the control mutex.
 void unbind_windows(Driver& driver, uint32_t lkey);
 // The rkeys of the windows that were last bound to an MR. It takes the control mutex.

@@ -4,7 +4,7 @@ namespace hv::verbs {
 
 Pd::Pd(Context& opened)
     : ibv_pd{opened.handle()},
-      Object(opened),
+      Object(opened, kKind),
       number_(std::in_place, driver().objects.pd_handles),
       extended_(*this, nullptr),
       threads_(*this, nullptr) {
@@ -13,7 +13,7 @@ Pd::Pd(Context& opened)
 
 Pd::Pd(Context& opened, const ibv_parent_domain_init_attr& attr)
     : ibv_pd{opened.handle()},
-      Object(opened),
+      Object(opened, kKind),
       extended_(*this, &known<Pd>(attr.pd)),
       threads_(*this, known_or_null<ThreadDomain>(attr.td)) {
   constexpr uint32_t kKnown =

@@ -12,7 +12,7 @@ class ThreadDomain : public ibv_td, public Object {
   using Struct = ibv_td;
   static constexpr const char* kKind = "td";
 
-  explicit ThreadDomain(Context& opened) : ibv_td{opened.handle()}, Object(opened) {}
+  explicit ThreadDomain(Context& opened) : ibv_td{opened.handle()}, Object(opened, kKind) {}
 };
 
 // Nothing in it changes after its construction, so it needs no lock.

@@ -70,7 +70,7 @@ class Qp::AllLocks {
 
 Qp::Qp(Context& opened, ibv_qp_init_attr_ex& init)
     : QpHandle{},
-      Object(opened),
+      Object(opened, kKind),
       type_(init.qp_type),
       cap_(checked_caps(driver().profile, init)),
       own_cq_(type_ == IBV_QPT_XRC_RECV
@@ -161,6 +161,7 @@ void Qp::follow_cq(const Cq& cq) {
 }
 
 void Qp::raise(ibv_event_type event) {
+  assert(type_ != IBV_QPT_XRC_RECV || os::is_held(driver().control));
   if (type_ != kXrcSrqType) {
     for (Qp* handle : handles) owner().raise(handle->async_events, {{.qp = handle->base()}, event});
   } else if (event == IBV_EVENT_QP_FATAL) {
@@ -204,6 +205,7 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
     if (next.qp_state == IBV_QPS_RTR) driver().router().await_ports();
   }
   observers.tell(&QpObserver::modified, now.qp_state, next);
+  const std::lock_guard control(driver().control);  // For raise().
   held.lock();
   base()->state = next.qp_state;
   if (next.qp_state != now.qp_state) {

@@ -50,7 +50,8 @@ class Qp : public QpHandle, public Object {
   void modify(const ibv_qp_attr& wanted, uint32_t mask);
   void query(ibv_qp_attr& attr, ibv_qp_init_attr& init);
 
-  // Gives the program an asynchronous event of this QP.
+  // Gives the program an asynchronous event of this QP. For an XRC_RECV QP the caller holds the
+  // control mutex.
   void raise(ibv_event_type event);
   // Moves the QP to the error state, and defers the flushing. The caller may hold any lock.
   void fail_soon();
@@ -77,7 +78,7 @@ class Qp : public QpHandle, public Object {
   Observers<QpObserver> observers;
   // The multicast groups to which the QP is attached. Guarded by the control mutex.
   std::map<os::Address, Object*> attachments;
-  // The handles that get the QP's events. Only ibv_open_qp adds any, under the control mutex.
+  // The handles that get the QP's events. Only an XRC_RECV QP's change, under the control mutex.
   std::vector<Qp*> handles{this};
 
  private:

@@ -14,7 +14,8 @@ class Rq {
 
   // ibv_post_recv.
   static int post_recv(ibv_qp* handle, ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
-  // Prefetches the next free WQE after a send, while the peer works on its reply. It takes no lock.
+  // Prefetches the next free WQE after a send, while the peer works on its reply. The caller holds
+  // the send lock, so that make_queue() cannot free the queue.
   void prefetch() const {
     if (own_queue_) own_queue_->fetch_upcoming();
   }

@@ -30,7 +30,7 @@ uint32_t granted_sges(const Profile& profile, const char* field, uint32_t wanted
 
 Srq::Srq(Context& opened, Pd& domain, ibv_srq_attr& attr, void* user_context)
     : ibv_srq{opened.handle(), user_context, &domain},
-      Object(opened),
+      Object(opened, kKind),
       pd_(*this, &domain),
       number_(driver().objects.srq_handles),
       table_entry_(driver().objects.srqs, number_, this),

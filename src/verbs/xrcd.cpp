@@ -43,7 +43,7 @@ os::Fd claim_name(uint64_t identity, int flags) {
 }  // namespace
 
 Xrcd::Xrcd(Context& opened, const ibv_xrcd_init_attr& attr)
-    : ibv_xrcd{opened.handle()}, Object(opened), identity_(os::random_bits()) {
+    : ibv_xrcd{opened.handle()}, Object(opened, kKind), identity_(os::random_bits()) {
   if (!driver().profile.has_xrc())
     refuse(EOPNOTSUPP, {Reason::kUnsupported, "qp_type", IBV_QPT_XRC_RECV});
   constexpr uint32_t kBoth = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;

@@ -74,9 +74,15 @@ test_users_of_an_object() {
   says still-in-use note ": 1 QP still uses the CQ$" "$(shows created remake_qp)"
   exits 0 "${checked[@]}" -- scenarios in-use
   says still-in-use note ": 1 QP and 3 regions still use the PD$" "$(shows created in_use)"
+  exits 0 "${checked[@]}" -- scenarios rare-users
+  says still-in-use note ": 2 QPs and 1 SRQ still use the XRC domain$"
+  says still-in-use note ": 1 parent domain still uses the PD$"
+  says still-in-use note ": 1 memory window still uses the region$" "$(shows created rare_users)"
 }
 
 test_arguments_that_are_no_objects() {
+  exits 66 "${checked[@]}" -- scenarios xrc-srq-without-domain
+  says bad-call error "cannot take a null xrcd$" '(.details | length) == 1'
   exits 66 "${checked[@]}" -- scenarios strays
   says bad-call error "^ibv_create_qp .* the argument 0x[0-9a-f]+ is not an ibv_cq"
   says bad-call error "^ibv_alloc_pd .* a null pointer, and not an ibv_context"

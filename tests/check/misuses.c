@@ -83,6 +83,55 @@ static void in_use(void) {
   ibv_dealloc_pd(pd);
 }
 
+static struct ibv_xrcd* private_domain(void) {
+  struct ibv_xrcd_init_attr domain = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1,
+                                      O_CREAT};
+  return ibv_open_xrcd(context, &domain);
+}
+
+static void make_xrc_srq(struct ibv_xrcd* domain) {
+  struct ibv_srq_init_attr_ex queue = {.attr = {4, 1},
+                                       .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD |
+                                                    IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+                                       .srq_type = IBV_SRQT_XRC,
+                                       .pd = pd,
+                                       .xrcd = domain,
+                                       .cq = cq};
+  ibv_create_srq_ex(context, &queue);
+}
+
+// The device finds this mistake only after it has made the SRQ.
+static void xrc_srq_without_domain(void) { make_xrc_srq(NULL); }
+
+static void rare_users(void) {
+  connect_qp();
+  if (serving) return;
+  struct ibv_xrcd* domain = private_domain();
+  struct ibv_qp_init_attr_ex target = {
+      .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain};
+  struct ibv_qp* first = ibv_create_qp_ex(context, &target);
+  struct ibv_qp_open_attr again = {
+      .comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+      .qp_num = first->qp_num,
+      .xrcd = domain,
+      .qp_type = IBV_QPT_XRC_RECV};
+  ibv_open_qp(context, &again);
+  ibv_destroy_qp(first);  // The QP outlives this handle.
+  make_xrc_srq(domain);
+  ibv_close_xrcd(domain);
+
+  struct ibv_parent_domain_init_attr parent = {.pd = ibv_alloc_pd(context)};
+  ibv_alloc_parent_domain(context, &parent);
+  ibv_dealloc_pd(parent.pd);
+
+  register_buffer(8, IBV_ACCESS_MW_BIND);
+  struct ibv_mw_bind bind = {.send_flags = IBV_SEND_SIGNALED,
+                             .bind_info = {mr, (uintptr_t)buffer, 8, IBV_ACCESS_REMOTE_READ}};
+  ibv_bind_mw(qp, ibv_alloc_mw(pd, IBV_MW_TYPE_1), &bind);
+  completion();
+  ibv_dereg_mr(mr);
+}
+
 static void past_limit(void) {
   shape.cap.max_recv_sge = 1000;
   ibv_create_qp(pd, &shape);
@@ -163,14 +212,12 @@ static void no_window(void) {
 }
 
 static void no_xrc_srq(void) {
-  struct ibv_xrcd_init_attr domain = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1,
-                                      O_CREAT};
   struct ibv_qp_init_attr_ex end = {.send_cq = cq,
                                     .cap = shape.cap,
                                     .qp_type = serving ? IBV_QPT_XRC_RECV : IBV_QPT_XRC_SEND,
                                     .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD,
                                     .pd = pd,
-                                    .xrcd = ibv_open_xrcd(context, &domain)};
+                                    .xrcd = private_domain()};
   qp = ibv_create_qp_ex(context, &end);
   connect_and_write();
 }
@@ -409,6 +456,8 @@ const struct Scenario kMisuses[] = {{"impatient", impatient},
                                     {"overwritten", overwritten},
                                     {"strays", strays},
                                     {"in-use", in_use},
+                                    {"rare-users", rare_users},
+                                    {"xrc-srq-without-domain", xrc_srq_without_domain},
                                     {"past-limit", past_limit},
                                     {"below-limit", below_limit},
                                     {"page-protection", page_protection},

@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
+#include <thread>
+
 #include "support/peer.hpp"
 #include "support/xrc.hpp"
 
@@ -191,6 +193,25 @@ TEST_F(Xrc, AReceivingQpLastsAsLongAsAHandleOfItsContext) {
     EXPECT_EQ(state_of(e.qp()), IBV_QPS_RESET);
     e.links.clear();
     EXPECT_EQ(refusal(open_target(e, qpn)), EINVAL);
+  });
+}
+
+TEST_F(Xrc, AReceivingQpRaisesEventsWhileItsHandlesComeAndGo) {
+  near([](Endpoint& e) {
+    constexpr int kRounds = 300;
+    {
+      const std::jthread opener([&](const std::stop_token& stop) {
+        while (!stop.stop_requested()) own(open_target(e, e.qp()->qp_num), "ibv_open_qp");
+      });
+      Transition drain{{.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1},
+                       IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY};
+      for (int i = 0; i < kRounds; ++i) {
+        ASSERT_EQ(drain.apply(e.qp()), 0);
+        ASSERT_EQ(set_state(e.qp(), IBV_QPS_RTS), 0);
+      }
+    }
+    // The other handles' events have gone with them.
+    for (int i = 0; i < kRounds; ++i) ASSERT_EQ(next_event(e.context).element.qp, e.qp());
   });
 }
 
