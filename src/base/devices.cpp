@@ -80,10 +80,7 @@ std::vector<DeviceInfo> describe_devices(const Settings& settings, const Profile
     device.name = name;
     device.named = true;
   }
-  if (devices.empty()) {
-    const auto only = settings.address ? std::optional(settings.address->address) : std::nullopt;
-    devices.push_back(describe(only, profile, addresses));
-  }
+  if (devices.empty()) devices.push_back(describe(settings.address, profile, addresses));
   // As in a server, each NUMA node has an equal run of the adapters.
   const size_t nodes = count_numa_nodes(devices.size());
   for (uint32_t index = 0; index < devices.size(); ++index) {

@@ -25,7 +25,7 @@ os::Address address_from(std::string_view text) {
 }
 
 void parse_address(Settings& settings, const std::string& value) {
-  settings.address = require_host_address(address_from(value));
+  settings.address = address_from(value);
 }
 
 // A name becomes a folder of sysfs, and programs split lists of devices at commas and colons.
@@ -174,12 +174,12 @@ constexpr std::array kSettings{
 
 }  // namespace
 
-os::InterfaceAddress require_host_address(const os::Address& address) {
-  const auto addresses = os::assigned_addresses();
-  if (const auto found = os::find_address(addresses, address)) return *found;
+os::InterfaceAddress require_host_address(const os::Address& address,
+                                          const std::vector<os::InterfaceAddress>& assigned) {
+  if (const auto found = os::find_address(assigned, address)) return *found;
   std::vector<std::string> known;
-  known.reserve(addresses.size());
-  for (const auto& entry : addresses) known.push_back(entry.address.text());
+  known.reserve(assigned.size());
+  for (const auto& entry : assigned) known.push_back(entry.address.text());
   throw BadSetting(os::format("{} is not an address of this host, which has {}", address.text(),
                               fmt::join(known, ", ")));
 }
@@ -213,6 +213,12 @@ Settings Settings::from_environment(void (*review)(const Settings&)) {
     }
   }
   return settings;
+}
+
+void Settings::require_address(const std::vector<os::InterfaceAddress>& assigned) const try {
+  if (address) require_host_address(*address, assigned);
+} catch (const BadSetting& error) {
+  throw BadSetting(os::format("HOSTVERBS_ADDRESS: {}", error.what()));
 }
 
 }  // namespace hv

@@ -27,7 +27,7 @@ struct NamedDevice {
 
 // The values of all settings. They never change while a device is open.
 struct Settings {
-  std::optional<os::InterfaceAddress> address;
+  std::optional<os::Address> address;
   std::vector<NamedDevice> devices;  // base/devices.hpp describes the devices that result.
   MemoryMode memory = MemoryMode::kMap;
   bool wire = false;
@@ -47,6 +47,9 @@ struct Settings {
   // Throws BadSetting with a message that names the variable. `review` is called after each
   // variable is applied, and may throw BadSetting too.
   static Settings from_environment(void (*review)(const Settings&) = nullptr);
+  // Throws BadSetting unless `address`, if set, is among the host's. Parsing does not check that,
+  // since listing them takes some thirty system calls.
+  void require_address(const std::vector<os::InterfaceAddress>& assigned) const;
 };
 
 // A value that cannot be used. The message is one line, and safe to print on a terminal.
@@ -55,7 +58,9 @@ class BadSetting : public std::runtime_error {
 };
 
 // The interface that has `address`. Throws BadSetting, which lists the host's addresses.
-os::InterfaceAddress require_host_address(const os::Address& address);
+os::InterfaceAddress require_host_address(
+    const os::Address& address,
+    const std::vector<os::InterfaceAddress>& assigned = os::assigned_addresses());
 
 // The text without surrounding spaces, and in lower case.
 std::string normalized(std::string_view text);

@@ -39,6 +39,7 @@ void accept(const Setting& setting, std::string value, Variables& given) {
   Settings alone;
   setting.apply(alone, value);
   check::Options::review(alone);
+  if (alone.address) require_host_address(*alone.address);
   for (const NamedDevice& device : alone.devices) require_host_address(device.address);
   // Paths become absolute, since the program may change its directory.
   variable = setting.form == Form::kPath ? std::filesystem::absolute(value).string() : value;
@@ -140,7 +141,10 @@ Settings adopt_settings(Variables& given) {
   read_inherited_profile(given);
   settle_devices(given);
   set_variables(given);
-  return Settings::from_environment(check::Options::review);
+  Settings settings = Settings::from_environment(check::Options::review);
+  const bool inherits_address = settings.address && !given.contains(std::string(kAddressVariable));
+  if (inherits_address) settings.require_address(os::assigned_addresses());
+  return settings;
 }
 
 void prepare_run(const Settings& settings, const Variables& given) {

@@ -122,6 +122,11 @@ std::optional<MappedPage> MappedPage::adopt(os::Fd file) {
   return MappedPage(std::move(file), std::move(mapping), status.st_ino);
 }
 
+bool MappedPage::is_in(const os::Fd& file) const {
+  struct stat status {};
+  return fstat(file.get(), &status) == 0 && status.st_ino == inode_;
+}
+
 PortRecord& MappedPage::add_port(std::string_view name, const os::Address& address) const {
   if (PortRecord* known = (*this)->find_port(address)) return *known;
   const Lock lock(*this);
@@ -131,8 +136,7 @@ PortRecord& MappedPage::add_port(std::string_view name, const os::Address& addre
 
 std::vector<PortRecord*> MappedPage::add_ports(const Settings& settings) const {
   if (settings.devices.empty()) {
-    return {&add_port(kDefaultDeviceName,
-                      settings.address ? settings.address->address : os::Address())};
+    return {&add_port(kDefaultDeviceName, settings.address.value_or(os::Address()))};
   }
   std::vector<PortRecord*> records;
   records.reserve(settings.devices.size());

@@ -55,6 +55,7 @@ class MappedPage {
   void close_descriptor() { file_ = {}; }
   // The same for all mappings of one page.
   [[nodiscard]] ino_t identity() const { return inode_; }
+  [[nodiscard]] bool is_in(const os::Fd& file) const;
 
   // Lists a device, unless its address is listed already. An unspecified address stands for all of
   // the host's. Throws os::Error if the table is full.

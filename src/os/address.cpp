@@ -21,9 +21,16 @@ namespace {
 
 constexpr std::array<uint8_t, 12> kV4Prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
 
+// As if_nametoindex(), which would make a socket for each name.
+unsigned index_of(const Fd& any_socket, std::string_view name) {
+  ifreq request{};
+  name.copy(request.ifr_name, sizeof request.ifr_name - 1);
+  return ioctl(any_socket.get(), SIOCGIFINDEX, &request) == 0 ? request.ifr_ifindex : 0;
+}
+
 // The interface of the IPv4 default route with the lowest metric, or 0. Without /proc, as in a
 // chroot, it is taken to be the first that has an IPv4 address other than loopback.
-unsigned default_interface(const std::vector<InterfaceAddress>& addresses) {
+unsigned default_interface(const Fd& any_socket, const std::vector<InterfaceAddress>& addresses) {
   const std::unique_ptr<FILE, int (*)(FILE*)> routes(std::fopen("/proc/net/route", "re"),
                                                      std::fclose);
   if (!routes) {
@@ -42,7 +49,7 @@ unsigned default_interface(const std::vector<InterfaceAddress>& addresses) {
     std::istringstream fields(line.data());
     fields >> name >> unused >> unused >> unused >> unused >> unused >> metric >> mask;
     if (fields && mask == "00000000" && metric < best_metric) {
-      best = if_nametoindex(name.c_str());
+      best = index_of(any_socket, name);
       best_metric = metric;
     }
   }
@@ -151,13 +158,14 @@ std::vector<InterfaceAddress> assigned_addresses(bool* complete) {
   std::vector<InterfaceAddress> found;
   ifaddrs* list = nullptr;
   const bool listed = getifaddrs(&list) == 0;
+  const Fd any_socket(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   if (listed) {
     const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
     for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
       const auto address = Address::from(entry->ifa_addr);
       if (!address) continue;
       const bool always = *address == Address::loopback();
-      found.push_back({*address, if_nametoindex(entry->ifa_name),
+      found.push_back({*address, index_of(any_socket, entry->ifa_name),
                        always || (entry->ifa_flags & IFF_UP) != 0,
                        always || (entry->ifa_flags & kLowerUp) != 0});
     }
@@ -166,10 +174,10 @@ std::vector<InterfaceAddress> assigned_addresses(bool* complete) {
     *complete = listed && std::ranges::count(found, 0U, &InterfaceAddress::interface) == 0;
   // Shared memory needs no interface, so 127.0.0.1 works even where loopback is down.
   if (std::ranges::count(found, Address::loopback(), &InterfaceAddress::address) == 0) {
-    found.push_back({Address::loopback(), if_nametoindex("lo")});
+    found.push_back({Address::loopback(), index_of(any_socket, "lo")});
   }
 
-  const unsigned routed = default_interface(found);
+  const unsigned routed = default_interface(any_socket, found);
   auto first = std::ranges::find_if(found, [&](const InterfaceAddress& entry) {
     return routed != 0 && entry.interface == routed && entry.address.is_v4();
   });

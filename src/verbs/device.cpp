@@ -10,7 +10,7 @@ bool only_on_loopback(const Settings& settings) {
   const auto always_there = [](const os::Address& address) {
     return address.is_v4() && address.is_loopback();
   };
-  if (settings.devices.empty()) return settings.address && always_there(settings.address->address);
+  if (settings.devices.empty()) return settings.address && always_there(*settings.address);
   return std::ranges::all_of(settings.devices, always_there, &NamedDevice::address);
 }
 
@@ -62,6 +62,7 @@ Devices::Devices(const Settings& settings, const Profile& profile, os::EventLoop
       watch_.emplace(loop, [this] { follow_interfaces(); });
     }
     const std::vector<os::InterfaceAddress> assigned = os::assigned_addresses();
+    settings.require_address(assigned);
     host.update(assigned);
     described_ = describe_devices(settings, profile, assigned);
     for (const DeviceInfo& info : described_)

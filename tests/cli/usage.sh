@@ -138,6 +138,13 @@ test_bad_variable_unless_an_option_replaces_it() {
   exits 0 hostverbs run --memory=copy -- true
 }
 
+test_an_address_of_another_host_in_the_variable() {
+  local message="HOSTVERBS_ADDRESS: 203.0.113.9 is not an address of this host"
+  HOSTVERBS_ADDRESS=203.0.113.9 refuses 2 "$message" hostverbs run -- true
+  exits 1 hostverbs run -- env HOSTVERBS_ADDRESS=203.0.113.9 ibv_rc_pingpong
+  grep -qF "$message" "$scratch/stderr" || fail "the library does not say: $message"
+}
+
 test_control_characters_are_escaped() {
   refuses 2 'unknown command "a\nb\x1b"' hostverbs $'a\nb\e'
   refuses 2 '"a\nb"' hostverbs env --memory $'a\nb'

@@ -95,9 +95,8 @@ bool Peer::hear_hello() {
 }
 
 void Peer::hear_page(os::Fd file) {
-  if (state() != State::kGreeting) return;
+  if (state() != State::kGreeting || driver_.links.page().is_in(file)) return;
   page_ = fabric::MappedPage::adopt(std::move(file));
-  if (page_ && page_->identity() == driver_.links.page().identity()) page_.reset();
   if (page_) page_->close_descriptor();
 }
 
