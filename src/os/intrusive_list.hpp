@@ -10,8 +10,7 @@ template <class Item>
 class IntrusiveList {
  public:
   // One item's place in one list. It must be erased before it is destroyed.
-  class Hook {
-   public:
+  struct Hook {
     explicit Hook(Item& listed) : item(listed) {}
     Hook(const Hook&) = delete;
     Hook& operator=(const Hook&) = delete;

@@ -74,7 +74,7 @@ struct Bench {
   }
 
   std::array<std::byte, 7 * kPart> memory{};
-  const Settings settings{.address = os::InterfaceAddress{os::Address::loopback()}};
+  const Settings settings{.address = os::Address::loopback()};
   verbs::Driver driver{settings};
   transport::Links links{driver, settings};
   verbs::Context context{driver, *driver.devices.begin()};
