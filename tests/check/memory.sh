@@ -36,7 +36,8 @@ test_a_block_that_realloc_moved() { freed freed_by_realloc "has been freed"; }
 test_a_free_before_the_completion() { freed freed_in_flight "freed before the completion"; }
 test_a_message_into_a_freed_block() { freed freed_receive "message of 64 bytes .* freed before"; }
 test_a_message_into_a_reused_block() { freed reused_receive "message of 64 bytes .* freed before"; }
-test_a_freed_mapping() { freed freed_mapping "was unmapped" unmapped-while-registered; }
+# Another thread's mmap may take the place of the pages.
+test_a_freed_mapping() { freed freed_mapping "was (unmapped|replaced)" unmapped-while-registered; }
 
 test_a_double_free_still_aborts() {
   skip_if_sanitized

@@ -43,7 +43,8 @@ test_no_receive_posted() { fires no-receive-posted error "SEND of 64 bytes .* no
 test_receive_too_short() { fires receive-too-short error "100 bytes, .* room for 64"; }
 test_remote_access() { fires remote-access error "WRITE of 4096 bytes ends 96 bytes past its"; }
 test_local_access() { fires local-access error "is the rkey of its region"; }
-test_unmapped() { fires unmapped-while-registered error "page at 0x.* was unmapped"; }
+# Another thread's mmap may take the place of the pages.
+test_unmapped() { fires unmapped-while-registered error "page at 0x.* was (unmapped|replaced)"; }
 test_unacked_events() { fires unacked-events error "ibv_destroy_cq is stuck on 1 CQ event" hangs; }
 test_wait_unarmed() { fires wait-unarmed error "1 CQ, and none armed" hangs; }
 test_missed_notification() { fires missed-notification note "holds 1 completion from" hangs; }
