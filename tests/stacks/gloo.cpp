@@ -28,9 +28,12 @@ Words pattern(int rank, int count) {
   return words;
 }
 
-// The barrier keeps a rank from deregistering buffers that a slower rank still writes to.
+// The first barrier keeps a rank from deregistering buffers that a slower rank still writes to.
+// Gloo does not await all of its sends, yet aborts if a buffer is destroyed before their CQEs have
+// come. Those CQEs precede the peers' messages of the second barrier.
 void run(gloo::Algorithm&& algorithm, gloo::Algorithm& barrier) {
   algorithm.run();
+  barrier.run();
   barrier.run();
 }
 
@@ -76,7 +79,8 @@ int main(int argc, char** argv) try {
       std::make_shared<gloo::rendezvous::Context>(std::stoi(argv[1]), std::stoi(argv[2]));
   context->connectFullMesh(store, device);
 
-  gloo::BarrierAllToAll barrier(context);
+  // Never destroyed, since nothing can await the CQEs of the barrier's own last sends.
+  static auto& barrier = *new gloo::BarrierAllToAll(context);
   for (const int count : {16, 5001, 1 << 20}) collectives(context, barrier, count);
   std::cout << "All results of rank " << context->rank << " are right\n";
 } catch (const std::exception& error) {
