@@ -78,7 +78,9 @@ TEST(Exhaustion, OpeningTakesAFewDescriptorsOrGivesEmfile) {
 TEST(Exhaustion, WithoutDescriptorsWhatExistsWorks) {
   auto [peer, self] = Pair();
   const Buffer fresh(size_t{4} * kPage);
-  const DescriptorHog hog;
+  // Not a DescriptorHog, which leaves free whatever number the background thread has at that moment
+  // for a file that a peer has passed.
+  const Limit only_standard_streams(RLIMIT_NOFILE, 3);
   EXPECT_EQ(refusal(ibv_create_comp_channel(self.context)), EMFILE);
   EXPECT_EQ(errno_of_opening(), EMFILE);
   expect_traffic(peer, self);
