@@ -79,7 +79,8 @@ OwnMemory::OwnMemory(pid_t thread)
 
 bool OwnMemory::copy_by_kernel(const Copy& copy) {
   if (!sandboxed_) {
-    const int error = system_copy(thread_, copy.write, copy.address, copy.buffer, copy.length);
+    const int error =
+        copy_within_process(thread_, copy.write, copy.address, copy.buffer, copy.length);
     if (error != EPERM && error != ENOSYS && error != EACCES) return error == 0;
     sandboxed_ = true;
   }

@@ -2,10 +2,11 @@
 
 #include <sys/syscall.h>
 
+#include <atomic>
 #include <cerrno>
-#include <optional>
 
 #include "mr/copy.hpp"
+#include "os/process.hpp"
 #include "os/rseq.hpp"
 
 namespace hv::mr {
@@ -55,26 +56,46 @@ no:
 
 }  // namespace
 
-ssize_t system_copy(pid_t process, bool write, std::span<const iovec> ours,
-                    std::span<const iovec> theirs, const os::RobustMutex* alive) {
+std::optional<ssize_t> copy_by_id(pid_t peer, const os::RobustMutex& alive, bool write,
+                                  std::span<const iovec> ours, std::span<const iovec> theirs) {
   follow_earlier_copies();
   const long call = write ? SYS_process_vm_writev : SYS_process_vm_readv;
-  for (int aborts = 0; alive && aborts < os::kMostAborts; ++aborts) {
-    if (const auto moved = call_while_held(*alive, call, process, ours, theirs)) return *moved;
+  for (int aborts = 0; aborts < os::kMostAborts; ++aborts) {
+    if (const auto moved = call_while_held(alive, call, peer, ours, theirs)) return moved;
   }
-  if (alive && !alive->held()) return -ESRCH;
-  const ssize_t moved = (write ? process_vm_writev : process_vm_readv)(
-      process, ours.data(), ours.size(), theirs.data(), theirs.size(), 0);
-  return moved < 0 ? -errno : moved;
+  if (!alive.held()) return -ESRCH;
+  // An empty call reaches no process. A sandbox that refuses it is not to be evaded by the file.
+  if (syscall(call, peer, nullptr, 0L, nullptr, 0L, 0L) < 0) return -errno;
+  return std::nullopt;
 }
 
-int system_copy(pid_t process, bool write, uint64_t remote, std::byte* local, size_t length) {
+// A peer that lives after the open had its id during it.
+MemoryFile::MemoryFile(pid_t peer, const os::RobustMutex& alive)
+    : file_(os::open_memory(peer)), error_(file_ ? 0 : errno) {
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // Keeps the test behind the open.
+  if (!alive.held()) error_ = ESRCH;
+}
+
+ssize_t MemoryFile::copy(bool write, std::span<const iovec> ours, uint64_t theirs) const {
+  if (error_ != 0) return -error_;
+  follow_earlier_copies();
+  // libc's preadv and pwritev are cancellation points.
+  const long moved =
+      syscall(write ? SYS_pwritev : SYS_preadv, file_.get(), ours.data(), ours.size(), theirs, 0L);
+  // The file gives no bytes once its address space has ended, and EIO for a missing page.
+  return moved > 0 ? moved : moved == 0 ? -ESRCH : errno == EIO ? -EFAULT : -errno;
+}
+
+int copy_within_process(pid_t thread, bool write, uint64_t remote, std::byte* local,
+                        size_t length) {
   while (length > 0) {
     LocalIovecs<1> ours;
     ours.add(local, length);
     const iovec theirs{reinterpret_cast<void*>(remote), length};
-    const ssize_t moved = system_copy(process, write, ours.all(), {&theirs, 1});
-    if (moved <= 0) return moved < 0 ? static_cast<int>(-moved) : EFAULT;
+    follow_earlier_copies();
+    const ssize_t moved = (write ? process_vm_writev : process_vm_readv)(
+        thread, ours.all().data(), ours.all().size(), &theirs, 1, 0);
+    if (moved <= 0) return moved < 0 ? errno : EFAULT;
     remote += moved;
     local += moved;
     length -= moved;

@@ -1,19 +1,20 @@
-// Copies by process_vm_writev and process_vm_readv, which give EFAULT where a plain copy would
-// crash.
+// Copies that the kernel makes, and that give EFAULT where a plain copy would crash.
 #pragma once
 
 #include <sys/uio.h>
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 
+#include "os/fd.hpp"
 #include "os/robust_mutex.hpp"
 
 namespace hv::mr {
 
-// The local iovecs of one process_vm_writev or process_vm_readv, for up to `kPieces` pieces. The
-// last bytes of each piece land last. It lives on the caller's stack.
+// The local iovecs of one system call, for up to `kPieces` pieces. The last bytes of each piece
+// land last. It lives on the caller's stack.
 template <size_t kPieces>
 class LocalIovecs {
  public:
@@ -31,15 +32,34 @@ class LocalIovecs {
   std::array<iovec, 2 * kPieces> iovecs_;
 };
 
-// Makes one system call, and returns how many bytes it has moved, or minus an errno. A call moves
-// under 2 GiB, and stops at the first missing page. With `alive` the result is ESRCH once nobody
-// holds that mutex, however long the caller was stopped: `process` may be another process's id by
-// then.
-ssize_t system_copy(pid_t process, bool write, std::span<const iovec> ours,
-                    std::span<const iovec> theirs, const os::RobustMutex* alive = nullptr);
+// Makes one process_vm_writev or process_vm_readv, and returns how many bytes it has moved, or
+// minus an errno. A call moves under 2 GiB, and stops at the first missing page.
+//
+// Once nobody holds `alive`, `peer` may be another process's id. The result is then ESRCH, however
+// long the caller was stopped. That takes a restartable sequence, and the result is empty if this
+// thread cannot complete one: use a MemoryFile.
+std::optional<ssize_t> copy_by_id(pid_t peer, const os::RobustMutex& alive, bool write,
+                                  std::span<const iovec> ours, std::span<const iovec> theirs);
 
-// Copies all `length` bytes between `remote` in `process` and `local` in ours. Returns 0 or an
-// errno.
-int system_copy(pid_t process, bool write, uint64_t remote, std::byte* local, size_t length);
+// A peer's /proc/PID/mem, which cannot come to mean another process as an id can. It is slower than
+// copy_by_id(), and it ignores the protection of private pages. It lives on the caller's stack.
+class MemoryFile {
+ public:
+  // `peer` is from os::id_in_proc().
+  MemoryFile(pid_t peer, const os::RobustMutex& alive);
+
+  // Why the file could not be opened, or 0.
+  [[nodiscard]] int error() const { return error_; }
+  // As copy_by_id(), for bytes that are contiguous from `theirs` on.
+  [[nodiscard]] ssize_t copy(bool write, std::span<const iovec> ours, uint64_t theirs) const;
+
+ private:
+  os::Fd file_;
+  int error_;
+};
+
+// Copies all `length` bytes between `remote` and `local`, both in this process, of which `thread`
+// is a living thread. Returns 0 or an errno.
+int copy_within_process(pid_t thread, bool write, uint64_t remote, std::byte* local, size_t length);
 
 }  // namespace hv::mr

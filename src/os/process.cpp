@@ -16,7 +16,6 @@
 #include <memory>
 #include <optional>
 
-#include "os/fd.hpp"
 #include "os/format.hpp"
 #include "os/thread.hpp"
 
@@ -126,6 +125,11 @@ pid_t id_in_proc(pid_t process, pid_t thread) {
     return found == 0;
   });
   return found;
+}
+
+Fd open_memory(pid_t id) {
+  const NoCancel no_cancel;
+  return Fd::uninherited(open(text_of("/proc/{}/mem", id).data(), O_RDWR | O_CLOEXEC));
 }
 
 bool is_stopped(pid_t process) {

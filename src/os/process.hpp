@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "os/fd.hpp"
+
 namespace hv::os {
 
 // `hostverbs run` sets this to the id of the process that it starts.
@@ -18,6 +20,10 @@ pid_t run_pid();
 // as after `unshare -pf`.
 pid_t id_in_proc(pid_t process, pid_t thread);
 inline pid_t id_in_proc(pid_t process) { return id_in_proc(process, process); }
+
+// /proc/ID/mem, for reading and writing; empty with errno if that fails. `id` is from id_in_proc().
+// The file stays bound to the address space that has this id now.
+Fd open_memory(pid_t id);
 
 // True if each thread of the process was seen to be stopped, frozen, or asleep in epoll. Such a
 // thread is inside no copy, and sees all that the caller wrote before when it next runs.

@@ -83,13 +83,13 @@ struct alignas(os::kCacheLinePair) HazardRecord {
     if (now != Touch::kSystemCall) return now == Touch::kNothing;
     if (!holder_is_stopped()) return false;
     // The kernel reads the iovecs when the call begins, and a stopped thread is not inside it.
-    std::atomic_ref(remote[0].iov_base).store(nullptr, std::memory_order_seq_cst);
+    std::atomic_ref(iovecs[0].iov_base).store(nullptr, std::memory_order_seq_cst);
     return holder_is_stopped();
   }
 
   std::atomic<uint64_t> word;
   std::atomic<uint64_t> cancelled_at;  // In os::ticks(), or 0.
-  std::array<iovec, kMaxPieces> remote;
+  std::array<iovec, kMaxPieces> iovecs;
 };
 
 // All of a process's hazard pointers, in its segment, where owners scan them.
@@ -203,12 +203,13 @@ class Hazard {
     if (wanted != key()) show(word_ >> 32 << 32 | wanted);
   }
 
-  // The remote iovecs for process_vm_writev or process_vm_readv. Fill them in before begin().
-  [[nodiscard]] std::array<iovec, kMaxPieces>& iovecs() const { return record_->remote; }
+  // The iovecs of one side of a system call that copies, whichever side. Fill them in before
+  // begin().
+  [[nodiscard]] std::array<iovec, kMaxPieces>& iovecs() const { return record_->iovecs; }
   // Whether a system call failed because the owner emptied its iovecs. Relaxed: the kernel has read
   // the same store.
   [[nodiscard]] bool iovecs_emptied() const {
-    return !std::atomic_ref(record_->remote[0].iov_base).load(std::memory_order_relaxed);
+    return !std::atomic_ref(record_->iovecs[0].iov_base).load(std::memory_order_relaxed);
   }
 
   [[nodiscard]] bool cancelled() const { return record_->cancelled(); }

@@ -8,6 +8,41 @@ namespace hv::transport {
 using shm::QpStatistics;
 using verbs::WakeUp;
 
+namespace {
+
+// call_by_id() and call_by_file() each make one system call, whose iovecs are in the hazard record,
+// where the owner can empty them. They return how many bytes have moved, or minus an errno.
+std::optional<ssize_t> call_by_id(const Peer::Side& side, const MrAccess& access,
+                                  const Pieces& pieces, shm::Hazard& hazard) {
+  mr::LocalIovecs<shm::kMaxPieces> ours;
+  size_t count = 0;
+  for (const Piece& piece : pieces.left()) {
+    hazard.iovecs()[count++] = {access.extent_of(piece).data(), piece.length};
+    ours.add(piece.local, piece.length);
+  }
+  if (!hazard.begin(shm::Touch::kSystemCall)) return -ECANCELED;
+  const auto moved =
+      mr::copy_by_id(side.thread, side.shared.alive, access.opcode != IBV_WR_RDMA_READ, ours.all(),
+                     std::span(hazard.iovecs()).first(count));
+  hazard.end();
+  return moved;
+}
+
+ssize_t call_by_file(const mr::MemoryFile& file, const MrAccess& access, const Piece& piece,
+                     shm::Hazard& hazard) {
+  mr::LocalIovecs<1> ours;
+  ours.add(piece.local, piece.length);
+  std::ranges::copy(ours.all(), hazard.iovecs().begin());
+  if (!hazard.begin(shm::Touch::kSystemCall)) return -ECANCELED;
+  const ssize_t moved = file.copy(access.opcode != IBV_WR_RDMA_READ,
+                                  std::span(hazard.iovecs()).first(ours.all().size()),
+                                  access.extent_of(piece).address);
+  hazard.end();
+  return moved;
+}
+
+}  // namespace
+
 [[gnu::noinline]] void Owner::notify(WakeUp wake_up) const {
   if (peer_) return peer_->notify(wake_up);
   // Waking a sleeper need not wait for the background thread, unless the CQ has overrun.
@@ -80,6 +115,8 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
   const int error = timed(false, [&] { return by_system_call(access, pieces, hazard); });
   // `refuses_calls` is now set, so the caller's next try gives the whole request to the ring.
   if (error == EPERM) return ECANCELED;
+  if (error == ENOTSUP)
+    return statistics.note(QpStatistics::kRing), side.ring->execute(access, pieces, true);
   return statistics.note(QpStatistics::kSystemCall), error;
 }
 
@@ -129,29 +166,29 @@ int Owner::by_mapping(const MrAccess& access, Pieces& pieces, shm::Hazard& hazar
 int Owner::by_system_call(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard) const {
   Peer::Side& side = peer_->side();
   const mr::Dma dma;
+  std::optional<mr::MemoryFile> file;
   while (!pieces.empty()) {
     if (side.refuses_calls) return EPERM;
-    mr::LocalIovecs<shm::kMaxPieces> ours;
-    size_t count = 0;
-    for (const Piece& piece : pieces.left()) {
-      hazard.iovecs()[count++] = {access.extent_of(piece).data(), piece.length};
-      ours.add(piece.local, piece.length);
+    const auto by_id = file ? std::nullopt : call_by_id(side, access, pieces, hazard);
+    if (!by_id && !file) {
+      // A request on an on-demand MR must fail at a protected page, which the file would not.
+      if (access.region && access.region->on_demand()) return ENOTSUP;
+      const os::InLibrary in_library;
+      const int error = file.emplace(side.id_in_proc, side.shared.alive).error();
+      if (error == EMFILE || error == ENFILE) return ENOTSUP;
     }
-    if (!hazard.begin(shm::Touch::kSystemCall)) return ECANCELED;
-    ssize_t moved = mr::system_copy(side.thread, access.opcode != IBV_WR_RDMA_READ, ours.all(),
-                                    std::span(hazard.iovecs()).first(count), &side.shared.alive);
-    hazard.end();
+    ssize_t moved = by_id ? *by_id : call_by_file(*file, access, pieces.front(), hazard);
     if (moved <= 0) {
       const auto error = static_cast<int>(moved == 0 ? EFAULT : -moved);
       // A slow owner may empty the iovec after we have already taken its cancellation.
-      if (hazard.take_cancellation() ||
+      if (error == ECANCELED || hazard.take_cancellation() ||
           (hazard.iovecs_emptied() && access.extent_of(pieces.front()).address != 0))
         return ECANCELED;
       if (error == EFAULT) return EFAULT;
       if (error == ENOMEM) return EAGAIN;
       if (!peer_->alive()) return ESRCH;
-      // The call is refused: by a sandbox, by Yama, after a change of user, or because the main
-      // thread of a peer in another pid namespace has ended.
+      // The call is refused: by a sandbox, by Yama, after a change of user, for want of /proc, or
+      // because the main thread of a peer in another pid namespace has ended.
       side.refuses_calls = true;
     }
     while (moved > 0 && !pieces.empty()) {

@@ -11,6 +11,7 @@ target_link_libraries(promise_tests PRIVATE promise_support)
 
 # The others are about shared memory, a killed peer, or two users at one address.
 wire_tests_of(promise_tests -Stopped*:Killed*:Garbage.*:Users.*)
+tests_without_rseq(promise_tests StoppedTarget.*:KilledTarget.*:Order.*:LastByte.LandsLastInPages)
 # HOSTVERBS_MEMORY=copy changes the path only for memory that a peer could map.
 label_tests(slow [[\.copy$]] EXCEPT "File|Loopback|^Garbage|Resize")
 label_tests(slow [[^Atomicity.HoldsAcrossTheWaysTo.*\.(copy|wire)$]])
@@ -25,11 +26,14 @@ add_executable(local_link_tests
   starvation_test.cpp
   straggler_test.cpp
   wake_up_test.cpp
+  without_rseq_test.cpp
   write_with_immediate_test.cpp)
 target_link_libraries(local_link_tests PRIVATE promise_support)
 target_compile_options(local_link_tests PRIVATE -O0)
 gtest_discover_tests(local_link_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                     PROPERTIES TIMEOUT 120 LABELS local_link_tests)
+                     TEST_FILTER -WithoutRseq.* PROPERTIES TIMEOUT 120 LABELS local_link_tests)
+tests_without_rseq(local_link_tests
+  WithoutRseq.*:*Straggler.OutlastsDeregistration/Write:*AWriteStays*Stopped*:*Restricted.ATarget*/Sandbox:*Restricted.Req*/ChangeOfUser)
 label_tests(extra "Straggler.Outlasts(TheQpsError|AReset).*ToAnSrq$")
 
 include(memory.cmake)

@@ -1,83 +1,17 @@
 // A process that is stopped at the one instruction where it does most harm. The processor's debug
 // registers find that place without stepping, which would abort a restartable sequence.
-#include <elf.h>
 #include <gtest/gtest.h>
-#include <linux/sched.h>
-#include <sys/mman.h>
-#include <sys/ptrace.h>
 #include <sys/rseq.h>
-#include <sys/syscall.h>
-#include <sys/uio.h>
-#include <sys/user.h>
-#include <sys/wait.h>
 
 #include <csignal>
 #include <thread>
 
 #include "promises/controlled_peer.hpp"
+#include "promises/debugger.hpp"
+#include "promises/stranger.hpp"
 
 namespace hv::test {
 namespace {
-
-// Traces the main thread of a peer, and leaves its other threads alone.
-class Debugger {
- public:
-#ifdef __x86_64__
-  // Values of DR7, for DR0.
-  enum Trap : uint32_t { kNone = 0, kBeforeInstruction = 0x1, kAfterStore = 0x10001 };
-  static constexpr uint64_t kSystemCallBytes = 2;
-#else
-  // Values of DBGBCR: enabled, at EL0, on all four bytes.
-  enum Trap : uint32_t { kNone = 0, kBeforeInstruction = 0x1e5 };
-  static constexpr uint64_t kSystemCallBytes = 4;
-#endif
-
-  explicit Debugger(pid_t pid) : pid_(pid) {
-    require(ptrace(PTRACE_SEIZE, pid, 0, PTRACE_O_TRACESYSGOOD) == 0 &&
-                ptrace(PTRACE_INTERRUPT, pid, 0, 0) == 0,
-            "PTRACE_SEIZE");
-    await_stop();
-  }
-  ~Debugger() { detach(); }
-  Debugger(const Debugger&) = delete;
-  Debugger& operator=(const Debugger&) = delete;
-
-  // The thread is stopped for these four.
-  bool set(Trap trap, uint64_t address) const {
-#ifdef __x86_64__
-    const auto poke = [&](size_t index, uintptr_t value) {
-      return ptrace(PTRACE_POKEUSER, pid_, offsetof(user, u_debugreg) + 8 * index, value) == 0;
-    };
-    return poke(0, address) && poke(7, trap);
-#else
-    // The start of the kernel's struct user_hwdebug_state.
-    struct {
-      uint64_t info, address, control;
-    } state{0, address, trap};
-    iovec bytes{&state, sizeof state};
-    return ptrace(PTRACE_SETREGSET, pid_, NT_ARM_HW_BREAK, &bytes) == 0;
-#endif
-  }
-  void run(__ptrace_request how = PTRACE_CONT) const {
-    require(ptrace(how, pid_, 0, 0) == 0, "ptrace");
-  }
-  __ptrace_syscall_info system_call() const {
-    __ptrace_syscall_info call{};
-    require(ptrace(PTRACE_GET_SYSCALL_INFO, pid_, sizeof call, &call) > 0, "ptrace");
-    return call;
-  }
-  void detach() const {
-    if (set(kNone, 0)) ptrace(PTRACE_DETACH, pid_, 0, 0);
-  }
-
-  bool has_stopped() const { return waitpid(pid_, nullptr, WNOHANG) == pid_; }
-  void await_stop() const {
-    require(eventually([&] { return has_stopped(); }), "awaiting the traced peer");
-  }
-
- private:
-  pid_t pid_;
-};
 
 struct AtABreakpoint : testing::Test {
   void SetUp() override {
@@ -133,29 +67,8 @@ TEST_F(AtABreakpoint, AWriteWhoseLastStoreTheTargetHasJustMadeLandsOnce) {
 }
 #endif
 
-// A fork with a chosen process id, which maps a page at `address` and waits. 0 if we may not.
-pid_t stranger_with(pid_t id, uint64_t address) {
-  clone_args arguments{.exit_signal = SIGCHLD, .set_tid = address_of(&id), .set_tid_size = 1};
-  long child = -1;
-  // The kernel frees a thread's id a moment after its process has been reaped.
-  eventually([&] {
-    return (child = syscall(SYS_clone3, &arguments, sizeof arguments)) >= 0 || errno != EEXIST;
-  });
-  if (child == 0) {
-    auto* page = static_cast<volatile uint64_t*>(
-        mmap(reinterpret_cast<void*>(address), kPage, PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0));
-    syscall(SYS_kill, syscall(SYS_getpid), SIGSTOP);
-    _exit(*page == 0 ? 0 : 1);
-  }
-  if (child > 0) waitpid(static_cast<pid_t>(child), nullptr, WUNTRACED);
-  return static_cast<pid_t>(std::max(child, 0L));
-}
-
 TEST_F(AtABreakpoint, ARequesterSparesWhoeverHasItsDeadTargetsProcessId) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  GTEST_SKIP() << "a sanitizer knows nothing of a bare clone";
-#endif
+  if (!Stranger::kPossible) GTEST_SKIP() << "under a sanitizer";
   Peer target;
   Peer requester;
   join(target, requester);
@@ -172,14 +85,8 @@ TEST_F(AtABreakpoint, ARequesterSparesWhoeverHasItsDeadTargetsProcessId) {
     }
     return IBV_WC_SUCCESS;
   });
-  __ptrace_syscall_info call{};
-  for (int calls = 0;
-       call.op != PTRACE_SYSCALL_INFO_ENTRY || call.entry.nr != SYS_process_vm_writev; ++calls) {
-    ASSERT_LT(calls, 10'000);
-    debugger.run(PTRACE_SYSCALL);
-    debugger.await_stop();
-    call = debugger.system_call();
-  }
+  const __ptrace_syscall_info call =
+      debugger.run_to([](const auto& entry) { return entry.nr == SYS_process_vm_writev; });
   if (!debugger.set(Debugger::kBeforeInstruction,
                     call.instruction_pointer - Debugger::kSystemCallBytes))
     GTEST_SKIP() << "no debug registers";
@@ -187,14 +94,11 @@ TEST_F(AtABreakpoint, ARequesterSparesWhoeverHasItsDeadTargetsProcessId) {
   debugger.await_stop();
 
   target.kill();
-  const pid_t stranger = stranger_with(static_cast<pid_t>(call.entry.args[0]), address);
+  Stranger stranger(static_cast<pid_t>(call.entry.args[0]), address);
   debugger.detach();
   EXPECT_EQ(requester.result<ibv_wc_status>(), IBV_WC_RETRY_EXC_ERR);
-  if (stranger == 0) GTEST_SKIP() << "may not choose a process id";
-  int status = -1;
-  kill(stranger, SIGCONT);
-  waitpid(stranger, &status, 0);
-  EXPECT_EQ(status, 0) << "the write has reached another process";
+  if (!stranger.exists()) GTEST_SKIP() << "may not choose a process id";
+  EXPECT_TRUE(stranger.was_spared());
 }
 
 }  // namespace

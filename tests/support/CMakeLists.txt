@@ -38,6 +38,14 @@ function(wire_tests_of name filter)
     PROPERTIES TIMEOUT 120 LABELS ${name} LABELS on_the_wire ENVIRONMENT HOSTVERBS_WIRE=1)
 endfunction()
 
+# tests_without_rseq(NAME FILTER) registers a program's tests once more, as TEST.norseq, without
+# restartable sequences, as under valgrind. Requesters then reach private memory through /proc.
+function(tests_without_rseq name filter)
+  gtest_discover_tests(${name} TEST_SUFFIX .norseq TEST_FILTER ${filter}
+    TEST_LIST ${name}_NORSEQ_TESTS DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES TIMEOUT 120 LABELS ${name} ENVIRONMENT GLIBC_TUNABLES=glibc.pthread.rseq=0)
+endfunction()
+
 # label_tests(LABEL REGEX [EXCEPT REGEX]) adds a label to the tests whose names match, among those
 # that this folder has registered so far.
 function(label_tests label matching)
@@ -53,7 +61,7 @@ function(label_tests label matching)
 
   # A GoogleTest program's tests have no names until ctest starts, so ctest labels them.
   get_directory_property(lists BUILDSYSTEM_TARGETS)
-  list(TRANSFORM lists REPLACE ".+" "\\0_TESTS \\0_COPY_TESTS \\0_WIRE_TESTS")
+  list(TRANSFORM lists REPLACE ".+" "\\0_TESTS \\0_COPY_TESTS \\0_WIRE_TESTS \\0_NORSEQ_TESTS")
   list(JOIN lists " " lists)
   string(MD5 id "${ARGV}")
   set(script ${CMAKE_CURRENT_BINARY_DIR}/label-${id}.cmake)

@@ -27,6 +27,7 @@ hostverbs_test(verbs_tests
   xrc_test.cpp
   ../support/process_test.cpp)
 wire_tests_of(verbs_tests -Limits.*)
+tests_without_rseq(verbs_tests OnDemand.*)
 
 find_library(SYSTEM_IBVERBS libibverbs.so.1 REQUIRED)
 add_test(NAME Symbols.MatchRdmaCore

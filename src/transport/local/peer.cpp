@@ -51,12 +51,13 @@ bool has_left() { return errno == EPIPE || errno == ECONNRESET; }
 Peer::Side::Side(verbs::Driver& driver, os::Fd segment_fd, const Hello& hello, pid_t process)
     : block(hello.block),
       thread(hello.pid == process ? hello.thread : process),
+      id_in_proc(os::id_in_proc(process, thread)),
       token(hello.token % queue::kTokens),
       fd(std::move(segment_fd)),
       mapping(block == driver.block() ? os::Mapping() : os::map_segment(fd.get())),
       segment(mapping ? os::SegmentView(mapping) : driver.segment.view()),
       shared(*segment.at<shm::SegmentHeader>(0)),
-      imports(os::id_in_proc(process, thread), shared.exports),
+      imports(id_in_proc, shared.exports),
       refuses_calls(thread == 0) {}
 
 Peer::Peer(verbs::Driver& driver, RingServer& server, os::Fd socket, queue::Token token)

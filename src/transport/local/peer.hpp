@@ -41,6 +41,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
 
     const uint32_t block;
     const pid_t thread;        // 0 if it is in a pid namespace that we cannot see.
+    const pid_t id_in_proc;    // The number by which /proc knows `thread`, or 0.
     const queue::Token token;  // Our token in the peer's queues.
     const os::Fd fd;
     const os::Mapping mapping;  // Empty if the peer is this process.
