@@ -114,7 +114,7 @@ constexpr std::array kSettings{
     Setting{"--address", "HOSTVERBS_ADDRESS", "ADDR",
             "Make this IP address of the host the device's only GID\n"
             "(default: all of them)",
-            parse_address},
+            parse_address, Form::kPlain, "for several addresses, repeat --device NAME=ADDR"},
     Setting{"--device", "HOSTVERBS_DEVICE", "NAME=ADDR",
             "Make a device with this name and IP address, in place of\n"
             "hostverbs0. Repeat it for up to 16 devices",
@@ -155,7 +155,7 @@ constexpr std::array kSettings{
             keep<&Settings::deny>, Form::kList},
     Setting{"--suppress", "HOSTVERBS_SUPPRESS", "FILE",
             "Drop the findings that match a line RULE:PATTERN of\nFILE. Implies --check",
-            keep<&Settings::suppress>, Form::kPath},
+            keep<&Settings::suppress>, Form::kPath, "put all the lines in one file"},
     Setting{"--chaos", "HOSTVERBS_CHAOS", "SEED",
             "Delay and reorder work as an adapter may, so that\n"
             "programs which work by luck fail. --chaos=SEED repeats\n"

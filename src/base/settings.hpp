@@ -82,6 +82,8 @@ struct Setting {
   const char* help;        // In lines of at most 56 columns.
   void (*parse)(Settings&, const std::string&);
   Form form = Form::kPlain;
+  // If set, the option may be given only once, and this says what to do instead.
+  const char* instead_of_repeating = nullptr;
 
   // Ignores surrounding spaces and letter case, except in a path or a name. An empty value leaves
   // the default. Throws BadSetting.

@@ -120,6 +120,7 @@ void apply_list(Profile& profile, std::string_view text) {
       apply_key(profile, name, *value);
       continue;
     }
+    if (names_a_file(name)) throw BadSetting("a file must stand alone; put the other keys in it");
     const size_t place = choose(name, "a profile or a .toml file", column(kPresets, &Preset::name));
     apply_list(profile, kPresets.at(place).text);
   }

@@ -28,12 +28,8 @@ void accept(const Setting& setting, std::string value, Variables& given) {
   if (normalized(value).empty()) throw BadSetting("the value is empty");
   std::string& variable = given[setting.variable];
   if (setting.form == Form::kProfile) value = profile_text(value);
-  if (setting.variable == kAddressVariable && !variable.empty()) {
-    throw BadSetting("may be given only once; for several addresses, repeat --device NAME=ADDR");
-  }
-  if (setting.variable == std::string_view("HOSTVERBS_SUPPRESS") && !variable.empty()) {
-    throw BadSetting("may be given only once; put all the lines in one file");
-  }
+  if (setting.instead_of_repeating && !variable.empty())
+    throw BadSetting(os::format("may be given only once; {}", setting.instead_of_repeating));
   const bool is_list = setting.form == Form::kList || setting.form == Form::kNames;
   if (is_list && !variable.empty()) value = variable + "," + value;
   Settings alone;
@@ -43,6 +39,22 @@ void accept(const Setting& setting, std::string value, Variables& given) {
   for (const NamedDevice& device : alone.devices) require_host_address(device.address);
   // Paths become absolute, since the program may change its directory.
   variable = setting.form == Form::kPath ? std::filesystem::absolute(value).string() : value;
+}
+
+// Refuses options that contradict each other. Settings::from_environment() would too, but by the
+// name of a variable that the user has not set.
+void review_together(const Variables& given) {
+  Settings together;
+  for (const Setting& setting : all_settings()) {
+    const auto found = given.find(setting.variable);
+    if (found == given.end()) continue;
+    try {
+      setting.apply(together, found->second);
+      check::Options::review(together);
+    } catch (const BadSetting& bad) {
+      throw BadSetting(os::format("{}: {}", setting.option, bad.what()));
+    }
+  }
 }
 
 // Creates or empties a file that the program's processes append to.
@@ -138,6 +150,7 @@ void add_setting_options(Arguments& arguments, Variables& given) {
 }
 
 Settings adopt_settings(Variables& given) {
+  review_together(given);
   read_inherited_profile(given);
   settle_devices(given);
   set_variables(given);

@@ -87,7 +87,7 @@ test_bad_options() {
   local -a try=(-- touch started)
   refuses 2 '"sq-ful" is not a rule' hostverbs run --allow fork,sq-ful "${try[@]}"
   error_has 'sq-unsignaled-full, sq-full, '
-  refuses 2 "fork is both allowed and denied" hostverbs run --allow fork --deny fork "${try[@]}"
+  refuses 2 "--deny: fork is both allowed and denied" hostverbs run --allow fork --deny fork "${try[@]}"
   refuses 2 '"x" is not a seed' hostverbs run --chaos=x "${try[@]}"
   refuses 2 'no/report": No such file' hostverbs run --report no/report "${try[@]}"
   refuses 2 '"nope" is not a rule' env HOSTVERBS_DENY=nope hostverbs run "${try[@]}"

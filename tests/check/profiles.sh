@@ -61,6 +61,7 @@ test_bad_profiles() {
   bad '\xff\xfem\0a\0x\0' 'saved as UTF-8'
   refuses 2 "connectx, e810" hostverbs run --like mlx9 -- touch started
   refuses 2 "No such file" hostverbs run --like none.toml -- touch started
+  refuses 2 "a file must stand alone" hostverbs run --like bad.toml,max_sge=3 -- touch started
   refuses 2 "64 KiB" hostverbs run --like /dev/zero -- touch started
   [[ ! -e started ]] || fail "the program started"
 }
