@@ -39,6 +39,11 @@ test_a_message_into_a_reused_block() { freed reused_receive "message of 64 bytes
 # Another thread's mmap may take the place of the pages.
 test_a_freed_mapping() { freed freed_mapping "was (unmapped|replaced)" unmapped-while-registered; }
 
+test_an_unmapped_buffer() {
+  exits 66 "${checked[@]}" -- memory_bugs unmapped_buffer
+  has_error unmapped-while-registered "page at 0x.* was unmapped"
+}
+
 test_a_double_free_still_aborts() {
   skip_if_sanitized
   ulimit -c 0

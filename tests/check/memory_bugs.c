@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "pair.h"
 
@@ -44,6 +45,17 @@ static void use_released_target(size_t size, enum ibv_wr_opcode opcode) {
 static void freed_read_source(void) { use_released_target(kBufferBytes, IBV_WR_RDMA_READ); }
 static void freed_word(void) { use_released_target(kSmall, IBV_WR_ATOMIC_FETCH_AND_ADD); }
 static void freed_mapping(void) { use_released_target(kMappedBytes, IBV_WR_RDMA_WRITE); }
+
+// The buffer lies far from other mappings, so that no other thread's mmap takes its place.
+static void unmapped_buffer(void) {
+  connect_qp();
+  if (serving) return;
+  buffer = mmap((void*)0x30000000, kBufferBytes, PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  register_buffer(kBufferBytes, IBV_ACCESS_LOCAL_WRITE);
+  EXPECT(munmap(buffer, kBufferBytes) == 0);
+  receive(8);
+}
 
 static void freed_send_buffer(void) {
   connect_qp();
@@ -305,6 +317,7 @@ static void run_named(void) {
   } kAll[] = {NAMED(freed_read_source),
               NAMED(freed_word),
               NAMED(freed_mapping),
+              NAMED(unmapped_buffer),
               NAMED(freed_send_buffer),
               NAMED(freed_by_realloc),
               NAMED(freed_in_flight),
