@@ -44,7 +44,7 @@ std::unique_ptr<verbs::CqObserver> Checker::observe(verbs::Cq& cq) {
   return std::make_unique<CqRules>(*this, cq);
 }
 
-void Checker::created(const verbs::Object& object, const char*) {
+void Checker::created(const verbs::Object& object) {
   object.mark = here();
   if (const auto* ah = dynamic_cast<const verbs::Ah*>(&object)) check_address_handle(reporter, *ah);
 }

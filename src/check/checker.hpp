@@ -16,7 +16,7 @@ class Checker final : public verbs::Observer {
 
   std::unique_ptr<verbs::QpObserver> observe(verbs::Qp& qp) override;
   std::unique_ptr<verbs::CqObserver> observe(verbs::Cq& cq) override;
-  void created(const verbs::Object& object, const char* kind) override;
+  void created(const verbs::Object& object) override;
   void registered(const mr::Region& region) override;
   void deregistering(const mr::Region& region) override;
   void posting(const ibv_recv_wr&, uint16_t& mark) override { mark = here(); }

@@ -55,8 +55,8 @@ class LifetimeRules final : public verbs::Observer {
     *link = next;
   }
 
-  void created(const verbs::Object& object, const char* kind) override {
-    const Origin origin{checker_.here(), kind};
+  void created(const verbs::Object& object) override {
+    const Origin origin{checker_.here(), object.kind};
     const std::lock_guard held(open_rules.mutex);
     objects_[&object.owner()].insert_or_assign(&object, origin);
   }

@@ -38,7 +38,7 @@ std::string joined(const std::vector<std::string>& parts) {
 // The objects that keep `used` from being destroyed, as the program knows them. One may come twice.
 std::vector<const verbs::Object*> users_of(const verbs::Object& used) {
   if (const auto* mr = dynamic_cast<const verbs::Mr*>(&used))
-    return verbs::bound_windows(used.driver(), mr->lkey);
+    return verbs::bound_windows(used.driver(), mr->key());
   std::vector<const verbs::Object*> users;
   for (const auto* hook = used.users().first(); hook; hook = hook->next()) {
     const auto* qp = dynamic_cast<const verbs::Qp*>(&hook->item);

@@ -243,7 +243,7 @@ Finding describe_refusal(Reporter& reporter, Site site, int error, const Fault& 
   }
   const bool has_users = fault.reason == Reason::kInUse &&
                          (fault.subject == std::string_view(verbs::kHasUsers.subject) ||
-                          fault.subject == std::string_view("windows"));
+                          fault.subject == std::string_view(verbs::kHasWindows.subject));
   if (has_users && call && call->object) why = describe_users(reporter, *call->object, finding);
   if (fault.reason == Reason::kMissingAttribute && fault.subject == std::string_view("access"))
     why = "access lacks LOCAL_WRITE, without which no device grants REMOTE_WRITE or REMOTE_ATOMIC";

@@ -143,7 +143,7 @@ class Context : public ContextHandle {
     auto made = std::make_unique<T>(*this, std::forward<Arguments>(arguments)...);
     if constexpr (requires { T::kKind; }) {
       list_handle(*made);
-      driver.observers.tell(&Observer::created, *made, T::kKind);
+      driver.observers.tell(&Observer::created, *made);
     }
     objects_.push_front(made->in_context_);
     return *made.release();
@@ -175,6 +175,7 @@ class Context : public ContextHandle {
 };
 
 constexpr Fault kHasUsers{Reason::kInUse, "objects that use it"};
+constexpr Fault kHasWindows{Reason::kInUse, "windows"};
 constexpr Fault kInherited{Reason::kParentsObject, "context"};
 
 // The object behind a control call's argument, which may be inherited. Refuses with `error` what

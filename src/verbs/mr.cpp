@@ -70,7 +70,7 @@ void Mr::show(const Wanted& wanted) {
 void Mr::require_unused() {
   if (!(wanted_.access & IBV_ACCESS_MW_BIND)) return;
   const size_t bound = bound_windows(driver(), region_.lkey()).size();
-  if (bound > 0) refuse(EBUSY, {Reason::kInUse, "windows", bound});
+  if (bound > 0) refuse(EBUSY, {kHasWindows.reason, kHasWindows.subject, bound});
 }
 
 void Mr::retire() {

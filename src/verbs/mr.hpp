@@ -23,6 +23,8 @@ class Mr : public ibv_mr, public Object {
   Mr(Context& opened, const Wanted& wanted, DeviceMemory* memory = nullptr);
 
   [[nodiscard]] const Wanted& wanted() const { return wanted_; }
+  // The MR's lkey, from a copy that the program cannot overwrite.
+  [[nodiscard]] uint32_t key() const { return region_.lkey(); }
   // ibv_rereg_mr. The keys stay the same, and on failure so does the MR.
   void register_again(const Wanted& wanted);
 

@@ -191,7 +191,7 @@ class Observer {
   virtual void registered(const mr::Region&) {}
   virtual void deregistering(const mr::Region&) {}
   // The first two have the control mutex. The objects that end with their context get no call.
-  virtual void created(const Object&, const char* /*kind*/) {}
+  virtual void created(const Object&) {}
   virtual void destroying(const Object&) {}
   virtual void closing(const Context&) {}
 

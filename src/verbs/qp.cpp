@@ -205,7 +205,8 @@ void Qp::modify(const ibv_qp_attr& wanted, uint32_t mask) {
     if (next.qp_state == IBV_QPS_RTR) driver().router().await_ports();
   }
   observers.tell(&QpObserver::modified, now.qp_state, next);
-  const std::lock_guard control(driver().control);  // For raise().
+  std::unique_lock control(driver().control, std::defer_lock);
+  if (type_ == IBV_QPT_XRC_RECV) control.lock();  // It guards the handles that raise() walks.
   held.lock();
   base()->state = next.qp_state;
   if (next.qp_state != now.qp_state) {

@@ -14,7 +14,7 @@ void WaitList::add(Hook& hook) {
   if (std::exchange(hook.listed_, true)) return;
   const std::lock_guard lock(lock_);
   waiting_.push_back(hook.node_);
-  size_ = size_ + 1;
+  size_.add();
 }
 
 void WaitList::remove(Hook& hook) {
