@@ -72,6 +72,14 @@ void Rq::start_flushing() {
   const std::lock_guard held(lock_);
   flushing_ = true;
   posts_fast_ = false;
+  if (srq_) return_to_srq();
+}
+
+// Posts again the SRQ's WQEs that were taken for messages which will now never end. The caller
+// holds `lock_`.
+void Rq::return_to_srq() {
+  queue_->repost(
+      [&](queue::Token, uint32_t tag) { return index_of(tag) == index_of(qp_.number()); });
 }
 
 [[gnu::noinline]] void Rq::flush() {
@@ -92,8 +100,7 @@ void Rq::clear() {
   const std::lock_guard held(lock_);
   flushing_ = false;
   if (srq_) {
-    queue_->repost(
-        [&](queue::Token, uint32_t tag) { return index_of(tag) == index_of(qp_.number()); });
+    return_to_srq();
   } else {
     uint32_t count = 0;
     queue_->withdraw([&](uint16_t index, uint64_t) { queue_->release(index), ++count; });

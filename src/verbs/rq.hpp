@@ -47,7 +47,7 @@ class Rq {
   // it.
   [[nodiscard]] bool is_flushing() const { return flushing_; }
   // For a QP in the error state whose requesters have left: each receive that is posted, now or
-  // later, completes with IBV_WC_WR_FLUSH_ERR.
+  // later, completes with IBV_WC_WR_FLUSH_ERR. What the QP had taken of an SRQ goes back.
   void start_flushing();
   // Flushes the receives that are posted now. The receive CQ's lock is enough for this call.
   void flush();
@@ -58,6 +58,7 @@ class Rq {
 
  private:
   int post_generally(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
+  void return_to_srq();
 
   os::QueueLock own_lock_;
   queue::ReceiveQueue* queue_ = nullptr;  // Either `own_queue_`, or the SRQ's.

@@ -148,6 +148,24 @@ TEST_P(Restricted, ATargetThatIsKilledFailsTheRequestThatWaits) {
 INSTANTIATE_TEST_SUITE_P(By, Restricted, testing::ValuesIn(kRestrictions),
                          [](const auto& test) { return test.param.name; });
 
+// The requester has taken the SRQ's receive, but is between two tries, and shows no hazard pointer.
+TEST(AnUnfinishedMessage, LeavesItsReceiveInTheSrqWhenTheQpFails) {
+  Peer target({.srq_depth = 1});
+  Peer requester;
+  Endpoint neighbour;
+  requester.call(refuse_process_vm);
+  join(target, requester);
+  join(target, neighbour, target.add_qp());
+  target.receive({.id = 7});
+  target.stop();
+  requester.post({.op = IBV_WR_RDMA_WRITE_WITH_IMM});
+  const Stopped stopped(requester);
+  target.resume();
+  ASSERT_EQ(target([](Endpoint& e) { return set_state(e.qp(), IBV_QPS_ERR); }), 0);
+  ASSERT_EQ(neighbour.execute({}), IBV_WC_SUCCESS);
+  EXPECT_EQ(target.next(), done(7));
+}
+
 // Connecting waits only so long for the peer's greeting.
 void connect_to_a_stopped_peer(bool sandboxed) {
   Process().call([sandboxed] {
