@@ -4,6 +4,7 @@
 
 #include "mr/memory_events.hpp"
 #include "mr/system_copy.hpp"
+#include "os/valgrind.hpp"
 
 namespace hv::mr {
 namespace {
@@ -49,6 +50,8 @@ OwnMemory::OwnMemory(pid_t thread)
 
 [[gnu::noinline]] int OwnMemory::copy_cautiously(const Extent& extent, uint32_t cautions,
                                                  const Copy& copy) {
+  // Memcheck takes the kernel's copy for one into another process.
+  if (copy.write) os::valgrind::count_as_written(extent.data(), copy.length);
   if (!(cautions & KeyEntry::kIrregular)) return copy_by_kernel(copy) ? 0 : EFAULT;
   const events::Inspection found(*extent.region, copy.bytes());
   if (found.unmapped) return EFAULT;

@@ -54,6 +54,9 @@ Regions::Survey Regions::survey(const Registration& wanted) {
   const bool on_demand = wanted.access & IBV_ACCESS_ON_DEMAND;
   Survey found{.cautions = on_demand || !events::hears_mappings ? KeyEntry::kMayVanish : 0};
   found.cautions |= common_cautions_;
+  // An on-demand MR's bytes cannot be marked as initialized beforehand, so OwnMemory marks each
+  // write.
+  if (on_demand && os::valgrind::runs_memcheck()) found.cautions |= KeyEntry::kOwnerOnly;
   if (on_demand && !(wanted.access & newer::kAccessFlushPersistent)) return found;
   const std::lock_guard held(surveying_);
   maps_.rewind();

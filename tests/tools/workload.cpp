@@ -38,12 +38,12 @@ using Owned = std::unique_ptr<T, decltype([](T* object) { kRelease(object); })>;
 
 // Takes over memory from malloc, and registers it.
 struct Buffer {
-  Buffer(ibv_pd* pd, void* memory, size_t count)
+  Buffer(ibv_pd* pd, void* memory, size_t count, unsigned more_access = 0)
       : data(static_cast<Word*>(memory)), words(data.get(), count) {
     check(memory != nullptr, "malloc");
     region.reset(ibv_reg_mr(pd, memory, words.size_bytes(),
                             IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
-                                IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC));
+                                IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC | more_access));
     check(region != nullptr, "ibv_reg_mr");
   }
   [[nodiscard]] uint64_t address() const { return reinterpret_cast<uint64_t>(words.data()); }
@@ -168,6 +168,17 @@ void round(Connection& link, size_t count, Word ours, Word theirs) {
   check(holds({successor.get(), count}, ours), "a freed buffer's successor");
 }
 
+// The buffers are never initialized, so valgrind must learn of each write into them.
+void receive_on_demand(Connection& link, size_t count) {
+  const auto make = [&] {
+    return Buffer(link.pd(), std::malloc(count * sizeof(Word)), count, IBV_ACCESS_ON_DEMAND);
+  };
+  const Buffer out = make(), in = make();
+  fill(out.words, count);
+  link.exchange(out, in);
+  check(holds(in.words, count), "a message into an on-demand region");
+}
+
 // Stores to the heap, beside the buffers that are being registered.
 void churn(const std::stop_token& stop) {
   for (Word seed = 0; !stop.stop_requested(); ++seed) {
@@ -191,6 +202,7 @@ int main(int argc, char** argv) {
     for (const size_t count : {3, 3000, 40'000}) {
       seed += Word{1} << 40;
       round(link, count, seed + (Word{server} << 32), seed + (Word{!server} << 32));
+      receive_on_demand(link, count);
     }
   }
   std::puts("All results are right");
