@@ -201,6 +201,11 @@ void Setting::apply(Settings& settings, std::string_view value) const {
 
 std::span<const Setting> all_settings() { return kSettings; }
 
+BadVariable::BadVariable(const Setting& its_setting, const BadSetting& its_cause)
+    : BadSetting(os::format("{}: {}", its_setting.variable, its_cause.what())),
+      setting(&its_setting),
+      cause(its_cause) {}
+
 Settings Settings::from_environment(void (*review)(const Settings&)) {
   Settings settings;
   for (const Setting& setting : kSettings) {
@@ -209,7 +214,7 @@ Settings Settings::from_environment(void (*review)(const Settings&)) {
       if (value) setting.apply(settings, value);
       if (value && review) review(settings);
     } catch (const BadSetting& error) {
-      throw BadSetting(os::format("{}: {}", setting.variable, error.what()));
+      throw BadVariable(setting, error);
     }
   }
   return settings;

@@ -44,7 +44,7 @@ struct Settings {
   std::string faults;
   std::string like;
 
-  // Throws BadSetting with a message that names the variable. `review` is called after each
+  // Throws BadVariable. `review` is called after each
   // variable is applied, and may throw BadSetting too.
   static Settings from_environment(void (*review)(const Settings&) = nullptr);
   // Throws BadSetting unless `address`, if set, is among the host's. Parsing does not check that,
@@ -91,5 +91,14 @@ struct Setting {
 };
 
 std::span<const Setting> all_settings();
+
+// A BadSetting whose message starts with the name of the variable that has the value.
+class BadVariable : public BadSetting {
+ public:
+  BadVariable(const Setting& its_setting, const BadSetting& its_cause);
+
+  const Setting* setting;
+  BadSetting cause;
+};
 
 }  // namespace hv

@@ -41,20 +41,13 @@ void accept(const Setting& setting, std::string value, Variables& given) {
   variable = setting.form == Form::kPath ? std::filesystem::absolute(value).string() : value;
 }
 
-// Refuses options that contradict each other. Settings::from_environment() would too, but by the
-// name of a variable that the user has not set.
-void review_together(const Variables& given) {
-  Settings together;
-  for (const Setting& setting : all_settings()) {
-    const auto found = given.find(setting.variable);
-    if (found == given.end()) continue;
-    try {
-      setting.apply(together, found->second);
-      check::Options::review(together);
-    } catch (const BadSetting& bad) {
-      throw BadSetting(os::format("{}: {}", setting.option, bad.what()));
-    }
-  }
+// The settings of the environment, in which `options` are set. An option that contradicts another
+// setting is named as the user typed it.
+Settings read_settings(const Variables& options) try {
+  return Settings::from_environment(check::Options::review);
+} catch (const BadVariable& bad) {
+  if (!options.contains(bad.setting->variable)) throw;
+  throw BadSetting(os::format("{}: {}", bad.setting->option, bad.cause.what()));
 }
 
 // Creates or empties a file that the program's processes append to.
@@ -150,11 +143,11 @@ void add_setting_options(Arguments& arguments, Variables& given) {
 }
 
 Settings adopt_settings(Variables& given) {
-  review_together(given);
+  const Variables options = given;
   read_inherited_profile(given);
   settle_devices(given);
   set_variables(given);
-  Settings settings = Settings::from_environment(check::Options::review);
+  Settings settings = read_settings(options);
   const bool inherits_address = settings.address && !given.contains(std::string(kAddressVariable));
   if (inherits_address) settings.require_address(os::assigned_addresses());
   return settings;

@@ -90,6 +90,7 @@ test_bad_options() {
   refuses 2 "--deny: fork is both allowed and denied" hostverbs run --allow fork --deny fork "${try[@]}"
   refuses 2 '"x" is not a seed' hostverbs run --chaos=x "${try[@]}"
   refuses 2 'no/report": No such file' hostverbs run --report no/report "${try[@]}"
+  refuses 2 "--deny: fork is both" env HOSTVERBS_ALLOW=fork hostverbs run --deny fork "${try[@]}"
   refuses 2 '"nope" is not a rule' env HOSTVERBS_DENY=nope hostverbs run "${try[@]}"
   [[ ! -e started ]] || fail "the program started"
 }
