@@ -17,7 +17,7 @@ namespace {
 // if the sequence was aborted, or the mutex is free.
 std::optional<ssize_t> call_while_held(const os::RobustMutex& alive, long call, long process,
                                        std::span<const iovec> ours, std::span<const iovec> theirs) {
-  if (os::rseq_cs_offset == 0) return std::nullopt;
+  if (!os::has_rseq()) return std::nullopt;
   const iovec* our_iovecs = ours.data();
   const iovec* their_iovecs = theirs.data();
   const size_t our_count = ours.size();
@@ -69,15 +69,14 @@ std::optional<ssize_t> copy_by_id(pid_t peer, const os::RobustMutex& alive, bool
   return std::nullopt;
 }
 
-// A peer that lives after the open had its id during it.
-MemoryFile::MemoryFile(pid_t peer, const os::RobustMutex& alive)
-    : file_(os::open_memory(peer)), error_(file_ ? 0 : errno) {
-  std::atomic_thread_fence(std::memory_order_seq_cst);  // Keeps the test behind the open.
-  if (!alive.held()) error_ = ESRCH;
+MemoryFile::MemoryFile(pid_t peer, const os::RobustMutex& alive) : file_(os::open_memory(peer)) {
+  // A peer that lives after the open had its id during it. The fence keeps the two in that order.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (!alive.held()) file_ = {};
 }
 
 ssize_t MemoryFile::copy(bool write, std::span<const iovec> ours, uint64_t theirs) const {
-  if (error_ != 0) return -error_;
+  if (file_.lost()) return -EBADF;  // The number may be one of the program's files by now.
   follow_earlier_copies();
   // libc's preadv and pwritev are cancellation points.
   const long moved =

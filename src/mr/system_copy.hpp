@@ -37,25 +37,25 @@ class LocalIovecs {
 //
 // Once nobody holds `alive`, `peer` may be another process's id. The result is then ESRCH, however
 // long the caller was stopped. That takes a restartable sequence, and the result is empty if this
-// thread cannot complete one: use a MemoryFile.
+// thread cannot complete one.
 std::optional<ssize_t> copy_by_id(pid_t peer, const os::RobustMutex& alive, bool write,
                                   std::span<const iovec> ours, std::span<const iovec> theirs);
 
-// A peer's /proc/PID/mem, which cannot come to mean another process as an id can. It is slower than
-// copy_by_id(), and it ignores the protection of private pages. It lives on the caller's stack.
+// A peer's /proc/PID/mem, for a process that has no restartable sequences. Unlike an id, the file
+// cannot come to mean another process. It is slower than copy_by_id(), and it ignores the
+// protection of private pages. It is constant, and needs no lock.
 class MemoryFile {
  public:
-  // `peer` is from os::id_in_proc().
+  MemoryFile() = default;
+  // `peer` is from os::id_in_proc(). The file is empty if we may not open it, or the peer has died.
   MemoryFile(pid_t peer, const os::RobustMutex& alive);
 
-  // Why the file could not be opened, or 0.
-  [[nodiscard]] int error() const { return error_; }
+  explicit operator bool() const { return static_cast<bool>(file_); }
   // As copy_by_id(), for bytes that are contiguous from `theirs` on.
   [[nodiscard]] ssize_t copy(bool write, std::span<const iovec> ours, uint64_t theirs) const;
 
  private:
   os::Fd file_;
-  int error_;
 };
 
 // Copies all `length` bytes between `remote` and `local`, both in this process, of which `thread`

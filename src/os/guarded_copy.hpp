@@ -108,7 +108,7 @@ struct CopyGuard {
 
 inline bool CopyGuard::move_body(uint64_t expected, std::byte*& to, const std::byte*& from,
                                  size_t& length, size_t tail) {
-  if (rseq_cs_offset == 0) [[unlikely]]
+  if (!has_rseq()) [[unlikely]]
     return false;
   size_t body = length - tail;
   if (body >= 16 && body <= 512) {
@@ -139,7 +139,7 @@ inline bool CopyGuard::move_body(uint64_t expected, std::byte*& to, const std::b
 
 template <class Tail>
 bool CopyGuard::store(uint64_t expected, std::byte* at, Tail tail) {
-  if (rseq_cs_offset == 0) [[unlikely]]
+  if (!has_rseq()) [[unlikely]]
     return false;
   asm volatile goto(HV_GUARD("4f") "mov %[tail], (%[at])" HV_RSEQ_END("%l[no]")
                     :
@@ -154,7 +154,7 @@ no:
 template <class Tail>
 bool CopyGuard::store(uint64_t expected, std::byte* at, Tail tail, CopyReceipt& receipt,
                       uint64_t number) {
-  if (rseq_cs_offset == 0) [[unlikely]]
+  if (!has_rseq()) [[unlikely]]
     return false;
   // An abort goes back to label 4, so all that is in doubt and has not stored lies before label 2.
   asm volatile goto(

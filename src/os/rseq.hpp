@@ -54,4 +54,7 @@ constexpr int kMostAborts = 3;
 inline const ptrdiff_t rseq_cs_offset =
     __rseq_size == 0 ? 0 : __rseq_offset + ptrdiff_t{offsetof(struct rseq, rseq_cs)};
 
+// False under valgrind, and with GLIBC_TUNABLES=glibc.pthread.rseq=0.
+inline bool has_rseq() { return rseq_cs_offset != 0; }
+
 }  // namespace hv::os

@@ -87,9 +87,13 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
   }
   // The ring is required for an atomic on private memory, which only the owner can make, and for
   // pages that the owner has moved or unmapped, of which only it knows, or checks with a sanitizer.
-  const bool required = is_one_instruction(access.opcode) ||
-                        (cautions & (mr::KeyEntry::kIrregular | mr::KeyEntry::kOwnerOnly)) ||
-                        side.refuses_calls;
+  // A copy through the memory file would overwrite even read-only pages that have replaced an MR's.
+  const uint32_t need_owner = mr::KeyEntry::kIrregular | mr::KeyEntry::kOwnerOnly |
+                              (side.memory_file ? mr::KeyEntry::kMayVanish : 0);
+  const bool stepped = side.stepped;
+  if (stepped) side.stepped = false;
+  const bool required =
+      is_one_instruction(access.opcode) || (cautions & need_owner) || side.refuses_calls || stepped;
   // The ring gains nothing on pages with cautions, which cost the owner a system call of its own,
   // nor for a long read, which would be two copies in a row.
   const bool is_long = longest > shm::RequestRing::kLongestRequest;
@@ -115,8 +119,6 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
   const int error = timed(false, [&] { return by_system_call(access, pieces, hazard); });
   // `refuses_calls` is now set, so the caller's next try gives the whole request to the ring.
   if (error == EPERM) return ECANCELED;
-  if (error == ENOTSUP)
-    return statistics.note(QpStatistics::kRing), side.ring->execute(access, pieces, true);
   return statistics.note(QpStatistics::kSystemCall), error;
 }
 
@@ -166,18 +168,11 @@ int Owner::by_mapping(const MrAccess& access, Pieces& pieces, shm::Hazard& hazar
 int Owner::by_system_call(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard) const {
   Peer::Side& side = peer_->side();
   const mr::Dma dma;
-  std::optional<mr::MemoryFile> file;
   while (!pieces.empty()) {
     if (side.refuses_calls) return EPERM;
-    const auto by_id = file ? std::nullopt : call_by_id(side, access, pieces, hazard);
-    if (!by_id && !file) {
-      // A request on an on-demand MR must fail at a protected page, which the file would not.
-      if (access.region && access.region->on_demand()) return ENOTSUP;
-      const os::InLibrary in_library;
-      const int error = file.emplace(side.id_in_proc, side.shared.alive).error();
-      if (error == EMFILE || error == ENFILE) return ENOTSUP;
-    }
-    ssize_t moved = by_id ? *by_id : call_by_file(*file, access, pieces.front(), hazard);
+    const std::optional<ssize_t> by_id = call_by_id(side, access, pieces, hazard);
+    if (!by_id && !side.memory_file) return side.stepped = true, ECANCELED;
+    ssize_t moved = by_id ? *by_id : call_by_file(side.memory_file, access, pieces.front(), hazard);
     if (moved <= 0) {
       const auto error = static_cast<int>(moved == 0 ? EFAULT : -moved);
       // A slow owner may empty the iovec after we have already taken its cancellation.
@@ -187,8 +182,8 @@ int Owner::by_system_call(const MrAccess& access, Pieces& pieces, shm::Hazard& h
       if (error == EFAULT) return EFAULT;
       if (error == ENOMEM) return EAGAIN;
       if (!peer_->alive()) return ESRCH;
-      // The call is refused: by a sandbox, by Yama, after a change of user, for want of /proc, or
-      // because the main thread of a peer in another pid namespace has ended.
+      // The call is refused: by a sandbox, by Yama, after a change of user, or because the main
+      // thread of a peer in another pid namespace has ended.
       side.refuses_calls = true;
     }
     while (moved > 0 && !pieces.empty()) {

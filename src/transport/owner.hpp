@@ -42,8 +42,7 @@ class Owner {
   //   EINPROGRESS  the pieces wait in the request ring, which the caller holds until collect()
   int transfer(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard,
                shm::QpStatistics& statistics) const;
-  // As transfer(), but only by system calls. EPERM where those are refused, and ENOTSUP if only the
-  // owner can move the pieces that are left.
+  // As transfer(), but only by system calls. EPERM where those are refused.
   int by_system_call(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard) const;
 
  private:

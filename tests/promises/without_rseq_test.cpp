@@ -1,5 +1,6 @@
-// A requester that has no restartable sequences, as under valgrind, is stopped just before each of
-// the system calls of a write. CMakeLists.txt runs these tests with glibc's tunable for that.
+// A requester that has no restartable sequences, as under valgrind, and so writes through
+// /proc/PID/mem. CMakeLists.txt runs these tests with glibc's tunable for that.
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <sys/rseq.h>
 
@@ -24,33 +25,14 @@ class WithoutRseq : public testing::Test {
     requester.fill(0, 8, 1);
   }
 
-  // Leaves the requester's write to a stopped target at the entry of a system call. A
-  // process_vm_writev that has iovecs stands in for any, so that a test fails if that is used.
-  void stop_at(uint64_t call) {
+  // Leaves the requester's write to a stopped target at the entry of its system call. That may be
+  // process_vm_writev too, so that a test fails if the requester writes by the target's id.
+  void stop_before_the_write() {
     debugger.emplace(requester.pid());
     requester.launch([](Endpoint& e) { return e.execute(kSmallWrite); });
-    debugger->run_to([=](const auto& entry) {
-      return entry.nr == call || (entry.nr == SYS_process_vm_writev && entry.args[2] != 0);
+    debugger->run_to([](const auto& entry) {
+      return entry.nr == SYS_pwritev || (entry.nr == SYS_process_vm_writev && entry.args[2] != 0);
     });
-  }
-
-  void expect_stranger_spared(uint64_t call) {
-    if (!Stranger::kPossible) GTEST_SKIP() << "under a sanitizer";
-    const uint64_t address = target.card().address;
-    // Requesters know a process by its background thread, so each thread's id gets a stranger.
-    const std::set<std::string> threads = threads_of(target.pid());
-    target.stop();
-    stop_at(call);
-    target.kill();
-    std::list<Stranger> strangers;
-    for (const std::string& path : threads)
-      strangers.emplace_back(std::stoi(std::filesystem::path(path).filename()), address);
-    debugger.reset();
-    EXPECT_EQ(requester.result<ibv_wc_status>(), IBV_WC_RETRY_EXC_ERR);
-    for (Stranger& stranger : strangers) {
-      if (!stranger.exists()) GTEST_SKIP() << "may not choose a process id";
-      EXPECT_TRUE(stranger.was_spared());
-    }
   }
 
   Peer target;
@@ -58,23 +40,68 @@ class WithoutRseq : public testing::Test {
   std::optional<Debugger> debugger;
 };
 
-TEST_F(WithoutRseq, AStopBeforeTheOpenSparesWhoeverGetsTheTargetsId) {
-  expect_stranger_spared(SYS_openat);
-}
-
 TEST_F(WithoutRseq, AStopBeforeTheWriteSparesWhoeverGetsTheTargetsId) {
-  expect_stranger_spared(SYS_pwritev);
+  if (!Stranger::kPossible) GTEST_SKIP() << "under a sanitizer";
+  const uint64_t address = target.card().address;
+  // Requesters know a process by its background thread, so each thread's id gets a stranger.
+  const std::set<std::string> threads = threads_of(target.pid());
+  target.stop();
+  stop_before_the_write();
+  target.kill();
+  std::list<Stranger> strangers;
+  for (const std::string& path : threads)
+    strangers.emplace_back(std::stoi(std::filesystem::path(path).filename()), address);
+  debugger.reset();
+  EXPECT_EQ(requester.result<ibv_wc_status>(), IBV_WC_RETRY_EXC_ERR);
+  for (Stranger& stranger : strangers) {
+    if (!stranger.exists()) GTEST_SKIP() << "may not choose a process id";
+    EXPECT_TRUE(stranger.was_spared());
+  }
 }
 
 TEST_F(WithoutRseq, AStopBeforeTheWriteNeitherDelaysNorOutlastsDeregistration) {
   {
     const Stopped held(target);
-    stop_at(SYS_pwritev);
+    stop_before_the_write();
   }
   target([](Endpoint& e) { e.mr.reset(); });
   debugger.reset();
   EXPECT_EQ(requester.result<ibv_wc_status>(), IBV_WC_REM_ACCESS_ERR);
   EXPECT_TRUE(target.holds(0, 8, 0));
+}
+
+// The target changes the page by a call that the library does not hear of, as the loader does.
+// A private mapping of a file is one of the regions whose pages may change in that way.
+TEST_F(WithoutRseq, AWriteSparesAPageThatHasBecomeReadOnlyUnheard) {
+  const ibv_mr region = target([](Endpoint& e) {
+    const int file = memfd_create("file", MFD_CLOEXEC);
+    require_zero(ftruncate(file, kPage), "ftruncate");
+    auto* page =
+        static_cast<uint8_t*>(mmap(nullptr, kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0));
+    close(file);
+    e.mr = register_memory(e.pd, {page, kPage});
+    const auto mprotect_in_libc = reinterpret_cast<decltype(&mprotect)>(
+        dlsym(dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD), "mprotect"));
+    require_zero(mprotect_in_libc(page, kPage, PROT_READ), "mprotect");
+    return *e.mr;
+  });
+  requester([region](Endpoint& e) { e.aim_at(region); });
+  EXPECT_EQ(requester.execute(kSmallWrite), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(WithoutRseq, AForkedChildDoesNotInheritThePeersMemory) {
+  const auto memory_files = [](pid_t pid) {
+    return std::ranges::count_if(descriptors_of(pid), [](const Descriptor& descriptor) {
+      return descriptor.target.ends_with("/mem");
+    });
+  };
+  Endpoint self;
+  const auto before = memory_files(getpid());
+  join(target, self, target.add_qp());
+  ASSERT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
+  EXPECT_GT(memory_files(getpid()), before);
+  Process child;
+  EXPECT_EQ(child.call([=] { return memory_files(getpid()); }), 0);
 }
 
 }  // namespace

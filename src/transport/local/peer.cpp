@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "os/process.hpp"
+#include "os/rseq.hpp"
 #include "os/unix_socket.hpp"
 #include "verbs/channel.hpp"
 
@@ -58,7 +59,9 @@ Peer::Side::Side(verbs::Driver& driver, os::Fd segment_fd, const Hello& hello, p
       segment(mapping ? os::SegmentView(mapping) : driver.segment.view()),
       shared(*segment.at<shm::SegmentHeader>(0)),
       imports(id_in_proc, shared.exports),
-      refuses_calls(thread == 0) {}
+      memory_file(os::has_rseq() || !mapping ? mr::MemoryFile()
+                                             : mr::MemoryFile(id_in_proc, shared.alive)),
+      refuses_calls(thread == 0 || (!os::has_rseq() && !memory_file)) {}
 
 Peer::Peer(verbs::Driver& driver, RingServer& server, os::Fd socket, queue::Token token)
     : driver_(driver),

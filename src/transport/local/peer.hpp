@@ -11,6 +11,7 @@
 #include <set>
 
 #include "mr/imports.hpp"
+#include "mr/system_copy.hpp"
 #include "os/tx_queue.hpp"
 #include "os/unix_socket.hpp"
 #include "transport/ipc.hpp"
@@ -48,7 +49,11 @@ class Peer : public std::enable_shared_from_this<Peer> {
     const os::SegmentView segment;
     shm::SegmentHeader& shared;
     mr::Imports imports;
-    os::Relaxed<bool> refuses_calls;  // process_vm_writev does not reach the peer.
+    const mr::MemoryFile memory_file;  // Empty if this process has restartable sequences.
+    os::Relaxed<bool> refuses_calls;   // No system call reaches the peer's memory.
+    // A debugger has stepped a requester through a system call's restartable sequence, which it can
+    // thus never complete. The request's next try goes through the ring.
+    os::Relaxed<bool> stepped;
     LongSends long_sends;
     // These two exist once the peer is ready.
     std::optional<shm::PayloadPool> cells;
