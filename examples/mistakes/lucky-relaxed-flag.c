@@ -18,7 +18,7 @@ void server(void) {
 }
 
 void client(void) {
-  terms.timeout = 14;
+  terms.timeout = fixed ? 18 : 14;  // To fail soon.
   connect_qp();
   for (int round = 1; round <= kRounds; ++round) {
     memset(buffer, round, kData + 1);

@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include <algorithm>
+
 #include "promises/proc.hpp"
 #include "support/cm.hpp"
 #include "support/endpoint.hpp"
@@ -138,7 +140,8 @@ TEST_P(AfterAProbe, TheLibraryHoldsNoMoreDescriptorsOrThreads) {
   const size_t threads = threads_of(getpid()).size();
   for (int round = 0; round < 2; ++round) {
     GetParam().run();
-    EXPECT_EQ(descriptors_of(getpid()).size(), descriptors);
+    // The background thread opens a socket for a moment when it hears of an interface's change.
+    EXPECT_TRUE(eventually([&] { return descriptors_of(getpid()).size() <= descriptors; }));
     // A thread leaves /proc a moment after it is joined.
     EXPECT_TRUE(eventually([&] { return threads_of(getpid()).size() <= threads; }));
   }
@@ -162,7 +165,10 @@ INSTANTIATE_TEST_SUITE_P(Probes, AfterAProbe, testing::ValuesIn(kProbes),
 // stop.
 TEST(Descriptors, TheBackgroundThreadEndsBeforeTheirNumbersAreFree) {
   std::thread([] {}).join();  // A sanitizer starts a thread of its own along with the first.
-  const size_t threads = threads_of(getpid()).size();
+  // By id and not by count, since a thread leaves /proc only a moment after it is joined.
+  const auto has_new_thread = [before = threads_of(getpid())] {
+    return !std::ranges::includes(before, threads_of(getpid()));
+  };
   const std::array<void (*)(), 3> ways{[] { closefrom(STDERR_FILENO + 1); },
                                        [] { close_range(STDERR_FILENO + 1, ~0U, 0); },
                                        [] {
@@ -171,9 +177,9 @@ TEST(Descriptors, TheBackgroundThreadEndsBeforeTheirNumbersAreFree) {
                                        }};
   for (const auto close_all : ways) {
     ibv_context* context = open_device().release();
-    EXPECT_GT(threads_of(getpid()).size(), threads);
+    EXPECT_TRUE(has_new_thread());
     close_all();
-    EXPECT_TRUE(eventually([&] { return threads_of(getpid()).size() <= threads; }));
+    EXPECT_TRUE(eventually([&] { return !has_new_thread(); }));
     EXPECT_EQ(ibv_close_device(context), 0);
   }
 }

@@ -24,7 +24,7 @@ struct WhileInARegion : testing::TestWithParam<std::tuple<Access, bool>>, Scene 
     target_polls = std::get<bool>(GetParam());
     // Connecting wakes the background thread, whose first malloc maps an arena. That could take the
     // addresses that a test has just given up, and wants again.
-    EXPECT_TRUE(eventually([] { return other_threads_sleep(getpid()); }));
+    await_greetings(peer.pid());
   }
 
   // Three pages, of which the middle one is prepared, and has been reached once already.

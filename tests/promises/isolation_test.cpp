@@ -75,6 +75,7 @@ TEST(Users, TwoProcessesOfAnUnprivilegedOneTalk) {
 TEST(Fork, AChildHoldsNoneOfItsParentsSegmentsOrNames) {
   auto [peer, self] = Pair();
   EXPECT_EQ(self.execute(kSmallWrite), IBV_WC_SUCCESS);
+  await_greetings(peer.pid());
   Process child;
   child.call([] {});
   EXPECT_FALSE(socket_names_of(getpid()).empty());

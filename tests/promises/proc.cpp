@@ -11,6 +11,7 @@
 
 #include "support/buffer.hpp"
 #include "support/failure.hpp"
+#include "support/wait.hpp"
 
 namespace hv::test {
 namespace {
@@ -130,6 +131,19 @@ bool disjoint(const std::set<ino_t>& some, const std::set<ino_t>& others) {
     if (others.contains(inode)) return false;
   }
   return true;
+}
+
+void await_greetings(pid_t peer) {
+  // The two take turns, so neither may have run while the other was looked at.
+  const auto switches = [&] {
+    return switches_of_other_threads(getpid()) + switches_of_other_threads(peer);
+  };
+  require(eventually([&] {
+            const uint64_t before = switches();
+            return !disjoint(memfds_of(getpid()), memfds_of(peer)) && other_threads_sleep(peer) &&
+                   other_threads_sleep(getpid()) && switches() == before;
+          }),
+          "awaiting the greetings");
 }
 
 }  // namespace hv::test

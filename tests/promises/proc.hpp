@@ -43,4 +43,8 @@ std::set<std::string> socket_names_of(pid_t pid);
 // Whether the two have no element in common.
 bool disjoint(const std::set<ino_t>& some, const std::set<ino_t>& others);
 
+// Returns once this process and `peer` have greeted each other, and their background threads rest.
+// Connecting does not wait for a second socket's greeting, nor on the wire for any.
+void await_greetings(pid_t peer);
+
 }  // namespace hv::test

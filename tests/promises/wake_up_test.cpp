@@ -64,6 +64,8 @@ struct Sleeper : Endpoint {
       require_zero(next_completion(await_event()).status, "a receive");
       require(eventually([&] { return eventfds_of(sender.pid()) > before; }), "lending");
     }
+    // The sender has the descriptor a moment before its background thread has recorded it.
+    require(eventually([&] { return other_threads_sleep(sender.pid()); }), "lending");
   }
 
   ~Sleeper() { links.clear(); }

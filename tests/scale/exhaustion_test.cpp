@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "promises/proc.hpp"
 #include "scale/usage.hpp"
 #include "support/peer.hpp"
 
@@ -78,8 +79,9 @@ TEST(Exhaustion, OpeningTakesAFewDescriptorsOrGivesEmfile) {
 TEST(Exhaustion, WithoutDescriptorsWhatExistsWorks) {
   auto [peer, self] = Pair();
   const Buffer fresh(size_t{4} * kPage);
-  // Not a DescriptorHog, which leaves free whatever number the background thread has at that moment
-  // for a file that a peer has passed.
+  await_greetings(peer.pid());
+  // Not a DescriptorHog, which would leave free any number that the background thread has for a
+  // moment.
   const Limit only_standard_streams(RLIMIT_NOFILE, 3);
   EXPECT_EQ(refusal(ibv_create_comp_channel(self.context)), EMFILE);
   EXPECT_EQ(errno_of_opening(), EMFILE);
