@@ -23,8 +23,9 @@ struct WhileInARegion : testing::TestWithParam<std::tuple<Access, bool>>, Scene 
   WhileInARegion() {
     target_polls = std::get<bool>(GetParam());
     // Connecting wakes the background thread, whose first malloc maps an arena. That could take the
-    // addresses that a test has just given up, and wants again.
-    await_greetings(peer.pid());
+    // addresses that a test has just given up, and wants again. The peer does the waiting, which
+    // would otherwise leave our heap different in each run.
+    peer.call([pid = getpid()] { await_greetings(pid); });
   }
 
   // Three pages, of which the middle one is prepared, and has been reached once already.
@@ -214,6 +215,8 @@ TEST_P(WhileInARegion, ABlockThatMallocHandsOutAgainStillWorks) {
   const Bytes block = allocate(1000);
   const uint64_t address = address_of(block.data());
   expose(block);
+  // This empties glibc's tcache for the size, so the freed block goes there, and comes back first.
+  for (int i = 0; i < 7; ++i) allocate(1000);
   free(block.data());
   const Bytes again = allocate(1000);
   ASSERT_EQ(address_of(again.data()), address);
