@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <thread>
 
 #include "os/fd.hpp"
 #include "support/peer.hpp"
@@ -86,16 +87,43 @@ TEST(Port, ServesTheOthersWhileOneOfItsProcessesIsStopped) {
   }
 }
 
-TEST(Port, ServesTheOthersWhenOneLeavesWhileAnotherIsStopped) {
+// A duplicate of the process's UDP socket. Empty if the kernel gives none.
+os::Fd udp_socket_of(pid_t pid) {
+  const os::Fd process(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
+  for (int number = 0; number < 256; ++number) {
+    os::Fd fd(static_cast<int>(syscall(SYS_pidfd_getfd, process.get(), number, 0)));
+    int protocol = 0;
+    socklen_t size = sizeof protocol;
+    getsockopt(fd.get(), SOL_SOCKET, SO_PROTOCOL, &protocol, &size);
+    if (protocol == IPPROTO_UDP) return fd;
+  }
+  return {};
+}
+
+void expect_service_after_a_death(bool socket_closes_late) {
   move_device_to_private_address();
   std::array<Peer, 6> peers;
   Endpoint self;
   for (size_t i = 0; i < peers.size(); ++i) join(peers[i], self, 0, i == 0 ? 0 : self.add_qp());
+  os::Fd socket = socket_closes_late ? udp_socket_of(peers[0].pid()) : os::Fd();
+  if (socket_closes_late && !socket) GTEST_SKIP() << "needs pidfd_getfd";
   // The last socket takes the first one's index. Whoever a stray packet reaches may be stopped.
   const std::array<Stopped, 4> stopped{Stopped(peers[1]), Stopped(peers[2]), Stopped(peers[3]),
                                        Stopped(peers[4])};
   peers[0].kill();
+  // Long enough for the discovery that the death starts to end.
+  if (socket) std::this_thread::sleep_for(8 * kGlance);
+  socket = {};
   EXPECT_EQ(peers[5].execute(kLongWrite), IBV_WC_SUCCESS);
+}
+
+TEST(Port, ServesTheOthersWhenOneLeavesWhileAnotherIsStopped) {
+  expect_service_after_a_death(false);
+}
+
+// A dying process may lose its processor between closing its Unix sockets and its UDP socket.
+TEST(Port, ServesTheOthersWhenTheSocketOfOneThatDiedClosesLate) {
+  expect_service_after_a_death(true);
 }
 
 TEST(Port, OfAnotherProcessIsNoWayIn) {

@@ -15,6 +15,9 @@ namespace {
 // when it answers later.
 constexpr os::Duration kSilence = std::chrono::milliseconds(20);
 constexpr os::Duration kTimePerPair = std::chrono::microseconds(250);
+// After a departure, the first repeat of the discovery, and the time after which none is planned.
+constexpr os::Duration kFirstRepeat = std::chrono::milliseconds(50);
+constexpr os::Duration kRepeatsEnd = std::chrono::seconds(2);
 // How far beyond the highest known index to probe. The kernel gives a probe for an unused index to
 // any socket, so each process counts with the lowest index that it answers.
 constexpr unsigned kProbesAhead = 4;
@@ -111,10 +114,19 @@ os::Duration Steering::interval() const {
 
 bool Steering::unsettled() const { return counting_ || (wanted_ && interval() == kSilence); }
 
+void Steering::note_departure(os::Instant now) {
+  departed_ = now;
+  repeat_at_ = now + kFirstRepeat;
+}
+
 os::Instant Steering::attend(UdpSocket& socket, uint32_t own_block, os::Instant now) {
+  if (now >= repeat_at_) {
+    wanted_ = true;
+    repeat_at_ = now - departed_ < kRepeatsEnd ? now + (now - departed_) : os::kNever;
+  }
   if (counting_ && now < heard_ + kSilence) return heard_ + kSilence;
   if (std::exchange(counting_, false)) attach(socket.fd());
-  if (!wanted_) return os::kNever;
+  if (!wanted_) return repeat_at_;
   if (const os::Instant next = started_ + interval(); now < next) return next;
   wanted_ = false;
   counting_ = true;

@@ -36,6 +36,10 @@ class Steering {
  public:
   void attach(int fd) const;
   void note_others() { wanted_ = true; }
+  // Has the discovery repeated for some seconds, ever less often. A process
+  // that dies closes its Unix sockets first, so the first discovery may precede the move of an
+  // index.
+  void note_departure(os::Instant now);
 
   // True from note_others() until a discovery has finished or timed out. Among many processes the
   // next discovery may be far off. This is then false, and forwarding does the job meanwhile.
@@ -58,6 +62,8 @@ class Steering {
   uint16_t discovery_ = 0;
   unsigned probes_ = 0;
   unsigned answers_ = 0;
+  os::Instant departed_;
+  os::Instant repeat_at_ = os::kNever;
   os::Instant started_;
   os::Instant heard_;
 };
