@@ -37,16 +37,29 @@ uint32_t addressee(const Packet& packet) {
                                              : block_of(packet.qpn);
 }
 
+// A process that does not answer keeps its earlier index, unless another has answered there. It may
+// be stopped, or its full socket may have dropped the probe.
+Steering::Indexes Steering::known_indexes() const {
+  std::set<uint16_t> answered;
+  for (const auto& [block, index] : indexes_) answered.insert(index);
+  Indexes known = indexes_;
+  for (const auto& [block, index] : earlier_) {
+    if (!answered.contains(index)) known.try_emplace(block, index);
+  }
+  return known;
+}
+
 void Steering::attach(int fd) const {
   using verbs::MadLayout;
   constexpr uint16_t kLoad = BPF_LD | BPF_W | BPF_ABS;
   constexpr uint16_t kLoadHalf = BPF_LD | BPF_H | BPF_ABS;
   constexpr uint16_t kIfEqual = BPF_JMP | BPF_JEQ | BPF_K;
   constexpr uint16_t kShift = BPF_ALU | BPF_RSH | BPF_K;
+  const Indexes indexes = known_indexes();
   // The number of sockets comes from the highest index, since a stopped process has an index but
   // does not answer.
-  uint32_t sockets = indexes_.empty() ? kProbesAhead : 0;
-  for (const auto& [block, index] : indexes_) sockets = std::max<uint32_t>(sockets, index + 1);
+  uint32_t sockets = indexes.empty() ? kProbesAhead : 0;
+  for (const auto& [block, index] : indexes) sockets = std::max<uint32_t>(sockets, index + 1);
   const sock_filter load_random{kLoad, 0, 0, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_RANDOM)};
   const sock_filter to_index{BPF_ALU | BPF_MOD | BPF_K, 0, 0, sockets};
   // The same choice as addressee(). Jumps count the instructions that they skip.
@@ -75,7 +88,7 @@ void Steering::attach(int fd) const {
       {kLoad, 0, 0, kMadOffset + MadLayout::kSecondId},
       {kShift, 0, 0, MadLayout::kSerialBits},
   };
-  for (const auto& [block, index] : indexes_) {
+  for (const auto& [block, index] : indexes) {
     program.push_back({kIfEqual, 0, 1, block});
     program.push_back({BPF_RET | BPF_K, 0, 0, index});
   }
@@ -114,7 +127,9 @@ os::Duration Steering::interval() const {
 
 bool Steering::unsettled() const { return counting_ || (wanted_ && interval() == kSilence); }
 
-void Steering::note_departure(os::Instant now) {
+void Steering::note_departure(uint32_t block, os::Instant now) {
+  indexes_.erase(block);
+  earlier_.erase(block);
   departed_ = now;
   repeat_at_ = now + kFirstRepeat;
 }
@@ -132,6 +147,7 @@ os::Instant Steering::attend(UdpSocket& socket, uint32_t own_block, os::Instant 
   counting_ = true;
   started_ = heard_ = now;
   ++discovery_;
+  earlier_ = known_indexes();
   indexes_.clear();
   probes_ = answers_ = 0;
   probe_up_to(socket, own_block, kProbesAhead);

@@ -36,10 +36,10 @@ class Steering {
  public:
   void attach(int fd) const;
   void note_others() { wanted_ = true; }
-  // Has the discovery repeated for some seconds, ever less often. A process
-  // that dies closes its Unix sockets first, so the first discovery may precede the move of an
-  // index.
-  void note_departure(os::Instant now);
+  // Forgets a process that has left, and plans to repeat the discovery for some seconds, ever less
+  // often. A process that dies closes its Unix sockets first, so a discovery may precede the move
+  // of an index.
+  void note_departure(uint32_t block, os::Instant now);
 
   // True from note_others() until a discovery has finished or timed out. Among many processes the
   // next discovery may be far off. This is then false, and forwarding does the job meanwhile.
@@ -53,10 +53,14 @@ class Steering {
   std::set<uint32_t> sharers;
 
  private:
+  using Indexes = std::map<uint32_t, uint16_t>;  // By block.
+
+  [[nodiscard]] Indexes known_indexes() const;
   [[nodiscard]] os::Duration interval() const;
   void probe_up_to(UdpSocket& socket, uint32_t own_block, unsigned end);
 
-  std::map<uint32_t, uint16_t> indexes_;  // By block.
+  Indexes indexes_;  // The answers to the latest discovery.
+  Indexes earlier_;  // What was known when it began.
   bool wanted_ = false;
   bool counting_ = false;
   uint16_t discovery_ = 0;

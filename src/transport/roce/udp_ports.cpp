@@ -93,7 +93,7 @@ void UdpPorts::hear(uint32_t block, const IpcMessage& ipc, Bytes body) {
       const std::shared_ptr<UdpSocket> socket = weak.lock();
       if ((ipc.source == address || ipc.source.is_unspecified()) &&
           socket->steering.sharers.erase(block) > 0) {
-        socket->steering.note_departure(os::Clock::now());
+        socket->steering.note_departure(block, os::Clock::now());
         look_for_others(*socket);
       }
     }
