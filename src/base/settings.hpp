@@ -44,8 +44,8 @@ struct Settings {
   std::string faults;
   std::string like;
 
-  // Throws BadVariable. `review` is called after each
-  // variable is applied, and may throw BadSetting too.
+  // Throws BadVariable. `review` is called after each variable is applied, and may throw
+  // BadSetting.
   static Settings from_environment(void (*review)(const Settings&) = nullptr);
   // Throws BadSetting unless `address`, if set, is among the host's. Parsing does not check that,
   // since listing them takes some thirty system calls.

@@ -117,8 +117,10 @@ const mr::Import* Owner::import_of(const mr::KeyEntry& region, bool write) const
     if (error != 0 || pieces.empty()) return statistics.note(QpStatistics::kRing), error;
   }
   const int error = timed(false, [&] { return by_system_call(access, pieces, hazard); });
-  // `refuses_calls` is now set, so the caller's next try gives the whole request to the ring.
-  if (error == EPERM) return ECANCELED;
+  if (error == EINTR) side.stepped = true;
+  // With `refuses_calls` or `stepped` set, the caller's next try gives the whole request to the
+  // ring.
+  if (error == EPERM || error == EINTR) return ECANCELED;
   return statistics.note(QpStatistics::kSystemCall), error;
 }
 
@@ -171,7 +173,7 @@ int Owner::by_system_call(const MrAccess& access, Pieces& pieces, shm::Hazard& h
   while (!pieces.empty()) {
     if (side.refuses_calls) return EPERM;
     const std::optional<ssize_t> by_id = call_by_id(side, access, pieces, hazard);
-    if (!by_id && !side.memory_file) return side.stepped = true, ECANCELED;
+    if (!by_id && !side.memory_file) return EINTR;
     ssize_t moved = by_id ? *by_id : call_by_file(side.memory_file, access, pieces.front(), hazard);
     if (moved <= 0) {
       const auto error = static_cast<int>(moved == 0 ? EFAULT : -moved);

@@ -42,7 +42,8 @@ class Owner {
   //   EINPROGRESS  the pieces wait in the request ring, which the caller holds until collect()
   int transfer(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard,
                shm::QpStatistics& statistics) const;
-  // As transfer(), but only by system calls. EPERM where those are refused.
+  // As transfer(), but only by system calls. EPERM where those are refused, and EINTR if a debugger
+  // steps this thread.
   int by_system_call(const MrAccess& access, Pieces& pieces, shm::Hazard& hazard) const;
 
  private:

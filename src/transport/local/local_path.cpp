@@ -283,7 +283,8 @@ void LocalPath::abandon() {
   state_.conclude(Outcome::failed(IBV_WC_WR_FLUSH_ERR, {}));
   begun_ = false;
   served_ = 0;
-  // A connected peer's receive is used by our next message, or flushed with the peer's QP.
+  // A connected peer's receive is used by our next message, or ends with the peer's QP: it is
+  // flushed, or goes back to its SRQ.
   if (state_.receive_of() == 0 || qp_.type() == IBV_QPT_RC || qp_.type() == IBV_QPT_UC) return;
   if (!inner_hint_) inner_hint_.emplace(own_.hazards, true);
   state_.flush_receive(qp_.driver(), *inner_hint_,
