@@ -1,5 +1,5 @@
 # What only the wire has. Each test takes loopback addresses of its own.
-add_executable(wire_tests load_test.cpp packets_test.cpp ports_test.cpp)
+add_executable(wire_tests load_test.cpp packets_test.cpp ports_test.cpp steering_test.cpp)
 target_link_libraries(wire_tests PRIVATE test_support hv_transport)
 target_compile_options(wire_tests PRIVATE -O0)
 string(REPLACE "," + sanitizers "${HOSTVERBS_SANITIZE}")

@@ -21,6 +21,8 @@ constexpr os::Duration kRepeatsEnd = std::chrono::seconds(2);
 // How far beyond the highest known index to probe. The kernel gives a probe for an unused index to
 // any socket, so each process counts with the lowest index that it answers.
 constexpr unsigned kProbesAhead = 4;
+// Where the search for our own index ends, since our socket may be full and drop the probe.
+constexpr unsigned kFarthestSearch = 256;
 constexpr uint32_t kMadOffset = kBthSize + 8;  // After the DETH.
 
 }  // namespace
@@ -140,6 +142,12 @@ os::Instant Steering::attend(UdpSocket& socket, uint32_t own_block, os::Instant 
     repeat_at_ = now - departed_ < kRepeatsEnd ? now + (now - departed_) : os::kNever;
   }
   if (counting_ && now < heard_ + kSilence) return heard_ + kSilence;
+  if (counting_ && !indexes_.contains(own_block) && probes_ < kFarthestSearch) {
+    // Our socket may lie behind those of stopped processes that we have never heard of.
+    heard_ = now;
+    probe_up_to(socket, own_block, 2 * probes_);
+    return heard_ + kSilence;
+  }
   if (std::exchange(counting_, false)) attach(socket.fd());
   if (!wanted_) return repeat_at_;
   if (const os::Instant next = started_ + interval(); now < next) return next;
@@ -150,7 +158,8 @@ os::Instant Steering::attend(UdpSocket& socket, uint32_t own_block, os::Instant 
   earlier_ = known_indexes();
   indexes_.clear();
   probes_ = answers_ = 0;
-  probe_up_to(socket, own_block, kProbesAhead);
+  // Each known process gets its probe at once, so that stopped ones hide none behind them.
+  probe_up_to(socket, own_block, static_cast<unsigned>(sharers.size()) + kProbesAhead);
   return heard_ + kSilence;
 }
 

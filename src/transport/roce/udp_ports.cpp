@@ -69,8 +69,11 @@ void UdpPorts::run(const DeferredWork::Item& item) {
   const auto& [block, ipc, body] = item;
   if (block == block_) return hear(block_, ipc, body);
   if (ipc.kind == IpcMessage::Kind::kForwarded) return forward(block, ipc, body);
-  if (!post_.post(block, ipc, body) || ipc.kind != IpcMessage::Kind::kPlace) return;
-  if (const auto socket = find(ipc.source)) socket->steering.sharers.insert(block);
+  if (ipc.kind != IpcMessage::Kind::kPlace) {
+    post_.post(block, ipc, body);
+  } else if (const auto socket = find(ipc.source)) {  // A socket that has closed has no index.
+    if (post_.post(block, ipc, body)) socket->steering.sharers.insert(block);
+  }
 }
 
 void UdpPorts::forward(uint32_t block, const IpcMessage& ipc, Bytes body) {
