@@ -4,6 +4,8 @@
 #include <gtest/gtest.h>
 #include <sys/rseq.h>
 
+#include <algorithm>
+#include <csignal>
 #include <filesystem>
 #include <list>
 
@@ -64,7 +66,10 @@ TEST_F(WithoutRseq, AStopBeforeTheWriteNeitherDelaysNorOutlastsDeregistration) {
     const Stopped held(target);
     stop_before_the_write();
   }
+  // A debugger stops every thread. The owner waits while one runs, as ThreadSanitizer's would.
+  require_zero(kill(requester.pid(), SIGSTOP), "stopping the requester's other threads");
   target([](Endpoint& e) { e.mr.reset(); });
+  requester.resume();
   debugger.reset();
   EXPECT_EQ(requester.result<ibv_wc_status>(), IBV_WC_REM_ACCESS_ERR);
   EXPECT_TRUE(target.holds(0, 8, 0));
