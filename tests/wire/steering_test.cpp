@@ -3,8 +3,8 @@
 #include <poll.h>
 
 #include <array>
+#include <functional>
 #include <map>
-#include <ranges>
 #include <set>
 
 #include "transport/roce/udp_socket.hpp"
@@ -85,7 +85,7 @@ class SharedPort : public testing::Test {
   void settle() {
     for (int step = 0; step < 100; ++step) {
       now_ += std::chrono::milliseconds(100);
-      for (auto& [block, socket] : std::views::reverse(sockets_)) {
+      for (auto& [block, socket] : sockets_) {
         if (stopped_.contains(block)) continue;
         socket.steering.attend(socket, block, now_);
         for (int round = 0; round < 100; ++round) {
@@ -96,7 +96,7 @@ class SharedPort : public testing::Test {
   }
 
   const os::InterfaceAddress address_{test::private_address(1)};
-  std::map<uint32_t, UdpSocket> sockets_;  // By block.
+  std::map<uint32_t, UdpSocket, std::greater<>> sockets_;  // By block, the newest first.
   std::set<uint32_t> stopped_;
   uint32_t last_block_ = 0;
   // Far ahead of the real clock, by which Steering dates an answer.
