@@ -107,6 +107,8 @@ ends_with() {
   wait "$started" || status=$?
   ((status == $1)) || fail "status $status, not $1"
   timeout 60 cat <&"$from_cluster" || fail "a process is left"
+  # ThreadSanitizer makes and unlinks this file as a process starts, and a daemon may die in between.
+  rm -f tsan.rodata.*
   [[ $(echo *) == "bin lib" ]] || fail "a file is left: $(echo *)"
 }
 
