@@ -126,6 +126,27 @@ TEST(Port, ServesTheOthersWhenTheSocketOfOneThatDiedClosesLate) {
   expect_service_after_a_death(true);
 }
 
+// No running process has ever had an answer from the one that dies, and our socket takes its index.
+void expect_service_after_the_death_of_a_stopped_one(std::chrono::milliseconds pause) {
+  move_device_to_private_address();
+  std::array<Peer, 8> peers;
+  for (Peer& peer : peers) peer.connect(peer.card());
+  for (Peer& peer : peers) peer.stop();
+  Endpoint self;
+  self.connect(self.card());
+  std::this_thread::sleep_for(pause);
+  peers[0].kill();
+  EXPECT_EQ(self.execute(kLongWrite), IBV_WC_SUCCESS);
+}
+
+TEST(Port, ServesANewProcessWhenAStoppedOneIsKilledAtOnce) {
+  expect_service_after_the_death_of_a_stopped_one({});
+}
+
+TEST(Port, ServesANewProcessWhenAStoppedOneIsKilledAfterItsDiscoveries) {
+  expect_service_after_the_death_of_a_stopped_one(8 * kGlance);
+}
+
 TEST(Port, OfAnotherProcessIsNoWayIn) {
   const os::Address address = move_device_to_private_address();
   Peer sender({.type = IBV_QPT_UD});

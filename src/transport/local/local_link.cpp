@@ -12,9 +12,6 @@
 namespace hv::transport {
 namespace {
 
-// The first block has QPs 0 and 1, and the last the multicast QP.
-constexpr uint32_t kBlocks = block_of(kQpnMask) - 1;
-
 // How long connecting a QP waits for its peer's Hello. A peer that is running takes microseconds.
 constexpr os::Duration kIntroduction = std::chrono::milliseconds(500);
 
@@ -141,7 +138,8 @@ void LocalLink::hear(queue::Token token) {
         connections_, [&](const auto& other) { return other.second->block == block; });
     lock.unlock();
     if (last && block != 0) {
-      reader_(block, peer->trusted(), {.kind = IpcMessage::Kind::kLeft}, {});
+      // Without a Hello, the block is the one that we connected to, and so is no false claim.
+      reader_(block, peer->trusted() || peer->block() == 0, {.kind = IpcMessage::Kind::kLeft}, {});
       if (driver_.management) driver_.management->lose(block);
     }
   } else if (!was_ready) {

@@ -142,6 +142,7 @@ os::Instant Steering::attend(UdpSocket& socket, uint32_t own_block, os::Instant 
     repeat_at_ = now - departed_ < kRepeatsEnd ? now + (now - departed_) : os::kNever;
   }
   if (counting_ && now < heard_ + kSilence) return heard_ + kSilence;
+  if (counting_) stalled_ = true;
   if (counting_ && !indexes_.contains(own_block) && probes_ < kFarthestSearch) {
     // Our socket may lie behind those of stopped processes that we have never heard of.
     heard_ = now;

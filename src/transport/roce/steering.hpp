@@ -44,6 +44,8 @@ class Steering {
   // True from note_others() until a discovery has finished or timed out. Among many processes the
   // next discovery may be far off. This is then false, and forwarding does the job meanwhile.
   [[nodiscard]] bool unsettled() const;
+  // True once a discovery has waited in vain for an answer, as it does for a stopped process.
+  [[nodiscard]] bool has_stalled() const { return stalled_; }
   // Starts a discovery that is wanted, or ends one that has stalled. Returns when to call again.
   os::Instant attend(UdpSocket& socket, uint32_t own_block, os::Instant now);
   void hear(UdpSocket& socket, uint32_t own_block, uint32_t block, uint16_t discovery,
@@ -63,6 +65,7 @@ class Steering {
   Indexes earlier_;  // What was known when it began.
   bool wanted_ = false;
   bool counting_ = false;
+  bool stalled_ = false;
   uint16_t discovery_ = 0;
   unsigned probes_ = 0;
   unsigned answers_ = 0;

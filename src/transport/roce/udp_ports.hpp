@@ -32,7 +32,15 @@ class UdpPorts {
   void hear(uint32_t block, const transport::IpcMessage& ipc, Bytes body);
 
  private:
+  struct Entry {
+    std::weak_ptr<UdpSocket> socket;
+    os::Fd name;            // Lets a later process find us while we are stopped.
+    bool searched = false;  // We have looked up the others' names.
+  };
+
   void close(UdpSocket* socket);
+  void steer(UdpSocket& socket, os::Instant now);
+  void find_silent_sharers(UdpSocket& socket);
   void look_for_others(UdpSocket& socket);
   void forward(uint32_t block, const transport::IpcMessage& ipc, Bytes body);
   void hear_mad(const transport::IpcMessage& ipc, Bytes body);
@@ -42,7 +50,7 @@ class UdpPorts {
   const uint32_t block_;
   Polling& polling_;
   os::EventLoop::Alarm& alarm_;
-  std::map<os::Address, std::weak_ptr<UdpSocket>> sockets_;
+  std::map<os::Address, Entry> sockets_;
   std::condition_variable steered_;
 };
 
