@@ -144,6 +144,12 @@ Fd datagram_socket_to(std::string_view name) { return named_socket(SOCK_DGRAM, n
 
 bool is_bound(std::string_view name) { return static_cast<bool>(datagram_socket_to(name)); }
 
+bool is_bound(std::string_view name, const Fd& asker) {
+  const NoCancel no_cancel;
+  const Name to(name);
+  return connect(asker.get(), to.get(), to.size) == 0;
+}
+
 bool send_datagram(const Fd& socket, std::string_view name, std::span<const std::byte> message) {
   const NoCancel no_cancel;
   const Name to(name);

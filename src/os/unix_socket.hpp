@@ -26,6 +26,8 @@ Fd datagram_socket(std::string_view name = {});
 Fd datagram_socket_to(std::string_view name);
 // True if a datagram socket is bound to the name. That socket receives nothing.
 bool is_bound(std::string_view name);
+// The same in one system call, for many names. It connects `asker`, a datagram socket.
+bool is_bound(std::string_view name, const Fd& asker);
 // False, with errno set, on failure: ECONNREFUSED if nobody has the name.
 bool send_datagram(const Fd& socket, std::string_view name, std::span<const std::byte> message);
 

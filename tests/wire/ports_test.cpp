@@ -126,25 +126,30 @@ TEST(Port, ServesTheOthersWhenTheSocketOfOneThatDiedClosesLate) {
   expect_service_after_a_death(true);
 }
 
-// No running process has ever had an answer from the one that dies, and our socket takes its index.
-void expect_service_after_the_death_of_a_stopped_one(std::chrono::milliseconds pause) {
+// No running process has ever had an answer from the one that leaves, and our socket takes its
+// index.
+void expect_service_after_a_stopped_one_leaves(void (*leave)(Peer&)) {
   move_device_to_private_address();
   std::array<Peer, 8> peers;
   for (Peer& peer : peers) peer.connect(peer.card());
   for (Peer& peer : peers) peer.stop();
   Endpoint self;
   self.connect(self.card());
-  std::this_thread::sleep_for(pause);
-  peers[0].kill();
+  std::this_thread::sleep_for(8 * kGlance);  // Long enough for our discoveries to end.
+  leave(peers[0]);
   EXPECT_EQ(self.execute(kLongWrite), IBV_WC_SUCCESS);
 }
 
-TEST(Port, ServesANewProcessWhenAStoppedOneIsKilledAtOnce) {
-  expect_service_after_the_death_of_a_stopped_one({});
+TEST(Port, ServesANewProcessWhenAStoppedOneIsKilled) {
+  expect_service_after_a_stopped_one_leaves([](Peer& peer) { peer.kill(); });
 }
 
-TEST(Port, ServesANewProcessWhenAStoppedOneIsKilledAfterItsDiscoveries) {
-  expect_service_after_the_death_of_a_stopped_one(8 * kGlance);
+TEST(Port, ServesANewProcessWhenAStoppedOneResumesAndClosesItsSocket) {
+  expect_service_after_a_stopped_one_leaves([](Peer& peer) {
+    peer.launch([](Endpoint& endpoint) { return set_state(endpoint.qp(), IBV_QPS_RESET); });
+    peer.resume();
+    EXPECT_EQ(peer.result<int>(), 0);
+  });
 }
 
 TEST(Port, OfAnotherProcessIsNoWayIn) {

@@ -138,8 +138,7 @@ void LocalLink::hear(queue::Token token) {
         connections_, [&](const auto& other) { return other.second->block == block; });
     lock.unlock();
     if (last && block != 0) {
-      // Without a Hello, the block is the one that we connected to, and so is no false claim.
-      reader_(block, peer->trusted() || peer->block() == 0, {.kind = IpcMessage::Kind::kLeft}, {});
+      reader_(block, peer->trusted(), {.kind = IpcMessage::Kind::kLeft}, {});
       if (driver_.management) driver_.management->lose(block);
     }
   } else if (!was_ready) {

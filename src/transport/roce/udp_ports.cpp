@@ -7,6 +7,8 @@
 namespace hv::roce {
 namespace {
 
+constexpr uint16_t kNoIndex = UINT16_MAX;  // Answers no probe.
+
 std::string name_of(const os::Address& address, uint32_t block) {
   return os::format("hostverbs/udp/{}/{}", address.text(), block);
 }
@@ -45,9 +47,10 @@ std::shared_ptr<UdpSocket> UdpPorts::open(const os::Address& address) {
 void UdpPorts::close(UdpSocket* socket) {
   std::unique_ptr<UdpSocket> owned(socket);
   const IpcMessage left{.kind = IpcMessage::Kind::kLeft, .source = socket->address()};
-  const std::set<uint32_t> sharers = std::move(socket->steering.sharers);
+  std::set<uint32_t> sharers = std::move(socket->steering.sharers);
   polling_.remove(*socket);
-  sockets_.erase(socket->address());
+  auto entry = sockets_.extract(socket->address());  // The name outlasts the socket.
+  if (entry) sharers.merge(entry.mapped().found);
   owned.reset();
   for (const uint32_t block : sharers) post_.post(block, left, {});
 }
@@ -70,22 +73,33 @@ void UdpPorts::attend(os::Instant now) {
 
 void UdpPorts::steer(UdpSocket& socket, os::Instant now) {
   alarm_.ring_by(socket.steering.attend(socket, block_, now));
+  Entry& entry = sockets_.at(socket.address());
   // One search is enough, since a process that joins later sends us a probe.
-  if (!socket.steering.has_stalled() || std::exchange(sockets_.at(socket.address()).searched, true))
-    return;
-  find_silent_sharers(socket);
-  socket.steering.note_others();  // One of them may have died before the search.
+  if (entry.searched || !socket.steering.has_stalled()) return;
+  entry.searched = search(socket.address(), entry.found);
+  if (!entry.searched) return;
+  socket.steering.note_others();  // A process may have died before the search.
   alarm_.ring_by(now);
 }
 
-// A stopped process answers no probe, yet its death may move our index. So connect to each process
-// that has the address, in order to hear of that death.
-void UdpPorts::find_silent_sharers(UdpSocket& socket) {
+// A stopped process answers no probe, yet its leaving may move our index. So introduce ourselves to
+// each process that has the address: the connection tells of its death, and the message makes it
+// report a close. False without a descriptor to search with.
+bool UdpPorts::search(const os::Address& address, std::set<uint32_t>& found) {
+  const os::Fd asker = os::datagram_socket();
+  if (!asker) return false;
+  const IpcMessage here{.kind = IpcMessage::Kind::kPlace, .index = kNoIndex, .source = address};
   for (uint32_t block = 1; block <= kBlocks; ++block) {
-    if (block != block_ && os::is_bound(name_of(socket.address(), block)) &&
-        driver_.mads().reach(block))
-      socket.steering.sharers.insert(block);
+    if (block != block_ && os::is_bound(name_of(address, block), asker) &&
+        post_.post(block, here, {}))
+      found.insert(block);
   }
+  return true;
+}
+
+bool UdpPorts::found_by_name(uint32_t block) const {
+  return std::ranges::any_of(sockets_,
+                             [&](const auto& entry) { return entry.second.found.contains(block); });
 }
 
 void UdpPorts::look_for_others(UdpSocket& socket) {
@@ -120,10 +134,10 @@ void UdpPorts::hear(uint32_t block, const IpcMessage& ipc, Bytes body) {
   if (ipc.kind == IpcMessage::Kind::kLeft) {
     // The kernel has moved another socket to the closed one's index, so the BPF program is out of
     // date.
-    for (const auto& [address, entry] : sockets_) {
+    for (auto& [address, entry] : sockets_) {
       const std::shared_ptr<UdpSocket> socket = entry.socket.lock();
       if ((ipc.source == address || ipc.source.is_unspecified()) &&
-          socket->steering.sharers.erase(block) > 0) {
+          socket->steering.sharers.erase(block) + entry.found.erase(block) > 0) {
         socket->steering.note_departure(block, os::Clock::now());
         look_for_others(*socket);
       }
@@ -133,6 +147,9 @@ void UdpPorts::hear(uint32_t block, const IpcMessage& ipc, Bytes body) {
   } else if (const auto socket = find(ipc.source)) {
     socket->steering.hear(*socket, block_, block, ipc.discovery, ipc.index);
     steered_.notify_all();
+  } else if (block != block_) {
+    // We closed the port before we knew that the sender would want to hear of it.
+    post_.post(block, {.kind = IpcMessage::Kind::kLeft, .source = ipc.source}, {});
   }
 }
 

@@ -22,6 +22,8 @@ class UdpPorts {
   std::shared_ptr<UdpSocket> open(const os::Address& address);
   // Null if the address has no open socket.
   [[nodiscard]] std::shared_ptr<UdpSocket> find(const os::Address& address) const;
+  // True if a search has found the block's holder on a port, and it has not left since.
+  [[nodiscard]] bool found_by_name(uint32_t block) const;
   // Waits briefly until this process's packets come straight to its sockets. The caller holds no
   // lock.
   void await_steering();
@@ -36,11 +38,14 @@ class UdpPorts {
     std::weak_ptr<UdpSocket> socket;
     os::Fd name;            // Lets a later process find us while we are stopped.
     bool searched = false;  // We have looked up the others' names.
+    // The blocks that the search found. They are kept apart from Steering's sharers, whose number
+    // slows discoveries, since a stopped process runs none.
+    std::set<uint32_t> found;
   };
 
   void close(UdpSocket* socket);
   void steer(UdpSocket& socket, os::Instant now);
-  void find_silent_sharers(UdpSocket& socket);
+  bool search(const os::Address& address, std::set<uint32_t>& found);
   void look_for_others(UdpSocket& socket);
   void forward(uint32_t block, const transport::IpcMessage& ipc, Bytes body);
   void hear_mad(const transport::IpcMessage& ipc, Bytes body);

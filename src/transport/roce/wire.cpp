@@ -49,7 +49,8 @@ void Wire::send_mad(const verbs::MadPeer& to, const verbs::Mad& mad) {
 void Wire::hear(uint32_t block, bool trusted, const transport::IpcMessage& ipc, Bytes body) {
   using enum transport::IpcMessage::Kind;
   const bool direct = ipc.kind == kPackets;
-  if (!direct && !trusted) return;
+  // A stopped process that dies has sent no Hello, which would have shown whose it is.
+  if (!direct && !trusted && !(ipc.kind == kLeft && ports.found_by_name(block))) return;
   if (!direct && ipc.kind != kForwarded) return ports.hear(block, ipc, body);
   // A packet that another process forwards is accepted only if our own port is open at that
   // address.
