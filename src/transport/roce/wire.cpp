@@ -50,7 +50,8 @@ void Wire::hear(uint32_t block, bool trusted, const transport::IpcMessage& ipc, 
   using enum transport::IpcMessage::Kind;
   const bool direct = ipc.kind == kPackets;
   // A stopped process that dies has sent no Hello, which would have shown whose it is.
-  if (!direct && !trusted && !(ipc.kind == kLeft && ports.found_by_name(block))) return;
+  const bool awaited = ipc.kind == kLeft && ports.found_by_name(block);
+  if (!direct && !trusted && !awaited) return;
   if (!direct && ipc.kind != kForwarded) return ports.hear(block, ipc, body);
   // A packet that another process forwards is accepted only if our own port is open at that
   // address.
